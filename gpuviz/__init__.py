@@ -1,0 +1,22 @@
+"""A live, per-allocation memory profiler for PyTorch. In a notebook: `%load_ext gpuviz`, then `%gpuviz`."""
+
+from typing import Any
+
+from . import hooks
+from .api import Session, open, record, show
+from .capture.ranges import mark
+from .errors import GpuvizError
+
+__all__ = ["GpuvizError", "Session", "hooks", "mark", "open", "record", "show"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from . import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from . import magics
+
+    magics.unload(shell)

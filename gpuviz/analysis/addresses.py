@@ -1,0 +1,79 @@
+"""The address-by-time picture: what each part of the reserved memory was doing at each moment."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core import Rows, select
+from ..session.trace import Trace
+
+UNRESERVED, FREE, PENDING, FIRST_COLOUR = range(4)
+MOST_CHUNKS = 3
+
+
+class Picture(NamedTuple):
+    start: int
+    end: int
+    bytes: int  # the height: every address that was reserved at some moment, with the gaps closed up
+    addresses: Rows  # of each row
+    pixels: Rows  # rows by columns
+
+
+def _paint(canvas: Rows, addresses: Rows, times: Rows, rows: Rows, begin: Rows, end: Rows, value: Rows | int) -> None:
+    """Adds rectangles as their four corners; summing along both axes fills them in."""
+    low, high = np.searchsorted(addresses, rows["address"]), np.searchsorted(addresses, rows["address"] + rows["size"])
+    left, right = np.searchsorted(times, begin), np.searchsorted(times, end)
+    seen = (low < high) & (left < right)
+    value = np.broadcast_to(value, seen.shape)[seen].astype(canvas.dtype)
+    for row, column, sign in ((low, left, 1), (low, right, -1), (high, left, -1), (high, right, 1)):
+        np.add.at(canvas, (row[seen], column[seen]), sign * value)
+
+
+def picture(
+    trace: Trace, device: int, start: int, end: int, around: int, shape: tuple[int, int], colour_of_owner: Rows
+) -> Picture | None:
+    """Narrowed to a few chunks near `around` when the span holds more. None if nothing was reserved."""
+    starts, chunks = trace.chunks(device)
+    first, last = max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)
+    if last - first > MOST_CHUNKS:
+        first = min(max(bisect_right(starts, around) - 2, first), last - MOST_CHUNKS)
+        last = first + MOST_CHUNKS
+        start, end = max(start, starts[first]), min([end, *starts[last : last + 1]])
+    ends = [*starts[1:], end + 1]
+    replays = [(i, replay) for i in range(first, last) if (replay := trace.replay(chunks[i], device))]
+    spans = {i: select(rows := r.spans(), (rows["start"] <= end) & (rows["end"] > start)) for i, r in replays}
+    if not sum(map(len, spans.values())):
+        return None
+
+    every = np.sort(np.concatenate(list(spans.values())), order="address")
+    reach = np.maximum.accumulate(every["address"] + every["size"])
+    lows = np.maximum(every["address"], np.append(0, reach[:-1]))
+    stacked = np.append(0, np.cumsum(reach - lows))
+    height, width = shape
+    offsets = ((np.arange(height) + 0.5) * stacked[-1] / height).astype(np.int64)
+    piece = np.searchsorted(stacked, offsets, "right") - 1
+    addresses = lows[piece] + offsets - stacked[piece]
+    times = start + ((np.arange(width) + 0.5) * (end - start) / width).astype(np.int64)
+
+    canvas = np.zeros((height + 1, width + 1), np.int16)
+    for index, replay in replays:
+        rows, blocks = spans[index], replay.blocks(start, end)
+        born, freeing, freed, mapped, unmapped = (
+            np.clip(column, starts[index], ends[index])
+            for column in (
+                blocks["allocated_at"],
+                blocks["free_requested_at"],
+                blocks["freed_at"],
+                rows["start"],
+                rows["end"],
+            )
+        )
+        colour = colour_of_owner[np.minimum(blocks["owner"], len(colour_of_owner) - 1)]
+        _paint(canvas, addresses, times, rows, mapped, unmapped, FREE)
+        _paint(canvas, addresses, times, blocks, born, freeing, FIRST_COLOUR - FREE + colour)
+        _paint(canvas, addresses, times, blocks, freeing, freed, PENDING - FREE)
+    pixels = canvas.cumsum(0, np.int16).cumsum(1, np.int16)[:-1, :-1].astype(np.uint8)
+    return Picture(start, end, int(stacked[-1]), addresses, pixels)

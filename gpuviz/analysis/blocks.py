@@ -1,0 +1,90 @@
+"""Blocks over a span of time, and the layout of segments at one moment."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core import BLOCK, NEVER, SPAN, Rows, select
+from ..session.trace import Trace
+
+STATES = ("live", "pending_free", "free")
+LIVE, PENDING_FREE, FREE = range(3)
+
+
+def blocks_between(trace: Trace, device: int, start: int, end: int, *, to_their_ends: bool = True) -> Rows:
+    """Each block held at some moment of the span, once, oldest first.
+
+    Without `to_their_ends`, no chunk after the span is read, and blocks that outlive its chunks seem never freed.
+    """
+    starts, chunks = trace.chunks(device)
+    finished, carried, first = [], np.zeros(0, BLOCK), max(bisect_right(starts, start) - 1, 0)
+    for index in range(first, len(chunks)):
+        if index > first and starts[index] > end and not (to_their_ends and len(carried)):
+            break
+        if (replay := trace.replay(chunks[index], device)) is None:
+            continue
+        blocks = replay.blocks(start, end)
+        if starts[index] > end and index > first:  # here only to learn how the carried ones end
+            blocks = select(blocks, np.isin(blocks["address"], carried["address"]))
+            blocks = blocks.take(np.sort(np.unique(blocks["address"], return_index=True)[1]))
+        ended = blocks["freed_at"] != NEVER
+        finished.append(select(blocks, ended))
+        carried = select(blocks, ~ended)
+    blocks = np.concatenate([*finished, carried])
+    return blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
+
+
+def live_at(trace: Trace, device: int, time: int) -> Rows | None:
+    """None where the detail is gone."""
+    if (replay := trace.replay_at(device, time)) is None:
+        return None
+    blocks = replay.blocks(time, time)
+    return select(blocks, blocks["free_requested_at"] > time)
+
+
+class Layout(NamedTuple):
+    """A device at one moment. `blocks` tile the segments in address order, free ones too."""
+
+    segments: Rows
+    blocks: Rows
+    state: Rows
+    segment_of: Rows
+
+    def total(self, state: int) -> int:
+        return int(self.blocks["size"][self.state == state].sum())
+
+    @property
+    def largest_hole(self) -> int:
+        return int(self.blocks["size"][self.state == FREE].max(initial=0))
+
+
+def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
+    """None where the detail is gone."""
+    starts, _ = trace.chunks(device)
+    if not starts:
+        return Layout(np.zeros(0, SPAN), np.zeros(0, BLOCK), np.zeros(0, int), np.zeros(0, int))
+    if (replay := trace.replay_at(device, time)) is None:
+        return None
+    time = min(max(time, starts[0]), NEVER - 1)
+    spans, used = replay.spans(), replay.blocks(time, time)
+    segments = select(spans, (spans["start"] <= time) & (spans["end"] > time))
+    segments = segments.take(np.argsort(segments["address"]))
+    ends = segments["address"] + segments["size"]
+    inside = np.searchsorted(segments["address"], used["address"], "right") - 1
+    used = select(used, used["address"] < np.append(ends, 0)[inside])
+
+    # A hole begins where a segment begins or a block ends, and runs to the next block or the segment's end.
+    hole_starts = np.sort(np.concatenate([segments["address"], used["address"] + used["size"]]))
+    hole_ends = np.sort(np.concatenate([ends, used["address"]]))
+    real = hole_ends > hole_starts
+    holes = np.zeros(int(real.sum()), BLOCK)
+    holes["address"], holes["size"] = hole_starts[real], (hole_ends - hole_starts)[real]
+
+    state = np.concatenate([np.where(used["free_requested_at"] > time, LIVE, PENDING_FREE), np.full(len(holes), FREE)])
+    blocks = np.concatenate([used, holes])
+    order = np.argsort(blocks["address"])
+    blocks = blocks.take(order)
+    return Layout(segments, blocks, state[order], np.searchsorted(segments["address"], blocks["address"], "right") - 1)

@@ -1,0 +1,195 @@
+"""Turns an owner's number into words: the user's line, the innermost line outside torch, the module and the phase."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from itertools import takewhile
+
+import numpy as np
+
+from ..core import Rows
+from ..session.notes import PHASES, Frame, Notes
+from ..session.trace import Trace
+
+GROUPINGS = ("line", "module", "phase")
+UNKNOWN = "unknown or older than the recording"
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+t?/")
+_TORCH = re.compile(r"-packages/(torch|triton)/|/torchinductor_|^<eval_with_key>|/\w\w/c[a-z2-7]{50,52}\.py$")
+_LAUNCHER = re.compile(r"^<frozen |/(runpy|threading)\.py$|/(IPython|ipykernel)/|/bin/(gpuviz|ipython3?)$")
+
+
+class Source(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    TORCH = auto()
+    LAUNCHER = auto()  # what started the user's code, which says nothing about an allocation
+
+
+@dataclass(frozen=True)
+class Line:
+    """A frame as it is shown."""
+
+    file: str  # "cell [7]" for a notebook cell
+    line: int
+    function: str
+    text: str | None
+    source: Source
+
+    @cached_property
+    def place(self) -> str:
+        if self.file.startswith("cell ["):
+            return f"{self.file}, line {self.line}"
+        return f"{self.file.replace(chr(92), '/').rpartition('/')[2]}:{self.line}" if self.file else self.function
+
+
+@dataclass(frozen=True)
+class Owner:
+    stack: tuple[Line, ...] = ()  # outermost first, from the user's first frame
+    site: Line | None = None  # the user's own line; failing that, `inner`
+    inner: Line | None = None  # the innermost line outside torch
+    module: str | None = None
+    phase: str | None = None
+
+    @cached_property
+    def place(self) -> str:
+        if not self.site:
+            return "no Python stack" if self.phase else UNKNOWN
+        return self.site.place if self.inner in (None, self.site) else f"{self.site.place} › {self.inner.place}"
+
+    @cached_property
+    def folded_module(self) -> str | None:
+        return self.module and fold(self.module)
+
+    @property
+    def code(self) -> str:
+        line = self.inner or self.site
+        return (line and line.text) or ""
+
+    @cached_property
+    def summary(self) -> str:
+        return "\n".join(filter(None, [self.place, ", ".join(filter(None, [self.module, self.phase])), self.code[:80]]))
+
+    @property
+    def stack_text(self) -> str | None:
+        return "\n".join(f"{line.file}:{line.line} in {line.function}" for line in self.stack) or None
+
+    def group(self, grouping: str) -> str:
+        if grouping == "line" or not (self.stack or self.phase):
+            return self.place
+        return (self.folded_module or "outside modules") if grouping == "module" else self.phase or "set-up and data"
+
+
+def fold(module: str) -> str:
+    """`h.3.mlp` becomes `h.*.mlp`. A number at the end stays: in a Sequential it is all that names a layer."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", module.replace("_orig_mod.", ""))
+
+
+def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
+    """For what no callback announces: a compiled optimizer, or the gradient that `backward()` starts from."""
+    for line in takewhile(lambda line: line.source is Source.TORCH, reversed(stack)):
+        if "/torch/optim/" in line.file and line.function in ("step", "wrapper"):
+            return "optimizer"
+        if line.file.endswith("/torch/autograd/__init__.py"):
+            return "backward"
+    return None
+
+
+class Grouping:
+    """Numbers the groups of one way of stacking. A group keeps its number as the recording grows."""
+
+    def __init__(self) -> None:
+        self.names = [UNKNOWN]
+        self.of_owner: Rows = np.zeros(1, np.int32)
+        self.version = 0  # rises when an owner moves to another group
+        self.renames = 0
+        self._numbers = {UNKNOWN: 0}
+
+    def number(self, name: str) -> int:
+        if name not in self._numbers:
+            self._numbers[name] = len(self.names)
+            self.names.append(name)
+        return self._numbers[name]
+
+    def of(self, owners: Rows) -> Rows:
+        return self.of_owner[np.where(owners < len(self.of_owner), owners, 0)]
+
+
+class Owners:
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self._renames = notes.renames
+        self._lines: dict[int, Line] = {}
+        self._stacks: dict[int, Owner] = {}
+        self._owners: dict[int, Owner] = {}
+        self._groupings: dict[str, Grouping] = {}
+
+    def __getitem__(self, number: int) -> Owner:
+        if self._renames != self._notes.renames:
+            self._renames, self._lines, self._stacks, self._owners = self._notes.renames, {}, {}, {}
+        if number not in self._owners:
+            row = self._notes.keyed["owners"].get(number)
+            if row is None:
+                return Owner()
+            stack, module, phase = row[:3]
+            bare = self._stacks.get(stack) or self._stacks.setdefault(stack, self._describe_stack(stack))
+            name = self._notes.value("modules", module)
+            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, name, PHASES[phase % 4] or bare.phase)
+        return self._owners[number]
+
+    def grouping(self, by: str) -> Grouping:
+        grouping = self._groupings.setdefault(by, Grouping())
+        known, count = grouping.of_owner, len(self._notes.keyed["owners"]) + 1
+        first = len(known) if grouping.renames == self._notes.renames else 0
+        if first < count:
+            added = [grouping.number(self[number].group(by)) for number in range(first, count)]
+            grouping.of_owner = np.concatenate([known[:first], np.array(added, np.int32)])
+            grouping.version += not np.array_equal(grouping.of_owner[: len(known)], known)
+            grouping.renames = self._notes.renames
+        return grouping
+
+    def _describe_stack(self, number: int) -> Owner:
+        lines = [self._line(frame) for frame in self._notes.frames_of(number)]
+        # What runs a kernel or a script comes before the user's first frame, and is the same for everyone.
+        first_own = next((i for i, line in enumerate(lines) if line.source is Source.USER), 0)
+        stack = tuple(line for line in lines[first_own:] if line.source is not Source.LAUNCHER)
+        inner = next((line for line in reversed(stack) if line.source is not Source.TORCH and line.file), None)
+        own = next((line for line in reversed(stack) if line.source is Source.USER), None)
+        return Owner(stack, own or inner or (stack[-1] if stack else None), inner, None, _phase_from_frames(stack))
+
+    def _line(self, number: int) -> Line:
+        if number not in self._lines:
+            frame = self._notes.frame(number)
+            cell = self._notes.value("cell_files", frame.file)
+            file, source = (frame.file, self._source_of(frame)) if cell is None else (f"cell [{cell}]", Source.USER)
+            self._lines[number] = Line(file, frame.line, frame.function, self._notes.value("source", number), source)
+        return self._lines[number]
+
+    def _source_of(self, frame: Frame) -> Source:
+        file, folders = frame.file.replace("\\", "/"), self._notes.value("info", "folders") or {}
+
+        def inside(name: str) -> bool:
+            return name in folders and file.startswith(folders[name] + "/")
+
+        if inside("gpuviz") or _LAUNCHER.search(file):
+            return Source.LAUNCHER
+        if inside("torch") or _TORCH.search(file):
+            return Source.TORCH
+        return Source.LIBRARY if not file or inside("stdlib") or _INSTALLED.search(file) else Source.USER
+
+
+def owners_of(trace: Trace) -> Owners:
+    if Owners not in trace.derived:
+        trace.derived[Owners] = Owners(trace.notes)
+    return trace.derived[Owners]
+
+
+def cells_at(notes: Notes, times: Rows) -> Rows:
+    """The number of the cell that was running at each time, or -1."""
+    cells = sorted((s.start, s.end or 2**63 - 1, s.name) for s in notes.ranges.values() if s.kind == "cell")
+    starts, ends, numbers = np.array([(0, 0, -1), *cells], np.int64).T
+    index = np.searchsorted(starts, times, "right") - 1
+    return np.where(times <= ends[index], numbers[index], -1)

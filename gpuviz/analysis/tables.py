@@ -1,0 +1,170 @@
+"""The session's public tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..core import NEVER, PINNED, Rows
+from ..errors import GpuvizError
+from ..session.mirror import device_name
+from ..session.notes import Notes, Origin
+from ..session.run import Run
+from ..session.trace import Trace
+from .blocks import FREE, STATES, blocks_between, layout_at
+from .owners import Owner, Owners, cells_at, owners_of
+
+_INT, _TEXT = pa.int64(), pa.string()
+_REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
+_WHERE = {"rank": _INT, "device": _TEXT}
+_SITE = {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT}
+
+ALLOCATIONS = pa.schema(
+    _WHERE | {"address": _INT, "size": _INT, "requested": _INT, "stream": _INT, "pool": _TEXT, "thread": _INT}
+    | dict.fromkeys(["allocated_at", "free_requested_at", "freed_at"], _INT)
+    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT}
+)  # fmt: skip
+SEGMENTS = pa.schema(
+    _WHERE | {"segment": _INT, "segment_size": _INT, "expandable": pa.bool_(), "stream": _INT, "pool": _TEXT}
+    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE
+)  # fmt: skip
+PINNED_HOST = pa.schema(
+    dict.fromkeys(["rank", "time", "held", "in_use", "cached", "blocks", "pin_calls", "pin_ns"], _INT)
+)
+
+OWNER_FIELDS: dict[str, Callable[[Owner], Any]] = {
+    "file": lambda owner: owner.site and owner.site.file,
+    "line": lambda owner: owner.site and owner.site.line,
+    "function": lambda owner: owner.site and owner.site.function,
+    "module": lambda owner: owner.module,
+    "phase": lambda owner: owner.phase,
+    "stack": lambda owner: owner.stack_text,
+}
+
+
+def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
+    if origin is None:
+        return dict.fromkeys(["stream", "pool", "thread"])
+    on_gpu = device >= 0
+    return {
+        "stream": origin.stream if on_gpu else None,
+        "pool": origin.pool if on_gpu else None,
+        "thread": origin.thread or None,
+    }
+
+
+def _looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
+    """Describe each distinct number once."""
+    distinct, index = np.unique(numbers, return_inverse=True)
+    rows = [describe(number) for number in distinct.tolist()]
+    return {
+        name: pa.array([row[name] for row in rows], schema.field(name).type).take(index)
+        for name in describe(0).keys() & set(schema.names)
+    }
+
+
+def owner_columns(owners: Owners, numbers: Rows, schema: pa.Schema) -> dict[str, pa.Array]:
+    wanted = {name: field for name, field in OWNER_FIELDS.items() if name in schema.names}
+    return _looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
+
+
+def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
+    return _looked_up(numbers, lambda number: origin_fields(notes.origin(number), device), schema)
+
+
+def _nullable(values: Rows, unknown: Rows) -> pa.Array:
+    return pa.array(np.ascontiguousarray(values), mask=unknown)
+
+
+def _table(schema: pa.Schema, trace: Trace, device: int, columns: dict[str, Any]) -> pa.Table:
+    count = len(next(iter(columns.values())))
+    columns |= {"rank": pa.repeat(trace.rank, count), "device": pa.repeat(device_name(device), count)}
+    return pa.table({name: columns[name] for name in schema.names}, schema)
+
+
+def _concatenated(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
+    return pa.concat_tables(list(tables) or [schema.empty_table()])
+
+
+def select_devices(run: Run, rank: int | None, device: Any) -> list[tuple[Trace, int]]:
+    """`device` is a name, an index or a torch.device; "cuda" is every GPU."""
+    wanted = f"cuda:{device}" if isinstance(device, int) else str(device)
+    if wanted == "pinned":
+        return [(trace, PINNED) for trace in run.select(rank) if trace.has(PINNED)]
+    kind, _, index = wanted.partition(":")
+    if device is not None and not (wanted in ("cpu", "cuda") or (kind == "cuda" and index.isdecimal())):
+        raise GpuvizError(f"{device!r} is not a device; use for example 'cuda:0', 'cpu' or 'pinned'")
+    every = [(trace, number) for trace in run.select(rank) for number in trace.devices]
+    return [(t, n) for t, n in every if device is None or wanted in (device_name(n), device_name(n).partition(":")[0])]
+
+
+def time_argument(name: str, time: Any, default: int) -> int:
+    if time is None:
+        return default
+    if not isinstance(time, int | np.integer) or isinstance(time, bool):
+        raise GpuvizError(f"{name} must be an integer of Unix nanoseconds, not {time!r}")
+    return min(max(int(time), 0), NEVER - 1)
+
+
+def span_arguments(start: int | None, end: int | None) -> tuple[int, int]:
+    first, last = time_argument("start", start, 0), time_argument("end", end, NEVER - 1)
+    if first > last:
+        raise GpuvizError(f"start ({start}) is after end ({end})")
+    return first, last
+
+
+def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
+    span = span_arguments(start, end)
+
+    def of(trace: Trace, device: int) -> pa.Table:
+        blocks = blocks_between(trace, device, *span)
+        cells = cells_at(trace.notes, blocks["allocated_at"])
+        columns: dict[str, Any] = {name: blocks[name] for name in ("address", "size", "requested")}
+        for name in ("allocated_at", "free_requested_at", "freed_at"):
+            columns[name] = _nullable(blocks[name], (blocks[name] == 0) | (blocks[name] == NEVER))
+        columns["cell"] = _nullable(cells, cells < 0)
+        columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS)
+        return _table(
+            ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
+        )
+
+    return _concatenated(ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
+
+
+def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Table:
+    time = time_argument("at", at, NEVER - 1)
+
+    def of(trace: Trace, device: int) -> pa.Table:
+        layout = layout_at(trace, device, time)
+        if layout is None:
+            raise GpuvizError(f"{trace.path}: the detail at that time was trimmed to keep within max_disk")
+        blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
+        columns = {
+            "segment": parents["address"],
+            "segment_size": parents["size"],
+            "expandable": parents["expandable"] != 0,
+            "address": blocks["address"],
+            "size": blocks["size"],
+            "requested": _nullable(blocks["requested"], layout.state == FREE),
+            "state": pa.array(STATES).take(layout.state),
+        }
+        columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS)
+        return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
+
+    return _concatenated(SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[1] >= 0))
+
+
+def pinned(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:
+    first, last = span_arguments(start, end)
+
+    def of(trace: Trace) -> pa.Table:
+        rows = trace.notes.pinned.rows
+        rows = rows[(rows["time"] >= first) & (rows["time"] <= last)]
+        columns = {name: _nullable(rows[name], rows[name] < 0) for name in rows.dtype.names or ()}
+        columns["cached"] = _nullable(rows["held"] - rows["in_use"], rows["in_use"] < 0)
+        return _table(PINNED_HOST, trace, PINNED, columns)
+
+    return _concatenated(PINNED_HOST, map(of, run.select(rank)))

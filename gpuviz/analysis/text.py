@@ -1,0 +1,86 @@
+"""The report as a person reads it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..session.mirror import device_name
+from ..session.run import Run
+from ..session.trace import Trace
+from ..units import format_duration, format_size
+from .blocks import live_at
+from .holdings import by_owner, by_site
+from .owners import owners_of
+from .report import report
+
+MOST_OWNERS = 8
+MOST_DEVICES = 32
+
+
+def printable(text: object) -> str:
+    """Names come from users and files, and must not steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], str(text))
+
+
+def table(rows: Sequence[Sequence[object]], align: str) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
+        for row in cells
+    ]
+
+
+def _peak_owners(trace: Trace, device: int) -> list[str]:
+    totals = trace.totals(device)
+    blocks = live_at(trace, device, totals.peak_at)
+    if blocks is None or not len(blocks):
+        return []
+    rows = [
+        (format_size(size), owner.place, owner.folded_module or "", owner.phase or "", owner.code[:60])
+        for _, owner, size, _ in by_site(by_owner(owners_of(trace), blocks))[:MOST_OWNERS]
+    ]
+    when = format_duration(totals.peak_at - trace.start)
+    return [
+        "",
+        f"Largest owners at the peak (rank {trace.rank}, {device_name(device)}, {when} in):",
+        *table(rows, "><<<<"),
+    ]
+
+
+def render(run: Run) -> str:
+    data = report(run)
+    ranks = len(run.traces)
+    lines = [printable(f"{run.path}: {format_duration(run.end - run.start)}, {ranks} rank{'s' * (ranks != 1)}")]
+    devices = data["devices"]
+    if len(devices) > MOST_DEVICES:
+        lines.append(f"The {MOST_DEVICES} highest peaks of {len(devices):,} devices:")
+        devices = sorted(devices, key=lambda device: -device["peak_allocated"])[:MOST_DEVICES]
+    sizes = ("allocated", "peak_allocated", "reserved", "peak_reserved")
+    rows = [
+        (d["rank"], d["device"], *(format_size(d[key]) for key in sizes), f"{d['events']:,}", f"{d['dropped']:,}")
+        for d in devices
+    ]
+    head = ("rank", "device", "allocated", "peak", "reserved", "peak", "events", "dropped")
+    lines += ["", *table([head, *rows], "><>>>>>>")] if rows else ["", "No tensor was allocated during this recording."]
+    if held := [entry for entry in data["pinned"] if entry["peak_held"]]:
+        top = max(held, key=lambda entry: entry["peak_held"])
+        lines += ["", f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
+        lines[-1] += f" (rank {top['rank']})" * (ranks > 1)
+    notices = [f"Rank {d['rank']}, {d['device']}: out of memory {d['ooms']}x" for d in devices if d["ooms"]]
+    notices += [
+        f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"
+        for d in devices
+        if d["inexact"]
+    ]
+    for process in data["processes"][:MOST_DEVICES]:
+        if process["failure"]:
+            notices.append(printable(f"Rank {process['rank']}: recording stopped early: {process['failure']}"))
+        elif not process["finished"] and not run.live:
+            notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
+    lines += ["", *notices] if notices else []
+    every = [(trace, device) for trace in run.traces for device in trace.devices]
+    if every:
+        lines += _peak_owners(*max(every, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated)))
+    return "\n".join(lines)

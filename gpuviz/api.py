@@ -1,0 +1,120 @@
+"""Sessions, and the ways to get one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from .analysis import report, tables, text
+from .capture import controller
+from .capture.recording import Recording
+from .paths import StrPath, existing
+from .session.run import Run
+
+if TYPE_CHECKING:
+    from ipywidgets import DOMWidget
+
+
+class Session:
+    """A recording, live or finished. Get one from `record` or `open`."""
+
+    def __init__(self, run: Run, connection: controller.Connection | None = None) -> None:
+        self._run = run
+        self._connection = connection
+
+    @property
+    def path(self) -> Path:
+        """The file or folder, which `gpuviz.open` takes."""
+        return self._run.path
+
+    def stop(self) -> None:
+        """End the recording and write what is left. The session stays readable."""
+        if connection := self._connection:
+            connection.close()
+            self._connection = None
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def report(self) -> dict[str, Any]:
+        """Totals and peaks for each device, pinned memory and findings, as plain data."""
+        with self._reading() as run:
+            return report.report(run)
+
+    def allocations(
+        self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None
+    ) -> pa.Table:
+        """One row for each block that was held at some moment from `start` to `end`."""
+        with self._reading() as run:
+            return tables.allocations(run, rank, device, start, end)
+
+    def segments(self, *, at: int | None = None, rank: int | None = None, device: Any = None) -> pa.Table:
+        """One row for each block of each segment, free ones too; at the end by default."""
+        with self._reading() as run:
+            return tables.segments(run, at, rank, device)
+
+    def pinned(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
+        """The pinned host allocator's counters, each time they were seen to change."""
+        with self._reading() as run:
+            return tables.pinned(run, rank, start, end)
+
+    def _catch_up(self, *, urgent: bool = True) -> bool:
+        """Returns whether anything is new."""
+        if connection := self._connection:
+            connection.flush(urgent=urgent)
+        return self._run.refresh()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Run]:
+        self._catch_up()
+        with self._run.lock:
+            yield self._run
+
+    def _text(self) -> str:
+        with self._reading() as run:
+            return text.render(run)
+
+    def __repr__(self) -> str:
+        return f"<gpuviz session {str(self.path)!r}>"
+
+    def _ipython_display_(self) -> None:
+        from .views.notebook import display_session
+
+        display_session(self)
+
+
+def record(
+    path: StrPath | None = None, *, cpu: bool | None = None, max_disk: int | str | None = None, overwrite: bool = False
+) -> Session:
+    """Record this process's memory until `stop()` or the end of the `with` block.
+
+    `path` is a file if it ends in .gpuviz, else a folder; by default a new folder under GPUVIZ_DIR.
+    `cpu` records CPU tensors too; by default only where there is no GPU.
+    `max_disk` limits the file, 1 GiB by default; past it the oldest detail is dropped and the overview kept.
+    """
+    recording = Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
+    connection = controller.connect(recording)
+    try:
+        return Session(Run(recording.path, follow=True, own_file=recording.file), connection)
+    except BaseException:
+        connection.close()
+        raise
+
+
+def open(path: StrPath, *, follow: bool = False) -> Session:
+    """Open a recording: a file, a folder of ranks, or "last". With `follow`, keep reading as it grows."""
+    return Session(Run(existing(path), follow=follow))
+
+
+def show(session: Session, *, views: Sequence[str] | None = None) -> DOMWidget:
+    """A widget with the named views; by default all of them."""
+    from .views.notebook import Widget
+
+    return Widget(session, views)

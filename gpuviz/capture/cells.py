@@ -1,0 +1,71 @@
+"""Follows IPython: which cell is running, and which cell each frame's code came from."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import sys
+from collections import deque
+from typing import Any
+
+from ..session.notes import Row
+from . import ranges
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+class Cells:
+    def __init__(self, shell: Any, outbox: deque[Row]) -> None:
+        self._shell, self._outbox = shell, outbox
+        self._running: Row | None = None
+        self._count = 0
+        self._files: dict[str, int] = {}
+        self._stored: set[int] = set()
+        self._next_count = shell.execution_count
+        if (result := shell.displayhook.exec_result) is not None:
+            self._begin(result.execution_count or self._count_of_outer_cell(), result.info.raw_cell)
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):
+            self._shell.events.unregister("pre_run_cell", self._before_cell)
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+
+    def _count_of_outer_cell(self) -> int:
+        return len(self._shell.history_manager.input_hist_raw) - 1
+
+    def _begin(self, count: int, source: str) -> None:
+        self._count, self._next_count = count, count + 1
+        self._stored.add(count)
+        self._outbox.append(["cells", count, source])
+        self._running = ranges.begin("cell", count)
+
+    # Cells with no history are front ends' own, or nested in a magic.
+    def _before_cell(self, info: Any) -> None:
+        if info.store_history and not info.silent and info.raw_cell.strip():
+            # IPython versions differ on whether the counter has moved on by now.
+            self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
+
+    def _after_cell(self, result: Any) -> None:
+        if self._running and (result is None or result.info is None or result.info.store_history):
+            ranges.end(self._running)
+            self._running = None
+            self._next_count = self._shell.execution_count
+
+    def name_files(self, files: set[str]) -> list[Row]:
+        """Rows for cells among `files`, and for known ones that were run again under a new number."""
+        counts = getattr(self._shell.compile, "_filename_map", {})
+        rows: list[Row] = []
+        for file in (files | self._files.keys()) & counts.copy().keys():
+            count = min(counts[file], self._count) if self._count else counts[file]  # a nested cell runs one ahead
+            if count == self._files.get(file) or (file in self._files and counts[file] > self._count):
+                continue
+            self._files[file] = count
+            rows.append(["cell_files", file, count])
+            if count not in self._stored:  # it ran before the recording began
+                rows.append(["cells", count, "".join(linecache.getlines(file))])
+        return rows

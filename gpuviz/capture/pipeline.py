@@ -1,0 +1,106 @@
+"""Turns what the tracker queued into exact events, and hands them to recordings and hooks."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from ..core import Action, Rows, select
+from ..session.columns import MICROSECOND
+from ..session.mirror import Mirror, devices_in
+from ..session.notes import Notes, Row
+from .cells import Cells
+from .native import Tracker
+
+_HISTORY_KEPT = 1 << 15
+
+
+class Sink(Protocol):
+    def checkpoint(self, device: int, state: Rows, time: int) -> None: ...
+    def events(self, events: Rows, devices: list[int], position: int) -> None: ...
+    def notes(self, rows: list[Row]) -> None: ...
+
+
+class Pipeline:
+    def __init__(self, to_sinks: Callable[[Callable[[Sink], None]], None]) -> None:
+        self.mirror = Mirror()
+        self.names = Notes()
+        self.cells: Cells | None = None
+        self._to_sinks = to_sinks
+        self._cut: dict[int, int] = {}  # when each device was first snapshotted; its earlier events are not ours
+
+    def note(self, rows: list[Row]) -> None:
+        if rows:
+            self.names.apply(row for row in rows if row[0] in Notes.KEYED or row[0] == "ranges")
+            self._to_sinks(lambda sink: sink.notes(rows))
+
+    def drain(self, tracker: Tracker, rows: list[Row]) -> None:
+        """Everything that is queued now; `rows` go out with the first batch's names."""
+        remaining = tracker.backlog()
+        while True:
+            events, journal, position = tracker.take(remaining)
+            events["time"] -= events["time"] % MICROSECOND
+            steps = select(events, events["action"] == Action.STEP)[["time", "requested"]].tolist()
+            self.note(rows + self._with_source(journal) + [["steps", end, end - length] for end, length in steps])
+            begin = 0
+            for cut in np.flatnonzero(events["action"] == Action.CUT).tolist():
+                self._replay(events[begin:cut], position)
+                self._resynchronise(tracker, *events[["device", "address", "time", "requested"]][cut].tolist())
+                begin = cut + 1
+            self._replay(events[begin:], position)
+            tracker.release()
+            remaining, rows = remaining - len(events), []
+            if remaining <= 0 or not len(events):
+                return
+
+    @property
+    def drifted(self) -> bool:
+        return any(replay.drifted_since is not None for replay in self.mirror.values())
+
+    def _with_source(self, journal: list[Row]) -> list[Row]:
+        """Source is read now, while it still matches the code that runs."""
+        frames = [row for row in journal if row[0] == "frames"]
+        files = {row[2] for row in frames}
+        for file in files:
+            linecache.checkcache(file)
+        lines = ((number, linecache.getline(file, line).strip()[:300]) for _, number, file, line, _ in frames)
+        cells = self.cells.name_files(files) if self.cells else []
+        return journal + [["source", number, text] for number, text in lines if text] + cells
+
+    def _resynchronise(self, tracker: Tracker, device: int, number: int, time: int, dropped: int) -> None:
+        state = tracker.snapshot_rows(number, device)
+        replay = self.mirror.get(device)
+        if device in self._cut:
+            since = replay.drifted_since if replay else None
+            if since is None and not dropped:
+                return
+            start = since or (replay.now if replay else self._cut[device])
+            self.note([["gaps", device, start, time, dropped]])
+        self._cut.setdefault(device, time)
+        if len(state) or replay:  # an idle device stays out of the recording until it is used
+            self._restore(device, state, time)
+
+    def _restore(self, device: int, state: Rows, time: int) -> None:
+        self.mirror.restore(device, state, time)
+        state = self.mirror[device].checkpoint()
+        self._to_sinks(lambda sink: sink.checkpoint(device, state, time))
+
+    def _replay(self, events: Rows, position: int) -> None:
+        if not len(events):
+            return
+        devices = [device for device in devices_in(events) if device in self._cut]
+        for device in devices:
+            if device not in self.mirror:
+                first = events["time"][np.argmax(events["device"] == device)]
+                self._restore(device, events[:0], int(first) - MICROSECOND)
+        self.mirror.feed(events)
+        known = np.zeros(256, bool)
+        known[list(self.mirror)] = True
+        exact = select(events, known[events["device"]] & (events["action"] < Action.CUT))
+        self._to_sinks(lambda sink: sink.events(exact, devices, position))
+        for replay in self.mirror.values():
+            if replay.totals.events > max(_HISTORY_KEPT, replay.live_blocks):
+                replay.forget_history(0)

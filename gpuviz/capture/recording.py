@@ -1,0 +1,114 @@
+"""One recording in progress: its file, and which of the controller's events it wants."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core import CPU, Rows, select
+from ..errors import GpuvizError, say
+from ..paths import SUFFIX, StrPath, as_path, recordings_folder
+from ..session.notes import Row
+from ..session.writer import Writer
+from ..units import GIB, MIB, format_size, parse_size
+from . import clock, identity
+from .native import Tracker
+from .pipeline import Pipeline
+
+DEFAULT_MAX_DISK = GIB
+SMALLEST_MAX_DISK = MIB
+
+
+def _new_file(folder: Path, header: dict[str, Any]) -> Path:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise GpuvizError(f"{folder}: is a file; give a folder, or a name that ends in {SUFFIX}") from None
+    except OSError as error:
+        raise GpuvizError(f"{folder}: {error.strerror}") from None
+    stem = re.sub(r"[^\w.-]", "_", "rank{rank}-{host}-{pid}".format(**header))
+    files = (folder / f"{stem}{f'-{n}' if n else ''}{SUFFIX}" for n in itertools.count())
+    return next(file for file in files if not file.exists())
+
+
+class Recording:
+    def __init__(self, path: StrPath | None, *, cpu: bool | None, max_disk: int | str | None, overwrite: bool) -> None:
+        limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
+        if limit < SMALLEST_MAX_DISK:
+            raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
+        if path is None:
+            path = recordings_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.path = self.file = as_path(path)
+        self.cpu = cpu
+        self._limit, self._overwrite = limit, overwrite
+        self._heartbeat: tuple[Tracker, int] | None = None
+
+    def open(self) -> None:
+        header = identity.header()
+        if self.path.suffix != SUFFIX:
+            self.file = _new_file(self.path, header)
+        self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
+
+    def begin(self, pipeline: Pipeline) -> None:
+        self.notes(pipeline.names.standing_rows())
+        for device, replay in pipeline.mirror.items():
+            state = replay.checkpoint()
+            state["time"] = 0  # older than this recording
+            self.checkpoint(device, state, max(replay.now, self._writer.start))
+
+    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+        if device != CPU or self.cpu:
+            self._writer.checkpoint(device, state, time)
+
+    def events(self, events: Rows, devices: list[int], position: int) -> None:
+        if CPU in devices and not self.cpu:
+            events = select(events, events["device"] != CPU)
+        self._writer.position = position
+        while len(events):
+            part, events = np.split(events, [max(self._writer.room, 1)])
+            self._writer.events(part)
+            if self._writer.room <= 0:
+                self._tidy(int(part["time"][-1]))
+
+    def notes(self, rows: list[Row]) -> None:
+        self._writer.notes(rows)
+
+    def after_drain(self, tracker: Tracker | None) -> None:
+        self._tidy(clock.now())
+        if tracker and self._heartbeat is None:
+            self._heartbeat = tracker, self._writer.reopen(os.O_APPEND)
+            tracker.add_file(self._heartbeat[1])
+
+    def _tidy(self, now: int) -> None:
+        self._writer.end_chunk_if_full(now)
+        if self._writer.over_limit:
+            self._stop_heartbeat()  # until this drain ends
+            self._writer.trim()
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat:
+            (tracker, descriptor), self._heartbeat = self._heartbeat, None
+            tracker.remove_file(descriptor)
+            os.close(descriptor)
+
+    def finish(self) -> None:
+        self._stop_heartbeat()
+        self._writer.close(clock.now())
+
+    def fail(self, cause: str) -> None:
+        say(f"recording stopped: {cause}. {self.file} holds what came before.")
+        self._stop_heartbeat()
+        with contextlib.suppress(Exception):
+            self._writer.stop(clock.now(), cause)
+
+    def disown(self) -> None:
+        self._stop_heartbeat()
+        self._writer.abandon()

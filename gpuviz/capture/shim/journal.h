@@ -1,0 +1,73 @@
+// Names and other small facts, as JSON rows that wait for the controller beside the ring's events.
+#pragma once
+#include <Python.h>
+
+#include <cstdio>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+namespace gpuviz {
+
+struct Json { std::string text; };
+
+inline void append_escaped(std::string& out, uint32_t character) {
+  if (character >= 0x10000) {
+    append_escaped(out, 0xD800 + ((character - 0x10000) >> 10));
+    append_escaped(out, 0xDC00 + (character & 0x3FF));
+  } else if (character < 0x20 || character > 0x7E || character == '"' || character == '\\') {
+    char escape[8];
+    out.append(escape, snprintf(escape, sizeof escape, "\\u%04x", character));
+  } else {
+    out += char(character);
+  }
+}
+
+// Reads the string in place, so it needs no GIL.
+inline std::string escaped(PyObject* text) {
+  std::string out;
+  for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(text); ++i) append_escaped(out, PyUnicode_READ_CHAR(text, i));
+  return out;
+}
+
+inline std::string escaped(std::string_view utf8) {
+  std::string out;
+  for (unsigned char byte : utf8) {
+    if (byte >= 0x80) out += char(byte);
+    else append_escaped(out, byte);
+  }
+  return out;
+}
+
+inline Json json_string(const std::string& escaped_text) { return {'"' + escaped_text + '"'}; }
+
+class Journal {
+ public:
+  template <class... Fields>
+  void add(const char* table, const Fields&... fields) {
+    std::string row = std::string("[\"") + table + '"';
+    ((row += ',', row += text(fields)), ...);
+    std::lock_guard<std::mutex> guard(lock_);
+    rows_ += row + "],";
+  }
+
+  // Rows not yet released, less the first `skipped` bytes.
+  std::string unread(size_t skipped = 0) {
+    std::lock_guard<std::mutex> guard(lock_);
+    return rows_.substr(std::min(skipped, rows_.size()));
+  }
+
+  void release(size_t bytes) {
+    std::lock_guard<std::mutex> guard(lock_);
+    rows_.erase(0, bytes);
+  }
+
+ private:
+  std::mutex lock_;
+  std::string rows_;
+
+  static const std::string& text(const Json& json) { return json.text; }
+  static std::string text(int64_t number) { return std::to_string(number); }
+};
+
+}  // namespace gpuviz

@@ -1,0 +1,202 @@
+// Names nn.Module objects by their path in the model, with no module hook.
+//
+// The tracker sees only an address, and gives it a number and its class's name. As soon as it is safe, with the GIL
+// held, the outermost module on that stack is adopted: its tree is named and weakly referenced, so that a reused
+// address is never mistaken for a module that died.
+#pragma once
+#include <algorithm>
+#include <atomic>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "journal.h"
+#include "python_frames.h"
+
+namespace gpuviz {
+
+class Modules {
+ public:
+  explicit Modules(Journal& journal) : journal_(journal) {}
+
+  // Rises whenever an address may have come to mean another module.
+  std::atomic<uint32_t> epoch{1};
+  static inline PyTypeObject* base_class = nullptr;
+  static inline PyCodeObject* call_impl = nullptr;
+  static inline PyObject* on_death = nullptr;
+
+  // Needs no GIL. `module` is on the calling thread's stack; sets `stranger` if nobody has adopted it.
+  uint32_t identify(PyObject* module, bool& stranger) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto found = entries_.find(module);
+    stranger = found == entries_.end() || !found->second.weak;
+    if (!stranger || (found != entries_.end() && found->second.type == Py_TYPE(module))) return found->second.id;
+    std::vector<PyObject*> chain;
+    python::for_each_frame([&](const python::Frame& frame) {
+      if (frame.code == call_impl && frame.first_argument) chain.push_back(frame.first_argument);
+    });
+    bool inside_new_model = false;
+    for (auto outer = chain.rbegin(); outer != chain.rend(); ++outer) {
+      Entry& entry = entries_[*outer];
+      if (entry.weak || entry.type == Py_TYPE(*outer)) continue;
+      entry = first_sight(*outer, std::exchange(inside_new_model, true));
+      strangers_.push_back(*outer);
+    }
+    return entries_[module].id;
+  }
+
+  // Addresses that wait for adoption, outermost first. They may be dead: compare them, never follow them.
+  struct Stranger { PyObject* module; PyTypeObject* type; };
+  std::vector<Stranger> strangers() {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto adopted = [&](PyObject* module) { return !entries_.count(module) || entries_[module].weak; };
+    strangers_.erase(std::remove_if(strangers_.begin(), strangers_.end(), adopted), strangers_.end());
+    std::vector<Stranger> found;
+    for (PyObject* module : strangers_) found.push_back({module, entries_[module].type});
+    return found;
+  }
+
+  void give_up_on(PyObject* address) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (auto found = entries_.find(address); found != entries_.end() && !found->second.weak) drop(found);
+  }
+
+  // The rest need the GIL.
+
+  void adopt_callers() {
+    std::vector<PyObject*> callers;
+    python::for_each_frame([&](const python::Frame& frame) {
+      if (frame.first_argument && PyObject_TypeCheck(frame.first_argument, base_class))
+        callers.push_back(frame.first_argument);
+    });
+    for (auto module = callers.rbegin(); module != callers.rend(); ++module) adopt(*module);
+    // A layer added after its model was adopted is a stranger still, though it has a path.
+    if (callers.size() > 1 && is_root(callers.front())) name_tree(callers.back(), /*rename=*/false);
+  }
+
+  void adopt(PyObject* module) {
+    if (!is_adopted(module)) name_tree(module, /*rename=*/true);
+  }
+
+  void died(PyObject* weak) {
+    {
+      std::lock_guard<std::mutex> guard(lock_);
+      auto found = addresses_.find(weak);
+      if (found == addresses_.end()) return;
+      drop(entries_.find(found->second));
+      addresses_.erase(found);
+    }
+    Py_DECREF(weak);
+  }
+
+  void clear() {
+    std::unordered_map<PyObject*, PyObject*> references;
+    {
+      std::lock_guard<std::mutex> guard(lock_);
+      references.swap(addresses_);
+      entries_ = {};
+      classes_ = {};
+      strangers_ = {};
+      last_id_ = 0;
+      ++epoch;
+    }
+    for (auto [weak, module] : references) Py_DECREF(weak);
+  }
+
+ private:
+  static constexpr uint32_t kMaxIds = 1 << 19;
+  // A class that is built and dropped this often, like a loss made anew each step, shares one number.
+  static constexpr int kThrowawayDeaths = 16;
+  static constexpr int kMaxDepth = 200;
+
+  struct Class { std::string name; uint32_t shared_id = 0; int deaths = 0; };
+  struct Entry {
+    uint32_t id = 0;
+    PyTypeObject* type = nullptr;
+    Class* kind = nullptr;
+    PyObject* weak = nullptr;
+    std::string path;  // empty for a root
+  };
+  using Entries = std::unordered_map<PyObject*, Entry>;
+
+  Journal& journal_;
+  std::mutex lock_;
+  Entries entries_;
+  std::unordered_map<PyObject*, PyObject*> addresses_;  // by weak reference
+  std::unordered_map<std::string, Class> classes_;
+  std::vector<PyObject*> strangers_;
+  uint32_t last_id_ = 0;
+
+  uint32_t new_id(const std::string& name) {
+    if (last_id_ == kMaxIds) return 0;
+    journal_.add("modules", ++last_id_, json_string(name));
+    return last_id_;
+  }
+
+  Entry first_sight(PyObject* module, bool expects_path = false) {
+    std::string name = escaped(Py_TYPE(module)->tp_name);
+    Class& kind = classes_[name];
+    kind.name = name;
+    return {kind.shared_id && !expects_path ? kind.shared_id : new_id(name), Py_TYPE(module), &kind};
+  }
+
+  void drop(Entries::iterator entry) {
+    Class& kind = *entry->second.kind;
+    if (entry->second.path.empty() && ++kind.deaths == kThrowawayDeaths) kind.shared_id = new_id(kind.name);
+    entries_.erase(entry);
+    ++epoch;
+  }
+
+  bool is_adopted(PyObject* module) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto found = entries_.find(module);
+    return found != entries_.end() && found->second.weak;
+  }
+
+  bool is_root(PyObject* module) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto found = entries_.find(module);
+    return found != entries_.end() && found->second.path.empty() && !found->second.kind->shared_id;
+  }
+
+  void name_tree(PyObject* root, bool rename) {
+    std::unordered_set<PyObject*> visited;
+    name_subtree(root, "", rename, visited, 0);
+    PyErr_Clear();
+  }
+
+  void name_subtree(PyObject* module, const std::string& path, bool rename, std::unordered_set<PyObject*>& visited,
+                    int depth) {
+    if (depth > kMaxDepth || !PyObject_TypeCheck(module, base_class) || !visited.insert(module).second) return;
+    name(module, path, rename);
+    // Straight from the dictionaries: attribute access could run the user's code.
+    PyObject* attributes = PyObject_GenericGetDict(module, nullptr);
+    PyObject* children = attributes ? PyDict_GetItemString(attributes, "_modules") : nullptr;
+    PyObject* items = children && PyDict_Check(children) ? PyDict_Items(children) : nullptr;
+    for (Py_ssize_t i = 0; items && i < PyList_GET_SIZE(items); ++i) {
+      PyObject* item = PyList_GET_ITEM(items, i);
+      PyObject* key = PyTuple_GET_ITEM(item, 0);
+      if (PyUnicode_Check(key))
+        name_subtree(PyTuple_GET_ITEM(item, 1), (path.empty() ? "" : path + '.') + escaped(key), rename, visited, depth + 1);
+    }
+    Py_XDECREF(items);
+    Py_XDECREF(attributes);
+  }
+
+  void name(PyObject* module, const std::string& path, bool rename) {
+    // Made before locking: it may start a garbage collection, which calls died().
+    PyObject* weak = is_adopted(module) ? nullptr : PyWeakref_NewRef(module, on_death);
+    std::lock_guard<std::mutex> guard(lock_);
+    Entry& entry = entries_[module];
+    if (!entry.weak && entry.type != Py_TYPE(module)) entry = first_sight(module);
+    if (weak && !entry.weak) addresses_[entry.weak = weak] = module;
+    if (path.empty() || path == entry.path || (!rename && !entry.path.empty())) return;
+    entry.path = path;
+    if (entry.id && entry.id != entry.kind->shared_id) return journal_.add("modules", entry.id, json_string(path));
+    entry.id = new_id(path);
+    ++epoch;
+  }
+};
+
+}  // namespace gpuviz

@@ -1,0 +1,148 @@
+// The reading side of the ring. The controller normally takes everything; if it cannot get the GIL, a native
+// thread copies what waits straight into the files. That thread also writes the heartbeats.
+#pragma once
+#include <signal.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <set>
+#include <thread>
+
+#include "tracker.h"
+
+namespace gpuviz {
+
+inline uint32_t crc32(std::string_view bytes) {
+  static const auto table = [] {
+    std::array<uint32_t, 256> made{};
+    for (uint32_t i = 0; i < 256; ++i) {
+      made[i] = i;
+      for (int bit = 0; bit < 8; ++bit) made[i] = made[i] >> 1 ^ (made[i] & 1 ? 0xEDB88320 : 0);
+    }
+    return made;
+  }();
+  uint32_t crc = ~0u;
+  for (uint8_t byte : bytes) crc = table[(crc ^ byte) & 255] ^ crc >> 8;
+  return ~crc;
+}
+
+template <class Number>
+std::string bytes_of(Number number) { return {reinterpret_cast<const char*>(&number), sizeof number}; }
+
+// As session/records.py frames it.
+inline std::string record(const char* kind, const std::string& payload) {
+  return kind + bytes_of<uint32_t>(payload.size()) + bytes_of(crc32(kind + payload)) + payload;
+}
+
+class Outbox {
+ public:
+  void start(int64_t boot_to_unix) {
+    std::lock_guard<std::mutex> guard(lock_);
+    clock_.start(boot_to_unix);
+    tracker->ring.clear();
+    tracker->journal.release(SIZE_MAX);
+    released_at_ = boot_ns();
+    spilled_events_ = spilled_journal_ = 0;
+  }
+
+  // Copies up to `room` events and the journal that names them. Both stay queued until release().
+  size_t take(Event* out, size_t room, uint64_t* position, const char** journal) {
+    std::lock_guard<std::mutex> guard(lock_);
+    uint64_t from = tracker->ring.tail();
+    *position = taken_to_ = std::min(tracker->ring.head(), from + room);
+    taken_journal_ = tracker->journal.unread();
+    *journal = taken_journal_.c_str();
+    tracker->ring.copy(from, taken_to_, out);
+    clock_.convert(out, taken_to_ - from);
+    return taken_to_ - from;
+  }
+
+  void release() {
+    std::lock_guard<std::mutex> guard(lock_);
+    tracker->ring.release(taken_to_);
+    tracker->journal.release(taken_journal_.size());
+    spilled_journal_ -= std::min(spilled_journal_, taken_journal_.size());
+    released_at_ = boot_ns();
+  }
+
+  void add_file(int descriptor) {
+    std::lock_guard<std::mutex> guard(files_lock_);
+    files_.insert(descriptor);
+    if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
+  }
+
+  void remove_file(int descriptor) {
+    std::lock_guard<std::mutex> guard(files_lock_);
+    files_.erase(descriptor);
+  }
+
+  void stop() {
+    {
+      std::lock_guard<std::mutex> guard(files_lock_);
+      stopping_ = true;
+      files_.clear();
+    }
+    wake_.notify_all();
+    if (thread_.joinable()) thread_.join();
+    stopping_ = false;
+  }
+
+ private:
+  static constexpr int64_t kStalledAfterNs = 700'000'000, kHeartbeatNs = 1'000'000'000;
+  static constexpr uint64_t kEventsPerSpill = 1 << 18;
+
+  std::mutex lock_;
+  Clock clock_;
+  uint64_t taken_to_ = 0, spilled_events_ = 0;
+  std::string taken_journal_;
+  size_t spilled_journal_ = 0;
+  int64_t released_at_ = 0, heartbeat_at_ = 0;
+
+  std::mutex files_lock_;
+  std::condition_variable wake_;
+  std::set<int> files_;
+  std::thread thread_;
+  bool stopping_ = false;
+
+  void run() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);  // signals are the job's
+    pthread_setname_np(pthread_self(), "gpuviz-beat");
+    std::unique_lock<std::mutex> guard(files_lock_);
+    while (!wake_.wait_for(guard, std::chrono::milliseconds(200), [&] { return stopping_; }))
+      guarded([&] { append(due_records()); });
+  }
+
+  std::string due_records() {
+    std::lock_guard<std::mutex> guard(lock_);
+    int64_t now = boot_ns();
+    std::string records = now - released_at_ > kStalledAfterNs ? pending() : "";
+    if (now - heartbeat_at_ < kHeartbeatNs) return records;
+    heartbeat_at_ = now;
+    return records + record("BEAT", bytes_of(clock_.now()) + bytes_of(now - released_at_));
+  }
+
+  std::string pending() {
+    uint64_t from = std::max(tracker->ring.tail(), spilled_events_);
+    uint64_t to = std::min(tracker->ring.head(), from + kEventsPerSpill);
+    std::string journal = tracker->journal.unread(spilled_journal_);
+    if (from == to && journal.empty()) return "";
+    std::vector<Event> events(to - from);
+    tracker->ring.copy(from, to, events.data());
+    clock_.convert(events.data(), events.size());
+    spilled_events_ = to;
+    spilled_journal_ += journal.size();
+    std::string rows(reinterpret_cast<const char*>(events.data()), events.size() * sizeof(Event));
+    return record("PEND", bytes_of(to) + bytes_of<uint64_t>(events.size()) + rows + journal);
+  }
+
+  // One write to a file opened for appending never interleaves with the controller's.
+  void append(const std::string& records) {
+    if (records.empty()) return;
+    for (auto file = files_.begin(); file != files_.end();)
+      file = write(*file, records.data(), records.size()) == ssize_t(records.size()) ? std::next(file) : files_.erase(file);
+  }
+};
+
+}  // namespace gpuviz

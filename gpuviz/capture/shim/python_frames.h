@@ -1,0 +1,75 @@
+// Reads the calling thread's own Python frames and the immutable parts of their code objects.
+// A thread inside the allocator cannot change them, so none of this needs the GIL.
+#pragma once
+#include <Python.h>
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000
+#error "gpuviz knows the frame layout of Python 3.11 to 3.14 only"
+#endif
+#include <cstdint>
+
+// Internal headers are C that need not be valid C++, so frames.c reads the layout for us.
+extern "C" {
+struct GpuvizFrame { PyCodeObject* code; int offset; PyObject* first_argument; };
+uint64_t gpuviz_hash_frames(const PyCodeObject* call_impl, PyObject** module);
+void* gpuviz_top_frame(void);
+void* gpuviz_read_frame(void* frame, GpuvizFrame* out);
+}
+
+namespace gpuviz::python {
+
+using Frame = GpuvizFrame;
+
+// Innermost first.
+template <class Visit>
+void for_each_frame(Visit visit) {
+  Frame frame;
+  for (void* next = gpuviz_top_frame(); next;) {
+    next = gpuviz_read_frame(next, &frame);
+    if (frame.code) visit(frame);
+  }
+}
+
+// Decodes co_linetable here, since PyCode_Addr2Line reads caches that a tracing thread may be filling.
+inline int line_at(const PyCodeObject* code, int offset) {
+  auto* byte = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(code->co_linetable));
+  auto* end = byte + Py_SIZE(code->co_linetable);
+  int line = code->co_firstlineno;
+  for (int covered = 0; byte < end && covered <= offset;) {
+    int kind = *byte >> 3 & 15;
+    covered += (*byte++ & 7) + 1;
+    if (kind == 13 || kind == 14) {  // the line's change follows as a signed varint
+      unsigned value = 0;
+      for (int shift = 0; byte < end; shift += 6) {
+        value |= unsigned(*byte & 63) << shift;
+        if (!(*byte++ & 64)) break;
+      }
+      line += value & 1 ? -int(value >> 1) : int(value >> 1);
+    } else if (kind >= 10 && kind <= 12) {
+      line += kind - 10;
+    }
+    while (byte < end && !(*byte & 128)) ++byte;
+  }
+  return line;
+}
+
+// Calls `forget` with the GIL held just before any code object is freed, since its address will be reused.
+template <void (*forget)(PyCodeObject*)>
+bool watch_code_deaths() {
+#if PY_VERSION_HEX >= 0x030C0000
+  int watcher = PyCode_AddWatcher([](PyCodeEvent event, PyCodeObject* code) {
+    if (event == PY_CODE_EVENT_DESTROY) forget(code);
+    return 0;
+  });
+  if (watcher < 0) PyErr_Clear();
+  return watcher >= 0;
+#else
+  static destructor original = PyCode_Type.tp_dealloc;
+  PyCode_Type.tp_dealloc = [](PyObject* code) {
+    forget(reinterpret_cast<PyCodeObject*>(code));
+    original(code);
+  };
+  return true;
+#endif
+}
+
+}  // namespace gpuviz::python

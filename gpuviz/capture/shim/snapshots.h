@@ -1,0 +1,20 @@
+// Snapshots, kept until the controller reaches the cut that each one left in the ring.
+#pragma once
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "tracker.h"
+
+namespace gpuviz {
+
+struct Snapshots {
+  std::mutex lock;  // held from a cut until its rows are stored
+  uint64_t last = 0;
+  std::map<std::pair<uint64_t, int>, std::vector<Event>> rows;  // by number and device
+
+  void cut(int8_t device) { tracker->ring.push_cut({ticks(), last, 0, 0, 0, 0, 0, device, kCut}); }
+};
+inline Snapshots* snapshots = nullptr;
+
+}  // namespace gpuviz

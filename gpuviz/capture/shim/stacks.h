@@ -1,0 +1,93 @@
+// Interns Python stacks as a tree of frames, and (stack, module, phase) as owners.
+#pragma once
+#include <atomic>
+#include <unordered_map>
+#include <vector>
+
+#include "journal.h"
+#include "python_frames.h"
+
+namespace gpuviz {
+
+enum Phase : uint32_t { kNoPhase, kForward, kBackward, kOptimizer };
+
+class Stacks {
+ public:
+  static constexpr size_t kMaxFrames = 256;
+  static constexpr size_t kMaxEntries = 1 << 19;  // past this, new stacks and owners are unknown
+
+  explicit Stacks(Journal& journal) : journal_(journal) {}
+
+  // Rises whenever a hash of instruction pointers may have come to mean another stack.
+  std::atomic<uint32_t> epoch{1};
+
+  uint32_t intern_current() {
+    std::vector<python::Frame> frames;
+    python::for_each_frame([&](const python::Frame& frame) { frames.push_back(frame); });
+    if (frames.size() > kMaxFrames) {
+      frames.erase(frames.begin() + kMaxFrames / 2 + 1, frames.end() - (kMaxFrames / 2 - 1));
+      frames[kMaxFrames / 2].code = nullptr;
+    }
+    std::lock_guard<std::mutex> guard(lock_);
+    uint32_t node = 0;
+    for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+      uint32_t id = frame->code ? frame_id(frame->code, frame->offset) : frame_id("", "...", 0);
+      node = intern(nodes_, uint64_t(node) << 32 | id, "stacks", node, id);
+      if (!id || !node) return 0;
+    }
+    return node;
+  }
+
+  static uint64_t owner_key(uint32_t stack, uint32_t module, Phase phase) {
+    return uint64_t(stack) << 32 | module << 2 | phase;
+  }
+
+  uint32_t owner(uint32_t stack, uint32_t module, Phase phase) {
+    std::lock_guard<std::mutex> guard(lock_);
+    return intern(owners_, owner_key(stack, module, phase), "owners", stack, module, phase);
+  }
+
+  void forget(PyCodeObject* code) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (frames_by_code_.erase(code)) ++epoch;
+  }
+
+  void clear() {
+    std::lock_guard<std::mutex> guard(lock_);
+    frames_by_code_ = {};
+    frames_by_text_ = {};
+    nodes_ = {};
+    owners_ = {};
+    ++epoch;
+  }
+
+ private:
+  Journal& journal_;
+  std::mutex lock_;
+  std::unordered_map<PyCodeObject*, std::unordered_map<int, uint32_t>> frames_by_code_;
+  std::unordered_map<std::string, uint32_t> frames_by_text_;
+  std::unordered_map<uint64_t, uint32_t> nodes_, owners_;
+
+  template <class Table, class... Fields>
+  uint32_t intern(Table& table, const typename Table::key_type& key, const char* name, const Fields&... fields) {
+    if (auto found = table.find(key); found != table.end()) return found->second;
+    if (table.size() >= kMaxEntries) return 0;
+    uint32_t id = table.size() + 1;
+    table.emplace(key, id);
+    journal_.add(name, id, fields...);
+    return id;
+  }
+
+  uint32_t frame_id(const std::string& file, const std::string& function, int line) {
+    return intern(frames_by_text_, file + '"' + function + '"' + std::to_string(line), "frames", json_string(file), line,
+                  json_string(function));
+  }
+
+  uint32_t frame_id(PyCodeObject* code, int offset) {
+    uint32_t& id = frames_by_code_[code][offset];
+    if (!id) id = frame_id(escaped(code->co_filename), escaped(code->co_name), python::line_at(code, offset));
+    return id;
+  }
+};
+
+}  // namespace gpuviz

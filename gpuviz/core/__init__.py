@@ -1,0 +1,136 @@
+"""Typed NumPy faces of the C++ loops. Nothing here knows of torch or of files."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import _gpuviz_core
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[Any]
+
+
+def _record(**fields: str) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()))
+
+
+EVENT = _record(
+    time="<i8", address="<i8", requested="<i8", size="<i8", owner="<u4", origin="<u4", max_split_mib="<u4",
+    device="i1", action="u1", divisions="u1", flags="u1",
+)  # fmt: skip
+BLOCK = _record(
+    address="<i8", size="<i8", requested="<i8", allocated_at="<i8", free_requested_at="<i8", freed_at="<i8",
+    owner="<u4", origin="<u4",
+)  # fmt: skip
+SPAN = _record(address="<i8", size="<i8", start="<i8", end="<i8", origin="<u4", expandable="<u4")
+LEVEL = _record(time="<i8", allocated="<i8", reserved="<i8")
+CHANGE = _record(bytes="<i8", sample="<u4", owner="<u4")
+
+NEVER = 2**63 - 1
+CPU, PINNED = -1, -2
+
+
+class Action(IntEnum):
+    ALLOC = 0
+    FREE_REQUESTED = 1
+    FREE_COMPLETED = 2
+    SEGMENT_ALLOC = 3
+    SEGMENT_FREE = 4
+    SEGMENT_MAP = 5
+    SEGMENT_UNMAP = 6
+    SNAPSHOT = 7
+    OOM = 8
+    ANNOTATE = 9
+    CUT = 64
+    CHECK = 65
+    STEP = 66
+
+
+class Totals(NamedTuple):
+    """One device over a stretch of time; `allocated` and `reserved` are as at its end."""
+
+    events: int
+    allocated: int
+    reserved: int
+    peak_at: int
+    peak_allocated: int
+    peak_reserved: int
+
+    def then(self, later: Totals) -> Totals:
+        higher = later if later.peak_allocated > self.peak_allocated else self
+        return later._replace(
+            events=self.events + later.events,
+            peak_at=higher.peak_at,
+            peak_allocated=higher.peak_allocated,
+            peak_reserved=max(self.peak_reserved, later.peak_reserved),
+        )
+
+
+def _bytes(rows: Rows) -> Rows:
+    return np.ascontiguousarray(rows).view(np.uint8)
+
+
+def select(rows: Rows, mask: Rows) -> Rows:
+    """`rows[mask]`, several times faster: NumPy otherwise copies records field by field."""
+    return rows.take(np.flatnonzero(mask))
+
+
+class Replay:
+    """One device's allocator, mirrored from its trace. Not thread-safe."""
+
+    def __init__(self, device: int) -> None:
+        self._native = _gpuviz_core.Replay(device)
+
+    @property
+    def now(self) -> int:
+        return self._native.now
+
+    @property
+    def live_blocks(self) -> int:
+        return self._native.live_blocks
+
+    @property
+    def drifted_since(self) -> int | None:
+        """When the totals last matched the allocator's counters, if they no longer do."""
+        return self._native.verified_at if self._native.drifted else None
+
+    @property
+    def totals(self) -> Totals:
+        native = self._native
+        peak_at, peak_allocated, peak_reserved = native.peak
+        return Totals(native.events, native.allocated, native.reserved, peak_at, max(peak_allocated, 0), peak_reserved)
+
+    def feed(self, events: Rows) -> None:
+        """Apply this device's rows, completing their time, size, requested and owner in place."""
+        self._native.feed(events.view(np.uint8))
+
+    def restore(self, state: Rows, time: int) -> None:
+        self._native.restore(_bytes(state), time)
+
+    def checkpoint(self) -> Rows:
+        return self._native.checkpoint().view(EVENT)
+
+    def forget_history(self, time: int) -> None:
+        self._native = self._native.successor(time)
+
+    def blocks(self, start: int = 0, end: int = NEVER) -> Rows:
+        """Blocks that were held, live or pending, at some moment from `start` to `end`."""
+        return self._native.blocks(start, end).view(BLOCK)
+
+    def spans(self) -> Rows:
+        return self._native.spans().view(SPAN)
+
+    def sample(self, start: int, end: int, bins: int) -> Rows:
+        return self._native.sample(start, end, bins).view(LEVEL)
+
+    def changes(self, samples: Rows) -> Rows:
+        """How each owner's live bytes change from one sample to the next."""
+        return self._native.changes(_bytes(samples)).view(CHANGE)
+
+
+def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple[Rows, Rows]:
+    """The `kept` largest groups (padded with -1), and their live bytes at each sample."""
+    table = _gpuviz_core.stack(_bytes(changes), group_of_owner, samples, kept).view(np.int64).reshape(-1, kept)
+    return table[0], table[1:]

@@ -1,0 +1,40 @@
+// The fixed-size record shared by the tracker, the replay and NumPy (see EVENT in __init__.py).
+#pragma once
+#include <cstdint>
+
+namespace gpuviz {
+
+enum Action : uint8_t {
+  // PyTorch's own numbering.
+  kAlloc, kFreeRequested, kFreeCompleted, kSegmentAlloc, kSegmentFree, kSegmentMap, kSegmentUnmap,
+  kSnapshot, kOom, kAnnotate,
+  // The tracker's notes to the controller.
+  kCut = 64,  // a snapshot was taken here; address is its number, requested the events dropped before it
+  kCheck,     // the allocator's counters: requested is allocated bytes, size is reserved bytes
+  kStep,      // an optimizer step ended; requested is its length in nanoseconds
+};
+
+enum Flag : uint8_t {
+  kExpandable = 1,   // expandable_segments was on
+  kPrivatePool = 2,  // a CUDA graph's pool or a MemPool
+  kOddHoles = 4,     // in a private pool: the allocator's count of inactive split blocks is odd after this kAlloc
+};
+
+constexpr int8_t kCpu = -1, kPinned = -2, kNoDevice = -3;
+
+struct Event {
+  int64_t time;
+  uint64_t address;        // for kOom, the driver's free bytes
+  int64_t requested;
+  int64_t size;            // the true size; 0 until replay has worked it out
+  uint32_t owner;          // (stack, module, phase); 0 is unknown
+  uint32_t origin;         // (thread, stream, pool); 0 is unknown
+  uint32_t max_split_mib;  // the settings in force at a kAlloc; 0 is unset
+  int8_t device;
+  uint8_t action;
+  uint8_t divisions;
+  uint8_t flags;
+};
+static_assert(sizeof(Event) == 48);
+
+}  // namespace gpuviz

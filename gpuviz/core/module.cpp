@@ -1,0 +1,77 @@
+// Python bindings. Tables cross as bytes, which __init__.py views as NumPy records; loops run without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "binning.h"
+#include "replay.h"
+
+namespace nb = nanobind;
+using namespace gpuviz;
+
+namespace {
+
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig>;
+using ConstBytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig>;
+using Groups = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
+
+template <class Row>
+const Row* rows(const ConstBytes& bytes) { return reinterpret_cast<const Row*>(bytes.data()); }
+
+template <class Make>
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> table(Make make) {
+  using Rows = decltype(make());
+  Rows* made;
+  {
+    nb::gil_scoped_release released;
+    made = new Rows(make());
+    made->reserve(1);  // an empty array still needs an address
+  }
+  nb::capsule owner(made, [](void* rows) noexcept { delete static_cast<Rows*>(rows); });
+  return {made->data(), {made->size() * sizeof(typename Rows::value_type)}, owner};
+}
+
+}  // namespace
+
+NB_MODULE(_gpuviz_core, module) {
+  nb::set_leak_warnings(false);  // the watched program may exit with a recording open
+  nb::class_<Replay>(module, "Replay")
+      .def(nb::init<int>())
+      .def_ro("events", &Replay::events)
+      .def_ro("allocated", &Replay::allocated)
+      .def_ro("now", &Replay::now)
+      .def_ro("verified_at", &Replay::verified_at)
+      .def_ro("drifted", &Replay::drifted)
+      .def_prop_ro("reserved", &Replay::reserved)
+      .def_prop_ro("live_blocks", &Replay::live_blocks)
+      .def_prop_ro("peak", [](const Replay& r) { return nb::make_tuple(r.peak.time, r.peak.allocated, r.peak.reserved); })
+      .def("feed", [](Replay& r, Bytes events) {
+        nb::gil_scoped_release released;
+        r.feed(reinterpret_cast<Event*>(events.data()), events.size() / sizeof(Event));
+      })
+      .def("restore", [](Replay& r, ConstBytes events, int64_t time) {
+        nb::gil_scoped_release released;
+        r.restore(rows<Event>(events), events.size() / sizeof(Event), time);
+      })
+      .def("successor", &Replay::successor, nb::call_guard<nb::gil_scoped_release>())
+      .def("checkpoint", [](const Replay& r) { return table([&] { return r.checkpoint(); }); })
+      .def("spans", [](const Replay& r) { return table([&] { return r.spans; }); })
+      .def("blocks", [](const Replay& r, int64_t start, int64_t end) {
+        return table([&] {
+          std::vector<Block> found;
+          for (const Block& block : r.blocks)
+            if (block.allocated_at <= end && block.freed_at > start) found.push_back(block);
+          return found;
+        });
+      })
+      .def("sample", [](const Replay& r, int64_t start, int64_t end, int bins) {
+        return table([&] { return sample(r.levels, start, end, bins); });
+      })
+      .def("changes", [](const Replay& r, ConstBytes samples) {
+        return table([&] { return changes(r.deltas, rows<Level>(samples), samples.size() / sizeof(Level)); });
+      });
+  module.def("stack", [](ConstBytes changed, Groups groups, size_t samples, size_t kept) {
+    return table([&] {
+      return stack(rows<Change>(changed), changed.size() / sizeof(Change), groups.data(), groups.size(), samples, kept);
+    });
+  });
+}

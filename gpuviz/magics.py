@@ -1,0 +1,124 @@
+"""`%gpuviz` and `%%gpuviz`."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class
+
+from . import api
+from .errors import GpuvizError
+
+USAGE = "%gpuviz [--cpu | stop | report | open PATH], or %%gpuviz [--cpu] for one cell"
+
+
+@magics_class
+class GpuvizMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._recording: api.Session | None = None
+        self._latest: api.Session | None = None
+        self._live_widget: Any = None
+        self._widgets: list[Any] = []
+
+    @line_cell_magic
+    def gpuviz(self, line: str, cell: str | None = None) -> None:
+        """Watch PyTorch's memory.
+
+        %gpuviz              start recording, and show the live view
+        %gpuviz --cpu        the same, with CPU tensors even where there is a GPU
+        %gpuviz stop         end the recording
+        %gpuviz report       print totals, peaks and the largest owners
+        %gpuviz open PATH    show a file, a folder of ranks, or `last`
+        %%gpuviz             record and show this cell only
+        """
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise UsageError(f"{error}. Use {USAGE}") from None
+        try:
+            match words:
+                case [] | ["--cpu"] if cell is not None:
+                    self._profile(cell, cpu=True if words else None)
+                case [] | ["--cpu"]:
+                    self._watch(cpu=True if words else None)
+                case ["stop"] if cell is None:
+                    self._stop()
+                case ["report"] if cell is None:
+                    print(self._session()._text())
+                case ["open", path] if cell is None:
+                    self._latest = api.open(path)
+                    self._latest._run.follow_if_growing()
+                    self._show(self._latest)
+                case _:
+                    raise UsageError(f"cannot understand {line.strip()!r}. Use {USAGE}")
+        except GpuvizError as error:
+            raise UsageError(str(error)) from None
+
+    def _session(self) -> api.Session:
+        if self._latest is None:
+            raise UsageError("there is no recording yet; start one with %gpuviz")
+        return self._latest
+
+    def _show(self, session: api.Session) -> Any:
+        from .views.notebook import display_session
+
+        if widget := display_session(session):
+            self._widgets.append(widget)
+        return widget
+
+    def _watch(self, cpu: bool | None) -> None:
+        """Run again, it moves the view here and keeps the history."""
+        if self._recording and (cpu or self._recording.report()["processes"][0]["finished"]):
+            self._recording.stop()
+            self._recording = None
+        self._latest = self._recording = self._recording or api.record(cpu=cpu)
+        if self._live_widget:
+            self._widgets.remove(self._live_widget)
+            self._live_widget.close()
+        self._live_widget = self._show(self._recording)
+
+    def _profile(self, cell: str, cpu: bool | None) -> None:
+        with api.record(cpu=cpu) as self._latest:
+            self._show(self._latest)
+            result = self.shell.run_cell("# %%gpuviz\n" + cell)  # keeps the cell's line numbers
+        if error := result.error_before_exec or result.error_in_exec:
+            raise _AlreadyShown(error)
+
+    def _stop(self) -> None:
+        if self._recording is None:
+            raise UsageError("nothing is being recorded; start with %gpuviz")
+        self._recording.stop()
+        print(f"Recorded to {self._recording.path}")
+        self._recording = None
+
+    def close(self) -> None:
+        if self._recording:
+            self._recording.stop()
+        if self._widgets:
+            from .views.pump import pump
+
+            for widget in self._widgets:
+                widget.close()
+            pump.settle()
+
+
+class _AlreadyShown(Exception):
+    """Fails the cell, so that Run All stops, without printing its traceback a second time."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["gpuviz: the view above shows the cell up to this error."]
+
+
+def load(shell: Any) -> None:
+    shell.register_magics(GpuvizMagics(shell))
+
+
+def unload(shell: Any) -> None:
+    with contextlib.suppress(KeyError):
+        shell.magics_manager.registry.pop(GpuvizMagics.__name__).close()
+        for magics in shell.magics_manager.magics.values():
+            del magics["gpuviz"]

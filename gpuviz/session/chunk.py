@@ -1,0 +1,94 @@
+"""A stretch of a recording that replays on its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ..core import CHANGE, LEVEL, Rows, Totals
+from . import columns, records
+from .columns import MICROSECOND
+from .mirror import Mirror, devices_in
+from .records import RecordFile
+
+
+@dataclass
+class Overview:
+    """One device in a finished chunk, as far as it can be known without replaying."""
+
+    start: int
+    end: int
+    totals: Totals
+    encoded_levels: bytes
+    encoded_changes: bytes
+
+    @cached_property
+    def levels(self) -> Rows:
+        return columns.decode_rows(self.encoded_levels, LEVEL)
+
+    def changes(self) -> Rows:
+        return columns.decode_rows(self.encoded_changes, CHANGE)
+
+
+@dataclass(eq=False)
+class Chunk:
+    offset: int  # of its first record; 0 once the detail is trimmed
+    end: int
+    overviews: dict[int, Overview] | None = None  # None while it is being written
+    # Spills that no Arrow batch has replaced. Any left at the end are the last word of a stuck or dead process.
+    spills: list[Rows] = field(default_factory=list)
+    _mirror: Mirror = field(default_factory=Mirror)
+    _starts: dict[int, int] = field(default_factory=dict)
+    _replayed_to: int = 0
+    _spills_replayed: int = 0
+
+    def finish(self, meta: dict[str, Any], parts: list[bytes]) -> None:
+        self.drop_spills()
+        self.overviews = {
+            entry["device"]: Overview(
+                entry["start"],
+                entry["end"],
+                Totals(*(entry[name] for name in Totals._fields)),
+                parts[2 * i],
+                parts[2 * i + 1],
+            )
+            for i, entry in enumerate(meta["devices"])
+        }
+
+    def drop_spills(self) -> None:
+        self.spills = []
+        if self._spills_replayed:
+            self.unload()
+
+    def unload(self) -> None:
+        self._mirror, self._starts, self._replayed_to, self._spills_replayed = Mirror(), {}, 0, 0
+
+    def starts(self, file: RecordFile) -> dict[int, int]:
+        """When each device's history in this chunk begins."""
+        if self.overviews is not None:
+            return {device: overview.start for device, overview in self.overviews.items()}
+        self.replay(file)
+        return self._starts
+
+    def replay(self, file: RecordFile) -> Mirror:
+        """Replay whatever has been added since the last call."""
+        for record in file.records(self._replayed_to or self.offset, self.end):
+            if record.kind == records.CHECKPOINT:
+                meta, (part, *_) = records.unpack(record.payload)
+                self._restore(meta["device"], columns.decode_events(part, 1), meta["time"])
+            elif record.kind == records.EVENTS:
+                self._mirror.feed(columns.decode_events(records.unpack(record.payload)[1][0], MICROSECOND))
+            self._replayed_to = record.end
+        for spill in self.spills[self._spills_replayed :]:
+            events = spill.copy()
+            for device in set(devices_in(events)) - set(self._mirror):
+                if device >= 0:
+                    self._restore(device, events[:0], int(events["time"][0]) - 1)
+            self._mirror.feed(events)
+            self._spills_replayed += 1
+        return self._mirror
+
+    def _restore(self, device: int, state: Rows, time: int) -> None:
+        self._mirror.restore(device, state, time)
+        self._starts.setdefault(device, time)

@@ -1,0 +1,211 @@
+"""One process's recording, read from its file as far as it has been written."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..core import EVENT, PINNED, Replay, Totals
+from ..errors import GpuvizError, say
+from . import records
+from .chunk import Chunk
+from .notes import Notes
+from .records import LINK, Record, RecordFile
+from .trimming import summaries
+
+LOADED_CHUNKS = 6
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    OverflowError,
+    StopIteration,
+    OSError,
+    struct.error,
+    pa.ArrowException,
+)
+
+
+@dataclass
+class _Track:
+    """One device's finished chunks."""
+
+    totals: Totals
+    starts: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open()
+
+    def _open(self) -> None:
+        file = RecordFile(self.path)
+        size = file.size()
+        first = file.record_at(records.PREAMBLE.size, size)
+        if first is None or first.kind != records.HEADER:
+            raise GpuvizError(f"{self.path}: the header is cut off or damaged")
+        self._file = file
+        self.notes = Notes()
+        self.derived: dict[Any, Any] = {}  # what analyses have worked out, dropped if the file is replaced
+        self.finished = False
+        self.failure: str | None = None
+        self._tracks: dict[int, _Track] = {}
+        self._loaded: list[Chunk] = []
+        self._tail = Chunk(first.end, first.end)
+        self._position = self._searched_to = 0
+        with self.decoding():
+            self.header: dict[str, Any] = records.unpack(first.payload)[0]
+            self.start = self.end = self.last_event = int(self.header["time"])
+            for summary in summaries(file, file.latest_summary, size) or []:
+                self._finish_chunk(summary, notes_read=False)
+            self._read_tail(size)
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except _MALFORMED as error:
+            cause = str(error).partition("\n")[0]
+            raise GpuvizError(f"{self.path}: a record is malformed ({type(error).__name__}: {cause})") from error
+
+    @property
+    def rank(self) -> int:
+        rank = self.notes.value("info", "rank")
+        return self.header["rank"] if rank is None else rank
+
+    def refresh(self) -> bool:
+        """Read what is new. Returns whether there was anything."""
+        with contextlib.suppress(OSError, GpuvizError):  # deleted or unreadable: keep what is open
+            if not os.path.samestat(self.path.stat(), self._file.stat) and self._is_trimmed_copy():
+                self._open()
+                return True
+        before = self._tail.end
+        with self.decoding():
+            self._read_tail(self._file.size())
+        return self._tail.end != before
+
+    def _is_trimmed_copy(self) -> bool:
+        other = RecordFile(self.path)
+        first = other.record_at(records.PREAMBLE.size, other.size())
+        return first is not None and records.unpack(first.payload)[0] == self.header
+
+    def _read_tail(self, size: int) -> None:
+        while True:
+            for record in self._file.records(self._tail.end, size):
+                self._read(record)
+            if size in (self._tail.end, self._searched_to):
+                return
+            self._searched_to, damaged_at = size, self._tail.end
+            summary = self._file.next_summary(damaged_at + 1, size)
+            if summary is None:  # still being written, or cut off
+                return
+            say(f"{self.path}: damaged at byte {damaged_at:,}; the detail of one stretch is lost")
+            self._finish_chunk(summary, notes_read=False, damaged=True)
+            self._searched_to = 0
+
+    def _read(self, record: Record) -> None:
+        if record.kind == records.SUMMARY:
+            return self._finish_chunk(record, notes_read=True)
+        self._tail.end = record.end
+        if record.kind == records.NOTES:
+            self.notes.apply(records.unpack(record.payload)[0])
+        elif record.kind == records.BEAT:
+            self.end = max(self.end, records.HEARTBEAT.unpack_from(record.payload)[0])
+        elif record.kind == records.SPILL:
+            position, count = records.PENDING.unpack_from(record.payload)
+            journal = record.payload[records.PENDING.size + count * EVENT.itemsize :]
+            self.notes.apply(json.loads(b"[" + journal[:-1] + b"]"))
+            if (unwritten := min(position - self._position, count)) > 0:
+                events = np.frombuffer(record.payload, EVENT, count, records.PENDING.size)[-unwritten:]
+                self._tail.spills.append(events)
+                self._note_event(int(events["time"][-1]))
+        elif record.kind in (records.EVENTS, records.CHECKPOINT, records.STOP):
+            meta = records.unpack(record.payload)[0]
+            self.end = max(self.end, meta["time"])
+            if record.kind != records.STOP:
+                self._note_event(meta["time"])
+            self._position = meta.get("position", self._position)
+            if record.kind == records.STOP:
+                self.finished, self.failure = True, meta["failure"]
+            self._tail.drop_spills()
+        return None
+
+    def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged: bool = False) -> None:
+        meta, parts = records.unpack(summary.payload[LINK.size :])
+        chunk, self._tail = self._tail, Chunk(summary.end, summary.end)
+        chunk.offset, chunk.end = 0 if damaged else LINK.unpack_from(summary.payload)[1], summary.offset
+        chunk.finish(meta, parts)
+        if damaged:
+            self.notes.apply(row for row in meta["notes"] if row[0] in Notes.KEYED)
+        elif not notes_read:
+            self.notes.apply(meta["notes"])
+        self.end, self._position = max(self.end, meta["time"]), meta["position"]
+        for device, overview in (chunk.overviews or {}).items():
+            self._note_event(overview.end)
+            track = self._tracks.get(device)
+            if track is None:
+                track = self._tracks[device] = _Track(overview.totals)
+            else:
+                track.totals = track.totals.then(overview.totals)
+            track.starts.append(overview.start)
+            track.chunks.append(chunk)
+        self._keep_loaded(chunk)
+
+    def _note_event(self, time: int) -> None:
+        self.last_event, self.end = max(self.last_event, time), max(self.end, time)
+
+    def _keep_loaded(self, chunk: Chunk) -> None:
+        self._loaded = [*(other for other in self._loaded if other is not chunk), chunk]
+        if len(self._loaded) > LOADED_CHUNKS:
+            self._loaded.pop(0).unload()
+
+    def _tail_starts(self) -> dict[int, int]:
+        with self.decoding():
+            return self._tail.starts(self._file)
+
+    def has(self, device: int) -> bool:
+        return device in self._tracks or device in self._tail_starts()
+
+    @property
+    def devices(self) -> list[int]:
+        """GPUs in order, then the CPU. Pinned blocks are kept like a device's, but are not one."""
+        found = (self._tracks.keys() | self._tail_starts().keys()) - {PINNED}
+        return sorted(found, key=lambda device: (device < 0, device))
+
+    def chunks(self, device: int) -> tuple[list[int], list[Chunk]]:
+        """When each of a device's chunks starts, and the chunks."""
+        track = self._tracks.get(device)
+        starts, chunks = (track.starts, track.chunks) if track else ([], [])
+        tail_start = self._tail_starts().get(device)
+        return (starts, chunks) if tail_start is None else ([*starts, tail_start], [*chunks, self._tail])
+
+    def replay(self, chunk: Chunk, device: int) -> Replay | None:
+        """None where the detail was trimmed or lost."""
+        if not chunk.offset:
+            return None
+        if chunk is not self._tail:
+            self._keep_loaded(chunk)
+        with self.decoding():
+            return chunk.replay(self._file).get(device)
+
+    def replay_at(self, device: int, time: int) -> Replay | None:
+        starts, chunks = self.chunks(device)
+        return self.replay(chunks[max(bisect_right(starts, time) - 1, 0)], device) if chunks else None
+
+    def totals(self, device: int) -> Totals:
+        track, tail = self._tracks.get(device), self.replay(self._tail, device)
+        if track and tail:
+            return track.totals.then(tail.totals)
+        return track.totals if track else tail.totals if tail else Totals(0, 0, 0, self.start, 0, 0)

@@ -1,0 +1,67 @@
+"""Copies a recording without its oldest detail. Summaries stay, and so does the detail around an incident."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import GpuvizError
+from . import records
+from .records import LINK, Record, RecordFile
+
+
+def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
+    """Follow the index back from the latest summary. Oldest first; None if a link is broken."""
+    found, offset = [], latest
+    while offset:
+        record = file.record_at(offset, limit)
+        if not record or record.kind != records.SUMMARY or len(record.payload) < LINK.size:
+            return None
+        found.append(record)
+        offset, limit = LINK.unpack_from(record.payload)[0], record.offset
+    return found[::-1]
+
+
+def _holds_incident(summary: Record) -> bool:
+    meta, _ = records.unpack(summary.payload[LINK.size :])
+    return any(row[0] == "ooms" for row in meta["notes"])
+
+
+def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
+    """The newest chunks that fit, after giving up to half of the room to the latest incidents."""
+    sizes = {i: chunk.offset - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
+    kept, spare = set(), room // 2
+    for index in sorted(sizes, reverse=True):
+        if sizes[index] <= spare and _holds_incident(chunks[index]):
+            kept.add(index)
+            spare -= sizes[index]
+            room -= sizes[index]
+    for index in sorted(sizes.keys() - kept, reverse=True):
+        room -= sizes[index]
+        if room < 0:
+            break
+        kept.add(index)
+    return kept
+
+
+def write_trimmed(path: Path, output: BinaryIO, latest: int, open_chunk: int, target: int) -> tuple[int, int]:
+    """Returns the new offsets of the latest summary and of the open chunk."""
+    source = RecordFile(path)
+    size = source.size()
+    header, chunks = source.record_at(records.PREAMBLE.size, size), summaries(source, latest, size)
+    if header is None or chunks is None:
+        raise GpuvizError(f"{path}: the file was changed by something else")
+    fixed = header.end + sum(chunk.end - chunk.offset for chunk in chunks) + size - open_chunk
+    kept = _chunks_to_keep(chunks, target - fixed)
+    preamble = records.PREAMBLE.pack(records.MAGIC, records.VERSION, 0)
+    at, latest = output.write(preamble + records.frame(header.kind, header.payload)), 0
+    for index, chunk in enumerate(chunks):
+        detail = at if index in kept else 0
+        if detail:
+            start = LINK.unpack_from(chunk.payload)[1]
+            at += output.write(source.read(start, chunk.offset - start))
+        payload = LINK.pack(latest, detail) + chunk.payload[LINK.size :]
+        latest = at
+        at += output.write(records.frame(records.SUMMARY, payload))
+    output.write(source.read(open_chunk, size - open_chunk))
+    return latest, at

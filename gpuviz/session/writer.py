@@ -1,0 +1,174 @@
+"""Appends a process's recording to one .gpuviz file, a chunk at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+from ..core import Action, Rows, select
+from ..errors import GpuvizError
+from . import columns, records
+from .columns import MICROSECOND
+from .mirror import Mirror
+from .notes import Row
+from .trimming import write_trimmed
+
+CHUNK_EVENTS = 1 << 17
+CHUNK_RECORDS = 2000  # bounds what a reader must scan in a slow job's last chunk
+OVERVIEW_BINS = 64
+
+
+def _create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+class Writer:
+    def __init__(self, path: Path, header: dict[str, Any], *, overwrite: bool = False, max_disk: int | None = None):
+        self.path = path
+        self.start: int = header["time"]
+        self._max_disk = max_disk
+        self._mirror = Mirror()
+        self._starts: dict[int, int] = {}
+        self._chunk_notes: list[Row] = []
+        self._chunk_records = self._latest_summary = 0
+        self.position = 0  # in the tracker's ring; tells a reader which spilled events these replace
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if overwrite:
+                path.unlink(missing_ok=True)  # not truncated: a reader may still have it open
+            self._descriptor = _create(path)
+        except OSError as error:
+            taken = isinstance(error, FileExistsError) and path.exists()
+            cause = "already exists; choose another path or ask to overwrite it" if taken else error.strerror
+            raise GpuvizError(f"{path}: {cause}") from None
+        try:
+            preamble = records.PREAMBLE.pack(records.MAGIC, records.VERSION, 0)
+            self._write(preamble + records.frame(records.HEADER, records.pack(header)))
+        except OSError as error:
+            self.abandon()
+            path.unlink(missing_ok=True)
+            raise GpuvizError(f"{path}: {error.strerror}") from None
+        self._chunk_start = self._end
+
+    def reopen(self, flags: int = 0) -> int:
+        """Another descriptor with its own offset, for the same file even if it was renamed."""
+        return os.open(f"/proc/self/fd/{self._descriptor}", os.O_WRONLY | flags)
+
+    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+        """Set a device's whole state: before its first event, or to resynchronise."""
+        self._mirror.restore(device, state, time)
+        self._write_checkpoint(device, state)
+
+    def events(self, events: Rows) -> None:
+        """Events with true sizes and whole microseconds, of devices that have had a checkpoint."""
+        if not len(events):
+            return
+        events = events.copy()
+        self._mirror.feed(events)
+        meta = {"position": self.position, "time": int(events["time"].max())}
+        self._append(records.EVENTS, records.pack(meta, columns.encode_events(events, MICROSECOND)))
+        fields = ["time", "device", "requested", "address", "owner", "origin"]
+        self.notes([["ooms", *oom] for oom in select(events, events["action"] == Action.OOM)[fields].tolist()])
+
+    def notes(self, rows: list[Row]) -> None:
+        if rows:
+            self._append(records.NOTES, records.pack(rows))
+            self._chunk_notes += rows
+
+    @property
+    def room(self) -> int:
+        """Events that still fit in this chunk. A chunk outweighs its checkpoint, or those would fill the file."""
+        wanted = CHUNK_EVENTS if self._max_disk is None else min(CHUNK_EVENTS, self._max_disk // 64)
+        return max(wanted, 2 * self._mirror.live_blocks) - self._mirror.events
+
+    def end_chunk_if_full(self, time: int) -> None:
+        self._chunk_records += 1  # idle ticks count too: the heartbeats add up
+        if self.room > 0 and self._chunk_records < CHUNK_RECORDS:
+            return
+        self._summarise(time)
+        for device, replay in self._mirror.items():
+            replay.forget_history(0)
+            self._write_checkpoint(device, replay.checkpoint())
+
+    @property
+    def over_limit(self) -> bool:
+        return self._max_disk is not None and self._end > self._max_disk * 7 // 8
+
+    def trim(self) -> None:
+        """Drop the oldest detail. Nothing else may append meanwhile; followers see the old file or the new one."""
+        assert self._max_disk is not None
+        temporary = self.path.with_name(f".{self.path.name}.trimming")
+        temporary.unlink(missing_ok=True)
+        descriptor = _create(temporary)
+        try:
+            with os.fdopen(descriptor, "ab", closefd=False) as output:
+                latest, chunk_start = write_trimmed(
+                    self.path, output, self._latest_summary, self._chunk_start, self._max_disk // 2
+                )
+            temporary.replace(self.path)
+        except BaseException:
+            os.close(descriptor)
+            temporary.unlink(missing_ok=True)
+            raise
+        os.close(self._descriptor)
+        self._descriptor, self._end = descriptor, os.fstat(descriptor).st_size
+        self._latest_summary, self._chunk_start = latest, chunk_start
+        self._point_index()
+        if self.over_limit:
+            raise GpuvizError(f"{self.path}: max_disk is too small for even the overview of this run")
+
+    def close(self, time: int) -> None:
+        self._summarise(time)
+        self.stop(time)
+
+    def stop(self, time: int, failure: str | None = None) -> None:
+        try:
+            self._append(records.STOP, records.pack({"time": time, "failure": failure}))
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Let go of the file without writing to it."""
+        descriptor, self._descriptor = self._descriptor, -1
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+    def _write_checkpoint(self, device: int, state: Rows) -> None:
+        time = self._mirror[device].now
+        self._starts.setdefault(device, time)
+        self._append(
+            records.CHECKPOINT, records.pack({"device": device, "time": time}, columns.encode_events(state, 1))
+        )
+
+    def _summarise(self, time: int) -> None:
+        devices, parts = [], []
+        for device, replay in self._mirror.items():
+            levels = replay.sample(self._starts[device], replay.now, OVERVIEW_BINS)
+            devices.append(
+                {"device": device, "start": self._starts[device], "end": replay.now, **replay.totals._asdict()}
+            )
+            parts += [columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))]
+        meta = {"time": time, "position": self.position, "devices": devices, "notes": self._chunk_notes}
+        link = records.LINK.pack(self._latest_summary, self._chunk_start)
+        self._latest_summary = self._append(records.SUMMARY, link + records.pack(meta, *parts))
+        self._point_index()
+        self._chunk_start, self._chunk_notes, self._chunk_records, self._starts = self._end, [], 0, {}
+
+    def _point_index(self) -> None:
+        # An appending descriptor cannot write in place. The index is only a shortcut: readers can scan.
+        with contextlib.suppress(OSError), os.fdopen(self.reopen(), "wb", buffering=0) as file:
+            os.pwrite(file.fileno(), struct.pack("<Q", self._latest_summary), records.INDEX_OFFSET)
+
+    def _append(self, kind: bytes, payload: bytes) -> int:
+        record = records.frame(kind, payload)
+        self._write(record)
+        self._chunk_records += 1
+        return self._end - len(record)
+
+    def _write(self, data: bytes) -> None:
+        while data:  # after a short write, the next one raises the reason
+            data = data[os.write(self._descriptor, data) :]
+        self._end = os.lseek(self._descriptor, 0, os.SEEK_CUR)  # the tracker's own thread appends too

@@ -1,0 +1,90 @@
+"""The top of the screen: state, device and rank, totals, Pause, and anything that the viewer must know."""
+
+from __future__ import annotations
+
+from bokeh import models
+
+from ..analysis.ledger import driver_at
+from ..analysis.text import printable
+from ..session.mirror import device_name
+from ..session.run import Run
+from ..session.trace import Trace
+from ..units import format_size
+from . import markup, style
+from .focus import Focus, Scene
+
+
+def device_label(trace: Trace, device: int) -> str:
+    name = (trace.notes.value("devices", device) or {}).get("name", "")
+    return printable(f"{device_name(device)} {name.removeprefix('NVIDIA ')}".strip())
+
+
+class Header:
+    def __init__(self, focus: Focus) -> None:
+        self._focus = focus
+        self._latest = 0
+        self._incident: int | None = None
+        self._state = style.div(sizing_mode=None, margin=(0, 10, 0, 0), styles={"flex": "none"})
+        self._totals = style.div(margin=(0, 0, 0, 6), name="totals")
+        self._device, self._rank = (models.Select(margin=(0, 6, 0, 0), visible=False) for _ in range(2))
+        self._device.on_change("value", lambda attr, old, new: self._choose("device", new))
+        self._rank.on_change("value", lambda attr, old, new: self._choose("rank", new))
+        self._pause = models.Toggle(label="Pause", margin=(0, 0, 0, 6), width=68)
+        self._pause.on_change("active", lambda attr, old, new: focus.set(paused_at=self._latest if new else None))
+        self._notice, self._show = style.div(name="notice"), style.button("Show", self._go_to_incident)
+        self._banner = style.row(self._notice, self._show, visible=False, margin=(6, 0, 0, 0))
+        self._drawing = False
+        self.root = style.column(
+            style.row(self._state, self._device, self._rank, self._totals, self._pause), self._banner
+        )
+
+    def draw(self, run: Run, scene: Scene | None) -> None:
+        paused = self._focus.paused_at is not None
+        state = ("❚❚ paused", "faint") if paused else ("● live", "live") if run.live else ("■ recorded", "faint")
+        self._state.text = markup.items([markup.tag("span", *state)], "status")
+        self._pause.update(visible=run.live or paused, label="Resume" if paused else "Pause")
+        if scene is None:
+            self._totals.text = markup.tag("span", f"Waiting for a recording in {run.path}", "faint")
+            return
+        self._latest, trace = scene.latest, scene.trace
+        self._drawing = True
+        devices = [(str(device), device_label(trace, device)) for device in trace.devices]
+        self._device.update(options=devices, value=str(scene.device), visible=bool(devices))
+        ranks = [(str(other.rank), f"rank {other.rank}") for other in run.traces]
+        self._rank.update(options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
+        self._drawing = False
+        if not paused:
+            self._draw_totals(scene)
+        self._draw_banner(scene)
+
+    def _draw_totals(self, scene: Scene) -> None:
+        figures: list[tuple[int | None, str]] = []
+        if scene.device is not None:
+            totals, driver = scene.trace.totals(scene.device), driver_at(scene.trace, scene.device, scene.trace.end)
+            figures = [(totals.allocated, "allocated"), (totals.peak_allocated, "peak")]
+            if scene.device >= 0:
+                figures += [(totals.reserved, "reserved"), (driver["limit"], "limit"), (driver["total"], "total")]
+        spans = (markup.figure(format_size(size), name) for size, name in figures if size is not None)
+        self._totals.text = markup.items(spans, "status")
+
+    def _draw_banner(self, scene: Scene) -> None:
+        notes, message, self._incident = scene.trace.notes, "", None
+        ooms = [oom for oom in notes.ooms if oom.device == scene.device]
+        gaps = [gap for gap in notes.gaps if gap.device == scene.device]
+        if scene.trace.failure:
+            message = f"Recording stopped: {scene.trace.failure}."
+        elif ooms:
+            oom, self._incident = ooms[-1], ooms[-1].time
+            message = f"Out of memory in {scene.owners[oom.owner].place}: {format_size(oom.requested)} was refused."
+        elif gaps:
+            self._incident = gaps[-1].start
+            message = f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
+        self._notice.text = markup.tag("div", f"⚠ {message}", "banner") if message else ""
+        self._banner.visible, self._show.visible = bool(message), self._incident is not None
+
+    def _choose(self, what: str, value: str) -> None:
+        if not self._drawing and value.lstrip("-").isdecimal():
+            self._focus.set(**{what: int(value)}, block=None, owner=None)
+
+    def _go_to_incident(self) -> None:
+        self._focus.set(cursor=self._incident, window=None, moved=True, block=None)

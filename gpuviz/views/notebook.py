@@ -1,0 +1,107 @@
+"""The notebook's host: an anywidget around the screen, and a still picture that is saved in its place."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import anywidget
+import bokeh
+import traitlets
+from IPython import get_ipython
+from IPython.display import display
+
+from ..api import Session
+from ..errors import GpuvizError
+from . import control, picture, style
+from .link import Link
+from .pump import pump
+from .screen import Screen
+
+_PICTURE_TEXT = "gpuviz: memory over time"
+
+
+def _kernel() -> Any:
+    return getattr(get_ipython(), "kernel", None)
+
+
+class Widget(anywidget.AnyWidget):
+    _esm = style.asset("host.js")
+    _css = style.asset("host.css")
+    key = traitlets.Unicode().tag(sync=True)
+    control = traitlets.Bool().tag(sync=True)
+    bokeh = traitlets.Unicode(bokeh.__version__).tag(sync=True)
+
+    def __init__(self, session: Session, views: Sequence[str] | None = None) -> None:
+        self._link: Link | None = None
+        self._pictures: list[Any] = []
+        if not isinstance(session, Session):
+            raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
+        self._session = session
+        self._shown: dict[str, Any] = {}
+        self._link = Link(session, Screen(session._run, views), self.send)
+        key = secrets.token_hex(8)
+        super().__init__(key=key, control=control.listen(_kernel(), key, lambda data: self._receive(data, True)))
+        self.on_msg(lambda widget, data, buffers: widget._receive(data, False))
+        if _kernel():
+            pump.wake(self._link)
+
+    def _receive(self, data: dict[str, Any], on_control: bool) -> None:
+        if self._link:
+            self._link.post(data, on_control)
+            pump.wake(self._link)
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.closed = True
+            control.forget(self.key)
+            self._stop_updating_pictures()
+            pump.wake(link)
+            super().close()
+
+    def _picture(self) -> dict[str, Any]:
+        self._session._catch_up(urgent=False)
+        data = base64.b64encode(picture.png(self._session._run)).decode()
+        image = f'<img class="gpuviz-picture" alt="{_PICTURE_TEXT}" src="data:image/png;base64,{data}">'
+        return {"text/html": image, "image/png": data, "text/plain": _PICTURE_TEXT}
+
+    def _ipython_display_(self) -> None:
+        """Two outputs, because updating a picture inside the widget's own would restart the widget."""
+        bundle, metadata = self._repr_mimebundle_() or ({}, {})
+        display(bundle | {"text/plain": "gpuviz: run this cell for the interactive view"}, metadata=metadata, raw=True)
+        self._shown = self._picture()
+        handle = display(self._shown, raw=True, display_id=True)
+        if self._session._run.live and (shell := get_ipython()):
+            if not self._pictures:
+                shell.events.register("post_run_cell", self._update_pictures)
+            self._pictures.append(handle)
+
+    def _update_pictures(self, result: object = None) -> None:
+        with contextlib.suppress(GpuvizError):  # the widget has said why
+            if (latest := self._picture()) != self._shown:
+                self._shown = latest
+                for handle in self._pictures:
+                    handle.update(latest, raw=True)
+        if not self._session._run.live:
+            self._stop_updating_pictures()
+
+    def _stop_updating_pictures(self) -> None:
+        if self._pictures:
+            self._pictures = []
+            # IPython may be iterating over its list of callbacks, so it gets a new one.
+            callbacks = get_ipython().events.callbacks
+            callbacks["post_run_cell"] = [call for call in callbacks["post_run_cell"] if call != self._update_pictures]
+
+
+def display_session(session: Session) -> Widget | None:
+    """As a widget under a kernel; as text in a terminal."""
+    if not _kernel():
+        print(session._text())
+        return None
+    widget = Widget(session)
+    display(widget)
+    return widget

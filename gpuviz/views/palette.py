@@ -1,0 +1,40 @@
+"""Colours. They read on light and dark backgrounds, and colour-blind people can tell them apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..analysis.owners import Grouping
+from ..core import Rows
+
+# From Okabe and Ito's palette, then grey for everyone else.
+OWNERS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#e3d534", "#8d95a0")
+TINTS = ("#7fb8d8", "#f2cf7f", "#7fceb9", "#e5bcd3", "#aad9f4", "#eaae7f", "#f1ea99", "#c6cacf")  # behind dark text
+BANDS = OTHER = len(OWNERS) - 1
+FREE = "#8c94a026"
+PENDING = "#8a5fd3"
+INK = "#777f89"
+ALARM = "#e5484d"
+CURSOR = "#d6409f"
+
+
+class Palette:
+    """Gives the largest groups a colour each. A group keeps its colour while it stays among them."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        self.grouping = grouping
+        self.slots: dict[int, int] = {}
+
+    def assign(self, groups: list[int]) -> None:
+        self.slots = {group: slot for group, slot in self.slots.items() if group in groups}
+        unused = [slot for slot in range(BANDS) if slot not in self.slots.values()]
+        self.slots |= dict(zip((group for group in groups if group not in self.slots), unused, strict=False))
+
+    def slot_of_owner(self) -> Rows:
+        by_group = np.full(len(self.grouping.names), OTHER, np.uint8)
+        by_group[list(self.slots)] = list(self.slots.values())
+        return by_group[self.grouping.of_owner]
+
+    def slots_of(self, owners: Rows) -> Rows:
+        slots = self.slot_of_owner()
+        return slots[np.where(owners < len(slots), owners, 0)]

@@ -1,0 +1,59 @@
+"""Works out the scene that a focus asks for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..analysis import timeline
+from ..analysis.owners import owners_of
+from ..analysis.timeline import Columns
+from ..session.run import Run
+from ..session.trace import Trace
+from .focus import Focus, Scene
+from .palette import BANDS, Palette
+
+_SHORTEST = 1000
+
+
+def last_activity(trace: Trace) -> int:
+    """An idle kernel's clock runs on, and would squeeze everything that happened into a corner."""
+    notes = trace.notes
+    if any(span.end is None for span in notes.ranges.values()):
+        return trace.end
+    times = [span.end or 0 for span in notes.ranges.values()] + notes.pinned.rows["time"][-1:].tolist()
+    return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
+
+
+class Director:
+    def __init__(self, focus: Focus) -> None:
+        self._focus = focus
+        self._palettes: dict[object, Palette] = {}
+
+    def scene(self, run: Run) -> tuple[Scene, Columns | None]:
+        focus = self._focus
+        trace = next((trace for trace in run.traces if trace.rank == focus.rank), run.traces[0])
+        device = focus.device if focus.device in trace.devices else next(iter(trace.devices), None)
+        focus.origin = run.start
+        latest = focus.paused_at or max(map(last_activity, run.traces))
+        start, end = focus.window or (run.start, latest + max((latest - run.start) // 200, _SHORTEST))
+        cursor = focus.cursor
+        if cursor is None:  # a finished recording often ends with everything freed, which shows nothing
+            cursor = latest if run.live or device is None else trace.totals(device).peak_at
+        focus.drawn_cursor = cursor = min(max(cursor, run.start), latest)
+
+        grouping = owners_of(trace).grouping(focus.stack_by)
+        palette = self._palettes.setdefault(grouping, Palette(grouping))
+        scene = Scene(trace, device, run.start, start, end, latest, cursor, palette)
+        if device is None:
+            return scene, None
+        columns = timeline.columns(trace, device, grouping, start, end, focus.width, BANDS)
+        past = start + np.arange(focus.width) * ((end - start) / focus.width) <= latest
+        columns = Columns(
+            columns.time * past,
+            columns.allocated * past,
+            columns.reserved * past,
+            columns.groups,
+            columns.stacked * past[:, None],
+        )
+        palette.assign(columns.groups.tolist())
+        return scene, columns

@@ -1,0 +1,91 @@
+"""The whole screen as one Bokeh layout. A host calls `draw` whenever it is ready for a frame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from bokeh import models
+
+from ..errors import GpuvizError
+from ..session.run import Run
+from . import style
+from .focus import Focus, Scene
+from .header import Header
+from .owners import OwnersView
+from .pinned import PinnedView
+from .scenes import Director, last_activity
+from .segments import SegmentsView
+from .timeline import TimelineView
+
+
+class Tab(Protocol):
+    title: str
+    root: Any
+
+    def draw(self, scene: Scene, *, everything: bool) -> None: ...
+
+
+TABS: dict[str, Callable[[Focus, style.TimeAxis], Tab]] = {
+    "segments": SegmentsView,
+    "owners": OwnersView,
+    "pinned": PinnedView,
+}
+VIEWS = ("timeline", *TABS)
+
+
+def _chosen(views: Sequence[str] | None) -> list[str]:
+    names = list(VIEWS) if views is None else [views] if isinstance(views, str) else list(dict.fromkeys(views))
+    if not names or any(name not in VIEWS for name in names):
+        raise GpuvizError(f"views={views!r}: choose from {', '.join(VIEWS)}")
+    return names
+
+
+class Screen:
+    def __init__(self, run: Run, views: Sequence[str] | None = None) -> None:
+        names = _chosen(views)
+        self._run = run
+        self.focus = focus = Focus()
+        self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)
+        self._timeline = TimelineView(focus, self._axis) if "timeline" in names else None
+        self._views = [TABS[name](focus, self._axis) for name in names if name in TABS]
+        self._tabs = models.Tabs(
+            tabs=[models.TabPanel(title=view.title, child=view.root) for view in self._views],
+            sizing_mode="stretch_width",
+            visible=bool(self._views),
+        )
+        self._tabs.on_change("active", lambda attr, old, new: focus.set())
+        self._tab_chosen = False
+        self._drawn: object = None
+        parts = [self._header.root, *([self._timeline.root] if self._timeline else []), self._tabs]
+        self.root = style.column(*parts, margin=(2, 4))
+        sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
+        for element in self.root.select({"type": models.LayoutDOM}):
+            element.stylesheets = [sheet]
+
+    def draw(self, *, everything: bool = False) -> None:
+        """Only the visible tab, unless the browser cannot tell us which that is. Nothing if nothing has changed."""
+        run, focus = self._run, self.focus
+        with run.lock:
+            state = everything, run.live, focus.paused_at or [(last_activity(t), t.notes.count) for t in run.traces]
+            if state == self._drawn and not focus.changed:
+                return None
+            self._drawn, focus.changed = state, False
+            if not run.traces:
+                return self._header.draw(run, None)
+            scene, columns = self._director.scene(run)
+            self._header.draw(run, scene)
+            self._axis.draw(scene)
+            if self._timeline:
+                self._timeline.draw(scene, columns)
+            self._open_a_useful_tab(scene)
+            for index, view in enumerate(self._views):
+                if everything or index == self._tabs.active:
+                    view.draw(scene, everything=everything)
+        return None
+
+    def _open_a_useful_tab(self, scene: Scene) -> None:
+        if scene.device is not None and not self._tab_chosen:
+            self._tab_chosen = True
+            if scene.device < 0 and self._tabs.active == 0:  # the CPU has no segments
+                self._tabs.active = next((i for i, view in enumerate(self._views) if isinstance(view, OwnersView)), 0)

@@ -1,0 +1,160 @@
+"""One row a segment, grouped by pool and stream, as at the cursor. A row's height follows its size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from bokeh import events, models
+from bokeh.transform import linear_cmap
+
+from ..analysis.blocks import FREE, LIVE, Layout
+from ..core import Rows
+from ..session.notes import Notes
+from ..units import SECOND, format_size
+from . import palette, style
+from .annotations import set_data
+from .focus import Focus, Scene
+
+HEIGHT = style.PANEL_HEIGHT - 28
+HEADING_PX = 17
+MOST_SHAPES = 4000
+COLOURS = (*palette.OWNERS, palette.PENDING, palette.FREE)
+
+_TIP = """
+    if (row.count > 1) return `${row.count} small blocks, ${size(row.size)}\\nZoom in to tell them apart`
+    const lines = [`${size(row.size)}, ${["live", "pending free", "free"][row.state]}, in a segment of ${size(row.segment)}`]
+    if (row.state < 2) lines.push(names.data.name[row.name])
+    if (row.age >= 0) lines.push(`allocated ${duration(row.age)} before the cursor`)
+    return lines.join("\\n")
+"""
+
+
+def _heading(notes: Notes, origin_number: int) -> str:
+    origin = notes.origin(origin_number)
+    pool = f"Private pool {origin.pool}" if origin and (origin.pool_high or origin.pool_low) else "Default pool"
+    return f"{pool}, " + (f"stream {origin.stream:#x}" if origin and origin.stream else "default stream")
+
+
+def _arrange(notes: Notes, segments: Rows) -> tuple[Rows, Rows, list[tuple[float, str]]]:
+    """Each segment's top and height in pixels, and the groups' headings."""
+    origins, index = np.unique(segments["origin"], return_inverse=True)
+    names, group = np.unique([_heading(notes, number) for number in origins.tolist()], return_inverse=True)
+    group, sizes = group[index], segments["size"]
+    heading = min(HEADING_PX, HEIGHT / 2 / len(names))
+    room = HEIGHT - heading * len(names)
+    least = min(9, room * 0.5 / len(sizes))
+    heights = least + sizes * (room - least * len(sizes)) / sizes.sum()
+    order = np.lexsort((segments["address"], -sizes, group))
+    tops = np.empty(len(sizes))
+    tops[order] = heights[order].cumsum() - heights[order] + heading * (group[order] + 1)
+    headings = [
+        (
+            float(tops[mine].min()),
+            f"{name}: {format_size(sizes[mine].sum())} in {mine.sum():,} segment{'s' * (mine.sum() > 1)}",
+        )
+        for number, name in enumerate(names)
+        if heading > 10 and (mine := group == number).any()
+    ]
+    return tops, heights, headings
+
+
+def _runs(candidates: Rows, segment_of: Rows, left: Rows, right: Rows) -> Rows:
+    """Where each shape begins among `candidates`. Past a few thousand, neighbouring small blocks share a shape."""
+    for cells in (2**power for power in range(22, -1, -1)):
+        cell = segment_of[candidates] * (cells + 1) + (left[candidates] * cells).astype(np.int64)
+        begins = (np.diff(cell, prepend=-1) != 0) | ((right - left)[candidates] * cells >= 1)
+        if np.count_nonzero(begins) <= MOST_SHAPES:
+            break
+    return np.flatnonzero(begins)
+
+
+class SegmentMap:
+    def __init__(self, focus: Focus) -> None:
+        self._focus = focus
+        self._x = models.Range1d(0, 1, bounds="auto", syncable=False)
+        self._y = models.Range1d(HEIGHT, 0, bounds=(0, HEIGHT), syncable=False)
+        self._seen = (0.0, 1.0, 0.0, float(HEIGHT))
+        self.root = plot = style.plot(HEIGHT, x_range=self._x, y_range=self._y, name="segment-map")
+        columns = ["left", "right", "top", "bottom", "colour", "size", "state", "segment", "count", "name", "age"]
+        self._shapes = models.ColumnDataSource({name: [] for name in columns}, name="segment-blocks")
+        self._names = models.ColumnDataSource({"name": []})
+        self._headings = models.ColumnDataSource({"y": [], "text": []})
+        self._outlines = models.ColumnDataSource({name: [] for name in (*columns[:4], "colour")})
+        colour = linear_cmap("colour", COLOURS, -0.5, len(COLOURS) - 0.5)
+        shapes = plot.quad(*columns[:4], source=self._shapes, fill_color=colour, line_color="#00000040", line_width=0.4)
+        plot.quad(*columns[:4], source=self._outlines, fill_color=None, line_color="colour", line_width=2)
+        plot.text(0, "y", "text", source=self._headings, y_offset=-2, text_color=palette.INK, **style.FONT)
+        style.tooltip(plot, [shapes], _TIP, names=self._names)
+        wheel, pan = models.WheelZoomTool(maintain_focus=False, speed=1 / 300), models.PanTool()
+        plot.add_tools(wheel, pan)
+        plot.toolbar.update(active_scroll=wheel, active_drag=pan)
+        plot.on_event(events.Tap, self._clicked)
+        plot.on_event(events.RangesUpdate, self._zoomed)
+        self._drawn: tuple[Rows, dict[str, Rows]] | None = None
+
+    def draw(self, scene: Scene, layout: Layout) -> None:
+        blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
+        tops, heights, headings = _arrange(scene.trace.notes, layout.segments)
+        left = (blocks["address"] - parents["address"]) / parents["size"]
+        right, top = left + blocks["size"] / parents["size"], tops[layout.segment_of]
+        box = {
+            "left": left,
+            "right": right,
+            "top": top,
+            "bottom": top + (heights - np.minimum(heights / 8, 2))[layout.segment_of],
+        }
+        self._drawn = blocks, box
+
+        shown = np.arange(len(blocks))
+        if len(blocks) > MOST_SHAPES:
+            x0, x1, y0, y1 = self._seen
+            shown = np.flatnonzero((right >= x0) & (left <= x1) & (box["bottom"] >= y0) & (top <= y1))
+        begins = _runs(shown, layout.segment_of, left, right)
+        counts = np.diff(begins, append=len(shown))
+        first, last = shown[begins], shown[begins + counts - 1]
+        by_size = np.lexsort((blocks["size"][shown], np.repeat(np.arange(len(begins)), counts)))
+        largest = shown[by_size[begins + counts - 1]]  # gives its colour to a shape of several blocks
+        owners, names = np.unique(blocks["owner"][largest], return_inverse=True)
+        state, born = layout.state[largest], blocks["allocated_at"][largest]
+        slots = scene.palette.slots_of(blocks["owner"][largest])
+        data = {name: values[last if name == "right" else first] for name, values in box.items()}
+        self._shapes.data = data | {
+            "colour": np.where(state == LIVE, slots, palette.OTHER + state).astype(np.uint8),
+            "size": (blocks["address"][last] + blocks["size"][last] - blocks["address"][first]).astype(np.float32),
+            "state": state.astype(np.uint8),
+            "segment": parents["size"][first].astype(np.float32),
+            "count": counts.astype(np.int32),
+            "name": names.astype(np.int32),
+            "age": np.where(born > 0, (scene.cursor - born) / SECOND, -1).astype(np.float32),
+        }
+        set_data(self._names, name=[scene.owners[number].summary for number in owners.tolist()])
+        set_data(self._headings, y=[y for y, _ in headings], text=[text for _, text in headings])
+        self._outline(layout, box)
+
+    def _outline(self, layout: Layout, box: dict[str, Rows]) -> None:
+        marked = {}
+        if layout.largest_hole:
+            marked[int(np.argmax(layout.blocks["size"] * (layout.state == FREE)))] = palette.INK
+        if (block := self._focus.block) is not None:
+            marked |= dict.fromkeys(
+                np.flatnonzero(layout.blocks["address"] == block["address"]).tolist(), palette.CURSOR
+            )
+        set_data(
+            self._outlines,
+            **{name: side[list(marked)].tolist() for name, side in box.items()},
+            colour=[*marked.values()],
+        )
+
+    def _zoomed(self, event: Any) -> None:
+        self._seen = (event.x0, event.x1, min(event.y0, event.y1), max(event.y0, event.y1))
+        self._focus.set()
+
+    def _clicked(self, event: Any) -> None:
+        if self._drawn is None or event.x is None or event.y is None:
+            return
+        blocks, box = self._drawn
+        across = (box["left"] <= event.x) & (event.x <= box["right"])
+        distance = np.where(across, np.maximum(box["top"] - event.y, event.y - box["bottom"]), np.inf)
+        block = blocks[distance.argmin()] if distance.min() < 2 else None
+        self._focus.set(block=block, owner=None, cursor=self._focus.drawn_cursor)  # hold still to be read

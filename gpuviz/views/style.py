@@ -1,0 +1,192 @@
+"""The Bokeh parts that every view is built from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from bokeh import events, models
+from bokeh.plotting import figure
+
+from ..paths import bundled
+from ..units import SECOND
+from . import markup
+from .focus import Focus, Scene
+from .palette import CURSOR, INK
+
+PANEL_HEIGHT = 290
+SIDE_WIDTH = 270
+AXIS_WIDTH = 72  # the same for every plot on the time axis, so that they line up
+FONT = {"text_font": "system-ui, sans-serif", "text_font_size": "11px"}
+TRIMMED = "The detail at the cursor was dropped to keep within max_disk. Click a later moment on the timeline."
+NOTHING_YET = "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here."
+
+
+@functools.cache
+def asset(name: str) -> str:
+    return (bundled("widgets") / name).read_text(encoding="utf-8")
+
+
+def div(**options: Any) -> Any:
+    return models.Div(**{"disable_math": True, "margin": 0, "sizing_mode": "stretch_width", **options})
+
+
+def side_panel() -> Any:
+    styles = {"overflow-y": "auto", "flex": "none"}
+    return div(sizing_mode="fixed", width=SIDE_WIDTH, height=PANEL_HEIGHT, margin=(6, 0, 0, 14), styles=styles)
+
+
+def row(*children: Any, **options: Any) -> Any:
+    styles = {"align-items": "center", **options.pop("styles", {})}
+    return models.Row(children=list(children), sizing_mode="stretch_width", styles=styles, **options)
+
+
+def column(*children: Any, **options: Any) -> Any:
+    return models.Column(children=list(children), sizing_mode="stretch_width", styles={"min-width": "0"}, **options)
+
+
+def beside(main: Any, side: Any) -> Any:
+    return row(main, side, styles={"align-items": "start"})
+
+
+def button(label: str, on_click: Any) -> Any:
+    made = models.Button(label=label, margin=(0, 0, 0, 6))
+    made.on_click(on_click)
+    return made
+
+
+def switch(focus: Focus, labels: Sequence[str], panes: Sequence[Any]) -> Any:
+    """Shows one pane at a time. The browser does it alone, so that it works even if the kernel cannot hear."""
+    buttons = models.RadioButtonGroup(labels=list(labels), active=0, margin=(0, 12, 0, 0))
+    for pane in panes[1:]:
+        pane.visible = False
+    code = "panes.forEach((pane, index) => { pane.visible = index === cb_obj.active })"
+    buttons.js_on_change("active", models.CustomJS(args={"panes": list(panes)}, code=code))
+    buttons.on_change("active", lambda attr, old, new: focus.set())
+    return buttons
+
+
+class Placeholder:
+    """Stands in for a view's content, saying why there is none."""
+
+    def __init__(self, content: Any, height: int = PANEL_HEIGHT + 6) -> None:
+        self._content, self._message = content, div(visible=False, height=height)
+        self.root = column(self._message, content)
+
+    def explain(self, reason: str | None) -> bool:
+        self._message.update(text=markup.tag("div", reason or "", "empty"), visible=bool(reason))
+        self._content.visible = not reason
+        return bool(reason)
+
+
+def plot(height: int, **options: Any) -> Any:
+    made = figure(
+        **{"x_range": models.Range1d(0, 1), "y_range": models.Range1d(0, 1), "toolbar_location": None, **options},
+        height=height,
+        sizing_mode="stretch_width",
+        tools=[],
+        min_border=0,
+        background_fill_color=None,
+        border_fill_color=None,
+        outline_line_color=None,
+        context_menu=None,
+    )
+    made.grid.visible = made.axis.visible = False
+    return made
+
+
+def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **arguments: Any) -> None:
+    """`body` is JavaScript that returns plain text, given `row`: the hovered row of the first renderer's source."""
+    prelude = (
+        "const row = Object.fromEntries(Object.entries(source.data).map(([k, v]) => [k, v[special_vars.index]]))\n"
+    )
+    formatter = models.CustomJSHover(
+        args={"source": renderers[0].data_source, **arguments}, code=asset("format.js") + prelude + body
+    )
+    hover = models.HoverTool(
+        renderers=renderers,
+        tooltips='<div style="white-space:pre;color:#1f2328;font-variant-numeric:tabular-nums">$index{text}</div>',
+        formatters={"$index": formatter},
+        mode=mode,
+        point_policy="follow_mouse",
+        line_policy="none",
+        show_arrow=False,
+        limit=1,
+        visible=False,
+    )
+    plot.add_tools(hover)
+
+
+def _ticks(expression: str) -> Any:
+    return models.CustomJSTickFormatter(code=f"{asset('format.js')}\nreturn tickLabel(tick, ticks, {expression})")
+
+
+class TimeAxis:
+    """The one time range and cursor that every plot shares."""
+
+    # The browser owns the range, so that a frame already on its way cannot undo a zoom.
+    _FOLLOW = """
+        const {start: [start], end: [end], moved: [moved]} = extent.data
+        if (moved) range.tags = []
+        if (!range.tags.length) range.setv({start, end})
+    """
+
+    def __init__(self, focus: Focus) -> None:
+        self._focus = focus
+        self.range = models.Range1d(0, 1, syncable=False, min_interval=1e-6)
+        self._extent = models.ColumnDataSource({"start": [0], "end": [1], "moved": [False]})
+        self._cursor = models.ColumnDataSource({"x": [0.0]})
+        follow = models.CustomJS(args={"range": self.range, "extent": self._extent}, code=self._FOLLOW)
+        self._extent.js_on_change("data", follow)
+        self._shown: tuple[float, float] | None = None
+
+    def draw(self, scene: Scene) -> None:
+        focus = self._focus
+        start, end, cursor = ((time - scene.origin) / SECOND for time in (scene.start, scene.end, scene.cursor))
+        self.range.update(start=start, end=end)  # not sent, but it is where a new view starts
+        if focus.moved or (focus.window is None and self._shown != (start, end)):
+            self._extent.data = {"start": [start], "end": [end], "moved": [focus.moved]}
+        self._shown, focus.moved = (start, end), False
+        if self._cursor.data["x"][0] != cursor:
+            self._cursor.data = {"x": [cursor]}
+
+    def plot(self, height: int, *, sizes: bool = True, **options: Any) -> Any:
+        made = plot(height, x_range=self.range, **options)
+        made.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6, tags=[self._extent])
+        made.axis.update(
+            visible=True,
+            axis_line_color=None,
+            minor_tick_line_color=None,
+            major_tick_line_color=None,
+            major_tick_out=0,
+            major_label_text_color=INK,
+            **{f"major_label_{name}": value for name, value in FONT.items()},
+        )
+        made.xaxis.formatter = _ticks('["s", 1]')
+        if sizes:
+            ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
+            made.yaxis.update(formatter=_ticks("sizeUnit(Math.max(...ticks))"), ticker=ticker)
+            made.ygrid.update(visible=True, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18)
+        made.vspan("x", source=self._cursor, line_color=CURSOR, line_width=1.5, level="annotation")
+        wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
+        box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
+        made.add_tools(wheel, box, models.PanTool(dimensions="width", description="Drag to pan"))
+        made.toolbar.update(active_scroll=wheel, active_drag=box, logo=None)
+
+        made.js_on_event(events.RangesUpdate, models.CustomJS(args={"range": self.range}, code='range.tags = ["held"]'))
+        made.on_event(events.RangesUpdate, self._zoomed)
+        made.on_event(events.Tap, self._clicked)
+        made.on_event(events.DoubleTap, lambda event: self.show_everything())
+        return made
+
+    def show_everything(self) -> None:
+        self._focus.set(window=None, cursor=None, block=None, moved=True)
+
+    def _zoomed(self, event: Any) -> None:
+        start, end = self._focus.time(event.x0), self._focus.time(event.x1)
+        self._focus.set(window=(start, max(end, start + 1000)))
+
+    def _clicked(self, event: Any) -> None:
+        if event.x is not None:
+            self._focus.set(cursor=self._focus.time(event.x), block=None)

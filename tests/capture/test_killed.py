@@ -1,0 +1,62 @@
+"""What a dead or stuck process leaves behind."""
+
+import ctypes
+import time
+
+import pytest
+from truth import MIB, empty
+
+import gpuviz
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def allocate_and_stall(holding_the_gil):
+    session = gpuviz.record("job.gpuviz")
+    kept = [empty(MIB)]
+    session.report()
+    print("ready", flush=True)
+    kept.append(empty(19 * MIB + 1))
+    (ctypes.PyDLL if holding_the_gil else ctypes.CDLL)(None).sleep(100)
+
+
+@pytest.mark.parametrize("holding_the_gil", [False, True])
+def test_a_stuck_then_killed_process_has_reported(fake_gpus, holding_the_gil):
+    with fake_gpus.start_call(allocate_and_stall, holding_the_gil) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            follower = gpuviz.open(fake_gpus.folder / "job.gpuviz", follow=True)
+            wait_for(lambda: len(follower.allocations()) == 2)
+            seen = follower.report()["processes"][0]["end"]
+            wait_for(lambda: follower.report()["processes"][0]["end"] > seen)  # a heartbeat
+        finally:
+            process.kill()
+    session = gpuviz.open(fake_gpus.folder / "job.gpuviz")
+    last = session.allocations().to_pylist()[-1]
+    assert last["size"] == 20 * MIB and "in allocate_and_stall" in last["stack"]
+    assert not session.report()["processes"][0]["finished"]
+
+
+def stall_and_recover():
+    from truth import assert_exact
+
+    with gpuviz.record("job.gpuviz") as session:
+        kept = [empty(MIB)]
+        follower = gpuviz.open("job.gpuviz", follow=True)
+        session.report()
+        kept.append(empty(2 * MIB))
+        ctypes.PyDLL(None).sleep(2)
+        follower.report()
+        kept.append(empty(3 * MIB))
+    assert b"PEND" in session.path.read_bytes()
+    assert_exact(follower.report())
+    return [len(reader.allocations()) for reader in (session, follower, gpuviz.open("job.gpuviz"))]
+
+
+def test_spilled_events_are_not_counted_twice(fake_gpus):
+    assert fake_gpus.call(stall_and_recover) == [3, 3, 3]

@@ -1,0 +1,72 @@
+import os
+import shutil
+
+import pytest
+import standin
+from hypothesis import HealthCheck, settings
+from processes import Python, has_gpu, missing
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_recordings_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUVIZ_DIR", str(tmp_path / "recordings"))
+
+
+@pytest.fixture(scope="session")
+def built_tracker():
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        missing("g++")
+    import torch
+
+    from gpuviz.capture.build import build
+
+    return build(torch)
+
+
+@pytest.fixture(scope="session")
+def standin_library(tmp_path_factory, built_tracker):
+    import torch
+
+    if not torch.version.cuda:
+        missing("a CUDA build of torch")
+    return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def cpu(tmp_path, built_tracker):
+    """Runs code in a fresh process that sees no GPU."""
+    return Python(tmp_path, {"CUDA_VISIBLE_DEVICES": ""}, device="cpu")
+
+
+@pytest.fixture
+def fake_gpus(tmp_path, standin_library):
+    """The same, with PyTorch's real allocators on three stand-in devices."""
+    return Python(tmp_path, standin.environment(standin_library, devices=3), device="cuda")
+
+
+@pytest.fixture
+def gpu(tmp_path, built_tracker):
+    return Python(tmp_path, {}, device="cuda")
+
+
+@pytest.fixture(params=["fake_gpus", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    """For code that only allocates."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def computing(request):
+    """For code that runs kernels."""
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,155 @@
+// Just enough of the CUDA runtime, driver and NVML for PyTorch's real allocators to run with no GPU.
+// Device addresses are made up and no kernel runs, so only allocation works (torch.empty, not torch.zeros).
+// The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; only the
+// device properties need the real header, in properties.cpp.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <unordered_map>
+
+namespace {
+
+enum Status { kOk = 0, kInvalid = 1, kOutOfMemory = 2, kNotReady = 600, kUnsupported = 801 };
+constexpr size_t kMiB = 1 << 20, kGranule = 2 * kMiB;
+// What the driver reports beside PyTorch's segments.
+constexpr size_t kContextBytes = 300 * kMiB, kNeighbourBytes = 100 * kMiB;
+
+size_t setting(const char* name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
+int device_count() { return setting("STANDIN_DEVICES", 1); }
+
+class Memory {
+ public:
+  // Returns 0 if the device is full. The address doubles as the handle.
+  uintptr_t take(int device, size_t bytes) {
+    bytes = (bytes + kGranule - 1) / kGranule * kGranule;
+    std::lock_guard<std::mutex> guard(lock_);
+    if (taken_[device] + bytes > setting("STANDIN_MIB", 16384) * kMiB) return 0;
+    taken_[device] += bytes;
+    uintptr_t address = addresses(bytes);
+    grants_[address] = {device, bytes};
+    return address;
+  }
+  void give_back(uintptr_t address) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (auto grant = grants_.extract(address)) taken_[grant.mapped().first] -= grant.mapped().second;
+  }
+  uintptr_t addresses(size_t bytes) { return next_.fetch_add(bytes); }  // back to back, the hardest case for replay
+  size_t taken(int device) { return taken_[device]; }
+
+ private:
+  std::mutex lock_;
+  std::atomic<uintptr_t> next_{0x500000000000};
+  std::atomic<size_t> taken_[16]{};
+  std::unordered_map<uintptr_t, std::pair<int, size_t>> grants_;
+};
+
+Memory& memory = *new Memory;  // torch frees after static destructors have run
+std::atomic<uintptr_t> handles{0x10000};
+std::atomic<bool> streams_busy{false};
+std::atomic<unsigned> devices_touched{0};
+thread_local int current_device = 0, last_error = kOk;
+
+template <class Value, class Given>
+int put(Value* out, Given value) { return *out = Value(value), kOk; }
+int new_handle(uintptr_t* out) { return put(out, handles += 64); }
+size_t used(int device) { return memory.taken(device) + kContextBytes + kNeighbourBytes; }
+int unsupported() { return kUnsupported; }
+
+}  // namespace
+
+#define SUCCEEDS(name) int name() { return kOk; }
+
+extern "C" {
+
+// For tests: while busy, no recorded event completes.
+void standin_set_busy(bool busy) { streams_busy = busy; }
+unsigned standin_devices_touched() { return devices_touched; }
+size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kContextBytes + kNeighbourBytes; }
+
+int cudaGetDeviceCount(int* count) { return put(count, device_count()); }
+int cudaGetDevice(int* device) { return put(device, current_device); }
+int cudaSetDevice(int device) { return devices_touched |= 1 << device, put(&current_device, device); }
+int cudaGetLastError() { int error = last_error; return last_error = kOk, error; }
+int cudaDriverGetVersion(int* version) { return put(version, 13000); }
+int cudaDeviceGetAttribute(int* value) { return put(value, 0); }
+int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return put(least, 0), put(greatest, -3); }
+int cudaMemGetInfo(size_t* free, size_t* total) {
+  return put(total, standin_total_bytes()), put(free, *total - used(current_device));
+}
+int cudaMalloc(uintptr_t* address, size_t bytes) {
+  devices_touched |= 1 << current_device;
+  return (*address = memory.take(current_device, bytes)) ? kOk : last_error = kOutOfMemory;
+}
+int cudaFree(uintptr_t address) { return memory.give_back(address), kOk; }
+int cudaHostAlloc(void** address, size_t bytes) { return usleep(50), (*address = malloc(bytes)) ? kOk : kOutOfMemory; }
+int cudaFreeHost(void* address) { return free(address), kOk; }
+int cudaPointerGetAttributes(int* type) { return put(type, 0); }
+int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream); }
+int cudaEventCreateWithFlags(uintptr_t* event) { return new_handle(event); }
+int cudaEventQuery() { return streams_busy ? kNotReady : kOk; }
+int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
+int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
+int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
+SUCCEEDS(cudaDeviceSynchronize) SUCCEEDS(cudaStreamSynchronize) SUCCEEDS(cudaStreamWaitEvent)
+SUCCEEDS(cudaEventRecord) SUCCEEDS(cudaEventRecordWithFlags) SUCCEEDS(cudaEventSynchronize) SUCCEEDS(cudaEventDestroy)
+SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+// The driver, for expandable segments.
+int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long, int* found) {
+  *function = dlsym(RTLD_DEFAULT, name);
+  if (!*function) *function = reinterpret_cast<void*>(unsupported);
+  return found ? put(found, 0) : kOk;
+}
+int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long flags, int* found) {
+  return cudaGetDriverEntryPoint(name, function, flags, found);
+}
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  return put(flags, 0), put(active, devices_touched >> device & 1);
+}
+int cuCtxGetCurrent(uintptr_t* context) { return put(context, 1); }
+int cuDeviceGet(int* device, int index) { return put(device, index); }
+int cuDeviceGetAttribute(int* value) { return put(value, 0); }
+int cuMemAddressReserve(uintptr_t* address, size_t bytes) { return put(address, memory.addresses(bytes)); }
+int cuMemCreate(uintptr_t* handle, size_t bytes, const int* properties) {
+  int device = properties[3];  // CUmemAllocationProp.location.id
+  devices_touched |= 1 << device;
+  return (*handle = memory.take(device, bytes)) ? kOk : kOutOfMemory;
+}
+int cuMemRelease(uintptr_t handle) { return memory.give_back(handle), kOk; }
+SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
+
+// NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
+struct MemoryInfo { unsigned version; size_t total, reserved, free, used; };
+struct Process { unsigned pid; size_t bytes; unsigned gpu_instance, compute_instance; };
+
+SUCCEEDS(nvmlInit) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
+SUCCEEDS(nvmlDeviceGetGpuFabricInfoV)
+int nvmlDeviceGetCount_v2(int* count) { return put(count, device_count()); }
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, uintptr_t* handle) { return put(handle, 1); }
+int nvmlDeviceGetHandleByUUID(const char* uuid, uintptr_t* handle) { return put(handle, uuid[strlen(uuid) - 1] - '0'); }
+int nvmlSystemGetDriverVersion(char* version) { return strcpy(version, "0.0"), kOk; }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return cudaDriverGetVersion(version); }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return kInvalid; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kInvalid; }
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) { return put(count, 0); }
+int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryInfo* info) {
+  size_t firmware = 64 * kMiB, total = standin_total_bytes(), in_use = used(handle - 1);
+  return *info = {info->version, total + firmware, firmware, total - in_use, in_use}, kOk;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned* count, Process* processes) {
+  constexpr int kInsufficientSize = 7;
+  bool fits = *count >= 2;
+  *count = 2;
+  if (!fits) return kInsufficientSize;
+  processes[0] = {unsigned(getpid()), memory.taken(handle - 1) + kContextBytes};
+  processes[1] = {unsigned(getpid()) + 1, kNeighbourBytes};
+  return kOk;
+}
+
+}  // extern "C"

@@ -1,0 +1,128 @@
+// Shows a Bokeh document in an anywidget and keeps it in step with the kernel. The other end is views/notebook.py.
+
+const bytes = (view) => view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength)
+const bufferMap = (ids, buffers) => new Map(ids.map((id, index) => [id, bytes(buffers[index])]))
+const randomId = () => Math.random().toString(36).slice(2)
+const painted = () => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))
+
+// BokehJS comes from the kernel once a page, into a namespace of its own: the notebook may use another version.
+const libraries = (globalThis.gpuvizLibraries ??= new Map())
+
+async function evaluate(gzipped) {
+  const source = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"))
+  const namespace = {}
+  new Function(await new Response(source).text()).call(namespace)
+  return namespace.Bokeh
+}
+
+// Widget messages wait behind a running cell. The control channel has a thread of its own.
+function sendOnControlChannel(model, data) {
+  const kernel = model.get("control") && model.widget_manager?.kernel
+  if (!kernel?.sendControlMessage) return false
+  const header = {
+    msg_id: randomId(), msg_type: "gpuviz_message", version: "5.3",
+    session: kernel.clientId, username: kernel.username, date: new Date().toISOString(),
+  }
+  const content = {widget: model.get("key"), data}
+  const message = {channel: "control", header, parent_header: {}, metadata: {}, content, buffers: []}
+  try {
+    kernel.sendControlMessage(message, false, true).dispose()  // no reply will come
+    return true
+  } catch {
+    return false
+  }
+}
+
+class View {
+  constructor(model, element, siblings) {
+    Object.assign(this, {model, element, siblings, id: randomId(), queue: Promise.resolve()})
+    this.version = model.get("bokeh")
+  }
+
+  send(data) {
+    if (!(this.model.get("control") && this.onControl && sendOnControlChannel(this.model, data))) this.model.send(data)
+  }
+
+  greet() {
+    const hello = {kind: "hello", view: this.id, greeting: randomId(), library: !libraries.has(this.version)}
+    this.greeted = true
+    sendOnControlChannel(this.model, hello)
+    this.model.send(hello)
+  }
+
+  receive(message, buffers) {
+    if (message.kind === "library" && !libraries.has(this.version)) libraries.set(this.version, evaluate(bytes(buffers[0])))
+    this.later(async () => {
+      if (message.kind === "document" && (message.view === this.id || !this.document)) await this.show(message, buffers)
+      if (message.kind === "patch" && this.document) this.patch(message, buffers)
+    })
+  }
+
+  later(work) {
+    this.queue = this.queue.then(() => this.closed || work()).catch((error) => console.error("gpuviz:", error))
+  }
+
+  async show(message, buffers) {
+    const Bokeh = await libraries.get(this.version)
+    if (!Bokeh) return
+    this.clear()
+    this.element.replaceChildren()
+    const {Document} = Bokeh.require("document")
+    const document = Document.from_json(JSON.parse(message.json), [], bufferMap(message.ids, buffers))
+    Object.assign(this, {Bokeh, document, frame: message.frame, greeted: false})
+    this.onControl ||= message.view === this.id && message.control
+    document.on_change((event) => this.changed(event.events ?? [event]), true)
+    this.views = await Bokeh.require("embed/standalone").add_document_standalone(document, this.element)
+    this.element.gpuvizDocument = document
+    this.element.classList.add("gpuviz-drawn")
+  }
+
+  patch(message, buffers) {
+    if (message.frame <= this.frame) return
+    if (message.frame > this.frame + 1 && !this.greeted) this.greet()  // one was lost: ask for everything
+    this.frame = message.frame
+    this.document.apply_json_patch(JSON.parse(message.json), bufferMap(message.ids, buffers))
+    this.element.dataset.frame = message.frame
+    painted().then(() => this.closed || this.send({kind: "ack", frame: message.frame}))
+  }
+
+  changed(events) {
+    const ours = events.filter((event) => event.sync)
+    if (!ours.length) return
+    const patch = this.document.create_json_patch(ours)
+    this.send({kind: "patch", patch})
+    const shared = patch.events.filter((event) => event.kind === "ModelChanged" && !/^(inner|outer)_/.test(event.attr))
+    for (const sibling of this.siblings) if (sibling !== this) sibling.document?.apply_json_patch({events: shared})
+  }
+
+  clear() {
+    if (!this.document) return
+    this.views?.clear()
+    const index = this.Bokeh.documents.indexOf(this.document)
+    if (index >= 0) this.Bokeh.documents.splice(index, 1)
+    this.document = this.views = this.element.gpuvizDocument = null
+  }
+}
+
+export default () => {
+  const views = new Set()
+  return {
+    render({model, el}) {
+      el.classList.add("gpuviz")
+      el.textContent = "gpuviz: waiting for the kernel …"
+      // Keep the notebook's shortcuts and menu away from the search box and the plots.
+      el.dataset.lmSuppressShortcuts = "true"
+      const view = new View(model, el, views)
+      const receive = (message, buffers) => view.receive(message, buffers)
+      views.add(view)
+      model.on("msg:custom", receive)
+      view.greet()
+      return () => {
+        view.closed = true
+        model.off("msg:custom", receive)
+        views.delete(view)
+        view.clear()
+      }
+    },
+  }
+}
