@@ -8,6 +8,7 @@ import contextlib
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -54,8 +55,8 @@ class Comparison:
 
 def allocate_and_free(depth: int = DEPTH) -> float:
     """Seconds for one, on the calling thread's clock."""
-    if depth:
-        return allocate_and_free(depth - 1)
+    if len(traceback.extract_stack()) < depth:
+        return allocate_and_free(depth)
     device, batches = torch.device("cuda"), []
     for _ in range(20):
         began = time.perf_counter()

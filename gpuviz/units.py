@@ -37,3 +37,7 @@ def parse_size(size: int | float | str) -> int:
     number, prefix, suffix = match.groups()
     scale = (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1) if prefix else 1
     return int(number) * scale if number.isdigit() else round(float(number) * scale)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -73,6 +73,8 @@ class View {
     this.onControl ||= message.view === this.id && message.control
     document.on_change((event) => this.changed(event.events ?? [event]), true)
     this.views = await Bokeh.require("embed/standalone").add_document_standalone(document, this.element)
+    // The notebook cannot see the search box inside the shadow root, and would take its keys for shortcuts.
+    for (const root of this.element.children) root.setAttribute("data-lm-suppress-shortcuts", "")
     this.element.gpuvizDocument = document
     this.element.classList.add("gpuviz-drawn")
   }
@@ -109,9 +111,11 @@ export default () => {
   return {
     render({model, el}) {
       el.classList.add("gpuviz")
+      // Added for good: anywidget's own style sheet would go when the first of several widgets closes.
+      if (!document.getElementById("gpuviz-style")) {
+        document.head.append(Object.assign(document.createElement("style"), {id: "gpuviz-style", textContent: model.get("css")}))
+      }
       el.textContent = "gpuviz: waiting for the kernel …"
-      // Keep the notebook's shortcuts and menu away from the search box and the plots.
-      el.dataset.lmSuppressShortcuts = "true"
       const view = new View(model, el, views)
       const receive = (message, buffers) => view.receive(message, buffers)
       views.add(view)

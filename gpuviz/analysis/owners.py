@@ -163,9 +163,11 @@ class Owners:
     def _line(self, number: int) -> Line:
         if number not in self._lines:
             frame = self._notes.frame(number)
-            cell = self._notes.value("cell_files", frame.file)
+            cell, offset = self._notes.keyed["cell_files"].get(frame.file, (None, 0))[:2]
             file, source = (frame.file, self._source_of(frame)) if cell is None else (f"cell [{cell}]", Source.USER)
-            self._lines[number] = Line(file, frame.line, frame.function, self._notes.value("source", number), source)
+            self._lines[number] = Line(
+                file, frame.line + offset, frame.function, self._notes.value("source", number), source
+            )
         return self._lines[number]
 
     def _source_of(self, frame: Frame) -> Source:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..session.mirror import device_name
 from ..session.run import Run
 from ..session.trace import Trace
-from ..units import format_duration, format_size
+from ..units import counted, format_duration, format_size
 from .blocks import live_at
 from .holdings import by_owner, by_site
 from .owners import owners_of
@@ -52,7 +52,7 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
 def render(run: Run) -> str:
     data = report(run)
     ranks = len(run.traces)
-    lines = [printable(f"{run.path}: {format_duration(run.end - run.start)}, {ranks} rank{'s' * (ranks != 1)}")]
+    lines = [printable(f"{run.path}: {format_duration(run.end - run.start)}, {counted(ranks, 'rank')}")]
     devices = data["devices"]
     if len(devices) > MOST_DEVICES:
         lines.append(f"The {MOST_DEVICES} highest peaks of {len(devices):,} devices:")

@@ -81,7 +81,8 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
         levels = np.concatenate([part.view(np.int64) for part in parts] or [np.zeros(0, np.int64)]).view(LEVEL)
         levels = levels[: np.searchsorted(levels["time"], end, "right")]
         if not len(levels):
-            return Columns(*(np.zeros(count, np.int64),) * 3, np.zeros(0, np.int64), np.zeros((count, 0), np.int64))
+            time, allocated, reserved = np.zeros((3, count), np.int64)
+            return Columns(time, allocated, reserved, np.zeros(0, np.int64), np.zeros((count, 0), np.int64))
         column = np.floor(np.maximum(levels["time"] - start, -1) * (count / (end - start + 1))).astype(np.int64)
         chosen, reserved = _highest_in_each(column, levels, count)
 

@@ -83,7 +83,7 @@ def _compile(torch: ModuleType, library: Path) -> None:
             ["-std=c++20", "-shared", *compiling, SOURCES / "shim.cpp", frames, "-o", built, *linking],
         ):
             done = subprocess.run(
-                [*common, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S
+                [*common, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S
             )
             if done.returncode:
                 log.write_bytes(done.stdout + done.stderr)

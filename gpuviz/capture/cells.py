@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import sys
 from collections import deque
 from typing import Any
@@ -23,7 +22,7 @@ class Cells:
         self._running: Row | None = None
         self._count = 0
         self._files: dict[str, int] = {}
-        self._stored: set[int] = set()
+        self._blank_lines: dict[int, int] = {}
         self._next_count = shell.execution_count
         if (result := shell.displayhook.exec_result) is not None:
             self._begin(result.execution_count or self._count_of_outer_cell(), result.info.raw_cell)
@@ -38,10 +37,14 @@ class Cells:
     def _count_of_outer_cell(self) -> int:
         return len(self._shell.history_manager.input_hist_raw) - 1
 
+    def _store(self, count: int, source: str) -> Row:
+        # IPython drops a cell's leading blank lines, so its line numbers run behind the editor's.
+        self._blank_lines[count] = source[: len(source) - len(source.lstrip())].count("\n")
+        return ["cells", count, source]
+
     def _begin(self, count: int, source: str) -> None:
         self._count, self._next_count = count, count + 1
-        self._stored.add(count)
-        self._outbox.append(["cells", count, source])
+        self._outbox.append(self._store(count, source))
         self._running = ranges.begin("cell", count)
 
     # Cells with no history are front ends' own, or nested in a magic.
@@ -65,7 +68,8 @@ class Cells:
             if count == self._files.get(file) or (file in self._files and counts[file] > self._count):
                 continue
             self._files[file] = count
-            rows.append(["cell_files", file, count])
-            if count not in self._stored:  # it ran before the recording began
-                rows.append(["cells", count, "".join(linecache.getlines(file))])
+            if count not in self._blank_lines:  # it ran before the recording began
+                history = self._shell.history_manager.input_hist_raw
+                rows.append(self._store(count, history[count] if count < len(history) else ""))
+            rows.append(["cell_files", file, count, self._blank_lines[count]])
         return rows

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Protocol
 
+from ..core import CPU
 from ..errors import GpuvizError, say
 from ..session.notes import Row
 from . import clock, ranges
@@ -74,10 +75,10 @@ class Controller:
     def add(self, client: Client) -> None:
         def begin() -> None:
             self.clients.append(client)
+            self._watch_cpu()
             self._serve(client, lambda: client.begin(self._pipeline))
             if self._attachment:
                 self._attachment.sampler.forget()
-            self._watch_cpu()
             self._drain(urgent=True)
 
         self._request(begin)
@@ -123,7 +124,10 @@ class Controller:
         if self._attachment:
             for client in self.clients:
                 client.cpu = not self._attachment.has_gpu if client.cpu is None else client.cpu
-            self._attachment.watch_cpu(any(client.cpu for client in self.clients))
+            wanted = any(client.cpu for client in self.clients)
+            self._attachment.watch_cpu(wanted)
+            if not wanted:
+                self._pipeline.forget(CPU)
 
     def _to_clients(self, send: Callable[[Sink], None]) -> None:
         for client in self.clients.copy():

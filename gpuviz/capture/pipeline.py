@@ -6,11 +6,9 @@ import linecache
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
-
-from ..core import Action, Rows, select
+from ..core import Action, Rows, compact, survey
 from ..session.columns import MICROSECOND
-from ..session.mirror import Mirror, devices_in
+from ..session.mirror import Mirror
 from ..session.notes import Notes, Row
 from .cells import Cells
 from .native import Tracker
@@ -42,11 +40,12 @@ class Pipeline:
         remaining = tracker.backlog()
         while True:
             events, journal, position = tracker.take(remaining)
-            events["time"] -= events["time"] % MICROSECOND
-            steps = select(events, events["action"] == Action.STEP)[["time", "requested"]].tolist()
+            notable = survey(events).notable
+            actions = events["action"][notable]
+            steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
             self.note(rows + self._with_source(journal) + [["steps", end, end - length] for end, length in steps])
             begin = 0
-            for cut in np.flatnonzero(events["action"] == Action.CUT).tolist():
+            for cut in notable[actions == Action.CUT].tolist():
                 self._replay(events[begin:cut], position)
                 self._resynchronise(tracker, *events[["device", "address", "time", "requested"]][cut].tolist())
                 begin = cut + 1
@@ -55,6 +54,11 @@ class Pipeline:
             remaining, rows = remaining - len(events), []
             if remaining <= 0 or not len(events):
                 return
+
+    def forget(self, device: int) -> None:
+        """It is no longer watched, so its state would go stale."""
+        self.mirror.pop(device, None)
+        self._cut.pop(device, None)
 
     @property
     def drifted(self) -> bool:
@@ -91,15 +95,13 @@ class Pipeline:
     def _replay(self, events: Rows, position: int) -> None:
         if not len(events):
             return
-        devices = [device for device in devices_in(events) if device in self._cut]
+        first_of = survey(events).first_of
+        devices = [device for device in first_of if device in self._cut]
         for device in devices:
             if device not in self.mirror:
-                first = events["time"][np.argmax(events["device"] == device)]
-                self._restore(device, events[:0], int(first) - MICROSECOND)
+                self._restore(device, events[:0], int(events["time"][first_of[device]]) - MICROSECOND)
         self.mirror.feed(events)
-        known = np.zeros(256, bool)
-        known[list(self.mirror)] = True
-        exact = select(events, known[events["device"]] & (events["action"] < Action.CUT))
+        exact = compact(events, self.mirror)
         self._to_sinks(lambda sink: sink.events(exact, devices, position))
         for replay in self.mirror.values():
             if replay.totals.events > max(_HISTORY_KEPT, replay.live_blocks):

@@ -75,6 +75,8 @@ class Sampler:
             return []
         now = clock.now()
         rows = self._sample_pinned(now, mirror)
+        if self._changed("every pin", self._saw_every_pin):
+            rows.append(["info", "saw_every_pin", self._saw_every_pin])
         if self._changed("settings", settings := self._tracker.settings()):
             rows.append(["settings", now, settings])
         due = urgent or now >= self._driver_due

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ BLOCK = _record(
 SPAN = _record(address="<i8", size="<i8", start="<i8", end="<i8", origin="<u4", expandable="<u4")
 LEVEL = _record(time="<i8", allocated="<i8", reserved="<i8")
 CHANGE = _record(bytes="<i8", sample="<u4", owner="<u4")
+
+STORED = ("time", "address", "requested", "size", "owner", "origin", "device", "action")
+_DEVICE_SLOTS = 256
 
 NEVER = 2**63 - 1
 CPU, PINNED = -1, -2
@@ -128,6 +132,32 @@ class Replay:
     def changes(self, samples: Rows) -> Rows:
         """How each owner's live bytes change from one sample to the next."""
         return self._native.changes(_bytes(samples)).view(CHANGE)
+
+
+class Survey(NamedTuple):
+    first_of: dict[int, int]  # each device that did something (a snapshot does not count), and where it first did
+    notable: Rows  # where the OOMs, cuts and steps are
+
+
+def survey(events: Rows) -> Survey:
+    found = _gpuviz_core.survey(_bytes(events)).view(np.int64)
+    slots = np.flatnonzero(found[:_DEVICE_SLOTS] >= 0)
+    return Survey(dict(zip(slots.astype(np.int8).tolist(), found[slots].tolist(), strict=True)), found[_DEVICE_SLOTS:])
+
+
+def compact(events: Rows, devices: Iterable[int]) -> Rows:
+    """The allocator's own events on those devices, moved in place to the front of `events`."""
+    wanted = np.zeros(_DEVICE_SLOTS, np.uint8)
+    wanted[list(devices)] = 1
+    return events[: _gpuviz_core.compact(events.view(np.uint8), wanted)]
+
+
+def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
+    """As stored: times and addresses are differences, and `size` is what exceeds `requested`."""
+    data, at, columns = _gpuviz_core.to_columns(_bytes(events), time_unit), 0, {}
+    for name in STORED:
+        columns[name] = data[at : (at := at + len(events) * EVENT[name].itemsize)].view(EVENT[name])
+    return columns
 
 
 def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple[Rows, Rows]:

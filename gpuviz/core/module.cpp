@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include "batches.h"
 #include "binning.h"
 #include "replay.h"
 
@@ -69,6 +70,16 @@ NB_MODULE(_gpuviz_core, module) {
       .def("changes", [](const Replay& r, ConstBytes samples) {
         return table([&] { return changes(r.deltas, rows<Level>(samples), samples.size() / sizeof(Level)); });
       });
+  module.def("survey", [](ConstBytes events) {
+    return table([&] { return survey(rows<Event>(events), events.size() / sizeof(Event)); });
+  });
+  module.def("compact", [](Bytes events, nb::ndarray<const uint8_t, nb::shape<kDeviceSlots>, nb::c_contig> wanted) {
+    nb::gil_scoped_release released;
+    return compact(reinterpret_cast<Event*>(events.data()), events.size() / sizeof(Event), wanted.data());
+  });
+  module.def("to_columns", [](ConstBytes events, int64_t time_unit) {
+    return table([&] { return to_columns(rows<Event>(events), events.size() / sizeof(Event), time_unit); });
+  });
   module.def("stack", [](ConstBytes changed, Groups groups, size_t samples, size_t kept) {
     return table([&] {
       return stack(rows<Change>(changed), changed.size() / sizeof(Change), groups.data(), groups.size(), samples, kept);

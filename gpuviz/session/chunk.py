@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..core import CHANGE, LEVEL, Rows, Totals
+from ..core import CHANGE, LEVEL, Rows, Totals, survey
 from . import columns, records
 from .columns import MICROSECOND
-from .mirror import Mirror, devices_in
+from .mirror import Mirror
 from .records import RecordFile
 
 
@@ -82,7 +82,7 @@ class Chunk:
             self._replayed_to = record.end
         for spill in self.spills[self._spills_replayed :]:
             events = spill.copy()
-            for device in set(devices_in(events)) - set(self._mirror):
+            for device in survey(events).first_of.keys() - self._mirror.keys():
                 if device >= 0:
                     self._restore(device, events[:0], int(events["time"][0]) - 1)
             self._mirror.feed(events)

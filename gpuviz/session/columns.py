@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import EVENT, Action, Rows
+from ..core import EVENT, Rows, to_columns
 from . import records
 
 MICROSECOND = 1000
@@ -19,7 +19,9 @@ _READING = pa.ipc.IpcReadOptions(use_threads=False)
 def encode(columns: Mapping[str, Rows]) -> bytes:
     # from_buffers, because pa.array would import pandas into the watched process.
     arrays = [
-        pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), len(column), [None, pa.py_buffer(column.copy())])
+        pa.Array.from_buffers(
+            pa.from_numpy_dtype(column.dtype), len(column), [None, pa.py_buffer(np.ascontiguousarray(column))]
+        )
         for column in columns.values()
     ]
     batch = pa.RecordBatch.from_arrays(arrays, names=list(columns))
@@ -50,28 +52,8 @@ def decode_rows(part: bytes, dtype: np.dtype[Any]) -> Rows:
     return rows
 
 
-def _differences(column: Rows) -> Rows:
-    differences = column.copy()
-    differences[1:] -= column[:-1]
-    return differences
-
-
 def encode_events(events: Rows, time_unit: int) -> bytes:
-    """Leaves out what replay gives back: a free's size and owner, and the nanoseconds that order ties."""
-    action = events["action"]
-    kept = (action != Action.FREE_REQUESTED) & (action != Action.FREE_COMPLETED)
-    return encode(
-        {
-            "time": _differences(events["time"] // time_unit),
-            "address": _differences(events["address"]),
-            "requested": events["requested"] * kept,
-            "size": (events["size"] - events["requested"]) * kept,
-            "owner": events["owner"] * kept,
-            "origin": events["origin"],
-            "device": events["device"],
-            "action": action,
-        }
-    )
+    return encode(to_columns(events, time_unit))
 
 
 def decode_events(part: bytes, time_unit: int) -> Rows:

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..core import CPU, PINNED, Action, Replay, Rows
-
-_SLOTS = 256
+from ..core import CPU, PINNED, Replay, Rows
 
 
 def device_name(device: int) -> str:
     return {CPU: "cpu", PINNED: "pinned"}.get(device, f"cuda:{device}")
-
-
-def devices_in(events: Rows) -> list[int]:
-    """The devices that did something; a snapshot or a note from the tracker does not wake one."""
-    action = events["action"]
-    seen = np.bincount(events["device"].view(np.uint8)[(action < Action.CUT) & (action != Action.SNAPSHOT)])
-    return [slot if slot < _SLOTS // 2 else slot - _SLOTS for slot in np.flatnonzero(seen).tolist()]
 
 
 class Mirror(dict[int, Replay]):

@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from ..core import Action, Rows, select
+from ..core import Rows, survey
 from ..errors import GpuvizError
 from . import columns, records
 from .columns import MICROSECOND
@@ -33,7 +33,7 @@ class Writer:
         self._mirror = Mirror()
         self._starts: dict[int, int] = {}
         self._chunk_notes: list[Row] = []
-        self._chunk_records = self._latest_summary = 0
+        self._chunk_records = self._latest_summary = self._end = 0
         self.position = 0  # in the tracker's ring; tells a reader which spilled events these replace
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,15 +63,14 @@ class Writer:
         self._write_checkpoint(device, state)
 
     def events(self, events: Rows) -> None:
-        """Events with true sizes and whole microseconds, of devices that have had a checkpoint."""
+        """The allocator's events, of devices that have had a checkpoint. They are completed in place."""
         if not len(events):
             return
-        events = events.copy()
         self._mirror.feed(events)
-        meta = {"position": self.position, "time": int(events["time"].max())}
+        meta = {"position": self.position, "time": max(replay.now for replay in self._mirror.values())}
         self._append(records.EVENTS, records.pack(meta, columns.encode_events(events, MICROSECOND)))
         fields = ["time", "device", "requested", "address", "owner", "origin"]
-        self.notes([["ooms", *oom] for oom in select(events, events["action"] == Action.OOM)[fields].tolist()])
+        self.notes([["ooms", *oom] for oom in events.take(survey(events).notable)[fields].tolist()])
 
     def notes(self, rows: list[Row]) -> None:
         if rows:

@@ -61,7 +61,7 @@ class Annotations:
             0.012,
             source=self._steps,
             marker="triangle",
-            size=7,
+            size=6,
             color="white",
             line_color="#333",
             line_width=0.6,

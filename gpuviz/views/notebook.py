@@ -30,7 +30,7 @@ def _kernel() -> Any:
 
 class Widget(anywidget.AnyWidget):
     _esm = style.asset("host.js")
-    _css = style.asset("host.css")
+    css = traitlets.Unicode(style.asset("host.css")).tag(sync=True)
     key = traitlets.Unicode().tag(sync=True)
     control = traitlets.Bool().tag(sync=True)
     bokeh = traitlets.Unicode(bokeh.__version__).tag(sync=True)

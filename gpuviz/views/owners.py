@@ -36,7 +36,7 @@ class OwnersView:
             {name: [] for name in ("mib", "blocks", "colour", "owner", *_TEXT_COLUMNS)}, name="owners"
         )
         self._rows.selected.on_change("indices", lambda attr, old, new: self._selected(new))
-        search = models.TextInput(placeholder="Search lines, modules, phases", margin=0, width=210)
+        search = models.TextInput(placeholder="Search", margin=0, width=210)
         matching = models.CustomJSFilter(args={"box": search}, code=_SEARCH)
         search.js_on_change("value_input", models.CustomJS(args={"matching": matching}, code="matching.change.emit()"))
         self._flame = FlameGraph(focus)

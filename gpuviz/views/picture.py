@@ -14,6 +14,7 @@ from .focus import Focus
 from .header import device_label
 from .palette import ALARM, INK, OTHER, OWNERS
 from .scenes import Director
+from .style import COLUMN_PX
 from .timeline import stacking_order
 
 WIDTH, HEIGHT = 900, 290
@@ -38,11 +39,11 @@ def png(run: Run) -> bytes:
     draw.text((8, 8), title, _TEXT, ImageFont.load_default(14))
 
     highest = max(int(columns.reserved.max()), 1)
-    xs = np.arange(LEFT, RIGHT)
+    xs = np.arange(LEFT, RIGHT, COLUMN_PX)
 
     def outline(sizes: np.ndarray) -> list[tuple[float, float]]:
         ys = (BOTTOM - sizes / highest * (BOTTOM - TOP)).tolist()
-        return [(x + step, y) for x, y in zip(xs.tolist(), ys, strict=True) for step in (0, 1)]
+        return [(x + step, y) for x, y in zip(xs.tolist(), ys, strict=False) for step in (0, COLUMN_PX)]
 
     order = stacking_order(columns)
     groups = columns.groups[order].tolist()
@@ -55,7 +56,7 @@ def png(run: Run) -> bytes:
         x, y = LEFT + index % 4 * 205, BOTTOM + 28 + index // 4 * 18
         draw.rectangle((x, y + 3, x + 9, y + 12), colour)
         draw.text((x + 14, y), printable(name).replace("›", ">")[:34], _TEXT, font)
-    draw.line(outline(columns.reserved), INK)
+    draw.line(outline(np.trim_zeros(columns.reserved, "b")), INK)
     for oom in ooms[-100:]:
         x = LEFT + (oom.time - scene.start) * (RIGHT - LEFT) // (scene.end - scene.start)
         draw.line((x, TOP, x, BOTTOM), ALARM, 2)

@@ -31,6 +31,10 @@ def _highest_by_column(rows: Rows, standing: str, highest: str, edges: Rows) -> 
     return values
 
 
+def _saw_every_pin(scene: Scene) -> bool:
+    return bool(scene.trace.notes.value("info", "saw_every_pin"))
+
+
 class PinnedView:
     title = "Pinned host"
 
@@ -52,25 +56,29 @@ class PinnedView:
         trace, series = scene.trace, scene.trace.notes.pinned
         if self._placeholder.explain(None if series.rows["peak_held"].any() else _NONE):
             return
-        count = max(self._focus.width - style.SIDE_WIDTH, 100)
+        count = max(self._focus.width - style.SIDE_WIDTH, 100) // style.COLUMN_PX
         edges = scene.start + np.linspace(0, scene.end - scene.start, count + 1).astype(np.int64)
         rows = series.between(scene.start, scene.end) if series.rows["time"][0] <= scene.end else series.rows[:1]
         held, in_use = (_highest_by_column(rows, *names, edges) for names in (("held", "peak_held"), ("in_use",) * 2))
         if trace.has(PINNED):  # blocks are seen at once, where the counters are only sampled
             blocks = timeline.columns(trace, PINNED, scene.palette.grouping, scene.start, scene.end, count, 0)
-            in_use = np.where(in_use < 0, -1, np.maximum(in_use, blocks.allocated))
+            in_use = blocks.allocated if _saw_every_pin(scene) else in_use
             held = np.maximum(held, blocks.allocated)
         held, in_use = (np.append(values * (edges[:-1] <= scene.latest), 0).astype(float) for values in (held, in_use))
         x = np.asarray(scene.seconds(edges))
         self._columns.data = {"x": x, "next": np.append(x[1:], x[-1]), "held": held, "in_use": in_use}
         self._plot.y_range.end = max(held.max() * 1.1, 1024)
-        self._side.text = self._counters(scene) + self._sites(scene)
+        live = live_at(trace, PINNED, scene.cursor)
+        self._side.text = self._counters(scene, live) + self._sites(scene, live)
 
     @staticmethod
-    def _counters(scene: Scene) -> str:
+    def _counters(scene: Scene, live: Rows | None) -> str:
         series = scene.trace.notes.pinned
         sample = (scene.cursor >= series.rows["time"][0] and series.at(scene.cursor)) or {"held": 0, "in_use": 0}
         held, in_use = sample["held"] or 0, sample["in_use"]
+        if live is not None and _saw_every_pin(scene):
+            in_use = int(live["size"].sum())
+            held = max(held, in_use)
         rows = [
             ("Held", format_size(held)),
             ("In use", format_size(in_use)),
@@ -83,8 +91,7 @@ class PinnedView:
         return markup.tag("h4", "At the cursor") + markup.facts(rows) + markup.tag("p", why, "faint") * (in_use is None)
 
     @staticmethod
-    def _sites(scene: Scene) -> str:
-        blocks = live_at(scene.trace, PINNED, scene.cursor)
+    def _sites(scene: Scene, blocks: Rows | None) -> str:
         if blocks is None or not len(blocks):
             return ""
         rows = [

@@ -11,6 +11,7 @@ from ..session.run import Run
 from ..session.trace import Trace
 from .focus import Focus, Scene
 from .palette import BANDS, Palette
+from .style import COLUMN_PX
 
 _SHORTEST = 1000
 
@@ -24,6 +25,12 @@ def last_activity(trace: Trace) -> int:
     return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
 
 
+def first_activity(trace: Trace) -> int:
+    """Importing torch and starting CUDA can take longer than all that follows."""
+    starts = [trace.chunks(device)[0][0] for device in trace.devices]
+    return min(starts, default=trace.start)
+
+
 class Director:
     def __init__(self, focus: Focus) -> None:
         self._focus = focus
@@ -35,7 +42,9 @@ class Director:
         device = focus.device if focus.device in trace.devices else next(iter(trace.devices), None)
         focus.origin = run.start
         latest = focus.paused_at or max(map(last_activity, run.traces))
-        start, end = focus.window or (run.start, latest + max((latest - run.start) // 200, _SHORTEST))
+        first = min(*map(first_activity, run.traces), latest)
+        margin = max((latest - first) // 200, _SHORTEST)
+        start, end = focus.window or (max(first - margin, run.start), latest + margin)
         cursor = focus.cursor
         if cursor is None:  # a finished recording often ends with everything freed, which shows nothing
             cursor = latest if run.live or device is None else trace.totals(device).peak_at
@@ -46,14 +55,10 @@ class Director:
         scene = Scene(trace, device, run.start, start, end, latest, cursor, palette)
         if device is None:
             return scene, None
-        columns = timeline.columns(trace, device, grouping, start, end, focus.width, BANDS)
-        past = start + np.arange(focus.width) * ((end - start) / focus.width) <= latest
-        columns = Columns(
-            columns.time * past,
-            columns.allocated * past,
-            columns.reserved * past,
-            columns.groups,
-            columns.stacked * past[:, None],
-        )
+        count = focus.width // COLUMN_PX
+        columns = timeline.columns(trace, device, grouping, start, end, count, BANDS)
+        past = start + np.arange(count) * ((end - start) / count) <= latest
+        for values in (columns.time, columns.allocated, columns.reserved, columns.stacked):
+            values[~past] = 0
         palette.assign(columns.groups.tolist())
         return scene, columns

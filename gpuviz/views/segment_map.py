@@ -11,7 +11,7 @@ from bokeh.transform import linear_cmap
 from ..analysis.blocks import FREE, LIVE, Layout
 from ..core import Rows
 from ..session.notes import Notes
-from ..units import SECOND, format_size
+from ..units import SECOND, counted, format_size
 from . import palette, style
 from .annotations import set_data
 from .focus import Focus, Scene
@@ -23,7 +23,8 @@ COLOURS = (*palette.OWNERS, palette.PENDING, palette.FREE)
 
 _TIP = """
     if (row.count > 1) return `${row.count} small blocks, ${size(row.size)}\\nZoom in to tell them apart`
-    const lines = [`${size(row.size)}, ${["live", "pending free", "free"][row.state]}, in a segment of ${size(row.segment)}`]
+    const state = ["live", "pending free", "free"][row.state]
+    const lines = [`${size(row.size)}, ${state}, in a segment of ${size(row.segment)}`]
     if (row.state < 2) lines.push(names.data.name[row.name])
     if (row.age >= 0) lines.push(`allocated ${duration(row.age)} before the cursor`)
     return lines.join("\\n")
@@ -51,7 +52,7 @@ def _arrange(notes: Notes, segments: Rows) -> tuple[Rows, Rows, list[tuple[float
     headings = [
         (
             float(tops[mine].min()),
-            f"{name}: {format_size(sizes[mine].sum())} in {mine.sum():,} segment{'s' * (mine.sum() > 1)}",
+            f"{name}: {format_size(sizes[mine].sum())} in {counted(mine.sum(), 'segment')}",
         )
         for number, name in enumerate(names)
         if heading > 10 and (mine := group == number).any()

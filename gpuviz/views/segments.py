@@ -7,7 +7,7 @@ from bokeh import models
 
 from ..analysis import addresses
 from ..analysis.blocks import FREE, PENDING_FREE, Layout
-from ..units import SECOND, format_size
+from ..units import SECOND, counted, format_size
 from . import markup, palette, style
 from .focus import Focus, Scene
 from .segment_map import HEIGHT, SegmentMap
@@ -62,8 +62,8 @@ class SegmentsView:
         unused = np.isin(layout.segments["address"], layout.blocks["address"][layout.state == FREE])
         unused &= np.bincount(layout.segment_of) == 1
         rows: list[tuple[str, object]] = [
-            ("Free", f"{format_size(holes.sum())} in {len(holes):,} hole{'s' * (len(holes) != 1)}"),
-            ("Largest holes", ", ".join(map(format_size, holes[:3].tolist())) or None),
+            ("Free", f"{format_size(holes.sum())} in {counted(len(holes), 'hole')}"),
+            ("Largest holes", ", ".join(format_size(size).replace(" ", "\N{NBSP}") for size in holes[:3]) or None),
             ("In unused segments", format_size(layout.segments["size"][unused].sum())),
             ("Pending free", format_size(layout.total(PENDING_FREE))),
         ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bokeh import events, models
+from bokeh.core.property.vectorization import value
 from bokeh.plotting import figure
 
 from ..paths import bundled
@@ -18,7 +19,12 @@ from .palette import CURSOR, INK
 PANEL_HEIGHT = 290
 SIDE_WIDTH = 270
 AXIS_WIDTH = 72  # the same for every plot on the time axis, so that they line up
-FONT = {"text_font": "system-ui, sans-serif", "text_font_size": "11px"}
+COLUMN_PX = 2  # a one-pixel spike would be smoothed away
+FONT = {"text_font": value("system-ui, sans-serif"), "text_font_size": value("11px")}
+_TOOLTIP = (
+    '<div style="white-space:pre;color:#1f2328;background:#fff;box-shadow:0 0 0 4px #fff;'
+    'font:12px/1.4 system-ui,sans-serif">$index{text}</div>'
+)
 TRIMMED = "The detail at the cursor was dropped to keep within max_disk. Click a later moment on the timeline."
 NOTHING_YET = "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here."
 
@@ -106,7 +112,7 @@ def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **a
     )
     hover = models.HoverTool(
         renderers=renderers,
-        tooltips='<div style="white-space:pre;color:#1f2328;font-variant-numeric:tabular-nums">$index{text}</div>',
+        tooltips=_TOOLTIP,
         formatters={"$index": formatter},
         mode=mode,
         point_policy="follow_mouse",
@@ -154,20 +160,21 @@ class TimeAxis:
     def plot(self, height: int, *, sizes: bool = True, **options: Any) -> Any:
         made = plot(height, x_range=self.range, **options)
         made.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6, tags=[self._extent])
-        made.axis.update(
-            visible=True,
-            axis_line_color=None,
-            minor_tick_line_color=None,
-            major_tick_line_color=None,
-            major_tick_out=0,
-            major_label_text_color=INK,
-            **{f"major_label_{name}": value for name, value in FONT.items()},
-        )
+        for axis in made.axis:
+            axis.update(
+                visible=True,
+                axis_line_color=None,
+                minor_tick_line_color=None,
+                major_tick_line_color=None,
+                major_tick_out=0,
+                major_label_text_color=INK,
+                **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
+            )
         made.xaxis.formatter = _ticks('["s", 1]')
         if sizes:
             ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
-            made.yaxis.update(formatter=_ticks("sizeUnit(Math.max(...ticks))"), ticker=ticker)
-            made.ygrid.update(visible=True, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18)
+            made.yaxis[0].update(formatter=_ticks("sizeUnit(Math.max(...ticks))"), ticker=ticker)
+            made.ygrid[0].update(visible=True, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18)
         made.vspan("x", source=self._cursor, line_color=CURSOR, line_width=1.5, level="annotation")
         wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
         box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")

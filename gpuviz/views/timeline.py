@@ -23,7 +23,7 @@ HEIGHT = 240
 MOST_PIECES = 5000
 
 _COLUMN_TIP = """
-    const lines = [`${duration(row.x)}: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
+    const lines = [`${row.x.toFixed(3)} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
     legend.data.slot.forEach((slot, i) => {
       const bytes = row[`bytes${slot}`]
       if (bytes > 0) lines.push(`${size(bytes)}  ${legend.data.name[i]}`)
@@ -32,7 +32,8 @@ _COLUMN_TIP = """
 """
 _SINGLE_TIP = """
     const life = blocks.data.life[row.block]
-    return `${size(blocks.data.size[row.block])}${life >= 0 ? `, lived ${duration(life)}` : ""}\\n${blocks.data.name[row.block]}`
+    const lived = life >= 0 ? `, lived ${duration(life)}` : ""
+    return `${size(blocks.data.size[row.block])}${lived}\\n${blocks.data.name[row.block]}`
 """
 
 
@@ -109,7 +110,8 @@ class TimelineView:
 
         singles = timeline.singles(scene.trace, scene.device, scene.start, scene.end, columns)
         bands = whole - self._draw_singles(scene, columns, edges, singles)
-        self._draw_columns(edges, whole, bands, order, columns.allocated, columns.reserved)
+        reserved = np.where(edges[:-1] <= scene.seconds(scene.latest), columns.reserved, np.nan)
+        self._draw_columns(edges, whole, bands, order, columns.allocated, reserved)
         zoomed_in = bool(len(self._pieces.data["left"])) and self._focus.window is not None
         self._fit(columns, int(bands.sum(axis=1).min()) if zoomed_in else None)
         limit = driver_at(scene.trace, scene.device, scene.cursor)["limit"]

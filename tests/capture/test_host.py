@@ -93,6 +93,23 @@ def test_cpu_tensors_are_the_default_only_without_a_gpu(cpu, fake_gpus):
     assert fake_gpus.call(allocate_on_the_cpu, None) == cpu.call(allocate_on_the_cpu, False) == []
 
 
+def nest_cpu_recordings():
+    import torch
+
+    found = []
+    with gpuviz.record(cpu=False) as outer:
+        for size in (100, 200):
+            with gpuviz.record(cpu=True) as first, gpuviz.record(cpu=True) as second:
+                kept = torch.empty(size, dtype=torch.uint8)
+            found += [session.allocations()["size"].to_pylist() for session in (first, second)]
+            del kept
+    return found, outer.report()["devices"]
+
+
+def test_recordings_choose_the_cpu_each_for_itself(cpu):
+    assert cpu.call(nest_cpu_recordings) == [[[100], [100], [200], [200]], []]
+
+
 def ask_the_driver():
     import torch
 

@@ -32,7 +32,7 @@ class ForwardOracle:
             self._marks.append((torch.autograd._get_sequence_nr(), self._entered[-1] if self._entered else None))
 
         for name, module in model.named_modules():
-            module.register_forward_pre_hook(lambda *_, name=name or type(model).__name__: enter(name))
+            module.register_forward_pre_hook(lambda *_, name=name: enter(name or "GPT"))
             module.register_forward_hook(leave)
 
     def watch(self, loss):
@@ -159,14 +159,14 @@ def name_modules(device):
 
     leaf, parent = allocating_module(device)
     with gpuviz.record() as session:
-        for index in range(300):  # each dies at once, and the next takes its address
-            parent(f"child{index}")(10_000 + index)
-            leaf()(20_000 + index)
         parent("direct").forward(1)
         model = parent("first")
         model(2)
         model.late = leaf()
         model(3)
+        for index in range(300):  # each dies at once, and the next takes its address
+            parent(f"child{index}")(10_000 + index)
+            leaf()(20_000 + index)
         elsewhere = parent("threaded")
         thread = threading.Thread(target=elsewhere, args=(4,))
         thread.start()
@@ -255,7 +255,7 @@ def run_cells():
 def test_notebook_cells(cpu):
     assert cpu.call(run_cells) == [
         [101, "cell [2]", 2, 2],
-        [102, "cell [3]", 2, 3],
+        [102, "cell [3]", 3, 3],
         [103, "cell [1]", 3, 4],
         [104, "cell [5]", 2, 6],
     ]

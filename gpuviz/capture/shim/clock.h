@@ -36,6 +36,7 @@ class Clock {
       const Reading &a = readings_[after - 1], &b = readings_[after];
       double share = double(event->time - a.ticks) / std::max<int64_t>(1, b.ticks - a.ticks);
       event->time = a.unix_ns + int64_t(std::clamp(share, 0.0, 1.0) * (b.unix_ns - a.unix_ns));
+      event->time -= event->time % 1000;  // files keep microseconds
     }
   }
 

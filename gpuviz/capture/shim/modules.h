@@ -32,10 +32,7 @@ class Modules {
     auto found = entries_.find(module);
     stranger = found == entries_.end() || !found->second.weak;
     if (!stranger || (found != entries_.end() && found->second.type == Py_TYPE(module))) return found->second.id;
-    std::vector<PyObject*> chain;
-    python::for_each_frame([&](const python::Frame& frame) {
-      if (frame.code == call_impl && frame.first_argument) chain.push_back(frame.first_argument);
-    });
+    auto chain = running();
     bool inside_new_model = false;
     for (auto outer = chain.rbegin(); outer != chain.rend(); ++outer) {
       Entry& entry = entries_[*outer];
@@ -65,11 +62,7 @@ class Modules {
   // The rest need the GIL.
 
   void adopt_callers() {
-    std::vector<PyObject*> callers;
-    python::for_each_frame([&](const python::Frame& frame) {
-      if (frame.first_argument && PyObject_TypeCheck(frame.first_argument, base_class))
-        callers.push_back(frame.first_argument);
-    });
+    auto callers = running();
     for (auto module = callers.rbegin(); module != callers.rend(); ++module) adopt(*module);
     // A layer added after its model was adopted is a stranger still, though it has a path.
     if (callers.size() > 1 && is_root(callers.front())) name_tree(callers.back(), /*rename=*/false);
@@ -127,6 +120,16 @@ class Modules {
   std::unordered_map<std::string, Class> classes_;
   std::vector<PyObject*> strangers_;
   uint32_t last_id_ = 0;
+
+  // Modules with a method on this thread's stack, innermost first: `forward` may have been called directly.
+  static std::vector<PyObject*> running() {
+    std::vector<PyObject*> found;
+    python::for_each_frame([&](const python::Frame& frame) {
+      if (frame.first_argument && PyObject_TypeCheck(frame.first_argument, base_class))
+        found.push_back(frame.first_argument);
+    });
+    return found;
+  }
 
   uint32_t new_id(const std::string& name) {
     if (last_id_ == kMaxIds) return 0;

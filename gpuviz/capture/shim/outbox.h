@@ -39,6 +39,7 @@ class Outbox {
   void start(int64_t boot_to_unix) {
     std::lock_guard<std::mutex> guard(lock_);
     clock_.start(boot_to_unix);
+    tracker->ring.allocate();
     tracker->ring.clear();
     tracker->journal.release(SIZE_MAX);
     released_at_ = boot_ns();

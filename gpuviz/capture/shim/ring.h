@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <new>
 
@@ -30,11 +31,17 @@ class Ring {
   // Room that only the tracker's own notes may use, so that a full ring can still be resynchronised.
   static constexpr uint64_t kHeadroom = 512;
 
-  explicit Ring(uint64_t slots) : slots_(slots) {  // a power of two
-    void* memory = mmap(nullptr, slots * sizeof(Event), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  explicit Ring(uint64_t slots) : slots_(slots) {}  // a power of two
+
+  // Before the first push. Page faults, new or after a fork, would cost the job more than all the rest.
+  void allocate() {
+    if (events_) return;
+    size_t bytes = slots_ * sizeof(Event);
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw std::bad_alloc();
-    madvise(memory, slots * sizeof(Event), MADV_HUGEPAGE);
-    events_ = static_cast<Event*>(memory);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    madvise(memory, bytes, MADV_DONTFORK);
+    events_ = static_cast<Event*>(memset(memory, 0, bytes));
   }
 
   // After one drop a device stays dropped until its next cut: a trace with holes would replay to wrong totals.
@@ -91,7 +98,7 @@ class Ring {
  private:
   struct Device { uint64_t seen = 0, dropped = 0; };
   const uint64_t slots_;
-  Event* events_;
+  Event* events_ = nullptr;
   SpinLock lock_;
   std::atomic<uint64_t> head_{0}, tail_{0};
   std::atomic<int> broken_devices_{0};
@@ -101,6 +108,7 @@ class Ring {
   void append(const Event& event) {
     uint64_t at = head_.load(std::memory_order_relaxed);
     events_[at & (slots_ - 1)] = event;
+    __builtin_prefetch(&events_[(at + 8) & (slots_ - 1)], 1);  // or the next lock would wait for this cache miss
     head_.store(at + 1, std::memory_order_release);
   }
 };

@@ -1,0 +1,34 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+# The tests need a CUDA build of torch, but no GPU.
+TORCH ?= torch==2.14.1
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/installed
+	$(BIN)/gpuviz demo
+
+test: .venv/installed .venv/browser
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/overhead.py
+
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) --no-compile "$(TORCH)"
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+# Without a browser the browser tests are skipped, or fail under CI=true.
+.venv/browser: | .venv/installed
+	-{ test -n "$$CHROMIUM" || command -v chromium || command -v chromium-browser \
+	  || { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq chromium; } \
+	  || $(BIN)/playwright install chromium; } >/dev/null && touch $@

@@ -1,0 +1,33 @@
+import pytest
+from lab import Notebook, Server, chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, built_tracker):
+    with Server(tmp_path_factory.mktemp("lab")) as started:
+        yield started
+
+
+@pytest.fixture
+def notebook(browser, server):
+    """Opens a new notebook of cells. At the end nothing may have failed in the page or left the machine."""
+    opened = []
+
+    def make(cells, python=None, **options):
+        environment = python.environment if python else {"CUDA_VISIBLE_DEVICES": ""}
+        opened.append(
+            Notebook(browser, server, server.add_notebook(cells, environment | {"OMP_NUM_THREADS": "1"}), **options)
+        )
+        return opened[-1]
+
+    yield make
+    for one in opened:
+        problems = one.errors + one.outside
+        one.close()
+        assert not problems

@@ -1,0 +1,177 @@
+"""A real JupyterLab in headless Chromium, with every request to the outside blocked."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+
+import nbformat
+from processes import missing
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+NOTEBOOK = "jupyterapp.shell.currentWidget"
+
+_DOCUMENT = "[...document.querySelectorAll('.gpuviz-drawn')].at({index})?.gpuvizDocument"
+_POINT = """([name, x, y]) => {{
+    const model = {document}.get_model_by_name(name)
+    const view = [...gpuvizLibraries.values()][0].then((Bokeh) => Bokeh.index.find_one(model))
+    return view.then(({{el, frame}}) => {{
+        el.scrollIntoView({{block: "nearest"}})
+        const {{left, top}} = el.getBoundingClientRect()
+        return [left + frame.bbox.left + x * frame.bbox.width, top + frame.bbox.top + y * frame.bbox.height]
+    }})
+}}"""
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return result
+
+
+@contextlib.contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
+    )
+    with sync_playwright() as playwright:
+        if not program and not shutil.which(playwright.chromium.executable_path):
+            missing("Chromium")
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+class Server:
+    def __init__(self, folder, command=("jupyterlab",)):
+        self.folder, self.token = folder, secrets.token_hex(16)
+        self.root = folder / "root"
+        self.root.mkdir()
+        self._write("settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings", {"fetchNews": "false"})
+        self._write("settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings", {"windowingMode": "none"})
+        names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
+        environment = {name: str(folder / name) for name in [*names, "IPYTHONDIR", "GPUVIZ_DIR", "TMPDIR"]}
+        (folder / "TMPDIR").mkdir()
+        environment |= {"JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"), "JUPYTER_TOKEN": self.token}
+        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.expose_app_in_browser=True"]
+        options.append("--LabApp.extension_manager=readonly")
+        with (folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", *command, *options],
+                cwd=self.root,
+                env=os.environ | environment,
+                stdout=log,
+                stderr=log,
+            )
+
+    def __enter__(self):
+        def address():
+            assert self._process.poll() is None, (self.folder / "log").read_text()
+            with contextlib.suppress(StopIteration, ValueError):
+                return json.loads(next(self.folder.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json")).read_text())["url"]
+
+        self.url = wait_until(address, 90)
+        return self
+
+    def __exit__(self, *exception):
+        self._process.terminate()
+        self._process.wait(60)
+
+    def _write(self, name, content):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(json.dumps(content))
+
+    def add_notebook(self, cells, environment):
+        name = f"n{secrets.token_hex(3)}"
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        kernel = {"display_name": "Python 3", "language": "python"}
+        self._write(f"JUPYTER_DATA_DIR/kernels/{name}/kernel.json", {**kernel, "argv": command, "env": environment})
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        notebook.metadata.kernelspec = {**kernel, "name": name}
+        nbformat.write(notebook, self.root / f"{name}.ipynb")
+        return f"{name}.ipynb"
+
+
+class Notebook:
+    def __init__(self, browser, server, name, size=(1280, 900)):
+        self.path, self.errors, self.outside = server.root / name, [], []
+        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
+        page.set_default_timeout(45_000)
+        page.route(
+            lambda url: url.startswith("http") and not url.startswith(server.url),
+            lambda route: (self.outside.append(route.request.url), route.abort()),
+        )
+        page.on(
+            "console",
+            lambda message: "gpuviz" in message.text and message.type == "error" and self.errors.append(message.text),
+        )
+        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(f"{server.url}lab/workspaces/{name.partition('.')[0]}/tree/{name}?token={server.token}")
+        self.wait(f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def close(self):
+        self.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
+        self.page.close()
+
+    def wait(self, expression):
+        self.page.wait_for_function(expression, polling=100)
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, a]) => jupyterapp.commands.execute(name, a).then(() => null)", [name, arguments])
+
+    def start(self, *cells):
+        """Queues those cells and returns while they run."""
+        script = f"""(cells) => {{
+            window.finished = false
+            Promise.all(cells.map((index) => {{
+                {NOTEBOOK}.content.activeCellIndex = index
+                return jupyterapp.commands.execute("notebook:run-cell")
+            }})).finally(() => window.finished = true)
+        }}"""
+        self.page.evaluate(script, cells)
+
+    def run(self, *cells):
+        self.start(*cells)
+        self.wait("window.finished")
+
+    @property
+    def busy(self):
+        return self.page.evaluate(f"!window.finished && {NOTEBOOK}.sessionContext.session.kernel.status === 'busy'")
+
+    def outputs(self, cell):
+        return self.page.evaluate(f"{NOTEBOOK}.model.toJSON().cells[{cell}].outputs")
+
+    def printed(self, cell):
+        return "".join("".join(output.get("text", output.get("evalue", ""))) for output in self.outputs(cell))
+
+    def widget(self, index=-1):
+        return self.page.locator(".gpuviz-drawn").nth(index)
+
+    def model(self, name, expression, index=-1):
+        """Evaluates `expression` on the Bokeh model of that name, called `m`."""
+        model = f"{_DOCUMENT.format(index=index)}?.get_model_by_name({name!r})"
+        return self.page.evaluate(f"((m) => m && {expression})({model})")
+
+    def column(self, source, name, index=-1):
+        return self.model(source, f"Array.from(m.data[{name!r}] ?? [])", index) or []
+
+    def point(self, plot, x, y, index=-1):
+        """Page coordinates of a place given as shares of the plot's width and height, from the top left."""
+        return self.page.evaluate(_POINT.format(document=_DOCUMENT.format(index=index)), [plot, x, y])
+
+    def drag(self, plot, start, end):
+        self.page.mouse.move(*self.point(plot, start, 0.6))
+        self.page.mouse.down()
+        self.page.mouse.move(*self.point(plot, end, 0.6), steps=4)
+        self.page.mouse.up()
+
+    def press(self, label, index=-1):
+        self.widget(index).locator("button, .bk-tab").get_by_text(label, exact=True).click()
