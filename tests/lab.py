@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import urllib.request
 
 import nbformat
 from processes import missing
@@ -83,6 +84,16 @@ class Server:
         self._process.terminate()
         self._process.wait(60)
 
+    def stop_kernels(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def call(path, method="GET"):
+            request = urllib.request.Request(f"{self.url}api/{path}?token={self.token}", method=method)
+            return opener.open(request, timeout=30).read()
+
+        for session in json.loads(call("sessions")):
+            call(f"sessions/{session['id']}", "DELETE")
+
     def _write(self, name, content):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(json.dumps(content))
@@ -100,6 +111,7 @@ class Server:
 
 class Notebook:
     def __init__(self, browser, server, name, size=(1280, 900)):
+        self._server = server
         self.path, self.errors, self.outside = server.root / name, [], []
         self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(45_000)
@@ -118,8 +130,8 @@ class Notebook:
         page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def close(self):
-        self.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
         self.page.close()
+        self._server.stop_kernels()
 
     def wait(self, expression):
         self.page.wait_for_function(expression, polling=100)

@@ -83,9 +83,9 @@ class View {
     if (message.frame <= this.frame) return
     if (message.frame > this.frame + 1 && !this.greeted) this.greet()  // one was lost: ask for everything
     this.frame = message.frame
-    this.document.apply_json_patch(JSON.parse(message.json), bufferMap(message.ids, buffers))
     this.element.dataset.frame = message.frame
     painted().then(() => this.closed || this.send({kind: "ack", frame: message.frame}))
+    this.document.apply_json_patch(JSON.parse(message.json), bufferMap(message.ids, buffers))
   }
 
   changed(events) {

@@ -42,7 +42,8 @@ class PinnedView:
         self._focus = focus
         self._plot = plot = axis.plot(style.PANEL_HEIGHT - 28, name="pinned-plot")
         plot.min_border_right = 8
-        self._columns = models.ColumnDataSource({name: [] for name in ("x", "next", "held", "in_use")}, name="pinned")
+        # One point to begin with: BokehJS never returns from painting an empty step area.
+        self._columns = models.ColumnDataSource({name: [0] for name in ("x", "next", "held", "in_use")}, name="pinned")
         plot.varea_step("x", 0, "held", source=self._columns, step_mode="after", color=_HELD, alpha=0.45)
         plot.varea_step("x", 0, "in_use", source=self._columns, step_mode="after", color=_IN_USE)
         style.tooltip(plot, [plot.quad("x", "next", "held", 0, source=self._columns, color=None)], _TIP)
@@ -78,7 +79,10 @@ class PinnedView:
         held, in_use = sample["held"] or 0, sample["in_use"]
         if live is not None and _saw_every_pin(scene):
             in_use = int(live["size"].sum())
-            held = max(held, in_use)
+            if in_use > held:  # pinned since the last sample, so the next one tells more
+                later = series.rows["time"][series.rows["time"] > scene.cursor]
+                sample = (len(later) and series.at(int(later[0]))) or sample
+                held = max(sample["held"] or 0, in_use)
         rows = [
             ("Held", format_size(held)),
             ("In use", format_size(in_use)),
