@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from .analysis import report, tables, text
+from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
+from .analysis.ranks.table import collectives
 from .capture import controller
 from .capture.recording import Recording
 from .paths import StrPath, existing
@@ -43,10 +45,10 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def report(self) -> dict[str, Any]:
-        """Totals and peaks for each device, pinned memory and findings, as plain data."""
+    def report(self, *, hang_after: float = DEFAULT_HANG_AFTER) -> dict[str, Any]:
+        """Totals, peaks and findings, as plain data. A wait of `hang_after` seconds is a hang."""
         with self._reading() as run:
-            return report.report(run)
+            return report.report(run, hang_after)
 
     def allocations(
         self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None
@@ -65,6 +67,13 @@ class Session:
         with self._reading() as run:
             return tables.pinned(run, rank, start, end)
 
+    def collectives(
+        self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None
+    ) -> pa.Table:
+        """One row for each rank's call of a collective, a send or a receive."""
+        with self._reading() as run:
+            return collectives(run, rank, device, start, end)
+
     def _catch_up(self, *, urgent: bool = True) -> bool:
         """Returns whether anything is new."""
         if connection := self._connection:
@@ -77,9 +86,10 @@ class Session:
         with self._run.lock:
             yield self._run
 
-    def _text(self) -> str:
-        with self._reading() as run:
-            return text.render(run)
+    def _text(self, report: dict[str, Any] | None = None) -> str:
+        report = report or self.report()
+        with self._run.lock:
+            return text.render(self._run, report)
 
     def __repr__(self) -> str:
         return f"<gpuviz session {str(self.path)!r}>"
@@ -102,7 +112,7 @@ def record(
     recording = Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
     connection = controller.connect(recording)
     try:
-        return Session(Run(recording.path, follow=True, own_file=recording.file), connection)
+        return Session(Run.open(recording.path, follow=True, own_file=recording.file), connection)
     except BaseException:
         connection.close()
         raise
@@ -110,7 +120,7 @@ def record(
 
 def open(path: StrPath, *, follow: bool = False) -> Session:
     """Open a recording: a file, a folder of ranks, or "last". With `follow`, keep reading as it grows."""
-    return Session(Run(existing(path), follow=follow))
+    return Session(Run.open(existing(path), follow=follow))
 
 
 def show(session: Session, *, views: Sequence[str] | None = None) -> DOMWidget:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from . import api, launch
+from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.text import printable
 from .errors import GpuvizError, say
 
@@ -52,10 +53,15 @@ def run(
 
 
 @app.command()
-def report(path: RecordingPath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Print totals, peaks and the largest owners."""
+def report(
+    path: RecordingPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    hang_after: Annotated[float, typer.Option(metavar="SECONDS", help="A longer wait is a hang.")] = DEFAULT_HANG_AFTER,
+) -> None:
+    """Print totals, peaks, the largest owners and the findings."""
     session = api.open(path)
-    print(json.dumps(session.report(), indent=2) if as_json else session._text())
+    data = session.report(hang_after=hang_after)
+    print(json.dumps(data, indent=2) if as_json else session._text(data))
 
 
 def main() -> None:

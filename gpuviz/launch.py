@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from . import api
+from .capture import controller
 from .capture.identity import world_size
+from .capture.recording import Recording
 from .errors import GpuvizError, say
 from .paths import SUFFIX, as_path
 
@@ -55,9 +56,11 @@ def run(
         sys.path[0] = str(Path.cwd() if is_module else Path(target).resolve().parent)
     _check_target(target, is_module)
     # It is stopped at exit, after the script's own threads and exit handlers have finished.
-    session = api.record(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
+    recording = Recording(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
+    recording.logs_hangs = True
+    controller.connect(recording)
     if output is None:
-        say(f"recording to {session.path}")
+        say(f"recording to {recording.path}")
     try:
         _run_as_main(target, is_module)
     except Exception as error:

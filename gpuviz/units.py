@@ -1,11 +1,12 @@
 """Sizes and durations, to and from text."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from .errors import GpuvizError
 
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
-SECOND = 1_000_000_000
+MILLISECOND, SECOND = 10**6, 10**9
 _BINARY_UNITS = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
 
 
@@ -41,3 +42,19 @@ def parse_size(size: int | float | str) -> int:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_ranks(ranks: Iterable[int], most: int = 6) -> str:
+    """`rank 3`, or `ranks 0-2, 5 and 9`."""
+    ordered, runs = sorted(ranks), list[list[int]]()
+    for rank in ordered:
+        runs[-1].append(rank) if runs and runs[-1][-1] == rank - 1 else runs.append([rank])
+    runs = [part for run in runs for part in ([run] if len(run) > 2 else [[rank] for rank in run])]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
+    if len(runs) > most:
+        names.append(f"{sum(map(len, runs[most:])):,} more")
+    return f"rank{'s' * (len(ordered) != 1)} {listed(names)}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -10,6 +10,7 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of our many processes would compile torch anew
 
 
 def pytest_collection_modifyitems(items):
@@ -70,3 +71,12 @@ def cuda(request):
 def computing(request):
     """For code that runs kernels."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def built_hooks(built_tracker):
+    import torch
+
+    from gpuviz.capture.collectives import library
+
+    return library.path(torch)

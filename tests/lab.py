@@ -7,11 +7,10 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 import urllib.request
 
 import nbformat
-from processes import missing
+from processes import missing, wait_until
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 NOTEBOOK = "jupyterapp.shell.currentWidget"
@@ -26,14 +25,6 @@ _POINT = """([name, x, y]) => {{
         return [left + frame.bbox.left + x * frame.bbox.width, top + frame.bbox.top + y * frame.bbox.height]
     }})
 }}"""
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
-    return result
 
 
 @contextlib.contextmanager

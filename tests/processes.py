@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return result
+
+
 @functools.cache
 def has_gpu():
     import torch
@@ -40,7 +49,13 @@ def has_gpu():
 class Python:
     def __init__(self, folder, environment, device="cpu"):
         self.folder, self.device = folder, device
-        paths = [ROOT / "tests", ROOT / "tests/capture", ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
+        paths = [
+            ROOT / "tests",
+            ROOT / "tests/capture",
+            ROOT / "tests/ranks",
+            ROOT / "benchmarks",
+            os.environ.get("PYTHONPATH"),
+        ]
         self.environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path), **environment}
         self.stderr = ""
 

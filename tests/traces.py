@@ -13,7 +13,18 @@ OWNERS = 12
 
 
 def header(**changes):
-    return {"time": START, "mode": "native", "job": "j", "attempt": 0, "rank": 0, "host": "h", "pid": 1, **changes}
+    return {
+        "time": START,
+        "mode": "native",
+        "job": "j",
+        "family": "f",
+        "descendant": False,
+        "attempt": 0,
+        "rank": 0,
+        "host": "h",
+        "pid": 1,
+        **changes,
+    }
 
 
 def names():

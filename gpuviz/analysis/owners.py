@@ -151,8 +151,15 @@ class Owners:
             grouping.renames = self._notes.renames
         return grouping
 
+    def of_frames(self, frames: list[Frame]) -> Owner:
+        """For a stack that has no number, outermost first."""
+        return self._describe_lines([self._shown(frame, None) for frame in frames])
+
     def _describe_stack(self, number: int) -> Owner:
-        lines = [self._line(frame) for frame in self._notes.frames_of(number)]
+        return self._describe_lines([self._line(frame) for frame in self._notes.frames_of(number)])
+
+    @staticmethod
+    def _describe_lines(lines: list[Line]) -> Owner:
         # What runs a kernel or a script comes before the user's first frame, and is the same for everyone.
         first_own = next((i for i, line in enumerate(lines) if line.source is Source.USER), 0)
         stack = tuple(line for line in lines[first_own:] if line.source is not Source.LAUNCHER)
@@ -162,13 +169,13 @@ class Owners:
 
     def _line(self, number: int) -> Line:
         if number not in self._lines:
-            frame = self._notes.frame(number)
-            cell, offset = self._notes.keyed["cell_files"].get(frame.file, (None, 0))[:2]
-            file, source = (frame.file, self._source_of(frame)) if cell is None else (f"cell [{cell}]", Source.USER)
-            self._lines[number] = Line(
-                file, frame.line + offset, frame.function, self._notes.value("source", number), source
-            )
+            self._lines[number] = self._shown(self._notes.frame(number), self._notes.value("source", number))
         return self._lines[number]
+
+    def _shown(self, frame: Frame, text: str | None) -> Line:
+        cell, offset = self._notes.keyed["cell_files"].get(frame.file, (None, 0))[:2]
+        file, source = (frame.file, self._source_of(frame)) if cell is None else (f"cell [{cell}]", Source.USER)
+        return Line(file, frame.line + offset, frame.function, text, source)
 
     def _source_of(self, frame: Frame) -> Source:
         file, folders = frame.file.replace("\\", "/"), self._notes.value("info", "folders") or {}

@@ -7,12 +7,16 @@ from typing import Any
 from ..session.mirror import device_name
 from ..session.run import Run
 from ..session.trace import Trace
+from .attempts import earlier_attempts
+from .findings import findings
 from .ledger import driver_at
+from .ranks.clocks import offsets
+from .ranks.meetings import meetings_of
 
 VERSION = 1
 
 
-def _device(trace: Trace, device: int) -> dict[str, Any]:
+def _device(trace: Trace, device: int, ahead: int) -> dict[str, Any]:
     totals = trace.totals(device)
     gaps = [gap for gap in trace.notes.gaps if gap.device == device]
     driver = driver_at(trace, device, trace.end)
@@ -20,9 +24,9 @@ def _device(trace: Trace, device: int) -> dict[str, Any]:
         "rank": trace.rank,
         "device": device_name(device),
         "name": (trace.notes.value("devices", device) or {}).get("name"),
-        **totals._asdict(),
+        **totals._replace(peak_at=totals.peak_at - ahead)._asdict(),
         "dropped": sum(gap.dropped for gap in gaps),
-        "inexact": [{"start": gap.start, "end": gap.end, "dropped": gap.dropped} for gap in gaps],
+        "inexact": [{"start": gap.start - ahead, "end": gap.end - ahead, "dropped": gap.dropped} for gap in gaps],
         "ooms": sum(oom.device == device for oom in trace.notes.ooms),
         "total": driver["total"],
         "used": driver["used"],
@@ -37,29 +41,49 @@ def _pinned(trace: Trace) -> dict[str, Any]:
     return {"rank": trace.rank, "held": int(rows["held"][-1]), "peak_held": int(rows["peak_held"].max())}
 
 
-def _process(trace: Trace) -> dict[str, Any]:
+def _process(trace: Trace, ahead: int) -> dict[str, Any]:
     notes = trace.notes
     return {
         "rank": trace.rank,
         **{key: trace.header.get(key) for key in ("job", "attempt", "host", "pid")},
-        "start": trace.start,
-        "end": trace.end,
+        "start": trace.start - ahead,
+        "end": trace.end - ahead,
+        "clock_offset": ahead,
+        "collectives": trace.collectives.count,
+        "collectives_dropped": int(notes.dropped.rows["count"].sum()),
+        "gc_pauses": len(pauses := notes.pauses.rows),
+        "gc_pause_ns": int((pauses["time"] - pauses["start"]).sum()),
         "finished": trace.finished,
         "failure": trace.failure,
         "steps": len(notes.steps.rows),
-        "marks": [{"name": s.name, "start": s.start, "end": s.end} for s in notes.ranges.values() if s.kind == "mark"],
+        "marks": [
+            {"name": s.name, "start": s.start - ahead, "end": s.end and s.end - ahead}
+            for s in notes.ranges.values()
+            if s.kind == "mark"
+        ],
         "versions": (notes.value("info", "versions") or {}) | {"driver": notes.value("info", "driver")},
         "allocator_settings": notes.settings[-1][1] if notes.settings else None,
     }
 
 
-def report(run: Run) -> dict[str, Any]:
+def report(run: Run, hang_after: float) -> dict[str, Any]:
+    ahead = offsets(run)
+    groups = [
+        {
+            "group": group.name,
+            "description": group.description,
+            "backend": group.backend,
+            "members": list(group.members),
+        }
+        for group in meetings_of(run).groups
+    ]
     return {
         "version": VERSION,
         "mode": run.traces[0].header["mode"] if run.traces else None,
-        "devices": [_device(trace, device) for trace in run.traces for device in trace.devices],
+        "devices": [_device(trace, device, ahead[trace.rank]) for trace in run.traces for device in trace.devices],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
-        "collectives": {"count": 0},
-        "findings": [],
-        "processes": [_process(trace) for trace in run.traces],
+        "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
+        "findings": [finding.as_data() for finding in findings(run, hang_after)],
+        "processes": [_process(trace, ahead[trace.rank]) for trace in run.traces],
+        "earlier_attempts": earlier_attempts(run),
     }

@@ -16,6 +16,7 @@ from ..session.run import Run
 from ..session.trace import Trace
 from .blocks import FREE, STATES, blocks_between, layout_at
 from .owners import Owner, Owners, cells_at, owners_of
+from .ranks.clocks import offsets
 
 _INT, _TEXT = pa.int64(), pa.string()
 _REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
@@ -56,7 +57,7 @@ def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
     }
 
 
-def _looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
+def looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
     """Describe each distinct number once."""
     distinct, index = np.unique(numbers, return_inverse=True)
     rows = [describe(number) for number in distinct.tolist()]
@@ -68,14 +69,14 @@ def _looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema:
 
 def owner_columns(owners: Owners, numbers: Rows, schema: pa.Schema) -> dict[str, pa.Array]:
     wanted = {name: field for name, field in OWNER_FIELDS.items() if name in schema.names}
-    return _looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
+    return looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
 
 
 def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
-    return _looked_up(numbers, lambda number: origin_fields(notes.origin(number), device), schema)
+    return looked_up(numbers, lambda number: origin_fields(notes.origin(number), device), schema)
 
 
-def _nullable(values: Rows, unknown: Rows) -> pa.Array:
+def nullable(values: Rows, unknown: Rows) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), mask=unknown)
 
 
@@ -85,20 +86,24 @@ def _table(schema: pa.Schema, trace: Trace, device: int, columns: dict[str, Any]
     return pa.table({name: columns[name] for name in schema.names}, schema)
 
 
-def _concatenated(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
+def concatenated(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
     return pa.concat_tables(list(tables) or [schema.empty_table()])
 
 
-def select_devices(run: Run, rank: int | None, device: Any) -> list[tuple[Trace, int]]:
+def device_filter(device: Any) -> Callable[[int], bool]:
     """`device` is a name, an index or a torch.device; "cuda" is every GPU."""
     wanted = f"cuda:{device}" if isinstance(device, int) else str(device)
-    if wanted == "pinned":
-        return [(trace, PINNED) for trace in run.select(rank) if trace.has(PINNED)]
     kind, _, index = wanted.partition(":")
-    if device is not None and not (wanted in ("cpu", "cuda") or (kind == "cuda" and index.isdecimal())):
+    if device is not None and not (wanted in ("cpu", "cuda", "pinned") or (kind == "cuda" and index.isdecimal())):
         raise GpuvizError(f"{device!r} is not a device; use for example 'cuda:0', 'cpu' or 'pinned'")
-    every = [(trace, number) for trace in run.select(rank) for number in trace.devices]
-    return [(t, n) for t, n in every if device is None or wanted in (device_name(n), device_name(n).partition(":")[0])]
+    return lambda number: device is None or wanted in (device_name(number), device_name(number).partition(":")[0])
+
+
+def select_devices(run: Run, rank: int | None, device: Any) -> list[tuple[Trace, int]]:
+    if device == "pinned":
+        return [(trace, PINNED) for trace in run.select(rank) if trace.has(PINNED)]
+    wanted = device_filter(device)
+    return [(trace, number) for trace in run.select(rank) for number in trace.devices if wanted(number)]
 
 
 def time_argument(name: str, time: Any, default: int) -> int:
@@ -109,6 +114,10 @@ def time_argument(name: str, time: Any, default: int) -> int:
     return min(max(int(time), 0), NEVER - 1)
 
 
+def on_own_clock(time: int, ahead: int) -> int:
+    return min(max(time + ahead, 0), NEVER - 1) if time else 0
+
+
 def span_arguments(start: int | None, end: int | None) -> tuple[int, int]:
     first, last = time_argument("start", start, 0), time_argument("end", end, NEVER - 1)
     if first > last:
@@ -117,28 +126,28 @@ def span_arguments(start: int | None, end: int | None) -> tuple[int, int]:
 
 
 def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
-    span = span_arguments(start, end)
+    span, ahead = span_arguments(start, end), offsets(run)
 
     def of(trace: Trace, device: int) -> pa.Table:
-        blocks = blocks_between(trace, device, *span)
+        blocks = blocks_between(trace, device, *(on_own_clock(time, ahead[trace.rank]) for time in span))
         cells = cells_at(trace.notes, blocks["allocated_at"])
         columns: dict[str, Any] = {name: blocks[name] for name in ("address", "size", "requested")}
         for name in ("allocated_at", "free_requested_at", "freed_at"):
-            columns[name] = _nullable(blocks[name], (blocks[name] == 0) | (blocks[name] == NEVER))
-        columns["cell"] = _nullable(cells, cells < 0)
+            columns[name] = nullable(blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER))
+        columns["cell"] = nullable(cells, cells < 0)
         columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS)
         return _table(
             ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
         )
 
-    return _concatenated(ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
+    return concatenated(ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
 
 
 def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Table:
-    time = time_argument("at", at, NEVER - 1)
+    time, ahead = time_argument("at", at, NEVER - 1), offsets(run)
 
     def of(trace: Trace, device: int) -> pa.Table:
-        layout = layout_at(trace, device, time)
+        layout = layout_at(trace, device, on_own_clock(time, ahead[trace.rank]))
         if layout is None:
             raise GpuvizError(f"{trace.path}: the detail at that time was trimmed to keep within max_disk")
         blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
@@ -148,23 +157,24 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
             "expandable": parents["expandable"] != 0,
             "address": blocks["address"],
             "size": blocks["size"],
-            "requested": _nullable(blocks["requested"], layout.state == FREE),
+            "requested": nullable(blocks["requested"], layout.state == FREE),
             "state": pa.array(STATES).take(layout.state),
         }
         columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS)
         return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
 
-    return _concatenated(SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[1] >= 0))
+    return concatenated(SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[1] >= 0))
 
 
 def pinned(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:
-    first, last = span_arguments(start, end)
+    (first, last), ahead = span_arguments(start, end), offsets(run)
 
     def of(trace: Trace) -> pa.Table:
-        rows = trace.notes.pinned.rows
+        rows = trace.notes.pinned.rows.copy()
+        rows["time"] -= ahead[trace.rank]
         rows = rows[(rows["time"] >= first) & (rows["time"] <= last)]
-        columns = {name: _nullable(rows[name], rows[name] < 0) for name in rows.dtype.names or ()}
-        columns["cached"] = _nullable(rows["held"] - rows["in_use"], rows["in_use"] < 0)
+        columns = {name: nullable(rows[name], rows[name] < 0) for name in rows.dtype.names or ()}
+        columns["cached"] = nullable(rows["held"] - rows["in_use"], rows["in_use"] < 0)
         return _table(PINNED_HOST, trace, PINNED, columns)
 
-    return _concatenated(PINNED_HOST, map(of, run.select(rank)))
+    return concatenated(PINNED_HOST, map(of, run.select(rank)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ..session.mirror import device_name
 from ..session.run import Run
@@ -12,7 +13,6 @@ from ..units import counted, format_duration, format_size
 from .blocks import live_at
 from .holdings import by_owner, by_site
 from .owners import owners_of
-from .report import report
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
@@ -49,10 +49,16 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
     ]
 
 
-def render(run: Run) -> str:
-    data = report(run)
-    ranks = len(run.traces)
-    lines = [printable(f"{run.path}: {format_duration(run.end - run.start)}, {counted(ranks, 'rank')}")]
+def finding_lines(finding: dict[str, Any]) -> list[str]:
+    return [
+        printable(line) for line in (f"{finding['kind']}: {finding['message']}", *(f"  {n}" for n in finding["notes"]))
+    ]
+
+
+def render(run: Run, data: dict[str, Any]) -> str:
+    ranks, processes = len(run.traces), data["processes"]
+    length = max((p["end"] for p in processes), default=0) - min((p["start"] for p in processes), default=0)
+    lines = [printable(f"{run.path}: {format_duration(length)}, {counted(ranks, 'rank')}")]
     devices = data["devices"]
     if len(devices) > MOST_DEVICES:
         lines.append(f"The {MOST_DEVICES} highest peaks of {len(devices):,} devices:")
@@ -68,6 +74,11 @@ def render(run: Run) -> str:
         top = max(held, key=lambda entry: entry["peak_held"])
         lines += ["", f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
         lines[-1] += f" (rank {top['rank']})" * (ranks > 1)
+    if count := data["collectives"]["count"]:
+        lines += [
+            "",
+            f"Collectives: {counted(count, 'call')} in {counted(len(data['collectives']['groups']), 'group')}",
+        ]
     notices = [f"Rank {d['rank']}, {d['device']}: out of memory {d['ooms']}x" for d in devices if d["ooms"]]
     notices += [
         f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"
@@ -79,8 +90,11 @@ def render(run: Run) -> str:
             notices.append(printable(f"Rank {process['rank']}: recording stopped early: {process['failure']}"))
         elif not process["finished"] and not run.live:
             notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
+    notices += [printable(attempt["message"]) for attempt in data["earlier_attempts"]]
     lines += ["", *notices] if notices else []
     every = [(trace, device) for trace in run.traces for device in trace.devices]
     if every:
         lines += _peak_owners(*max(every, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated)))
-    return "\n".join(lines)
+    for finding in data["findings"]:
+        lines += ["", *finding_lines(finding)]
+    return "\n".join(lines if data["findings"] else [*lines, "", "No findings."])

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ..errors import GpuvizError, say
 from . import native
+from .collectives.groups import Groups
 from .samples import Sampler
 from .strangers import StrangerSearch
 
@@ -32,12 +33,16 @@ class Attachment:
         self.tracker.start()
         self.sampler = Sampler(torch, self.tracker)
         self.strangers = StrangerSearch(torch, self.tracker)
-        if self.tracker.has_device:
+        self.groups = Groups(torch, self.tracker)
+        if hasattr(torch.cuda._tls, "is_initializing"):  # a descendant begins inside it, with its lock held
+            self._attach_device()
+        elif self.tracker.has_device:
             torch.cuda._lazy_call(self._attach_device)  # at once if CUDA is up, else before its first allocation
         if not self.device_attached:
             self.tracker.snapshot()
 
     def close(self) -> None:
+        self.groups.close()
         with self._lock:
             self._closed = True
             self.tracker.stop()

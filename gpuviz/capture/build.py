@@ -1,4 +1,4 @@
-"""Compiles the tracker against the user's torch, once, with no CUDA toolkit."""
+"""Compiles gpuviz's native libraries against the user's torch, once, with no CUDA toolkit."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -32,64 +33,78 @@ _FORWARDED = {
 }  # fmt: skip
 
 
-def _pinned_flags(include: Path) -> list[str]:
-    """Wrap the pinned allocator only if no method would be left unforwarded, which would change the job."""
-    header = (include / "ATen/core/CachingHostAllocator.h").read_text(encoding="utf-8")
-    interface = re.search(r"^struct TORCH_API HostAllocator\b.*?^};", header, re.DOTALL | re.MULTILINE)
+Compile = Callable[[ModuleType, Path, Path], None]  # takes torch, a scratch folder and the library to make
+
+
+class CompileError(Exception):
+    """Holds what the compiler printed."""
+
+
+def torch_folder(torch: ModuleType) -> Path:
+    return Path(str(torch.__file__)).parent
+
+
+def forwarding_flags(header: Path, name: str, forwarded: set[str], feature: str) -> list[str]:
+    """Wrap one of torch's classes only if no virtual method would be left unforwarded, which would change the job."""
+    pattern = rf"^(struct|class) TORCH_API {name}\b.*?^}};"
+    interface = re.search(pattern, header.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     methods = set(re.findall(r"^\s*virtual [^(]*?(\w+)\(", interface.group(), re.MULTILINE)) if interface else set()
-    if not methods or methods - _FORWARDED:
+    if not methods or methods - forwarded:
         return []
-    return ["-DGPUVIZ_PINNED", *(f"-DGPUVIZ_HAS_{method}" for method in sorted(methods))]
+    return [f"-DGPUVIZ_{feature}", *(f"-DGPUVIZ_HAS_{method}" for method in sorted(methods))]
 
 
 def cuda_includes(torch: ModuleType) -> list[str]:
     """The runtime's headers come with torch's wheels; the `crt` folder that they need comes with Triton's."""
     major = torch.version.cuda.split(".")[0]
-    sites = [Path(str(torch.__file__)).parent.parent, *(Path(entry) for entry in sys.path if entry)]
-    inside = (f"nvidia/cu{major}/include", "nvidia/cuda_runtime/include", "triton/backends/nvidia/include")
-    folders = [site / folder for folder in inside for site in dict.fromkeys(sites)]
+    sites = dict.fromkeys([torch_folder(torch).parent, *(Path(entry) for entry in sys.path if entry)])
+    inside = [
+        f"nvidia/cu{major}",
+        "nvidia/cuda_runtime",
+        "nvidia/nccl",
+        "nvidia/cublas",
+        "nvidia/cusparse",
+        "nvidia/cusolver",
+    ]
+    folders = [site / folder / "include" for folder in [*inside, "triton/backends/nvidia"] for site in sites]
     folders += [Path(root) / "include" for root in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if root]
     folders += Path(sys.prefix).glob("targets/*/include")
     return [f"-idirafter{folder}" for folder in folders if folder.is_dir()]
 
 
-def _flags(torch: ModuleType) -> tuple[list[str], list[str]]:
-    """For compiling and for linking."""
-    root = Path(str(torch.__file__)).parent
-    compiling = [f"-I{root / 'include'}", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
+    """For compiling and for linking a library against this torch."""
+    root = torch_folder(torch)
+    compiling = ["-std=c++20", "-shared", f"-I{root / 'include'}", f"-I{root / 'include/torch/csrc/api/include'}"]
+    compiling.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     linking = [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-lc10", "-ltorch_cpu", "-lpthread"]
     if torch.version.cuda:
         # Without the second, the header would answer that expandable segments are off.
-        compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED"]
-        compiling += cuda_includes(torch) + _pinned_flags(root / "include")
+        compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED", *cuda_includes(torch)]
         linking.append("-lc10_cuda")
     return compiling, linking
 
 
-def _compile(torch: ModuleType, library: Path) -> None:
+def run_compiler(arguments: Sequence[str | Path]) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     if not shutil.which(compiler[0]):
-        raise GpuvizError(f"the tracker needs a C++ compiler, and {compiler[0]} was not found; install g++")
+        raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler[0]} was not found; install g++")
+    command = [*compiler, "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
+    if done.returncode:
+        raise CompileError((done.stdout + done.stderr).decode(errors="replace"))
+
+
+def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
-    compiling, linking = _flags(torch)
-    common = [*compiler, "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", f"-I{python}"]
-    log = library.with_suffix(".log")
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        frames, built = Path(scratch, "frames.o"), Path(scratch, library.name)
-        for arguments in (
-            ["-x", "c", "-c", SOURCES / "frames.c", "-o", frames],
-            ["-std=c++20", "-shared", *compiling, SOURCES / "shim.cpp", frames, "-o", built, *linking],
-        ):
-            done = subprocess.run(
-                [*common, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S
-            )
-            if done.returncode:
-                log.write_bytes(done.stdout + done.stderr)
-                raise GpuvizError(f"the tracker did not compile against torch {torch.__version__}; see {log}")
-        library.with_suffix(".sha256").write_text(_digest(built))
-        built.replace(library)
+    compiling, linking = torch_flags(torch)
+    if torch.version.cuda:
+        header = torch_folder(torch) / "include/ATen/core/CachingHostAllocator.h"
+        compiling += forwarding_flags(header, "HostAllocator", _FORWARDED, "PINNED")
+    run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "frames.c", "-o", scratch / "frames.o"])
+    run_compiler([f"-I{python}", *compiling, SOURCES / "shim.cpp", scratch / "frames.o", "-o", library, *linking])
 
 
 def _digest(file: Path) -> str:
@@ -104,35 +119,44 @@ def _is_whole(library: Path) -> bool:
         return False
 
 
-def _name(torch: ModuleType) -> str:
-    identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags]
-    sources = [*sorted(SOURCES.glob("*.[ch]*")), SOURCES.parent.parent / "core/event.h", Path(__file__)]
-    digest = hashlib.sha256(repr(identity).encode() + b"".join(source.read_bytes() for source in sources))
-    return f"tracker-{digest.hexdigest()[:20]}.so"
-
-
-def _build_in(folder: Path, torch: ModuleType) -> Path:
-    library = folder / _name(torch)
+def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile) -> Path:
     if _is_whole(library):
         return library
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock"), timeout=LONGEST_BUILD_S):  # the kernel frees a dead process's lock
-        if not _is_whole(library):
-            say(f"building the tracker for torch {torch.__version__}; this happens once and takes about 15 s ...")
-            began = time.monotonic()
-            _compile(torch, library)
-            say(f"built in {time.monotonic() - began:.0f} s")
+        if _is_whole(library):
+            return library
+        say(f"building the {title} for torch {torch.__version__}; this happens once and takes up to half a minute ...")
+        began, log = time.monotonic(), library.with_suffix(".log")
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            try:
+                compile_it(torch, Path(scratch), built := Path(scratch, library.name))
+            except CompileError as error:
+                log.write_text(str(error))
+                raise GpuvizError(f"the {title} did not compile against torch {torch.__version__}; see {log}") from None
+            library.with_suffix(".sha256").write_text(_digest(built))
+            built.replace(library)
+        say(f"built in {time.monotonic() - began:.0f} s")
     return library
 
 
-def build(torch: ModuleType) -> Path:
+def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: Compile) -> Path:
+    identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags]
+    contents = (source.read_bytes() for source in sorted([*sources, Path(__file__)]) if source.is_file())
+    name = (
+        f"{title.replace(' ', '-')}-{hashlib.sha256(repr(identity).encode() + b''.join(contents)).hexdigest()[:20]}.so"
+    )
     try:
         try:
-            return _build_in(build_folder(), torch)
+            return _build_in(build_folder() / name, torch, title, compile_it)
         except Timeout:
             raise
         except OSError as error:
-            say(f"cannot write to {build_folder()} ({error.strerror}); set GPUVIZ_CACHE to keep the tracker")
-            return _build_in(Path(tempfile.mkdtemp(prefix="gpuviz-")), torch)
+            say(f"cannot write to {build_folder()} ({error.strerror}); set GPUVIZ_CACHE to keep the {title}")
+            return _build_in(Path(tempfile.mkdtemp(prefix="gpuviz-"), name), torch, title, compile_it)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise GpuvizError(f"the tracker could not be built: {error}") from error
+        raise GpuvizError(f"the {title} could not be built: {error}") from error
+
+
+def build(torch: ModuleType) -> Path:
+    return cached(torch, "tracker", [*SOURCES.iterdir(), SOURCES.parent.parent / "core/event.h"], _compile_tracker)

@@ -27,7 +27,6 @@ from .pipeline import Pipeline, Sink
 from .samples import describe_libraries
 
 POLL_S = 0.1
-WRITE_S = 0.5
 LONGEST_WAIT_S = 30  # for a disk that has stopped answering
 
 
@@ -35,6 +34,7 @@ class Client(Sink, Protocol):
     """A recording or a hook. After `open`, its methods are called on the controller's thread."""
 
     cpu: bool | None
+    latency: float  # the longest that events should wait, in seconds
 
     def open(self) -> None: ...
     def begin(self, pipeline: Pipeline) -> None: ...
@@ -142,7 +142,7 @@ class Controller:
             client.fail(_cause(error))
 
     def _run(self) -> None:
-        due, served = time.monotonic() + WRITE_S, False
+        due, served = 0.0, False
         while not self.closed:
             try:
                 work, urgent, done = self._requests.get(timeout=POLL_S)
@@ -160,7 +160,7 @@ class Controller:
                     self.clients.pop().fail(self._failure)
                 if served and not self.clients:
                     self._close()
-            due = time.monotonic() + WRITE_S - POLL_S / 2
+            due = time.monotonic() + min((client.latency for client in self.clients), default=0) - POLL_S / 2
             done.set_result(None)
         while not self._requests.empty():
             self._requests.get()[2].set_result(None)
@@ -182,6 +182,9 @@ class Controller:
                 raise GpuvizError("the tracker ran out of host memory")
             attachment.notice_cuda()
             attachment.strangers.run(urgent=urgent)
+            rows += attachment.groups.poll(urgent=urgent)
+            if dropped := tracker.dropped_notes():
+                rows.append(["dropped", clock.now(), dropped])
             for device in pipeline.mirror:
                 if device >= 0:
                     tracker.check(device)
@@ -217,6 +220,8 @@ class Controller:
     def disown(self) -> None:
         """In a forked child, which has the parent's objects but not its threads, and must write nothing."""
         self._let_go()
+        if self._attachment:
+            self._attachment.groups.let_go()
         for client in self.clients:
             client.disown()
 

@@ -50,6 +50,7 @@ class Hook:
     """What every kind of hook shares. It keeps names of its own, which only the delivery thread touches."""
 
     cpu: bool | None = None
+    latency = 0.1
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         if not callable(function):
@@ -74,6 +75,7 @@ class Hook:
 
     def checkpoint(self, device: int, state: Rows, time: int) -> None: ...
     def events(self, events: Rows, devices: list[int], position: int) -> None: ...
+    def collectives(self, rows: Rows) -> None: ...
     def after_drain(self, tracker: Tracker | None) -> None: ...
 
     def finish(self) -> None:
@@ -85,6 +87,11 @@ class Hook:
 
     def disown(self) -> None:
         self.removed = True
+
+    @property
+    def _rank(self) -> int:
+        rank = self._names.value("info", "rank")
+        return (launched_rank() or 0) if rank is None else rank
 
     def _learn(self, rows: list[Row]) -> None:
         renames = self._names.renames
@@ -130,7 +137,7 @@ class AllocatorHook(Hook):
 
     def _as_dataclasses(self, events: Rows) -> Iterable[AllocatorEvent]:
         fields = events[["action", "time", "device", "address", "size", "requested", "owner", "origin"]].tolist()
-        rank = self._names.value("info", "rank") or launched_rank() or 0
+        rank = self._rank
         for row, cell in zip(fields, cells_at(self._names, events["time"]).tolist(), strict=True):
             action, time, device, address, size, requested, owner, origin = row
             yield AllocatorEvent(

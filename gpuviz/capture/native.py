@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import json
 import threading
 from ctypes import byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_ulong, c_void_p, py_object
@@ -39,6 +40,7 @@ class Tracker:
             raise GpuvizError(f"the tracker could not be loaded: {error}") from error
         self.has_device = hasattr(self._holding, "gpuviz_attach_device")
         self._buffer = np.empty(BATCH_EVENTS, EVENT)
+        self._gc_callback = self._quick("gc_callback", py_object)
         module = torch.nn.Module
         self._check(
             self._quick(
@@ -64,8 +66,12 @@ class Tracker:
     def start(self) -> None:
         main_thread = c_ulong(threading.main_thread().ident or 0)
         self._check(self._quick("start", c_char_p, c_int64(clock.boot_to_unix), main_thread))
+        if self._gc_callback not in gc.callbacks:
+            gc.callbacks.append(self._gc_callback)
 
     def stop(self) -> None:
+        if self._gc_callback in gc.callbacks:
+            gc.callbacks.remove(self._gc_callback)
         self._slow("stop_heartbeat", None)
         self._check(self._quick("stop", c_char_p))
 
@@ -94,10 +100,20 @@ class Tracker:
     def check(self, device: int) -> None:
         self._check(self._slow("check", c_char_p, c_int(device)))
 
-    def reserved(self, device: int) -> int:
-        reserved = c_int64()
-        self._check(self._slow("reserved", c_char_p, c_int(device), byref(reserved)))
-        return reserved.value
+    def reserved_and_retries(self, device: int) -> tuple[int, int]:
+        reserved, retries = c_int64(), c_int64()
+        self._check(self._slow("counters", c_char_p, c_int(device), byref(reserved), byref(retries)))
+        return reserved.value, retries.value
+
+    def services(self) -> c_void_p:
+        return c_void_p(self._quick("services", c_void_p))
+
+    def note(self, row: str) -> None:
+        self._quick("note", None, row.encode())
+
+    def dropped_notes(self) -> int:
+        """Since the last call."""
+        return self._quick("dropped_notes", c_uint64)
 
     def memory_fraction(self, device: int) -> float:
         fraction = c_double()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..core import Action, Rows, compact, survey
+from ..session import collectives
 from ..session.columns import MICROSECOND
 from ..session.mirror import Mirror
 from ..session.notes import Notes, Row
@@ -20,6 +21,7 @@ class Sink(Protocol):
     def checkpoint(self, device: int, state: Rows, time: int) -> None: ...
     def events(self, events: Rows, devices: list[int], position: int) -> None: ...
     def notes(self, rows: list[Row]) -> None: ...
+    def collectives(self, rows: Rows) -> None: ...
 
 
 class Pipeline:
@@ -31,9 +33,12 @@ class Pipeline:
         self._cut: dict[int, int] = {}  # when each device was first snapshotted; its earlier events are not ours
 
     def note(self, rows: list[Row]) -> None:
+        calls, rows = collectives.from_notes(rows), [row for row in rows if row[0] != "collectives"]
         if rows:
             self.names.apply(row for row in rows if row[0] in Notes.KEYED or row[0] == "ranges")
             self._to_sinks(lambda sink: sink.notes(rows))
+        if len(calls):
+            self._to_sinks(lambda sink: sink.collectives(calls))
 
     def drain(self, tracker: Tracker, rows: list[Row]) -> None:
         """Everything that is queued now; `rows` go out with the first batch's names."""

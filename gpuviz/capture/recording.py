@@ -16,12 +16,14 @@ import numpy as np
 from ..core import CPU, Rows, select
 from ..errors import GpuvizError, say
 from ..paths import SUFFIX, StrPath, as_path, recordings_folder
+from ..session import collectives
 from ..session.notes import Row
 from ..session.writer import Writer
 from ..units import GIB, MIB, format_size, parse_size
-from . import clock, identity
+from . import clock, descendants, identity
 from .native import Tracker
 from .pipeline import Pipeline
+from .verdicts import HangLog
 
 DEFAULT_MAX_DISK = GIB
 SMALLEST_MAX_DISK = MIB
@@ -34,12 +36,18 @@ def _new_file(folder: Path, header: dict[str, Any]) -> Path:
         raise GpuvizError(f"{folder}: is a file; give a folder, or a name that ends in {SUFFIX}") from None
     except OSError as error:
         raise GpuvizError(f"{folder}: {error.strerror}") from None
-    stem = re.sub(r"[^\w.-]", "_", "rank{rank}-{host}-{pid}".format(**header))
+    stem = re.sub(
+        r"[^\w.-]", "_", ("{host}-{pid}" if header["rank"] is None else "rank{rank}-{host}-{pid}").format(**header)
+    )
     files = (folder / f"{stem}{f'-{n}' if n else ''}{SUFFIX}" for n in itertools.count())
     return next(file for file in files if not file.exists())
 
 
 class Recording:
+    latency = 0.5
+    inherited = False  # begun on an ancestor's behalf
+    logs_hangs = False
+
     def __init__(self, path: StrPath | None, *, cpu: bool | None, max_disk: int | str | None, overwrite: bool) -> None:
         limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
         if limit < SMALLEST_MAX_DISK:
@@ -49,13 +57,22 @@ class Recording:
         self.path = self.file = as_path(path)
         self.cpu = cpu
         self._limit, self._overwrite = limit, overwrite
+        self._offer = ""
+        self._hang_log: HangLog | None = None
+        self._unfinished = collectives.NONE
         self._heartbeat: tuple[Tracker, int] | None = None
 
     def open(self) -> None:
-        header = identity.header()
+        header = identity.header(inherited=self.inherited)
         if self.path.suffix != SUFFIX:
             self.file = _new_file(self.path, header)
         self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
+        descendants.note_own_recording()
+        if self.file != self.path and not self.inherited:
+            options = {"cpu": self.cpu, "max_disk": self._limit, "logs_hangs": self.logs_hangs}
+            self._offer = descendants.offer(self.path, header["family"], options)
+        if self.logs_hangs and self.file != self.path:
+            self._hang_log = HangLog(self.path, self.file)
 
     def begin(self, pipeline: Pipeline) -> None:
         self.notes(pipeline.names.standing_rows())
@@ -81,9 +98,17 @@ class Recording:
     def notes(self, rows: list[Row]) -> None:
         self._writer.notes(rows)
 
+    def collectives(self, rows: Rows) -> None:
+        if len(rows := select(rows, rows["issued_at"] >= self._writer.start)):
+            self._writer.collectives(rows)
+            self._unfinished = collectives.unfinished(collectives.latest(collectives.joined([self._unfinished, rows])))
+
     def after_drain(self, tracker: Tracker | None) -> None:
+        if self._hang_log:
+            self._hang_log.check(self._unfinished)
         self._tidy(clock.now())
         if tracker and self._heartbeat is None:
+            self.notes([["info", "cpu", bool(self.cpu)]])
             self._heartbeat = tracker, self._writer.reopen(os.O_APPEND)
             tracker.add_file(self._heartbeat[1])
 
@@ -100,11 +125,13 @@ class Recording:
             os.close(descriptor)
 
     def finish(self) -> None:
+        descendants.withdraw(self._offer)
         self._stop_heartbeat()
         self._writer.close(clock.now())
 
     def fail(self, cause: str) -> None:
         say(f"recording stopped: {cause}. {self.file} holds what came before.")
+        descendants.withdraw(self._offer)
         self._stop_heartbeat()
         with contextlib.suppress(Exception):
             self._writer.stop(clock.now(), cause)

@@ -53,6 +53,7 @@ class Sampler:
         self._driver: Driver | None = None
         self._devices: dict[int, dict[str, Any]] = {}
         self._last: dict[Any, Any] = {}
+        self._retries: dict[int, int] = {}
         self._driver_due = 0
         self._held_peak: int | None = None
         # Blocks pinned before we began could be freed unseen.
@@ -96,9 +97,14 @@ class Sampler:
             self._devices[device] = _describe_device(self._torch, device)
             rows.append(["devices", device, self._devices[device]])
         total = self._devices[device]["total_memory"]
-        reserved = self._tracker.reserved(device)
+        reserved, retries = self._tracker.reserved_and_retries(device)
+        if (more := retries - self._retries.get(device, retries)) > 0:
+            rows.append(["retries", now, more])
+        self._retries[device] = retries
         usage = self._driver.usage(self._devices[device]["uuid"])
-        if self._tracker.reserved(device) != reserved:  # then the difference would not be what is outside PyTorch
+        if (
+            self._tracker.reserved_and_retries(device)[0] != reserved
+        ):  # then the difference would not be what is outside PyTorch
             self._driver_due = 0
             return rows
         fraction = self._tracker.memory_fraction(device)

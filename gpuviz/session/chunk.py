@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..core import CHANGE, LEVEL, Rows, Totals, survey
+from ..core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
 from . import columns, records
 from .columns import MICROSECOND
 from .mirror import Mirror
@@ -83,7 +83,7 @@ class Chunk:
         for spill in self.spills[self._spills_replayed :]:
             events = spill.copy()
             for device in survey(events).first_of.keys() - self._mirror.keys():
-                if device >= 0:
+                if device != PINNED:
                     self._restore(device, events[:0], int(events["time"][0]) - 1)
             self._mirror.feed(events)
             self._spills_replayed += 1

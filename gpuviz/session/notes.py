@@ -89,7 +89,10 @@ class Series:
 
 class Notes:
     # Tables whose rows are `[table, key, *value]`; a later row replaces an earlier one.
-    KEYED = ("frames", "source", "stacks", "modules", "owners", "origins", "cell_files", "cells", "devices", "info")
+    KEYED = (
+        *("frames", "source", "stacks", "modules", "owners", "origins", "cell_files", "cells", "devices", "info"),
+        *("labels", "groups", "destroyed", "registered", "progress"),
+    )
 
     def __init__(self) -> None:
         self.keyed: dict[str, dict[Any, Row]] = {table: {} for table in self.KEYED}
@@ -99,6 +102,9 @@ class Notes:
         self.gaps: list[Gap] = []
         self.settings: list[tuple[int, str]] = []
         self.steps = Series("time", "start")
+        self.pauses = Series("time", "start")
+        self.retries = Series("time", "count")
+        self.dropped = Series("time", "count")
         self.pinned = Series("time", "held", "in_use", "blocks", "pin_calls", "pin_ns", "peak_held")
         self.driver: dict[int, Series] = defaultdict(
             lambda: Series("time", "total", "used", "reserved", "own", "others", "limit")
@@ -114,10 +120,8 @@ class Notes:
                 self.keyed[table][key] = value
             elif table == "ranges":
                 self.ranges[fields[0]] = Range(*fields[1:5])
-            elif table == "steps":
-                self.steps.append(fields)
-            elif table == "pinned":
-                self.pinned.append(fields)
+            elif table in ("steps", "pauses", "retries", "dropped", "pinned"):
+                getattr(self, table).append(fields)
             elif table == "driver":
                 self.driver[fields[0]].append(fields[1:])
             elif table == "ooms":

@@ -24,7 +24,7 @@ PENDING = struct.Struct("<QQ")  # ring position after these events, and their nu
 HEARTBEAT = struct.Struct("<qq")  # time, and nanoseconds since Python last drained the ring
 
 HEADER, CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP = b"HEAD", b"CKPT", b"EVTS", b"NOTE", b"SUMM", b"STOP"
-BEAT, SPILL = b"BEAT", b"PEND"
+COLLECTIVES, BEAT, SPILL = b"COLL", b"BEAT", b"PEND"
 
 _MAX_PART = 1 << 31
 _PART = struct.Struct("<II")  # stored and original length

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from ..errors import GpuvizError, say
 from ..paths import SUFFIX
@@ -16,16 +18,31 @@ SILENT_AFTER = 60 * SECOND  # heartbeats come every second, but clocks differ an
 
 
 def attempts(traces: list[Trace]) -> list[list[Trace]]:
-    """Group a folder's files, oldest first. A job that reuses a rank has started again."""
+    """Group a folder's files, oldest first. A job that reuses a rank has started again.
+
+    A process with no rank, such as the notebook that spawned the ranks, joins its family's attempts while it lives.
+    """
     found: list[dict[int, Trace]] = []
     current: dict[tuple[str, int], dict[int, Trace]] = {}
+    unranked: dict[str, list[Trace]] = {}
     for trace in sorted(traces, key=lambda trace: trace.start):
-        key = trace.header["job"], trace.header["attempt"]
-        if key not in current or trace.rank in current[key]:
+        key, rank = (trace.header["job"], trace.header["attempt"]), trace.own_rank
+        if rank is None:
+            unranked.setdefault(trace.header["family"], []).append(trace)
+            continue
+        if key not in current or rank in current[key]:
             current[key] = {}
             found.append(current[key])
-        current[key][trace.rank] = trace
-    return [[ranks[rank] for rank in sorted(ranks)] for ranks in found]
+        current[key][rank] = trace
+    result, placed = [], set()
+    for ranks in found:
+        began = min(trace.start for trace in ranks.values())
+        families = {trace.header["family"] for trace in ranks.values()} & unranked.keys()
+        helpers = [t for family in families for t in unranked[family] if not t.header["descendant"] or t.end >= began]
+        result.append((began, [ranks[rank] for rank in sorted(ranks)] + helpers))
+        placed |= families
+    result += [(members[0].start, members) for family, members in unranked.items() if family not in placed]
+    return [members for _, members in sorted(result, key=lambda entry: entry[0])]
 
 
 class Run:
@@ -40,16 +57,36 @@ class Run:
         self._own_file = own_file
         self._opened: dict[Path, Trace] = {}
         self._refused: dict[Path, GpuvizError] = {}
-        self._discover()
-        if not follow and not self.traces:
-            raise next(iter(self._refused.values()), GpuvizError(f"{path}: no {SUFFIX} file in this folder"))
+        self._ranks: list[int | None] = []
+        self.derived: dict[object, Any] = {}  # what analyses of the whole run have worked out
+
+    @classmethod
+    def open(cls, path: Path, *, follow: bool = False, own_file: Path | None = None) -> Run:
+        run = cls(path, follow=follow, own_file=own_file)
+        run._discover()
+        if not follow and not run.traces:
+            raise next(iter(run._refused.values()), GpuvizError(f"{path}: no {SUFFIX} file in this folder"))
         if not follow:
-            for error in self._refused.values():
+            for error in run._refused.values():
                 say(f"{error}; it is left out")
+        return run
+
+    @classmethod
+    def of(cls, path: Path, traces: list[Trace]) -> Run:
+        run = cls(path)
+        run._show(traces)
+        return run
 
     @property
     def live(self) -> bool:
         return self.follow and not (self.traces and all(trace.finished for trace in self.traces))
+
+    @property
+    def waiting(self) -> bool:
+        """Whether some rank has been in a collective, and done nothing else, for a while."""
+        return any(
+            trace.end - trace.last_event > 2 * SECOND and trace.collectives.any_in_flight for trace in self.traces
+        )
 
     @property
     def start(self) -> int:
@@ -76,7 +113,6 @@ class Run:
         files = sorted(self.path.glob(f"*{SUFFIX}")) if folder else [self.path]
         if len(files) > MAX_RANKS:
             raise GpuvizError(f"{self.path}: more than {MAX_RANKS:,} ranks")
-        known = len(self._opened)
         for file in files:
             if file not in self._opened:
                 try:
@@ -85,12 +121,23 @@ class Run:
                     if not folder:
                         raise
                     self._refused[file] = error  # a follower tries again: its header may be on the way
-        if len(self._opened) == known:
+        ranks = [trace.own_rank for trace in self._opened.values()]
+        if ranks == self._ranks:
             return False
-        found = attempts(list(self._opened.values()))
-        shown = next((i for i, traces in enumerate(found) if any(t.path == self._own_file for t in traces)), -1)
-        self.traces, self.earlier_attempts = found[shown], found[:shown]
+        self._ranks, found = ranks, attempts(list(self._opened.values()))
+        ours = [i for i, traces in enumerate(found) if any(trace.path == self._own_file for trace in traces)]
+        shown = ours[-1] if ours else len(found) - 1
+        self.earlier_attempts = found[:shown]
+        self._show(found[shown])
         return True
+
+    def _show(self, traces: list[Trace]) -> None:
+        self.traces = traces
+        ranked = [trace for trace in self.traces if trace.own_rank is not None]
+        world = max((max(trace.world_size, (trace.own_rank or 0) + 1) for trace in ranked), default=0)
+        spare = itertools.count(world)
+        for trace in self.traces:
+            trace.rank = next(spare) if trace.own_rank is None else trace.own_rank
 
     def select(self, rank: int | None) -> list[Trace]:
         chosen = [trace for trace in self.traces if rank in (None, trace.rank)]

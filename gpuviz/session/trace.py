@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import EVENT, PINNED, Replay, Totals
+from ..core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
 from ..errors import GpuvizError, say
-from . import records
+from . import collectives, records
 from .chunk import Chunk
+from .collectives import Collectives
 from .notes import Notes
 from .records import LINK, Record, RecordFile
 from .trimming import summaries
@@ -48,6 +49,7 @@ class _Track:
 class Trace:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.rank = 0
         self._open()
 
     def _open(self) -> None:
@@ -59,6 +61,8 @@ class Trace:
         self._file = file
         self.notes = Notes()
         self.derived: dict[Any, Any] = {}  # what analyses have worked out, dropped if the file is replaced
+        self.collectives = Collectives()
+        self.python_stalled = 0  # for how long, at the last heartbeat, nothing else had been able to take the GIL
         self.finished = False
         self.failure: str | None = None
         self._tracks: dict[int, _Track] = {}
@@ -81,9 +85,20 @@ class Trace:
             raise GpuvizError(f"{self.path}: a record is malformed ({type(error).__name__}: {cause})") from error
 
     @property
-    def rank(self) -> int:
+    def own_rank(self) -> int | None:
+        """From its process group or its launcher. A process with neither gets its `rank` from the run."""
         rank = self.notes.value("info", "rank")
         return self.header["rank"] if rank is None else rank
+
+    @property
+    def has_heartbeats(self) -> bool:
+        """Another tool's dump has none, so its end says nothing about the process."""
+        return not self.header.get("imported")
+
+    @property
+    def world_size(self) -> int:
+        sizes = (len(collectives.unpack_members(row[0])) for row in self.notes.keyed["groups"].values())
+        return max([self.header.get("world_size", 1), *sizes])
 
     def refresh(self) -> bool:
         """Read what is new. Returns whether there was anything."""
@@ -122,14 +137,22 @@ class Trace:
         if record.kind == records.NOTES:
             self.notes.apply(records.unpack(record.payload)[0])
         elif record.kind == records.BEAT:
-            self.end = max(self.end, records.HEARTBEAT.unpack_from(record.payload)[0])
+            time, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
+            self.end = max(self.end, time)
+        elif record.kind == records.COLLECTIVES:
+            meta, (part, *_) = records.unpack(record.payload)
+            if not meta.get("repeated"):
+                self._add_calls(collectives.decode(part))
         elif record.kind == records.SPILL:
             position, count = records.PENDING.unpack_from(record.payload)
             journal = record.payload[records.PENDING.size + count * EVENT.itemsize :]
-            self.notes.apply(json.loads(b"[" + journal[:-1] + b"]"))
+            rows = json.loads(b"[" + journal[:-1] + b"]")
+            self.notes.apply(row for row in rows if row[0] in Notes.KEYED)  # the rest would be counted twice
+            self._add_calls(collectives.from_notes(rows))
             if (unwritten := min(position - self._position, count)) > 0:
                 events = np.frombuffer(record.payload, EVENT, count, records.PENDING.size)[-unwritten:]
-                self._tail.spills.append(events)
+                wanted = (events["device"] != CPU) | bool(self.notes.value("info", "cpu"))  # the ring serves others too
+                self._tail.spills.append(select(events, wanted))
                 self._note_event(int(events["time"][-1]))
         elif record.kind in (records.EVENTS, records.CHECKPOINT, records.STOP):
             meta = records.unpack(record.payload)[0]
@@ -151,6 +174,10 @@ class Trace:
             self.notes.apply(row for row in meta["notes"] if row[0] in Notes.KEYED)
         elif not notes_read:
             self.notes.apply(meta["notes"])
+        if calls := meta.get("collectives"):
+            record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
+            self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
+            self._note_event(calls["end"])
         self.end, self._position = max(self.end, meta["time"]), meta["position"]
         for device, overview in (chunk.overviews or {}).items():
             self._note_event(overview.end)
@@ -162,6 +189,11 @@ class Trace:
             track.starts.append(overview.start)
             track.chunks.append(chunk)
         self._keep_loaded(chunk)
+
+    def _add_calls(self, rows: Rows) -> None:
+        if len(rows):
+            self.collectives.add(rows)
+            self._note_event(int(max(rows["issued_at"].max(), rows["ended_at"].max())))
 
     def _note_event(self, time: int) -> None:
         self.last_event, self.end = max(self.last_event, time), max(self.end, time)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core import Rows, survey
 from ..errors import GpuvizError
-from . import columns, records
+from . import collectives, columns, records
 from .columns import MICROSECOND
 from .mirror import Mirror
 from .notes import Row
@@ -18,6 +18,7 @@ from .trimming import write_trimmed
 
 CHUNK_EVENTS = 1 << 17
 CHUNK_RECORDS = 2000  # bounds what a reader must scan in a slow job's last chunk
+CHUNK_CALLS = 1 << 15
 OVERVIEW_BINS = 64
 
 
@@ -33,6 +34,8 @@ class Writer:
         self._mirror = Mirror()
         self._starts: dict[int, int] = {}
         self._chunk_notes: list[Row] = []
+        self._chunk_calls: list[Rows] = []
+        self._last_call = 0
         self._chunk_records = self._latest_summary = self._end = 0
         self.position = 0  # in the tracker's ring; tells a reader which spilled events these replace
         try:
@@ -77,6 +80,11 @@ class Writer:
             self._append(records.NOTES, records.pack(rows))
             self._chunk_notes += rows
 
+    def collectives(self, rows: Rows) -> None:
+        self._append(records.COLLECTIVES, records.pack({}, collectives.encode(rows)))
+        self._chunk_calls.append(rows)
+        self._chunk_records += len(rows) * CHUNK_RECORDS // CHUNK_CALLS
+
     @property
     def room(self) -> int:
         """Events that still fit in this chunk. A chunk outweighs its checkpoint, or those would fill the file."""
@@ -85,7 +93,8 @@ class Writer:
 
     def end_chunk_if_full(self, time: int) -> None:
         self._chunk_records += 1  # idle ticks count too: the heartbeats add up
-        if self.room > 0 and self._chunk_records < CHUNK_RECORDS:
+        too_large = self._max_disk is not None and self._end - self._chunk_start > self._max_disk // 4
+        if self.room > 0 and self._chunk_records < CHUNK_RECORDS and not too_large:
             return
         self._summarise(time)
         for device, replay in self._mirror.items():
@@ -150,11 +159,30 @@ class Writer:
                 {"device": device, "start": self._starts[device], "end": replay.now, **replay.totals._asdict()}
             )
             parts += [columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))]
-        meta = {"time": time, "position": self.position, "devices": devices, "notes": self._chunk_notes}
+        facts = {row[1]: row for row in self._chunk_notes if row[0] == "info"}  # some change every few seconds
+        notes = [*(row for row in self._chunk_notes if row[0] != "info"), *facts.values()]
+        meta = {"time": time, "position": self.position, "devices": devices, "notes": notes}
+        if len(calls := collectives.latest(collectives.joined(self._chunk_calls))):
+            meta["collectives"] = self._repeat_calls(calls)
         link = records.LINK.pack(self._latest_summary, self._chunk_start)
         self._latest_summary = self._append(records.SUMMARY, link + records.pack(meta, *parts))
         self._point_index()
         self._chunk_start, self._chunk_notes, self._chunk_records, self._starts = self._end, [], 0, {}
+
+    def _repeat_calls(self, calls: Rows) -> dict[str, int]:
+        """Once more in one batch, so that a reader need not scan the chunk for them."""
+        offset = self._append(records.COLLECTIVES, records.pack({"repeated": True}, collectives.encode(calls)))
+        new = int((calls["id"] > self._last_call).sum())
+        self._last_call, self._chunk_calls = max(self._last_call, int(calls["id"][-1])), [collectives.unfinished(calls)]
+        start, end = int(calls["issued_at"].min()), int(max(calls["issued_at"].max(), calls["ended_at"].max()))
+        return {
+            "at": offset - self._chunk_start,
+            "new": new,
+            "open": len(self._chunk_calls[0]),
+            "last": self._last_call,
+            "start": start,
+            "end": end,
+        }
 
     def _point_index(self) -> None:
         # An appending descriptor cannot write in place. The index is only a shortcut: readers can scan.

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ..analysis.blocks import Layout, layout_at
+from ..analysis.finding import Finding
 from ..analysis.owners import Owners, owners_of
 from ..core import Rows
+from ..session.run import Run
 from ..session.trace import Trace
 from ..units import SECOND
 from .palette import Palette
 
 
+class Call(NamedTuple):
+    """A selected collective."""
+
+    rank: int
+    group: str
+    sequence: int
+    message: int | None = None  # the id of a send or receive
+
+
 @dataclass
 class Focus:
+    """Times are on the selected rank's clock."""
+
     origin: int = 0  # the time at which the axis reads zero
     rank: int | None = None
     device: int | None = None
@@ -24,6 +38,10 @@ class Focus:
     paused_at: int | None = None
     block: Rows | None = field(default=None, compare=False)
     owner: int | None = None
+    call: Call | None = None
+    wanted: Finding | None = None  # to go to, in the next frame
+    tab: str | None = None  # to open, in the next frame
+    exporting: bool = False  # nothing will be drawn again, so draw in finer detail
     width: int = 900  # of the timeline, in pixels
     drawn_cursor: int = 0
     changed: bool = True
@@ -32,12 +50,24 @@ class Focus:
     def set(self, **changes: object) -> None:
         vars(self).update(changes, changed=True)
 
+    def go_to(self, finding: Finding) -> None:
+        self.set(wanted=finding)
+
+    def move_origin(self, origin: int) -> None:
+        """Another rank's clock, or a better alignment, must not move what is on the screen."""
+        shift, self.origin = origin - self.origin, origin
+        self.window = self.window and (self.window[0] + shift, self.window[1] + shift)
+        self.cursor, self.paused_at = (time and time + shift for time in (self.cursor, self.paused_at))
+
     def time(self, seconds: float) -> int:
         return self.origin + round(seconds * SECOND)
 
 
 @dataclass
 class Scene:
+    run: Run
+    findings: list[Finding]
+    ahead: int  # how far this rank's clock is ahead of the run's
     trace: Trace
     device: int | None  # None until something is allocated
     origin: int

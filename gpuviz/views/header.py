@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from bokeh import models
 
+from ..analysis.attempts import earlier_attempts
+from ..analysis.finding import Finding
 from ..analysis.ledger import driver_at
 from ..analysis.text import printable
 from ..session.mirror import device_name
@@ -19,11 +21,17 @@ def device_label(trace: Trace, device: int) -> str:
     return printable(f"{device_name(device)} {name.removeprefix('NVIDIA ')}".strip())
 
 
+def _process_label(trace: Trace) -> str:
+    if trace.own_rank is not None:
+        return f"rank {trace.rank}"
+    return f"process {trace.header.get('pid')}" if trace.header.get("descendant") else "main process"
+
+
 class Header:
     def __init__(self, focus: Focus) -> None:
         self._focus = focus
         self._latest = 0
-        self._incident: int | None = None
+        self._finding: Finding | None = None
         self._state = style.div(sizing_mode=None, margin=(0, 10, 0, 0), styles={"flex": "none"})
         self._totals = style.div(margin=(0, 0, 0, 6), name="totals")
         self._device, self._rank = (models.Select(margin=(0, 6, 0, 0), visible=False) for _ in range(2))
@@ -31,7 +39,7 @@ class Header:
         self._rank.on_change("value", lambda attr, old, new: self._choose("rank", new))
         self._pause = models.Toggle(label="Pause", margin=(0, 0, 0, 6), width=68)
         self._pause.on_change("active", lambda attr, old, new: focus.set(paused_at=self._latest if new else None))
-        self._notice, self._show = style.div(name="notice"), style.button("Show", self._go_to_incident)
+        self._notice, self._show = style.div(name="notice"), style.button("Show", self._go_to_finding, "show-finding")
         self._banner = style.row(self._notice, self._show, visible=False, margin=(6, 0, 0, 0))
         self._drawing = False
         self.root = style.column(
@@ -50,7 +58,7 @@ class Header:
         self._drawing = True
         devices = [(str(device), device_label(trace, device)) for device in trace.devices]
         self._device.update(options=devices, value=str(scene.device), visible=bool(devices))
-        ranks = [(str(other.rank), f"rank {other.rank}") for other in run.traces]
+        ranks = [(str(other.rank), _process_label(other)) for other in run.traces]
         self._rank.update(options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
         self._drawing = False
         if not paused:
@@ -68,23 +76,23 @@ class Header:
         self._totals.text = markup.items(spans, "status")
 
     def _draw_banner(self, scene: Scene) -> None:
-        notes, message, self._incident = scene.trace.notes, "", None
-        ooms = [oom for oom in notes.ooms if oom.device == scene.device]
-        gaps = [gap for gap in notes.gaps if gap.device == scene.device]
+        gaps = [gap for gap in scene.trace.notes.gaps if gap.device == scene.device]
+        failed = [attempt for attempt in earlier_attempts(scene.run) if attempt["failed"]]
+        self._finding = next(iter(scene.findings), None)
+        messages = [self._finding.message] if self._finding else [attempt["message"] for attempt in failed[-1:]]
         if scene.trace.failure:
-            message = f"Recording stopped: {scene.trace.failure}."
-        elif ooms:
-            oom, self._incident = ooms[-1], ooms[-1].time
-            message = f"Out of memory in {scene.owners[oom.owner].place}: {format_size(oom.requested)} was refused."
-        elif gaps:
-            self._incident = gaps[-1].start
-            message = f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
-        self._notice.text = markup.tag("div", f"⚠ {message}", "banner") if message else ""
-        self._banner.visible, self._show.visible = bool(message), self._incident is not None
+            messages.append(f"Recording stopped: {scene.trace.failure}.")
+        if gaps:
+            messages.append(
+                f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
+            )
+        self._notice.text = "".join(markup.tag("div", f"⚠ {message}", "banner") for message in messages)
+        self._banner.visible, self._show.visible = bool(messages), self._finding is not None
 
     def _choose(self, what: str, value: str) -> None:
         if not self._drawing and value.lstrip("-").isdecimal():
             self._focus.set(**{what: int(value)}, block=None, owner=None)
 
-    def _go_to_incident(self) -> None:
-        self._focus.set(cursor=self._incident, window=None, moved=True, block=None)
+    def _go_to_finding(self) -> None:
+        if self._finding:
+            self._focus.go_to(self._finding)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
+from ..analysis.finding import Finding
 from ..analysis.ledger import Entry
 from ..analysis.owners import Owner, Source
 from ..analysis.text import printable
@@ -51,7 +52,7 @@ def ledger(entries: list[Entry]) -> str:
     return f'<table class="facts">{"".join(rows)}</table>'
 
 
-def stack(owner: Owner) -> str:
+def stack(owner: Owner, heading: str = "Allocated at") -> str:
     """Innermost first, leaving out torch's own frames unless there are no others."""
     lines = [line for line in owner.stack if line.source is not Source.TORCH] or list(owner.stack)
     if not lines:
@@ -61,8 +62,14 @@ def stack(owner: Owner) -> str:
         f"{text(line.place)} {tag('span', line.function, 'faint')}{tag('code', line.text) if line.text else ''}</div>"
         for line in lines[::-1][:MOST_FRAMES]
     )
-    heading = "Forward line that caused it" if owner.phase == "backward" else "Allocated at"
-    return tag("h4", heading) + "".join(frames)
+    return tag("h4", "Forward line that caused it" if owner.phase == "backward" else heading) + "".join(frames)
+
+
+def finding(found: Finding) -> str:
+    line = found.owner and found.owner.site
+    code = f'<div class="frame own">{tag("code", line.text)}</div>' if line and line.text else ""
+    notes = "".join(tag("div", note, "faint") for note in found.notes)
+    return f'<div class="finding">{tag("b", found.kind.replace("_", " "), "kind")} {text(found.message)}{code}{notes}</div>'
 
 
 def owner(scene: Scene, number: int) -> str:

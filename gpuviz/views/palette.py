@@ -13,6 +13,7 @@ TINTS = ("#7fb8d8", "#f2cf7f", "#7fceb9", "#e5bcd3", "#aad9f4", "#eaae7f", "#f1e
 BANDS = OTHER = len(OWNERS) - 1
 FREE = "#8c94a026"
 PENDING = "#8a5fd3"
+REGISTERED = "#1a9e6c"
 INK = "#777f89"
 ALARM = "#e5484d"
 CURSOR = "#d6409f"

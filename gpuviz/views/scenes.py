@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import time
+
 import numpy as np
 
 from ..analysis import timeline
+from ..analysis.finding import Finding
+from ..analysis.findings import findings
 from ..analysis.owners import owners_of
+from ..analysis.ranks.clocks import offsets
 from ..analysis.timeline import Columns
 from ..session.run import Run
 from ..session.trace import Trace
-from .focus import Focus, Scene
+from .focus import Call, Focus, Scene
 from .palette import BANDS, Palette
 from .style import COLUMN_PX
 
 _SHORTEST = 1000
+_FINDINGS_BUDGET = 0.005  # of one core
 
 
 def last_activity(trace: Trace) -> int:
     """An idle kernel's clock runs on, and would squeeze everything that happened into a corner."""
     notes = trace.notes
-    if any(span.end is None for span in notes.ranges.values()):
+    if any(span.end is None for span in notes.ranges.values()) or trace.collectives.any_in_flight:
         return trace.end
     times = [span.end or 0 for span in notes.ranges.values()] + notes.pinned.rows["time"][-1:].tolist()
     return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
@@ -28,31 +34,67 @@ def last_activity(trace: Trace) -> int:
 def first_activity(trace: Trace) -> int:
     """Importing torch and starting CUDA can take longer than all that follows."""
     starts = [trace.chunks(device)[0][0] for device in trace.devices]
-    return min(starts, default=trace.start)
+    starts += [row[3] for row in trace.notes.keyed["groups"].values()]
+    return max(min(starts, default=trace.end), trace.start)
 
 
 class Director:
     def __init__(self, focus: Focus) -> None:
         self._focus = focus
         self._palettes: dict[object, Palette] = {}
+        self._findings: list[Finding] = []
+        self._findings_due = 0.0
+
+    def findings(self, run: Run) -> list[Finding]:
+        """While the run grows they are worked out only now and then."""
+        if time.monotonic() >= self._findings_due or (not run.live and self._findings_due < float("inf")):
+            began = time.thread_time()
+            self._findings = findings(run)
+            wait = min(max((time.thread_time() - began) / _FINDINGS_BUDGET, 0.8), 1.5 if run.waiting else 20)
+            self._findings_due = time.monotonic() + wait if run.live else float("inf")
+        elif run.waiting:
+            self._findings_due = min(self._findings_due, time.monotonic() + 1.5)
+        return self._findings
+
+    def _go_to(self, run: Run, finding: Finding) -> None:
+        focus, known = self._focus, {trace.rank for trace in run.traces}
+        ranks = [rank for rank in (*finding.ranks, *finding.details.get("waiting", [])) if rank in known]
+        focus.set(rank=ranks[0] if ranks else focus.rank, wanted=None, block=None, owner=None, call=None)
+        focus.set(device=focus.device if finding.device is None else finding.device, window=None, moved=True)
+        if "sequence" in finding.details and ranks:
+            present = finding.details.get("inside", ranks)[0]
+            focus.set(call=Call(present, finding.details["group"], finding.details["sequence"]))
+        focus.set(tab=finding.view)
+
+    def _trace(self, run: Run) -> Trace:
+        """By default the first that has something to show: a notebook that only spawns workers has nothing."""
+        chosen = next((trace for trace in run.traces if trace.rank == self._focus.rank), None)
+        return chosen or next((trace for trace in run.traces if trace.devices), run.traces[0])
 
     def scene(self, run: Run) -> tuple[Scene, Columns | None]:
         focus = self._focus
-        trace = next((trace for trace in run.traces if trace.rank == focus.rank), run.traces[0])
+        if wanted := focus.wanted:
+            self._go_to(run, wanted)
+        trace, ahead = self._trace(run), offsets(run)
+        shifts = [(other, ahead[trace.rank] - ahead[other.rank]) for other in run.traces]
         device = focus.device if focus.device in trace.devices else next(iter(trace.devices), None)
-        focus.origin = run.start
-        latest = focus.paused_at or max(map(last_activity, run.traces))
-        first = min(*map(first_activity, run.traces), latest)
+        focus.move_origin(origin := min(other.start + shift for other, shift in shifts))
+        if wanted:
+            focus.cursor = wanted.time + ahead[trace.rank]
+        latest = focus.paused_at or max(last_activity(other) + shift for other, shift in shifts)
+        first = min(*(first_activity(other) + shift for other, shift in shifts), latest)
         margin = max((latest - first) // 200, _SHORTEST)
-        start, end = focus.window or (max(first - margin, run.start), latest + margin)
+        start, end = focus.window or (max(first - margin, origin), latest + margin)
         cursor = focus.cursor
         if cursor is None:  # a finished recording often ends with everything freed, which shows nothing
             cursor = latest if run.live or device is None else trace.totals(device).peak_at
-        focus.drawn_cursor = cursor = min(max(cursor, run.start), latest)
+        focus.drawn_cursor = cursor = min(max(cursor, origin), latest)
 
         grouping = owners_of(trace).grouping(focus.stack_by)
         palette = self._palettes.setdefault(grouping, Palette(grouping))
-        scene = Scene(trace, device, run.start, start, end, latest, cursor, palette)
+        scene = Scene(
+            run, self._findings, ahead[trace.rank], trace, device, origin, start, end, latest, cursor, palette
+        )
         if device is None:
             return scene, None
         count = focus.width // COLUMN_PX

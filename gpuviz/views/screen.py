@@ -10,6 +10,8 @@ from bokeh import models
 from ..errors import GpuvizError
 from ..session.run import Run
 from . import style
+from .collectives import CollectivesView
+from .findings import FindingsView
 from .focus import Focus, Scene
 from .header import Header
 from .owners import OwnersView
@@ -30,6 +32,8 @@ TABS: dict[str, Callable[[Focus, style.TimeAxis], Tab]] = {
     "segments": SegmentsView,
     "owners": OwnersView,
     "pinned": PinnedView,
+    "collectives": CollectivesView,
+    "findings": FindingsView,
 }
 VIEWS = ("timeline", *TABS)
 
@@ -48,7 +52,8 @@ class Screen:
         self.focus = focus = Focus()
         self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)
         self._timeline = TimelineView(focus, self._axis) if "timeline" in names else None
-        self._views = [TABS[name](focus, self._axis) for name in names if name in TABS]
+        self._names = [name for name in names if name in TABS]
+        self._views = [TABS[name](focus, self._axis) for name in self._names]
         self._tabs = models.Tabs(
             tabs=[models.TabPanel(title=view.title, child=view.root) for view in self._views],
             sizing_mode="stretch_width",
@@ -67,7 +72,8 @@ class Screen:
         """Only the visible tab, unless the browser cannot tell us which that is. Nothing if nothing has changed."""
         run, focus = self._run, self.focus
         with run.lock:
-            state = everything, run.live, focus.paused_at or [(last_activity(t), t.notes.count) for t in run.traces]
+            progress = focus.paused_at or [(last_activity(t), t.notes.count) for t in run.traces]
+            state = everything, run.live, progress, [finding.message for finding in self._director.findings(run)]
             if state == self._drawn and not focus.changed:
                 return None
             self._drawn, focus.changed = state, False
@@ -85,7 +91,13 @@ class Screen:
         return None
 
     def _open_a_useful_tab(self, scene: Scene) -> None:
-        if scene.device is not None and not self._tab_chosen:
+        wanted, self.focus.tab = self.focus.tab, None
+        if not self._tab_chosen and (scene.device is not None or scene.trace.collectives.count):
             self._tab_chosen = True
-            if scene.device < 0 and self._tabs.active == 0:  # the CPU has no segments
-                self._tabs.active = next((i for i, view in enumerate(self._views) if isinstance(view, OwnersView)), 0)
+            if self._tabs.active == 0 and (scene.device is None or scene.device < 0):  # the CPU has no segments
+                wanted = wanted or ("collectives" if scene.trace.collectives.count else "owners")
+        if wanted in self._names:
+            self._tabs.active = self._names.index(wanted)
+        if "findings" in self._names:
+            count = len(scene.findings)
+            self._tabs.tabs[self._names.index("findings")].title = f"Findings ({count})" if count else "Findings"

@@ -9,10 +9,11 @@ from bokeh import events, models
 from bokeh.transform import linear_cmap
 
 from ..analysis.blocks import FREE, LIVE, Layout
+from ..analysis.ranks import buffers
 from ..core import Rows
 from ..session.notes import Notes
 from ..units import SECOND, counted, format_size
-from . import palette, style
+from . import markup, palette, style
 from .annotations import set_data
 from .focus import Focus, Scene
 
@@ -26,6 +27,10 @@ _TIP = """
     const state = ["live", "pending free", "free"][row.state]
     const lines = [`${size(row.size)}, ${state}, in a segment of ${size(row.segment)}`]
     if (row.state < 2) lines.push(names.data.name[row.name])
+    if (row.state === 1) lines.push("waiting for another stream to finish with it")
+    const mark = marks.data.left.findIndex((left, i) => left === row.left && marks.data.top[i] === row.top)
+    if (mark >= 0) lines.push(marks.data.text[mark])
+    if (row.registered) lines.push("registered with NCCL (inferred from torch's settings)")
     if (row.age >= 0) lines.push(`allocated ${duration(row.age)} before the cursor`)
     return lines.join("\\n")
 """
@@ -77,16 +82,51 @@ class SegmentMap:
         self._y = models.Range1d(HEIGHT, 0, bounds=(0, HEIGHT), syncable=False)
         self._seen = (0.0, 1.0, 0.0, float(HEIGHT))
         self.root = plot = style.plot(HEIGHT, x_range=self._x, y_range=self._y, name="segment-map")
-        columns = ["left", "right", "top", "bottom", "colour", "size", "state", "segment", "count", "name", "age"]
+        columns = [
+            "left",
+            "right",
+            "top",
+            "bottom",
+            "colour",
+            "size",
+            "state",
+            "segment",
+            "count",
+            "name",
+            "age",
+            "registered",
+        ]
         self._shapes = models.ColumnDataSource({name: [] for name in columns}, name="segment-blocks")
         self._names = models.ColumnDataSource({"name": []})
         self._headings = models.ColumnDataSource({"y": [], "text": []})
         self._outlines = models.ColumnDataSource({name: [] for name in (*columns[:4], "colour")})
+        self._marks = models.ColumnDataSource({name: [] for name in (*columns[:4], "text")}, name="segment-buffers")
+        self._registered = models.ColumnDataSource({"top": [], "bottom": []}, name="segment-registered")
         colour = linear_cmap("colour", COLOURS, -0.5, len(COLOURS) - 0.5)
         shapes = plot.quad(*columns[:4], source=self._shapes, fill_color=colour, line_color="#00000040", line_width=0.4)
+        plot.quad(
+            *columns[:4],
+            source=self._marks,
+            fill_color=None,
+            line_color="white",
+            hatch_pattern="x",
+            hatch_color="white",
+            hatch_scale=7,
+        )
+        plot.quad(
+            0,
+            1,
+            "top",
+            "bottom",
+            source=self._registered,
+            fill_color=None,
+            line_color=palette.REGISTERED,
+            line_dash="dashed",
+            line_width=1.5,
+        )
         plot.quad(*columns[:4], source=self._outlines, fill_color=None, line_color="colour", line_width=2)
         plot.text(0, "y", "text", source=self._headings, y_offset=-2, text_color=palette.INK, **style.FONT)
-        style.tooltip(plot, [shapes], _TIP, names=self._names)
+        style.tooltip(plot, [shapes], _TIP, names=self._names, marks=self._marks)
         wheel, pan = models.WheelZoomTool(maintain_focus=False, speed=1 / 300), models.PanTool()
         plot.add_tools(wheel, pan)
         plot.toolbar.update(active_scroll=wheel, active_drag=pan)
@@ -94,7 +134,8 @@ class SegmentMap:
         plot.on_event(events.RangesUpdate, self._zoomed)
         self._drawn: tuple[Rows, dict[str, Rows]] | None = None
 
-    def draw(self, scene: Scene, layout: Layout) -> None:
+    def draw(self, scene: Scene, layout: Layout) -> list[str]:
+        """Returns the keys that its marks need."""
         blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
         tops, heights, headings = _arrange(scene.trace.notes, layout.segments)
         left = (blocks["address"] - parents["address"]) / parents["size"]
@@ -119,12 +160,14 @@ class SegmentMap:
         owners, names = np.unique(blocks["owner"][largest], return_inverse=True)
         state, born = layout.state[largest], blocks["allocated_at"][largest]
         slots = scene.palette.slots_of(blocks["owner"][largest])
+        registered = buffers.registered(scene.trace, layout.segments)
         data = {name: values[last if name == "right" else first] for name, values in box.items()}
         self._shapes.data = data | {
             "colour": np.where(state == LIVE, slots, palette.OTHER + state).astype(np.uint8),
             "size": (blocks["address"][last] + blocks["size"][last] - blocks["address"][first]).astype(np.float32),
             "state": state.astype(np.uint8),
             "segment": parents["size"][first].astype(np.float32),
+            "registered": registered[layout.segment_of[first]].astype(np.uint8),
             "count": counts.astype(np.int32),
             "name": names.astype(np.int32),
             "age": np.where(born > 0, (scene.cursor - born) / SECOND, -1).astype(np.float32),
@@ -132,6 +175,16 @@ class SegmentMap:
         set_data(self._names, name=[scene.owners[number].summary for number in owners.tolist()])
         set_data(self._headings, y=[y for y, _ in headings], text=[text for _, text in headings])
         self._outline(layout, box)
+        in_use = buffers.in_collectives(scene.trace, scene.device or 0, scene.cursor, layout)
+        sides = {name: side[list(in_use)].tolist() for name, side in box.items()}
+        set_data(self._marks, **sides, text=[f"a buffer of {call}" for call in in_use.values()])
+        set_data(
+            self._registered,
+            top=tops[registered].tolist(),
+            bottom=(tops + heights - np.minimum(heights / 8, 2))[registered].tolist(),
+        )
+        keys = [markup.key(palette.INK, "in a collective", "hatched")] * bool(in_use)
+        return keys + [markup.key(palette.REGISTERED, "NCCL-registered (inferred)", "line")] * bool(registered.any())
 
     def _outline(self, layout: Layout, box: dict[str, Rows]) -> None:
         marked = {}

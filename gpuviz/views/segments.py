@@ -40,9 +40,9 @@ class SegmentsView:
         if self._placeholder.explain(self._why_empty(scene)) or layout is None:
             return
         keys = [markup.key(palette.FREE, "free"), markup.key(palette.PENDING, "pending free")]
-        self._summary.text = markup.items([*keys, markup.figure(format_size(layout.largest_hole), "largest hole")])
         if everything or self._switch.active == 0:
-            self._map.draw(scene, layout)
+            keys += self._map.draw(scene, layout)
+        self._summary.text = markup.items([*keys, markup.figure(format_size(layout.largest_hole), "largest hole")])
         if everything or self._switch.active == 1:
             self._draw_history(scene)
         block = self._focus.block

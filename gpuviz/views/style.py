@@ -52,23 +52,29 @@ def column(*children: Any, **options: Any) -> Any:
     return models.Column(children=list(children), sizing_mode="stretch_width", styles={"min-width": "0"}, **options)
 
 
-def beside(main: Any, side: Any) -> Any:
-    return row(main, side, styles={"align-items": "start"})
+def beside(main: Any, *sides: Any) -> Any:
+    return row(main, *sides, styles={"align-items": "start"})
 
 
-def button(label: str, on_click: Any) -> Any:
-    made = models.Button(label=label, margin=(0, 0, 0, 6))
+def button(label: str, on_click: Any, name: str | None = None) -> Any:
+    made = models.Button(label=label, margin=(0, 0, 0, 6), name=name)
     made.on_click(on_click)
     return made
 
 
-def switch(focus: Focus, labels: Sequence[str], panes: Sequence[Any]) -> Any:
-    """Shows one pane at a time. The browser does it alone, so that it works even if the kernel cannot hear."""
+def switch(focus: Focus, labels: Sequence[str], *panes: Sequence[Any]) -> Any:
+    """Shows one of each `panes` at a time. The browser does it alone, so that it works even if the kernel cannot hear."""
     buttons = models.RadioButtonGroup(labels=list(labels), active=0, margin=(0, 12, 0, 0))
-    for pane in panes[1:]:
-        pane.visible = False
-    code = "panes.forEach((pane, index) => { pane.visible = index === cb_obj.active })"
-    buttons.js_on_change("active", models.CustomJS(args={"panes": list(panes)}, code=code))
+
+    def show(index: int) -> None:
+        for choices in panes:
+            for number, pane in enumerate(choices):
+                pane.visible = number == index
+
+    show(0)
+    code = "for (const choices of panes) choices.forEach((pane, index) => { pane.visible = index === cb_obj.active })"
+    buttons.js_on_change("active", models.CustomJS(args={"panes": [list(choices) for choices in panes]}, code=code))
+    buttons.on_change("active", lambda attr, old, new: show(new))
     buttons.on_change("active", lambda attr, old, new: focus.set())
     return buttons
 
@@ -100,6 +106,21 @@ def plot(height: int, **options: Any) -> Any:
     )
     made.grid.visible = made.axis.visible = False
     return made
+
+
+def with_axes(plot: Any) -> Any:
+    plot.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6)
+    for axis in plot.axis:
+        axis.update(
+            visible=True,
+            axis_line_color=None,
+            minor_tick_line_color=None,
+            major_tick_line_color=None,
+            major_tick_out=0,
+            major_label_text_color=INK,
+            **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
+        )
+    return plot
 
 
 def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **arguments: Any) -> None:
@@ -158,18 +179,8 @@ class TimeAxis:
             self._cursor.data = {"x": [cursor]}
 
     def plot(self, height: int, *, sizes: bool = True, **options: Any) -> Any:
-        made = plot(height, x_range=self.range, **options)
-        made.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6, tags=[self._extent])
-        for axis in made.axis:
-            axis.update(
-                visible=True,
-                axis_line_color=None,
-                minor_tick_line_color=None,
-                major_tick_line_color=None,
-                major_tick_out=0,
-                major_label_text_color=INK,
-                **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
-            )
+        made = with_axes(plot(height, x_range=self.range, **options))
+        made.tags = [self._extent]
         made.xaxis.formatter = _ticks('["s", 1]')
         if sizes:
             ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
@@ -188,7 +199,7 @@ class TimeAxis:
         return made
 
     def show_everything(self) -> None:
-        self._focus.set(window=None, cursor=None, block=None, moved=True)
+        self._focus.set(window=None, cursor=None, block=None, call=None, moved=True)
 
     def _zoomed(self, event: Any) -> None:
         start, end = self._focus.time(event.x0), self._focus.time(event.x1)

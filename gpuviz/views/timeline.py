@@ -97,7 +97,9 @@ class TimelineView:
         self.root = self._placeholder.root
 
     def draw(self, scene: Scene, columns: Columns | None) -> None:
-        if self._placeholder.explain(style.NOTHING_YET if columns is None else None):
+        if self._placeholder.explain(
+            None if columns is not None else style.NOTHING_YET if scene.run.live else "No memory was recorded."
+        ):
             return
         assert columns is not None and scene.device is not None
         self._peak_at = scene.trace.totals(scene.device).peak_at

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
-from lab import NOTEBOOK, Notebook, Server, wait_until
+from lab import NOTEBOOK, Notebook, Server
 from playwright.sync_api import expect
+from processes import wait_until
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)

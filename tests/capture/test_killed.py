@@ -1,19 +1,12 @@
 """What a dead or stuck process leaves behind."""
 
 import ctypes
-import time
 
 import pytest
+from processes import wait_until
 from truth import MIB, empty
 
 import gpuviz
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def allocate_and_stall(holding_the_gil):
@@ -31,9 +24,9 @@ def test_a_stuck_then_killed_process_has_reported(fake_gpus, holding_the_gil):
         try:
             assert process.stdout.readline() == "ready\n"
             follower = gpuviz.open(fake_gpus.folder / "job.gpuviz", follow=True)
-            wait_for(lambda: len(follower.allocations()) == 2)
+            wait_until(lambda: len(follower.allocations()) == 2)
             seen = follower.report()["processes"][0]["end"]
-            wait_for(lambda: follower.report()["processes"][0]["end"] > seen)  # a heartbeat
+            wait_until(lambda: follower.report()["processes"][0]["end"] > seen)  # a heartbeat
         finally:
             process.kill()
     session = gpuviz.open(fake_gpus.folder / "job.gpuviz")

@@ -96,7 +96,11 @@ inline void check(int8_t device) {
   }
 }
 
-inline int64_t reserved(int device) { return caching::getDeviceStats(device).reserved_bytes[0].current; }
+inline std::pair<int64_t, int64_t> reserved_and_retries(int device) {
+  auto stats = caching::getDeviceStats(device);
+  return {stats.reserved_bytes[0].current, stats.num_alloc_retries};
+}
+
 inline double memory_fraction(int device) { return caching::getMemoryFraction(device); }
 inline std::string settings() { return Config::last_allocator_settings(); }
 

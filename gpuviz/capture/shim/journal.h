@@ -2,6 +2,7 @@
 #pragma once
 #include <Python.h>
 
+#include <atomic>
 #include <cstdio>
 #include <mutex>
 #include <string>
@@ -51,6 +52,13 @@ class Journal {
     rows_ += row + "],";
   }
 
+  void add_row(const char* row) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (rows_.size() < kMaxBytes) (rows_ += row) += ',';
+    else ++dropped;
+  }
+  std::atomic<uint64_t> dropped{0};
+
   // Rows not yet released, less the first `skipped` bytes.
   std::string unread(size_t skipped = 0) {
     std::lock_guard<std::mutex> guard(lock_);
@@ -63,6 +71,7 @@ class Journal {
   }
 
  private:
+  static constexpr size_t kMaxBytes = 32 << 20;  // names are bounded where they are made; other rows here
   std::mutex lock_;
   std::string rows_;
 

@@ -77,6 +77,16 @@ class Outbox {
     files_.erase(descriptor);
   }
 
+  int64_t now() const { return clock_.now(); }
+
+  // From a thread that may be about to end the process, so it waits for nobody.
+  void write_out() {
+    for (int tries = 0; tries < 100; ++tries, usleep(1000)) {
+      std::unique_lock<std::mutex> files(files_lock_, std::defer_lock), state(lock_, std::defer_lock);
+      if (std::try_lock(files, state) < 0) return append(pending());
+    }
+  }
+
   void stop() {
     {
       std::lock_guard<std::mutex> guard(files_lock_);

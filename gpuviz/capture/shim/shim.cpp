@@ -3,6 +3,7 @@
 
 #include "host.h"
 #include "outbox.h"
+#include "services.h"
 #ifdef GPUVIZ_DEVICE
 #include "device.h"
 #endif
@@ -42,6 +43,34 @@ PyObject* module_died(PyObject*, PyObject* weak) {
   tracker->modules.died(weak);
   Py_RETURN_NONE;
 }
+
+// In gc.callbacks. As C it costs next to nothing, and torch.compile does not try to trace it.
+PyObject* gc_phase(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  constexpr int64_t kShortestPauseNs = 1'000'000;
+  static int64_t began;
+  guarded([&] {
+    int64_t now = outbox->now();
+    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) began = now;
+    else if (began && now - began >= kShortestPauseNs) tracker->journal.add("pauses", now, std::exchange(began, 0));
+  });
+  Py_RETURN_NONE;
+}
+
+void write_out() {
+  guarded([] { outbox->write_out(); });
+}
+
+const Services kServices{
+    [] { return recording.load(); },
+    [] { return outbox->now(); },
+    [] {
+      uint32_t owner = 0;
+      guarded([&] { owner = owners::current(Thread::current()); });
+      return owner;
+    },
+    [](const char* row) { guarded([&] { tracker->journal.add_row(row); }); },
+    write_out,
+};
 
 // No exception may cross into ctypes. Returns null, or the error's text.
 template <class Work>
@@ -109,6 +138,23 @@ const char* gpuviz_stop() {
   });
 }
 
+PyObject* gpuviz_gc_callback() {
+  static PyMethodDef definition{"gpuviz_gc_phase", PyCFunction(gc_phase), METH_FASTCALL, nullptr};
+  return PyCFunction_New(&definition, nullptr);
+}
+
+const Services* gpuviz_services() {
+  // gloo and NCCL's watchdog end a failed job through std::terminate. What led to it must reach the file first.
+  static std::terminate_handler previous = std::set_terminate([] {
+    write_out();
+    previous ? previous() : abort();
+  });
+  return &kServices;
+}
+
+void gpuviz_note(const char* row) { kServices.note(row); }
+uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
+
 void gpuviz_adopt(PyObject* module) {
   guarded([&] { tracker->modules.adopt(module); });
 }
@@ -175,7 +221,9 @@ const char* gpuviz_attach_device() {
   });
 }
 const char* gpuviz_check(int index) { return attempt([&] { device::check(index); }); }
-const char* gpuviz_reserved(int index, int64_t* out) { return attempt([&] { *out = device::reserved(index); }); }
+const char* gpuviz_counters(int index, int64_t* reserved, int64_t* retries) {
+  return attempt([&] { std::tie(*reserved, *retries) = device::reserved_and_retries(index); });
+}
 const char* gpuviz_memory_fraction(int index, double* out) { return attempt([&] { *out = device::memory_fraction(index); }); }
 const char* gpuviz_settings() { return (text_result = device::settings()).c_str(); }
 #endif

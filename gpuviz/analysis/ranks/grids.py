@@ -1,0 +1,70 @@
+"""Every rank at a glance: lateness by step, and memory over time."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core import Rows
+from ...session.trace import Trace
+from .clocks import offsets
+from .lateness import lateness_of
+from .meetings import Meetings
+
+
+class LatenessGrid(NamedTuple):
+    ranks: list[int]
+    unit: str  # "step", or "collective" for a job with no optimizer
+    ends: Rows  # of each column, on the run's clock
+    late: Rows  # ranks by columns: the longest that it kept others waiting, in nanoseconds
+
+
+def lateness_grid(meetings: Meetings) -> LatenessGrid | None:
+    if LatenessGrid not in meetings.derived:
+        meetings.derived[LatenessGrid] = _lateness_grid(meetings)
+    return meetings.derived[LatenessGrid]
+
+
+def _lateness_grid(meetings: Meetings) -> LatenessGrid | None:
+    lateness = lateness_of(meetings)
+    met = [arrivals for arrivals in lateness.arrivals.values() if len(arrivals.last)]
+    if not met:
+        return None
+    ranks = sorted({rank for arrivals in met for rank in arrivals.group.ranks})
+    times = np.sort(max(met, key=lambda arrivals: len(arrivals.last)).last)
+    steps = meetings.members[ranks[0]].trace.notes.steps.rows["time"] - offsets(meetings.run)[ranks[0]]
+    steps = steps[steps >= times[0]]
+    unit, ends = ("step", steps) if len(steps) > 1 else ("collective", times)
+    late = np.zeros((len(ranks), len(ends)), np.float32)
+    for arrivals in met:
+        column = np.minimum(np.searchsorted(ends, np.maximum.accumulate(arrivals.last)), len(ends) - 1)
+        firsts = np.flatnonzero(np.diff(column, prepend=-1))
+        cells = np.ix_(np.searchsorted(ranks, arrivals.group.ranks), column[firsts])
+        late[cells] = np.maximum(late[cells], np.maximum.reduceat(lateness.own[arrivals.group], firsts, axis=1))
+    return LatenessGrid(ranks, unit, ends, late)
+
+
+def pooled(grid: Rows, rows: int, columns: int) -> tuple[Rows, Rows, Rows]:
+    """At most that many cells, each the maximum of what it covers; and the row and column that each begins at."""
+    firsts = [np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True)]
+    return np.maximum.reduceat(np.maximum.reduceat(grid, firsts[1], axis=1), firsts[0], axis=0), *firsts  # type: ignore[return-value]
+
+
+def highest_allocated(trace: Trace, device: int, start: int, end: int, count: int, *, exact: bool) -> Rows:
+    """For each of `count` columns. Unless `exact`, finished chunks are not replayed."""
+    starts, chunks = trace.chunks(device)
+    shown, highest = chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)], np.zeros(count)
+    parts = []
+    with trace.decoding():
+        for chunk in shown:
+            replay = trace.replay(chunk, device) if chunk.overviews is None or (exact and len(shown) < 3) else None
+            parts.append(replay.sample(start, end, count) if replay else (chunk.overviews or {})[device].levels)
+    if parts and len(levels := np.concatenate(parts)):
+        edges = start + np.linspace(0, end - start, count + 1).astype(np.int64)
+        highest[:] = np.append(0, levels["allocated"])[np.searchsorted(levels["time"], edges[:-1], "right")]
+        inside = (levels["time"] >= start) & (levels["time"] < end)
+        np.maximum.at(highest, np.searchsorted(edges, levels["time"][inside], "right") - 1, levels["allocated"][inside])
+        highest[edges[:-1] > trace.end] = 0
+    return highest

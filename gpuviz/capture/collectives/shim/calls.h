@@ -1,0 +1,120 @@
+// One collective call, and the numbering of calls and of the words that describe them.
+#pragma once
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+
+#include "../../shim/services.h"
+
+namespace gpuviz {
+
+inline Services services;
+
+// As in session/collectives.py.
+enum CallFlag : uint8_t {
+  kEstimated = 1,
+  kAsync = 2,
+  kCaptured = 4,   // into a CUDA graph: it does not run now, and its replays cannot be seen
+  kUnawaited = 8,  // gloo says nothing of a send or receive until the program waits for it
+  kLateGroup = 16, // its group is older than the recording, so the sequence number is the backend's
+};
+
+struct Fields {
+  int64_t id = 0, sequence = 0, bytes = 0, output_bytes = 0, stream = 0, issued_at = 0, started_at = 0, ended_at = 0;
+  int64_t input = 0, output = 0, group = 0, owner = 0, peer = -1, operation = 0, dtype = 0, error = 0, device = -1;
+  int64_t flags = 0;
+};
+
+struct Group {
+  bool seen_created = false, timed = false;
+  int64_t label = 0, collectives = -1;
+  std::map<std::pair<int64_t, int64_t>, int64_t> messages;  // by operation and peer
+};
+
+class Registry {
+ public:
+  std::mutex lock;
+  std::unordered_map<std::string, Group> groups;
+  int64_t last_id = 0;
+
+  int64_t label(const std::string& text) {
+    std::lock_guard<std::mutex> guard(labels_lock_);
+    if (labels_.size() >= UINT16_MAX && !labels_.count(text)) return 0;
+    auto [entry, added] = labels_.try_emplace(text, labels_.size() + 1);
+    if (added) services.note(("[\"labels\"," + std::to_string(entry->second) + ",\"" + json_safe(text) + "\"]").c_str());
+    return entry->second;
+  }
+
+ private:
+  std::mutex labels_lock_;
+  std::unordered_map<std::string, int64_t> labels_;
+
+  static std::string json_safe(std::string text) {
+    for (char& c : text)
+      if (c < ' ' || c > '~' || c == '"' || c == '\\') c = c == '"' ? '\'' : '?';
+    return text;
+  }
+};
+
+// One for each recording. Never freed, since a call may complete at any later time.
+inline std::atomic<Registry*> registry{nullptr};
+
+class Call {
+ public:
+  Call(Registry* owner, const Fields& fields) : registry_(owner), fields_(fields) {}
+  const Fields& issued() const { return fields_; }  // only what never changes may be read
+
+  // Each change sends the whole row again; the latest one counts.
+  template <class Change>
+  void update(Change change) noexcept {
+    try {
+      std::lock_guard<std::mutex> guard(lock_);
+      if (fields_.error || registry_ != registry) return;
+      change(fields_);
+      const Fields& f = fields_;
+      std::string row = "[\"collectives\"";
+      for (int64_t value : {f.id, f.sequence, f.bytes, f.output_bytes, f.stream, f.issued_at, f.started_at, f.ended_at, f.input,
+                            f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags})
+        (row += ',') += std::to_string(value);
+      services.note((row += ']').c_str());
+    } catch (...) {
+    }
+  }
+
+  void end_now(uint8_t flags = 0) {
+    update([&](Fields& f) {
+      if (!f.ended_at) f.ended_at = services.now(), f.flags = (f.flags | flags) & ~kUnawaited;
+      if (!f.started_at) f.started_at = f.issued_at;
+    });
+  }
+
+  void fail(const std::string& message) {
+    update([&](Fields& f) {
+      f.error = registry_->label(error_name(message));
+      if (!f.ended_at) f.ended_at = services.now();
+    });
+    services.write_out();  // the launcher is about to kill every rank
+  }
+
+ private:
+  Registry* registry_;
+  std::mutex lock_;
+  Fields fields_;
+
+  // NCCL's own name for it, which RCCL shares; otherwise the message's first line, less its source location.
+  static std::string error_name(const std::string& message) {
+    for (const char* name : {"ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument",
+                             "ncclInvalidUsage", "ncclRemoteError", "ncclInProgress"})
+      if (message.find(name) != std::string::npos) return name;
+    size_t begin = message.starts_with('[') ? std::min(message.find("] ") + 2, message.size()) : 0;
+    std::string line = message.substr(begin, std::min<size_t>(message.find('\n', begin) - begin, 160));
+    return line.empty() ? "error" : line;
+  }
+};
+using CallPtr = std::shared_ptr<Call>;
+
+}  // namespace gpuviz

@@ -1,0 +1,218 @@
+// A kernel on every c10d operator, just above the backends: it sees all groups and threads, C++ callers included.
+#include <pthread.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/library.h>
+
+#include "host_work.h"
+#include "operators.h"
+#ifdef GPUVIZ_DEVICE
+#include "device_work.h"
+#endif
+
+using namespace gpuviz;
+
+namespace {
+
+auto& operators = *new std::unordered_map<std::string, Operator>;
+
+// Between _start_coalescing and _end_coalescing nothing is launched.
+struct Coalesced { int depth = 0, device = 0; std::vector<CallPtr> calls; };
+thread_local Coalesced coalesced;
+
+class Observation {
+ public:
+  CallPtr call;
+
+  void before(const Operator& op, const c10::IValue* arguments) {
+    Registry* names = registry;
+    auto group = arguments[op.group].toCustomClass<c10d::ProcessGroup>();
+    Payload input(arguments[op.input]), output(arguments[op.output]);
+    const Payload& own = op.name == "scatter" || !input.device ? output : input;
+    if (!names || !own.device || own.device->is_meta()) return;
+    auto backend = group->getBackend(own.device->type());
+    std::string backend_name = backend->getBackendName();
+    if (backend_name == "fake") return;
+    on_device_ = own.device->is_cuda() && backend_name != "gloo";
+    async_ = op.async < 0 || arguments[op.async].toBool();
+    // Asking gloo for a future that it does not have costs an exception.
+    has_future_ = !(backend_name == "gloo" && op.point_to_point);
+
+    Fields fields{.issued_at = services.now()};
+    fields.started_at = fields.issued_at;
+    fields.owner = services.owner();
+    fields.operation = names->label(op.name);
+    if (op.name != "barrier") {
+      fields.bytes = own.bytes, fields.output_bytes = output.bytes, fields.input = input.address, fields.output = output.address;
+      fields.dtype = names->label(own.dtype_name());
+    }
+    if (op.peer >= 0) fields.peer = arguments[op.peer].toInt();
+    if (own.device->is_cuda()) fields.device = own.device->index();
+    if (async_ && !op.point_to_point) fields.flags |= kAsync;
+    number(*names, op, *group, *backend, fields);
+#ifdef GPUVIZ_DEVICE
+    if (on_device_) prepare_device(fields);
+#endif
+    call = std::make_shared<Call>(names, fields);
+    call->update([](Fields&) {});
+  }
+
+  void after(torch::jit::Stack& stack, bool returns) {
+    c10::IValue* result = returns ? &stack.back() : nullptr;
+    WorkPtr work = result && result->isCustomClass() ? result->toCustomClass<c10d::Work>() : WorkPtr();
+    if (call->issued().flags & kCaptured) return;
+#ifdef GPUVIZ_DEVICE
+    if (on_device_ && coalesced.depth) {
+      coalesced.device = call->issued().device;
+      return coalesced.calls.push_back(call);
+    }
+    if (on_device_) return time_on_device({call}, call->issued().device, stream_, ready_, work, async_);
+#endif
+    if (!work) return call->end_now();
+    if (!has_future_ || !end_with_future(work, call)) *result = end_when_awaited(std::move(work), call);
+  }
+
+ private:
+  bool on_device_ = false, async_ = false, has_future_ = true;
+
+  void number(Registry& names, const Operator& op, c10d::ProcessGroup& process_group, c10d::Backend& backend, Fields& fields) {
+    const std::string& name = process_group.getGroupName();
+    std::lock_guard<std::mutex> guard(names.lock);
+    Group& group = names.groups[name];
+    if (!group.label) group.label = names.label(name);
+    if (group.collectives < 0) group.collectives = ignoring_errors([&] { return backend.getSequenceNumberForGroup(); });
+    if (on_device_ && !std::exchange(group.timed, true)) ignoring_errors([&] { return backend.enableCollectivesTiming(), 0; });
+    fields.id = ++names.last_id;
+    fields.group = group.label;
+    fields.sequence = op.point_to_point ? ++group.messages[{fields.operation, fields.peer}] : ++group.collectives;
+    if (!group.seen_created) fields.flags |= kLateGroup;
+  }
+
+  template <class Work>
+  static int64_t ignoring_errors(Work work) try {
+    return work();
+  } catch (const std::exception&) {
+    return 0;
+  }
+
+#ifdef GPUVIZ_DEVICE
+  cudaStream_t stream_ = nullptr;
+  Stamp ready_;
+
+  void prepare_device(Fields& fields) {
+    stream_ = c10::cuda::getCurrentCUDAStream(fields.device).stream();
+    fields.stream = int64_t(stream_);
+    fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
+    if (capturing(stream_)) fields.flags = (fields.flags | kCaptured) & ~kEstimated, fields.started_at = 0;
+    else if (!coalesced.depth && poller->captures <= 0) ready_ = stamp(fields.device, stream_);
+  }
+#endif
+};
+
+void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  Observation observation;
+  if (services.recording()) {
+    try {
+      const Operator& op = operators.at(handle.schema().name());
+      observation.before(op, &*(stack->end() - op.count));
+    } catch (const std::exception&) {  // bad arguments are for the backend to refuse
+    }
+  }
+  try {
+    handle.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+  } catch (const std::exception& error) {
+    if (observation.call) observation.call->fail(error.what());
+    throw;
+  }
+  if (!observation.call) return;
+  try {
+    observation.after(*stack, !handle.schema().returns().empty());
+  } catch (const std::exception&) {
+    observation.call->end_now(kEstimated);
+  }
+}
+
+#ifdef GPUVIZ_DEVICE
+thread_local Stamp coalesced_ready;
+
+void coalescing_ended(std::optional<WorkPtr> work) {
+  auto calls = std::exchange(coalesced.calls, {});
+  if (calls.empty()) return;
+  auto stream = c10::cuda::getCurrentCUDAStream(coalesced.device).stream();
+  time_on_device(calls, coalesced.device, stream, std::move(coalesced_ready), work.value_or(WorkPtr()), work.has_value());
+}
+#else
+void coalescing_ended(std::optional<WorkPtr>) {}
+#endif
+
+// For good: removing a kernel while another thread is in the dispatcher is not safe.
+void register_kernels() {
+  auto& kernels = *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto handle = name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
+    if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
+    if (auto op = Operator::from(handle->schema())) operators[name.name] = *op;
+  }
+  for (const auto& [name, op] : operators) kernels.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
+  (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))->def("coalescing_ended", &coalescing_ended);
+}
+
+void create_state() {
+  registry = nullptr;
+#ifdef GPUVIZ_DEVICE
+  poller = new Poller;
+#endif
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Null, or the error's text.
+const char* gpuviz_collectives_start(const Services* from_tracker) try {
+  if (!services.now) {
+    services = *from_tracker;
+    create_state();
+    pthread_atfork(nullptr, nullptr, create_state);
+    register_kernels();
+  }
+  registry = new Registry;
+  return nullptr;
+} catch (const std::exception& error) {
+  return strdup(error.what());
+}
+
+// `label` tells it from an earlier group of the same name.
+void gpuviz_group_created(const char* name, const char* label) {
+  if (Registry* names = registry) {
+    std::lock_guard<std::mutex> guard(names->lock);
+    names->groups[name] = {true, false, names->label(label), 0};
+  }
+}
+
+// 0 as coalescing starts, 1 just before it ends.
+void gpuviz_coalescing(int ending) {
+  coalesced.depth = !ending;
+#ifdef GPUVIZ_DEVICE
+  if (ending && !coalesced.calls.empty())
+    coalesced_ready = stamp(coalesced.device, c10::cuda::getCurrentCUDAStream(coalesced.device).stream());
+#endif
+}
+
+#ifdef GPUVIZ_DEVICE
+void gpuviz_collectives_stop() { registry = nullptr, poller->stop(); }
+void gpuviz_collectives_catch_up() { poller->catch_up(); }
+void gpuviz_count_capture(int change) { poller->count_capture(change); }
+void gpuviz_group_aborted(const char* label) {
+  if (Registry* names = registry) poller->fail_group(names->label(label));
+}
+#else
+void gpuviz_collectives_stop() { registry = nullptr; }
+void gpuviz_collectives_catch_up() {}
+void gpuviz_count_capture(int) {}
+void gpuviz_group_aborted(const char*) {}
+#endif
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,74 @@
+// CUDA events from pools that never destroy one, and their times on the host's clock.
+#pragma once
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "calls.h"
+
+namespace gpuviz {
+
+// Releasing it gives the event back: to our pool, or to the backend that made it.
+using Stamp = std::shared_ptr<CUevent_st>;
+
+class DeviceClock {
+ public:
+  // This device must be the current one. Null on any failure.
+  Stamp record(cudaStream_t stream) {
+    cudaEvent_t event = nullptr;
+    {
+      std::lock_guard<std::mutex> guard(lock_);
+      if (!spare_.empty()) event = spare_.back(), spare_.pop_back();
+    }
+    if (!event && cudaEventCreateWithFlags(&event, cudaEventDefault) != cudaSuccess) return nullptr;
+    Stamp stamp(event, [this](cudaEvent_t used) {
+      std::lock_guard<std::mutex> guard(lock_);
+      spare_.push_back(used);
+    });
+    return cudaEventRecord(event, stream) == cudaSuccess ? stamp : nullptr;
+  }
+
+  // For a completed event, on the polling thread. Sets `estimated` if it is only when we noticed.
+  int64_t time_of(const Stamp& stamp, bool& estimated) {
+    if (services.now() - tried_at_ > kRenewAfterNs) renew_anchor();
+    float milliseconds;
+    if (anchor_ && services.now() - anchor_at_ < kUselessAfterNs &&
+        cudaEventElapsedTime(&milliseconds, anchor_.get(), stamp.get()) == cudaSuccess)
+      return anchor_at_ + int64_t(double(milliseconds) * 1e6);
+    estimated = true;
+    return services.now();
+  }
+
+ private:
+  // Elapsed times are float32 and the two clocks drift, so an anchor is soon stale.
+  static constexpr int64_t kRenewAfterNs = 1'000'000'000, kUselessAfterNs = 60 * kRenewAfterNs;
+  static constexpr int64_t kLongestSpinNs = 20'000'000, kLoosestNs = 50'000;
+
+  std::mutex lock_;
+  std::vector<cudaEvent_t> spare_;
+  cudaStream_t idle_stream_ = nullptr;
+  Stamp anchor_, unfinished_;
+  int64_t anchor_at_ = 0, tried_at_ = 0;
+
+  // An event on a stream of our own, caught in the act of completing. Nothing is synchronised.
+  void renew_anchor() {
+    tried_at_ = services.now();
+    if (!idle_stream_ && cudaStreamCreateWithFlags(&idle_stream_, cudaStreamNonBlocking) != cudaSuccess) return;
+    for (int attempt = 0; attempt < 4; ++attempt) {
+      if (unfinished_ && cudaEventQuery(unfinished_.get()) == cudaErrorNotReady) return;
+      int64_t not_before = services.now();
+      if (!(unfinished_ = record(idle_stream_))) return;
+      for (int64_t asked = services.now(); cudaEventQuery(unfinished_.get()) == cudaErrorNotReady; asked = services.now()) {
+        not_before = asked;
+        if (asked - tried_at_ > kLongestSpinNs) return;
+      }
+      int64_t seen = services.now();
+      if (seen - not_before > kLoosestNs) continue;
+      anchor_ = std::move(unfinished_);
+      anchor_at_ = (not_before + seen) / 2;
+      return;
+    }
+  }
+};
+
+}  // namespace gpuviz

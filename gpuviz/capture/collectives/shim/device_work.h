@@ -1,0 +1,95 @@
+// When a collective that runs on the device starts and ends.
+//
+// A blocking call runs on the caller's stream, between two events of ours. An asynchronous one runs on a stream of
+// the backend's, which only private members reveal; they are read where the build found the backend's header.
+#pragma once
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "host_work.h"
+#include "poller.h"
+#ifdef GPUVIZ_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+#ifdef GPUVIZ_NCCL2
+#include <torch/csrc/distributed/c10d/nccl2/WorkNCCL.hpp>
+#endif
+
+namespace gpuviz {
+
+inline bool capturing(cudaStream_t stream) {
+  auto status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
+}
+
+inline Stamp stamp(int device, cudaStream_t stream) {
+  c10::cuda::CUDAGuard guard(device);
+  return poller->clock(device).record(stream);
+}
+
+// By name, since the backends' type information is not exported by every build.
+inline bool is_a(const c10d::Work& work, const char* mangled) { return strstr(typeid(work).name(), mangled); }
+
+// The watchdog's verdict: an error for any backend, and the end itself where nothing better is to be had.
+inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls, bool ends, std::function<int()> nccl_error) {
+  try {
+    work->getFutureResult()->addCallback(
+        [=](c10::ivalue::Future& future) {
+          static constexpr const char* kNames[] = {"communicator error", "ncclUnhandledCudaError", "ncclSystemError",
+              "ncclInternalError", "ncclInvalidArgument", "ncclInvalidUsage", "ncclRemoteError", "ncclInProgress"};
+          auto result = future.hasError() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult(future.value().toInt());
+          unsigned code = result == c10d::WorkResult::COMM_ERROR && nccl_error ? nccl_error() : 0;
+          for (auto& call : calls) {
+            if (result == c10d::WorkResult::TIMEOUT) call->fail("timeout");
+            else if (result != c10d::WorkResult::SUCCESS) call->fail(kNames[code < std::size(kNames) ? code : 0]);
+            else if (ends) call->end_now(kEstimated);
+          }
+        },
+        /*uses_future=*/false);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
+inline void time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
+  Timing timing{calls, device, ready};
+  uint64_t lane = uint64_t(stream);
+  std::function<int()> nccl_error;
+#ifdef GPUVIZ_NCCL
+  if (work && is_a(*work, "16ProcessGroupNCCL8WorkNCCL")) {
+    auto& nccl = static_cast<c10d::ProcessGroupNCCL::WorkNCCL&>(*work);
+    if (nccl.timingEnabled_ && nccl.ncclStartEvent_ && nccl.ncclStartEvent_->event() && nccl.ncclEndEvent_->event()) {
+      timing.start = Stamp(nccl.ncclStartEvent_, nccl.ncclStartEvent_->event());
+      timing.end = Stamp(nccl.ncclEndEvent_, nccl.ncclEndEvent_->event());
+      lane = uint64_t(nccl.ncclComm_.get());
+    }
+    nccl_error = [weak = std::weak_ptr(nccl.ncclComm_)] {
+      auto communicator = weak.lock();
+      return communicator ? int(communicator->ncclAsyncErr_) : 0;
+    };
+  }
+#endif
+#ifdef GPUVIZ_NCCL2
+  if (work && ready && is_a(*work, "5nccl28WorkNCCL")) {
+    cudaStream_t own = static_cast<c10d::nccl2::WorkNCCL&>(*work).stream_.stream();
+    timing.end = stamp(device, own);
+    timing.estimated = timing.after_previous = own != stream;
+    lane = uint64_t(own);
+  }
+#endif
+  if (!timing.end && ready && (!work || !async)) {
+    timing.end = stamp(device, stream);
+    timing.estimated = async;  // coalesced from C++: it is launched later, out of our sight
+  }
+  bool timed = timing.start && timing.end;
+  if (timed)
+    for (auto& call : calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
+  bool followed = work && follow_result(work, calls, !timed, nccl_error);
+  if (timed) return poller->watch(std::move(timing), lane);
+  if (!followed)
+    for (auto& call : calls) call->end_now(kEstimated);
+}
+
+}  // namespace gpuviz

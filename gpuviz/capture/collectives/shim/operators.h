@@ -1,0 +1,75 @@
+// Reads what an operator's arguments mean from its schema, so that new operators and arguments need no change here.
+#pragma once
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+
+namespace gpuviz {
+
+struct Operator {
+  std::string name;  // as torch.distributed spells it; variants of one operation share it
+  int group = -1, input = -1, output = -1, peer = -1, async = -1, count = 0;
+  bool point_to_point = false;
+
+  static std::optional<Operator> from(const c10::FunctionSchema& schema) {
+    Operator op;
+    const auto& arguments = schema.arguments();
+    op.count = arguments.size();
+    for (int i = 0; i < op.count; ++i) {
+      const std::string& name = arguments[i].name();
+      if (name == "process_group") op.group = i;
+      else if (name.starts_with("output") && op.output < 0 && op.group < 0) op.output = i;
+      else if (op.group < 0) op.input = i;
+      else if (name == "root_rank" || name == "src" || name == "dst") op.peer = i;
+      else if (name == "async_op") op.async = i;
+    }
+    if (op.group < 0 || op.input < 0) return std::nullopt;
+    if (op.output < 0) op.output = op.input;
+    op.name = schema.name().substr(sizeof "c10d::" - 1);
+    static constexpr std::pair<const char*, const char*> kNames[] = {
+        {"allreduce", "all_reduce"}, {"allgather", "all_gather"}, {"alltoall", "all_to_all"},
+        {"reduce_scatter", "reduce_scatter"}, {"barrier", "barrier"}, {"broadcast", "broadcast"}, {"gather", "gather"},
+        {"scatter", "scatter"}, {"reduce", "reduce"}, {"send", "send"}, {"recv", "recv"}};
+    for (auto [part, name] : kNames)
+      if (op.name.find(part) != std::string::npos) {
+        op.name = name;
+        break;
+      }
+    op.point_to_point = op.name == "send" || op.name == "recv";
+    return op;
+  }
+};
+
+// Figures only: no reference to a tensor is kept.
+struct Payload {
+  int64_t bytes = 0, address = 0;
+  std::optional<c10::Device> device;
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+
+  explicit Payload(const c10::IValue& value) { add(value); }
+
+  std::string dtype_name() const {
+    static const std::unordered_map<std::string, const char*> kNames = {
+        {"Float", "float32"}, {"Double", "float64"}, {"Half", "float16"}, {"Long", "int64"}, {"Int", "int32"},
+        {"Short", "int16"}, {"Char", "int8"}, {"Byte", "uint8"}, {"ComplexFloat", "complex64"}, {"ComplexDouble", "complex128"}};
+    std::string name = c10::toString(dtype);
+    if (auto known = kNames.find(name); known != kNames.end()) return known->second;
+    for (char& c : name) c = tolower(c);
+    return name;
+  }
+
+ private:
+  void add(const c10::IValue& value) {
+    if (value.isList())
+      for (const auto& element : value.toListRef()) add(element);
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const at::Tensor& tensor = value.toTensor();
+    bytes += tensor.numel() * tensor.element_size();
+    if (device) return;
+    device = tensor.device();
+    dtype = tensor.scalar_type();
+    if (tensor.is_cuda() && tensor.has_storage()) address = int64_t(tensor.const_data_ptr());
+  }
+};
+
+}  // namespace gpuviz

@@ -1,0 +1,148 @@
+// A native thread that notices when collectives start and end on the device. It needs no GIL and never blocks.
+#pragma once
+#include <signal.h>
+
+#include <condition_variable>
+#include <deque>
+#include <set>
+#include <thread>
+
+#include "device_clock.h"
+
+namespace gpuviz {
+
+struct Timing {
+  std::vector<CallPtr> calls;  // several when they were coalesced
+  int device = 0;
+  Stamp start, end;
+  bool estimated = false;
+  bool after_previous = false;  // `start` is only when its inputs were ready: it also waits for its lane
+  int64_t started_at = 0;
+};
+
+class Poller {
+ public:
+  DeviceClock& clock(int device) { return clocks_[uint8_t(device)]; }
+
+  // Timings in one lane complete in order, so only the first of each needs asking about.
+  void watch(Timing timing, uint64_t lane) {
+    std::lock_guard<std::mutex> guard(inbox_lock_);
+    if (waiting_ >= kMaxWaiting) {
+      for (auto& call : timing.calls) call->end_now(kEstimated);
+      return;
+    }
+    inbox_.emplace_back(lane, std::move(timing));
+    if (!waiting_++) wake_.notify_all();
+    // Detached: if CUDA holds it up, say during an abort, nothing must wait for it.
+    if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
+  }
+
+  // Waits a moment for one whole pass that begins after now.
+  void catch_up() {
+    std::unique_lock<std::mutex> guard(inbox_lock_);
+    if (!waiting_) return;
+    uint64_t wanted = passes_begun_ + 1;
+    wake_.notify_all();
+    wake_.wait_for(guard, std::chrono::milliseconds(200), [&] { return passes_done_ >= wanted || !running_; });
+  }
+
+  void stop() {
+    std::unique_lock<std::mutex> guard(inbox_lock_);
+    stopping_ = running_;
+    wake_.notify_all();
+    wake_.wait_for(guard, std::chrono::milliseconds(500), [&] { return !running_; });
+  }
+
+  // A graph capture begins (+1) or ends (-1). Returns once no query is under way.
+  void count_capture(int change) {
+    captures += change;
+    if (change > 0 && polling_.try_lock_for(std::chrono::milliseconds(200))) polling_.unlock();
+  }
+  std::atomic<int> captures{0};
+
+  void fail_group(int64_t group) {
+    {
+      std::lock_guard<std::mutex> guard(inbox_lock_);
+      if (waiting_) aborted_.insert(group);
+    }
+    catch_up();
+  }
+
+ private:
+  static constexpr size_t kMaxWaiting = 1 << 16;
+  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; };
+
+  DeviceClock clocks_[256];
+  std::mutex inbox_lock_;
+  std::condition_variable wake_;
+  std::vector<std::pair<uint64_t, Timing>> inbox_;
+  std::set<int64_t> aborted_;
+  size_t waiting_ = 0;
+  uint64_t passes_begun_ = 0, passes_done_ = 0;
+  bool running_ = false, stopping_ = false;
+  std::timed_mutex polling_;
+  std::map<std::pair<int, uint64_t>, Lane> lanes_;
+
+  void run() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), "gpuviz-events");
+    // A second guard, for captures begun from C++: a query in this mode does not invalidate them.
+    auto mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    std::unique_lock<std::mutex> guard(inbox_lock_);
+    while (!stopping_) {
+      for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
+      inbox_.clear();
+      auto aborted = std::exchange(aborted_, {});
+      ++passes_begun_;
+      guard.unlock();
+      size_t done = poll(aborted);
+      guard.lock();
+      waiting_ -= done;
+      passes_done_ = passes_begun_;
+      wake_.notify_all();
+      if (!stopping_) wake_.wait_for(guard, std::chrono::milliseconds(waiting_ || done ? 20 : 1000));
+    }
+    running_ = stopping_ = false;
+    wake_.notify_all();
+  }
+
+  size_t poll(const std::set<int64_t>& aborted) {
+    std::lock_guard<std::timed_mutex> guard(polling_);
+    size_t done = 0;
+    for (auto& [key, lane] : lanes_) {
+      if (lane.timings.empty() || captures > 0 || cudaSetDevice(key.first) != cudaSuccess) continue;
+      for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane); ++done) lane.timings.pop_front();
+      for (auto& timing : lane.timings)
+        for (auto& call : timing.calls)
+          if (!aborted.empty() && aborted.count(call->issued().group)) call->fail("aborted");
+    }
+    return done;
+  }
+
+  bool settle(Timing& timing, Lane& lane) {
+    DeviceClock& device = clock(timing.device);
+    cudaError_t end = cudaEventQuery(timing.end.get());
+    if (end != cudaSuccess && end != cudaErrorNotReady) {
+      for (auto& call : timing.calls) call->fail(cudaGetErrorName(end));
+      return true;
+    }
+    bool starts = !timing.started_at && (end == cudaSuccess || cudaEventQuery(timing.start.get()) == cudaSuccess);
+    if (starts)
+      timing.started_at = std::max(device.time_of(timing.start, timing.estimated), timing.after_previous ? lane.last_end : 0);
+    int64_t ended_at = end == cudaSuccess ? lane.last_end = device.time_of(timing.end, timing.estimated) : 0;
+    if (starts || ended_at)
+      for (auto& call : timing.calls)
+        call->update([&](Fields& f) {
+          f.started_at = std::max(timing.started_at, f.issued_at);
+          f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
+          if (timing.estimated) f.flags |= kEstimated;
+        });
+    return ended_at;
+  }
+};
+inline Poller* poller = nullptr;
+
+}  // namespace gpuviz

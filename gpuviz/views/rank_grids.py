@@ -1,0 +1,165 @@
+"""Pictures with a row for each rank: lateness by step, and memory over time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from bokeh import events, models
+
+from ..analysis.ranks import grids
+from ..analysis.ranks.clocks import offsets
+from ..analysis.ranks.lateness import NOTICEABLE
+from ..analysis.ranks.meetings import Meetings
+from ..core import Rows
+from ..units import SECOND, format_duration, format_size
+from . import markup, palette, style
+from .focus import Focus, Scene
+from .lanes import HEIGHT
+
+MOST_ROWS, MOST_COLUMNS = 64, 160  # so that a cell is never too small to see
+MOST_PROFILES = 16  # up to this many ranks, memory is drawn as a curve each
+
+_CELL_TIP = """
+    const {x, y} = special_vars, [height, width] = row.image.shape
+    const i = Math.min(Math.floor((y - row.y) / row.height * height), height - 1)
+    const j = Math.min(Math.floor((x - row.x) / row.width * width), width - 1)
+    const value = row.image[i * width + j], [first, last] = [ranks.data.first[i], ranks.data.last[i]]
+    const who = first === last ? `rank ${first}` : `ranks ${first} to ${last}, at most`
+"""
+
+
+def _shades(colour: str) -> list[str]:
+    """More opaque for more, which reads the same in both themes."""
+    return [f"{colour}{alpha:02x}" for alpha in range(15, 256, 8)]
+
+
+class RankGrid:
+    def __init__(self, focus: Focus, plot: Any, name: str, colour: str, tip: str) -> None:
+        self._focus, self.root = focus, plot
+        self._image = models.ColumnDataSource({key: [] for key in ("image", "x", "y", "width", "height")}, name=name)
+        self._ranks = models.ColumnDataSource({"first": [], "last": []})
+        self._mapper = models.LinearColorMapper(_shades(colour), low=0, high=1)
+        self._picture = plot.image(
+            "image",
+            "x",
+            "y",
+            "width",
+            "height",
+            source=self._image,
+            color_mapper=self._mapper,
+            origin="top_left",
+            anchor="top_left",
+        )
+        cover = plot.block("x", "y", "width", "height", source=self._image, color=None)
+        style.tooltip(plot, [cover], _CELL_TIP + tip, ranks=self._ranks)
+        plot.yaxis.ticker = models.FixedTicker(ticks=[])
+        plot.yaxis.formatter = models.CustomJSTickFormatter(
+            args={"ranks": self._ranks}, code="return `rank ${ranks.data.first[tick] ?? ''}`"
+        )
+        plot.min_border_right = 8
+        plot.on_event(events.Tap, self._clicked)
+        self._drawn: tuple[list[int], Rows, Rows] | None = None
+
+    def show(self, ranks: list[int], values: Rows, left: float, right: float, high: float, columns: int) -> None:
+        cells, rows, _ = grids.pooled(values, MOST_ROWS, columns)
+        self._image.data = {
+            "image": [cells.astype(np.float32)],
+            "x": [left],
+            "y": [-0.5],
+            "width": [right - left],
+            "height": [len(cells)],
+        }
+        bounds = {"first": [ranks[row] for row in rows], "last": [ranks[row - 1] for row in [*rows[1:], len(ranks)]]}
+        if self._ranks.data != bounds:
+            self._ranks.data = bounds
+        self._mapper.high, self._drawn = high, (ranks, rows, values)
+        self.root.y_range.update(start=max(len(cells), 4) - 0.5, end=-0.5)
+        self.root.yaxis[0].ticker.ticks = list(range(0, len(cells), -(-len(cells) // 16)))
+
+    def _clicked(self, event: Any) -> None:
+        """Selects the rank that gave the cell its colour."""
+        if self._drawn and event.x is not None and event.y is not None and 0 <= round(event.y) < len(self._drawn[1]):
+            ranks, rows, values = self._drawn
+            first, last = [*rows, len(ranks)][round(event.y) :][:2]
+            column = int((event.x - self._image.data["x"][0]) / self._image.data["width"][0] * values.shape[1])
+            reach = -(-values.shape[1] // MOST_COLUMNS)
+            near = values[first:last, max(column - reach + 1, 0) : max(column + reach, 1)]
+            self._focus.set(rank=ranks[first + int(near.max(axis=1, initial=0).argmax())], block=None, owner=None)
+
+
+class LatenessMap(RankGrid):
+    def __init__(self, focus: Focus) -> None:
+        plot = style.with_axes(style.plot(HEIGHT, name="lateness-plot"))
+        plot.xaxis.ticker = models.AdaptiveTicker(min_interval=1)
+        super().__init__(
+            focus,
+            plot,
+            "lateness",
+            palette.OWNERS[5],
+            "return `${who}: ${duration(value)} late, at number ${Math.round(x)}`",
+        )
+        self._ends: Rows = np.zeros(0, np.int64)
+        self._ahead = 0
+
+    def draw(self, scene: Scene, meetings: Meetings) -> tuple[str, str]:
+        """Returns its legend and its side panel."""
+        grid = grids.lateness_grid(meetings)
+        if grid is None:
+            return "", markup.tag("p", "Lateness needs two ranks' recordings of the same collectives.", "faint")
+        first, last = np.searchsorted(grid.ends, [scene.start - scene.ahead, scene.end - scene.ahead]).clip(
+            0, len(grid.ends) - 1
+        )
+        late, self._ends, self._ahead = grid.late[:, first : last + 1], grid.ends, scene.ahead
+        # Start-up is slow everywhere, and must not wash out the rest.
+        high = max(float(late[:, int(first == 0) :].max(initial=0)), NOTICEABLE)
+        self.show(grid.ranks, late / SECOND, first + 0.5, last + 1.5, high / SECOND, MOST_COLUMNS)
+        self.root.x_range.update(start=first + 0.5, end=last + 1.5)
+        totals = late.sum(axis=1, dtype=float)
+        rows = [(f"rank {grid.ranks[row]}", format_duration(totals[row])) for row in np.argsort(-totals)[:8].tolist()]
+        hint = "How long each rank kept the others waiting, less what it lost waiting itself. Click a cell to select its rank."
+        side = markup.tag("h4", "Latest in total") + markup.facts(rows) + markup.tag("p", hint, "faint")
+        return markup.items([markup.key(palette.OWNERS[5], f"{format_duration(high)} late, by {grid.unit}")]), side
+
+    def _clicked(self, event: Any) -> None:
+        super()._clicked(event)
+        if event.x is not None and 0 < round(event.x) <= len(self._ends):
+            self._focus.set(cursor=int(self._ends[round(event.x) - 1]) + self._ahead)
+
+
+class MemoryByRank(RankGrid):
+    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+        plot = axis.plot(HEIGHT, sizes=False, name="rank-memory-plot")
+        super().__init__(focus, plot, "rank-memory", palette.OWNERS[0], "return `${who}: ${size(value)} allocated`")
+        self._curves = models.ColumnDataSource({"xs": [], "ys": []}, name="rank-curves")
+        plot.patches("xs", "ys", source=self._curves, color=palette.OWNERS[0], fill_alpha=0.7, line_width=0.5)
+
+    def draw(self, scene: Scene, count: int) -> tuple[str, str]:
+        """Returns its legend and its side panel."""
+        shown = [(trace, trace.devices[0]) for trace in sorted(scene.run.traces, key=lambda t: t.rank) if trace.devices]
+        if not shown:
+            self._image.data, self._curves.data = {key: [] for key in self._image.data}, {"xs": [], "ys": []}
+            return "", markup.tag("p", "No rank has recorded any memory.", "faint")
+        few, ahead = len(shown) <= MOST_PROFILES, offsets(scene.run)
+        count, end = count if few else MOST_COLUMNS, max(min(scene.end, scene.latest), scene.start + 1)
+        shifts = (ahead[trace.rank] - scene.ahead for trace, _ in shown)
+        values = np.array([
+            grids.highest_allocated(trace, device, scene.start + shift, end + shift, count, exact=few)
+            for (trace, device), shift in zip(shown, shifts, strict=True)
+        ])  # fmt: skip
+        high, span = max(float(values.max()), 1), (float(scene.seconds(scene.start)), float(scene.seconds(end)))
+        self.show([trace.rank for trace, _ in shown], values, *span, high, count)
+        self._picture.visible = not few
+        xs = np.linspace(*span, count + 1).repeat(2)
+        heights = [np.pad(row.repeat(2), 1) / high * 0.9 for row in values] if few else []
+        self._curves.data = {
+            "xs": [xs] * len(heights),
+            "ys": [(i + 0.45 - row).astype(np.float32) for i, row in enumerate(heights)],
+        }
+        peaks = sorted(((trace.totals(device).peak_allocated, trace.rank) for trace, device in shown), reverse=True)
+        rows = [
+            (f"rank {rank}", format_size(peak))
+            for peak, rank in (peaks if len(peaks) <= 10 else peaks[:7] + peaks[-3:])
+        ]
+        side = markup.tag("h4", "Peak allocated" + ", highest and lowest" * (len(peaks) > 10)) + markup.facts(rows)
+        return markup.items([markup.key(palette.OWNERS[0], f"allocated, up to {format_size(high)}")]), side
