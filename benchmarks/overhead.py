@@ -129,7 +129,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        allocations(Path(folder), options.rounds)
+        allocations(Path(folder), options.rounds * 3)
         if not options.no_training:
             model, name = (hugging_face_gpt2(), "transformers") if options.hugging_face else (gpt.GPT(), "gpt.py")
             training(Path(folder), options.rounds, model, name)

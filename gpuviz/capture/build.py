@@ -89,7 +89,7 @@ def run_compiler(arguments: Sequence[str | Path]) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     if not shutil.which(compiler[0]):
         raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler[0]} was not found; install g++")
-    command = [*compiler, "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *map(str, arguments)]
+    command = [*compiler, "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
     if done.returncode:
         raise CompileError((done.stdout + done.stderr).decode(errors="replace"))

@@ -51,6 +51,7 @@ class Run:
     def __init__(self, path: Path, *, follow: bool = False, own_file: Path | None = None) -> None:
         self.path = path
         self.follow = follow
+        self.version = 0  # rises whenever more has been read
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.earlier_attempts: list[list[Trace]] = []
@@ -106,7 +107,9 @@ class Run:
             return False
         with self.lock:
             grew = [trace.refresh() for trace in self.traces if not trace.finished]
-            return self._discover() or any(grew)
+            changed = self._discover() or any(grew)
+            self.version += changed
+            return changed
 
     def _discover(self) -> bool:
         folder = self.path.is_dir() or (self.follow and self.path.suffix != SUFFIX and not self.path.exists())

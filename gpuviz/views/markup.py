@@ -69,7 +69,8 @@ def finding(found: Finding) -> str:
     line = found.owner and found.owner.site
     code = f'<div class="frame own">{tag("code", line.text)}</div>' if line and line.text else ""
     notes = "".join(tag("div", note, "faint") for note in found.notes)
-    return f'<div class="finding">{tag("b", found.kind.replace("_", " "), "kind")} {text(found.message)}{code}{notes}</div>'
+    kind = tag("b", found.kind.replace("_", " "), "kind")
+    return f'<div class="finding">{kind} {text(found.message)}{code}{notes}</div>'
 
 
 def owner(scene: Scene, number: int) -> str:

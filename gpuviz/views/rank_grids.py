@@ -24,7 +24,7 @@ _CELL_TIP = """
     const {x, y} = special_vars, [height, width] = row.image.shape
     const i = Math.min(Math.floor((y - row.y) / row.height * height), height - 1)
     const j = Math.min(Math.floor((x - row.x) / row.width * width), width - 1)
-    const value = row.image[i * width + j], [first, last] = [ranks.data.first[i], ranks.data.last[i]]
+    const cell = row.image[i * width + j], [first, last] = [ranks.data.first[i], ranks.data.last[i]]
     const who = first === last ? `rank ${first}` : `ranks ${first} to ${last}, at most`
 """
 
@@ -40,24 +40,14 @@ class RankGrid:
         self._image = models.ColumnDataSource({key: [] for key in ("image", "x", "y", "width", "height")}, name=name)
         self._ranks = models.ColumnDataSource({"first": [], "last": []})
         self._mapper = models.LinearColorMapper(_shades(colour), low=0, high=1)
-        self._picture = plot.image(
-            "image",
-            "x",
-            "y",
-            "width",
-            "height",
-            source=self._image,
-            color_mapper=self._mapper,
-            origin="top_left",
-            anchor="top_left",
-        )
+        self._picture = plot.image("image", "x", "y", "width", "height", source=self._image, color_mapper=self._mapper)
         cover = plot.block("x", "y", "width", "height", source=self._image, color=None)
         style.tooltip(plot, [cover], _CELL_TIP + tip, ranks=self._ranks)
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(
             args={"ranks": self._ranks}, code="return `rank ${ranks.data.first[tick] ?? ''}`"
         )
-        plot.min_border_right = 8
+        plot.update(min_border_right=8, min_border_bottom=20)
         plot.on_event(events.Tap, self._clicked)
         self._drawn: tuple[list[int], Rows, Rows] | None = None
 
@@ -97,7 +87,7 @@ class LatenessMap(RankGrid):
             plot,
             "lateness",
             palette.OWNERS[5],
-            "return `${who}: ${duration(value)} late, at number ${Math.round(x)}`",
+            "return `${who}: ${duration(cell)} late, at number ${Math.round(x)}`",
         )
         self._ends: Rows = np.zeros(0, np.int64)
         self._ahead = 0
@@ -117,7 +107,7 @@ class LatenessMap(RankGrid):
         self.root.x_range.update(start=first + 0.5, end=last + 1.5)
         totals = late.sum(axis=1, dtype=float)
         rows = [(f"rank {grid.ranks[row]}", format_duration(totals[row])) for row in np.argsort(-totals)[:8].tolist()]
-        hint = "How long each rank kept the others waiting, less what it lost waiting itself. Click a cell to select its rank."
+        hint = "How long each rank kept the others waiting, through its own fault. Click a cell to select its rank."
         side = markup.tag("h4", "Latest in total") + markup.facts(rows) + markup.tag("p", hint, "faint")
         return markup.items([markup.key(palette.OWNERS[5], f"{format_duration(high)} late, by {grid.unit}")]), side
 
@@ -130,7 +120,7 @@ class LatenessMap(RankGrid):
 class MemoryByRank(RankGrid):
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         plot = axis.plot(HEIGHT, sizes=False, name="rank-memory-plot")
-        super().__init__(focus, plot, "rank-memory", palette.OWNERS[0], "return `${who}: ${size(value)} allocated`")
+        super().__init__(focus, plot, "rank-memory", palette.OWNERS[0], "return `${who}: ${size(cell)} allocated`")
         self._curves = models.ColumnDataSource({"xs": [], "ys": []}, name="rank-curves")
         plot.patches("xs", "ys", source=self._curves, color=palette.OWNERS[0], fill_alpha=0.7, line_width=0.5)
 

@@ -63,7 +63,7 @@ def button(label: str, on_click: Any, name: str | None = None) -> Any:
 
 
 def switch(focus: Focus, labels: Sequence[str], *panes: Sequence[Any]) -> Any:
-    """Shows one of each `panes` at a time. The browser does it alone, so that it works even if the kernel cannot hear."""
+    """Shows one of each `panes` at a time. The browser does it alone, so it works even if the kernel cannot hear."""
     buttons = models.RadioButtonGroup(labels=list(labels), active=0, margin=(0, 12, 0, 0))
 
     def show(index: int) -> None:

@@ -183,7 +183,7 @@ class TimelineView:
 
     def _fit(self, columns: Columns, floor: int | None) -> None:
         """With single allocations on show, the memory that does not change is cut off the bottom."""
-        top = max(int((columns.reserved if floor is None else columns.allocated).max()), 1024)
+        top = max(int(np.maximum(columns.reserved * (floor is None), columns.allocated).max()), 1024)
         bottom = 0.0 if floor is None else max(floor - (top - floor) * 0.12 - 1024, 0)
         end, shown = top + (top - bottom) * 0.22, self._plot.y_range
         if bottom != shown.start or not 0.97 < (end - bottom) / (shown.end - shown.start) < 1.03:

@@ -52,10 +52,13 @@ def _align(meetings: Meetings, settled: dict[Trace, int]) -> dict[int, int]:
 
 def offsets(run: Run) -> dict[int, int]:
     """By rank, how far its clock is ahead of the run's."""
+    known = run.derived.get("offsets")
+    if known and known[0] is run.traces and (known[1] or not run.follow):
+        return known[2]
     settled = run.derived.setdefault("settled clocks", {})
-    if len(run.traces) < 2 or all(trace in settled for trace in run.traces):
-        return {trace.rank: settled.get(trace, 0) for trace in run.traces}
-    meetings = meetings_of(run)
-    if "offsets" not in meetings.derived:
-        meetings.derived["offsets"] = _align(meetings, settled)
-    return meetings.derived["offsets"]
+    if final := len(run.traces) < 2 or all(trace in settled for trace in run.traces):
+        ahead = {trace.rank: settled.get(trace, 0) for trace in run.traces}
+    elif (ahead := (meetings := meetings_of(run)).derived.get("offsets", {})) == {}:
+        ahead = meetings.derived["offsets"] = _align(meetings, settled)
+    run.derived["offsets"] = run.traces, final, ahead
+    return ahead

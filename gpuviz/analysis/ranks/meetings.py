@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -105,10 +106,14 @@ class Meetings:
         self.run = run
         self.derived: dict[object, Any] = {}
         most = max((MOST_LIVE_CALLS if run.live else MOST_CALLS) // max(len(run.traces), 1), _FEWEST_CALLS)
-        self.members: dict[int, Member] = {}
-        for trace in run.traces:
+
+        def read(trace: Trace) -> Member:
             with trace.decoding():
-                self.members[trace.rank] = Member(trace, trace.collectives.between(0, end, most))
+                return Member(trace, trace.collectives.between(0, end, most))
+
+        with ThreadPoolExecutor(4) as pool:  # decompressing and copying release the GIL
+            members = (pool.map if len(run.traces) > 16 and not run.live else map)(read, run.traces)
+            self.members = {member.trace.rank: member for member in members}
         self.complete = all(len(member.calls) < most for member in self.members.values())
         self._groups: dict[tuple[str, Sequence[int]], Group] = {}
         self._by_label: dict[tuple[int, int], Group] = {}
@@ -165,8 +170,9 @@ class Meetings:
 
 def meetings_of(run: Run, end: int = NEVER) -> Meetings:
     """The latest calls up to `end`: all of them, short of a very long run."""
-    state = end, run.live, [(trace, trace.rank, trace.collectives, trace.collectives.version) for trace in run.traces]
     key = Meetings, end == NEVER
-    if key not in run.derived or run.derived[key][0] != state:
-        run.derived[key] = state, Meetings(run, end)
-    return run.derived[key][1]
+    checked, state, meetings = run.derived.get(key, (None, None, None))
+    if checked != (end, run.version):
+        now = end, run.live, [(trace.rank, trace.collectives, trace.collectives.version) for trace in run.traces]
+        run.derived[key] = (end, run.version), now, meetings if now == state else Meetings(run, end)
+    return run.derived[key][2]

@@ -47,7 +47,8 @@ def _finding(meetings: Meetings, group: Group, sides: list[list[int]], blamed: l
     ]
     sequence = int(calls[0]["sequence"])
     message = (
-        f"Ranks disagree on the {cause} of collective {sequence:,} in {group.title}: {told[0]}, but {listed(told[1:3])}. "
+        f"Ranks disagree on the {cause} of collective {sequence:,} in {group.title}: "
+        f"{told[0]}, but {listed(told[1:3])}. "
         "Every rank must make the same calls in the same order."
     )
     time = int(calls[0]["issued_at"]) - offsets(meetings.run)[sides[0][0]]

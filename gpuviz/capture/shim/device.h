@@ -18,9 +18,10 @@ inline thread_local int next_cut_device = -1;
 
 // Settings can change at any time with no event, so each allocation carries those that decided its size.
 inline void note_policy(Event& event) {
+  event.divisions = std::min<size_t>(Config::roundup_power2_divisions(event.requested), 128);
+  if (event.requested <= 1 << 20) return;  // the others do not bear on the small pool
   size_t max_split = Config::max_split_size();
   event.max_split_mib = max_split == SIZE_MAX ? 0 : std::min<size_t>(max_split >> 20, UINT32_MAX);
-  event.divisions = std::min<size_t>(Config::roundup_power2_divisions(event.requested), 128);
   if (Config::expandable_segments()) event.flags |= kExpandable;
 }
 

@@ -42,8 +42,7 @@ uint64_t gpuviz_hash_frames(const PyCodeObject* call_impl, PyObject** module) {
   uint64_t hash = 0;
   _PyInterpreterFrame* call = NULL;
   for (_PyInterpreterFrame* frame = gpuviz_top_frame(); frame; frame = frame->previous) {
-    uint64_t mixed = (uintptr_t)INSTRUCTION(frame) * 0x9E3779B97F4A7C15ull;
-    hash = hash * 9 + (mixed ^ mixed >> 32);  // little depends on the last frame's hash, so frames overlap
+    hash = ((hash << 29 | hash >> 35) ^ (uintptr_t)INSTRUCTION(frame)) * 0x9E3779B97F4A7C15ull;
 #ifdef Py_GIL_DISABLED
     hash ^= (uintptr_t)CODE(frame);  // each thread runs its own copy of the bytecode
 #endif

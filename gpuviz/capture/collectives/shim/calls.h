@@ -31,6 +31,7 @@ struct Fields {
 
 struct Group {
   bool seen_created = false, timed = false;
+  std::atomic<bool> timed_well{false};  // the backend's own events served for the last asynchronous call
   int64_t label = 0, collectives = -1;
   std::map<std::pair<int64_t, int64_t>, int64_t> messages;  // by operation and peer
 };

@@ -65,14 +65,19 @@ class Observation {
       coalesced.device = call->issued().device;
       return coalesced.calls.push_back(call);
     }
-    if (on_device_) return time_on_device({call}, call->issued().device, stream_, ready_, work, async_);
+    if (on_device_) {
+      bool by_backend = time_on_device({call}, call->issued().device, stream_, ready_, work, async_);
+      if (async_) group_->timed_well = by_backend;
+      return;
+    }
 #endif
     if (!work) return call->end_now();
     if (!has_future_ || !end_with_future(work, call)) *result = end_when_awaited(std::move(work), call);
   }
 
  private:
-  bool on_device_ = false, async_ = false, has_future_ = true;
+  bool on_device_ = false, async_ = false, has_future_ = true, backend_times_it_ = false;
+  Group* group_ = nullptr;
 
   void number(Registry& names, const Operator& op, c10d::ProcessGroup& process_group, c10d::Backend& backend, Fields& fields) {
     const std::string& name = process_group.getGroupName();
@@ -80,7 +85,11 @@ class Observation {
     Group& group = names.groups[name];
     if (!group.label) group.label = names.label(name);
     if (group.collectives < 0) group.collectives = ignoring_errors([&] { return backend.getSequenceNumberForGroup(); });
-    if (on_device_ && !std::exchange(group.timed, true)) ignoring_errors([&] { return backend.enableCollectivesTiming(), 0; });
+    // A blocking call needs no help from the backend, whose timing would cost it one more event.
+    if (on_device_ && (async_ || coalesced.depth) && !std::exchange(group.timed, true))
+      ignoring_errors([&] { return backend.enableCollectivesTiming(), 0; });
+    backend_times_it_ = async_ && group.timed_well && !op.point_to_point;
+    group_ = &group;
     fields.id = ++names.last_id;
     fields.group = group.label;
     fields.sequence = op.point_to_point ? ++group.messages[{fields.operation, fields.peer}] : ++group.collectives;
@@ -103,7 +112,7 @@ class Observation {
     fields.stream = int64_t(stream_);
     fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
     if (capturing(stream_)) fields.flags = (fields.flags | kCaptured) & ~kEstimated, fields.started_at = 0;
-    else if (!coalesced.depth && poller->captures <= 0) ready_ = stamp(fields.device, stream_);
+    else if (!coalesced.depth && !backend_times_it_ && poller->captures <= 0) ready_ = stamp(fields.device, stream_);
   }
 #endif
 };
@@ -187,7 +196,10 @@ const char* gpuviz_collectives_start(const Services* from_tracker) try {
 void gpuviz_group_created(const char* name, const char* label) {
   if (Registry* names = registry) {
     std::lock_guard<std::mutex> guard(names->lock);
-    names->groups[name] = {true, false, names->label(label), 0};
+    Group& group = names->groups[name];
+    group.seen_created = true, group.timed = group.timed_well = false;
+    group.label = names->label(label), group.collectives = 0;
+    group.messages.clear();
   }
 }
 

@@ -23,7 +23,8 @@ inline bool capturing(cudaStream_t stream) {
 }
 
 inline Stamp stamp(int device, cudaStream_t stream) {
-  c10::cuda::CUDAGuard guard(device);
+  c10::cuda::OptionalCUDAGuard guard;
+  if (c10::cuda::current_device() != device) guard.set_index(device);
   return poller->clock(device).record(stream);
 }
 
@@ -53,7 +54,8 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
 }
 
 // `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
-inline void time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
+// Returns whether the backend did.
+inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
   Timing timing{calls, device, ready};
   uint64_t lane = uint64_t(stream);
   std::function<int()> nccl_error;
@@ -71,6 +73,7 @@ inline void time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
     };
   }
 #endif
+  bool by_backend = bool(timing.end);
 #ifdef GPUVIZ_NCCL2
   if (work && ready && is_a(*work, "5nccl28WorkNCCL")) {
     cudaStream_t own = static_cast<c10d::nccl2::WorkNCCL&>(*work).stream_.stream();
@@ -87,9 +90,10 @@ inline void time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
   if (timed)
     for (auto& call : calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
   bool followed = work && follow_result(work, calls, !timed, nccl_error);
-  if (timed) return poller->watch(std::move(timing), lane);
-  if (!followed)
+  if (timed) poller->watch(std::move(timing), lane);
+  else if (!followed)
     for (auto& call : calls) call->end_now(kEstimated);
+  return by_backend;
 }
 
 }  // namespace gpuviz

@@ -32,7 +32,8 @@ class Poller {
       return;
     }
     inbox_.emplace_back(lane, std::move(timing));
-    if (!waiting_++) wake_.notify_all();
+    ++waiting_;
+    if (std::exchange(dozing_, false)) wake_.notify_all();  // a system call, so only after a quiet spell
     // Detached: if CUDA holds it up, say during an abort, nothing must wait for it.
     if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
   }
@@ -79,7 +80,7 @@ class Poller {
   std::set<int64_t> aborted_;
   size_t waiting_ = 0;
   uint64_t passes_begun_ = 0, passes_done_ = 0;
-  bool running_ = false, stopping_ = false;
+  bool running_ = false, stopping_ = false, dozing_ = false;
   std::timed_mutex polling_;
   std::map<std::pair<int, uint64_t>, Lane> lanes_;
 
@@ -92,7 +93,7 @@ class Poller {
     auto mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
     std::unique_lock<std::mutex> guard(inbox_lock_);
-    while (!stopping_) {
+    for (int64_t quiet_passes = 0; !stopping_;) {
       for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
       inbox_.clear();
       auto aborted = std::exchange(aborted_, {});
@@ -103,7 +104,9 @@ class Poller {
       waiting_ -= done;
       passes_done_ = passes_begun_;
       wake_.notify_all();
-      if (!stopping_) wake_.wait_for(guard, std::chrono::milliseconds(waiting_ || done ? 20 : 1000));
+      quiet_passes = waiting_ || done ? 0 : quiet_passes + 1;
+      dozing_ = quiet_passes > 50;
+      if (!stopping_) wake_.wait_for(guard, std::chrono::milliseconds(dozing_ ? 1000 : 20));
     }
     running_ = stopping_ = false;
     wake_.notify_all();
