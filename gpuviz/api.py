@@ -14,6 +14,7 @@ from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.ranks.table import collectives
 from .capture import controller
 from .capture.recording import Recording
+from .formats.opening import open_run
 from .paths import StrPath, existing
 from .session.run import Run
 
@@ -119,8 +120,8 @@ def record(
 
 
 def open(path: StrPath, *, follow: bool = False) -> Session:
-    """Open a recording: a file, a folder of ranks, or "last". With `follow`, keep reading as it grows."""
-    return Session(Run.open(existing(path), follow=follow))
+    """Open our file or another tool's, a folder of them, or "last". With `follow`, keep reading as it grows."""
+    return Session(open_run(existing(path), follow=follow))
 
 
 def show(session: Session, *, views: Sequence[str] | None = None) -> DOMWidget:

@@ -19,6 +19,7 @@ def driver_at(trace: Trace, device: int, time: int) -> dict[str, int | None]:
     """The driver's figures as last sampled. `outside` is what is used and not in PyTorch's segments."""
     series = trace.notes.driver.get(device)
     sample = (series and series.at(time)) or dict.fromkeys(["total", "used", "reserved", "own", "others", "limit"])
+    sample["total"] = sample["total"] or (trace.notes.value("devices", device) or {}).get("total_memory")
     used, reserved = sample["used"], sample["reserved"]
     return sample | {"outside": None if used is None or reserved is None else max(used - reserved, 0)}
 

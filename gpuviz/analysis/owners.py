@@ -57,7 +57,7 @@ class Owner:
     @cached_property
     def place(self) -> str:
         if not self.site:
-            return "no Python stack" if self.phase else UNKNOWN
+            return f"{self.phase}, with no Python stack" if self.phase else UNKNOWN
         return self.site.place if self.inner in (None, self.site) else f"{self.site.place} › {self.inner.place}"
 
     @cached_property

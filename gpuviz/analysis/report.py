@@ -85,5 +85,6 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
         "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
         "findings": [finding.as_data() for finding in findings(run, hang_after)],
         "processes": [_process(trace, ahead[trace.rank]) for trace in run.traces],
+        "warnings": run.warnings,
         "earlier_attempts": earlier_attempts(run),
     }

@@ -130,10 +130,12 @@ def allocations(run: Run, rank: int | None, device: Any, start: int | None, end:
 
     def of(trace: Trace, device: int) -> pa.Table:
         blocks = blocks_between(trace, device, *(on_own_clock(time, ahead[trace.rank]) for time in span))
-        cells = cells_at(trace.notes, blocks["allocated_at"])
+        cells, untimed = cells_at(trace.notes, blocks["allocated_at"]), bool(trace.notes.value("info", "untimed"))
         columns: dict[str, Any] = {name: blocks[name] for name in ("address", "size", "requested")}
         for name in ("allocated_at", "free_requested_at", "freed_at"):
-            columns[name] = nullable(blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER))
+            columns[name] = nullable(
+                blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER) | untimed
+            )
         columns["cell"] = nullable(cells, cells < 0)
         columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS)
         return _table(
@@ -149,7 +151,7 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
     def of(trace: Trace, device: int) -> pa.Table:
         layout = layout_at(trace, device, on_own_clock(time, ahead[trace.rank]))
         if layout is None:
-            raise GpuvizError(f"{trace.path}: the detail at that time was trimmed to keep within max_disk")
+            raise GpuvizError(f"{trace.name}: the detail at that time was trimmed to keep within max_disk")
         blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
         columns = {
             "segment": parents["address"],
@@ -163,7 +165,9 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
         columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS)
         return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
 
-    return concatenated(SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[1] >= 0))
+    return concatenated(
+        SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[0].has_segments(chosen[1]))
+    )
 
 
 def pinned(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:

@@ -11,8 +11,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..core import CPU, Rows, select
 from ..errors import GpuvizError, say
 from ..paths import SUFFIX, StrPath, as_path, recordings_folder
@@ -89,11 +87,7 @@ class Recording:
         if CPU in devices and not self.cpu:
             events = select(events, events["device"] != CPU)
         self._writer.position = position
-        while len(events):
-            part, events = np.split(events, [max(self._writer.room, 1)])
-            self._writer.events(part)
-            if self._writer.room <= 0:
-                self._tidy(int(part["time"][-1]))
+        self._writer.stream(events, self._tidy)
 
     def notes(self, rows: list[Row]) -> None:
         self._writer.notes(rows)

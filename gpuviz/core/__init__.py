@@ -34,6 +34,7 @@ _DEVICE_SLOTS = 256
 
 NEVER = 2**63 - 1
 CPU, PINNED = -1, -2
+EXPANDABLE = 1  # in an event's flags
 
 
 class Action(IntEnum):
@@ -164,3 +165,12 @@ def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple
     """The `kept` largest groups (padded with -1), and their live bytes at each sample."""
     table = _gpuviz_core.stack(_bytes(changes), group_of_owner, samples, kept).view(np.int64).reshape(-1, kept)
     return table[0], table[1:]
+
+
+def vet_pickle(data: bytes | bytearray) -> str:
+    """Why it must not be loaded, or nothing."""
+    return _gpuviz_core.vet_pickle(np.frombuffer(data, np.uint8))
+
+
+def vet_json(data: bytes | bytearray) -> str:
+    return _gpuviz_core.vet_json(np.frombuffer(data, np.uint8))

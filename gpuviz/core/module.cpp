@@ -1,10 +1,12 @@
 // Python bindings. Tables cross as bytes, which __init__.py views as NumPy records; loops run without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 
 #include "batches.h"
 #include "binning.h"
 #include "replay.h"
+#include "vetting.h"
 
 namespace nb = nanobind;
 using namespace gpuviz;
@@ -70,6 +72,8 @@ NB_MODULE(_gpuviz_core, module) {
       .def("changes", [](const Replay& r, ConstBytes samples) {
         return table([&] { return changes(r.deltas, rows<Level>(samples), samples.size() / sizeof(Level)); });
       });
+  module.def("vet_json", [](ConstBytes text) { return vet_json(text.data(), text.size()); });
+  module.def("vet_pickle", [](ConstBytes data) { return PickleVetter(data.data(), data.size()).run(); });
   module.def("survey", [](ConstBytes events) {
     return table([&] { return survey(rows<Event>(events), events.size() / sizeof(Event)); });
   });

@@ -27,6 +27,7 @@ class Flag(IntFlag):
     CAPTURED = 4  # into a CUDA graph, so it did not run then
     UNAWAITED = 8  # a send or receive on gloo for which the program has not begun to wait
     LATE_GROUP = 16  # its group is older than the recording
+    UNTIMED = 32  # it finished, but another tool's file does not say when; its times are that of its issue
 
 
 def has(rows: Rows, flags: Flag) -> Rows:

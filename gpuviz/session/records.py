@@ -75,22 +75,23 @@ def unpack(payload: bytes) -> tuple[Any, list[bytes]]:
 class RecordFile:
     """Reads records from a file that may still be growing. It keeps working if the path is replaced."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        name = name or str(path)
         self._descriptor = -1
         try:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block us
             preamble = os.pread(self._descriptor, PREAMBLE.size, 0)
         except OSError as error:
-            raise GpuvizError(f"{path}: {error.strerror}") from None
+            raise GpuvizError(f"{name}: {error.strerror}") from None
         if not preamble:
-            raise GpuvizError(f"{path}: the file is empty")
+            raise GpuvizError(f"{name}: the file is empty")
         if not MAGIC.startswith(preamble[: len(MAGIC)]):
-            raise GpuvizError(f"{path}: not a gpuviz recording")
+            raise GpuvizError(f"{name}: not a gpuviz recording")
         if len(preamble) < PREAMBLE.size:
-            raise GpuvizError(f"{path}: the file is cut off before its header ends")
+            raise GpuvizError(f"{name}: the file is cut off before its header ends")
         _, version, self.latest_summary = PREAMBLE.unpack(preamble)
         if not 1 <= version <= VERSION:
-            raise GpuvizError(f"{path}: format version {version}, but this gpuviz reads up to {VERSION}; upgrade it")
+            raise GpuvizError(f"{name}: format version {version}, but this gpuviz reads up to {VERSION}; upgrade it")
         self.stat = os.fstat(self._descriptor)
 
     def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit

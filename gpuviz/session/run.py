@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..errors import GpuvizError, say
+from ..errors import GpuvizError
 from ..paths import SUFFIX
 from ..units import SECOND
 from .trace import Trace
@@ -57,7 +57,7 @@ class Run:
         self.earlier_attempts: list[list[Trace]] = []
         self._own_file = own_file
         self._opened: dict[Path, Trace] = {}
-        self._refused: dict[Path, GpuvizError] = {}
+        self.warnings: list[str] = []  # about files that were left out or are doubtful
         self._ranks: list[int | None] = []
         self.derived: dict[object, Any] = {}  # what analyses of the whole run have worked out
 
@@ -65,17 +65,13 @@ class Run:
     def open(cls, path: Path, *, follow: bool = False, own_file: Path | None = None) -> Run:
         run = cls(path, follow=follow, own_file=own_file)
         run._discover()
-        if not follow and not run.traces:
-            raise next(iter(run._refused.values()), GpuvizError(f"{path}: no {SUFFIX} file in this folder"))
-        if not follow:
-            for error in run._refused.values():
-                say(f"{error}; it is left out")
         return run
 
     @classmethod
     def of(cls, path: Path, traces: list[Trace]) -> Run:
         run = cls(path)
-        run._show(traces)
+        run._opened = {trace.path: trace for trace in traces}
+        run._arrange()
         return run
 
     @property
@@ -99,7 +95,7 @@ class Run:
 
     def follow_if_growing(self) -> None:
         recent = time.time_ns() - SILENT_AFTER
-        self.follow = any(not trace.finished and trace.end > recent for trace in self.traces)
+        self.follow = any(not trace.finished and trace.end > recent and trace.path.exists() for trace in self.traces)
 
     def refresh(self) -> bool:
         """If following, read what is new. Returns whether there was anything."""
@@ -120,10 +116,12 @@ class Run:
             if file not in self._opened:
                 try:
                     self._opened[file] = Trace(file)
-                except GpuvizError as error:
-                    if not folder:
+                except GpuvizError:
+                    if not folder:  # in a folder it is tried again: its header may be on the way
                         raise
-                    self._refused[file] = error  # a follower tries again: its header may be on the way
+        return self._arrange()
+
+    def _arrange(self) -> bool:
         ranks = [trace.own_rank for trace in self._opened.values()]
         if ranks == self._ranks:
             return False
@@ -131,16 +129,13 @@ class Run:
         ours = [i for i, traces in enumerate(found) if any(trace.path == self._own_file for trace in traces)]
         shown = ours[-1] if ours else len(found) - 1
         self.earlier_attempts = found[:shown]
-        self._show(found[shown])
-        return True
-
-    def _show(self, traces: list[Trace]) -> None:
-        self.traces = traces
+        self.traces = found[shown]
         ranked = [trace for trace in self.traces if trace.own_rank is not None]
         world = max((max(trace.world_size, (trace.own_rank or 0) + 1) for trace in ranked), default=0)
         spare = itertools.count(world)
         for trace in self.traces:
             trace.rank = next(spare) if trace.own_rank is None else trace.own_rank
+        return True
 
     def select(self, rank: int | None) -> list[Trace]:
         chosen = [trace for trace in self.traces if rank in (None, trace.rank)]

@@ -47,17 +47,18 @@ class _Track:
 
 
 class Trace:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        """`name` is for messages, where `path` is a temporary copy."""
+        self.path, self.name = path, name or str(path)
         self.rank = 0
         self._open()
 
     def _open(self) -> None:
-        file = RecordFile(self.path)
+        file = RecordFile(self.path, self.name)
         size = file.size()
         first = file.record_at(records.PREAMBLE.size, size)
         if first is None or first.kind != records.HEADER:
-            raise GpuvizError(f"{self.path}: the header is cut off or damaged")
+            raise GpuvizError(f"{self.name}: the header is cut off or damaged")
         self._file = file
         self.notes = Notes()
         self.derived: dict[Any, Any] = {}  # what analyses have worked out, dropped if the file is replaced
@@ -82,7 +83,7 @@ class Trace:
             yield
         except _MALFORMED as error:
             cause = str(error).partition("\n")[0]
-            raise GpuvizError(f"{self.path}: a record is malformed ({type(error).__name__}: {cause})") from error
+            raise GpuvizError(f"{self.name}: a record is malformed ({type(error).__name__}: {cause})") from error
 
     @property
     def own_rank(self) -> int | None:
@@ -126,7 +127,7 @@ class Trace:
             summary = self._file.next_summary(damaged_at + 1, size)
             if summary is None:  # still being written, or cut off
                 return
-            say(f"{self.path}: damaged at byte {damaged_at:,}; the detail of one stretch is lost")
+            say(f"{self.name}: damaged at byte {damaged_at:,}; the detail of one stretch is lost")
             self._finish_chunk(summary, notes_read=False, damaged=True)
             self._searched_to = 0
 
@@ -206,6 +207,10 @@ class Trace:
     def _tail_starts(self) -> dict[int, int]:
         with self.decoding():
             return self._tail.starts(self._file)
+
+    def has_segments(self, device: int) -> bool:
+        """Not on the CPU, nor where only the total reserved is known."""
+        return device >= 0 and not self.notes.value("info", f"no segments on {device}")
 
     def has(self, device: int) -> bool:
         return device in self._tracks or device in self._tail_starts()

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..core import Rows, survey
 from ..errors import GpuvizError
@@ -74,6 +77,14 @@ class Writer:
         self._append(records.EVENTS, records.pack(meta, columns.encode_events(events, MICROSECOND)))
         fields = ["time", "device", "requested", "address", "owner", "origin"]
         self.notes([["ooms", *oom] for oom in events.take(survey(events).notable)[fields].tolist()])
+
+    def stream(self, events: Rows, tidy: Callable[[int], None] | None = None) -> None:
+        """Any number of events. `tidy` must end each chunk that they fill."""
+        while len(events):
+            part, events = np.split(events, [max(self.room, 1)])
+            self.events(part)
+            if self.room <= 0:
+                (tidy or self.end_chunk_if_full)(int(part["time"][-1]))
 
     def notes(self, rows: list[Row]) -> None:
         if rows:

@@ -91,8 +91,8 @@ class OwnersView:
         selected = markup.owner(scene, focus.owner) if focus.owner is not None else ""
         selected = selected if focus.block is None else markup.block(scene, focus.block)
         hint = "Click a row or a box for its stack." if holdings else "Nothing is live at the cursor."
-        entries = [Entry(0, "Tensors", int(blocks["size"].sum()), "Allocated since the recording began")]
-        if scene.device is not None and scene.device >= 0 and scene.layout:
+        entries = [Entry(0, "Tensors", int(blocks["size"].sum()), "As far as the recording knows")]
+        if scene.device is not None and scene.trace.has_segments(scene.device) and scene.layout:
             entries = ledger(scene.trace, scene.device, scene.cursor, scene.layout)
         account = markup.tag("h4", f"At the cursor: {format_size(blocks['size'].sum())} live") + markup.ledger(entries)
         self._side.text = selected + account + ("" if selected else markup.tag("p", hint, "faint"))

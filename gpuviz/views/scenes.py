@@ -18,7 +18,7 @@ from .focus import Call, Focus, Scene
 from .palette import BANDS, Palette
 from .style import COLUMN_PX
 
-_SHORTEST = 1000
+_SHORTEST, _APART = 1000, 600 * 10**9
 _FINDINGS_BUDGET = 0.005  # of one core
 
 
@@ -78,6 +78,12 @@ class Director:
         trace, ahead = self._trace(run), offsets(run)
         shifts = [(other, ahead[trace.rank] - ahead[other.rank]) for other in run.traces]
         device = focus.device if focus.device in trace.devices else next(iter(trace.devices), None)
+        # Unrelated files in one folder would squeeze each other off the axis.
+        shifts = [
+            (t, shift)
+            for t, shift in shifts
+            if t.start + shift - _APART < trace.end and trace.start < t.end + shift + _APART
+        ]
         focus.move_origin(origin := min(other.start + shift for other, shift in shifts))
         if wanted:
             focus.cursor = wanted.time + ahead[trace.rank]

@@ -94,7 +94,7 @@ class Screen:
         wanted, self.focus.tab = self.focus.tab, None
         if not self._tab_chosen and (scene.device is not None or scene.trace.collectives.count):
             self._tab_chosen = True
-            if self._tabs.active == 0 and (scene.device is None or scene.device < 0):  # the CPU has no segments
+            if self._tabs.active == 0 and (scene.device is None or not scene.trace.has_segments(scene.device)):
                 wanted = wanted or ("collectives" if scene.trace.collectives.count else "owners")
         if wanted in self._names:
             self._tabs.active = self._names.index(wanted)

@@ -54,6 +54,10 @@ class SegmentsView:
             return "Each GPU segment will be a row here."
         if scene.device < 0:
             return _CPU
+        if not scene.trace.has_segments(scene.device):
+            return (
+                "This source tells how much was reserved, but not where. A recording or a memory snapshot has the map."
+            )
         return style.TRIMMED if scene.layout is None else None if len(scene.layout.segments) else _NONE
 
     @staticmethod

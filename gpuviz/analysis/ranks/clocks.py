@@ -19,6 +19,7 @@ _ESTIMATE_SLACK = 250 * MILLISECOND
 def _ends(group: Group, rank: int) -> tuple[Rows, Rows, bool]:
     calls = group.calls[rank][-_SAMPLES:]
     usable = group.synchronising[rank][-_SAMPLES:] & (calls["ended_at"] > 0) & (calls["error"] == 0)
+    usable &= ~has(calls, Flag.UNTIMED)
     return calls["sequence"][usable], calls["ended_at"][usable], bool(has(calls, Flag.ESTIMATED)[usable].any())
 
 

@@ -29,7 +29,8 @@ def _has_lasted(meetings: Meetings, wait: Wait, patience: int) -> bool:
         return False
     # A dump is taken because something is wrong, and tells the time only if a call was seen to have started.
     timed = any(call["started_at"] for call in wait.calls.values())
-    return bool(wait.absent) and (not timed or wait.length >= _JUST_BEGUN)
+    telling = wait.absent <= meetings.members.keys() or len(meetings.members) > max(len(wait.absent), 1)
+    return bool(wait.absent) and telling and (not timed or wait.length >= _JUST_BEGUN)
 
 
 def _held_up_by(roots: set[int], waits: list[Wait]) -> list[Wait]:

@@ -145,22 +145,23 @@ class Meetings:
                 group.synchronising[rank] = member.labelled(group.calls[rank], "operation", SYNCHRONISING)
 
     def _renumber(self, group: Group) -> None:
-        """gloo counts sends in its sequence, so ranks of a group that is older than the recording may number apart."""
-        if "gloo" not in (group.backend or "") or not any(
-            has(c[:1], Flag.LATE_GROUP).any() for c in group.calls.values()
-        ):
+        """Ranks may number apart in a group that is older than the recording: gloo counts sends in its sequence,
+        and a profiler counts from wherever it began.
+        """
+        if not any(has(calls[:1], Flag.LATE_GROUP).any() for calls in group.calls.values()):
             return
         first, *others = group.ranks
         reference, host = group.calls[first], self.members[first].trace.header.get("host")
         for rank in others:
-            calls = group.calls[rank]
+            calls, header = group.calls[rank], self.members[rank].trace.header
             sample = select(calls, group.synchronising[rank] & (calls["ended_at"] > 0))[:32]
-            if self.members[rank].trace.header.get("host") != host or not len(sample):
+            on_gloo = "gloo" in (group.backend or "") and header.get("host") == host
+            if not (len(calls) != len(reference) if header.get("imported") else on_gloo):
                 continue
             # The two halves of a meeting overlap in time. Take the shift for which most do.
             nearby = reference[:256]
-            overlap = (sample["issued_at"][:, None] <= nearby["ended_at"]) & (
-                nearby["issued_at"] <= sample["ended_at"][:, None]
+            overlap = (sample["started_at"][:, None] <= nearby["ended_at"]) & (
+                nearby["started_at"] <= sample["ended_at"][:, None]
             )
             shifts, votes = np.unique((nearby["sequence"] - sample["sequence"][:, None])[overlap], return_counts=True)
             if len(votes) and votes.max() > votes[shifts == 0].sum():

@@ -42,6 +42,8 @@ def as_table(calls: Rows, notes: Notes, owners: Owners, rank: int, ahead: int) -
 
     columns: dict[str, Any] = {name: calls[name] for name in ("sequence", "bytes", "output_bytes")}
     columns |= {name: tables.nullable(calls[name] - ahead, calls[name] == 0) for name in _TIMES}
+    for name in _TIMES[1:] if has(calls, Flag.UNTIMED).any() else ():
+        columns[name] = tables.nullable(calls[name] - ahead, (calls[name] == 0) | has(calls, Flag.UNTIMED))
     for name in ("group", "operation", "dtype", "error"):
         columns |= described(name, calls[name], lambda number: notes.value("labels", number))
     columns |= described("device", calls["device"], device_name)

@@ -42,6 +42,8 @@ def _progress(meetings: Meetings, group: Group, rank: int) -> tuple[int, int]:
     """The last sequence numbers that it issued and that it finished in this group."""
     member = meetings.members.get(rank)
     issued, finished = (member and member.trace.notes.value("progress", group.name)) or (0, 0)
+    if finished > group.sequences[-1]:  # a dump's count, which may be of sends and receives
+        issued = finished = 0
     if (calls := group.calls.get(rank)) is not None:
         done = calls["sequence"][(calls["ended_at"] > 0) & (calls["error"] == 0)]
         issued, finished = max(issued, int(calls["sequence"].max())), max(finished, int(done.max(initial=0)))
