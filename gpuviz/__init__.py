@@ -3,11 +3,11 @@
 from typing import Any
 
 from . import hooks
-from .api import Session, open, record, show
+from .api import Session, diff, layout, open, record, serve, show
 from .capture.ranges import mark
 from .errors import GpuvizError
 
-__all__ = ["GpuvizError", "Session", "hooks", "mark", "open", "record", "show"]
+__all__ = ["GpuvizError", "Session", "diff", "hooks", "layout", "mark", "open", "record", "serve", "show"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from .analysis import diff as diffs
 from .analysis import report, tables, text
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.ranks.table import collectives
 from .capture import controller
 from .capture.recording import Recording
+from .errors import GpuvizError
+from .formats.exporting import export
 from .formats.opening import open_run
-from .paths import StrPath, existing
+from .paths import StrPath, as_path, existing
 from .session.run import Run
 
 if TYPE_CHECKING:
+    from bokeh.document import Document
+    from bokeh.models import LayoutDOM
     from ipywidgets import DOMWidget
+
+    from .views.dashboard import Dashboard
 
 
 class Session:
@@ -75,6 +82,27 @@ class Session:
         with self._reading() as run:
             return collectives(run, rank, device, start, end)
 
+    def export(
+        self,
+        path: StrPath,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        ranks: Iterable[int] | None = None,
+        redact: bool = False,
+    ) -> Path:
+        """Write a .gpuviz, .html, .pickle, .json (Perfetto) or .parquet file, by the suffix of `path`.
+
+        `start`, `end` and `ranks` keep only a part. `redact` strips user names, host names and source text.
+        """
+        return self._export(path, start, end, ranks, redact)[0]
+
+    def _export(
+        self, path: StrPath, start: int | None, end: int | None, ranks: Iterable[int] | None, redact: bool
+    ) -> list[Path]:
+        with self._reading() as run:
+            return export(run, as_path(path), start, end, ranks, redact)
+
     def _catch_up(self, *, urgent: bool = True) -> bool:
         """Returns whether anything is new."""
         if connection := self._connection:
@@ -124,8 +152,50 @@ def open(path: StrPath, *, follow: bool = False) -> Session:
     return Session(open_run(existing(path), follow=follow))
 
 
-def show(session: Session, *, views: Sequence[str] | None = None) -> DOMWidget:
-    """A widget with the named views; by default all of them."""
-    from .views.notebook import Widget
+def _checked(session: Session) -> Session:
+    if not isinstance(session, Session):
+        raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
+    return session
 
-    return Widget(session, views)
+
+def show(session: Session | pa.Table, *, views: Sequence[str] | None = None) -> DOMWidget:
+    """A widget with the named views; by default all of them. It also shows the table from `diff`."""
+    from .views.notebook import Widget, diff_widget
+
+    if isinstance(session, pa.Table) and session.schema == diffs.SCHEMA:
+        return diff_widget(session)
+    return Widget(_checked(session), views)
+
+
+def layout(session: Session, doc: Document, *, views: Sequence[str] | None = None) -> LayoutDOM:
+    """The named views, to place in your own Bokeh or Panel app. They stay live in `doc`."""
+    from .views.embedding import Embedding
+
+    return Embedding(_checked(session), doc, views).root
+
+
+def serve(
+    session: Session,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    token: str | None = None,
+    prefix: str = "",
+    allow_origins: Sequence[str] = (),
+) -> Dashboard:
+    """Start a dashboard in the background, with `.url` and `.stop()`. By default the port and the token are random.
+
+    `prefix` is a proxy's path. `allow_origins` are sites that may frame it, or proxy it under their name.
+    """
+    from .views.dashboard import Dashboard
+
+    return Dashboard(_checked(session), host, port, token, prefix or "", allow_origins)
+
+
+def diff(a: Session | StrPath, b: Session | StrPath) -> pa.Table:
+    """Each owner's bytes at the peak of `a` and of `b`, largest change first."""
+    sides = []
+    for side in (a, b):
+        with (side if isinstance(side, Session) else open(side))._reading() as run:
+            sides.append(diffs.holdings_at_peak(run))
+    return diffs.diff(*sides)

@@ -9,9 +9,13 @@ from typing import Annotated
 import typer
 
 from . import api, launch
+from .analysis.diff import render
+from .analysis.ranks.clocks import offsets
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.text import printable
 from .errors import GpuvizError, say
+from .paths import existing
+from .units import parse_ranks, parse_time
 
 app = typer.Typer(
     help="A live, per-allocation memory profiler for PyTorch.",
@@ -22,6 +26,7 @@ app = typer.Typer(
 )
 PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 RecordingPath = Annotated[str, typer.Argument(help="A file, a folder of ranks, or `last`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Run once the command line is parsed, so that the job's own exits and interrupts do not pass through typer.
 _jobs: list[Callable[[], None]] = []
@@ -29,7 +34,7 @@ _jobs: list[Callable[[], None]] = []
 
 @app.command(context_settings=PASS_THROUGH)
 def demo(lab_arguments: Annotated[list[str] | None, typer.Argument(help="Passed to JupyterLab.")] = None) -> None:
-    """Open JupyterLab on a notebook that trains a small model live."""
+    """Open JupyterLab on a notebook that trains a small model live; without JupyterLab, a dashboard."""
     from .demo import start
 
     start(lab_arguments or [])
@@ -55,13 +60,57 @@ def run(
 @app.command()
 def report(
     path: RecordingPath,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     hang_after: Annotated[float, typer.Option(metavar="SECONDS", help="A longer wait is a hang.")] = DEFAULT_HANG_AFTER,
 ) -> None:
     """Print totals, peaks, the largest owners and the findings."""
     session = api.open(path)
     data = session.report(hang_after=hang_after)
     print(json.dumps(data, indent=2) if as_json else session._text(data))
+
+
+@app.command()
+def view(
+    path: RecordingPath,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="Default: any free one.", show_default=False)] = 0,
+    token: Annotated[str | None, typer.Option(envvar="GPUVIZ_TOKEN", help="Default: a random one.")] = None,
+    prefix: Annotated[str, typer.Option(help="The path under which a proxy serves it.")] = "",
+    allow_origin: Annotated[list[str] | None, typer.Option(help="A site that may embed it or proxy it.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open it in a browser, if there is a display.")] = True,
+) -> None:
+    """Serve a dashboard, live for a growing file or folder, until interrupted."""
+    from .demo import show_until_interrupted
+
+    session = api.open(path, follow=existing(path).exists())
+    options = {"host": host, "port": port, "token": token, "prefix": prefix, "allow_origins": allow_origin or ()}
+    show_until_interrupted(session, browser=browser, **options)
+
+
+@app.command()
+def export(
+    path: RecordingPath,
+    out: Annotated[str, typer.Argument(help="NAME.html, .gpuviz, .pickle, .json (Perfetto) or .parquet.")],
+    start: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Seconds into the run, or Unix nanoseconds.")
+    ] = None,
+    end: Annotated[str | None, typer.Option(metavar="TIME", help="Likewise.")] = None,
+    ranks: Annotated[str | None, typer.Option(metavar="LIST", help="For example 0,4-7.")] = None,
+    redact: Annotated[bool, typer.Option("--redact", help="Strip user names, host names and source text.")] = False,
+) -> None:
+    """Write a session in another format, or a part of it."""
+    session = api.open(path)
+    zero = min(trace.start - offsets(session._run)[trace.rank] for trace in session._run.traces)
+    span = (None if time is None else parse_time(time, zero) for time in (start, end))
+    for file in session._export(out, next(span), next(span), None if ranks is None else parse_ranks(ranks), redact):
+        print(printable(file))
+
+
+@app.command()
+def diff(a: RecordingPath, b: RecordingPath, as_json: AsJson = False) -> None:
+    """Print which lines and modules account for the change in peak from A to B."""
+    changes = api.diff(a, b)
+    print(json.dumps(changes.to_pylist(), indent=2) if as_json else render(changes))
 
 
 def main() -> None:

@@ -8,11 +8,15 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.display import display
 
 from . import api
+from .analysis.diff import render
 from .errors import GpuvizError
 
-USAGE = "%gpuviz [--cpu | stop | report | open PATH], or %%gpuviz [--cpu] for one cell"
+USAGE = (
+    "%gpuviz [--cpu | stop | report | open PATH | export PATH [--redact] | diff A B], or %%gpuviz [--cpu] for one cell"
+)
 
 
 @magics_class
@@ -33,6 +37,8 @@ class GpuvizMagics(Magics):
         %gpuviz stop         end the recording
         %gpuviz report       print totals, peaks and the largest owners
         %gpuviz open PATH    show a file, a folder of ranks, or `last`
+        %gpuviz export PATH  write the latest session as .html, .gpuviz, .pickle, .json or .parquet
+        %gpuviz diff A B     show which owners account for the change in peak
         %%gpuviz             record and show this cell only
         """
         try:
@@ -53,6 +59,10 @@ class GpuvizMagics(Magics):
                     self._latest = api.open(path)
                     self._latest._run.follow_if_growing()
                     self._show(self._latest)
+                case ["export", path] | ["export", path, "--redact"] if cell is None:
+                    print("Wrote", *self._session()._export(path, None, None, None, len(words) > 2))
+                case ["diff", a, b] if cell is None:
+                    self._diff(a, b)
                 case _:
                     raise UsageError(f"cannot understand {line.strip()!r}. Use {USAGE}")
         except GpuvizError as error:
@@ -87,6 +97,14 @@ class GpuvizMagics(Magics):
             result = self.shell.run_cell("# %%gpuviz\n" + cell)  # keeps the cell's line numbers
         if error := result.error_before_exec or result.error_in_exec:
             raise _AlreadyShown(error)
+
+    def _diff(self, *names: str) -> None:
+        """Each is a path, or a variable that holds a session."""
+        from .views.diff import html
+
+        variables = self.shell.user_ns
+        changes = api.diff(*(variables[n] if isinstance(variables.get(n), api.Session) else n for n in names))
+        display({"text/html": html(changes), "text/plain": render(changes)}, raw=True)
 
     def _stop(self) -> None:
         if self._recording is None:

@@ -58,3 +58,17 @@ def format_ranks(ranks: Iterable[int], most: int = 6) -> str:
 
 def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def parse_ranks(text: str) -> list[int]:
+    parts = [re.fullmatch(r"\s*(\d{1,5})(?:-(\d{1,5}))?\s*", part) for part in text.split(",")]
+    if not all(parts):
+        raise GpuvizError(f"{text!r} is not a list of ranks; write for example 0,4-7")
+    return [rank for part in parts if part for rank in range(int(part[1]), int(part[2] or part[1]) + 1)]
+
+
+def parse_time(text: str, zero: int) -> int:
+    """Seconds after `zero`; or Unix nanoseconds, which no run lasts as many seconds as."""
+    if not re.fullmatch(r"(\d{1,19}\.?\d*|\.\d+)s?", text):
+        raise GpuvizError(f"{text!r} is not a time; write seconds from the start, such as 12.5")
+    return int(text) if text.isdecimal() and int(text) > 10**9 else zero + round(float(text.rstrip("s")) * SECOND)

@@ -1,10 +1,11 @@
 import os
 import shutil
+import tarfile
 
 import pytest
 import standin
 from hypothesis import HealthCheck, settings
-from processes import Python, has_gpu, missing
+from processes import ROOT, Python, has_gpu, missing
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -80,3 +81,12 @@ def built_hooks(built_tracker):
     from gpuviz.capture.collectives import library
 
     return library.path(torch)
+
+
+@pytest.fixture(scope="session")
+def h100(tmp_path_factory):
+    """A folder of files that PyTorch's own tools made on a real GPU."""
+    folder = tmp_path_factory.mktemp("h100")
+    with tarfile.open(ROOT / "tests/data/h100.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder

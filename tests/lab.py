@@ -4,40 +4,15 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import urllib.request
 
 import nbformat
-from processes import missing, wait_until
+from processes import wait_until
+from screen import Screen
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 NOTEBOOK = "jupyterapp.shell.currentWidget"
-
-_DOCUMENT = "[...document.querySelectorAll('.gpuviz-drawn')].at({index})?.gpuvizDocument"
-_POINT = """([name, x, y]) => {{
-    const model = {document}.get_model_by_name(name)
-    const view = [...gpuvizLibraries.values()][0].then((Bokeh) => Bokeh.index.find_one(model))
-    return view.then(({{el, frame}}) => {{
-        el.scrollIntoView({{block: "nearest"}})
-        const {{left, top}} = el.getBoundingClientRect()
-        return [left + frame.bbox.left + x * frame.bbox.width, top + frame.bbox.top + y * frame.bbox.height]
-    }})
-}}"""
-
-
-@contextlib.contextmanager
-def chromium():
-    from playwright.sync_api import sync_playwright
-
-    program = os.environ.get("CHROMIUM") or next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
-    )
-    with sync_playwright() as playwright:
-        if not program and not shutil.which(playwright.chromium.executable_path):
-            missing("Chromium")
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 class Server:
@@ -100,22 +75,14 @@ class Server:
         return f"{name}.ipynb"
 
 
-class Notebook:
+class Notebook(Screen):
+    SELECTOR = ".gpuviz-drawn"
+
     def __init__(self, browser, server, name, size=(1280, 900)):
         self._server = server
-        self.path, self.errors, self.outside = server.root / name, [], []
-        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
-        page.set_default_timeout(45_000)
-        page.route(
-            lambda url: url.startswith("http") and not url.startswith(server.url),
-            lambda route: (self.outside.append(route.request.url), route.abort()),
-        )
-        page.on(
-            "console",
-            lambda message: "gpuviz" in message.text and message.type == "error" and self.errors.append(message.text),
-        )
-        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
-        page.on("dialog", lambda dialog: dialog.accept())
+        self.path = server.root / name
+        super().__init__(browser, server.url, size)
+        page = self.page
         page.goto(f"{server.url}lab/workspaces/{name.partition('.')[0]}/tree/{name}?token={server.token}")
         self.wait(f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
         page.evaluate("jupyterapp.shell.collapseLeft()")
@@ -154,27 +121,3 @@ class Notebook:
 
     def printed(self, cell):
         return "".join("".join(output.get("text", output.get("evalue", ""))) for output in self.outputs(cell))
-
-    def widget(self, index=-1):
-        return self.page.locator(".gpuviz-drawn").nth(index)
-
-    def model(self, name, expression, index=-1):
-        """Evaluates `expression` on the Bokeh model of that name, called `m`."""
-        model = f"{_DOCUMENT.format(index=index)}?.get_model_by_name({name!r})"
-        return self.page.evaluate(f"((m) => m && {expression})({model})")
-
-    def column(self, source, name, index=-1):
-        return self.model(source, f"Array.from(m.data[{name!r}] ?? [])", index) or []
-
-    def point(self, plot, x, y, index=-1):
-        """Page coordinates of a place given as shares of the plot's width and height, from the top left."""
-        return self.page.evaluate(_POINT.format(document=_DOCUMENT.format(index=index)), [plot, x, y])
-
-    def drag(self, plot, start, end):
-        self.page.mouse.move(*self.point(plot, start, 0.6))
-        self.page.mouse.down()
-        self.page.mouse.move(*self.point(plot, end, 0.6), steps=4)
-        self.page.mouse.up()
-
-    def press(self, label, index=-1):
-        self.widget(index).locator("button, .bk-tab").get_by_text(label, exact=True).click()

@@ -1,9 +1,12 @@
 """What PyTorch itself says, in the shape that gpuviz reports it."""
 
+import json
 import sys
+from pathlib import Path
 
 MIB = 1 << 20
 TOTALS = ("allocated", "reserved", "peak_allocated", "peak_reserved")
+H100 = json.loads((Path(__file__).parent / "data/h100.json").read_text())
 STATES = {"active_allocated": "live", "active_pending_free": "pending_free", "inactive": "free"}
 
 
@@ -66,3 +69,9 @@ def assert_same_blocks(session):
     )
     columns = ["device", "address", "size", "state", "segment", "segment_size", "expandable", "stream", "pool"]
     assert sorted(tuple(row.values()) for row in session.segments().select(columns).to_pylist()) == expected
+
+
+def totals_by_rank(session):
+    return [
+        (device["rank"], device["device"], *(device[key] for key in TOTALS)) for device in session.report()["devices"]
+    ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core import Rows
-from .owners import UNKNOWN, Owner, Owners, Source
+from .owners import Owner, Owners, Source
 
 
 class Holding(NamedTuple):
@@ -49,17 +49,19 @@ class Branch:
     children: dict[str, Branch] = field(default_factory=dict)
 
 
+def steps_of(owner: Owner) -> list[tuple[str, str]]:
+    """Its path in the flame graph: the lines outside torch, ending in the module."""
+    lines = [line for line in owner.stack if line.source is not Source.TORCH] or owner.stack[-1:]
+    steps = [(line.place, line.text or line.function) for line in lines] or [(owner.place, "")]
+    return steps + ([(owner.folded_module, "module")] if owner.folded_module else [])
+
+
 def call_tree(holdings: list[Holding]) -> Branch:
-    """By the lines outside torch, ending in the module."""
     root = Branch(0)
     for number, owner, size, _ in holdings:
-        lines = [line for line in owner.stack if line.source is not Source.TORCH] or owner.stack[-1:]
-        steps = [(line.place, line.text or line.function) for line in lines] or [(UNKNOWN, "")]
-        if owner.folded_module:
-            steps.append((owner.folded_module, "module"))
         branch = root
         branch.bytes += size
-        for name, text in steps:
+        for name, text in steps_of(owner):
             branch = branch.children.get(name) or branch.children.setdefault(name, Branch(number, text))
             branch.bytes += size
     return root

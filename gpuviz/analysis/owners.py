@@ -65,6 +65,10 @@ class Owner:
         return self.module and fold(self.module)
 
     @property
+    def outside_torch(self) -> bool:
+        return self.inner is not None
+
+    @property
     def code(self) -> str:
         line = self.inner or self.site
         return (line and line.text) or ""

@@ -127,6 +127,9 @@ class Replay:
     def spans(self) -> Rows:
         return self._native.spans().view(SPAN)
 
+    def levels(self) -> Rows:
+        return self._native.levels().view(LEVEL)
+
     def sample(self, start: int, end: int, bins: int) -> Rows:
         return self._native.sample(start, end, bins).view(LEVEL)
 

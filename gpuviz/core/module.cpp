@@ -57,6 +57,7 @@ NB_MODULE(_gpuviz_core, module) {
       })
       .def("successor", &Replay::successor, nb::call_guard<nb::gil_scoped_release>())
       .def("checkpoint", [](const Replay& r) { return table([&] { return r.checkpoint(); }); })
+      .def("levels", [](const Replay& r) { return table([&] { return r.levels; }); })
       .def("spans", [](const Replay& r) { return table([&] { return r.spans; }); })
       .def("blocks", [](const Replay& r, int64_t start, int64_t end) {
         return table([&] {

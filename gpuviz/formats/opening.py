@@ -157,6 +157,13 @@ class _Opening:
                 if not 0 <= rank < MAX_RANKS:
                     raise GpuvizError(f"{item.source.name}: more than {MAX_RANKS:,} ranks")
                 by_rank.setdefault(rank, []).append(item)
+        for rank, items in by_rank.items():  # a job's restarts dump into a folder each, and number their calls afresh
+            dumps = [item for item in items if item.format is flight_recorder]
+            for item in (item for item in dumps if Path(item.source.name).parent != Path(dumps[-1].source.name).parent):
+                self.warnings.append(
+                    f"{item.source.name}: left out, since {dumps[-1].source.name} is of rank {rank} too"
+                )
+                items.remove(item)
         return by_rank
 
     def _read(self, item: _Item, rank: int, draft: Draft) -> None:
@@ -173,7 +180,7 @@ class _Opening:
     def _draft(self, rank: int, items: list[_Item]) -> Draft | None:
         draft, read = Draft(), list[_Item]()
         # Of a rank's several snapshots, the last by name.
-        for item in sorted(items[::-1], key=lambda item: _FORMATS.index(item.format)):
+        for item in [item for reader in _FORMATS for item in reversed(items) if item.format is reader]:
             if item.format is snapshot and read:
                 self.warnings.append(f"{item.source.name}: left out, since {read[0].source.name} is of rank {rank} too")
                 continue

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
 from . import columns, records
@@ -29,6 +30,12 @@ class Overview:
 
     def changes(self) -> Rows:
         return columns.decode_rows(self.encoded_changes, CHANGE)
+
+
+class Checkpoint(NamedTuple):
+    device: int
+    state: Rows
+    time: int
 
 
 @dataclass(eq=False)
@@ -71,24 +78,40 @@ class Chunk:
         self.replay(file)
         return self._starts
 
+    @property
+    def span(self) -> tuple[int, int] | None:
+        overviews = (self.overviews or {}).values()
+        return (min(o.start for o in overviews), max(o.end for o in overviews)) if overviews else None
+
+    def contents(self, file: RecordFile) -> Iterator[Checkpoint | Rows]:
+        """Checkpoints and batches of events, as stored."""
+        devices: set[int] = set()
+        for content in self._read(file, self.offset, 0, devices) if self.offset else ():
+            devices.update([content.device] if isinstance(content, Checkpoint) else [])
+            yield content
+
     def replay(self, file: RecordFile) -> Mirror:
         """Replay whatever has been added since the last call."""
-        for record in file.records(self._replayed_to or self.offset, self.end):
-            if record.kind == records.CHECKPOINT:
-                meta, (part, *_) = records.unpack(record.payload)
-                self._restore(meta["device"], columns.decode_events(part, 1), meta["time"])
-            elif record.kind == records.EVENTS:
-                self._mirror.feed(columns.decode_events(records.unpack(record.payload)[1][0], MICROSECOND))
-            self._replayed_to = record.end
-        for spill in self.spills[self._spills_replayed :]:
-            events = spill.copy()
-            for device in survey(events).first_of.keys() - self._mirror.keys():
-                if device != PINNED:
-                    self._restore(device, events[:0], int(events["time"][0]) - 1)
-            self._mirror.feed(events)
-            self._spills_replayed += 1
+        for content in self._read(file, self._replayed_to or self.offset, self._spills_replayed, self._mirror):
+            if isinstance(content, Checkpoint):
+                self._mirror.restore(*content)
+                self._starts.setdefault(content.device, content.time)
+            else:
+                self._mirror.feed(content)
+        self._replayed_to, self._spills_replayed = self.end, len(self.spills)
         return self._mirror
 
-    def _restore(self, device: int, state: Rows, time: int) -> None:
-        self._mirror.restore(device, state, time)
-        self._starts.setdefault(device, time)
+    def _read(
+        self, file: RecordFile, offset: int, first_spill: int, known: Container[int]
+    ) -> Iterator[Checkpoint | Rows]:
+        for record in file.records(offset, self.end):
+            if record.kind == records.CHECKPOINT:
+                meta, (part, *_) = records.unpack(record.payload)
+                yield Checkpoint(meta["device"], columns.decode_events(part, 1), meta["time"])
+            elif record.kind == records.EVENTS:
+                yield columns.decode_events(records.unpack(record.payload)[1][0], MICROSECOND)
+        for spill in self.spills[first_spill:]:
+            for device in survey(spill).first_of:
+                if device != PINNED and device not in known:
+                    yield Checkpoint(device, spill[:0], int(spill["time"][0]) - 1)
+            yield spill.copy()

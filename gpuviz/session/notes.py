@@ -136,6 +136,23 @@ class Notes:
         rows = [[table, key, *value] for table, entries in self.keyed.items() for key, value in entries.items()]
         return rows + [["ranges", key, *span] for key, span in self.ranges.items() if span.end is None]
 
+    def rows(self, start: int, end: int) -> list[Row]:
+        """All that bears on that span, but for OOMs, which are noted again as their events are written."""
+        rows = [row for row in self.standing_rows() if row[0] != "ranges"]
+        for key, (kind, name, first, last) in self.ranges.items():
+            if first <= end and (last is None or last >= start):
+                rows.append(["ranges", key, kind, name, max(first, start), last and min(last, end)])
+        rows += [["gaps", *gap] for gap in self.gaps if gap.start <= end and gap.end >= start]
+        rows += [["settings", *setting] for setting in self.settings if setting[0] <= end]
+        for table in ("steps", "pauses", "retries", "dropped"):
+            rows += [[table, *row] for row in getattr(self, table).between(start, end).tolist() if row[0] >= start]
+        rows += [["pinned", *row] for row in self.pinned.between(start, end).tolist()]
+        return rows + [
+            ["driver", device, *row]
+            for device, series in self.driver.items()
+            for row in series.between(start, end).tolist()
+        ]
+
     def value(self, table: str, key: Any) -> Any:
         """The first field of that row, or None."""
         row = self.keyed[table].get(key)

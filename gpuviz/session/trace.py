@@ -18,7 +18,7 @@ import pyarrow as pa
 from ..core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
 from ..errors import GpuvizError, say
 from . import collectives, records
-from .chunk import Chunk
+from .chunk import Checkpoint, Chunk
 from .collectives import Collectives
 from .notes import Notes
 from .records import LINK, Record, RecordFile
@@ -68,6 +68,7 @@ class Trace:
         self.failure: str | None = None
         self._tracks: dict[int, _Track] = {}
         self._loaded: list[Chunk] = []
+        self._finished_chunks: list[Chunk] = []
         self._tail = Chunk(first.end, first.end)
         self._position = self._searched_to = 0
         with self.decoding():
@@ -78,9 +79,12 @@ class Trace:
             self._read_tail(size)
 
     @contextlib.contextmanager
-    def decoding(self) -> Iterator[None]:
+    def decoding(self, passing: Any = ()) -> Iterator[None]:
+        """Errors inside are the file's fault, but for those of the type `passing`."""
         try:
             yield
+        except passing:
+            raise
         except _MALFORMED as error:
             cause = str(error).partition("\n")[0]
             raise GpuvizError(f"{self.name}: a record is malformed ({type(error).__name__}: {cause})") from error
@@ -153,7 +157,7 @@ class Trace:
             if (unwritten := min(position - self._position, count)) > 0:
                 events = np.frombuffer(record.payload, EVENT, count, records.PENDING.size)[-unwritten:]
                 wanted = (events["device"] != CPU) | bool(self.notes.value("info", "cpu"))  # the ring serves others too
-                self._tail.spills.append(select(events, wanted))
+                self._tail.spills += [select(events, wanted)] * bool(wanted.any())
                 self._note_event(int(events["time"][-1]))
         elif record.kind in (records.EVENTS, records.CHECKPOINT, records.STOP):
             meta = records.unpack(record.payload)[0]
@@ -171,6 +175,7 @@ class Trace:
         chunk, self._tail = self._tail, Chunk(summary.end, summary.end)
         chunk.offset, chunk.end = 0 if damaged else LINK.unpack_from(summary.payload)[1], summary.offset
         chunk.finish(meta, parts)
+        self._finished_chunks.append(chunk)
         if damaged:
             self.notes.apply(row for row in meta["notes"] if row[0] in Notes.KEYED)
         elif not notes_read:
@@ -227,6 +232,13 @@ class Trace:
         starts, chunks = (track.starts, track.chunks) if track else ([], [])
         tail_start = self._tail_starts().get(device)
         return (starts, chunks) if tail_start is None else ([*starts, tail_start], [*chunks, self._tail])
+
+    def all_chunks(self) -> list[Chunk]:
+        return [*self._finished_chunks, self._tail]
+
+    def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Rows]:
+        with self.decoding():
+            yield from chunk.contents(self._file)
 
     def replay(self, chunk: Chunk, device: int) -> Replay | None:
         """None where the detail was trimmed or lost."""

@@ -14,6 +14,7 @@ import numpy as np
 from ..core import Rows, survey
 from ..errors import GpuvizError
 from . import collectives, columns, records
+from .chunk import Overview
 from .columns import MICROSECOND
 from .mirror import Mirror
 from .notes import Row
@@ -143,6 +144,21 @@ class Writer:
         self._summarise(time)
         self.stop(time)
 
+    def close_like(self, time: int, finished: bool, failure: str | None, python_stalled: int) -> None:
+        """End a copy as its original ended."""
+        self._summarise(time)
+        self._append(records.BEAT, records.HEARTBEAT.pack(time, python_stalled))
+        self.stop(time, failure) if finished else self.abandon()
+
+    def has(self, device: int) -> bool:
+        return device in self._mirror
+
+    def overview_only(self, overviews: dict[int, Overview]) -> None:
+        """Copy a chunk whose detail was trimmed. Each device then needs a checkpoint."""
+        self._summarise(min(overview.start for overview in overviews.values()))
+        self._mirror = Mirror()
+        self._append_summary({"time": max(overview.end for overview in overviews.values()), "notes": []}, overviews, 0)
+
     def stop(self, time: int, failure: str | None = None) -> None:
         try:
             self._append(records.STOP, records.pack({"time": time, "failure": failure}))
@@ -163,20 +179,24 @@ class Writer:
         )
 
     def _summarise(self, time: int) -> None:
-        devices, parts = [], []
+        overviews = {}
         for device, replay in self._mirror.items():
             levels = replay.sample(self._starts[device], replay.now, OVERVIEW_BINS)
-            devices.append(
-                {"device": device, "start": self._starts[device], "end": replay.now, **replay.totals._asdict()}
-            )
-            parts += [columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))]
+            encoded = columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))
+            overviews[device] = Overview(self._starts[device], replay.now, replay.totals, *encoded)
         facts = {row[1]: row for row in self._chunk_notes if row[0] == "info"}  # some change every few seconds
-        notes = [*(row for row in self._chunk_notes if row[0] != "info"), *facts.values()]
-        meta = {"time": time, "position": self.position, "devices": devices, "notes": notes}
+        meta = {"time": time, "notes": [*(row for row in self._chunk_notes if row[0] != "info"), *facts.values()]}
         if len(calls := collectives.latest(collectives.joined(self._chunk_calls))):
             meta["collectives"] = self._repeat_calls(calls)
-        link = records.LINK.pack(self._latest_summary, self._chunk_start)
-        self._latest_summary = self._append(records.SUMMARY, link + records.pack(meta, *parts))
+        self._append_summary(meta, overviews, self._chunk_start)
+
+    def _append_summary(self, meta: dict[str, Any], overviews: dict[int, Overview], detail: int) -> None:
+        devices = [{"device": d, "start": o.start, "end": o.end, **o.totals._asdict()} for d, o in overviews.items()]
+        parts = [
+            part for overview in overviews.values() for part in (overview.encoded_levels, overview.encoded_changes)
+        ]
+        payload = records.pack(meta | {"position": self.position, "devices": devices}, *parts)
+        self._latest_summary = self._append(records.SUMMARY, records.LINK.pack(self._latest_summary, detail) + payload)
         self._point_index()
         self._chunk_start, self._chunk_notes, self._chunk_records, self._starts = self._end, [], 0, {}
 

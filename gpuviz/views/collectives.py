@@ -40,9 +40,7 @@ def _details(meetings: Meetings, chosen: Call) -> str | None:
         (int(c["started_at"]) - ahead[rank], rank) for rank, c in calls.items() if c is not None and c["started_at"]
     )
     absent = set(group.members) - {rank for _, rank in came} if not (chosen.message or call["ended_at"]) else set()
-    speeds = (
-        lanes.bandwidths(operation, call, len(group.members), moved) if call["ended_at"] and not call["error"] else None
-    )
+    speed = lanes.algorithm_bandwidth(lane.calls[same], lane.edges[same])[0] / 1e9
     rows: list[tuple[str, object]] = [
         ("Group", f"{group.title.removeprefix('the ')}, {counted(len(group.members), 'rank')}"),
         ("Size", f"{format_size(int(call['bytes']))} {member.label(call['dtype']) or ''}"),
@@ -50,8 +48,8 @@ def _details(meetings: Meetings, chosen: Call) -> str | None:
         ("Queued", format_duration(queued) if queued else None),
         ("Waiting", format_duration(waited)),
         ("Transferring", format_duration(moved) if call["ended_at"] or moved else None),
-        ("Algorithm bandwidth", speeds and f"{speeds[0] / 1e9:.3g} GB/s"),
-        ("Bus bandwidth", speeds and f"{speeds[1] / 1e9:.3g} GB/s"),
+        ("Algorithm bandwidth", f"{speed:.3g} GB/s" if speed else None),
+        ("Bus bandwidth", f"{speed * lanes.bus_factor(operation, len(group.members)):.3g} GB/s" if speed else None),
         (
             "Arrival skew",
             f"{format_duration(came[-1][0] - came[0][0])}, rank {came[-1][1]} last" if len(came) > 1 else None,

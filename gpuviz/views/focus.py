@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -44,11 +45,14 @@ class Focus:
     exporting: bool = False  # nothing will be drawn again, so draw in finer detail
     width: int = 900  # of the timeline, in pixels
     drawn_cursor: int = 0
+    listener: Callable[[], None] | None = None
     changed: bool = True
     moved: bool = False  # the kernel set the window, so the browser must follow
 
     def set(self, **changes: object) -> None:
         vars(self).update(changes, changed=True)
+        if self.listener:
+            self.listener()
 
     def go_to(self, finding: Finding) -> None:
         self.set(wanted=finding)

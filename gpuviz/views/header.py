@@ -13,6 +13,7 @@ from ..session.run import Run
 from ..session.trace import Trace
 from ..units import format_size
 from . import markup, style
+from .download import ExportMenu
 from .focus import Focus, Scene
 
 
@@ -21,7 +22,7 @@ def device_label(trace: Trace, device: int) -> str:
     return printable(f"{device_name(device)} {name.removeprefix('NVIDIA ')}".strip())
 
 
-def _process_label(trace: Trace) -> str:
+def process_label(trace: Trace) -> str:
     if trace.own_rank is not None:
         return f"rank {trace.rank}"
     return f"process {trace.header.get('pid')}" if trace.header.get("descendant") else "main process"
@@ -34,7 +35,9 @@ class Header:
         self._finding: Finding | None = None
         self._state = style.div(sizing_mode=None, margin=(0, 10, 0, 0), styles={"flex": "none"})
         self._totals = style.div(margin=(0, 0, 0, 6), name="totals")
-        self._device, self._rank = (models.Select(margin=(0, 6, 0, 0), visible=False) for _ in range(2))
+        self._device, self._rank = (
+            models.Select(margin=(0, 6, 0, 0), visible=False, name=name) for name in ("device", "rank")
+        )
         self._device.on_change("value", lambda attr, old, new: self._choose("device", new))
         self._rank.on_change("value", lambda attr, old, new: self._choose("rank", new))
         self._pause = models.Toggle(label="Pause", margin=(0, 0, 0, 6), width=68)
@@ -42,15 +45,18 @@ class Header:
         self._notice, self._show = style.div(name="notice"), style.button("Show", self._go_to_finding, "show-finding")
         self._banner = style.row(self._notice, self._show, visible=False, margin=(6, 0, 0, 0))
         self._drawing = False
+        self._export = ExportMenu(focus)
         self.root = style.column(
-            style.row(self._state, self._device, self._rank, self._totals, self._pause), self._banner
+            style.row(self._state, self._device, self._rank, self._totals, self._pause, self._export.root), self._banner
         )
 
     def draw(self, run: Run, scene: Scene | None) -> None:
-        paused = self._focus.paused_at is not None
-        state = ("❚❚ paused", "faint") if paused else ("● live", "live") if run.live else ("■ recorded", "faint")
+        paused, live = self._focus.paused_at is not None, run.live and not self._focus.exporting
+        self._export.root.visible = scene is not None and not self._focus.exporting
+        self._export.draw(run)
+        state = ("❚❚ paused", "faint") if paused else ("● live", "live") if live else ("■ recorded", "faint")
         self._state.text = markup.items([markup.tag("span", *state)], "status")
-        self._pause.update(visible=run.live or paused, label="Resume" if paused else "Pause")
+        self._pause.update(visible=live or paused, label="Resume" if paused else "Pause")
         if scene is None:
             self._totals.text = markup.tag("span", f"Waiting for a recording in {run.path}", "faint")
             return
@@ -58,7 +64,7 @@ class Header:
         self._drawing = True
         devices = [(str(device), device_label(trace, device)) for device in trace.devices]
         self._device.update(options=devices, value=str(scene.device), visible=bool(devices))
-        ranks = [(str(other.rank), _process_label(other)) for other in run.traces]
+        ranks = [(str(other.rank), process_label(other)) for other in run.traces]
         self._rank.update(options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
         self._drawing = False
         if not paused:
@@ -82,6 +88,11 @@ class Header:
         messages = [self._finding.message] if self._finding else [attempt["message"] for attempt in failed[-1:]]
         if scene.trace.failure:
             messages.append(f"Recording stopped: {scene.trace.failure}.")
+        if scene.trace.notes.value("info", "untimed") and scene.trace.totals(scene.device or 0).events:
+            messages.append("This snapshot holds no times, so each event is drawn as a millisecond.")
+        if warnings := scene.run.warnings:
+            messages.append(warnings[0] + f" (and {len(warnings) - 1} more in the report)" * (len(warnings) > 1) + ".")
+        messages += filter(None, [self._export.problem])
         if gaps:
             messages.append(
                 f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."

@@ -15,7 +15,7 @@ from ..analysis.ranks.meetings import Group, Meetings
 from ..analysis.text import printable
 from ..core import Rows
 from ..units import SECOND
-from . import palette, style
+from . import markup, palette, style
 from .annotations import set_data
 from .focus import Call, Focus, Scene
 
@@ -23,7 +23,20 @@ HEIGHT = style.PANEL_HEIGHT - 28
 MOST_LANES = 20
 COLOURS = (palette.OWNERS[palette.OTHER], palette.OWNERS[1], palette.OWNERS[0], palette.ALARM)
 _BOX = ("left", "right", "top", "bottom")
-_CALL_FIELDS = ("name", "rank", "meeting", "bytes", "issued", "queued", "waited", "moved", "row")
+_CALL_FIELDS = (
+    "name",
+    "rank",
+    "meeting",
+    "sequence",
+    "bytes",
+    "issued",
+    "queued",
+    "waited",
+    "moved",
+    "algorithm",
+    "bus",
+    "row",
+)
 
 _TIP = """
     if (row.call < 0) return "Many collectives\\nZoom in to tell them apart"
@@ -50,7 +63,7 @@ class Lanes:
         plot.min_border_right = 8
         self._spans = models.ColumnDataSource({name: [] for name in (*_BOX, "state", "alpha", "call")}, name="lanes")
         self._calls = models.ColumnDataSource({name: [] for name in _CALL_FIELDS}, name="calls")
-        self._names = models.ColumnDataSource({"name": []}, name="call-names")
+        self._names = models.ColumnDataSource({"name": [], "group": [], "stack": []}, name="call-names")
         self._pauses = models.ColumnDataSource({name: [] for name in _BOX}, name="pauses")
         self._outlines = models.ColumnDataSource({name: [] for name in _BOX}, name="highlight")
         colour = linear_cmap("state", COLOURS, -0.5, len(COLOURS) - 0.5)
@@ -101,41 +114,36 @@ class Lanes:
         self.root.yaxis[0].formatter.args = {"labels": [printable(label) for label in labels.values()]}
 
     def _describe_calls(self, meetings: Meetings, shown: list[Lane], origin: int) -> None:
-        names: dict[str, int] = {}
-        parts: list[tuple[Rows, ...]] = [tuple(np.zeros(0) for _ in _CALL_FIELDS)]
+        """For the tooltip, and for an exported page, which has no kernel to ask."""
+        names: dict[tuple[str, str, str], int] = {}
+        parts: list[tuple[Rows, ...]] = [tuple(np.zeros(0, int) for _ in _CALL_FIELDS)]
         for row, lane in enumerate(shown):
-            member, calls, count = meetings.members[lane.rank], lane.calls, len(lane.calls)
+            member, calls, group = meetings.members[lane.rank], lane.calls, lane.group
             keys = calls["owner"].astype(np.int64) << 32 | calls["operation"].astype(np.int64) << 16 | calls["error"]
             _, firsts, index = np.unique(keys, return_index=True, return_inverse=True)
-            texts = (
-                [
-                    f"{member.label(call['operation'])} in {lane.group.title}",
-                    member.owner(call).place,
-                    member.label(call["error"]),
-                ]
-                for call in calls[firsts]
-            )
-            numbers = np.array([names.setdefault("\n".join(filter(None, text)), len(names)) for text in texts], int)
+            numbers, factors = [], []
+            for call in calls[firsts]:
+                operation, owner = member.label(call["operation"]), member.owner(call)
+                lines = filter(None, [f"{operation} in {group.title}", owner.place, member.label(call["error"])])
+                stack = markup.stack(owner, "Called at") if self._focus.exporting else ""
+                numbers.append(names.setdefault(("\n".join(map(printable, lines)), group.name, stack), len(names)))
+                factors.append(lanes.bus_factor(operation, len(group.members)))
             meeting = np.where(
-                lane.is_message, -1, calls["sequence"] * len(meetings.groups) + meetings.groups.index(lane.group)
+                lane.is_message, -1, calls["sequence"] * len(meetings.groups) + meetings.groups.index(group)
             )
-            lengths = np.diff(lane.edges, axis=1).T / SECOND
-            issued = (lane.edges[:, 0] - origin) / SECOND
-            parts.append(
-                (
-                    numbers[index],
-                    np.full(count, lane.rank),
-                    meeting,
-                    calls["bytes"],
-                    issued,
-                    *lengths,
-                    np.full(count, row),
-                )
+            times = np.diff(lane.edges, axis=1, prepend=origin).T / SECOND
+            speed = lanes.algorithm_bandwidth(calls, lane.edges)
+            who = (
+                np.array(numbers, int)[index],
+                np.full(len(calls), lane.rank),
+                meeting,
+                calls["sequence"],
+                calls["bytes"],
             )
-        self._calls.data = {
-            name: np.concatenate(values) for name, values in zip(_CALL_FIELDS, zip(*parts, strict=True), strict=True)
-        }
-        set_data(self._names, name=list(names))
+            parts.append((*who, *times, speed, speed * np.array(factors)[index], np.full(len(calls), row)))
+        columns = zip(_CALL_FIELDS, zip(*parts, strict=True), strict=True)
+        self._calls.data = {name: np.concatenate(values).astype(float) for name, values in columns}
+        set_data(self._names, **{column: [name[i] for name in names] for i, column in enumerate(self._names.data)})
 
     def _draw_pauses(self, meetings: Meetings, start: int, end: int, origin: int) -> None:
         boxes: list[tuple[float, ...]] = []

@@ -27,7 +27,7 @@ Send = Callable[[dict[str, Any], list[Any]], None]
 
 
 @functools.cache
-def _bokeh_js() -> bytes:
+def bokeh_js() -> bytes:
     folder = Path(bokeh.__file__).parent / "server/static/js"
     parts = ((folder / f"{name}.min.js").read_bytes() for name in ("bokeh", "bokeh-widgets", "bokeh-tables"))
     return gzip.compress(b"\n".join(parts), 3)
@@ -111,7 +111,7 @@ class Link:
         self._draw()
         self._send_changes()  # for the other views of this widget
         if hello["library"]:
-            self._send({"kind": "library"}, [_bokeh_js()])
+            self._send({"kind": "library"}, [bokeh_js()])
         document = self._document.to_json()
         self._send_frame(
             "document", document.content, document.buffers, view=hello.get("view"), control=self._on_control

@@ -10,13 +10,14 @@ from typing import Any
 
 import anywidget
 import bokeh
+import ipywidgets
 import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
 from ..api import Session
 from ..errors import GpuvizError
-from . import control, picture, style
+from . import control, diff, picture, style
 from .link import Link
 from .pump import pump
 from .screen import Screen
@@ -38,8 +39,6 @@ class Widget(anywidget.AnyWidget):
     def __init__(self, session: Session, views: Sequence[str] | None = None) -> None:
         self._link: Link | None = None
         self._pictures: list[Any] = []
-        if not isinstance(session, Session):
-            raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
         self._session = session
         self._shown: dict[str, Any] = {}
         self._link = Link(session, Screen(session._run, views), self.send)
@@ -105,3 +104,7 @@ def display_session(session: Session) -> Widget | None:
     widget = Widget(session)
     display(widget)
     return widget
+
+
+def diff_widget(changes: Any) -> Any:
+    return ipywidgets.HTML(diff.html(changes))

@@ -43,7 +43,7 @@ class OwnersView:
         table = self._table(matching)
         self._switch = style.switch(focus, ["Table", "Flame graph"], [table, self._flame.root])
         self._switch.js_on_change("active", models.CustomJS(args={"box": search}, code="box.visible = !cb_obj.active"))
-        self._side = style.side_panel()
+        self._side = style.side_panel("owner-details")
         main = style.column(style.row(self._switch, search, margin=(6, 0, 4, 0)), table, self._flame.root)
         self._placeholder = style.Placeholder(style.beside(main, self._side))
         self.root = self._placeholder.root

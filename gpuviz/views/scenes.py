@@ -93,7 +93,7 @@ class Director:
         start, end = focus.window or (max(first - margin, origin), latest + margin)
         cursor = focus.cursor
         if cursor is None:  # a finished recording often ends with everything freed, which shows nothing
-            cursor = latest if run.live or device is None else trace.totals(device).peak_at
+            cursor = latest if (run.live and not focus.exporting) or device is None else trace.totals(device).peak_at
         focus.drawn_cursor = cursor = min(max(cursor, origin), latest)
 
         grouping = owners_of(trace).grouping(focus.stack_by)

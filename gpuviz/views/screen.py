@@ -52,15 +52,17 @@ class Screen:
         self.focus = focus = Focus()
         self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)
         self._timeline = TimelineView(focus, self._axis) if "timeline" in names else None
-        self._names = [name for name in names if name in TABS]
-        self._views = [TABS[name](focus, self._axis) for name in self._names]
+        self.tab_names = [name for name in names if name in TABS]
+        self._views = [TABS[name](focus, self._axis) for name in self.tab_names]
         self._tabs = models.Tabs(
             tabs=[models.TabPanel(title=view.title, child=view.root) for view in self._views],
             sizing_mode="stretch_width",
             visible=bool(self._views),
+            name="tabs",
         )
         self._tabs.on_change("active", lambda attr, old, new: focus.set())
         self._tab_chosen = False
+        self.scene: Scene | None = None
         self._drawn: object = None
         parts = [self._header.root, *([self._timeline.root] if self._timeline else []), self._tabs]
         self.root = style.column(*parts, margin=(2, 4))
@@ -80,6 +82,7 @@ class Screen:
             if not run.traces:
                 return self._header.draw(run, None)
             scene, columns = self._director.scene(run)
+            self.scene = scene
             self._header.draw(run, scene)
             self._axis.draw(scene)
             if self._timeline:
@@ -96,8 +99,8 @@ class Screen:
             self._tab_chosen = True
             if self._tabs.active == 0 and (scene.device is None or not scene.trace.has_segments(scene.device)):
                 wanted = wanted or ("collectives" if scene.trace.collectives.count else "owners")
-        if wanted in self._names:
-            self._tabs.active = self._names.index(wanted)
-        if "findings" in self._names:
+        if wanted in self.tab_names:
+            self._tabs.active = self.tab_names.index(wanted)
+        if "findings" in self.tab_names:
             count = len(scene.findings)
-            self._tabs.tabs[self._names.index("findings")].title = f"Findings ({count})" if count else "Findings"
+            self._tabs.tabs[self.tab_names.index("findings")].title = f"Findings ({count})" if count else "Findings"

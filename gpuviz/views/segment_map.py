@@ -36,7 +36,7 @@ _TIP = """
 """
 
 
-def _heading(notes: Notes, origin_number: int) -> str:
+def heading(notes: Notes, origin_number: int) -> str:
     origin = notes.origin(origin_number)
     pool = f"Private pool {origin.pool}" if origin and (origin.pool_high or origin.pool_low) else "Default pool"
     return f"{pool}, " + (f"stream {origin.stream:#x}" if origin and origin.stream else "default stream")
@@ -45,22 +45,22 @@ def _heading(notes: Notes, origin_number: int) -> str:
 def _arrange(notes: Notes, segments: Rows) -> tuple[Rows, Rows, list[tuple[float, str]]]:
     """Each segment's top and height in pixels, and the groups' headings."""
     origins, index = np.unique(segments["origin"], return_inverse=True)
-    names, group = np.unique([_heading(notes, number) for number in origins.tolist()], return_inverse=True)
+    names, group = np.unique([heading(notes, number) for number in origins.tolist()], return_inverse=True)
     group, sizes = group[index], segments["size"]
-    heading = min(HEADING_PX, HEIGHT / 2 / len(names))
-    room = HEIGHT - heading * len(names)
+    gap = min(HEADING_PX, HEIGHT / 2 / len(names))
+    room = HEIGHT - gap * len(names)
     least = min(9, room * 0.5 / len(sizes))
     heights = least + sizes * (room - least * len(sizes)) / sizes.sum()
     order = np.lexsort((segments["address"], -sizes, group))
     tops = np.empty(len(sizes))
-    tops[order] = heights[order].cumsum() - heights[order] + heading * (group[order] + 1)
+    tops[order] = heights[order].cumsum() - heights[order] + gap * (group[order] + 1)
     headings = [
         (
             float(tops[mine].min()),
             f"{name}: {format_size(sizes[mine].sum())} in {counted(mine.sum(), 'segment')}",
         )
         for number, name in enumerate(names)
-        if heading > 10 and (mine := group == number).any()
+        if gap > 10 and (mine := group == number).any()
     ]
     return tops, heights, headings
 
@@ -97,9 +97,11 @@ class SegmentMap:
             "registered",
         ]
         self._shapes = models.ColumnDataSource({name: [] for name in columns}, name="segment-blocks")
-        self._names = models.ColumnDataSource({"name": []})
-        self._headings = models.ColumnDataSource({"y": [], "text": []})
-        self._outlines = models.ColumnDataSource({name: [] for name in (*columns[:4], "colour")})
+        self._names = models.ColumnDataSource({"name": []}, name="segment-names")
+        self._headings = models.ColumnDataSource({"y": [], "text": []}, name="segment-headings")
+        self._outlines = models.ColumnDataSource(
+            {name: [] for name in (*columns[:4], "colour")}, name="segment-outlines"
+        )
         self._marks = models.ColumnDataSource({name: [] for name in (*columns[:4], "text")}, name="segment-buffers")
         self._registered = models.ColumnDataSource({"top": [], "bottom": []}, name="segment-registered")
         colour = linear_cmap("colour", COLOURS, -0.5, len(COLOURS) - 0.5)

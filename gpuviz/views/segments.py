@@ -30,7 +30,7 @@ class SegmentsView:
         mapper = models.LinearColorMapper(colours, low=-0.5, high=len(colours) - 0.5)
         self._history.image("image", "x", 0, "width", "height", source=self._image, color_mapper=mapper)
         self._switch = style.switch(focus, ["At the cursor", "Over time"], [self._map.root, self._history])
-        self._summary, self._side = style.div(), style.side_panel()
+        self._summary, self._side = style.div(name="segment-summary"), style.side_panel("segment-details")
         main = style.column(style.row(self._switch, self._summary, margin=(6, 0, 4, 0)), self._map.root, self._history)
         self._placeholder = style.Placeholder(style.beside(main, self._side))
         self.root = self._placeholder.root

@@ -38,9 +38,11 @@ def div(**options: Any) -> Any:
     return models.Div(**{"disable_math": True, "margin": 0, "sizing_mode": "stretch_width", **options})
 
 
-def side_panel() -> Any:
+def side_panel(name: str | None = None) -> Any:
     styles = {"overflow-y": "auto", "flex": "none"}
-    return div(sizing_mode="fixed", width=SIDE_WIDTH, height=PANEL_HEIGHT, margin=(6, 0, 0, 14), styles=styles)
+    return div(
+        sizing_mode="fixed", width=SIDE_WIDTH, height=PANEL_HEIGHT, margin=(6, 0, 0, 14), styles=styles, name=name
+    )
 
 
 def row(*children: Any, **options: Any) -> Any:
@@ -163,7 +165,7 @@ class TimeAxis:
         self._focus = focus
         self.range = models.Range1d(0, 1, syncable=False, min_interval=1e-6)
         self._extent = models.ColumnDataSource({"start": [0], "end": [1], "moved": [False]})
-        self._cursor = models.ColumnDataSource({"x": [0.0]})
+        self._cursor = models.ColumnDataSource({"x": [0.0]}, name="cursor")
         follow = models.CustomJS(args={"range": self.range, "extent": self._extent}, code=self._FOLLOW)
         self._extent.js_on_change("data", follow)
         self._shown: tuple[float, float] | None = None

@@ -61,7 +61,10 @@ class TimelineView:
         self._drawn: tuple[Rows, Columns, dict[str, Rows], Rows] | None = None
 
         self._columns = models.ColumnDataSource(name="timeline-columns")
-        self._names, self._blocks = models.ColumnDataSource(name="legend"), models.ColumnDataSource()
+        self._names, self._blocks = (
+            models.ColumnDataSource({"slot": [], "name": []}, name="legend"),
+            models.ColumnDataSource({"size": [], "life": [], "name": []}, name="timeline-blocks"),
+        )
         self._pieces = models.ColumnDataSource(name="timeline-singles")
         self._draw_columns(
             np.zeros(1), np.zeros((0, BANDS + 1)), np.zeros((0, BANDS + 1)), [], np.zeros(0), np.zeros(0)
@@ -82,15 +85,20 @@ class TimelineView:
         plot.add_layout(self._limit)
         self._annotations = Annotations(plot)
 
-        stack_by = models.RadioButtonGroup(labels=[name.title() for name in GROUPINGS], active=0, margin=(0, 0, 0, 6))
+        stack_by = models.RadioButtonGroup(
+            labels=[name.title() for name in GROUPINGS], active=0, margin=(0, 0, 0, 6), name="stack-by"
+        )
         stack_by.on_change("active", lambda attr, old, new: focus.set(stack_by=GROUPINGS[new]))
         self._peak_at = 0
-        self._hint, self._legend = style.div(), style.div(margin=(2, 30, 4, style.AXIS_WIDTH), min_height=36)
+        self._hint, self._legend = (
+            style.div(name="timeline-hint"),
+            style.div(name="timeline-legend", margin=(2, 30, 4, style.AXIS_WIDTH), min_height=36),
+        )
         controls = style.row(
             self._hint,
             stack_by,
-            style.button("Peak", self._go_to_peak),
-            style.button("Show all", axis.show_everything),
+            style.button("Peak", self._go_to_peak, "peak"),
+            style.button("Show all", axis.show_everything, "show-all"),
             margin=(4, 0, 0, 0),
         )
         self._placeholder = style.Placeholder(style.column(controls, plot, self._legend), HEIGHT - 80)

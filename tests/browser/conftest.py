@@ -1,5 +1,9 @@
 import pytest
-from lab import Notebook, Server, chromium
+from lab import Notebook, Server
+from playwright.sync_api import expect
+from screen import Screen, chromium
+
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -31,3 +35,19 @@ def notebook(browser, server):
         problems = one.errors + one.outside
         one.close()
         assert not problems
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page or a dashboard, on the same terms."""
+    opened = []
+
+    def make(url):
+        opened.append(Screen(browser, "/".join(url.split("/")[:3])))
+        opened[-1].page.goto(url)
+        return opened[-1]
+
+    yield make
+    for one in opened:
+        one.close()
+        assert not one.errors + one.outside

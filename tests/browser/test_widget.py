@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 from processes import wait_until
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
 
 START = "import gpuviz, os, pathlib, threading, time, torch\n%load_ext gpuviz\n%gpuviz"
 EVIL = "<img src=x onerror=pwned=1>$$x$$@x"

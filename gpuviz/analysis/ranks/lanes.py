@@ -72,13 +72,15 @@ def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Rows, Row
     return edges[firsts][drawn], edges[np.append(firsts[1:], bins)][drawn], top[firsts][drawn], share[firsts][drawn]
 
 
-def bandwidths(operation: str | None, call: Rows, members: int, nanoseconds: int) -> tuple[float, float] | None:
-    """Algorithm and bus bandwidth in bytes a second, as nccl-tests defines them."""
-    size = max(int(call["bytes"]), int(call["output_bytes"]))
-    if not size or nanoseconds <= 0:
-        return None
+def algorithm_bandwidth(calls: Rows, edges: Rows) -> Rows:
+    """Bytes a second while transferring, as nccl-tests counts them; 0 where unknown."""
+    moved, sound = edges[:, 3] - edges[:, 2], (calls["ended_at"] > 0) & (calls["error"] == 0)
+    return np.maximum(calls["bytes"], calls["output_bytes"]) * 1e9 / np.maximum(moved, 1) * (sound & (moved > 0))
+
+
+def bus_factor(operation: str | None, members: int) -> float:
+    """From algorithm bandwidth to bus bandwidth, which can be compared with a link's."""
     others = (members - 1) / max(members, 1)
-    factors = {"all_reduce": 2 * others} | dict.fromkeys(
-        ["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"], others
-    )
-    return size / nanoseconds * 1e9, size / nanoseconds * 1e9 * factors.get(operation or "", 1)
+    if operation == "all_reduce":
+        return 2 * others
+    return others if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter") else 1

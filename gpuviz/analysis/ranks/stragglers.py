@@ -12,6 +12,7 @@ from ..finding import Finding, at_place
 from .clocks import offsets
 from .lateness import MESSAGE_WAITS, NOTICEABLE, covered_by, lateness_of, merged
 from .meetings import Group, Meetings
+from .vitals import last_seen
 
 FEWEST_DELAYS = 3
 SMALLEST_SHARE = 0.03  # of the run's time
@@ -81,9 +82,12 @@ def stragglers(meetings: Meetings, patience: int) -> list[Finding]:
         member, call = meetings.members[rank], worst.group.call(rank, worst.sequences[latest])
         assert call is not None
         owner, others = member.owner(call), len(worst.group.members) - 1
+        place = at_place(owner)
+        if not owner.outside_torch and (seen := last_seen(member, int(call["issued_at"]))) and seen.outside_torch:
+            owner, place = seen, f" after {seen.place}"  # the call came from one of autograd's threads
         message = (
             f"rank {rank} came about {format_duration(typical)} late to {member.label(call['operation'])}"
-            f"{at_place(owner)}, {len(starts):,} times. {counted(others, 'other rank')} lost {format_duration(cost)}"
+            f"{place}, {len(starts):,} times. {counted(others, 'other rank')} lost {format_duration(cost)}"
             f"{' each' * (others > 1)}, {cost / span:.0%} of the time. {doing}"
         )
         details = {"group": worst.group.name, "late_ns": typical, "cost_ns": cost, "times": len(starts)}

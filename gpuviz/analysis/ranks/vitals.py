@@ -57,7 +57,7 @@ def vitals(member: Member | None, until: int, *, connection_lost: bool) -> Vital
 
 
 def last_seen(member: Member, until: int) -> Owner | None:
-    """The latest of its main thread's stack, its last allocation and its last collective."""
+    """The latest of its main thread's stack, its last allocation and its last collective, outside torch if any is."""
     trace, owners = member.trace, owners_of(member.trace)
     sightings = [
         (int(call["issued_at"]), member.owner(call)) for call in member.calls[member.calls["issued_at"] <= until][-1:]
@@ -66,7 +66,7 @@ def last_seen(member: Member, until: int) -> Owner | None:
         sightings.append((where[0], owners.of_frames([Frame(*frame) for frame in where[1]])))
     for device in trace.devices:
         if (replay := trace.replay_at(device, until)) and len(blocks := replay.blocks(0, until)):
-            newest = blocks[np.argmax(blocks["allocated_at"])]
-            sightings.append((int(newest["allocated_at"]), owners[int(newest["owner"])]))
-    known = [sighting for sighting in sightings if sighting[1].site]
-    return max(known, key=lambda sighting: sighting[0])[1] if known else None
+            newest = blocks[np.argsort(blocks["allocated_at"])[-1000:]][["allocated_at", "owner"]].tolist()
+            sightings += [(time, owners[owner]) for time, owner in newest]
+    known = [(time, owner) for time, owner in sightings if owner.site]
+    return max(known, key=lambda seen: (seen[1].outside_torch, seen[0]))[1] if known else None

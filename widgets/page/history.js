@@ -1,0 +1,128 @@
+// One device's blocks and segments, as views/page_data.py packed them, and the questions that the views ask of them.
+
+// The first index whose value exceeds `limit`.
+function after(sorted, limit) {
+  let [low, high] = [0, sorted.length]
+  while (low < high) {
+    const middle = (low + high) >> 1
+    if (sorted[middle] <= limit) low = middle + 1
+    else high = middle
+  }
+  return low
+}
+
+function unpack(bytes, place) {
+  if (place.index) {
+    const values = unpack(bytes, place.values)
+    return unpack(bytes, place.index).map((index) => values[index])
+  }
+  const {at, count, width, least, running} = place
+  const values = new Float64Array(count).fill(least)
+  for (let plane = 0; plane < width; plane++) {
+    const [start, scale] = [at + plane * count, 256 ** plane]
+    for (let i = 0; i < count; i++) values[i] += bytes[start + i] * scale
+  }
+  if (running) for (let i = 1; i < count; i++) values[i] += values[i - 1]
+  return values
+}
+
+const OWNER_FIELDS = ["place", "module", "folded", "phase", "code", "byLine", "byModule", "byPhase", "summary", "stack"]
+const [LIVE, PENDING, FREE] = [0, 1, 2]
+
+class History {
+  constructor(packed, bytes) {
+    const table = (places) => Object.fromEntries(Object.entries(places).map(([name, place]) => [name, unpack(bytes, place)]))
+    Object.assign(this, packed, {blocks: table(packed.blocks), spans: table(packed.spans), envelope: table(packed.envelope)})
+    const {microseconds, rest} = table(packed.times)
+    this.times = Float64Array.from([...microseconds.map((time, i) => time * 1000 + rest[i]), Infinity])
+    const {texts, rows} = packed.owners
+    this.owners = rows.map((row) => ({
+      ...Object.fromEntries(OWNER_FIELDS.map((name, i) => [name, texts[row[i]]])),
+      steps: row.at(-1).map((index) => texts[index]),
+    }))
+    // Blocks count time in moments: indices into `times`.
+    const {blocks} = this
+    blocks.freeing = blocks.born.map((born, i) => born + blocks.lived[i])
+    blocks.freed = blocks.freeing.map((freeing, i) => freeing + blocks.pended[i])
+    this.allocated = new Float64Array(this.times.length)
+    blocks.size.forEach((size, i) => {
+      this.allocated[blocks.born[i]] += size
+      this.allocated[blocks.freeing[i]] -= size
+    })
+    for (let i = 1; i < this.allocated.length; i++) this.allocated[i] += this.allocated[i - 1]
+  }
+
+  moment(time) {
+    return after(this.times, time) - 1
+  }
+
+  // Blocks that were held at some moment from `first` to `last`.
+  held(first, last = first) {
+    const {born, freed} = this.blocks
+    const found = []
+    for (let i = 0, end = after(born, last); i < end; i++) if (freed[i] > first) found.push(i)
+    return found
+  }
+
+  live(time) {
+    const moment = this.moment(time)
+    return this.held(moment).filter((i) => this.blocks.freeing[i] > moment)
+  }
+
+  segmentsBetween(start, end = start) {
+    const {spans} = this
+    return [...spans.start.keys()].filter((i) => spans.start[i] <= end && spans.end[i] > start)
+  }
+
+  // Segments in address order, each tiled by its blocks and holes.
+  layout(time) {
+    const {blocks, spans} = this
+    const moment = this.moment(time)
+    const used = this.held(moment).sort((a, b) => blocks.address[a] - blocks.address[b])
+    let next = 0
+    return this.segmentsBetween(time).sort((a, b) => spans.address[a] - spans.address[b]).map((span) => {
+      const [address, size] = [spans.address[span], spans.size[span]]
+      const tiles = []
+      let at = address
+      const holeUntil = (end) => end > at && tiles.push({address: at, size: end - at, state: FREE})
+      for (; next < used.length && blocks.address[used[next]] < address + size; next++) {
+        const block = used[next]
+        if (blocks.address[block] < address) continue
+        holeUntil(blocks.address[block])
+        tiles.push({address: blocks.address[block], size: blocks.size[block], state: blocks.freeing[block] > moment ? LIVE : PENDING, block})
+        at = blocks.address[block] + blocks.size[block]
+      }
+      holeUntil(address + size)
+      return {address, size, tiles, heading: this.origins[spans.origin[span]].heading, registered: spans.registered[span]}
+    })
+  }
+
+  // For each column, the moment at which allocated bytes were highest, those bytes, and the most that was reserved.
+  columns(start, end, count) {
+    const width = (end - start) / count
+    const column = (time) => Math.floor((time - start) / width)
+    const moments = Float64Array.from({length: count}, (_, c) => this.moment(start + c * width))
+    const level = (moment) => this.allocated[moment] ?? 0
+    for (let moment = this.moment(start) + 1; this.times[moment] < end; moment++) {
+      const c = column(this.times[moment])
+      if (level(moment) > level(moments[c])) moments[c] = moment
+    }
+    const [allocated, reserved] = [moments.map(level), new Float64Array(count)]
+    const changes = this.segmentsBetween(start, end)
+      .flatMap((i) => [[this.spans.start[i], this.spans.size[i]], [this.spans.end[i], -this.spans.size[i]]])
+      .sort((a, b) => a[0] - b[0] || a[1] - b[1])
+    for (let c = 0, next = 0, standing = 0; c < count; c++) {
+      for (; next < changes.length && changes[next][0] <= start + c * width; next++) standing += changes[next][1]
+      reserved[c] = standing
+      for (; next < changes.length && column(changes[next][0]) <= c; next++) reserved[c] = Math.max(reserved[c], standing += changes[next][1])
+    }
+    // Where blocks were left out, the true totals were kept at a coarser grain.
+    if (this.leftOut || this.trimmed) this.envelope.time.forEach((time, i) => {
+      const c = column(time)
+      if (c < 0 || c >= count) return
+      allocated[c] = Math.max(allocated[c], this.envelope.allocated[i])
+      reserved[c] = Math.max(reserved[c], this.envelope.reserved[i])
+    })
+    return {moments, allocated, reserved: this.onGpu ? reserved : allocated}
+  }
+}
