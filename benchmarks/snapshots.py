@@ -43,7 +43,6 @@ with tempfile.TemporaryDirectory() as folder:
     Screen(session._run).draw()
     picture = time.perf_counter() - began
     (device,) = session.report()["devices"]
-    print(
-        f"{device['events']:,} events: pickle.load {loading:.2f} s, first picture {picture:.2f} s (x{picture / loading:.2f})"
-    )
+    times = f"pickle.load {loading:.2f} s, first picture {picture:.2f} s (x{picture / loading:.2f})"
+    print(f"{device['events']:,} events: {times}")
     print(f"Exported page: {session.export(Path(folder, 'page.html')).stat().st_size / 1e6:.1f} MB")

@@ -49,13 +49,7 @@ def has_gpu():
 class Python:
     def __init__(self, folder, environment, device="cpu"):
         self.folder, self.device = folder, device
-        paths = [
-            ROOT / "tests",
-            ROOT / "tests/capture",
-            ROOT / "tests/ranks",
-            ROOT / "benchmarks",
-            os.environ.get("PYTHONPATH"),
-        ]
+        paths = [ROOT / "tests", *(ROOT / "tests").glob("[a-z]*/"), ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
         self.environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path), **environment}
         self.stderr = ""
 

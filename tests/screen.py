@@ -9,11 +9,10 @@ from processes import missing
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _DOCUMENT = """([...document.querySelectorAll('.gpuviz-drawn')].at({index})?.gpuvizDocument
     ?? window.Bokeh?.documents[0])"""
-    "([...document.querySelectorAll('.gpuviz-drawn')].at({index})?.gpuvizDocument ?? window.Bokeh?.documents[0])"
-)
 _POINT = """([name, x, y]) => {{
     const model = {document}.get_model_by_name(name)
-    const view = Promise.resolve(window.gpuvizLibraries?.values().next().value ?? window.Bokeh).then((Bokeh) => Bokeh.index.find_one(model))
+    const library = Promise.resolve(window.gpuvizLibraries?.values().next().value ?? window.Bokeh)
+    const view = library.then((Bokeh) => Bokeh.index.find_one(model))
     return view.then(({{el, frame}}) => {{
         el.scrollIntoView({{block: "nearest"}})
         const {{left, top}} = el.getBoundingClientRect()

@@ -17,7 +17,7 @@ from .snapshot_start import rebuild
 
 MOST_DEVICES = 127
 _ACTIONS = {action.name.lower(): int(action) for action in Action if action < Action.CUT} | {"free": 2}
-_OWNED = (Action.ALLOC, Action.SEGMENT_ALLOC, Action.SEGMENT_MAP, Action.OOM)
+_OWNED = (Action.ALLOC, Action.SEGMENT_ALLOC, Action.SEGMENT_FREE, Action.SEGMENT_MAP, Action.SEGMENT_UNMAP, Action.OOM)
 
 
 def recognises(document: Any) -> bool:

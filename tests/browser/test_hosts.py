@@ -176,7 +176,7 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
     def framing():
         return f'<iframe width=900 height=800 src="{dashboard.url}"></iframe>'
 
-    with site(framing) as friend, site(framing) as stranger:
+    with site(framing) as friend, site(framing) as stranger:  # noqa: SIM117
         with (
             gpuviz.serve(evil, prefix="/lab/gpu", allow_origins=[friend]) as dashboard,
             site(forward_to=dashboard.port) as proxy,

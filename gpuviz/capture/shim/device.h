@@ -41,7 +41,7 @@ void on_entry(const Entry& entry) {
   Event event{int64_t(entry.time_.approx_t_), entry.addr_, int64_t(entry.size_), 0, 0,
               thread.origin(uint64_t(entry.stream_), pool_high, pool_low), 0, entry.device_, action};
   if (action == kAlloc) note_policy(event);
-  if (action == kAlloc || action == kSegmentAlloc || action == kSegmentMap || action == kOom)
+  if (action == kAlloc || (action >= kSegmentAlloc && action <= kSegmentUnmap) || action == kOom)
     event.owner = owners::current(thread);
   if (action == kAlloc && (pool_high || pool_low)) note_private_pool(event);
   tracker->ring.push(event);
