@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +13,12 @@ import pyarrow as pa
 
 from .analysis import diff as diffs
 from .analysis import report, tables, text
+from .analysis.blocks import live_block
+from .analysis.memory.what_if import what_if
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.ranks.table import collectives
 from .capture import controller
+from .capture.holders import holders
 from .capture.recording import Recording
 from .errors import GpuvizError
 from .formats.exporting import export
@@ -29,12 +34,17 @@ if TYPE_CHECKING:
     from .views.dashboard import Dashboard
 
 
+def _holders(addresses: list[int]) -> list[dict[str, str]]:
+    return [holder._asdict() for holder in holders(sys.modules["torch"], set(addresses))]
+
+
 class Session:
     """A recording, live or finished. Get one from `record` or `open`."""
 
     def __init__(self, run: Run, connection: controller.Connection | None = None) -> None:
         self._run = run
         self._connection = connection
+        run.holders = _holders if connection else None
 
     @property
     def path(self) -> Path:
@@ -44,8 +54,8 @@ class Session:
     def stop(self) -> None:
         """End the recording and write what is left. The session stays readable."""
         if connection := self._connection:
-            connection.close()
-            self._connection = None
+            connection.close(sys.exception())
+            self._connection = self._run.holders = None
 
     def __enter__(self) -> Session:
         return self
@@ -81,6 +91,27 @@ class Session:
         """One row for each rank's call of a collective, a send or a receive."""
         with self._reading() as run:
             return collectives(run, rank, device, start, end)
+
+    def holders(self, address: int) -> list[dict[str, str]]:
+        """What keeps the block at `address` alive, each as its `kind` and `name`. Only while recording."""
+        if not isinstance(address, numbers.Integral):
+            raise GpuvizError(f"expected an address, such as tensor.data_ptr(), not {type(address).__name__}")
+        with self._reading() as run:
+            ask, own = run.holders, [trace for trace in run.traces if trace.path == run.own_file]
+            if ask is None or not own:
+                raise GpuvizError(f"{self.path}: holders can be found only in the job's process, while it is recorded")
+            block = live_block(own[0], int(address))
+        return [] if block is None else ask([block])
+
+    def what_if(
+        self, conf: str, *, capacity: int | str | None = None, rank: int | None = None, device: Any = None
+    ) -> dict[str, Any]:
+        """The peaks under other allocator settings, and whether a request would be refused.
+
+        `conf` replaces the recorded settings whole. `capacity` is what PyTorch may reserve; by default, what it could.
+        """
+        with self._reading() as run:
+            return what_if(run, [conf], capacity, rank, device)[0].as_data()
 
     def export(
         self,

@@ -10,6 +10,8 @@ import typer
 
 from . import api, launch
 from .analysis.diff import render
+from .analysis.gate import Gate
+from .analysis.memory import what_if as what_ifs
 from .analysis.ranks.clocks import offsets
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.text import printable
@@ -62,11 +64,31 @@ def report(
     path: RecordingPath,
     as_json: AsJson = False,
     hang_after: Annotated[float, typer.Option(metavar="SECONDS", help="A longer wait is a hang.")] = DEFAULT_HANG_AFTER,
+    fail_on: Annotated[list[str] | None, typer.Option(metavar="KINDS", help="Exit with 1 on these: leak,oom.")] = None,
+    max_peak: Annotated[str | None, typer.Option(metavar="SIZE", help="Exit with 1 if more was allocated.")] = None,
 ) -> None:
     """Print totals, peaks, the largest owners and the findings."""
-    session = api.open(path)
+    gate, session = Gate(fail_on or [], max_peak), api.open(path)
     data = session.report(hang_after=hang_after)
     print(json.dumps(data, indent=2) if as_json else session._text(data))
+    if objections := gate.objections(data):
+        say(f"failed: {'; '.join(objections)}")
+        raise typer.Exit(1)
+
+
+@app.command("what-if")
+def what_if(
+    path: RecordingPath,
+    conf: Annotated[list[str] | None, typer.Option(metavar="SETTINGS", help="Default: several, best first.")] = None,
+    capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="What PyTorch may reserve.")] = None,
+    rank: Annotated[int | None, typer.Option(help="Default: the one with the highest peak.")] = None,
+    device: Annotated[str | None, typer.Option(help="For example cuda:1.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay the allocations under other allocator settings, or on a smaller or larger GPU."""
+    with api.open(path)._reading() as run:
+        predictions = what_ifs.what_if(run, conf or None, capacity, rank, device)
+    print(json.dumps([each.as_data() for each in predictions], indent=2) if as_json else what_ifs.render(predictions))
 
 
 @app.command()

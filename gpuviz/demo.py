@@ -30,10 +30,11 @@ def start(lab_arguments: list[str]) -> None:
     if missing := [module for module in ("jupyterlab", "torch") if not importlib.util.find_spec(module)]:
         say(f"showing a recording from a real GPU; for the live notebook, run `pip install {' '.join(missing)}`")
         recording = api.open(bundled("notebooks") / "gpt2-h100.gpuviz")
-        return show_until_interrupted(recording, browser="--no-browser" not in lab_arguments)
+        show_until_interrupted(recording, browser="--no-browser" not in lab_arguments)
+        return
     folder = Path(tempfile.mkdtemp(prefix="gpuviz-demo-")) / "notebooks"  # a copy: Lab saves into it
     shutil.copytree(bundled("notebooks"), folder)
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}", str(folder / "quickstart.ipynb")]
     if os.geteuid() == 0:
         command.append("--allow-root")
-    return os.execv(sys.executable, command + lab_arguments)
+    os.execv(sys.executable, command + lab_arguments)

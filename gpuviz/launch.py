@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from .capture import controller
+from .capture import controller, failures
 from .capture.identity import world_size
 from .capture.recording import Recording
 from .errors import GpuvizError, say
@@ -63,7 +63,12 @@ def run(
         say(f"recording to {recording.path}")
     try:
         _run_as_main(target, is_module)
+    except SystemExit as ending:
+        failures.exit_status = ending.code
+        controller.report_failure(ending.__context__ if ending.code else None)
+        raise
     except Exception as error:
-        traceback = _without_our_frames(error.__traceback__)
+        failures.exit_status, traceback = 1, _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        controller.report_failure(error)
         raise SystemExit(1) from None

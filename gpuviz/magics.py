@@ -12,10 +12,14 @@ from IPython.display import display
 
 from . import api
 from .analysis.diff import render
+from .capture.imports import imported_torch
+from .capture.releasing import release
 from .errors import GpuvizError
+from .units import format_size, listed
 
 USAGE = (
-    "%gpuviz [--cpu | stop | report | open PATH | export PATH [--redact] | diff A B], or %%gpuviz [--cpu] for one cell"
+    "%gpuviz [--cpu | stop | report | release | open PATH | export PATH [--redact] | diff A B], "
+    "or %%gpuviz [--cpu] for one cell"
 )
 
 
@@ -36,6 +40,7 @@ class GpuvizMagics(Magics):
         %gpuviz --cpu        the same, with CPU tensors even where there is a GPU
         %gpuviz stop         end the recording
         %gpuviz report       print totals, peaks and the largest owners
+        %gpuviz release      drop the tensors that only Out[] and the last traceback hold
         %gpuviz open PATH    show a file, a folder of ranks, or `last`
         %gpuviz export PATH  write the latest session as .html, .gpuviz, .pickle, .json or .parquet
         %gpuviz diff A B     show which owners account for the change in peak
@@ -55,6 +60,8 @@ class GpuvizMagics(Magics):
                     self._stop()
                 case ["report"] if cell is None:
                     print(self._session()._text())
+                case ["release"] if cell is None:
+                    self._release()
                 case ["open", path] if cell is None:
                     self._latest = api.open(path)
                     self._latest._run.follow_if_growing()
@@ -105,6 +112,23 @@ class GpuvizMagics(Magics):
         variables = self.shell.user_ns
         changes = api.diff(*(variables[n] if isinstance(variables.get(n), api.Session) else n for n in names))
         display({"text/html": html(changes), "text/plain": render(changes)}, raw=True)
+
+    def _allocated(self, torch: Any) -> int | None:
+        if self._recording:
+            return sum(device["allocated"] for device in self._recording.report()["devices"])
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        return sum(map(torch.cuda.memory_allocated, gpus)) if gpus else None
+
+    def _release(self) -> None:
+        torch = imported_torch()
+        before = self._allocated(torch) if torch else None
+        if not torch or not (names := release(torch, self.shell)):
+            return print("Nothing to release: no tensor is held by the output cache or by a stored traceback.")
+        dropped = f"Dropped {listed(names if len(names) < 9 else [*names[:6], f'{len(names) - 6} more'])}"
+        if before is None:
+            return print(f"{dropped}.")
+        freed = max(before - (self._allocated(torch) or 0), 0)
+        return print(f"{dropped}: {format_size(freed)} came back." + " Your own variables hold the same." * (not freed))
 
     def _stop(self) -> None:
         if self._recording is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,13 @@ def _paint(canvas: Rows, addresses: Rows, times: Rows, rows: Rows, begin: Rows, 
 
 
 def picture(
-    trace: Trace, device: int, start: int, end: int, around: int, shape: tuple[int, int], colour_of_owner: Rows
+    trace: Trace,
+    device: int,
+    start: int,
+    end: int,
+    around: int,
+    shape: tuple[int, int],
+    colours: Callable[[Rows], Rows],
 ) -> Picture | None:
     """Narrowed to a few chunks near `around` when the span holds more. None if nothing was reserved."""
     starts, chunks = trace.chunks(device)
@@ -71,7 +78,7 @@ def picture(
                 rows["end"],
             )
         )
-        colour = colour_of_owner[np.minimum(blocks["owner"], len(colour_of_owner) - 1)]
+        colour = colours(blocks)
         _paint(canvas, addresses, times, rows, mapped, unmapped, FREE)
         _paint(canvas, addresses, times, blocks, born, freeing, FIRST_COLOUR - FREE + colour)
         _paint(canvas, addresses, times, blocks, freeing, freed, PENDING - FREE)

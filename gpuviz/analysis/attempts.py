@@ -7,13 +7,14 @@ from typing import Any
 
 from ..session.run import Run
 from ..units import SECOND, counted, format_ranks
+from .finding import KINDS
 from .findings import findings
 
 MOST_ATTEMPTS = 5
 
 
 def _describe(attempt: Run) -> dict[str, Any]:
-    failures = [finding for finding in findings(attempt) if finding.kind in ("oom", "hang", "mismatch")]
+    failures = [finding for finding in findings(attempt) if finding.seriousness <= KINDS.index("hang")]
     killed = [trace.rank for trace in attempt.traces if not trace.finished]
     ending = f"was cut short on {format_ranks(killed)}." if killed else "ran to its end."
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.start / SECOND))

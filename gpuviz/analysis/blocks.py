@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import BLOCK, NEVER, SPAN, Rows, select
+from ..core import BLOCK, NEVER, PINNED, SPAN, Rows, select
 from ..session.trace import Trace
 
 STATES = ("live", "pending_free", "free")
@@ -88,3 +88,24 @@ def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
     order = np.argsort(blocks["address"])
     blocks = blocks.take(order)
     return Layout(segments, blocks, state[order], np.searchsorted(segments["address"], blocks["address"], "right") - 1)
+
+
+def allocated_after(trace: Trace, device: int, time: int) -> bool:
+    starts, chunks = trace.chunks(device)
+    for chunk in chunks[max(bisect_right(starts, time) - 1, 0) :][::-1]:
+        if chunk.overviews and not chunk.overviews[device].totals.events:
+            continue
+        replay = trace.replay(chunk, device)
+        if replay is None or (replay.blocks(time)["allocated_at"] > time).any():
+            return True
+    return False
+
+
+def live_block(trace: Trace, address: int) -> int | None:
+    """Where the block begins that holds `address` at the end."""
+    for device in (*trace.devices, PINNED):
+        blocks = live_at(trace, device, NEVER - 1)
+        for start, size in [] if blocks is None else blocks[["address", "size"]].tolist():
+            if start <= address < start + size:
+                return start
+    return None

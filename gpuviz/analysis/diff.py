@@ -56,8 +56,8 @@ def diff(before: list[Holding], after: list[Holding]) -> pa.Table:
             owners[key] = owner
             sizes.setdefault(key, [0, 0])[side] += size
     rows = []
-    for key, (a, b) in sorted(sizes.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1])):
-        owner, site = owners[key], owners[key].site
+    for name, (a, b) in sorted(sizes.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1])):
+        owner, site = owners[name], owners[name].site
         where = (site.file, site.line, site.function) if site else (None, None, None)
         values = owner.place, *where, owner.folded_module, owner.phase, owner.code or None, a, b, b - a
         rows.append(dict(zip(SCHEMA.names, values, strict=True)))

@@ -31,6 +31,11 @@ class Finding:
         self.message = self.message[:1].upper() + self.message[1:]
 
     @property
+    def seriousness(self) -> int:
+        """Lower is worse."""
+        return len(KINDS) if self.details.get("survived") else KINDS.index(self.kind)
+
+    @property
     def view(self) -> str:
         """Where it can be seen."""
         return {"leak": "owners", "pinned_waste": "pinned"}.get(

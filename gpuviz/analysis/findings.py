@@ -7,7 +7,8 @@ import math
 from ..errors import GpuvizError
 from ..session.run import Run
 from ..units import SECOND
-from .finding import KINDS, Finding
+from .finding import Finding
+from .memory.verdicts import memory_findings
 from .ranks.hangs import DEFAULT_HANG_AFTER, hangs
 from .ranks.meetings import meetings_of
 from .ranks.mismatches import mismatches
@@ -27,4 +28,4 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
 
 def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     """Most serious first."""
-    return sorted(between_ranks(run, hang_after), key=lambda finding: KINDS.index(finding.kind))
+    return sorted(between_ranks(run, hang_after) + memory_findings(run), key=lambda finding: finding.seriousness)

@@ -28,10 +28,9 @@ def by_owner(owners: Owners, blocks: Rows) -> list[Holding]:
 
 
 def by_site(holdings: list[Holding]) -> list[Holding]:
-    """Repeated layers, and different ways to reach one line, become one row."""
     merged: dict[tuple[str, str | None, str | None], Holding] = {}
     for holding in holdings:
-        key = holding.owner.place, holding.owner.folded_module, holding.owner.phase
+        key = holding.owner.row
         first = merged.get(key)
         merged[key] = (
             first._replace(bytes=first.bytes + holding.bytes, blocks=first.blocks + holding.blocks)

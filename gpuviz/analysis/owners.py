@@ -10,7 +10,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from ..core import Rows
+from .. import core
+from ..core import Replay, Rows
 from ..session.notes import PHASES, Frame, Notes
 from ..session.trace import Trace
 
@@ -63,6 +64,11 @@ class Owner:
     @cached_property
     def folded_module(self) -> str | None:
         return self.module and fold(self.module)
+
+    @property
+    def row(self) -> tuple[str, str | None, str | None]:
+        """Repeated layers, and different ways to reach one line, share a row in a table."""
+        return self.place, self.folded_module, self.phase
 
     @property
     def outside_torch(self) -> bool:
@@ -120,6 +126,13 @@ class Grouping:
 
     def of(self, owners: Rows) -> Rows:
         return self.of_owner[np.where(owners < len(self.of_owner), owners, 0)]
+
+    def of_blocks(self, blocks: Rows, device: int) -> Rows:
+        return self.of(blocks["owner"])
+
+    def stack(self, replay: Replay, samples: Rows, kept: int) -> tuple[Rows, Rows]:
+        """The `kept` largest groups (padded with -1), and their live bytes at each sample."""
+        return core.stack(replay.changes(samples), self.of_owner, len(samples), kept)
 
 
 class Owners:

@@ -8,15 +8,27 @@ from ..session.mirror import device_name
 from ..session.run import Run
 from ..session.trace import Trace
 from .attempts import earlier_attempts
+from .blocks import live_at
 from .findings import findings
 from .ledger import driver_at
+from .memory.composition import composition
+from .memory.verdicts import examined
 from .ranks.clocks import offsets
 from .ranks.meetings import meetings_of
 
 VERSION = 1
 
 
-def _device(trace: Trace, device: int, ahead: int) -> dict[str, Any]:
+def _peak_parts(trace: Trace, device: int, time: int) -> list[dict[str, Any]] | None:
+    if (blocks := live_at(trace, device, time)) is None:
+        return None
+    return [
+        {"role": part.name, "bytes": part.bytes, "modules": [{"module": m, "bytes": size} for m, size in part.modules]}
+        for part in composition(trace, device, blocks)
+    ]
+
+
+def _device(trace: Trace, device: int, ahead: int, detailed: bool) -> dict[str, Any]:
     totals = trace.totals(device)
     gaps = [gap for gap in trace.notes.gaps if gap.device == device]
     driver = driver_at(trace, device, trace.end)
@@ -33,6 +45,7 @@ def _device(trace: Trace, device: int, ahead: int) -> dict[str, Any]:
         "outside_torch": driver["outside"],
         "other_processes": driver["others"],
         "limit": driver["limit"],
+        "peak_parts": _peak_parts(trace, device, totals.peak_at) if detailed else None,
     }
 
 
@@ -67,7 +80,8 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
 
 
 def report(run: Run, hang_after: float) -> dict[str, Any]:
-    ahead = offsets(run)
+    ahead, closest = offsets(run), examined(run)
+    every = [(trace, device) for trace in run.traces for device in trace.devices]
     groups = [
         {
             "group": group.name,
@@ -80,7 +94,7 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
     return {
         "version": VERSION,
         "mode": run.traces[0].header["mode"] if run.traces else None,
-        "devices": [_device(trace, device, ahead[trace.rank]) for trace in run.traces for device in trace.devices],
+        "devices": [_device(trace, device, ahead[trace.rank], (trace, device) in closest) for trace, device in every],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
         "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
         "findings": [finding.as_data() for finding in findings(run, hang_after)],

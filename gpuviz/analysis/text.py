@@ -12,6 +12,7 @@ from ..session.trace import Trace
 from ..units import counted, format_duration, format_size
 from .blocks import live_at
 from .holdings import by_owner, by_site
+from .memory.composition import composition, largest_modules
 from .owners import owners_of
 
 MOST_OWNERS = 8
@@ -42,7 +43,11 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
         for _, owner, size, _ in by_site(by_owner(owners_of(trace), blocks))[:MOST_OWNERS]
     ]
     when = format_duration(totals.peak_at - trace.start)
+    parts = [(format_size(part.bytes), part.name, largest_modules(part)) for part in composition(trace, device, blocks)]
     return [
+        "",
+        "The peak is made of:",
+        *table(parts, "><<"),
         "",
         f"Largest owners at the peak (rank {trace.rank}, {device_name(device)}, {when} in):",
         *table(rows, "><<<<"),
@@ -79,8 +84,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
             "",
             f"Collectives: {counted(count, 'call')} in {counted(len(data['collectives']['groups']), 'group')}",
         ]
-    notices = [f"Rank {d['rank']}, {d['device']}: out of memory {d['ooms']}x" for d in devices if d["ooms"]]
-    notices += [
+    notices = [
         f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"
         for d in devices
         if d["inexact"]

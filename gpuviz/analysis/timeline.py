@@ -74,8 +74,7 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
             replay = trace.replay(chunk, device) if index in wide or chunk.overviews is None else None
             if replay:
                 parts.append(replay.sample(start, end, count))
-                changes = replay.changes(parts[-1])
-                detailed[index] = core.stack(changes, grouping.of_owner, len(parts[-1]), GROUPS_PER_CHUNK)
+                detailed[index] = grouping.stack(replay, parts[-1], GROUPS_PER_CHUNK)
             else:
                 parts.append((chunk.overviews or {})[device].levels)
         levels = np.concatenate([part.view(np.int64) for part in parts] or [np.zeros(0, np.int64)]).view(LEVEL)

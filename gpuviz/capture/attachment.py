@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ..errors import GpuvizError, say
 from . import native
+from .census import Census
 from .collectives.groups import Groups
 from .samples import Sampler
 from .strangers import StrangerSearch
@@ -33,6 +34,7 @@ class Attachment:
         self.tracker.start()
         self.sampler = Sampler(torch, self.tracker)
         self.strangers = StrangerSearch(torch, self.tracker)
+        self.census = Census(torch)
         self.groups = Groups(torch, self.tracker)
         if hasattr(torch.cuda._tls, "is_initializing"):  # a descendant begins inside it, with its lock held
             self._attach_device()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from ..session.notes import Row
@@ -17,8 +18,8 @@ def current_shell() -> Any:
 
 
 class Cells:
-    def __init__(self, shell: Any, outbox: deque[Row]) -> None:
-        self._shell, self._outbox = shell, outbox
+    def __init__(self, shell: Any, outbox: deque[Row], on_error: Callable[[BaseException], None]) -> None:
+        self._shell, self._outbox, self._on_error = shell, outbox, on_error
         self._running: Row | None = None
         self._count = 0
         self._files: dict[str, int] = {}
@@ -54,6 +55,8 @@ class Cells:
             self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
+        if result is not None and result.error_in_exec:
+            self._on_error(result.error_in_exec)
         if self._running and (result is None or result.info is None or result.info.store_history):
             ranges.end(self._running)
             self._running = None

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from ..core import CPU
 from ..errors import GpuvizError, say
 from ..session.notes import Row
-from . import clock, ranges
+from . import clock, failures, ranges
 from .attachment import Attachment
 from .cells import Cells, current_shell
 from .imports import TorchWatcher, imported_torch
@@ -34,6 +34,7 @@ class Client(Sink, Protocol):
     """A recording or a hook. After `open`, its methods are called on the controller's thread."""
 
     cpu: bool | None
+    succeeded: bool  # the program got past every error while it was watched
     latency: float  # the longest that events should wait, in seconds
 
     def open(self) -> None: ...
@@ -68,7 +69,7 @@ class Controller:
             self._watcher = TorchWatcher(self._attach_late)
         ranges.outbox = self._outbox
         if shell := current_shell():
-            self._pipeline.cells = Cells(shell, self._outbox)
+            self._pipeline.cells = Cells(shell, self._outbox, report_failure)
         self._thread = threading.Thread(target=self._run, name="gpuviz-controller", daemon=True)
         self._thread.start()
 
@@ -193,6 +194,7 @@ class Controller:
                 tracker.snapshot()
                 pipeline.drain(tracker, [])
             rows = attachment.sampler.sample(pipeline.mirror, urgent=urgent)
+            rows += attachment.census.run(pipeline.names, pipeline.steps, urgent=urgent)
         pipeline.note(rows)
         for client in self.clients.copy():
             self._serve(client, lambda: client.after_drain(tracker))  # noqa: B023 (called at once)
@@ -238,7 +240,10 @@ class Connection:
     def flush(self, *, urgent: bool = True) -> None:
         self._controller.flush(urgent=urgent)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is one that is ending the watched code."""
+        report_failure(error)
+        self._client.succeeded = error is None
         with _lifecycle:
             self._controller.remove(self._client)
 
@@ -261,9 +266,21 @@ def connect(client: Client) -> Connection:
         return Connection(_current, client)
 
 
+def report_failure(error: BaseException | None) -> None:
+    """For an error that the program did not catch. If it ran out of memory, the verdict is printed."""
+    if (controller := _current) and not controller.closed and failures.is_out_of_memory(error):
+        failures.note_fatal()
+        controller.flush()
+        failures.tell(file for client in controller.clients.copy() if (file := getattr(client, "file", None)))
+
+
 @atexit.register
 def _finish_everything() -> None:
     if (controller := _current) and not controller.closed:
+        error = failures.uncaught_error()
+        report_failure(error)
+        for client in controller.clients:
+            client.succeeded = error is None and not failures.exit_status
         for client in controller.clients.copy():
             controller.remove(client)
 

@@ -9,6 +9,7 @@ import contextlib
 import json
 import multiprocessing.util
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def _begin() -> None:
         recording.inherited, recording.logs_hangs = True, terms["logs_hangs"]
         connection = controller.connect(recording)
         # multiprocessing's children leave through os._exit, with no exit handlers.
-        multiprocessing.util.Finalize(None, connection.close, exitpriority=-100)
+        multiprocessing.util.Finalize(None, lambda: connection.close(sys.exception()), exitpriority=-100)
     except Exception as error:
         say(f"process {os.getpid()} is not recorded: {error}")
 

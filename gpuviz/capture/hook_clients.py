@@ -51,6 +51,7 @@ class Hook:
 
     cpu: bool | None = None
     latency = 0.1
+    succeeded = False
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         if not callable(function):

@@ -29,6 +29,7 @@ class Pipeline:
         self.mirror = Mirror()
         self.names = Notes()
         self.cells: Cells | None = None
+        self.steps = 0
         self._to_sinks = to_sinks
         self._cut: dict[int, int] = {}  # when each device was first snapshotted; its earlier events are not ours
 
@@ -49,7 +50,7 @@ class Pipeline:
             actions = events["action"][notable]
             steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
             self.note(rows + self._with_source(journal) + [["steps", end, end - length] for end, length in steps])
-            begin = 0
+            begin, self.steps = 0, self.steps + len(steps)
             for cut in notable[actions == Action.CUT].tolist():
                 self._replay(events[begin:cut], position)
                 self._resynchronise(tracker, *events[["device", "address", "time", "requested"]][cut].tolist())

@@ -18,15 +18,15 @@ _numbers = itertools.count()
 
 def begin(kind: str, name: Any) -> Row:
     row = ["ranges", next(_numbers), kind, name, clock.now()]
-    _post([*row, None])
+    post([*row, None])
     return row
 
 
 def end(row: Row) -> None:
-    _post([*row, clock.now()])
+    post([*row, clock.now()])
 
 
-def _post(row: Row) -> None:
+def post(row: Row) -> None:
     if (queue := outbox) is not None:
         queue.append(row)
 

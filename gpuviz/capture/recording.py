@@ -44,7 +44,7 @@ def _new_file(folder: Path, header: dict[str, Any]) -> Path:
 class Recording:
     latency = 0.5
     inherited = False  # begun on an ancestor's behalf
-    logs_hangs = False
+    logs_hangs = succeeded = False
 
     def __init__(self, path: StrPath | None, *, cpu: bool | None, max_disk: int | str | None, overwrite: bool) -> None:
         limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
@@ -121,6 +121,7 @@ class Recording:
     def finish(self) -> None:
         descendants.withdraw(self._offer)
         self._stop_heartbeat()
+        self.notes([["info", "succeeded", self.succeeded]])
         self._writer.close(clock.now())
 
     def fail(self, cause: str) -> None:

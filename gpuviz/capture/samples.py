@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import sysconfig
 from importlib import metadata
@@ -21,6 +22,13 @@ from .native import Tracker
 _DRIVER_PERIOD = SECOND
 
 
+def _settings_variable(torch: ModuleType) -> str:
+    """The one that is set, since it would win over the others; else the name that this torch prefers."""
+    names = ["PYTORCH_CUDA_ALLOC_CONF", *["PYTORCH_HIP_ALLOC_CONF"] * bool(torch.version.hip)]
+    names += ["PYTORCH_ALLOC_CONF"] * (torch.__version__ >= "2.11.dev0")
+    return next((name for name in names if name in os.environ), names[-1])
+
+
 def describe_libraries(torch: ModuleType) -> list[Row]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {"cuda": torch.version.cuda, "hip": torch.version.hip}
@@ -33,7 +41,8 @@ def describe_libraries(torch: ModuleType) -> list[Row]:
         "stdlib": sysconfig.get_paths()["stdlib"],
         "gpuviz": str(Path(__file__).parent.parent),
     }
-    return [["info", "versions", versions], ["info", "folders", folders]]
+    facts = {"versions": versions, "folders": folders, "settings_variable": _settings_variable(torch)}
+    return [["info", *fact] for fact in (facts | {"oldest_first": torch.__version__ >= "2.14.dev0"}).items()]
 
 
 def _describe_device(torch: ModuleType, device: int) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from types import ModuleType
 
 from .native import Tracker
+from .tensors import instances, subclasses
 
 _BUDGET = 0.005  # of the job's time
 
@@ -22,16 +22,8 @@ class StrangerSearch:
         wanted = self._tracker.strangers() if urgent or began >= self._not_before else {}
         if not wanted:
             return
-        # An instance refers to its class. Unlike gc.get_objects(), this takes no reference to any tensor.
-        classes, seen = [self._module_class], set()
-        while classes:
-            kind = classes.pop()
-            if kind not in seen:
-                seen.add(kind)
-                classes += type.__subclasses__(kind)
         running = set(wanted.values())
-        candidates = gc.get_referrers(*(kind for kind in seen if id(kind) in running))
-        found = {id(candidate): candidate for candidate in candidates if type(candidate) in seen}
+        found = {id(each): each for each in instances({k for k in subclasses(self._module_class) if id(k) in running})}
         for address in wanted:
             if address in found:
                 self._tracker.adopt(found[address])

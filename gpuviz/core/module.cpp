@@ -1,11 +1,14 @@
 // Python bindings. Tables cross as bytes, which __init__.py views as NumPy records; loops run without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "batches.h"
 #include "binning.h"
 #include "replay.h"
+#include "simulation.h"
 #include "vetting.h"
 
 namespace nb = nanobind;
@@ -73,6 +76,26 @@ NB_MODULE(_gpuviz_core, module) {
       .def("changes", [](const Replay& r, ConstBytes samples) {
         return table([&] { return changes(r.deltas, rows<Level>(samples), samples.size() / sizeof(Level)); });
       });
+  nb::class_<Simulation>(module, "Simulation")
+      .def("__init__", [](Simulation* self, bool expandable, int64_t max_split, int64_t rounding, int64_t large_segment,
+                          std::array<int, 16> divisions, double collect_above, int64_t process_limit, int64_t device_limit,
+                          bool same_layout, bool oldest_first, int64_t pressure_above, std::vector<int32_t> lanes) {
+        new (self) Simulation({expandable, max_split, rounding, large_segment, divisions, collect_above, process_limit, device_limit},
+                              {same_layout, oldest_first, pressure_above}, std::move(lanes));
+      })
+      .def("restore", [](Simulation& s, ConstBytes events, int64_t time) {
+        nb::gil_scoped_release released;
+        s.restore(rows<Event>(events), events.size() / sizeof(Event), time);
+      })
+      .def("feed", [](Simulation& s, ConstBytes events, int device, int64_t until) {
+        nb::gil_scoped_release released;
+        s.feed(rows<Event>(events), events.size() / sizeof(Event), device, until);
+      })
+      .def("finish", [](Simulation& s) {
+        s.finish();
+        return nb::make_tuple(s.peak_allocated, s.peak_reserved(), s.retries, s.ooms, s.first_oom_at, s.last_oom_at);
+      })
+      .def("levels", [](const Simulation& s) { return table([&] { return s.levels; }); });
   module.def("vet_json", [](ConstBytes text) { return vet_json(text.data(), text.size()); });
   module.def("vet_pickle", [](ConstBytes data) { return PickleVetter(data.data(), data.size()).run(); });
   module.def("survey", [](ConstBytes events) {

@@ -15,7 +15,7 @@ inline int64_t round_request(int64_t size, int divisions) {
   if (size < kMinBlock) return kMinBlock;
   if (divisions < 2 || size <= kMinBlock * divisions) return round_up(size, kMinBlock);
   int64_t power_below = int64_t{1} << (63 - __builtin_clzll(size));
-  return round_up(size, power_below / divisions);
+  return round_up(size, std::max<int64_t>(power_below / divisions, 1));
 }
 
 // The bytes that a rounded request takes from a free block of `available` bytes.

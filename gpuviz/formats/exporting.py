@@ -78,7 +78,8 @@ def _narrowed(run: Run, traces: list[Trace], span: tuple[int, int], redact: bool
     for trace in traces:
         file = Path(folder, f"{trace.rank}{SUFFIX}")
         with trace.decoding(passing=OSError):
-            rewrite(trace, file, *(tables.on_own_clock(time, ahead[trace.rank]) for time in span), redaction)
+            start, end = (tables.on_own_clock(time, ahead[trace.rank]) for time in span)
+            rewrite(trace, file, start, end, redaction)
         copies.append(Trace(file))
     return Run.of(Path("redacted") if redact else run.path, copies)
 
@@ -94,9 +95,8 @@ def export(
         raise GpuvizError(f"{path}: there is no rank to export")
     if path.is_dir():
         raise GpuvizError(f"{path}: is a folder")
-    if path.exists() and any(
-        Path(name).exists() and path.samefile(name) for name in (run.path, *(t.name for t in run.traces))
-    ):
+    sources = [run.path, *(Path(trace.name) for trace in run.traces)]
+    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
         raise GpuvizError(f"{path}: the session is read from this file; export to another")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

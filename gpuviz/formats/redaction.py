@@ -42,7 +42,7 @@ class Redaction:
         return "/torchinductor_/" * ("/torchinductor_" in file) + self._text(file.rpartition("/")[2])
 
     def __call__(self, header: dict[str, Any], rows: list[Row]) -> tuple[dict[str, Any], list[Row]]:
-        folders = next((row[2] for row in rows if row[:2] == ["info", "folders"]), {})
+        folders: dict[str, str] = next((row[2] for row in rows if row[:2] == ["info", "folders"]), {})
         kept: list[Row] = []
         for table, key, *values in rows:
             if table in ("source", "cells"):

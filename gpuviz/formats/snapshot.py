@@ -222,4 +222,5 @@ def read(document: Any, draft: Draft, rank: int, most_rows: int) -> None:
     configured = next((value for key, value in settings.items() if text(key).endswith("ALLOC_CONF")), "")
     if settings:
         draft.notes.append(["settings", 0, text(configured)])
+        draft.notes.append(["info", "oldest_first", "max_cached_size" in settings])  # both came with torch 2.14
     draft.header["mode"] = "snapshot"

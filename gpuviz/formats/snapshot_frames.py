@@ -40,6 +40,7 @@ class StackReader:
         python = list(filter(_is_python, frames))
         self.saw_python |= bool(python)
         files = [frame.file.replace("\\", "/") for frame in python]
+        phase: str | None
         if any(_ENGINE in frame.function for frame in frames) or any(
             f.endswith("torch/autograd/graph.py") for f in files
         ):

@@ -27,8 +27,8 @@ def _first_state(device: int, last: Rows, events: Rows) -> Rows:
     replay.feed(undone)
 
     at_blocks = np.flatnonzero(events["action"] <= Action.FREE_COMPLETED)
-    addresses, firsts = np.unique(events["address"][at_blocks], return_index=True)
-    firsts = events.take(at_blocks[firsts])
+    addresses, index = np.unique(events["address"][at_blocks], return_index=True)
+    firsts = events.take(at_blocks[index])
     freed = select(firsts, firsts["action"] != Action.ALLOC)
     pending = select(
         freed, (freed["action"] == Action.FREE_COMPLETED) & (events["action"] == Action.FREE_REQUESTED).any()

@@ -117,7 +117,7 @@ class Source:
 
 
 def _on_disk(path: Path) -> Source:
-    source = Source(str(path), functools.partial(path.open, "rb"), path=path)
+    source = Source(str(path), lambda: path.open("rb"), path=path)
     with source.blaming():
         source.size = path.stat().st_size
     if not path.is_file():  # a pipe would block us

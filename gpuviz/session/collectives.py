@@ -93,7 +93,7 @@ class Stored(NamedTuple):
 
     start: int
     end: int
-    count: int
+    calls: int
     unfinished: int
     encoded: bytes
 
@@ -147,7 +147,7 @@ class Collectives:
                     and found < most
                 ):
                     chosen.append(decode(stored.encoded))
-                    found += stored.count * (stored.end <= end)
+                    found += stored.calls * (stored.end <= end)
             rows = latest(joined([*chosen[::-1], self._open_rows()]))
             if start or end != NEVER:
                 open_ended = (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED)

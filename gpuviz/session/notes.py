@@ -91,7 +91,7 @@ class Notes:
     # Tables whose rows are `[table, key, *value]`; a later row replaces an earlier one.
     KEYED = (
         *("frames", "source", "stacks", "modules", "owners", "origins", "cell_files", "cells", "devices", "info"),
-        *("labels", "groups", "destroyed", "registered", "progress"),
+        *("labels", "groups", "destroyed", "registered", "progress", "tensors", "fatal"),
     )
 
     def __init__(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ class Run:
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.earlier_attempts: list[list[Trace]] = []
-        self._own_file = own_file
+        self.own_file = own_file
+        self.holders: Callable[[list[int]], list[dict[str, str]]] | None = None  # while `own_file` is being recorded
         self._opened: dict[Path, Trace] = {}
         self.warnings: list[str] = []  # about files that were left out or are doubtful
         self._ranks: list[int | None] = []
@@ -126,7 +128,7 @@ class Run:
         if ranks == self._ranks:
             return False
         self._ranks, found = ranks, attempts(list(self._opened.values()))
-        ours = [i for i, traces in enumerate(found) if any(trace.path == self._own_file for trace in traces)]
+        ours = [i for i, traces in enumerate(found) if any(trace.path == self.own_file for trace in traces)]
         shown = ours[-1] if ours else len(found) - 1
         self.earlier_attempts = found[:shown]
         self.traces = found[shown]

@@ -17,7 +17,7 @@ from bokeh.resources import Resources
 from bokeh.server.server import BaseServer
 from bokeh.server.tornado import BokehTornado
 from bokeh.util.token import check_token_signature
-from tornado import httpserver, ioloop, netutil, web
+from tornado import httpserver, ioloop, netutil, web  # type: ignore[attr-defined]
 
 from ..api import Session
 from ..errors import GpuvizError

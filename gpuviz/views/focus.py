@@ -84,6 +84,9 @@ class Scene:
     def seconds(self, time: int | Rows) -> float | Rows:
         return (time - self.origin) / SECOND
 
+    def slots(self, blocks: Rows) -> Rows:
+        return self.palette.slots_of_blocks(blocks, self.device or 0)
+
     @property
     def owners(self) -> Owners:
         return owners_of(self.trace)

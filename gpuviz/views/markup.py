@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from ..analysis.finding import Finding
 from ..analysis.ledger import Entry
+from ..analysis.memory.composition import Part
+from ..analysis.memory.roles import OLDER
 from ..analysis.owners import Owner, Source
 from ..analysis.text import printable
 from ..core import NEVER, Rows
@@ -50,6 +52,14 @@ def ledger(entries: list[Entry]) -> str:
         for entry in entries
     )
     return f'<table class="facts">{"".join(rows)}</table>'
+
+
+def composition(parts: list[Part]) -> str:
+    entries = []
+    for part in parts:
+        entries.append(Entry(0, "older than the recording" if part.role == OLDER else part.name, part.bytes))
+        entries += [Entry(1, module[-24:], size, module) for module, size in part.modules[:3] if module]
+    return tag("h4", "Made of") + ledger(entries) if entries else ""
 
 
 def stack(owner: Owner, heading: str = "Allocated at") -> str:

@@ -8,12 +8,14 @@ from bokeh import models
 from ..analysis.blocks import live_at
 from ..analysis.holdings import Holding, by_owner, by_site
 from ..analysis.ledger import Entry, ledger
+from ..analysis.memory.composition import composition
 from ..analysis.text import printable
 from ..units import MIB, format_size
 from . import markup, palette, style
 from .annotations import set_data
 from .flame import HEIGHT, FlameGraph
 from .focus import Focus, Scene
+from .holders import HoldersPanel
 
 MOST_ROWS = 1000
 _TEXT_COLUMNS = {"place": ("Line", 150), "module": ("Module", 110), "phase": ("Phase", 70), "code": ("Code", 210)}
@@ -44,7 +46,9 @@ class OwnersView:
         self._switch = style.switch(focus, ["Table", "Flame graph"], [table, self._flame.root])
         self._switch.js_on_change("active", models.CustomJS(args={"box": search}, code="box.visible = !cb_obj.active"))
         self._side = style.side_panel("owner-details")
-        main = style.column(style.row(self._switch, search, margin=(6, 0, 4, 0)), table, self._flame.root)
+        self._holders = HoldersPanel(focus, "owner-holders")
+        controls = style.row(self._switch, search, style.div(), self._holders.button, margin=(6, 0, 4, 0))
+        main = style.column(controls, table, self._flame.root)
         self._placeholder = style.Placeholder(style.beside(main, self._side))
         self.root = self._placeholder.root
 
@@ -95,7 +99,11 @@ class OwnersView:
         if scene.device is not None and scene.trace.has_segments(scene.device) and scene.layout:
             entries = ledger(scene.trace, scene.device, scene.cursor, scene.layout)
         account = markup.tag("h4", f"At the cursor: {format_size(blocks['size'].sum())} live") + markup.ledger(entries)
-        self._side.text = selected + account + ("" if selected else markup.tag("p", hint, "faint"))
+        if focus.stack_by == "role" and scene.device is not None:
+            account = markup.composition(composition(scene.trace, scene.device, blocks)) + account
+        self._side.text = (
+            self._holders.draw(scene) + selected + account + ("" if selected else markup.tag("p", hint, "faint"))
+        )
 
     def _draw_table(self, scene: Scene, rows: list[Holding]) -> None:
         owners = [row.owner for row in rows]

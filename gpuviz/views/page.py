@@ -95,7 +95,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
         "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(chosen),
         "findings": [
             {
-                "ranks": f.ranks,
+                "ranks": [f.details["rank"]] if "rank" in f.details else f.ranks,
                 "device": f.device,
                 "time": f.time - zero,
                 "view": f.view,

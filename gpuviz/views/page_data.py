@@ -9,6 +9,7 @@ import numpy as np
 from ..analysis import timeline
 from ..analysis.holdings import steps_of
 from ..analysis.ledger import driver_at
+from ..analysis.memory.roles import ROLES, roles_of
 from ..analysis.owners import GROUPINGS, owners_of
 from ..analysis.ranks import buffers
 from ..analysis.text import printable
@@ -45,18 +46,19 @@ def _exact_in_js(values: Rows) -> Rows:
     return values.astype(np.int64) % 2**52
 
 
-def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tuple[Rows, Rows, int]:
-    """Blocks and segments, and how many blocks were left out: the smallest and briefest, and none held at `moments`."""
+def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tuple[Rows, Rows, Rows, int]:
+    """Blocks, their roles, segments, and how many were left out: the least blocks, and none held at `moments`."""
     (starts, chunks), share = trace.chunks(device), min(3 * most / max(trace.totals(device).events, 1), 1)
-    blocks, spans, left_out = [np.zeros(0, BLOCK)], [np.zeros(0, SPAN)], 0
+    blocks, roles, spans, left_out = [np.zeros(0, BLOCK)], [np.zeros(0, np.int32)], [np.zeros(0, SPAN)], 0
     for chunk, start, end, following in zip(chunks, starts, [*starts[1:], NEVER], [*chunks[1:], None], strict=True):
         if (replay := trace.replay(chunk, device)) is None:
             continue
-        rows, segments = replay.blocks(), replay.spans()
+        (rows, role), segments = roles_of(trace).of_replay(replay), replay.spans()
         segments["start"], segments["end"] = np.maximum(segments["start"], start), np.minimum(segments["end"], end)
         if following and following.offset:  # it comes again there
-            rows = select(rows, rows["freed_at"] != NEVER)
+            rows, role = select(rows, ended := rows["freed_at"] != NEVER), role[ended]
         elif following:
+            rows = rows.copy()
             rows["freed_at"], rows["free_requested_at"] = (
                 np.minimum(rows[name], end) for name in ("freed_at", "free_requested_at")
             )
@@ -66,10 +68,12 @@ def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tu
         times = np.array(sorted(moments), np.int64)
         kept |= np.searchsorted(times, rows["allocated_at"], "left") < np.searchsorted(times, rows["freed_at"], "left")
         blocks.append(select(rows, kept))
+        roles.append(role[kept])
         spans.append(segments)
         left_out += int((~kept).sum())
     every = np.concatenate(blocks)
-    return every.take(np.argsort(every["allocated_at"], kind="stable")), np.concatenate(spans), left_out
+    order = np.argsort(every["allocated_at"], kind="stable")
+    return every.take(order), np.concatenate(roles)[order], np.concatenate(spans), left_out
 
 
 def _owners(scene: Scene, numbers: list[int]) -> dict[str, Any]:
@@ -79,9 +83,10 @@ def _owners(scene: Scene, numbers: list[int]) -> dict[str, Any]:
         return texts.setdefault(text or "", len(texts))
 
     rows = []
-    for number in numbers:
+    for number, role in (divmod(number, len(ROLES)) for number in numbers):  # each row is an owner in one role
         owner = scene.owners[number]
-        words = (owner.place, owner.module, owner.folded_module, owner.phase, owner.code, *map(owner.group, GROUPINGS))
+        groups = (*map(owner.group, GROUPINGS), ROLES[role])
+        words = (owner.place, owner.module, owner.folded_module, owner.phase, owner.code, *groups)
         row = [shared(printable(word or "")) for word in words] + [shared(owner.summary), shared(markup.stack(owner))]
         rows.append([*row, [shared(printable(word)) for step in steps_of(owner) for word in step]])
     return {"texts": list(texts), "rows": rows}
@@ -97,22 +102,22 @@ def history(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any]:
         *(oom.time for oom in trace.notes.ooms[-64:]),
         *(found.time + scene.ahead for found in scene.findings),
     ]
-    blocks, spans, left_out = _kept_blocks(trace, device, most_blocks, moments)
+    blocks, roles, spans, left_out = _kept_blocks(trace, device, most_blocks, moments)
     born, freeing, freed = (
         np.maximum(blocks[name], zero) for name in ("allocated_at", "free_requested_at", "freed_at")
     )
     times = np.unique(np.concatenate([born, freeing, freed]))
     born, freeing, freed = (np.searchsorted(times, column) for column in (born, freeing, freed))
     microseconds, rest = np.divmod(times[times != NEVER] - zero, 1000)
-    owners, owner = np.unique(blocks["owner"], return_inverse=True)
+    owners, owner = np.unique(blocks["owner"].astype(np.int64) * len(ROLES) + roles, return_inverse=True)
     origins = {n: trace.notes.origin(n) for n in np.unique(np.append(blocks["origin"], spans["origin"])).tolist()}
     trimmed = any(not chunk.offset for chunk in trace.chunks(device)[1])
     grouping = owners_of(trace).grouping("line")
     exact = timeline.columns(
         trace, device, grouping, scene.start, scene.end, ENVELOPE_BINS if left_out or trimmed else 1, 0
     )
-    samples = trace.notes.driver[device].rows["time"] if device in trace.notes.driver else np.array([zero])
-    samples = samples[:: len(samples) // 500 + 1].tolist() or [zero]
+    sampled = trace.notes.driver[device].rows["time"] if device in trace.notes.driver else np.array([zero])
+    samples = sampled[:: len(sampled) // 500 + 1].tolist() or [zero]
     return {
         "times": {"microseconds": pack(microseconds, running=True), "rest": pack(rest)},
         "blocks": {

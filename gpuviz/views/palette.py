@@ -16,6 +16,7 @@ PENDING = "#8a5fd3"
 REGISTERED = "#1a9e6c"
 INK = "#777f89"
 ALARM = "#e5484d"
+PREDICTED = "#8a5fd3"
 CURSOR = "#d6409f"
 
 
@@ -31,11 +32,16 @@ class Palette:
         unused = [slot for slot in range(BANDS) if slot not in self.slots.values()]
         self.slots |= dict(zip((group for group in groups if group not in self.slots), unused, strict=False))
 
-    def slot_of_owner(self) -> Rows:
+    def _of_groups(self, groups: Rows) -> Rows:
         by_group = np.full(len(self.grouping.names), OTHER, np.uint8)
         by_group[list(self.slots)] = list(self.slots.values())
-        return by_group[self.grouping.of_owner]
+        return by_group[groups]
+
+    def slot_of_owner(self) -> Rows:
+        return self._of_groups(self.grouping.of_owner)
 
     def slots_of(self, owners: Rows) -> Rows:
-        slots = self.slot_of_owner()
-        return slots[np.where(owners < len(slots), owners, 0)]
+        return self._of_groups(self.grouping.of(owners))
+
+    def slots_of_blocks(self, blocks: Rows, device: int) -> Rows:
+        return self._of_groups(self.grouping.of_blocks(blocks, device))

@@ -9,6 +9,7 @@ import numpy as np
 from ..analysis import timeline
 from ..analysis.finding import Finding
 from ..analysis.findings import findings
+from ..analysis.memory.roles import roles_of
 from ..analysis.owners import owners_of
 from ..analysis.ranks.clocks import offsets
 from ..analysis.timeline import Columns
@@ -58,7 +59,8 @@ class Director:
 
     def _go_to(self, run: Run, finding: Finding) -> None:
         focus, known = self._focus, {trace.rank for trace in run.traces}
-        ranks = [rank for rank in (*finding.ranks, *finding.details.get("waiting", [])) if rank in known]
+        involved = finding.details.get("rank"), *finding.ranks, *finding.details.get("waiting", [])
+        ranks = [rank for rank in involved if rank in known]
         focus.set(rank=ranks[0] if ranks else focus.rank, wanted=None, block=None, owner=None, call=None)
         focus.set(device=focus.device if finding.device is None else finding.device, window=None, moved=True)
         if "sequence" in finding.details and ranks:
@@ -96,7 +98,7 @@ class Director:
             cursor = latest if (run.live and not focus.exporting) or device is None else trace.totals(device).peak_at
         focus.drawn_cursor = cursor = min(max(cursor, origin), latest)
 
-        grouping = owners_of(trace).grouping(focus.stack_by)
+        grouping = roles_of(trace) if focus.stack_by == "role" else owners_of(trace).grouping(focus.stack_by)
         palette = self._palettes.setdefault(grouping, Palette(grouping))
         scene = Scene(
             run, self._findings, ahead[trace.rank], trace, device, origin, start, end, latest, cursor, palette

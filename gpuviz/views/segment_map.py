@@ -161,7 +161,7 @@ class SegmentMap:
         largest = shown[by_size[begins + counts - 1]]  # gives its colour to a shape of several blocks
         owners, names = np.unique(blocks["owner"][largest], return_inverse=True)
         state, born = layout.state[largest], blocks["allocated_at"][largest]
-        slots = scene.palette.slots_of(blocks["owner"][largest])
+        slots = scene.slots(blocks.take(largest))
         registered = buffers.registered(scene.trace, layout.segments)
         data = {name: values[last if name == "right" else first] for name, values in box.items()}
         self._shapes.data = data | {

@@ -10,6 +10,7 @@ from ..analysis.blocks import FREE, PENDING_FREE, Layout
 from ..units import SECOND, counted, format_size
 from . import markup, palette, style
 from .focus import Focus, Scene
+from .holders import HoldersPanel
 from .segment_map import HEIGHT, SegmentMap
 
 PICTURE_SHAPE = (HEIGHT - 24, 500)
@@ -31,7 +32,9 @@ class SegmentsView:
         self._history.image("image", "x", 0, "width", "height", source=self._image, color_mapper=mapper)
         self._switch = style.switch(focus, ["At the cursor", "Over time"], [self._map.root, self._history])
         self._summary, self._side = style.div(name="segment-summary"), style.side_panel("segment-details")
-        main = style.column(style.row(self._switch, self._summary, margin=(6, 0, 4, 0)), self._map.root, self._history)
+        self._holders = HoldersPanel(focus, "block-holders")
+        controls = style.row(self._switch, self._summary, self._holders.button, margin=(6, 0, 4, 0))
+        main = style.column(controls, self._map.root, self._history)
         self._placeholder = style.Placeholder(style.beside(main, self._side))
         self.root = self._placeholder.root
 
@@ -46,7 +49,9 @@ class SegmentsView:
         if everything or self._switch.active == 1:
             self._draw_history(scene)
         block = self._focus.block
-        self._side.text = self._overview(layout) if block is None else markup.block(scene, block)
+        self._side.text = self._holders.draw(scene) + (
+            self._overview(layout) if block is None else markup.block(scene, block)
+        )
 
     @staticmethod
     def _why_empty(scene: Scene) -> str | None:
@@ -77,9 +82,7 @@ class SegmentsView:
     def _draw_history(self, scene: Scene) -> None:
         assert scene.device is not None
         span = scene.start, min(scene.end, scene.latest)
-        picture = addresses.picture(
-            scene.trace, scene.device, *span, scene.cursor, PICTURE_SHAPE, scene.palette.slot_of_owner()
-        )
+        picture = addresses.picture(scene.trace, scene.device, *span, scene.cursor, PICTURE_SHAPE, scene.slots)
         if picture is None:
             self._image.data = {name: [] for name in self._image.data}
             return

@@ -18,7 +18,9 @@ from . import markup, style
 from .annotations import Annotations
 from .focus import Focus, Scene
 from .palette import ALARM, BANDS, INK, OTHER, OWNERS
+from .what_if import WhatIf
 
+STACKINGS = (*GROUPINGS, "role")
 HEIGHT = 240
 MOST_PIECES = 5000
 
@@ -83,12 +85,12 @@ class TimelineView:
         style.tooltip(plot, [pieces], _SINGLE_TIP, blocks=self._blocks)
         self._limit = models.Span(dimension="width", line_color=ALARM, line_dash="dashed", visible=False)
         plot.add_layout(self._limit)
-        self._annotations = Annotations(plot)
+        self._annotations, self._what_if = Annotations(plot), WhatIf(focus, plot)
 
         stack_by = models.RadioButtonGroup(
-            labels=[name.title() for name in GROUPINGS], active=0, margin=(0, 0, 0, 6), name="stack-by"
+            labels=[name.title() for name in STACKINGS], active=0, margin=(0, 0, 0, 6), name="stack-by"
         )
-        stack_by.on_change("active", lambda attr, old, new: focus.set(stack_by=GROUPINGS[new]))
+        stack_by.on_change("active", lambda attr, old, new: focus.set(stack_by=STACKINGS[new]))
         self._peak_at = 0
         self._hint, self._legend = (
             style.div(name="timeline-hint"),
@@ -96,6 +98,7 @@ class TimelineView:
         )
         controls = style.row(
             self._hint,
+            self._what_if.menu,
             stack_by,
             style.button("Peak", self._go_to_peak, "peak"),
             style.button("Show all", axis.show_everything, "show-all"),
@@ -123,7 +126,7 @@ class TimelineView:
         reserved = np.where(edges[:-1] <= scene.seconds(scene.latest), columns.reserved, np.nan)
         self._draw_columns(edges, whole, bands, order, columns.allocated, reserved)
         zoomed_in = bool(len(self._pieces.data["left"])) and self._focus.window is not None
-        self._fit(columns, int(bands.sum(axis=1).min()) if zoomed_in else None)
+        self._fit(columns, int(bands.sum(axis=1).min()) if zoomed_in else None, self._what_if.draw(scene, edges))
         limit = driver_at(scene.trace, scene.device, scene.cursor)["limit"]
         self._limit.update(visible=limit is not None, location=limit or 0)
         self._annotations.draw(scene, self._focus.width)
@@ -170,7 +173,7 @@ class TimelineView:
         else:
             self._clear_singles()
             return 0
-        slots = scene.palette.slots_of(blocks["owner"])
+        slots = scene.slots(blocks)
         self._pieces.data = data = {
             "left": edges[first],
             "right": edges[last + 1],
@@ -189,9 +192,10 @@ class TimelineView:
         self._drawn = edges, columns, data, blocks
         return singles.live.T @ (sizes[:, None] * (slots[:, None] == np.arange(BANDS + 1)))
 
-    def _fit(self, columns: Columns, floor: int | None) -> None:
+    def _fit(self, columns: Columns, floor: int | None, predicted: int) -> None:
         """With single allocations on show, the memory that does not change is cut off the bottom."""
         top = max(int(np.maximum(columns.reserved * (floor is None), columns.allocated).max()), 1024)
+        top = max(top, predicted * (floor is None))
         bottom = 0.0 if floor is None else max(floor - (top - floor) * 0.12 - 1024, 0)
         end, shown = top + (top - bottom) * 0.22, self._plot.y_range
         if bottom != shown.start or not 0.97 < (end - bottom) / (shown.end - shown.start) < 1.03:
@@ -204,7 +208,8 @@ class TimelineView:
             self._names.data = {"slot": slots, "name": names}
         keys = [markup.key(OWNERS[slot], name) for slot, name in zip(slots, names, strict=True)]
         keys += [markup.key(INK, "reserved", "line")] * ((scene.device or 0) >= 0)
-        self._legend.text = markup.items(keys + [markup.key(ALARM, "limit", "line")] * (limit is not None))
+        keys += [markup.key(ALARM, "limit", "line")] * (limit is not None)
+        self._legend.text = markup.items(keys + self._what_if.keys())
 
     def _go_to_peak(self) -> None:
         focus, peak = self._focus, self._peak_at

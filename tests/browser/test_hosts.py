@@ -109,7 +109,7 @@ def test_viewers_follow_a_growing_file_each_with_their_own_zoom(visit, tmp_path)
             lambda: second.column("timeline-columns", "x")[-1] > end > 2 * first.column("timeline-columns", "x")[-1]
         )
         with second.page.expect_download() as download:
-            second.widget().locator("select", has_text="Export").select_option(".gpuviz")
+            second.widget().locator("select", has_text="Export").select_option(label="Recording (.gpuviz)")
         assert gpuviz.open(download.value.path()).report()["devices"][0]["events"] == 4000
 
 
@@ -221,7 +221,7 @@ def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h10
     expect(page.widget(0)).to_contain_text(EVIL[10:])
     expect(page.widget(1)).to_contain_text("Nothing to report")
     with page.page.expect_download() as download:
-        page.widget(0).locator("select", has_text="Export").select_option(".html")
+        page.widget(0).locator("select", has_text="Export").select_option(label="Web page (.html)")
     assert download.value.suggested_filename == "evil.html"
     assert gpuviz.open(download.value.path()).report()["devices"] == evil.report()["devices"]
     expect(page.page.locator(".gpuviz-diff")).to_contain_text(EVIL)

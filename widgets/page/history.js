@@ -26,7 +26,7 @@ function unpack(bytes, place) {
   return values
 }
 
-const OWNER_FIELDS = ["place", "module", "folded", "phase", "code", "byLine", "byModule", "byPhase", "summary", "stack"]
+const OWNER_FIELDS = ["place", "module", "folded", "phase", "code", "byLine", "byModule", "byPhase", "byRole", "summary", "stack"]
 const [LIVE, PENDING, FREE] = [0, 1, 2]
 
 class History {

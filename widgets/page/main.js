@@ -111,7 +111,7 @@ class Page {
     })
     for (const range of [this.range, named("flame-graph").x_range]) for (const side of ["start", "end"]) onChange(range, side, () => this.redraw())
     onChange(named("address-picture"), "visible", () => this.redraw())
-    onChange(named("stack-by"), "active", (index) => this.set({grouping: ["byLine", "byModule", "byPhase"][index]}))
+    onChange(named("stack-by"), "active", (index) => this.set({grouping: ["byLine", "byModule", "byPhase", "byRole"][index]}))
     onChange(named("owners").selected, "indices", ([row]) => row === undefined || this.set({owner: this.ownerOf(named("owners").data.owner[row])}))
     const pick = (wanted) => (entry => entry && entry !== this.entry && this.choose(entry))(this.devices.find(wanted))
     onChange(named("rank"), "value", (rank) => +rank === this.entry.rank || pick((entry) => entry.rank === +rank))

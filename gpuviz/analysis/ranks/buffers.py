@@ -11,8 +11,8 @@ from ..blocks import FREE, Layout
 
 def in_collectives(trace: Trace, device: int, time: int, layout: Layout) -> dict[int, str]:
     """By index in the layout, the operation that is reading or writing that block."""
-    calls, found = trace.collectives.between(time, time, 4096) if trace.collectives.count else [], {}
-    for call in calls[-256:]:
+    found = {}
+    for call in trace.collectives.between(time, time, 4096)[-256:] if trace.collectives.count else ():
         for address in (int(call["input"]), int(call["output"])) if call["device"] == device else ():
             index = int(np.searchsorted(layout.blocks["address"], address, "right")) - 1
             block = layout.blocks[index]

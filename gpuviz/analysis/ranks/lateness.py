@@ -43,7 +43,7 @@ class Arrivals:
         self.group = group
         ahead = np.array([offsets(meetings.run)[rank] for rank in group.ranks])[:, None]
         started = group.column("started_at")
-        whole = (started > 0).all(axis=0)
+        whole = np.asarray((started > 0).all(axis=0))
         self.sequences = group.sequences[whole]
         self.times = (started if whole.all() else started[:, whole]) - ahead
         hosts = {meetings.members[rank].trace.header.get("host") for rank in group.ranks}

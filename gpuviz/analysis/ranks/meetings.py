@@ -93,9 +93,9 @@ class Group:
         return self.table(self.calls[rank][name] for rank in self.ranks)
 
     def call(self, rank: int, sequence: int) -> Rows | None:
-        calls = self.calls.get(rank)
-        found = () if calls is None else np.flatnonzero(calls["sequence"] == sequence)
-        return calls[found[0]] if calls is not None and len(found) else None
+        if (calls := self.calls.get(rank)) is None:
+            return None
+        return calls[found[0]] if len(found := np.flatnonzero(calls["sequence"] == sequence)) else None
 
     def peer(self, call: Rows) -> int | None:
         return self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) else None

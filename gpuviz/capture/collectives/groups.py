@@ -142,7 +142,7 @@ class Groups:
         """The main thread's stack: it is what an absent rank is doing."""
         if (now := clock.now()) - self._located_at < _LOCATE_EVERY:
             return []
-        frame, stack = sys._current_frames().get(threading.main_thread().ident or 0), []
+        frame, stack = sys._current_frames().get(threading.main_thread().ident or 0), list[Row]()
         while frame and len(stack) < _FRAMES_KEPT:
             stack.append([frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name])
             frame = frame.f_back

@@ -28,7 +28,7 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
         linking += [f"-L{runtime.parent}", f"-l:{runtime.name}"] if (runtime := _cuda_runtime()) else ["-lcudart"]
         headers = {"-DGPUVIZ_NCCL": "ProcessGroupNCCL.hpp", "-DGPUVIZ_NCCL2": "nccl2/WorkNCCL.hpp"}
         backends = [flag for flag, header in headers.items() if (c10d / header).exists()]
-    command = [SOURCES / "collectives.cpp", *compiling, "-o", library, *linking]
+    command: list[str | Path] = [SOURCES / "collectives.cpp", *compiling, "-o", library, *linking]
     if backends:
         private = [*backends, "-DUSE_C10D_NCCL", "-fno-access-control", f"-idirafter{SOURCES / 'include'}"]
         try:

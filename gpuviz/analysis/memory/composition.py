@@ -1,0 +1,44 @@
+"""What the live memory at a moment is made of, by role and by module."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core import Rows
+from ...session.trace import Trace
+from ...units import format_size
+from ..owners import fold, owners_of
+from .roles import ROLES, roles_of
+
+
+class Part(NamedTuple):
+    role: int
+    bytes: int
+    modules: list[tuple[str | None, int]]  # largest first
+
+    @property
+    def name(self) -> str:
+        return ROLES[self.role]
+
+
+def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
+    """Largest first."""
+    roles, owners = roles_of(trace), owners_of(trace)
+    role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()
+    tally: dict[int, Counter[str | None]] = {}
+    for index, (role, module) in roles.labelled(blocks).items():
+        tally.setdefault(role, Counter())[fold(module) or None] += int(sizes[index])
+        sizes[index] = 0
+    pairs, pair_of = np.unique(blocks["owner"].astype(np.int64) * len(ROLES) + role_of, return_inverse=True)
+    for pair, size in zip(pairs.tolist(), np.bincount(pair_of, sizes, len(pairs)).tolist(), strict=True):
+        if size:
+            tally.setdefault(pair % len(ROLES), Counter())[owners[pair // len(ROLES)].folded_module] += int(size)
+    parts = [Part(role, modules.total(), modules.most_common()) for role, modules in tally.items()]
+    return sorted(parts, key=lambda part: -part.bytes)
+
+
+def largest_modules(part: Part, most: int = 3) -> str:
+    return ", ".join(f"{module} {format_size(size)}" for module, size in part.modules[:most] if module)

@@ -1,0 +1,170 @@
+"""Memory that grows from step to step."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core import NEVER, Rows, select
+from ...session.trace import Trace
+from ...units import KIB, MIB, counted, format_size
+from ..blocks import allocated_after, blocks_between, live_at
+from ..finding import Finding, at_place
+from ..owners import Owner, Source, owners_of
+from . import limits, roles, steps
+
+MOST_LEAKS = 3
+_WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # steps
+_SMALLEST_RATE, _SMALLEST_TOTAL = 4 * KIB, 16 * MIB  # either; a list of losses is neither
+_CACHE = re.compile(r"cache|past_key|\bkv\b", re.IGNORECASE)
+
+
+class Growth(NamedTuple):
+    owner: int
+    bytes: int
+    per_step: float
+    blocks_per_step: float
+    steps: int
+
+
+class _Loop:
+    def __init__(self, trace: Trace, device: int, moments: Rows) -> None:
+        self.trace, self.device, self.moments, self.last = trace, device, moments, len(moments) - 1
+        self._held: dict[int, dict[int, int]] = {}
+
+    def held(self, step: int, owner: int) -> int:
+        if step not in self._held:
+            blocks = live_at(self.trace, self.device, int(self.moments[step])) if step >= 0 else None
+            self._held[step] = {} if blocks is None else _bytes_by_owner(blocks)
+        return self._held[step].get(owner, 0)
+
+    def volume(self, step: int, without: int) -> int:
+        """The bytes that other owners asked for in that step."""
+        start, end = self.moments[step - 1 : step + 1].tolist()
+        blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
+        return int(blocks["requested"][(blocks["allocated_at"] > start) & (blocks["owner"] != without)].sum())
+
+
+def _bytes_by_owner(blocks: Rows) -> dict[int, int]:
+    owners, index = np.unique(blocks["owner"], return_inverse=True)
+    return dict(zip(owners.tolist(), np.bincount(index, blocks["size"]).astype(np.int64).tolist(), strict=True))
+
+
+def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
+    """Owners whose blocks from many different steps are all still there."""
+    step_of = np.searchsorted(loop.moments, live["allocated_at"])
+    live, step_of = select(live, step_of >= _WARM_UP), step_of[step_of >= _WARM_UP]
+    pairs = np.unique(live["owner"].astype(np.int64) << 32 | step_of)
+    owners, firsts, counts = np.unique(pairs >> 32, return_index=True, return_counts=True)
+    found = []
+    for owner, at, count in zip(
+        *(c[counts >= _FEWEST_GROWING].tolist() for c in (owners, firsts, counts)), strict=True
+    ):
+        first, latest = (int(pairs[index]) & 0xFFFFFFFF for index in (at, at + count - 1))
+        period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
+        if now <= loop.held(max(loop.last - 2 * period, first), owner):  # it has stopped, or it is a bounded queue
+            continue
+        if first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3:  # emptied each round
+            continue
+        mine = live["owner"] == owner
+        size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)
+        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(span)))
+    return found
+
+
+def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
+    """Owners that replace a block with a larger one each step, as torch.cat does, while the batch stays the same."""
+    first, found = max(loop.last - _WATCHED, _WARM_UP), []
+    for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.moments[-2])):
+        if not owner or steps.call_site(owners_of(loop.trace)[owner]) is not None:  # a model's own is a cache
+            continue
+        if not all(loop.held(step, owner) > loop.held(step - 1, owner) for step in range(loop.last, first, -1)):
+            continue
+        if loop.volume(loop.last, owner) <= loop.volume(first + 1, owner) * 1.02:
+            now, span = loop.held(loop.last, owner), loop.last - first
+            rate = (now - loop.held(first, owner)) / span
+            found.append(Growth(owner, now, rate, 0, min(round(now / rate), loop.last)))
+    return found
+
+
+def _was_released(loop: _Loop, growth: Growth, trains: bool) -> bool:
+    """Given back while the program went on. What goes only as the program ends was never released."""
+    trace, device, last = loop.trace, loop.device, int(loop.moments[-1])
+    remaining = live_at(trace, device, NEVER - 1)
+    if trains or remaining is None or _bytes_by_owner(remaining).get(growth.owner, 0) > growth.bytes / 2:
+        return False
+    if any(
+        _CACHE.search(f"{line.file} {line.function} {line.text}") for line in owners_of(trace)[growth.owner].stack[-2:]
+    ):
+        return True
+    then = live_at(trace, device, last)
+    older = then["address"][then["allocated_at"] <= loop.moments[0]] if then is not None else remaining["address"]
+    ending = len(older) and np.isin(older, remaining["address"]).mean() < 0.5
+    return not ending or allocated_after(trace, device, last + 2 * int(np.diff(loop.moments).max()))
+
+
+def _builder(owner: Owner) -> Owner:
+    """The user's line that called the model."""
+    own = [line for line in steps.call_site(owner) or () if line.source is Source.USER]
+    return replace(owner, site=own[-1], inner=own[-1]) if own else owner
+
+
+def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
+    trace, owners = loop.trace, owners_of(loop.trace)
+    group = sorted(group, key=lambda growth: -growth.per_step)
+    rate, held = round(sum(growth.per_step for growth in group)), sum(growth.bytes for growth in group)
+    owner = _builder(owners[group[0].owner]) if graph else owners[group[0].owner]
+    pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(group[0].steps, 'step')}"
+    if graph:
+        message = f"The autograd graph built{at_place(owner)} is kept, and leaks {pace}."
+        advice = "Store loss.item() or a detached tensor, and evaluate under torch.no_grad()."
+    else:
+        message = f"What is allocated{at_place(owner)} is never freed, and leaks {pace}."
+        advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
+    limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
+    left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
+    if any(oom.device == loop.device and oom.time > loop.moments[-2] for oom in trace.notes.ooms):
+        left, message = 0, f"{message} It ran out of memory."
+    elif left is not None:
+        message += f" Memory runs out in about {counted(left, 'more step')}."
+    notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
+    notes += ["The file does not hold the GPU's size, so the steps left are unknown."] * (
+        loop.device >= 0 and not limit
+    )
+    details = {"bytes_per_step": rate, "held": held, "steps": group[0].steps, "steps_left": left}
+    cause, time = "autograd_graph" if graph else None, int(loop.moments[-1])
+    return Finding("leak", f"{message} {advice}", [trace.rank], time, cause, rate, owner, loop.device, details, notes)
+
+
+def _matters(group: list[Growth]) -> bool:
+    scalars = all(growth.per_step <= 512 * growth.blocks_per_step for growth in group)
+    fast = sum(growth.per_step for growth in group) >= _SMALLEST_RATE
+    return (fast and not scalars) or sum(growth.bytes for growth in group) >= _SMALLEST_TOTAL
+
+
+def _in_loop(loop: _Loop, trains: bool, until: int) -> list[Finding]:
+    trace, owners = loop.trace, owners_of(loop.trace)
+    if (live := live_at(trace, loop.device, int(loop.moments[-1]))) is None:
+        return []
+    guesses = roles.roles_of(trace).guesses(live["owner"])
+    live = select(live, guesses != roles.STATE)  # parameters that join training late each gain state once
+    growing = {growth.owner: growth for growth in _swelling(loop, live) + _piling_up(loop, live)}
+    kept = [g for g in growing.values() if until < NEVER - 1 or not _was_released(loop, g, trains)]
+    forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]
+    graph = len(forward) > 1 and sum(growth.blocks_per_step for growth in forward) > 2.5
+    groups: dict[str, list[Growth]] = {}
+    for growth in kept:  # a graph also holds its inputs
+        groups.setdefault("" if graph else owners[growth.owner].place, []).append(growth)
+    return [_finding(loop, group, graph=graph) for group in groups.values() if _matters(group)]
+
+
+def leaks(trace: Trace, device: int, until: int = NEVER - 1) -> list[Finding]:
+    """`until` is when the job ran out of memory, if it did: all is freed after that."""
+    found: dict[str, Finding] = {}
+    for moments, trains in steps.loops(trace, device, until):
+        for finding in _in_loop(_Loop(trace, device, moments), trains, until):
+            found[at_place(finding.owner)] = finding
+    return sorted(found.values(), key=lambda finding: -(finding.bytes or 0))[:MOST_LEAKS]

@@ -1,0 +1,201 @@
+"""Why a request was refused, and what would have let it through."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...core import select
+from ...session.notes import Oom
+from ...session.trace import Trace
+from ...units import GIB, counted, format_size
+from ..blocks import LIVE, Layout, allocated_after, layout_at
+from ..finding import Finding, at_place
+from ..holdings import by_owner, by_site
+from ..ledger import driver_at
+from ..owners import owners_of
+from . import limits, roles, settings, what_if
+from .composition import Part, composition, largest_modules
+from .limits import Limit
+from .spare import CURES, Spare, spare
+
+MOST_FATAL = 3
+_USUAL_OUTSIDE = GIB  # a CUDA context and its libraries
+_NEGLIGIBLE = 0.02  # of the limit: no allocator packs tighter than this
+
+
+def _fatal_ones(trace: Trace) -> set[Oom]:
+    """Each error that was seen to escape belongs to the last refusal before it."""
+    ooms = trace.notes.ooms
+    found = (max((oom for oom in ooms if oom.time <= time), default=None) for time in trace.notes.keyed["fatal"])
+    return {oom for oom in found if oom}
+
+
+def _went_on(trace: Trace, oom: Oom) -> bool:
+    notes = trace.notes
+    if notes.value("info", "succeeded"):
+        return True
+    if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
+        return True
+    return allocated_after(trace, oom.device, oom.time)
+
+
+def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) -> int:
+    """What lay outside PyTorch, if that is unusual and made the difference; else 0."""
+    total = driver_at(trace, oom.device, oom.time)["total"]
+    if not total or limit.of_process:
+        return 0
+    outside = total - oom.device_free - reserved
+    unusual = outside if outside >= total / 4 else outside - _USUAL_OUTSIDE if outside >= total / 10 else 0
+    return outside if unusual > max(missing, 0) else 0
+
+
+def _setting_that_fits(trace: Trace, oom: Oom, limit: Limit) -> settings.Settings | None:
+    current, *others = what_if.candidates(settings.recorded(trace, oom.time), limit)
+    control, *predictions = what_if.predict(trace, oom.device, [current, *others], limit, around=oom.time)
+    if oom.time - control.outcome.last_oom_at >= 1000:  # the model does not see this refusal, so it proves nothing
+        return None
+    fitting = [each for each in predictions if oom.time - each.outcome.last_oom_at >= 1000]
+    fitting = [each for each in fitting if each.outcome.ooms < control.outcome.ooms]
+    best = min(fitting, key=lambda each: (each.outcome.ooms, not each.settings.expandable), default=None)
+    return best.settings if best else None
+
+
+def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str, list[str]]:
+    """The one that saves most, and all of them."""
+    size = {part.role: part.bytes for part in parts}
+    activations, state = size.get(roles.ACTIVATION, 0), size.get(roles.STATE, 0)
+    with_batch = activations + size.get(roles.TEMPORARY, 0) + oom.requested * (phase in ("forward", "backward"))
+    weights = size.get(roles.PARAMETER, 0) + size.get(roles.GRADIENT, 0)
+    state += oom.requested * (phase == "optimizer")
+    ways = [
+        (with_batch // 2, "half the batch"),
+        (activations, "activation checkpointing"),
+        (state * 3 // 4, "an 8-bit optimizer"),
+        (state, "an optimizer with no state (SGD)"),
+        (weights // 2, "16-bit parameters, if they are 32-bit,"),
+    ]
+    sentences = [(saved, f"{name} would save at most {format_size(saved)}") for saved, name in ways if saved > 0]
+    practical = [entry for entry in sentences if "SGD" not in entry[1]]
+    return max(practical, default=(0, ""))[1], [sentence for _, sentence in sentences]
+
+
+def _does_not_fit(parts: list[Part], oom: Oom, phase: str | None, limit: Limit, missing: int) -> tuple[str, list[str]]:
+    if oom.requested > limit.bytes:
+        return f"that alone is more than the {format_size(limit.bytes)} that PyTorch can have. Check its shape.", []
+    text = f"it does not fit in {format_size(limit.bytes)}, by {format_size(missing)}."
+    best, ways = _ways_to_shrink(parts, oom, phase)
+    if parts:
+        text += f" The largest part is {parts[0].name} ({format_size(parts[0].bytes)})" + (
+            f"; {best}." if best else "."
+        )
+    return text, [f"{way[0].upper()}{way[1:]}." for way in ways]
+
+
+def _stranded(cause: str, unused: Spare) -> str:
+    size = format_size(unused.by_cause[cause])
+    return {
+        "fragmentation": f"{size} is free, but in pieces of {format_size(unused.largest_hole)} at most.",
+        "other_stream": f"{size} is free, but cached for another stream.",
+        "graph_pool": f"{size} is free, but inside {counted(unused.pools, 'other pool')} (CUDA graphs or MemPools).",
+        "pending_free": f"{size} has been freed, but waits for another stream after record_stream.",
+    }[cause]
+
+
+def _blame_outside(trace: Trace, oom: Oom, outside: int) -> str:
+    others = driver_at(trace, oom.device, oom.time)["others"]
+    text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
+    if others is None:
+        return f"{text}. Look for other processes with nvidia-smi, and for libraries that allocate on their own."
+    if others > outside / 2:
+        return f"{text}, {format_size(min(others, outside))} of it by other processes. Stop them, or use another GPU."
+    return f"{text}, by something else in this process: NCCL, CuPy, JAX or TensorFlow, for example."
+
+
+def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> str:
+    """Fills in the finding, and returns what follows the colon in its message."""
+    limit, unused = limits.at_oom(trace, oom), spare(trace.notes, layout, oom.origin)
+    live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
+    lacking = int(live["size"].sum()) + oom.requested - limit.bytes
+    asked = limits.segment_for(oom.requested, settings.recorded(trace, oom.time).large_segment)
+    missing = lacking if lacking > 0 else max(reserved + asked - limit.bytes, 1)
+    outside, parts = _outside(trace, oom, reserved, limit, lacking), composition(trace, oom.device, live)
+    fix = _setting_that_fits(trace, oom, limit) if lacking <= 0 else None
+    if lacking <= 0 and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
+        finding.cause = cause = unused.main_cause
+        text = _stranded(cause, unused) + " "
+        no_fix = "No allocator setting would help; allocate what lives longest first, or free it sooner."
+        text += f"{fix.name} would fit." if fix is not None else CURES.get(cause, no_fix)
+        finding.notes += [CURES[cause]] if fix is not None and cause in CURES else []
+    elif outside:
+        finding.cause, text = "outside_torch", _blame_outside(trace, oom, outside)
+    else:
+        finding.cause = "capacity"
+        text, ways = _does_not_fit(parts, oom, owners_of(trace)[oom.owner].phase, limit, missing)
+        finding.notes += ways
+    if fix is not None:
+        finding.notes.insert(
+            0, f"{settings.line_to_paste(trace, fix)}  (replayed up to this request; what comes after is unknown)"
+        )
+    owners = by_site(by_owner(owners_of(trace), live))[:3]
+    finding.notes.append(
+        f"{format_size(live['size'].sum())} allocated and {format_size(reserved)} reserved of "
+        f"{format_size(limit.bytes)}; {format_size(missing)} was missing."
+    )
+    finding.notes += [
+        f"{p.name.capitalize()}: {format_size(p.bytes)} ({m})" for p in parts[:2] if (m := largest_modules(p))
+    ]
+    finding.notes += [f"{format_size(each.bytes)} from {each.owner.place}" for each in owners]
+    finding.notes += filter(None, [limit.caveat])
+    if not limit.of_process and not driver_at(trace, oom.device, oom.time)["total"]:
+        finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
+    finding.details |= {
+        "missing": missing,
+        "limit": limit.bytes,
+        "limit_inferred": limit.bounds is not None or not driver_at(trace, oom.device, oom.time)["total"],
+        "conf": None if fix is None else str(fix),
+        "spare": unused.by_cause,
+        "owners": [{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
+    }
+    return text
+
+
+def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, str]:
+    series = trace.notes.driver.get(oom.device)
+    sampled_since = bool(series and series.rows["time"][-1] > oom.time)
+    key = oom, sampled_since, len(trace.notes.keyed["tensors"]), trace.notes.renames
+    if key not in trace.derived:
+        owner = owners_of(trace)[oom.owner]
+        finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device)
+        layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
+        text = _explain(trace, oom, layout, finding) if layout else "the detail of that moment was not recorded."
+        trace.derived[key] = finding, text
+    return trace.derived[key]
+
+
+def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool) -> Finding:
+    bare, text = _diagnosis(trace, oom)
+    refusal = f"{at_place(bare.owner)}, asking for {format_size(oom.requested)}: {text}"
+    if not survived:
+        opening = "Out of memory" + f" {len(group)} times, last" * (len(group) > 1)
+    elif len(group) > 1:
+        opening = f"The program caught and survived {len(group):,} out-of-memory errors, the last"
+    else:
+        opening = "The program caught and survived an out-of-memory error"
+    details = bare.details | {"survived": survived, "count": len(group)}
+    return replace(bare, message=opening + refusal, details=details)
+
+
+def out_of_memory(trace: Trace, device: int) -> list[Finding]:
+    """The latest that were fatal, one for each line, and then one for all that were survived."""
+    ooms = [oom for oom in trace.notes.ooms if oom.device == device]
+    if not ooms:
+        return []
+    fatal = _fatal_ones(trace)
+    if not _went_on(trace, ooms[-1]):
+        fatal.add(ooms[-1])
+    by_line: dict[str, list[Oom]] = {}
+    for oom in (oom for oom in ooms[::-1] if oom in fatal):
+        by_line.setdefault(owners_of(trace)[oom.owner].place, []).append(oom)
+    found = [_finding(trace, group[0], group, survived=False) for group in list(by_line.values())[:MOST_FATAL]]
+    survived = [oom for oom in ooms if oom not in fatal]
+    return found + ([_finding(trace, survived[-1], survived, survived=True)] if survived else [])

@@ -1,0 +1,160 @@
+"""Memory and time that a job loses without failing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core import NEVER, PINNED, Action, Rows, select
+from ...session.chunk import Checkpoint
+from ...session.trace import Trace
+from ...units import MIB, SECOND, format_duration, format_size
+from .. import timeline
+from ..blocks import FREE, PENDING_FREE, layout_at, live_at
+from ..finding import Finding, at_place
+from ..holdings import by_owner, by_site
+from ..owners import owners_of
+from . import limits, settings, what_if
+from .spare import CURES, spare
+
+_LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2
+_LEAST_PINNED = 64 * MIB
+_FEWEST_FLUSHES = 8
+_IDLE_FOR = 60 * SECOND
+
+
+def _when_reserved_peaked(trace: Trace, device: int) -> int | None:
+    peak = trace.totals(device).peak_reserved
+    for chunk in trace.chunks(device)[1]:
+        if chunk.overviews is None or chunk.overviews[device].totals.peak_reserved == peak:
+            replay = trace.replay(chunk, device)
+            levels = replay.levels() if replay else None
+            return None if levels is None else int(levels["time"][levels["reserved"].argmax()])
+    return None
+
+
+def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | None:
+    """Judged at the last time that the allocator had to ask for more, by what it could not use then."""
+    layout, replay = layout_at(trace, device, time - 1), trace.replay_at(device, time)
+    if layout is None or replay is None:
+        return None
+    later = select(blocks := replay.blocks(time, time + SECOND), blocks["allocated_at"] > time)
+    request = later[0] if len(later) else np.zeros(1, blocks.dtype)[0]
+    unused, totals = spare(trace.notes, layout, int(request["origin"])), trace.totals(device)
+    cause, owner, notes, conf = unused.main_cause, owners_of(trace)[int(request["owner"])], [], None
+    opening = f"{format_size(totals.peak_reserved)} is reserved for a peak of {format_size(totals.peak_allocated)}"
+    size = format_size(unused.by_cause[cause])
+    if cause == "fragmentation":
+        limit = limits.of_run(trace, device)
+        tried = what_if.candidates(settings.recorded(trace, time), limit)
+        control, *others = what_if.predict(trace, device, tried, limit, around=max(time, totals.peak_at) + SECOND)
+        best = what_if.ranked(others)[0]
+        reserved = max(best.outcome.peak_reserved, totals.peak_allocated)
+        if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < wasted / 2:
+            return None  # with no cure, it is only how this job is
+        conf, notes = str(best.settings), [settings.line_to_paste(trace, best.settings)]
+        text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
+    elif unused.by_cause[cause] < wasted / 2:
+        return None
+    elif cause == "pending_free":
+        owner = by_owner(owners_of(trace), select(layout.blocks, layout.state == PENDING_FREE))[0].owner
+        text = f"{size} allocated{at_place(owner)} is freed, but waits for another stream. {CURES[cause]}"
+    else:
+        where = "cached for another stream" if cause == "other_stream" else "free inside private pools"
+        text = f"{size} is {where}, where the request{at_place(owner)} cannot use it. {CURES[cause]}"
+    kind = "pending_free" if cause == "pending_free" else "fragmentation"
+    size_lost = wasted if cause == "fragmentation" else unused.by_cause[cause]
+    details = {"conf": conf, "free": layout.total(FREE)}
+    return Finding(kind, f"{opening}: {text}", [trace.rank], time - 1, cause, size_lost, owner, device, details, notes)
+
+
+def reserved_for_nothing(trace: Trace, device: int) -> list[Finding]:
+    totals = trace.totals(device)
+    wasted = totals.peak_reserved - totals.peak_allocated
+    if wasted < max(_LEAST_BYTES, totals.peak_reserved * _LEAST_SHARE):
+        return []
+    key, peaks = ("waste", device), (totals.peak_reserved, totals.peak_allocated, trace.notes.renames)
+    if trace.derived.get(key, [None])[0] != peaks:
+        time = _when_reserved_peaked(trace, device)
+        trace.derived[key] = peaks, time and _stranded(trace, device, time, wasted)
+    return list(filter(None, trace.derived[key][1:]))
+
+
+def _segment_events(trace: Trace, device: int) -> Rows | None:
+    """Of the last two chunks; None if few segments were freed in them."""
+    chunks = trace.chunks(device)[1][-2:]
+    replays = filter(None, (trace.replay(chunk, device) for chunk in chunks))
+    if sum(int((replay.spans()["end"] != NEVER).sum()) for replay in replays) < _FEWEST_FLUSHES:
+        return None
+    batches = (rows for chunk in chunks for rows in trace.contents(chunk) if not isinstance(rows, Checkpoint))
+    actions = range(Action.SEGMENT_ALLOC, Action.SEGMENT_UNMAP + 1)
+    parts = [select(rows, (rows["device"] == device) & np.isin(rows["action"], actions)) for rows in batches]
+    return np.concatenate(parts) if parts else None
+
+
+def churn(trace: Trace, device: int) -> list[Finding]:
+    """Segments that go back to the driver and are asked for again, over and over."""
+    if (events := _segment_events(trace, device)) is None:
+        return []
+    freeing = np.isin(events["action"], [Action.SEGMENT_FREE, Action.SEGMENT_UNMAP])
+    flushes = np.flatnonzero(freeing[:-1] & ~freeing[1:])  # each run of frees that an allocation follows
+    if len(flushes) < _FEWEST_FLUSHES:
+        return []
+    owners, counts = np.unique(events["owner"][flushes], return_counts=True)
+    owner, size = owners_of(trace)[int(owners[counts.argmax()])], int(events["requested"][freeing].sum())
+    span = format_duration(events["time"][flushes[-1]] - events["time"][flushes[0]])
+    effect = f"{len(flushes):,} times in {span}, and {format_size(size)} went back to the driver to be asked for again"
+    if any(line.function == "empty_cache" for line in owner.stack):
+        cause, message = "empty_cache", f"The cache was emptied{at_place(owner)} {effect}. Remove that empty_cache()."
+    elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > 0.5:
+        cause, message = "retries", f"Memory is so tight that the allocator flushed its cache {effect}. "
+        limit = limits.of_run(trace, device)
+        tried = what_if.candidates(settings.recorded(trace, NEVER), limit)
+        control, *others = what_if.predict(trace, device, tried, limit, around=NEVER - 1)
+        best = min(others, key=lambda each: (each.outcome.ooms, each.outcome.retries))
+        helps = best.outcome.ooms <= control.outcome.ooms and best.outcome.retries < control.outcome.retries / 2
+        cure = f"{best.settings.name} would need {best.outcome.retries:,}."
+        message += cure if helps else "A slightly smaller batch would run faster."
+    else:
+        cause, message = None, f"The cache was emptied {effect}. Look for empty_cache() in the loop."
+    time, details = int(events["time"][flushes[-1]]), {"count": len(flushes)}
+    notes = ["Each flush waits for the GPU to finish, and each cudaMalloc after it is slow."]
+    return [Finding("churn", message, [trace.rank], time, cause, size, owner, device, details, notes)]
+
+
+def _pinned_rounding(trace: Trace) -> Finding | None:
+    time = trace.totals(PINNED).peak_at
+    if (blocks := live_at(trace, PINNED, time)) is None:
+        return None
+    held, asked = int(blocks["size"].sum()), int(blocks["requested"].sum())
+    if held - asked < max(_LEAST_PINNED, held / 4):
+        return None
+    blocks["size"] -= blocks["requested"]
+    owner = by_site(by_owner(owners_of(trace), blocks))[0].owner
+    message = (
+        f"{format_size(held)} of host memory is pinned for {format_size(asked)} of tensors, mostly{at_place(owner)}: "
+        "each block is rounded up to a power of two. Choose sizes just under one, or slice one large buffer."
+    )
+    notes = ["From torch 2.14, the setting pinned_max_round_threshold_mb stops the rounding above a size."]
+    return Finding("pinned_waste", message, [trace.rank], time, "rounding", held - asked, owner, notes=notes)
+
+
+def _pinned_idle(trace: Trace) -> Finding | None:
+    start = max(trace.end - _IDLE_FOR, trace.start)
+    rows = trace.notes.pinned.between(start, trace.end)
+    if not len(rows) or (rows["in_use"] < 0).any():
+        return None
+    held, needed = int(rows["held"][-1]), int(rows["in_use"].max())
+    if held - needed >= _LEAST_BYTES and trace.has(PINNED):  # counters are sampled, and miss brief blocks
+        grouping = owners_of(trace).grouping("line")
+        needed = max(needed, int(timeline.columns(trace, PINNED, grouping, start, trace.end, 1, 0).allocated.max()))
+    if held - needed < max(_LEAST_BYTES, held / 2):
+        return None
+    message = (
+        f"{format_size(held)} of host memory stays pinned, and at most {format_size(needed)} was in use of late. "
+        "Give it back with torch._C._host_emptyCache(), and pin fewer different sizes."
+    )
+    return Finding("pinned_waste", message, [trace.rank], int(rows["time"][-1]), "idle", held - needed)
+
+
+def pinned(trace: Trace) -> list[Finding]:
+    return list(filter(None, [_pinned_rounding(trace) if trace.has(PINNED) else None, _pinned_idle(trace)]))

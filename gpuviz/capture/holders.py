@@ -1,0 +1,139 @@
+"""Names what keeps a block alive, by searching the job's objects from its variables outward."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import re
+import sys
+from collections.abc import Container, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .cells import current_shell
+from .references import GRAPH, References, locals_of
+
+MOST_HOLDERS = 12
+LAST_ERROR = ("last_exc", "last_value", "last_traceback")
+_OURS = str(Path(__file__).parent.parent)
+_RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
+_KINDS = ("variable", "optimizer_state", "autograd_graph", "output_cache", "traceback", "cycle", "unknown")
+
+
+class Root(NamedTuple):
+    kind: str
+    name: str
+    value: Any
+
+
+class Holder(NamedTuple):
+    kind: str
+    name: str
+
+
+def is_ipythons(shell: Any, name: str, value: Any) -> bool:
+    """Whether IPython put it in the namespace, and the user has not since rebound it."""
+    return name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
+
+
+def user_roots(shell: Any) -> Iterator[Root]:
+    namespace = shell.user_ns if shell else vars(sys.modules["__main__"])
+    for name, value in list(namespace.items()):
+        if not name.startswith("__") and not (shell and is_ipythons(shell, name, value)):
+            yield Root("variable", name, value)
+    for innermost in sys._current_frames().values():
+        frames = [innermost]
+        while frames[-1].f_back:
+            frames.append(frames[-1].f_back)
+        for frame in frames:
+            code = frame.f_code
+            foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
+            if code.co_flags & inspect.CO_OPTIMIZED and not foreign:
+                for name, value in locals_of(frame).items():
+                    yield Root("variable", f"{name}\0, a local of {code.co_name}()", value)
+
+
+def leftovers(shell: Any) -> Iterator[Root]:
+    """What IPython and Python keep without being asked."""
+    cache = dict(shell.user_ns.get("_oh", {})) if shell else {}
+    yield from (Root("output_cache", f"Out[{number}]", value) for number, value in cache.items())
+    for name in ("_", "__", "___") if shell else ():
+        if not any((value := getattr(shell.displayhook, name, None)) is cached for cached in cache.values()):
+            yield Root("output_cache", name, value)
+    yield from (Root("traceback", "the traceback of the last error", getattr(sys, name, None)) for name in LAST_ERROR)
+
+
+def _library_roots() -> Iterator[Root]:
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and name != "__main__" and not name.startswith("gpuviz"):
+            yield Root("variable", name, module)
+
+
+def _describe(torch: ModuleType, root: Root, graph: References, routes: dict[int, Any]) -> Holder:
+    (name, _, where), kind, at = root.name.partition("\0"), root.kind, id(root.value)
+    while route := routes[at]:
+        if route[1] == GRAPH and kind == "variable":
+            return Holder("autograd_graph", f"the autograd graph of {name}{where}")
+        if route[1] == GRAPH:
+            return Holder(kind, f"{name}, through an autograd graph")
+        if route[1] == ".state" and isinstance(graph.objects[at], torch.optim.Optimizer) and kind == "variable":
+            kind = "optimizer_state"
+        at, name = route[0], name + route[1]
+    return Holder(kind, name + where)
+
+
+def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) -> bool:
+    """Takes away objects that refer to nothing left; a cycle is what remains."""
+    onward: dict[int, int] = {}
+    for child in graph.referrers:
+        for parent, _ in graph.referrers[child] if child in ancestors else ():
+            onward[parent] = onward.get(parent, 0) + 1
+    waiting = [target for target in start if not onward.get(target)]
+    while waiting:
+        for parent, _ in graph.referrers.get(waiting.pop(), ()):
+            onward[parent] -= 1
+            waiting += [parent] * (not onward[parent])
+    return any(onward.values())
+
+
+def _search(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
+    graph.explore(root.value for root in roots)
+    routes = graph.routes_to(thing for thing, address in graph.addresses.items() if address in addresses)
+    return [_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes]
+
+
+def holders(torch: ModuleType, addresses: Container[int]) -> list[Holder]:
+    """Of the blocks that start at `addresses`. Nearest first. The job waits while this holds the GIL."""
+    shell, collecting = current_shell(), gc.isenabled()
+    gc.disable()  # or the search itself would set off the collection of a cycle
+    try:
+        graph = References(torch, into_code=False)
+        graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
+        found = _search(torch, graph, [*user_roots(shell), *leftovers(shell)], addresses)
+        if not found:
+            avoided, graph = graph.avoided, References(torch, into_code=True)
+            graph.avoided = avoided | {id(sys.modules)}
+            everything = gc.get_objects()
+            found = sorted(_search(torch, graph, list(_library_roots()), addresses), key=lambda each: len(each.name))[
+                :1
+            ]
+            found = found or [_unreachable(graph, everything, addresses)]
+    finally:
+        if collecting:
+            gc.enable()
+    ordered = sorted(set(found), key=lambda each: (_KINDS.index(each.kind), each.name.count("["), len(each.name), each))
+    errors = [each for each in ordered if each.kind == "traceback"]
+    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
+
+
+def _unreachable(graph: References, everything: list[Any], addresses: Container[int]) -> Holder:
+    graph.explore(everything)
+    targets = [thing for thing, address in graph.addresses.items() if address in addresses]
+    routes = graph.routes_to(targets)
+    if _in_a_cycle(graph, routes, targets):
+        plain = (dict, list, tuple)
+        kinds = [type(graph.objects[thing]) for thing in routes if thing not in targets]
+        name = next((kind for kind in kinds if kind not in plain), kinds[0] if kinds else object).__name__
+        return Holder("cycle", f"a reference cycle through a {name}; gc.collect() would free it")
+    return Holder("unknown", "nothing that Python can see: an autograd graph, a CUDA graph or a library's workspace")

@@ -1,0 +1,52 @@
+"""The allocator model, as Python drives it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import _gpuviz_core
+import numpy as np
+
+from . import LEVEL, Rows
+
+UNLIMITED = 1 << 60
+
+
+class Rules(NamedTuple):
+    """The fields of Settings in model.h, and then of Original in simulation.h."""
+
+    expandable: bool
+    max_split: int
+    max_non_split_rounding: int
+    large_segment: int
+    divisions: tuple[int, ...]
+    collect_above: float
+    process_limit: int
+    device_limit: int
+    same_layout: bool
+    oldest_first: bool
+    pressure_above: int
+
+
+class Outcome(NamedTuple):
+    peak_allocated: int
+    peak_reserved: int
+    retries: int
+    ooms: int
+    first_oom_at: int
+    last_oom_at: int
+    levels: Rows
+
+
+class Simulation:
+    def __init__(self, rules: Rules, lane_of_origin: list[int]) -> None:
+        self._native = _gpuviz_core.Simulation(*rules, lane_of_origin)
+
+    def restore(self, state: Rows, time: int) -> None:
+        self._native.restore(np.ascontiguousarray(state).view(np.uint8), time)
+
+    def feed(self, events: Rows, device: int, until: int) -> None:
+        self._native.feed(np.ascontiguousarray(events).view(np.uint8), device, until)
+
+    def finish(self) -> Outcome:
+        return Outcome._make([*self._native.finish(), self._native.levels().view(LEVEL)])

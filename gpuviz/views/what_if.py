@@ -1,0 +1,74 @@
+"""The timeline's what-if: a menu of settings, and the predicted reserved curve over the real one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from bokeh import models
+
+from ..analysis.memory import limits, settings, what_if
+from ..analysis.memory.what_if import Prediction
+from ..analysis.text import printable
+from ..core import NEVER
+from ..errors import GpuvizError
+from ..units import format_size
+from . import markup
+from .focus import Focus, Scene
+from .palette import PREDICTED
+
+_OFF = "off"
+
+
+class WhatIf:
+    def __init__(self, focus: Focus, plot: Any) -> None:
+        self._focus = focus
+        self._prediction: Prediction | None = None
+        self._problem: str | None = None
+        self._asked: object = None
+        self._predicted_until = 0
+        self.menu = models.Select(options=[(_OFF, "What if …")], value=_OFF, width=96, margin=0, name="what-if")
+        self.menu.on_change("value", lambda attr, old, new: focus.set())
+        self._curve = models.ColumnDataSource({"x": [], "reserved": []}, name="predicted")
+        plot.step("x", "reserved", source=self._curve, mode="after", color=PREDICTED, line_width=2, line_dash=[5, 3])
+
+    def draw(self, scene: Scene, edges: Any) -> int:
+        """Returns the curve's highest point on the screen."""
+        trace, device = scene.trace, scene.device or 0
+        self.menu.visible = trace.has_segments(device) and not self._focus.exporting
+        others = what_if.candidates(settings.recorded(trace, NEVER), None)[1:]
+        choices = {str(each) or "default": each for each in others}
+        self.menu.options = [(_OFF, "What if …"), *((name, printable(name)) for name in choices)]
+        wanted = choices.get(self.menu.value) if self.menu.visible else None
+        # A growing run is replayed when a setting is chosen, and once more when it ends.
+        if (question := (trace, device, wanted, scene.run.live)) != self._asked:
+            self._asked, self._prediction, self._problem, self._predicted_until = question, None, None, scene.latest
+            try:
+                found = what_if.predict(trace, device, [wanted], limits.of_run(trace, device)) if wanted else [None]
+                self._prediction = found[0]
+            except GpuvizError as error:
+                self._problem = str(error)
+        if self._prediction is None:
+            if len(self._curve.data["x"]):
+                self._curve.data = {"x": [], "reserved": []}
+            return 0
+        levels = self._prediction.outcome.levels
+        seconds = np.asarray(scene.seconds(levels["time"]))
+        standing = np.searchsorted(seconds, edges, "right") - 1
+        reserved = np.where(standing >= 0, levels["reserved"][standing], 0).astype(float)
+        inside = (seconds > edges[0]) & (seconds < edges[-1])
+        np.maximum.at(reserved, np.searchsorted(edges, seconds[inside]) - 1, levels["reserved"][inside])
+        known = edges <= scene.seconds(self._predicted_until)
+        self._curve.data = {"x": edges[known], "reserved": reserved[known]}
+        return int(reserved[known].max(initial=0))
+
+    def keys(self) -> list[str]:
+        if (prediction := self._prediction) is None:
+            return [markup.tag("span", self._problem, "faint")] if self._problem else []
+        peak, verdict = format_size(prediction.outcome.peak_reserved), what_if.verdict(prediction)
+        text = f"reserved under {str(prediction.settings) or 'default settings'}: {peak} at most"
+        paste = settings.line_to_paste(prediction.trace, prediction.settings)
+        return [
+            markup.key(PREDICTED, text + f", {verdict}" * bool(prediction.limit), "line"),
+            f'<span title="{markup.text(" ".join(prediction.notes))}">{markup.tag("code", paste)}</span>',
+        ]
