@@ -5,7 +5,7 @@ TORCH ?= torch==2.14.1
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark matrix release-checks
 
 demo: .venv/installed
 	$(BIN)/gpuviz demo
@@ -20,6 +20,13 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/overhead.py
+
+matrix: .venv/installed
+	$(PIP) uv
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
+
+release-checks: .venv/installed
+	$(BIN)/pytest -m release
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from . import api, launch
+from . import api, launch, listing
 from .analysis.diff import render
 from .analysis.gate import Gate
 from .analysis.memory import what_if as what_ifs
@@ -40,6 +40,25 @@ def demo(lab_arguments: Annotated[list[str] | None, typer.Argument(help="Passed 
     from .demo import start
 
     start(lab_arguments or [])
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine, and print the fix for whatever is missing. Exits with 1 if anything is."""
+    from .capture.doctor import FAILED, checks
+
+    failed = False
+    for state, subject, detail, fix in checks():
+        print(printable(f"{state:<7} {subject:<17} {detail}") + f"\n{'':<26}{fix}" * bool(fix), flush=True)
+        failed |= state == FAILED
+    raise typer.Exit(int(failed))
+
+
+@app.command("list")
+def list_recordings(as_json: AsJson = False) -> None:
+    """List the recordings that were given no path and were kept, newest first."""
+    found = listing.recordings()
+    print(json.dumps(found, indent=2) if as_json else listing.render(found))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -13,7 +13,7 @@ from types import ModuleType, TracebackType
 from .capture import controller, failures
 from .capture.identity import world_size
 from .capture.recording import Recording
-from .errors import GpuvizError, say
+from .errors import GpuvizError, Unwritable, say
 from .paths import SUFFIX, as_path
 
 
@@ -58,9 +58,12 @@ def run(
     # It is stopped at exit, after the script's own threads and exit handlers have finished.
     recording = Recording(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
     recording.logs_hangs = True
-    controller.connect(recording)
-    if output is None:
-        say(f"recording to {recording.path}")
+    try:
+        controller.connect(recording)
+        if output is None:
+            say(f"recording to {recording.path}, which is kept only if the job fails; -o PATH keeps it always")
+    except Unwritable as error:
+        say(f"the job is not recorded: {error}")
     try:
         _run_as_main(target, is_module)
     except SystemExit as ending:

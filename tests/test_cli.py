@@ -37,7 +37,7 @@ def test_a_failing_script_keeps_its_traceback_and_its_recording(cpu):
     cpu.run("job.py", status=1)
     expected = cpu.stderr
     cpu.run("-m", "gpuviz", "run", "job.py", status=1)
-    assert cpu.stderr.endswith(expected)
+    assert expected in cpu.stderr
     assert "No tensor was allocated" in cpu.run("-m", "gpuviz", "report", "last")
 
 

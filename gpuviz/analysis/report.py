@@ -66,6 +66,8 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "collectives_dropped": int(notes.dropped.rows["count"].sum()),
         "gc_pauses": len(pauses := notes.pauses.rows),
         "gc_pause_ns": int((pauses["time"] - pauses["start"]).sum()),
+        "mode": trace.mode,
+        "mode_notice": trace.mode_notice,
         "finished": trace.finished,
         "failure": trace.failure,
         "steps": len(notes.steps.rows),
@@ -93,7 +95,7 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
     ]
     return {
         "version": VERSION,
-        "mode": run.traces[0].header["mode"] if run.traces else None,
+        "mode": max((trace.mode for trace in run.traces), key=lambda mode: mode != "native") if run.traces else None,
         "devices": [_device(trace, device, ahead[trace.rank], (trace, device) in closest) for trace, device in every],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
         "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},

@@ -94,6 +94,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
             notices.append(printable(f"Rank {process['rank']}: recording stopped early: {process['failure']}"))
         elif not process["finished"] and not run.live:
             notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
+    notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])
     notices += [printable(attempt["message"]) for attempt in data["earlier_attempts"]]
     lines += ["", *notices] if notices else []
     every = [(trace, device) for trace in run.traces for device in trace.devices]

@@ -44,6 +44,10 @@ def torch_folder(torch: ModuleType) -> Path:
     return Path(str(torch.__file__)).parent
 
 
+def has_gpu_support(torch: ModuleType) -> bool:
+    return bool(torch.version.cuda or torch.version.hip)
+
+
 def forwarding_flags(header: Path, name: str, forwarded: set[str], feature: str) -> list[str]:
     """Wrap one of torch's classes only if no virtual method would be left unforwarded, which would change the job."""
     pattern = rf"^(struct|class) TORCH_API {name}\b.*?^}};"
@@ -72,6 +76,24 @@ def cuda_includes(torch: ModuleType) -> list[str]:
     return [f"-idirafter{folder}" for folder in folders if folder.is_dir()]
 
 
+def hip_flags(torch_headers: Path, rocm: Path) -> list[str]:
+    """Newer versions of torch keep CUDA's names on ROCm; older ones rename everything."""
+    allocator = torch_headers / "c10/hip/HIPCachingAllocator.h"
+    renamed = (
+        allocator.exists() and "namespace c10::hip" in allocator.read_text(encoding="utf-8").partition("TraceEntry")[0]
+    )
+    flags = ["-DGPUVIZ_DEVICE", "-DGPUVIZ_HIP", "-DUSE_ROCM", "-D__HIP_PLATFORM_AMD__", f"-idirafter{rocm / 'include'}"]
+    return flags + ["-DGPUVIZ_HIP_NAMES"] * renamed
+
+
+def rocm_folder(torch: ModuleType) -> Path:
+    named = [Path(os.environ[name]) for name in ("ROCM_PATH", "ROCM_HOME", "HIP_PATH") if os.environ.get(name)]
+    site = torch_folder(torch).parent
+    # Triton's wheel for AMD has HIP's headers too.
+    folders = [*named, Path("/opt/rocm"), site / "_rocm_sdk_core", site / "triton/backends/amd", Path(sys.prefix)]
+    return next((folder for folder in folders if (folder / "include/hip/hip_runtime_api.h").exists()), Path("/usr"))
+
+
 def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
     """For compiling and for linking a library against this torch."""
     root = torch_folder(torch)
@@ -82,14 +104,18 @@ def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
         # Without the second, the header would answer that expandable segments are off.
         compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED", *cuda_includes(torch)]
         linking.append("-lc10_cuda")
+    elif torch.version.hip:
+        compiling += hip_flags(root / "include", rocm_folder(torch))
+        linking.append("-lc10_hip")
     return compiling, linking
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "") or ["g++"]
+
+
 def run_compiler(arguments: Sequence[str | Path]) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
-    if not shutil.which(compiler[0]):
-        raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler[0]} was not found; install g++")
-    command = [*compiler, "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", *map(str, arguments)]
+    command = [*compiler(), "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
     if done.returncode:
         raise CompileError((done.stdout + done.stderr).decode(errors="replace"))
@@ -100,7 +126,7 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
     if not (python / "Python.h").exists():
         raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
     compiling, linking = torch_flags(torch)
-    if torch.version.cuda:
+    if has_gpu_support(torch):
         header = torch_folder(torch) / "include/ATen/core/CachingHostAllocator.h"
         compiling += forwarding_flags(header, "HostAllocator", _FORWARDED, "PINNED")
     run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "frames.c", "-o", scratch / "frames.o"])
@@ -126,6 +152,8 @@ def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile)
     with FileLock(library.with_suffix(".lock"), timeout=LONGEST_BUILD_S):  # the kernel frees a dead process's lock
         if _is_whole(library):
             return library
+        if not shutil.which(compiler()[0]):
+            raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler()[0]} was not found; install g++")
         say(f"building the {title} for torch {torch.__version__}; this happens once and takes up to half a minute ...")
         began, log = time.monotonic(), library.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:

@@ -18,11 +18,11 @@ from typing import Any, Protocol
 from ..core import CPU
 from ..errors import GpuvizError, say
 from ..session.notes import Row
-from . import clock, failures, ranges
-from .attachment import Attachment
+from . import clock, failures, ranges, shelf
+from .attachment import Attachment, wanted_mode
 from .cells import Cells, current_shell
 from .imports import TorchWatcher, imported_torch
-from .native import RING_SLOTS, Tracker
+from .native import Tracker
 from .pipeline import Pipeline, Sink
 from .samples import describe_libraries
 
@@ -148,8 +148,7 @@ class Controller:
             try:
                 work, urgent, done = self._requests.get(timeout=POLL_S)
             except queue.Empty:
-                busy = self._attachment and self._attachment.tracker.backlog() > RING_SLOTS // 32
-                if not busy and time.monotonic() < due:
+                if not self._is_filling_up() and time.monotonic() < due:
                     continue
                 work, urgent, done = lambda: None, False, Future()
             else:
@@ -166,6 +165,12 @@ class Controller:
         while not self._requests.empty():
             self._requests.get()[2].set_result(None)
 
+    def _is_filling_up(self) -> bool:
+        try:
+            return self._attachment is not None and self._attachment.is_filling_up()
+        except Exception:
+            return True  # the drain will meet the same error, and report it
+
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
             work()
@@ -176,26 +181,11 @@ class Controller:
         if self._failure:
             return
         rows = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        attachment, pipeline = self._attachment, self._pipeline
-        tracker = attachment.tracker if attachment else None
-        if attachment and tracker:
-            if tracker.failed():
-                raise GpuvizError("the tracker ran out of host memory")
-            attachment.notice_cuda()
-            attachment.strangers.run(urgent=urgent)
-            rows += attachment.groups.poll(urgent=urgent)
-            if dropped := tracker.dropped_notes():
-                rows.append(["dropped", clock.now(), dropped])
-            for device in pipeline.mirror:
-                if device >= 0:
-                    tracker.check(device)
-            pipeline.drain(tracker, rows)
-            if tracker.dropping() or pipeline.drifted:
-                tracker.snapshot()
-                pipeline.drain(tracker, [])
-            rows = attachment.sampler.sample(pipeline.mirror, urgent=urgent)
-            rows += attachment.census.run(pipeline.names, pipeline.steps, urgent=urgent)
-        pipeline.note(rows)
+        tracker = self._attachment.tracker if self._attachment else None
+        if self._attachment:
+            self._attachment.drain(self._pipeline, rows, urgent=urgent)
+        else:
+            self._pipeline.note(rows)
         for client in self.clients.copy():
             self._serve(client, lambda: client.after_drain(tracker))  # noqa: B023 (called at once)
 
@@ -205,7 +195,7 @@ class Controller:
         if self._attachment:
             try:
                 self._attachment.close()
-            except GpuvizError as error:
+            except Exception as error:
                 say(f"could not detach cleanly: {error}")
 
     def _let_go(self) -> None:
@@ -223,7 +213,7 @@ class Controller:
         """In a forked child, which has the parent's objects but not its threads, and must write nothing."""
         self._let_go()
         if self._attachment:
-            self._attachment.groups.let_go()
+            self._attachment.let_go()
         for client in self.clients:
             client.disown()
 
@@ -251,6 +241,7 @@ class Connection:
 def connect(client: Client) -> Connection:
     """Start serving a client. It is opened once the tracker is built, so that the build is not part of it."""
     global _current
+    wanted_mode()
     with _lifecycle:
         if _current is None or _current.closed:
             if _current:
@@ -276,13 +267,14 @@ def report_failure(error: BaseException | None) -> None:
 
 @atexit.register
 def _finish_everything() -> None:
+    error = failures.uncaught_error()
+    failed = bool(error or failures.exit_status)
     if (controller := _current) and not controller.closed:
-        error = failures.uncaught_error()
         report_failure(error)
-        for client in controller.clients:
-            client.succeeded = error is None and not failures.exit_status
         for client in controller.clients.copy():
+            client.succeeded = not failed
             controller.remove(client)
+    shelf.clean_up(failed=failed)
 
 
 def _before_fork() -> None:

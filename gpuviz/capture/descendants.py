@@ -88,7 +88,7 @@ def stand_by(torch: Any) -> None:
         if c10d:
             patches.wrap(c10d, GROUP_FACTORY, before_first_group)
         # Queued directly: _lazy_call's lock may have been held when this process was forked.
-        if torch.version.cuda and not torch.cuda._is_in_bad_fork():
+        if (torch.version.cuda or torch.version.hip) and not torch.cuda._is_in_bad_fork():
             torch.cuda._queued_calls.append((_begin, []))
 
 

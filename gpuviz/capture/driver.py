@@ -1,9 +1,10 @@
-"""What the driver says of a device's memory. It is asked through NVML, which needs no CUDA context."""
+"""What the driver says of a device's memory. NVML and AMD SMI both answer without a context."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 from typing import Any, NamedTuple
 
 
@@ -14,7 +15,14 @@ class Usage(NamedTuple):
     others: int | None = None
 
 
-class Driver:
+def _with_shares(usage: Usage, shares: dict[int, int | None]) -> Usage:
+    # In a container the driver may list the host's pids, and then it cannot be told which one we are.
+    if (own := shares.get(os.getpid())) is None:
+        return usage
+    return usage._replace(own=own, others=sum(share or 0 for share in shares.values()) - own)
+
+
+class NvidiaDriver:
     """Every answer is None where the driver does not tell."""
 
     def __init__(self) -> None:
@@ -42,16 +50,46 @@ class Driver:
                     break
         return self._handles[uuid]
 
-    def usage(self, uuid: str) -> Usage:
+    def usage(self, device: dict[str, Any]) -> Usage:
         usage = Usage()
-        if self._nvml is None or (handle := self._handle(uuid)) is None:
+        if self._nvml is None or (handle := self._handle(device["uuid"])) is None:
             return usage
         with contextlib.suppress(self._nvml.NVMLError):
             memory = self._nvml.nvmlDeviceGetMemoryInfo(handle, self._nvml.nvmlMemory_v2)
             usage = Usage(memory.total - memory.reserved, memory.used)  # as CUDA counts, less the firmware's share
-            shares = {p.pid: p.usedGpuMemory for p in self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-            # In a container the driver may list the host's pids, and then it cannot be told which one we are.
-            if (own := shares.get(os.getpid())) is not None:
-                others = sum(share or 0 for share in shares.values()) - own
-                usage = usage._replace(own=own, others=others)
+            processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            usage = _with_shares(usage, {process.pid: process.usedGpuMemory for process in processes})
+        return usage
+
+
+class AmdDriver:
+    """The same, where the `amdsmi` package is installed. It is never shut down, since torch uses it too."""
+
+    def __init__(self) -> None:
+        self._smi: Any = None
+        self._handles: dict[tuple[int, ...], Any] = {}
+        self.version: str | None = None
+        with contextlib.suppress(Exception):
+            import amdsmi
+
+            amdsmi.amdsmi_init()
+            self._smi = amdsmi
+            for handle in amdsmi.amdsmi_get_processor_handles():
+                # By PCI address, since HIP numbers devices its own way. Partitions of one GPU share theirs.
+                address = tuple(
+                    int(part, 16) for part in re.split("[:.]", amdsmi.amdsmi_get_gpu_device_bdf(handle))[:3]
+                )
+                self._handles[address] = None if address in self._handles else handle
+            self.version = amdsmi.amdsmi_get_gpu_driver_info(handle)["driver_version"]
+
+    def close(self) -> None:
+        self._handles = {}
+
+    def usage(self, device: dict[str, Any]) -> Usage:
+        usage, smi = Usage(), self._smi
+        with contextlib.suppress(Exception):
+            handle, vram = self._handles[tuple(device["pci"])], smi.AmdSmiMemoryType.VRAM
+            usage = Usage(smi.amdsmi_get_gpu_memory_total(handle, vram), smi.amdsmi_get_gpu_memory_usage(handle, vram))
+            processes = smi.amdsmi_get_gpu_process_list(handle)
+            usage = _with_shares(usage, {process["pid"]: process["memory_usage"]["vram_mem"] for process in processes})
         return usage

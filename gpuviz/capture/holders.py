@@ -59,7 +59,8 @@ def leftovers(shell: Any) -> Iterator[Root]:
     cache = dict(shell.user_ns.get("_oh", {})) if shell else {}
     yield from (Root("output_cache", f"Out[{number}]", value) for number, value in cache.items())
     for name in ("_", "__", "___") if shell else ():
-        if not any((value := getattr(shell.displayhook, name, None)) is cached for cached in cache.values()):
+        value = getattr(shell.displayhook, name, None)
+        if not any(value is cached for cached in cache.values()):
             yield Root("output_cache", name, value)
     yield from (Root("traceback", "the traceback of the last error", getattr(sys, name, None)) for name in LAST_ERROR)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..core import Action, Rows, compact, survey
+from ..errors import say
 from ..session import collectives
 from ..session.columns import MICROSECOND
 from ..session.mirror import Mirror
@@ -29,8 +30,9 @@ class Pipeline:
         self.mirror = Mirror()
         self.names = Notes()
         self.cells: Cells | None = None
-        self.steps = 0
+        self.steps = self._position = 0
         self._to_sinks = to_sinks
+        self._told_of_drops = False
         self._cut: dict[int, int] = {}  # when each device was first snapshotted; its earlier events are not ours
 
     def note(self, rows: list[Row]) -> None:
@@ -45,17 +47,18 @@ class Pipeline:
         """Everything that is queued now; `rows` go out with the first batch's names."""
         remaining = tracker.backlog()
         while True:
-            events, journal, position = tracker.take(remaining)
+            events, journal, self._position = tracker.take(remaining)
             notable = survey(events).notable
             actions = events["action"][notable]
             steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
-            self.note(rows + self._with_source(journal) + [["steps", end, end - length] for end, length in steps])
+            self.note(rows + self.with_source(journal) + [["steps", end, end - length] for end, length in steps])
             begin, self.steps = 0, self.steps + len(steps)
             for cut in notable[actions == Action.CUT].tolist():
-                self._replay(events[begin:cut], position)
-                self._resynchronise(tracker, *events[["device", "address", "time", "requested"]][cut].tolist())
+                self.feed(events[begin:cut])
+                device, number, time, dropped = events[["device", "address", "time", "requested"]][cut].tolist()
+                self.resynchronise(device, tracker.snapshot_rows(number, device), time, dropped)
                 begin = cut + 1
-            self._replay(events[begin:], position)
+            self.feed(events[begin:])
             tracker.release()
             remaining, rows = remaining - len(events), []
             if remaining <= 0 or not len(events):
@@ -70,7 +73,7 @@ class Pipeline:
     def drifted(self) -> bool:
         return any(replay.drifted_since is not None for replay in self.mirror.values())
 
-    def _with_source(self, journal: list[Row]) -> list[Row]:
+    def with_source(self, journal: list[Row]) -> list[Row]:
         """Source is read now, while it still matches the code that runs."""
         frames = [row for row in journal if row[0] == "frames"]
         files = {row[2] for row in frames}
@@ -80,8 +83,8 @@ class Pipeline:
         cells = self.cells.name_files(files) if self.cells else []
         return journal + [["source", number, text] for number, text in lines if text] + cells
 
-    def _resynchronise(self, tracker: Tracker, device: int, number: int, time: int, dropped: int) -> None:
-        state = tracker.snapshot_rows(number, device)
+    def resynchronise(self, device: int, state: Rows, time: int, dropped: int) -> None:
+        """`state` is the truth at this point among the events. The first begins the device's recording."""
         replay = self.mirror.get(device)
         if device in self._cut:
             since = replay.drifted_since if replay else None
@@ -89,6 +92,9 @@ class Pipeline:
                 return
             start = since or (replay.now if replay else self._cut[device])
             self.note([["gaps", device, start, time, dropped]])
+            if dropped and not self._told_of_drops:
+                self._told_of_drops = True
+                say(f"{dropped:,} events came too fast and were dropped; the report marks each span that is inexact")
         self._cut.setdefault(device, time)
         if len(state) or replay:  # an idle device stays out of the recording until it is used
             self._restore(device, state, time)
@@ -98,7 +104,7 @@ class Pipeline:
         state = self.mirror[device].checkpoint()
         self._to_sinks(lambda sink: sink.checkpoint(device, state, time))
 
-    def _replay(self, events: Rows, position: int) -> None:
+    def feed(self, events: Rows) -> None:
         if not len(events):
             return
         first_of = survey(events).first_of
@@ -108,7 +114,7 @@ class Pipeline:
                 self._restore(device, events[:0], int(events["time"][first_of[device]]) - MICROSECOND)
         self.mirror.feed(events)
         exact = compact(events, self.mirror)
-        self._to_sinks(lambda sink: sink.events(exact, devices, position))
+        self._to_sinks(lambda sink: sink.events(exact, devices, self._position))
         for replay in self.mirror.values():
             if replay.totals.events > max(_HISTORY_KEPT, replay.live_blocks):
                 replay.forget_history(0)

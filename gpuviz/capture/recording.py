@@ -6,19 +6,17 @@ import contextlib
 import itertools
 import os
 import re
-import secrets
-import time
 from pathlib import Path
 from typing import Any
 
 from ..core import CPU, Rows, select
-from ..errors import GpuvizError, say
-from ..paths import SUFFIX, StrPath, as_path, recordings_folder
+from ..errors import GpuvizError, Unwritable, say
+from ..paths import SUFFIX, StrPath, as_path
 from ..session import collectives
 from ..session.notes import Row
 from ..session.writer import Writer
 from ..units import GIB, MIB, format_size, parse_size
-from . import clock, descendants, identity
+from . import clock, descendants, identity, shelf
 from .native import Tracker
 from .pipeline import Pipeline
 from .verdicts import HangLog
@@ -33,7 +31,7 @@ def _new_file(folder: Path, header: dict[str, Any]) -> Path:
     except FileExistsError:
         raise GpuvizError(f"{folder}: is a file; give a folder, or a name that ends in {SUFFIX}") from None
     except OSError as error:
-        raise GpuvizError(f"{folder}: {error.strerror}") from None
+        raise Unwritable(f"{folder}: {error.strerror}") from None
     stem = re.sub(
         r"[^\w.-]", "_", ("{host}-{pid}" if header["rank"] is None else "rank{rank}-{host}-{pid}").format(**header)
     )
@@ -50,12 +48,13 @@ class Recording:
         limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
         if limit < SMALLEST_MAX_DISK:
             raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
-        if path is None:
-            path = recordings_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self._unnamed = path is None
+        path = shelf.new_folder() if path is None else path
         self.path = self.file = as_path(path)
         self.cpu = cpu
         self._limit, self._overwrite = limit, overwrite
         self._offer = ""
+        self._cpu_noted = False
         self._hang_log: HangLog | None = None
         self._unfinished = collectives.NONE
         self._heartbeat: tuple[Tracker, int] | None = None
@@ -66,6 +65,8 @@ class Recording:
             self.file = _new_file(self.path, header)
         self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
         descendants.note_own_recording()
+        if self._unnamed:
+            shelf.clean_up_at_exit(self.path)
         if self.file != self.path and not self.inherited:
             options = {"cpu": self.cpu, "max_disk": self._limit, "logs_hangs": self.logs_hangs}
             self._offer = descendants.offer(self.path, header["family"], options)
@@ -101,8 +102,12 @@ class Recording:
         if self._hang_log:
             self._hang_log.check(self._unfinished)
         self._tidy(clock.now())
-        if tracker and self._heartbeat is None:
-            self.notes([["info", "cpu", bool(self.cpu)]])
+        if self.cpu and not self._cpu_noted:
+            self._cpu_noted = True
+            self.notes([["info", "cpu", True]])
+        if tracker is None:
+            self._writer.beat(clock.now())
+        elif self._heartbeat is None:
             self._heartbeat = tracker, self._writer.reopen(os.O_APPEND)
             tracker.add_file(self._heartbeat[1])
 

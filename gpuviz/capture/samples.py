@@ -16,7 +16,8 @@ from ..session.mirror import Mirror
 from ..session.notes import Row
 from ..units import SECOND
 from . import clock
-from .driver import Driver
+from .counters import PythonCounters
+from .driver import AmdDriver, NvidiaDriver, Usage
 from .native import Tracker
 
 _DRIVER_PERIOD = SECOND
@@ -53,20 +54,22 @@ def _describe_device(torch: ModuleType, device: int) -> dict[str, Any]:
         "capability": f"{properties.major}.{properties.minor}",
         "multiprocessors": properties.multi_processor_count,
         "uuid": str(properties.uuid),
+        "pci": [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")],
     }
 
 
 class Sampler:
-    def __init__(self, torch: ModuleType, tracker: Tracker) -> None:
-        self._torch, self._tracker = torch, tracker
-        self._driver: Driver | None = None
+    def __init__(self, torch: ModuleType, allocator: Tracker | PythonCounters) -> None:
+        self._torch, self.allocator = torch, allocator
+        self._driver: AmdDriver | NvidiaDriver | None = None
+        self._unsent: list[Row] = []
         self._devices: dict[int, dict[str, Any]] = {}
         self._last: dict[Any, Any] = {}
         self._retries: dict[int, int] = {}
         self._driver_due = 0
         self._held_peak: int | None = None
         # Blocks pinned before we began could be freed unseen.
-        self._saw_every_pin = tracker.watch_pinned() and not self._pinned_counters().get("num_host_alloc")
+        self._saw_every_pin = allocator.watch_pinned() and not self._pinned_counters().get("num_host_alloc")
 
     def close(self) -> None:
         if self._driver:
@@ -81,13 +84,13 @@ class Sampler:
         return changed
 
     def sample(self, mirror: Mirror, *, urgent: bool) -> list[Row]:
-        if not self._tracker.has_device or not self._torch.cuda.is_initialized():
+        if not self._torch.cuda.is_initialized():
             return []
         now = clock.now()
         rows = self._sample_pinned(now, mirror)
         if self._changed("every pin", self._saw_every_pin):
             rows.append(["info", "saw_every_pin", self._saw_every_pin])
-        if self._changed("settings", settings := self._tracker.settings()):
+        if self._changed("settings", settings := self.allocator.settings()):
             rows.append(["settings", now, settings])
         due = urgent or now >= self._driver_due
         if due:
@@ -97,33 +100,34 @@ class Sampler:
                 rows += self._sample_device(now, device)
         return rows
 
-    def _sample_device(self, now: int, device: int) -> list[Row]:
-        rows: list[Row] = []
+    def usage(self, device: int) -> Usage:
         if self._driver is None:
-            self._driver = Driver()
-            rows.append(["info", "driver", self._driver.version])
+            self._driver = AmdDriver() if self._torch.version.hip else NvidiaDriver()
+            self._unsent.append(["info", "driver", self._driver.version])
         if device not in self._devices:
             self._devices[device] = _describe_device(self._torch, device)
-            rows.append(["devices", device, self._devices[device]])
+            self._unsent.append(["devices", device, self._devices[device]])
+        return self._driver.usage(self._devices[device])
+
+    def _sample_device(self, now: int, device: int) -> list[Row]:
+        reserved, retries = self.allocator.reserved_and_retries(device)
+        usage = self.usage(device)
+        rows, self._unsent = self._unsent, []
         total = self._devices[device]["total_memory"]
-        reserved, retries = self._tracker.reserved_and_retries(device)
         if (more := retries - self._retries.get(device, retries)) > 0:
             rows.append(["retries", now, more])
         self._retries[device] = retries
-        usage = self._driver.usage(self._devices[device]["uuid"])
-        if (
-            self._tracker.reserved_and_retries(device)[0] != reserved
-        ):  # then the difference would not be what is outside PyTorch
+        # If it moved meanwhile, the difference would not be what is outside PyTorch.
+        if self.allocator.reserved_and_retries(device)[0] != reserved:
             self._driver_due = 0
             return rows
-        fraction = self._tracker.memory_fraction(device)
+        fraction = self.allocator.memory_fraction(device)
         limit = round(fraction * total) if fraction < 1 else None
         values = [usage.total or total, usage.used, reserved, usage.own, usage.others, limit]
         return [*rows, ["driver", device, now, *values]] if self._changed(("driver", device), values) else rows
 
     def _pinned_counters(self) -> dict[str, Any]:
-        initialised = self._tracker.has_device and self._torch.cuda.is_initialized()
-        return self._torch.cuda.host_memory_stats_as_nested_dict() if initialised else {}
+        return self._torch.cuda.host_memory_stats_as_nested_dict() if self._torch.cuda.is_initialized() else {}
 
     def _sample_pinned(self, now: int, mirror: Mirror) -> list[Row]:
         counters = self._pinned_counters()

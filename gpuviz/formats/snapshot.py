@@ -44,7 +44,7 @@ def _apply_settings(events: Rows, settings: dict[str, Any], expandable: bool) ->
         events["divisions"] = divisions[np.clip(np.frexp(events["requested"])[1] - 21, 0, 15)]
 
 
-class _Reader:
+class EntryReader:
     def __init__(self, draft: Draft, settings: dict[str, Any], most_rows: int) -> None:
         self._draft, self._settings, self._room = draft, settings, most_rows
         self._stacks = StackReader(draft.names)
@@ -58,7 +58,7 @@ class _Reader:
     def _origin(self, stream: Any, pool: Any) -> int:
         return self._draft.names.number("origins", 0, integer(stream or 0), *map(integer, (pool or (0, 0))[:2]))
 
-    def _state(self, device: int, segments: list[dict[str, Any]]) -> Rows:
+    def state(self, device: int, segments: list[dict[str, Any]]) -> Rows:
         rows = []
         for segment in segments:
             origin = self._origin(segment.get("stream"), segment.get("segment_pool_id"))
@@ -88,7 +88,7 @@ class _Reader:
             raise ValueError("a block is out of range")
         return state
 
-    def _events(self, device: int, entries: list[dict[str, Any]], last: Rows) -> Rows:
+    def events(self, device: int, entries: list[dict[str, Any]], last: Rows) -> Rows:
         self._spend(len(entries))
         events = np.zeros(len(entries), EVENT)
         names = map(itemgetter("action"), entries)
@@ -148,8 +148,8 @@ class _Reader:
 
     def read(self, device: int, segments: list[dict[str, Any]], entries: list[dict[str, Any]], complete: bool) -> None:
         """`complete` says that the trace begins with nothing allocated, so that `segments` are not needed."""
-        last = self._state(device, segments)
-        events = self._events(device, entries, last)
+        last = self.state(device, segments)
+        events = self.events(device, entries, last)
         if not len(last) and (events["action"] == Action.SNAPSHOT).all():
             return
         memory = rebuild(device, last, events)
@@ -206,7 +206,7 @@ def read(document: Any, draft: Draft, rank: int, most_rows: int) -> None:
         by_device.setdefault(integer(segment.get("device", 0)), []).append(segment)
     indices = sorted(by_device.keys() | {index for index, entries in enumerate(traces) if entries})
     ours = document.get("gpuviz", {}).get("devices")
-    reader = _Reader(draft, settings, most_rows)
+    reader = EntryReader(draft, settings, most_rows)
     for index in indices:
         owner, device = ours[index] if ours else (rank, index)
         if not -1 <= integer(device) < MOST_DEVICES or index < 0:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from ..core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
 from ..errors import GpuvizError, say
-from . import collectives, records
+from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
 from .collectives import Collectives
 from .notes import Notes
@@ -94,6 +94,16 @@ class Trace:
         """From its process group or its launcher. A process with neither gets its `rank` from the run."""
         rank = self.notes.value("info", "rank")
         return self.header["rank"] if rank is None else rank
+
+    @property
+    def mode(self) -> str:
+        return (self.notes.value("info", "mode") or [self.header["mode"]])[0]
+
+    @property
+    def mode_notice(self) -> str | None:
+        """What a lesser mode leaves out, and how to get the better one."""
+        lesser = self.notes.value("info", "mode")
+        return modes.explain(*map(str, lesser[:2])) if lesser else None
 
     @property
     def has_heartbeats(self) -> bool:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import GpuvizError
+from ..units import SECOND
 from . import records
 from .records import LINK, Record, RecordFile
+
+_LONG_WAIT = 5 * SECOND
 
 
 def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
@@ -24,7 +27,9 @@ def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
 
 def _holds_incident(summary: Record) -> bool:
     meta, _ = records.unpack(summary.payload[LINK.size :])
-    return any(row[0] == "ooms" for row in meta["notes"])
+    calls = meta.get("collectives")
+    hang_began = calls and calls["open"] and calls["new"] and meta["time"] - calls["end"] > _LONG_WAIT
+    return bool(hang_began) or any(row[0] == "ooms" for row in meta["notes"])
 
 
 def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Rows, survey
-from ..errors import GpuvizError
+from ..errors import GpuvizError, Unwritable
 from . import collectives, columns, records
 from .chunk import Overview
 from .columns import MICROSECOND
@@ -48,16 +48,16 @@ class Writer:
                 path.unlink(missing_ok=True)  # not truncated: a reader may still have it open
             self._descriptor = _create(path)
         except OSError as error:
-            taken = isinstance(error, FileExistsError) and path.exists()
-            cause = "already exists; choose another path or ask to overwrite it" if taken else error.strerror
-            raise GpuvizError(f"{path}: {cause}") from None
+            if isinstance(error, FileExistsError) and path.exists():
+                raise GpuvizError(f"{path}: already exists; choose another path or ask to overwrite it") from None
+            raise Unwritable(f"{path}: {error.strerror}") from None
         try:
             preamble = records.PREAMBLE.pack(records.MAGIC, records.VERSION, 0)
             self._write(preamble + records.frame(records.HEADER, records.pack(header)))
         except OSError as error:
             self.abandon()
             path.unlink(missing_ok=True)
-            raise GpuvizError(f"{path}: {error.strerror}") from None
+            raise Unwritable(f"{path}: {error.strerror}") from None
         self._chunk_start = self._end
 
     def reopen(self, flags: int = 0) -> int:
@@ -140,6 +140,9 @@ class Writer:
         if self.over_limit:
             raise GpuvizError(f"{self.path}: max_disk is too small for even the overview of this run")
 
+    def beat(self, time: int, python_stalled: int = 0) -> None:
+        self._append(records.BEAT, records.HEARTBEAT.pack(time, python_stalled))
+
     def close(self, time: int) -> None:
         self._summarise(time)
         self.stop(time)
@@ -147,7 +150,7 @@ class Writer:
     def close_like(self, time: int, finished: bool, failure: str | None, python_stalled: int) -> None:
         """End a copy as its original ended."""
         self._summarise(time)
-        self._append(records.BEAT, records.HEARTBEAT.pack(time, python_stalled))
+        self.beat(time, python_stalled)
         self.stop(time, failure) if finished else self.abandon()
 
     def has(self, device: int) -> bool:

@@ -92,7 +92,7 @@ class Header:
             messages.append("This snapshot holds no times, so each event is drawn as a millisecond.")
         if warnings := scene.run.warnings:
             messages.append(warnings[0] + f" (and {len(warnings) - 1} more in the report)" * (len(warnings) > 1) + ".")
-        messages += filter(None, [self._export.problem])
+        messages += filter(None, [scene.trace.mode_notice, self._export.problem])
         if gaps:
             messages.append(
                 f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."

@@ -59,6 +59,8 @@ class SegmentsView:
             return "Each GPU segment will be a row here."
         if scene.device < 0:
             return _CPU
+        if scene.trace.mode == "counters":
+            return "This allocator tells how much it holds, but not where. PyTorch's default allocator has the map."
         if not scene.trace.has_segments(scene.device):
             return (
                 "This source tells how much was reserved, but not where. A recording or a memory snapshot has the map."

@@ -100,6 +100,10 @@ SUCCEEDS(cudaDeviceSynchronize) SUCCEEDS(cudaStreamSynchronize) SUCCEEDS(cudaStr
 SUCCEEDS(cudaEventRecord) SUCCEEDS(cudaEventRecordWithFlags) SUCCEEDS(cudaEventSynchronize) SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
+// A pluggable allocator.
+uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }
+void standin_plug_out(uintptr_t address) { memory.give_back(address); }
+
 // The driver, for expandable segments.
 int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long, int* found) {
   *function = dlsym(RTLD_DEFAULT, name);

@@ -68,7 +68,8 @@ def loops(trace: Trace, device: int, until: int) -> list[tuple[Rows, bool]]:
     marked = trace.notes.steps.rows["time"]
     marked = marked[marked <= until]
     found, starts = [(marked, True)], trace.chunks(device)[0]
-    if len(marked) > 1 and min(until, trace.last_event) - marked[-1] < FEWEST * np.median(np.diff(marked[-9:])):
+    mid_step = len(marked) > 1 and trace.end - marked[-1] < 2 * np.median(np.diff(marked[-9:]))
+    if mid_step and not trace.finished:
         return [loop for loop in found if len(loop[0]) >= FEWEST]
     begin = max([starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)], *marked[-1:].tolist()])
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...core import NEVER
 from ...session.run import Run
 from ...session.trace import Trace
-from ...units import format_ranks
+from ...units import SECOND, format_ranks
 from ..finding import Finding, at_place
 from ..ranks.clocks import offsets
 from . import waste
@@ -20,7 +20,7 @@ MOST_DEVICES = 8  # those that ran out, then those with the highest peaks
 def _of_device(trace: Trace, device: int) -> list[Finding]:
     found = out_of_memory(trace, device)
     fatal = next((finding for finding in found if not finding.details["survived"]), None)
-    if trace.notes.value("info", f"totals only on {device}"):
+    if trace.mode == "counters":
         return found
     # A job that went on in a notebook may have mended its leak, or may have another.
     growing = leaks(trace, device, fatal.time) if fatal else []
@@ -37,7 +37,10 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
 
 
 def _cached(trace: Trace, device: int) -> list[Finding]:
-    key, state = ("memory findings", device), (trace.totals(device).events, trace.notes.count, trace.rank)
+    key, state = (
+        ("memory findings", device),
+        (trace.totals(device).events, trace.notes.count, trace.rank, trace.end - trace.last_event > SECOND),
+    )
     if trace.derived.get(key, [None])[0] != state:
         with trace.decoding():
             trace.derived[key] = state, _of_device(trace, device)

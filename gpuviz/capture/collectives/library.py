@@ -24,24 +24,25 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
     c10d = build.torch_folder(torch) / "include/torch/csrc/distributed/c10d"
     compiling += ["-O1", "-DUSE_DISTRIBUTED", *build.forwarding_flags(c10d / "Work.hpp", "Work", _FORWARDED, "WORK")]
     backends = []
-    if torch.version.cuda:
-        linking += [f"-L{runtime.parent}", f"-l:{runtime.name}"] if (runtime := _cuda_runtime()) else ["-lcudart"]
+    name, backend = ("amdhip64", "torch_hip") if torch.version.hip else ("cudart", "torch_cuda")
+    if build.has_gpu_support(torch):
+        linking += [f"-L{runtime.parent}", f"-l:{runtime.name}"] if (runtime := _loaded(name)) else [f"-l{name}"]
         headers = {"-DGPUVIZ_NCCL": "ProcessGroupNCCL.hpp", "-DGPUVIZ_NCCL2": "nccl2/WorkNCCL.hpp"}
         backends = [flag for flag, header in headers.items() if (c10d / header).exists()]
     command: list[str | Path] = [SOURCES / "collectives.cpp", *compiling, "-o", library, *linking]
     if backends:
         private = [*backends, "-DUSE_C10D_NCCL", "-fno-access-control", f"-idirafter{SOURCES / 'include'}"]
         try:
-            return build.run_compiler([*command, *private, "-ltorch_cuda"])
+            return build.run_compiler([*command, *private, f"-l{backend}"])
         except build.CompileError:
             say("this torch's NCCL backend is unfamiliar, so asynchronous collectives get estimated times")
     return build.run_compiler(command)
 
 
-def _cuda_runtime() -> Path | None:
-    """The one that torch has loaded."""
+def _loaded(library: str) -> Path | None:
+    """The copy that torch uses."""
     mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-    return next((Path(file) for file in mapped if "/libcudart" in file), None)
+    return next((Path(file) for file in mapped if f"/lib{library}" in file), None)
 
 
 def path(torch: ModuleType) -> Path:

@@ -1,15 +1,25 @@
 // The tracker on PyTorch's caching device allocator.
 #pragma once
+#ifdef GPUVIZ_HIP
+#include <c10/hip/HIPAllocatorConfig.h>
+#include <c10/hip/HIPCachingAllocator.h>
+#else
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#endif
 
 #include "owners.h"
 #include "snapshots.h"
 
 namespace gpuviz::device {
 
+#ifdef GPUVIZ_HIP_NAMES
+namespace caching = c10::hip::HIPCachingAllocator;
+using Config = caching::HIPAllocatorConfig;
+#else
 namespace caching = c10::cuda::CUDACachingAllocator;
 using Config = caching::CUDAAllocatorConfig;
+#endif
 
 inline std::atomic<bool> attached{false};
 

@@ -108,7 +108,7 @@ class Observation {
   Stamp ready_;
 
   void prepare_device(Fields& fields) {
-    stream_ = c10::cuda::getCurrentCUDAStream(fields.device).stream();
+    stream_ = current_stream(fields.device);
     fields.stream = int64_t(stream_);
     fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
     if (capturing(stream_)) fields.flags = (fields.flags | kCaptured) & ~kEstimated, fields.started_at = 0;
@@ -146,7 +146,7 @@ thread_local Stamp coalesced_ready;
 void coalescing_ended(std::optional<WorkPtr> work) {
   auto calls = std::exchange(coalesced.calls, {});
   if (calls.empty()) return;
-  auto stream = c10::cuda::getCurrentCUDAStream(coalesced.device).stream();
+  auto stream = current_stream(coalesced.device);
   time_on_device(calls, coalesced.device, stream, std::move(coalesced_ready), work.value_or(WorkPtr()), work.has_value());
 }
 #else
@@ -208,7 +208,7 @@ void gpuviz_coalescing(int ending) {
   coalesced.depth = !ending;
 #ifdef GPUVIZ_DEVICE
   if (ending && !coalesced.calls.empty())
-    coalesced_ready = stamp(coalesced.device, c10::cuda::getCurrentCUDAStream(coalesced.device).stream());
+    coalesced_ready = stamp(coalesced.device, current_stream(coalesced.device));
 #endif
 }
 

@@ -1,10 +1,9 @@
 // CUDA events from pools that never destroy one, and their times on the host's clock.
 #pragma once
-#include <cuda_runtime_api.h>
-
 #include <vector>
 
 #include "calls.h"
+#include "runtime.h"
 
 namespace gpuviz {
 

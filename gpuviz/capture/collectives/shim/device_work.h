@@ -3,9 +3,6 @@
 // A blocking call runs on the caller's stream, between two events of ours. An asynchronous one runs on a stream of
 // the backend's, which only private members reveal; they are read where the build found the backend's header.
 #pragma once
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
-
 #include "host_work.h"
 #include "poller.h"
 #ifdef GPUVIZ_NCCL
@@ -23,8 +20,7 @@ inline bool capturing(cudaStream_t stream) {
 }
 
 inline Stamp stamp(int device, cudaStream_t stream) {
-  c10::cuda::OptionalCUDAGuard guard;
-  if (c10::cuda::current_device() != device) guard.set_index(device);
+  c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too
   return poller->clock(device).record(stream);
 }
 

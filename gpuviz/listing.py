@@ -1,0 +1,58 @@
+"""`gpuviz list`: the recordings that were given no path and are still there."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from .analysis.text import table
+from .capture import shelf
+from .errors import GpuvizError
+from .paths import recordings_folder
+from .session.run import Run
+from .units import SECOND, format_duration, format_size
+
+_BEATING = 5 * SECOND
+
+
+def _describe(folder: Path) -> dict[str, Any] | None:
+    try:
+        run = Run.open(folder)
+        incident = shelf.incident(run)
+        peak = max((trace.totals(device).peak_allocated for trace in run.traces for device in trace.devices), default=0)
+    except GpuvizError:
+        return None
+    if not run.traces:
+        return None
+    running = any(not trace.finished and time.time_ns() - trace.end < _BEATING for trace in run.traces)
+    failed = any(trace.notes.value("info", "succeeded") is False for trace in run.traces)
+    ending = "died" if incident == "cut short" else incident or ("failed" if failed else "finished")
+    return {
+        "path": str(folder),
+        "program": Path(run.traces[0].header.get("program") or "").name,
+        "start": run.start,
+        "end": run.end,
+        "processes": len(run.traces),
+        "peak_allocated": peak,
+        "state": "running" if running and ending == "died" else ending,
+    }
+
+
+def recordings() -> list[dict[str, Any]]:
+    return list(filter(None, map(_describe, shelf.folders())))
+
+
+def render(found: list[dict[str, Any]]) -> str:
+    if not found:
+        return f"There is no recording in {recordings_folder()}. One with no path is kept only if something went wrong."
+    rows = [
+        (
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(each["start"] / SECOND)),
+            format_duration(each["end"] - each["start"]),
+            format_size(each["peak_allocated"]),
+            *(each[key] for key in ("state", "program", "path")),
+        )
+        for each in found
+    ]
+    return "\n".join(table([("began", "lasted", "peak", "state", "program", "path"), *rows], "<>><<<"))
