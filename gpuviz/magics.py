@@ -12,6 +12,7 @@ from IPython.display import display
 
 from . import api
 from .analysis.diff import render
+from .capture import controller
 from .capture.imports import imported_torch
 from .capture.releasing import release
 from .errors import GpuvizError
@@ -114,8 +115,8 @@ class GpuvizMagics(Magics):
         display({"text/html": html(changes), "text/plain": render(changes)}, raw=True)
 
     def _allocated(self, torch: Any) -> int | None:
-        if self._recording:
-            return sum(device["allocated"] for device in self._recording.report()["devices"])
+        if (watched := controller.allocated()) is not None:
+            return watched
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         return sum(map(torch.cuda.memory_allocated, gpus)) if gpus else None
 

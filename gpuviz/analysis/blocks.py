@@ -69,25 +69,13 @@ def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
     if (replay := trace.replay_at(device, time)) is None:
         return None
     time = min(max(time, starts[0]), NEVER - 1)
-    spans, used = replay.spans(), replay.blocks(time, time)
+    spans = replay.spans()
     segments = select(spans, (spans["start"] <= time) & (spans["end"] > time))
     segments = segments.take(np.argsort(segments["address"]))
-    ends = segments["address"] + segments["size"]
-    inside = np.searchsorted(segments["address"], used["address"], "right") - 1
-    used = select(used, used["address"] < np.append(ends, 0)[inside])
-
-    # A hole begins where a segment begins or a block ends, and runs to the next block or the segment's end.
-    hole_starts = np.sort(np.concatenate([segments["address"], used["address"] + used["size"]]))
-    hole_ends = np.sort(np.concatenate([ends, used["address"]]))
-    real = hole_ends > hole_starts
-    holes = np.zeros(int(real.sum()), BLOCK)
-    holes["address"], holes["size"] = hole_starts[real], (hole_ends - hole_starts)[real]
-
-    state = np.concatenate([np.where(used["free_requested_at"] > time, LIVE, PENDING_FREE), np.full(len(holes), FREE)])
-    blocks = np.concatenate([used, holes])
-    order = np.argsort(blocks["address"])
-    blocks = blocks.take(order)
-    return Layout(segments, blocks, state[order], np.searchsorted(segments["address"], blocks["address"], "right") - 1)
+    blocks = replay.tiles(segments, time)
+    state = (blocks["free_requested_at"] <= time).astype(np.int8) + (blocks["freed_at"] == 0)
+    firsts = np.searchsorted(blocks["address"], segments["address"])
+    return Layout(segments, blocks, state, np.repeat(np.arange(len(segments)), np.diff(firsts, append=len(blocks))))
 
 
 def allocated_after(trace: Trace, device: int, time: int) -> bool:

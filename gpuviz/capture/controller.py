@@ -257,6 +257,15 @@ def connect(client: Client) -> Connection:
         return Connection(_current, client)
 
 
+def allocated() -> int | None:
+    """The bytes on every watched device; None if nothing is watched."""
+    if (controller := _current) is None or controller.closed:
+        return None
+    controller.flush()
+    with controller.working:
+        return sum(replay.totals.allocated for replay in controller._pipeline.mirror.values())
+
+
 def report_failure(error: BaseException | None) -> None:
     """For an error that the program did not catch. If it ran out of memory, the verdict is printed."""
     if (controller := _current) and not controller.closed and failures.is_out_of_memory(error):

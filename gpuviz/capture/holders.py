@@ -8,13 +8,15 @@ import re
 import sys
 from collections.abc import Container, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .cells import current_shell
 from .references import GRAPH, References, locals_of
+from .tensors import instances, storage_address, subclasses
 
 MOST_HOLDERS = 12
+_FARTHEST, _WIDEST = 12, 64  # each step back from a tensor reads the whole heap
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
 _OURS = str(Path(__file__).parent.parent)
 _RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
@@ -65,12 +67,6 @@ def leftovers(shell: Any) -> Iterator[Root]:
     yield from (Root("traceback", "the traceback of the last error", getattr(sys, name, None)) for name in LAST_ERROR)
 
 
-def _library_roots() -> Iterator[Root]:
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and name != "__main__" and not name.startswith("gpuviz"):
-            yield Root("variable", name, module)
-
-
 def _describe(torch: ModuleType, root: Root, graph: References, routes: dict[int, Any]) -> Holder:
     (name, _, where), kind, at = root.name.partition("\0"), root.kind, id(root.value)
     while route := routes[at]:
@@ -109,17 +105,10 @@ def holders(torch: ModuleType, addresses: Container[int]) -> list[Holder]:
     shell, collecting = current_shell(), gc.isenabled()
     gc.disable()  # or the search itself would set off the collection of a cycle
     try:
-        graph = References(torch, into_code=False)
+        graph = References(torch)
         graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
         found = _search(torch, graph, [*user_roots(shell), *leftovers(shell)], addresses)
-        if not found:
-            avoided, graph = graph.avoided, References(torch, into_code=True)
-            graph.avoided = avoided | {id(sys.modules)}
-            everything = gc.get_objects()
-            found = sorted(_search(torch, graph, list(_library_roots()), addresses), key=lambda each: len(each.name))[
-                :1
-            ]
-            found = found or [_unreachable(graph, everything, addresses)]
+        found = found or [_elsewhere(torch, addresses)]
     finally:
         if collecting:
             gc.enable()
@@ -128,8 +117,29 @@ def holders(torch: ModuleType, addresses: Container[int]) -> list[Holder]:
     return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
 
 
-def _unreachable(graph: References, everything: list[Any], addresses: Container[int]) -> Holder:
-    graph.explore(everything)
+def _ancestors(torch: ModuleType, addresses: Container[int]) -> dict[int, Any]:
+    """Whatever leads to a tensor at those addresses, up to the nearest module."""
+    layer = [each for each in instances(subclasses(torch.Tensor)) if storage_address(torch, each) in addresses]
+    found = {id(each): each for each in layer}
+    for _ in range(_FARTHEST):
+        if not layer or any(isinstance(each, ModuleType) for each in layer):
+            break
+        asked = tuple(layer[:_WIDEST])
+        ours = {id(found), id(layer), id(asked)}
+        layer = [each for each in gc.get_referrers(*asked) if id(each) not in found and id(each) not in ours]
+        layer = [each for each in layer if not (type(each) is FunctionType and id(each.__globals__) in found)]
+        found.update((id(each), each) for each in layer)
+    return found
+
+
+def _elsewhere(torch: ModuleType, addresses: Container[int]) -> Holder:
+    """For what no variable of the user's leads to."""
+    ancestors = _ancestors(torch, addresses)
+    graph = References(torch, among=ancestors.keys())
+    modules = [Root("variable", each.__name__, each) for each in ancestors.values() if isinstance(each, ModuleType)]
+    if found := _search(torch, graph, modules, addresses):
+        return found[0]
+    graph.explore(ancestors.values())
     targets = [thing for thing, address in graph.addresses.items() if address in addresses]
     routes = graph.routes_to(targets)
     if _in_a_cycle(graph, routes, targets):

@@ -7,15 +7,15 @@ import gc
 import inspect
 import reprlib
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from .tensors import attributes, storage_address
 
 GRAPH, HIDDEN = "<graph>", ""  # steps that the user cannot write
-_LEAVES = (str, bytes, int, float, bool, type(None), complex, CodeType)
+_LEAVES = (str, bytes, int, float, bool, type(None), complex, CodeType, ModuleType, type)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 Edge = tuple[str, Any]
 
@@ -45,10 +45,9 @@ def _saved_by(node: Any) -> Iterator[Any]:
 class References:
     """Walks outward from roots, and remembers who referred to whom."""
 
-    def __init__(self, torch: ModuleType, *, into_code: bool) -> None:
-        self._torch = torch
-        self._stop_at = _LEAVES if into_code else (*_LEAVES, ModuleType, type)
-        self._into_code = into_code
+    def __init__(self, torch: ModuleType, among: Container[int] | None = None) -> None:
+        """It keeps to the objects in `among`; without that, it stays out of modules, classes and code."""
+        self._torch, self._among = torch, among
         self.objects: dict[int, Any] = {}
         self.referrers: dict[int, list[tuple[int, str]]] = {}
         self.addresses: dict[int, int] = {}  # of each tensor's or storage's memory
@@ -69,7 +68,8 @@ class References:
                     self.referrers.setdefault(id(child), []).append((id(thing), step))
 
     def _is_new(self, thing: Any) -> bool:
-        if id(thing) in self.objects or id(thing) in self.avoided or issubclass(type(thing), self._stop_at):
+        wanted = not issubclass(type(thing), _LEAVES) if self._among is None else id(thing) in self._among
+        if not wanted or id(thing) in self.objects or id(thing) in self.avoided:
             return False
         self.objects[id(thing)] = thing
         return True
@@ -78,16 +78,18 @@ class References:
         kind, torch = type(thing), self._torch
         if issubclass(kind, torch.Tensor):
             yield from self._from_tensor(thing)
+        elif str(kind.__module__).startswith(("gpuviz.", "logging", "IPython.core.interactiveshell")):
+            return  # each leads to everything, and holds no tensor of its own
         elif issubclass(kind, torch.UntypedStorage):
             self.addresses[id(thing)] = thing.data_ptr()
         elif issubclass(kind, dict):
             items = list(dict.items(thing))
             yield from ((_key(key), value) for key, value in items)
-            yield from ((".keys()", key) for key, _ in items)
+            yield from ((".keys()", key) for key, _ in items if kind is not defaultdict)  # an optimizer lists them too
         elif issubclass(kind, list | tuple | deque):
             base = next(base for base in (list, tuple, deque) if issubclass(kind, base))
             yield from ((f"[{index}]", item) for index, item in enumerate(list(base.__iter__(thing))))
-        elif kind is FunctionType and not self._into_code:
+        elif kind is FunctionType:
             yield from ((".__closure__", thing.__closure__), (".__defaults__", thing.__defaults__))
         elif kind is FrameType:
             if thing.f_code.co_flags & inspect.CO_OPTIMIZED:

@@ -12,7 +12,7 @@ from .references import References
 
 
 def _leftovers_with_tensors(torch: ModuleType, shell: Any) -> tuple[set[int], list[str]]:
-    roots, graph = list(leftovers(shell)), References(torch, into_code=False)
+    roots, graph = list(leftovers(shell)), References(torch)
     graph.avoided = {id(shell), id(shell.user_ns)}
     graph.explore(root.value for root in roots)
     routes = graph.routes_to(graph.addresses)

@@ -124,6 +124,10 @@ class Replay:
         """Blocks that were held, live or pending, at some moment from `start` to `end`."""
         return self._native.blocks(start, end).view(BLOCK)
 
+    def tiles(self, segments: Rows, time: int) -> Rows:
+        """The blocks and holes of those segments, in address order. A hole has only an address and a size."""
+        return self._native.tiles(_bytes(segments), time).view(BLOCK)
+
     def spans(self) -> Rows:
         return self._native.spans().view(SPAN)
 

@@ -7,6 +7,7 @@
 
 #include "batches.h"
 #include "binning.h"
+#include "layout.h"
 #include "replay.h"
 #include "simulation.h"
 #include "vetting.h"
@@ -69,6 +70,9 @@ NB_MODULE(_gpuviz_core, module) {
             if (block.allocated_at <= end && block.freed_at > start) found.push_back(block);
           return found;
         });
+      })
+      .def("tiles", [](const Replay& r, ConstBytes segments, int64_t time) {
+        return table([&] { return tiles(r.blocks, rows<Span>(segments), segments.size() / sizeof(Span), time); });
       })
       .def("sample", [](const Replay& r, int64_t start, int64_t end, int bins) {
         return table([&] { return sample(r.levels, start, end, bins); });

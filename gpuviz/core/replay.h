@@ -201,7 +201,7 @@ class Replay {
   }
 
   void add_block(const Event& row, int64_t time) {
-    used_[row.address] = blocks.size();
+    used_.insert_or_assign(used_.end(), row.address, blocks.size());  // the hint pays for a checkpoint's rows
     blocks.push_back({row.address, row.size, row.requested, time, kNever, kNever, row.owner, row.origin});
     charge(row.owner, row.size);
   }
@@ -282,7 +282,7 @@ class Replay {
   }
 
   void restore_block(const Event& row, bool pending, Index& old) {
-    if (used_.count(row.address)) return;
+    if (!used_.empty() && used_.rbegin()->first >= row.address && used_.count(row.address)) return;
     auto known = old.find(row.address);
     Block* block = known == old.end() ? nullptr : &blocks[known->second];
     if (!block || block->requested != row.requested || (row.owner && row.owner != block->owner) ||

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 
 from ..analysis.ranks import lanes
@@ -78,7 +80,7 @@ def _overview(meetings: Meetings, note: str) -> str:
 
 
 class CollectivesView:
-    title = "Collectives"
+    title: ClassVar[str] = "Collectives"
 
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         self._focus = focus

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import ClassVar
 
 from ..analysis.attempts import earlier_attempts
 from ..analysis.finding import Finding
@@ -14,7 +15,7 @@ _NONE = "Nothing to report. Running out of memory, leaks, wasted memory, straggl
 
 
 class FindingsView:
-    title = "Findings"
+    title: ClassVar[str] = "Findings"
 
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         self._focus = focus

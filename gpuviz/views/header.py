@@ -52,20 +52,20 @@ class Header:
 
     def draw(self, run: Run, scene: Scene | None) -> None:
         paused, live = self._focus.paused_at is not None, run.live and not self._focus.exporting
-        self._export.root.visible = scene is not None and not self._focus.exporting
+        style.assign(self._export.root, visible=scene is not None and not self._focus.exporting)
         self._export.draw(run)
         state = ("❚❚ paused", "faint") if paused else ("● live", "live") if live else ("■ recorded", "faint")
-        self._state.text = markup.items([markup.tag("span", *state)], "status")
-        self._pause.update(visible=live or paused, label="Resume" if paused else "Pause")
+        style.assign(self._state, text=markup.items([markup.tag("span", *state)], "status"))
+        style.assign(self._pause, visible=live or paused, label="Resume" if paused else "Pause")
         if scene is None:
-            self._totals.text = markup.tag("span", f"Waiting for a recording in {run.path}", "faint")
+            style.assign(self._totals, text=markup.tag("span", f"Waiting for a recording in {run.path}", "faint"))
             return
         self._latest, trace = scene.latest, scene.trace
         self._drawing = True
         devices = [(str(device), device_label(trace, device)) for device in trace.devices]
-        self._device.update(options=devices, value=str(scene.device), visible=bool(devices))
+        style.assign(self._device, options=devices, value=str(scene.device), visible=bool(devices))
         ranks = [(str(other.rank), process_label(other)) for other in run.traces]
-        self._rank.update(options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
+        style.assign(self._rank, options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
         self._drawing = False
         if not paused:
             self._draw_totals(scene)
@@ -79,7 +79,7 @@ class Header:
             if scene.device >= 0:
                 figures += [(totals.reserved, "reserved"), (driver["limit"], "limit"), (driver["total"], "total")]
         spans = (markup.figure(format_size(size), name) for size, name in figures if size is not None)
-        self._totals.text = markup.items(spans, "status")
+        style.assign(self._totals, text=markup.items(spans, "status"))
 
     def _draw_banner(self, scene: Scene) -> None:
         gaps = [gap for gap in scene.trace.notes.gaps if gap.device == scene.device]
@@ -97,8 +97,9 @@ class Header:
             messages.append(
                 f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
             )
-        self._notice.text = "".join(markup.tag("div", f"⚠ {message}", "banner") for message in messages)
-        self._banner.visible, self._show.visible = bool(messages), self._finding is not None
+        style.assign(self._notice, text="".join(markup.tag("div", f"⚠ {message}", "banner") for message in messages))
+        style.assign(self._banner, visible=bool(messages))
+        style.assign(self._show, visible=self._finding is not None)
 
     def _choose(self, what: str, value: str) -> None:
         if not self._drawing and value.lstrip("-").isdecimal():

@@ -17,7 +17,7 @@ class HoldersPanel:
         self._asked = False
         self._answer: tuple[object, str] = None, ""
         self.button = style.button("Who holds it?", self._ask, name)
-        self.button.visible = False
+        style.assign(self.button, visible=False)
 
     def _ask(self) -> None:
         self._asked = True
@@ -28,7 +28,7 @@ class HoldersPanel:
         block, owner = self._focus.block, self._focus.owner
         selection = owner if block is None else (int(block["address"]), int(block["allocated_at"]))
         ask = scene.run.holders if scene.trace.path == scene.run.own_file and scene.run.live else None
-        self.button.visible = bool(ask) and selection is not None and not self._focus.exporting
+        style.assign(self.button, visible=bool(ask) and selection is not None and not self._focus.exporting)
         if self._asked and ask:
             addresses = self._still_live(scene)["address"].tolist()
             rows = [markup.tag("code", each["name"]) for each in ask(addresses)] if addresses else []

@@ -19,8 +19,8 @@ from ..api import Session
 from ..errors import say
 from .screen import Screen
 
-BUDGET = 0.025  # of one core; only the part spent in Python is taken from training
-SHORTEST_FRAME_S, LONGEST_FRAME_S = 0.35, 5.0
+BUDGET = 0.02  # of one core, for drawing: that is done in Python, and so is taken from training
+SHORTEST_FRAME_S, LONGEST_FRAME_S = 0.45, 5.0
 UNGREETED_PUSHES_S = (1, 3, 9)
 
 Send = Callable[[dict[str, Any], list[Any]], None]
@@ -84,8 +84,10 @@ class Link:
         return min(waits, default=None)
 
     def _draw(self) -> None:
-        began, self._drawn_at = time.thread_time(), time.monotonic()
+        self._drawn_at = time.monotonic()
         self._session._catch_up(urgent=False)
+        self._screen.read_ahead()  # mostly without the GIL, and no cheaper for being done less often
+        began = time.thread_time()
         self._finished = not self._session._run.live
         self._screen.draw(everything=not self._on_control)
         wanted = min(max((time.thread_time() - began) / BUDGET, SHORTEST_FRAME_S), LONGEST_FRAME_S)
@@ -121,8 +123,13 @@ class Link:
     def _send_changes(self) -> None:
         changes, self._changes = self._changes, []
         if changes and self._sent_a_document:
-            serializer = Serializer(references=self._document.models.synced_references)
+            known = self._document.models
+            adds_models = any(getattr(change, "attr", None) == "children" for change in changes)
+            changed = {change.model for change in changes if hasattr(change, "model")}
+            serializer = Serializer(references=known.synced_references if adds_models else changed)
             events = serializer.encode(changes)
+            if adds_models:
+                known.flush_synced()
             self._frame += 1
             self._send_frame("patch", {"events": events}, serializer.buffers)
 

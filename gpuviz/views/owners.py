@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 from bokeh import models
 
@@ -30,7 +32,7 @@ _SEARCH = """
 
 
 class OwnersView:
-    title = "Owners"
+    title: ClassVar[str] = "Owners"
 
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         self._focus = focus

@@ -70,9 +70,9 @@ def _state(screen: Screen) -> list[dict[str, Any]]:
 
 def _payload(run: Run, most_blocks: int) -> bytes:
     screen, pack, devices, states = Screen(run), Packer(), [], []
-    (document := Document()).add_root(screen.root)
     screen.focus.set(exporting=True, width=1600)
     screen.draw(everything=True)
+    (document := Document()).add_root(screen.root)
     findings = screen.scene.findings if screen.scene else []
     chosen = _chosen_devices(run, {rank for finding in findings for rank in finding.ranks[:4]})
     events = sum(trace.totals(device).events + 1 for trace, device in chosen if device is not None)

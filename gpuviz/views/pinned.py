@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 from bokeh import models
 
@@ -36,7 +38,7 @@ def _saw_every_pin(scene: Scene) -> bool:
 
 
 class PinnedView:
-    title = "Pinned host"
+    title: ClassVar[str] = "Pinned host"
 
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         self._focus = focus

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
 
 from bokeh import models
 
@@ -22,13 +22,15 @@ from .timeline import TimelineView
 
 
 class Tab(Protocol):
-    title: str
+    title: ClassVar[str]
     root: Any
+
+    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None: ...
 
     def draw(self, scene: Scene, *, everything: bool) -> None: ...
 
 
-TABS: dict[str, Callable[[Focus, style.TimeAxis], Tab]] = {
+TABS: dict[str, type[Tab]] = {
     "segments": SegmentsView,
     "owners": OwnersView,
     "pinned": PinnedView,
@@ -53,11 +55,12 @@ class Screen:
         self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)
         self._timeline = TimelineView(focus, self._axis) if "timeline" in names else None
         self.tab_names = [name for name in names if name in TABS]
-        self._views = [TABS[name](focus, self._axis) for name in self.tab_names]
+        self._views: dict[int, Tab] = {}
+        self._sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
         self._tabs = models.Tabs(
-            tabs=[models.TabPanel(title=view.title, child=view.root) for view in self._views],
+            tabs=[models.TabPanel(title=TABS[name].title, child=self._empty_panel()) for name in self.tab_names],
             sizing_mode="stretch_width",
-            visible=bool(self._views),
+            visible=bool(self.tab_names),
             name="tabs",
         )
         self._tabs.on_change("active", lambda attr, old, new: focus.set())
@@ -65,10 +68,30 @@ class Screen:
         self.scene: Scene | None = None
         self._drawn: object = None
         parts = [self._header.root, *([self._timeline.root] if self._timeline else []), self._tabs]
-        self.root = style.column(*parts, margin=(2, 4))
-        sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
-        for element in self.root.select({"type": models.LayoutDOM}):
-            element.stylesheets = [sheet]
+        self.root = self._styled(style.column(*parts, margin=(2, 4)))
+
+    @staticmethod
+    def _empty_panel() -> Any:
+        return style.column(min_height=style.PANEL_HEIGHT + 6)
+
+    def _styled(self, root: Any) -> Any:
+        waiting = [root]
+        while waiting:
+            (element := waiting.pop()).stylesheets = [self._sheet]
+            waiting += [*getattr(element, "children", ()), *(tab.child for tab in getattr(element, "tabs", ()))]
+        return root
+
+    def _view(self, index: int) -> Tab:
+        """Made when it is first shown: building every tab would take longer than opening a large file."""
+        if index not in self._views:
+            view = self._views[index] = TABS[self.tab_names[index]](self.focus, self._axis)
+            self._tabs.tabs[index].child.children = [self._styled(view.root)]
+        return self._views[index]
+
+    def read_ahead(self) -> None:
+        with self._run.lock:
+            if (scene := self.scene) and scene.device is not None:
+                scene.trace.totals(scene.device)
 
     def draw(self, *, everything: bool = False) -> None:
         """Only the visible tab, unless the browser cannot tell us which that is. Nothing if nothing has changed."""
@@ -88,9 +111,9 @@ class Screen:
             if self._timeline:
                 self._timeline.draw(scene, columns)
             self._open_a_useful_tab(scene)
-            for index, view in enumerate(self._views):
+            for index in range(len(self.tab_names)):
                 if everything or index == self._tabs.active:
-                    view.draw(scene, everything=everything)
+                    self._view(index).draw(scene, everything=everything)
         return None
 
     def _open_a_useful_tab(self, scene: Scene) -> None:
@@ -103,4 +126,6 @@ class Screen:
             self._tabs.active = self.tab_names.index(wanted)
         if "findings" in self.tab_names:
             count = len(scene.findings)
-            self._tabs.tabs[self.tab_names.index("findings")].title = f"Findings ({count})" if count else "Findings"
+            style.assign(
+                self._tabs.tabs[self.tab_names.index("findings")], title="Findings" + f" ({count})" * (count > 0)
+            )

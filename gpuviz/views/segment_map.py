@@ -20,6 +20,7 @@ from .focus import Focus, Scene
 HEIGHT = style.PANEL_HEIGHT - 28
 HEADING_PX = 17
 MOST_SHAPES = 4000
+_WHOLE = (0.0, 1.0, 0.0, float(HEIGHT))
 COLOURS = (*palette.OWNERS, palette.PENDING, palette.FREE)
 
 _TIP = """
@@ -65,14 +66,15 @@ def _arrange(notes: Notes, segments: Rows) -> tuple[Rows, Rows, list[tuple[float
     return tops, heights, headings
 
 
-def _runs(candidates: Rows, segment_of: Rows, left: Rows, right: Rows) -> Rows:
-    """Where each shape begins among `candidates`. Past a few thousand, neighbouring small blocks share a shape."""
-    for cells in (2**power for power in range(22, -1, -1)):
-        cell = segment_of[candidates] * (cells + 1) + (left[candidates] * cells).astype(np.int64)
-        begins = (np.diff(cell, prepend=-1) != 0) | ((right - left)[candidates] * cells >= 1)
-        if np.count_nonzero(begins) <= MOST_SHAPES:
-            break
-    return np.flatnonzero(begins)
+def _runs(position: Rows, width: Rows) -> Rows:
+    """Where each shape begins. Past a few thousand, neighbouring small blocks share a shape.
+
+    `position` is the segment's number plus the share of it that lies before the block.
+    """
+    if len(position) <= MOST_SHAPES:
+        return np.arange(len(position))
+    cells = 2 ** int(np.log2(max(MOST_SHAPES / 2 / max(np.minimum(width, 1 / 64).sum(), 1e-9), 1)))
+    return np.flatnonzero((np.diff(np.floor(position * cells), prepend=-1) != 0) | (width * cells >= 1))
 
 
 class SegmentMap:
@@ -80,7 +82,7 @@ class SegmentMap:
         self._focus = focus
         self._x = models.Range1d(0, 1, bounds="auto", syncable=False)
         self._y = models.Range1d(HEIGHT, 0, bounds=(0, HEIGHT), syncable=False)
-        self._seen = (0.0, 1.0, 0.0, float(HEIGHT))
+        self._seen = _WHOLE
         self.root = plot = style.plot(HEIGHT, x_range=self._x, y_range=self._y, name="segment-map")
         columns = [
             "left",
@@ -138,27 +140,25 @@ class SegmentMap:
 
     def draw(self, scene: Scene, layout: Layout) -> list[str]:
         """Returns the keys that its marks need."""
-        blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
+        blocks, segments, row = layout.blocks, layout.segments, layout.segment_of
+        sizes, row_sizes = blocks["size"].copy(), segments["size"].astype(float)[row]
         tops, heights, headings = _arrange(scene.trace.notes, layout.segments)
-        left = (blocks["address"] - parents["address"]) / parents["size"]
-        right, top = left + blocks["size"] / parents["size"], tops[layout.segment_of]
-        box = {
-            "left": left,
-            "right": right,
-            "top": top,
-            "bottom": top + (heights - np.minimum(heights / 8, 2))[layout.segment_of],
-        }
+        left, width = (blocks["address"] - segments["address"].copy()[row]) / row_sizes, sizes / row_sizes
+        bottoms = tops + heights - np.minimum(heights / 8, 2)
+        box = {"left": left, "right": left + width, "top": tops[row], "bottom": bottoms[row]}
         self._drawn = blocks, box
 
-        shown = np.arange(len(blocks))
-        if len(blocks) > MOST_SHAPES:
+        shown, position = np.arange(len(blocks)), row + left
+        if len(blocks) > MOST_SHAPES and self._seen != _WHOLE:
             x0, x1, y0, y1 = self._seen
-            shown = np.flatnonzero((right >= x0) & (left <= x1) & (box["bottom"] >= y0) & (top <= y1))
-        begins = _runs(shown, layout.segment_of, left, right)
+            shown = np.flatnonzero((box["right"] >= x0) & (left <= x1) & (box["bottom"] >= y0) & (box["top"] <= y1))
+            position, width, sizes = position[shown], width[shown], sizes[shown]
+        begins = _runs(position, width)
         counts = np.diff(begins, append=len(shown))
         first, last = shown[begins], shown[begins + counts - 1]
-        by_size = np.lexsort((blocks["size"][shown], np.repeat(np.arange(len(begins)), counts)))
-        largest = shown[by_size[begins + counts - 1]]  # gives its colour to a shape of several blocks
+        # The largest block gives its colour to a shape of several; its index rides in the low bits.
+        tagged = np.minimum(sizes >> 9, 2**37) << 25 | shown
+        largest = np.maximum.reduceat(tagged, begins) & (2**25 - 1) if len(shown) else shown
         owners, names = np.unique(blocks["owner"][largest], return_inverse=True)
         state, born = layout.state[largest], blocks["allocated_at"][largest]
         slots = scene.slots(blocks.take(largest))
@@ -168,7 +168,7 @@ class SegmentMap:
             "colour": np.where(state == LIVE, slots, palette.OTHER + state).astype(np.uint8),
             "size": (blocks["address"][last] + blocks["size"][last] - blocks["address"][first]).astype(np.float32),
             "state": state.astype(np.uint8),
-            "segment": parents["size"][first].astype(np.float32),
+            "segment": row_sizes[first].astype(np.float32),
             "registered": registered[layout.segment_of[first]].astype(np.uint8),
             "count": counts.astype(np.int32),
             "name": names.astype(np.int32),
@@ -183,15 +183,15 @@ class SegmentMap:
         set_data(
             self._registered,
             top=tops[registered].tolist(),
-            bottom=(tops + heights - np.minimum(heights / 8, 2))[registered].tolist(),
+            bottom=bottoms[registered].tolist(),
         )
         keys = [markup.key(palette.INK, "in a collective", "hatched")] * bool(in_use)
         return keys + [markup.key(palette.REGISTERED, "NCCL-registered (inferred)", "line")] * bool(registered.any())
 
     def _outline(self, layout: Layout, box: dict[str, Rows]) -> None:
         marked = {}
-        if layout.largest_hole:
-            marked[int(np.argmax(layout.blocks["size"] * (layout.state == FREE)))] = palette.INK
+        if len(holes := np.flatnonzero(layout.state == FREE)):
+            marked[int(holes[layout.blocks["size"][holes].argmax()])] = palette.INK
         if (block := self._focus.block) is not None:
             marked |= dict.fromkeys(
                 np.flatnonzero(layout.blocks["address"] == block["address"]).tolist(), palette.CURSOR

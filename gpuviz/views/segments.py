@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 from bokeh import models
 
@@ -19,7 +21,7 @@ _NONE = "PyTorch had reserved nothing on this device at the cursor. Click a late
 
 
 class SegmentsView:
-    title = "Segments"
+    title: ClassVar[str] = "Segments"
 
     def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
         self._focus = focus

@@ -34,6 +34,13 @@ def asset(name: str) -> str:
     return (bundled("widgets") / name).read_text(encoding="utf-8")
 
 
+def assign(model: Any, **values: Any) -> None:
+    """Bokeh validates even a value that has not changed, which is most of what a frame would cost."""
+    for name, new in values.items():
+        if getattr(model, name) != new:
+            setattr(model, name, new)
+
+
 def div(**options: Any) -> Any:
     return models.Div(**{"disable_math": True, "margin": 0, "sizing_mode": "stretch_width", **options})
 
@@ -89,8 +96,8 @@ class Placeholder:
         self.root = column(self._message, content)
 
     def explain(self, reason: str | None) -> bool:
-        self._message.update(text=markup.tag("div", reason or "", "empty"), visible=bool(reason))
-        self._content.visible = not reason
+        assign(self._message, text=markup.tag("div", reason or "", "empty"), visible=bool(reason))
+        assign(self._content, visible=not reason)
         return bool(reason)
 
 

@@ -128,7 +128,7 @@ class TimelineView:
         zoomed_in = bool(len(self._pieces.data["left"])) and self._focus.window is not None
         self._fit(columns, int(bands.sum(axis=1).min()) if zoomed_in else None, self._what_if.draw(scene, edges))
         limit = driver_at(scene.trace, scene.device, scene.cursor)["limit"]
-        self._limit.update(visible=limit is not None, location=limit or 0)
+        style.assign(self._limit, visible=limit is not None, location=limit or 0)
         self._annotations.draw(scene, self._focus.width)
         self._draw_legend(scene, [slot for slot in order[::-1] if whole[:, slot].any()], limit)
         hint = (
@@ -209,7 +209,7 @@ class TimelineView:
         keys = [markup.key(OWNERS[slot], name) for slot, name in zip(slots, names, strict=True)]
         keys += [markup.key(INK, "reserved", "line")] * ((scene.device or 0) >= 0)
         keys += [markup.key(ALARM, "limit", "line")] * (limit is not None)
-        self._legend.text = markup.items(keys + self._what_if.keys())
+        style.assign(self._legend, text=markup.items(keys + self._what_if.keys()))
 
     def _go_to_peak(self) -> None:
         focus, peak = self._focus, self._peak_at

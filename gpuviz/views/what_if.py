@@ -13,7 +13,7 @@ from ..analysis.text import printable
 from ..core import NEVER
 from ..errors import GpuvizError
 from ..units import format_size
-from . import markup
+from . import markup, style
 from .focus import Focus, Scene
 from .palette import PREDICTED
 
@@ -35,10 +35,10 @@ class WhatIf:
     def draw(self, scene: Scene, edges: Any) -> int:
         """Returns the curve's highest point on the screen."""
         trace, device = scene.trace, scene.device or 0
-        self.menu.visible = trace.has_segments(device) and not self._focus.exporting
+        style.assign(self.menu, visible=trace.has_segments(device) and not self._focus.exporting)
         others = what_if.candidates(settings.recorded(trace, NEVER), None)[1:]
         choices = {str(each) or "default": each for each in others}
-        self.menu.options = [(_OFF, "What if …"), *((name, printable(name)) for name in choices)]
+        style.assign(self.menu, options=[(_OFF, "What if …"), *((name, printable(name)) for name in choices)])
         wanted = choices.get(self.menu.value) if self.menu.visible else None
         # A growing run is replayed when a setting is chosen, and once more when it ends.
         if (question := (trace, device, wanted, scene.run.live)) != self._asked:

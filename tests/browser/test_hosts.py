@@ -190,13 +190,18 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
             page.close()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
 @pytest.mark.parametrize("tool", ["gpuviz", "bokeh", "panel"])
 def test_the_command_and_the_example_apps(visit, evil, tmp_path, tool):
     app = [
         "serve",
         "--address=127.0.0.1",
-        "--port=0",
-        "--allow-websocket-origin=127.0.0.1:*",
+        f"--port={(port := free_port())}",
+        f"--allow-websocket-origin=127.0.0.1:{port}",
         ROOT / f"examples/{tool}_app.py",
         "--args",
     ]

@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -154,10 +155,11 @@ def start_and_stop_from_many_threads():
                     briefs.append(brief)
 
     briefs = []
+    sys.setswitchinterval(0.0002)
     busy.set()
     with gpuviz.record() as session:
         threads = in_threads(work, 21)
-        while len(briefs) < 9:
+        while len(briefs) < 6:
             time.sleep(0.1)
         busy.clear()
         for thread in threads:

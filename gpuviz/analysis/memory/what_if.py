@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Prediction:
         }
 
 
+@functools.lru_cache
 def candidates(current: Settings, limit: Limit | None) -> list[Settings]:
     """The current settings first. The rest each change what shapes segments, and keep every other option."""
     plain = current.changed(max_split_size_mb=None, roundup_power2_divisions=None, expandable_segments=None)
