@@ -101,7 +101,10 @@ def main() -> None:
             if (key := front.run(start)) and "widget" in name:
                 front.widget = key
                 front.tell_widget({"kind": "hello", "view": "view", "greeting": key, "library": False})
+            front.frames = 0
             front.run("train(1.2)" if "gpuviz" in name else "train(0.1)")  # each stack is named once, at the start
+            while "widget" in name and front.frames < 4:  # and the screen is built once
+                front.run("train(0.5)")
             front.frames, began = 0, time.monotonic()
             step = front.run(f"train({options.seconds})")
             rates += [front.frames / (time.monotonic() - began)] * ("widget" in name)

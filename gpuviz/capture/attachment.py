@@ -49,7 +49,7 @@ class Attachment:
         if tracker:
             tracker.start()
         self.sampler = Sampler(torch, tracker or PythonCounters(torch))
-        self._census = Census(torch)
+        self._census = Census(torch, tracker) if tracker else None
         self._strangers = StrangerSearch(torch, tracker) if tracker else None
         self._groups = Groups(torch, tracker) if tracker else None
         if hasattr(torch.cuda._tls, "is_initializing"):  # a descendant begins inside it, with its lock held
@@ -78,8 +78,9 @@ class Attachment:
         say(explain(mode, cause))
 
     def close(self) -> None:
-        if self._groups:
+        if self._groups and self._census:
             self._groups.close()
+            self._census.close()
         with self._lock:
             self._closed = True
             if self.tracker:
@@ -89,8 +90,9 @@ class Attachment:
         self.sampler.close()
 
     def let_go(self) -> None:
-        if self._groups:
+        if self._groups and self._census:
             self._groups.let_go()
+            self._census.close()
 
     def watch_cpu(self, on: bool) -> None:
         if on != self._watching_cpu:
@@ -118,7 +120,7 @@ class Attachment:
         if self._poller:
             self._poller.drain(pipeline, urgent=urgent)
         rows = self.sampler.sample(pipeline.mirror, urgent=urgent)
-        pipeline.note(rows + self._census.run(pipeline.names, pipeline.steps, urgent=urgent))
+        pipeline.note(rows + (self._census.run(pipeline.names, pipeline.steps, urgent=urgent) if self._census else []))
 
     def _drain_tracker(self, tracker: Tracker, pipeline: Pipeline, rows: list[Row], urgent: bool) -> None:
         assert self._strangers and self._groups

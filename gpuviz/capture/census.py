@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from ..session.notes import Notes, Row
 from . import clock
+from .native import Tracker
+from .patches import Patches
 from .tensors import attributes, instances, storage_address, subclasses
 
 _BUDGET = 0.002  # of the job's time
@@ -28,42 +31,47 @@ def _named_tensors(module: object, path: str, seen: set[int]) -> Iterator[tuple[
 
 
 class Census:
-    """Taken when a new model has run, and again after its first optimizer step."""
+    """Taken when a new model has run, and again after the next optimizer step."""
 
-    def __init__(self, torch: ModuleType) -> None:
-        self._torch = torch
-        self._modules = self._modules_counted = self._steps_counted = 0
+    def __init__(self, torch: ModuleType, tracker: Tracker) -> None:
+        self._torch, self._tracker = torch, tracker
+        self._modules_counted = self._steps_counted = 0
         self._awaits_step = False
         self._not_before = 0.0
+        # One search of the heap finds those that exist; later ones announce themselves.
+        self._optimizers = list(map(weakref.ref, instances(subclasses(torch.optim.Optimizer))))
+        self._patches = Patches()
+        self._patches.wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
+
+    def close(self) -> None:
+        self._patches.undo()
+
+    def _note_optimizer(self, original: Callable[..., None], optimizer: Any, *more: Any, **named: Any) -> None:
+        original(optimizer, *more, **named)
+        self._optimizers = [*(known for known in self._optimizers if known() is not None), weakref.ref(optimizer)]
+        self._awaits_step = True
 
     def run(self, names: Notes, steps: int, *, urgent: bool) -> list[Row]:
         modules, began = len(names.keyed["modules"]), time.monotonic()
-        settled, self._modules = modules == self._modules, modules
-        stepped = steps != self._steps_counted
-        wanted = modules != self._modules_counted or (self._awaits_step and stepped)
-        if not wanted or not (urgent or (settled and began >= self._not_before)):
+        wanted = modules != self._modules_counted or (self._awaits_step and steps != self._steps_counted)
+        if not wanted or not (urgent or began >= self._not_before):
             return []
         self._awaits_step = modules != self._modules_counted
         self._modules_counted, self._steps_counted, rows = modules, steps, []
         with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # the job changed something under us
-            now, found = clock.now(), self._count()
-            rows = [["tensors", address, now, *label] for address, label in found.items()]
+            found, now = self._count(), clock.now()
+            rows = [["tensors", address, now, *label] for address, label in found.items() if address]
         self._not_before = began + (time.monotonic() - began) / _BUDGET
         return rows
 
-    def _count(self) -> dict[int, tuple[str, str]]:
-        torch = self._torch
-        module_kinds = subclasses(torch.nn.Module)
-        everything = instances(module_kinds | subclasses(torch.optim.Optimizer))
-        modules = [thing for thing in everything if type(thing) in module_kinds]
-        children = {id(child) for module in modules for child in attributes(module).get("_modules", {}).values()}
+    def _count(self) -> dict[int | None, tuple[str, str]]:
         found: dict[int | None, tuple[str, str]] = {}
         paths, seen = dict[int, str](), set[int]()
-        for root in (module for module in modules if id(module) not in children):
-            for tensor, path in _named_tensors(root, "", seen):
-                found.setdefault(storage_address(torch, tensor), ("parameters", paths.setdefault(id(tensor), path)))
-        for optimizer in (thing for thing in everything if type(thing) not in module_kinds):
-            for parameter, state in list(attributes(optimizer).get("state", {}).items()):
+        for tensor, path in (each for model in self._tracker.models() for each in _named_tensors(model, "", seen)):
+            found.setdefault(storage_address(self._torch, tensor), ("parameters", paths.setdefault(id(tensor), path)))
+        for optimizer in self._optimizers:
+            for parameter, state in list(attributes(optimizer()).get("state", {}).items()):
+                label = "optimizer state", paths.get(id(parameter), "")
                 for tensor in list(state.values()) if isinstance(state, dict) else ():
-                    found.setdefault(storage_address(torch, tensor), ("optimizer state", paths.get(id(parameter), "")))
-        return {address: label for address, label in found.items() if address}
+                    found.setdefault(storage_address(self._torch, tensor), label)
+        return found

@@ -155,6 +155,10 @@ class Tracker:
         count = self._quick("strangers", c_size_t, pairs, c_size_t(_MAX_STRANGERS))
         return {module: kind for module, kind in pairs[:count]}  # noqa: C416 (the pairs are C arrays)
 
+    def models(self) -> list[Any]:
+        """The outermost modules that have run and are still alive."""
+        return [model for reference in self._quick("models", py_object) if (model := reference()) is not None]
+
     def adopt(self, module: object) -> None:
         self._quick("adopt", None, py_object(module))
 

@@ -50,7 +50,7 @@ class _Loop:
 
 def _bytes_by_owner(blocks: Rows) -> dict[int, int]:
     owners, index = np.unique(blocks["owner"], return_inverse=True)
-    return dict(zip(owners.tolist(), np.bincount(index, blocks["size"]).astype(np.int64).tolist(), strict=True))
+    return dict(zip(owners.tolist(), np.bincount(index, blocks["requested"]).astype(np.int64).tolist(), strict=True))
 
 
 def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:

@@ -46,6 +46,14 @@ def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
     return freed >= ends
 
 
+def _is_workspace(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
+    """Made in a pass but kept for good, as cuBLAS's is. Gradients are too, but then all of them."""
+    lasting = np.searchsorted(steps, blocks["free_requested_at"]) - np.searchsorted(steps, blocks["allocated_at"]) > 1
+    gradients = roles == GRADIENT
+    few = 3 * np.count_nonzero(lasting & gradients) < np.count_nonzero(gradients)
+    return lasting & ((roles == ACTIVATION) | (gradients & few))
+
+
 class Roles(Grouping):
     """`of_owner` is each owner's usual role, for the overview of a long run. Single blocks are judged one by one."""
 
@@ -82,6 +90,7 @@ class Roles(Grouping):
         guess = self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
         roles = np.where(phased & ~_outlives_its_phase(blocks, guess, self._trace.notes.steps.rows), TEMPORARY, guess)
+        roles[_is_workspace(blocks, roles, self._trace.notes.steps.rows["time"])] = OTHER
         for index, (role, _) in self.labelled(blocks).items():
             roles[index] = role
         self._learn(blocks, roles, replay.now)

@@ -72,6 +72,22 @@ class Modules {
     if (!is_adopted(module)) name_tree(module, /*rename=*/true);
   }
 
+  // Weak references to the adopted modules that are inside no other.
+  PyObject* roots() {
+    std::vector<PyObject*> found;
+    {
+      std::lock_guard<std::mutex> guard(lock_);
+      for (const auto& [module, entry] : entries_)
+        if (entry.weak && entry.path.empty()) found.push_back(Py_NewRef(entry.weak));
+    }
+    PyObject* list = PyList_New(0);
+    for (PyObject* weak : found) {
+      if (list) PyList_Append(list, weak);
+      Py_DECREF(weak);
+    }
+    return list;
+  }
+
   void died(PyObject* weak) {
     {
       std::lock_guard<std::mutex> guard(lock_);

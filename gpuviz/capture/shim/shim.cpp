@@ -159,6 +159,8 @@ void gpuviz_adopt(PyObject* module) {
   guarded([&] { tracker->modules.adopt(module); });
 }
 
+PyObject* gpuviz_models() { return tracker->modules.roots(); }
+
 size_t gpuviz_strangers(Modules::Stranger* out, size_t room) {
   size_t count = 0;
   guarded([&] {
