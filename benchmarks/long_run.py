@@ -30,8 +30,7 @@ def memory_mib(field: str) -> float:
 def viewer(session: gpuviz.Session) -> tuple[Screen, Callable[[], float]]:
     """A screen, and a function that draws and serialises one frame of it and returns the milliseconds."""
     link = Link(session, screen := Screen(session._run), lambda message, buffers: None)
-    link.post({"kind": "hello", "greeting": "", "library": False}, True)
-    link.step()
+    link._receive({"kind": "hello", "greeting": "", "library": False}, True)
 
     def frame() -> float:
         began = time.thread_time()

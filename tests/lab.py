@@ -27,7 +27,8 @@ class Server:
         (folder / "TMPDIR").mkdir()
         environment |= {"JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"), "JUPYTER_TOKEN": self.token}
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.expose_app_in_browser=True"]
-        options.append("--LabApp.extension_manager=readonly")
+        options += ["--LabApp.extension_manager=readonly", "--JupyterNotebookApp.expose_app_in_browser=True"]
+        self.is_notebook = command == ("notebook",)
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", *command, *options],
@@ -83,9 +84,13 @@ class Notebook(Screen):
         self.path = server.root / name
         super().__init__(browser, server.url, size)
         page = self.page
-        page.goto(f"{server.url}lab/workspaces/{name.partition('.')[0]}/tree/{name}?token={server.token}")
-        self.wait(f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
+        place = "notebooks" if server.is_notebook else f"lab/workspaces/{name.partition('.')[0]}/tree"
+        page.goto(f"{server.url}{place}/{name}?token={server.token}")
+        self.wait_for_kernel()
         page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def wait_for_kernel(self):
+        self.wait(f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
 
     def close(self):
         self.page.close()

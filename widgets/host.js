@@ -1,7 +1,7 @@
 // Shows a Bokeh document in an anywidget and keeps it in step with the kernel. The other end is views/notebook.py.
 
 const bytes = (view) => view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength)
-const bufferMap = (ids, buffers) => new Map(ids.map((id, index) => [id, bytes(buffers[index])]))
+const bufferMap = (parts, [{buffer, byteOffset: at}]) => new Map(parts.map(([id, size]) => [id, buffer.slice(at, at += size)]))
 const randomId = () => Math.random().toString(36).slice(2)
 const painted = () => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))
 
@@ -52,6 +52,7 @@ class View {
 
   receive(message, buffers) {
     if (message.kind === "library" && !libraries.has(this.version)) libraries.set(this.version, evaluate(bytes(buffers[0])))
+    if (message.kind === "restart") this.greet()
     this.later(async () => {
       if (message.kind === "document" && (message.view === this.id || !this.document)) await this.show(message, buffers)
       if (message.kind === "patch" && this.document) this.patch(message, buffers)
@@ -68,7 +69,7 @@ class View {
     this.clear()
     this.element.replaceChildren()
     const {Document} = Bokeh.require("document")
-    const document = Document.from_json(JSON.parse(message.json), [], bufferMap(message.ids, buffers))
+    const document = Document.from_json(JSON.parse(message.json), [], bufferMap(message.parts, buffers))
     Object.assign(this, {Bokeh, document, frame: message.frame, greeted: false})
     this.onControl ||= message.view === this.id && message.control
     document.on_change((event) => this.changed(event.events ?? [event]), true)
@@ -85,7 +86,7 @@ class View {
     this.frame = message.frame
     this.element.dataset.frame = message.frame
     painted().then(() => this.closed || this.send({kind: "ack", frame: message.frame}))
-    this.document.apply_json_patch(JSON.parse(message.json), bufferMap(message.ids, buffers))
+    this.document.apply_json_patch(JSON.parse(message.json), bufferMap(message.parts, buffers))
   }
 
   changed(events) {
@@ -115,7 +116,7 @@ export default () => {
       if (!document.getElementById("gpuviz-style")) {
         document.head.append(Object.assign(document.createElement("style"), {id: "gpuviz-style", textContent: model.get("css")}))
       }
-      el.textContent = "gpuviz: waiting for the kernel …"
+      el.textContent = "gpuviz: starting …"
       const view = new View(model, el, views)
       const receive = (message, buffers) => view.receive(message, buffers)
       views.add(view)

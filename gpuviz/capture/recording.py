@@ -40,7 +40,7 @@ def _new_file(folder: Path, header: dict[str, Any]) -> Path:
 
 
 class Recording:
-    latency = 0.5
+    latency = 0.4
     inherited = False  # begun on an ancestor's behalf
     logs_hangs = succeeded = False
 

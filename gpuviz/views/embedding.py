@@ -10,10 +10,8 @@ from bokeh.document import Document
 
 from ..api import Session
 from ..errors import GpuvizError, say
-from .link import BUDGET, LONGEST_FRAME_S, SHORTEST_FRAME_S
+from .link import BUDGET, LONGEST_FRAME_S, SHORTEST_FRAME_S, VIEWER_BUDGET
 from .screen import Screen
-
-_VIEWER_BUDGET = 0.25  # of one core, where no job runs in this process
 
 
 class Embedding:
@@ -55,7 +53,7 @@ class Embedding:
             self._failed = True
         finally:
             self._queued = False
-        budget = BUDGET if self._session._connection else _VIEWER_BUDGET
+        budget = BUDGET if self._session._connection else VIEWER_BUDGET
         self._due = (
             time.monotonic() + min((time.thread_time() - began) / budget, LONGEST_FRAME_S) - SHORTEST_FRAME_S / 2
         )

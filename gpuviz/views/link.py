@@ -17,10 +17,12 @@ from bokeh.document import Document
 
 from ..api import Session
 from ..errors import say
+from .pump import pump
 from .screen import Screen
 
 BUDGET = 0.02  # of one core, for drawing: that is done in Python, and so is taken from training
-SHORTEST_FRAME_S, LONGEST_FRAME_S = 0.45, 5.0
+VIEWER_BUDGET = 0.25  # where no job runs in this process
+SHORTEST_FRAME_S, LONGEST_FRAME_S = 0.42, 5.0
 UNGREETED_PUSHES_S = (1, 3, 9)
 
 Send = Callable[[dict[str, Any], list[Any]], None]
@@ -34,10 +36,11 @@ def bokeh_js() -> bytes:
 
 
 class Link:
-    """`post` may be called from any thread. Everything else runs on the pump's."""
+    """`step` runs on the pump's thread; the other public methods may be called from any."""
 
-    def __init__(self, session: Session, screen: Screen, send: Send) -> None:
+    def __init__(self, session: Session, screen: Screen, send: Send, budget: float = BUDGET) -> None:
         self.closed = False
+        self._budget = budget
         self._session, self._screen, self._send = session, screen, send
         self._inbox: deque[tuple[dict[str, Any], bool]] = deque()
         self._document, self._changes = Document(), list[Any]()
@@ -52,6 +55,14 @@ class Link:
 
     def post(self, message: dict[str, Any], on_control: bool) -> None:
         self._inbox.append((message, on_control))
+        pump.wake(self)
+
+    def start(self) -> None:
+        pump.wake(self)
+
+    def close(self) -> None:
+        self.closed = True
+        pump.wake(self)
 
     def step(self) -> float | None:
         if self.closed:
@@ -90,7 +101,7 @@ class Link:
         began = time.thread_time()
         self._finished = not self._session._run.live
         self._screen.draw(everything=not self._on_control)
-        wanted = min(max((time.thread_time() - began) / BUDGET, SHORTEST_FRAME_S), LONGEST_FRAME_S)
+        wanted = min(max((time.thread_time() - began) / self._budget, SHORTEST_FRAME_S), LONGEST_FRAME_S)
         self._interval = min(wanted, self._interval * 1.5)  # one costly frame is no reason to stall
 
     def _receive(self, message: dict[str, Any], on_control: bool) -> None:
@@ -136,5 +147,6 @@ class Link:
     def _send_frame(self, kind: str, content: Any, buffers: list[Any], **more: Any) -> None:
         self._sent_a_document = True
         text = json.dumps(content, default=lambda buffer: buffer.ref, separators=(",", ":"))
-        message = {"kind": kind, "frame": self._frame, "json": text, "ids": [buffer.id for buffer in buffers], **more}
-        self._send(message, [buffer.data for buffer in buffers])
+        parts = [(buffer.id, memoryview(buffer.data).nbytes) for buffer in buffers]
+        message = {"kind": kind, "frame": self._frame, "json": text, "parts": parts, **more}
+        self._send(message, [b"".join(buffer.data for buffer in buffers)])  # each piece would cost the kernel a send

@@ -19,8 +19,8 @@ from ..api import Session
 from ..errors import GpuvizError
 from . import control, diff, picture, style
 from .link import Link
-from .pump import pump
-from .screen import Screen
+from .remote import RemoteLink
+from .screen import Screen, chosen_views
 
 _PICTURE_TEXT = "gpuviz: memory over time"
 
@@ -37,29 +37,39 @@ class Widget(anywidget.AnyWidget):
     bokeh = traitlets.Unicode(bokeh.__version__).tag(sync=True)
 
     def __init__(self, session: Session, views: Sequence[str] | None = None) -> None:
-        self._link: Link | None = None
+        self._link: Link | RemoteLink | None = None
         self._pictures: list[Any] = []
-        self._session = session
+        self._session, self._views = session, chosen_views(views)
         self._shown: dict[str, Any] = {}
-        self._link = Link(session, Screen(session._run, views), self.send)
         key = secrets.token_hex(8)
+        if _kernel() and session._connection:
+            with contextlib.suppress(OSError):
+                self._link = RemoteLink(key, session._run, self._views, self.send, self._draw_here)
+        self._link = self._link or self._own_link()
         super().__init__(key=key, control=control.listen(_kernel(), key, lambda data: self._receive(data, True)))
         self.on_msg(lambda widget, data, buffers: widget._receive(data, False))
         if _kernel():
-            pump.wake(self._link)
+            self._link.start()
+
+    def _own_link(self) -> Link:
+        return Link(self._session, Screen(self._session._run, self._views), self.send)
+
+    def _draw_here(self) -> None:
+        if self._link:
+            self._link = self._own_link()
+            self._link.start()
+            self.send({"kind": "restart"})
 
     def _receive(self, data: dict[str, Any], on_control: bool) -> None:
-        if self._link:
-            self._link.post(data, on_control)
-            pump.wake(self._link)
+        if link := self._link:
+            link.post(data, on_control)
 
     def close(self) -> None:
         link, self._link = self._link, None
         if link:
-            link.closed = True
+            link.close()
             control.forget(self.key)
             self._stop_updating_pictures()
-            pump.wake(link)
             super().close()
 
     def _picture(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ TABS: dict[str, type[Tab]] = {
 VIEWS = ("timeline", *TABS)
 
 
-def _chosen(views: Sequence[str] | None) -> list[str]:
+def chosen_views(views: Sequence[str] | None) -> list[str]:
     names = list(VIEWS) if views is None else [views] if isinstance(views, str) else list(dict.fromkeys(views))
     if not names or any(name not in VIEWS for name in names):
         raise GpuvizError(f"views={views!r}: choose from {', '.join(VIEWS)}")
@@ -49,7 +49,7 @@ def _chosen(views: Sequence[str] | None) -> list[str]:
 
 class Screen:
     def __init__(self, run: Run, views: Sequence[str] | None = None) -> None:
-        names = _chosen(views)
+        names = chosen_views(views)
         self._run = run
         self.focus = focus = Focus()
         self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)

@@ -121,6 +121,63 @@ def test_updates_go_on_without_the_control_channel(notebook, fake_gpus):
     finish(page)
 
 
+def test_in_notebook_7(browser, tmp_path, fake_gpus):
+    (folder := tmp_path / "server").mkdir()
+    with Server(folder, ("notebook",)) as server:
+        page = Notebook(browser, server, server.add_notebook([START, ALLOCATE], fake_gpus.environment))
+        page.start(0, 1)
+        expect(page.widget()).to_contain_text("550 MiB peak")
+        page.press("Owners")
+        expect(page.widget().locator(".slick-row").first).to_contain_text("400.00")
+        assert page.busy and not page.errors
+        finish(page)
+        page.close()
+
+
+def test_a_frozen_tab_an_interrupt_a_dead_painter_and_a_reload(notebook, fake_gpus):
+    kill = "from gpuviz.views import remote\nremote._process._process.kill()\nmore = empty(100, device='cuda')"
+    page = notebook([START, ALLOCATE, kill, "del weights, more\n%gpuviz report"], fake_gpus)
+    page.start(0, 1)
+    expect(page.widget()).to_contain_text("550 MiB peak")
+    frozen_for_three_seconds = """(widget) => {
+        const [before, until] = [+widget.dataset.frame, Date.now() + 3000]
+        while (Date.now() < until);
+        return new Promise((done) => setTimeout(() => done(+widget.dataset.frame - before), 100))
+    }"""
+    wait_until(lambda: page.widget().get_attribute("data-frame"))
+    assert page.widget().evaluate(frozen_for_three_seconds) <= 3  # no backlog has built up
+    page.command("notebook:interrupt-kernel")
+    page.wait("window.finished")
+    page.run(2)
+    expect(page.widget()).to_contain_text(re.compile("(500|650) MiB allocated"))
+    page.command("docmanager:save")
+    page.page.reload()
+    page.wait_for_kernel()
+    page.run(3)
+    expect(page.widget()).to_contain_text(re.compile("(0 B|150 MiB) allocated"))
+    assert "stopped" not in page.printed(3)
+
+
+def test_an_oom_its_verdict_a_what_if_and_who_holds_a_block(notebook, fake_gpus):
+    scatter = """torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
+[torch.empty(64 << 20, device="cuda") for _ in range(7)]
+kept = [torch.empty(16 << 20, device="cuda") for _ in range(28)][::4]
+torch.empty(128 << 20, device="cuda")"""
+    page = notebook([START, scatter], fake_gpus)
+    page.run(0, 1)
+    assert "gpuviz: oom: Out of memory at cell [2], line 4" in page.printed(1)
+    expect(page.widget()).to_contain_text("expandable_segments:True would fit")
+    page.press("Show")
+    expect(page.widget()).to_contain_text("192 MiB largest hole")
+    page.widget().locator("select", has_text="What if").select_option(label="expandable_segments:True")
+    wait_until(lambda: max(page.column("predicted", "reserved") or [0]) == 1800 << 20)
+    page.press("Role")
+    wait_until(lambda: page.column("legend", "name") == ["data and other"])
+    page.page.mouse.click(*page.point("segment-map", 0.1, 0.12))
+    page.press("Who holds it?")
+    expect(page.widget().locator("code", has_text="kept[")).to_be_visible()
+
+
 def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook):
     work = "x = torch.ones(1 << 20)"
     one_cell = "%%gpuviz\ny = torch.ones(1 << 21)\n6 * 7"

@@ -1,0 +1,93 @@
+"""The job's end of the painter: it only passes messages on. One process serves every widget, and ends with the last."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..session.run import Run
+from .link import Send
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from gpuviz.views.painter import main; main()"
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.links: dict[str, RemoteLink] = {}
+        self._sending = threading.Lock()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of reach of the kernel's interrupts
+            )
+            self._connection = Connection(os.dup(ours.fileno()))
+        self._thread = threading.Thread(target=self._run, name="gpuviz-frames", daemon=True)
+        self._thread.start()
+
+    def tell(self, *message: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):  # if it has died, our thread is about to notice
+            self._connection.send(message)
+
+    def end(self) -> None:
+        self._process.kill()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(2)
+
+    def _run(self) -> None:
+        global _process
+        with contextlib.suppress(Exception):
+            while True:
+                kind, *arguments = self._connection.recv()
+                if kind == "holders":
+                    ask = next((link.run.holders for link in list(self.links.values()) if link.run.holders), None)
+                    self.tell("answer", ask(*arguments) if ask else [])
+                elif link := self.links.get(arguments[0]):
+                    link.send(*arguments[1:])
+        self._process.kill()
+        self._process.wait()
+        with _lock, self._sending:
+            self._connection.close()
+            _process = None if _process is self else _process
+        for link in list(self.links.values()):
+            link.on_loss()
+
+
+_process: _Process | None = None
+_lock = threading.Lock()
+
+
+class RemoteLink:
+    """Stands in for a Link. `on_loss` is called if the painter dies."""
+
+    def __init__(self, key: str, run: Run, views: list[str], send: Send, on_loss: Callable[[], None]) -> None:
+        global _process
+        self.run, self.send, self.on_loss = run, send, on_loss
+        self._key, self._views = key, views
+        with _lock:
+            self._process = _process = _process or _Process()
+            _process.links[key] = self
+
+    def start(self) -> None:
+        self._process.tell("open", self._key, self.run.path, self.run.own_file, self._views)
+
+    def post(self, message: dict[str, Any], on_control: bool) -> None:
+        self._process.tell("post", self._key, message, on_control)
+
+    def close(self) -> None:
+        global _process
+        with _lock:
+            del self._process.links[self._key]
+            last = not self._process.links
+            _process = None if last and _process is self._process else _process
+        self._process.end() if last else self._process.tell("close", self._key)
