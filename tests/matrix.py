@@ -11,8 +11,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAIRS = ["3.11:2.8.0", "3.12:2.11.0", "3.13:2.14.1", "3.14:2.16.0"]
-TESTS = ["tests/capture", "tests/answers", "tests/ranks/test_gloo.py"]
+PAIRS = ["3.11:2.8.0:ipykernel<7", "3.12:2.11.0", "3.13:2.14.1", "3.14:2.16.0"]
+TESTS = [
+    *("tests/capture", "tests/answers", "tests/ranks/test_gloo.py::test_every_kind_of_call_is_seen"),
+    "tests/browser/test_widget.py::test_everything_works_while_a_cell_runs",
+]
 
 
 def run_in(python: str, torch: str, packages: list[str], arguments: list[str]) -> tuple[int, str]:

@@ -49,8 +49,12 @@ class Screen:
             "console",
             lambda message: "gpuviz" in message.text and message.type == "error" and self.errors.append(message.text),
         )
-        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
+        page.on("pageerror", self._note_error)
         page.on("dialog", lambda dialog: dialog.accept())
+
+    def _note_error(self, error):
+        if "Failed to initialize model" not in str(error):  # anywidget's, for a widget that was replaced at once
+            self.errors.append(error.stack or str(error))
 
     def close(self):
         self.page.close()

@@ -2,6 +2,7 @@ import collections
 
 import planted
 import pytest
+import traces
 from planted import code_at
 from processes import Python
 
@@ -85,3 +86,9 @@ def test_a_snapshots_peak_by_role(h100):
     parts = {part["role"]: part["bytes"] for part in device["peak_parts"]}
     assert sum(parts.values()) == device["peak_allocated"] and max(parts, key=parts.get) == "activations"
     assert parts["optimizer state"] == pytest.approx(2 * parts["parameters"], rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_that_come_and_go_at_random_are_no_leak(tmp_path, seed):
+    traces.write(tmp_path / "a.gpuviz", traces.random_rows(seed, 600 * (seed + 1)))
+    assert gpuviz.open(tmp_path / "a.gpuviz").report()["findings"] == []

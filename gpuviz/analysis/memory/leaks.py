@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
+from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +44,15 @@ class _Loop:
             self._held[step] = {} if blocks is None else _bytes_by_owner(blocks)
         return self._held[step].get(owner, 0)
 
+    @cached_property
+    def late_frees(self) -> Counter[int]:
+        """For each owner, the blocks that recently went after being kept for more than a step."""
+        starts, end = self.trace.chunks(self.device)[0], int(self.moments[-1])
+        start = max(starts[max(bisect_right(starts, end) - 2, 0)], int(self.moments[-64:][0]))
+        blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
+        born, freed = (np.searchsorted(self.moments, blocks[name]) for name in ("allocated_at", "free_requested_at"))
+        return Counter(blocks["owner"][(freed - born > 1) & (freed <= self.last)].tolist())
+
     def volume(self, step: int, without: int) -> int:
         """The bytes that other owners asked for in that step."""
         start, end = self.moments[step - 1 : step + 1].tolist()
@@ -68,6 +80,8 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # it has stopped, or it is a bounded queue
             continue
         if first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3:  # emptied each round
+            continue
+        if loop.late_frees[owner] > min(count, 64) / 3:  # it turns over, as a pool does
             continue
         mine = live["owner"] == owner
         size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)

@@ -74,7 +74,9 @@ def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str
         (state, "an optimizer with no state (SGD)"),
         (weights // 2, "16-bit parameters, if they are 32-bit,"),
     ]
-    sentences = [(saved, f"{name} would save at most {format_size(saved)}") for saved, name in ways if saved > 0]
+    sentences = [
+        (saved, f"{name} would save at most {format_size(saved)}") for saved, name in ways if saved > oom.requested / 8
+    ]
     practical = [entry for entry in sentences if "SGD" not in entry[1]]
     return max(practical, default=(0, ""))[1], [sentence for _, sentence in sentences]
 
@@ -88,7 +90,7 @@ def _does_not_fit(parts: list[Part], oom: Oom, phase: str | None, limit: Limit, 
         text += f" The largest part is {parts[0].name} ({format_size(parts[0].bytes)})" + (
             f"; {best}." if best else "."
         )
-    return text, [f"{way[0].upper()}{way[1:]}." for way in ways]
+    return text, [f"{way[0].upper()}{way[1:]}." for way in ways if way != best]
 
 
 def _stranded(cause: str, unused: Spare) -> str:

@@ -34,8 +34,8 @@ def _next_of(times: Rows, after: Rows) -> Rows:
     return np.append(times, NEVER)[np.searchsorted(times, after, "right")]
 
 
-def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
-    """`blocks` are oldest first."""
+def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows, ooms: Rows) -> Rows:
+    """`blocks` are oldest first. An OOM ends a phase early."""
     born, freed = blocks["allocated_at"], blocks["free_requested_at"]
     backward_begins = _next_of(born[guess == GRADIENT], born)
     some_later = np.append(born, np.full(_BRIEF, NEVER))[_BRIEF:]
@@ -43,7 +43,7 @@ def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
     for role, edges in ((GRADIENT, steps["start"]), (STATE, steps["time"])):
         mine = guess == role
         ends[mine] = np.minimum(_next_of(born[~mine], born[mine]), _next_of(edges, born[mine]))
-    return freed >= ends
+    return freed >= np.minimum(ends, _next_of(ooms, born))
 
 
 def _is_workspace(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
@@ -89,8 +89,9 @@ class Roles(Grouping):
         blocks = blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
         guess = self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
-        roles = np.where(phased & ~_outlives_its_phase(blocks, guess, self._trace.notes.steps.rows), TEMPORARY, guess)
-        roles[_is_workspace(blocks, roles, self._trace.notes.steps.rows["time"])] = OTHER
+        steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
+        roles = np.where(phased & ~_outlives_its_phase(blocks, guess, steps, np.sort(ooms)), TEMPORARY, guess)
+        roles[_is_workspace(blocks, roles, steps["time"])] = OTHER
         for index, (role, _) in self.labelled(blocks).items():
             roles[index] = role
         self._learn(blocks, roles, replay.now)
