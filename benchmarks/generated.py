@@ -48,8 +48,9 @@ class Rank:
         self.writer.collectives(rows)
 
     def allocate(self, times: Rows, sizes: Rows) -> None:
+        """Each block replaces the last."""
         events = np.zeros(len(times), EVENT)
-        events["time"], events["address"], events["action"] = self._origin + times, sizes.cumsum(), Action.ALLOC
+        events["time"], events["address"], events["action"] = self._origin + times, 512, Action.ALLOC
         events["requested"] = events["size"] = sizes
         self.writer.checkpoint(0, events[:0], self._origin)
         self.writer.events(events)

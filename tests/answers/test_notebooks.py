@@ -2,9 +2,7 @@
 
 import os
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 from processes import ROOT
 
 
@@ -18,6 +16,9 @@ from processes import ROOT
     ],
 )
 def test_a_walk_through(request, tmp_path, built_hooks, name, python, expected):
+    import nbformat
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     environment = os.environ | request.getfixturevalue(python).environment | {"IPYTHONDIR": str(tmp_path)}
     NotebookClient(notebook, timeout=150, store_widget_state=False).execute(cwd=tmp_path, env=environment)
