@@ -45,6 +45,8 @@ class OwnersView:
         search.js_on_change("value_input", models.CustomJS(args={"matching": matching}, code="matching.change.emit()"))
         self._flame = FlameGraph(focus)
         table = self._table(matching)
+        # A filtered table is not drawn again for new values unless its set of rows changes too.
+        self._rows.js_on_change("data", models.CustomJS(args={"view": table.view}, code="view.change.emit()"))
         self._switch = style.switch(focus, ["Table", "Flame graph"], [table, self._flame.root])
         self._switch.js_on_change("active", models.CustomJS(args={"box": search}, code="box.visible = !cb_obj.active"))
         self._side = style.side_panel("owner-details")

@@ -68,7 +68,8 @@ class WhatIf:
         peak, verdict = format_size(prediction.outcome.peak_reserved), what_if.verdict(prediction)
         text = f"reserved under {str(prediction.settings) or 'default settings'}: {peak} at most"
         paste = settings.line_to_paste(prediction.trace, prediction.settings)
+        advice = "" if prediction.outcome.ooms else markup.tag("code", paste)
         return [
             markup.key(PREDICTED, text + f", {verdict}" * bool(prediction.limit), "line"),
-            f'<span title="{markup.text(" ".join(prediction.notes))}">{markup.tag("code", paste)}</span>',
+            f'<span title="{markup.text(" ".join(prediction.notes))}">{advice}</span>',
         ]

@@ -163,7 +163,7 @@ def test_an_oom_its_verdict_a_what_if_and_who_holds_a_block(notebook, fake_gpus)
 [torch.empty(64 << 20, device="cuda") for _ in range(7)]
 kept = [torch.empty(16 << 20, device="cuda") for _ in range(28)][::4]
 torch.empty(128 << 20, device="cuda")"""
-    page = notebook([START, scatter], fake_gpus)
+    page = notebook([START, scatter, "del kept[0]"], fake_gpus)
     page.run(0, 1)
     assert "gpuviz: oom: Out of memory at cell [2], line 4" in page.printed(1)
     expect(page.widget()).to_contain_text("expandable_segments:True would fit")
@@ -176,6 +176,11 @@ torch.empty(128 << 20, device="cuda")"""
     page.page.mouse.click(*page.point("segment-map", 0.1, 0.12))
     page.press("Who holds it?")
     expect(page.widget().locator("code", has_text="kept[")).to_be_visible()
+    page.press("Owners")
+    expect(page.widget().locator(".slick-row")).to_contain_text(["448.00"])
+    page.run(2)
+    page.press("Show all")
+    expect(page.widget().locator(".slick-row")).to_contain_text(["384.00"])
 
 
 def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook):
