@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Container, Iterator
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .cells import current_shell
@@ -18,7 +18,7 @@ from .tensors import instances, storage_address, subclasses
 MOST_HOLDERS = 12
 _FARTHEST, _WIDEST = 12, 64  # each step back from a tensor reads the whole heap
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
-_OURS = str(Path(__file__).parent.parent)
+_OURS = f"{Path(__file__).parent.parent}/"
 _RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
 _KINDS = ("variable", "optimizer_state", "autograd_graph", "output_cache", "traceback", "cycle", "unknown")
 
@@ -39,21 +39,26 @@ def is_ipythons(shell: Any, name: str, value: Any) -> bool:
     return name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
 
 
+def _job_frames() -> list[FrameType]:
+    """Of every thread. This function's own must not be left in a variable: that cycle would hold the job's tensors."""
+    found, waiting = [], list(sys._current_frames().values())
+    while waiting:
+        code = waiting[-1].f_code
+        foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
+        if code.co_flags & inspect.CO_OPTIMIZED and not foreign:
+            found.append(waiting[-1])
+        waiting[-1:] = filter(None, [waiting[-1].f_back])
+    return found
+
+
 def user_roots(shell: Any) -> Iterator[Root]:
     namespace = shell.user_ns if shell else vars(sys.modules["__main__"])
     for name, value in list(namespace.items()):
         if not name.startswith("__") and not (shell and is_ipythons(shell, name, value)):
             yield Root("variable", name, value)
-    for innermost in sys._current_frames().values():
-        frames = [innermost]
-        while frames[-1].f_back:
-            frames.append(frames[-1].f_back)
-        for frame in frames:
-            code = frame.f_code
-            foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
-            if code.co_flags & inspect.CO_OPTIMIZED and not foreign:
-                for name, value in locals_of(frame).items():
-                    yield Root("variable", f"{name}\0, a local of {code.co_name}()", value)
+    for frame in _job_frames():
+        for name, value in locals_of(frame).items():
+            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value)
 
 
 def leftovers(shell: Any) -> Iterator[Root]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import socket
@@ -67,6 +68,22 @@ _process: _Process | None = None
 _lock = threading.Lock()
 
 
+@atexit.register
+def _stop_sending() -> None:
+    """The kernel's sockets are about to close."""
+    if process := _process:
+        process.links.clear()
+        process.end()
+
+
+def _forget_parents_painter() -> None:
+    global _process, _lock
+    _process, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parents_painter)
+
+
 class RemoteLink:
     """Stands in for a Link. `on_loss` is called if the painter dies."""
 
@@ -87,7 +104,7 @@ class RemoteLink:
     def close(self) -> None:
         global _process
         with _lock:
-            del self._process.links[self._key]
+            self._process.links.pop(self._key, None)
             last = not self._process.links
             _process = None if last and _process is self._process else _process
         self._process.end() if last else self._process.tell("close", self._key)

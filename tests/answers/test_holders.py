@@ -72,7 +72,11 @@ def test_each_kind_of_holder_and_release(computing):
     import torch
 
     before, printed, after = computing.call(in_a_shell, computing.device)
-    expected = {name: pair for name, pair in EXPECTED.items() if name != "graph" or torch.__version__ >= "2.9"}
+    expected = {
+        name: pair
+        for name, pair in EXPECTED.items()
+        if name != "graph" or hasattr(torch._C._autograd.SavedTensor, "data")
+    }
     assert {name: tuple(before[name][0].values()) for name in expected} == expected
     assert [holder["name"] for holder in before["mine"]] == ["mine", "Out[3]"]
     assert {name for name, holders in after.items() if not holders} == {"output", "traceback", "cycle"}
@@ -81,11 +85,13 @@ def test_each_kind_of_holder_and_release(computing):
 
 
 def ask_about_a_local():
+    import gc
     import weakref
 
     import torch
 
     with gpuviz.record(cpu=True) as session:
+        gc.disable()
         batch = torch.ones(1000)
         holders, watcher = session.holders(batch.data_ptr()), weakref.ref(batch)
         del batch

@@ -17,8 +17,11 @@ from processes import ROOT
 )
 def test_a_walk_through(request, tmp_path, built_hooks, name, python, expected):
     import nbformat
+    import torch
     from nbclient import NotebookClient
 
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):  # this torch hides what a graph holds
+        expected = [words for words in expected if "history" not in words]
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     environment = os.environ | request.getfixturevalue(python).environment | {"IPYTHONDIR": str(tmp_path)}
     NotebookClient(notebook, timeout=150, store_widget_state=False).execute(cwd=tmp_path, env=environment)

@@ -76,6 +76,16 @@ def _divisions(value: str) -> tuple[int, ...]:
     return tuple(found)
 
 
+def divisions_in(settings: Settings, trace: Trace) -> tuple[int, ...]:
+    """Up to torch 2.9, the `>` entry of a list also replaces the one before it."""
+    version = str((trace.notes.value("info", "versions") or {}).get("torch"))
+    last = re.search(r"(\d+):\d+,>:(\d+)\]", dict(settings.options).get("roundup_power2_divisions", ""))
+    if not last or not re.match(r"2\.[89]\.", version) or not any(settings.divisions):
+        return settings.divisions
+    index = min(max(int(last[1]).bit_length() - 1, 0), _POWERS - 1)
+    return (*settings.divisions[:index], *[min(int(last[2]), 1 << 20)] * (_POWERS - index))
+
+
 def _share(value: str, most: float) -> float:
     if not re.fullmatch(r"\d*\.?\d+", value) or not 0 < float(value) <= most:
         raise ValueError("a number between 0 and 1")

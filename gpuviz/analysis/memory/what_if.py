@@ -93,7 +93,7 @@ def rules_for(trace: Trace, device: int, wanted: Settings, limit: Limit | None, 
     of_process = bool(limit and limit.of_process)
     return Rules(
         *(wanted.expandable, wanted.max_split or UNLIMITED, wanted.max_non_split_rounding, wanted.large_segment),
-        *(wanted.divisions, wanted.collect_above),
+        *(settings.divisions_in(wanted, trace), wanted.collect_above),
         process_limit=room if of_process else UNLIMITED,
         device_limit=UNLIMITED if of_process else room,
         same_layout=wanted.layout == original.layout,
