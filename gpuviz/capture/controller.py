@@ -233,7 +233,7 @@ class Connection:
     def close(self, error: BaseException | None = None) -> None:
         """`error` is one that is ending the watched code."""
         report_failure(error)
-        self._client.succeeded = error is None
+        self._client.succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
         with _lifecycle:
             self._controller.remove(self._client)
 
