@@ -95,7 +95,7 @@ class Owner:
 
 def fold(module: str) -> str:
     """`h.3.mlp` becomes `h.*.mlp`. A number at the end stays: in a Sequential it is all that names a layer."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", module.replace("_orig_mod.", ""))
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", re.sub(r"\.?_orig_mod$|_orig_mod\.", "", module) or "compiled model")
 
 
 def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:

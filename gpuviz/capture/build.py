@@ -29,6 +29,8 @@ _FORWARDED = {
     "record_event", "empty_cache", "get_stats", "reset_accumulated_stats", "reset_peak_stats",
     "begin_allocate_to_pool", "end_allocate_to_pool", "release_pool",
     "record_history", "is_history_enabled", "get_segments", "get_traces",
+    "create_pool", "begin_allocate_current_thread_to_pool", "end_allocate_current_thread_to_pool",
+    "get_pool_use_count", "retain_pool", "is_host_mem_pool",
     "record_external_register", "record_external_unregister",
 }  # fmt: skip
 

@@ -30,7 +30,7 @@ def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
     role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()
     tally: dict[int, Counter[str | None]] = {}
     for index, (role, module) in roles.labelled(blocks).items():
-        tally.setdefault(role, Counter())[fold(module) or None] += int(sizes[index])
+        tally.setdefault(role, Counter())[fold(module) if module else None] += int(sizes[index])
         sizes[index] = 0
     pairs, pair_of = np.unique(blocks["owner"].astype(np.int64) * len(ROLES) + role_of, return_inverse=True)
     for pair, size in zip(pairs.tolist(), np.bincount(pair_of, sizes, len(pairs)).tolist(), strict=True):

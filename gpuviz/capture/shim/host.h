@@ -129,6 +129,22 @@ struct PinnedAllocator final : at::HostAllocator {
   void end_allocate_to_pool(c10::MempoolId_t pool) override { inner->end_allocate_to_pool(pool); }
   void release_pool(c10::MempoolId_t pool) override { inner->release_pool(pool); }
 #endif
+#ifdef GPUVIZ_HAS_create_pool
+  void create_pool(c10::MempoolId_t pool) override { inner->create_pool(pool); }
+#endif
+#ifdef GPUVIZ_HAS_begin_allocate_current_thread_to_pool
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override { inner->begin_allocate_current_thread_to_pool(pool); }
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override { inner->end_allocate_current_thread_to_pool(pool); }
+#endif
+#ifdef GPUVIZ_HAS_get_pool_use_count
+  int get_pool_use_count(c10::MempoolId_t pool) override { return inner->get_pool_use_count(pool); }
+#endif
+#ifdef GPUVIZ_HAS_retain_pool
+  bool retain_pool(c10::MempoolId_t pool) override { return inner->retain_pool(pool); }
+#endif
+#ifdef GPUVIZ_HAS_is_host_mem_pool
+  bool is_host_mem_pool(c10::MempoolId_t pool) override { return inner->is_host_mem_pool(pool); }
+#endif
 #ifdef GPUVIZ_HAS_record_history
   void record_history(bool on, c10::CachingDeviceAllocator::CreateContextFn recorder, size_t entries,
                       c10::CachingDeviceAllocator::RecordContext when, bool clear) override {
