@@ -25,7 +25,7 @@ matrix: .venv/installed
 	$(PIP) uv
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
 
-release-checks: .venv/installed
+release-checks: .venv/installed .venv/browser
 	$(BIN)/pytest -m release
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)

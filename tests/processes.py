@@ -13,7 +13,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 _CALL = """
-import importlib, json, pathlib, sys
+import gc, importlib, json, pathlib, sys
+gc.set_threshold(100_000)  # collections take a fifth of importing torch
 module, name, arguments = json.loads(sys.argv[1])
 result = getattr(importlib.import_module(module), name)(*arguments)
 pathlib.Path("result.json").write_text(json.dumps(result))

@@ -7,6 +7,7 @@ import json
 import lzma
 import pickle
 import shutil
+import sys
 import tarfile
 import zipfile
 
@@ -235,6 +236,7 @@ def test_one_bad_rank_leaves_the_rest(h100, tmp_path, capsys, damage):
 
 def test_a_long_load_shows_progress(h100, monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_S", 0)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # which another test may have imported
     gpuviz.open(h100 / "fsdp")
     assert "reading" in capsys.readouterr().err
 

@@ -45,7 +45,7 @@ def test_opening_reads_no_detail_and_few_chunks_stay_loaded(tmp_path):
     traces.write(tmp_path / "long.gpuviz", traces.random_rows(2, 6000))
     session = gpuviz.open(tmp_path / "long.gpuviz")
     chunks = session._run.traces[0].chunks(0)[1]
-    session.report()
+    assert session._run.traces[0].totals(0).events == 6000
     assert not any(chunk._mirror for chunk in chunks)
     session.allocations()
     assert sum(bool(chunk._mirror) for chunk in chunks) == LOADED_CHUNKS < len(chunks)

@@ -49,7 +49,7 @@ def test_the_whole_run_shows_its_exact_peak(recording):
 def test_the_address_picture_agrees_with_the_map(recording):
     trace, _, times, _ = recording
     start, end = int(times[1000]), int(times[1500])
-    picture = addresses.picture(trace, 0, start, end, start, (200, 40), np.zeros(traces.OWNERS + 1, np.uint8))
+    picture = addresses.picture(trace, 0, start, end, start, (200, 40), lambda blocks: np.zeros(len(blocks), int))
     for column in range(40):
         layout = layout_at(trace, 0, start + int((column + 0.5) * (end - start) / 40))
         states = layout.state[np.searchsorted(layout.blocks["address"], picture.addresses, "right") - 1]

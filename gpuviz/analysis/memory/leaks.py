@@ -72,9 +72,7 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
     pairs = np.unique(live["owner"].astype(np.int64) << 32 | step_of)
     owners, firsts, counts = np.unique(pairs >> 32, return_index=True, return_counts=True)
     found = []
-    for owner, at, count in zip(
-        *(c[counts >= _FEWEST_GROWING].tolist() for c in (owners, firsts, counts)), strict=True
-    ):
+    for owner, at, count in np.column_stack([owners, firsts, counts])[counts >= _FEWEST_GROWING].tolist():
         first, latest = (int(pairs[index]) & 0xFFFFFFFF for index in (at, at + count - 1))
         period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # it has stopped, or it is a bounded queue
@@ -110,9 +108,8 @@ def _was_released(loop: _Loop, growth: Growth, trains: bool) -> bool:
     remaining = live_at(trace, device, NEVER - 1)
     if trains or remaining is None or _bytes_by_owner(remaining).get(growth.owner, 0) > growth.bytes / 2:
         return False
-    if any(
-        _CACHE.search(f"{line.file} {line.function} {line.text}") for line in owners_of(trace)[growth.owner].stack[-2:]
-    ):
+    innermost = owners_of(trace)[growth.owner].stack[-2:]
+    if any(_CACHE.search(f"{line.place} {line.function} {line.text}") for line in innermost):
         return True
     then = live_at(trace, device, last)
     older = then["address"][then["allocated_at"] <= loop.moments[0]] if then is not None else remaining["address"]
@@ -129,14 +126,14 @@ def _builder(owner: Owner) -> Owner:
 def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     trace, owners = loop.trace, owners_of(loop.trace)
     group = sorted(group, key=lambda growth: -growth.per_step)
-    rate, held = round(sum(growth.per_step for growth in group)), sum(growth.bytes for growth in group)
+    rate, held = max(round(sum(growth.per_step for growth in group)), 1), sum(growth.bytes for growth in group)
     owner = _builder(owners[group[0].owner]) if graph else owners[group[0].owner]
     pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(group[0].steps, 'step')}"
     if graph:
         message = f"The autograd graph built{at_place(owner)} is kept, and leaks {pace}."
         advice = "Store loss.item() or a detached tensor, and evaluate under torch.no_grad()."
     else:
-        message = f"What is allocated{at_place(owner)} is never freed, and leaks {pace}."
+        message = f"What is allocated{at_place(owner) or ' by an unknown line'} is never freed, and leaks {pace}."
         advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
     limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
     left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
@@ -145,9 +142,8 @@ def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     elif left is not None:
         message += f" Memory runs out in about {counted(left, 'more step')}."
     notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
-    notes += ["The file does not hold the GPU's size, so the steps left are unknown."] * (
-        loop.device >= 0 and not limit
-    )
+    if loop.device >= 0 and not limit:
+        notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
     details = {"bytes_per_step": rate, "held": held, "steps": group[0].steps, "steps_left": left}
     cause, time = "autograd_graph" if graph else None, int(loop.moments[-1])
     return Finding("leak", f"{message} {advice}", [trace.rank], time, cause, rate, owner, loop.device, details, notes)

@@ -141,12 +141,16 @@ def stalls(meetings: Meetings, patience: int) -> list[Finding]:
                 span, rank = (int(early[column]), int(arrivals.times[row, column])), group.ranks[row]
                 if span[1] - span[0] - np.diff(covered_by(np.array(span), *lateness.all_waits(rank)))[0] >= patience:
                     by_meeting.setdefault((group, int(arrivals.sequences[column])), []).append((rank, span, 1))
-    found = []
+    found, told = [], list[tuple[list[int], tuple[int, int]]]()
     for (group, sequence), late in by_meeting.items():
         calls = [group.call(rank, sequence) for rank in group.ranks]
         if all(call is not None and call["ended_at"] and not call["error"] for call in calls):  # else it is a hang
             first, span, times = min(late)
             call = calls[group.ranks.index(first)]
             assert call is not None
-            found.append(_stall(meetings, sorted({rank for rank, _, _ in late}), group, call, span, times))
+            ranks = sorted({rank for rank, _, _ in late})
+            # One absence holds up each of the rank's groups.
+            if not any(ranks == same and span[0] < other[1] and other[0] < span[1] for same, other in told):
+                told.append((ranks, span))
+                found.append(_stall(meetings, ranks, group, call, span, times))
     return (found + _stalled_messages(meetings, patience))[:MOST_FINDINGS]
