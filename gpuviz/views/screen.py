@@ -9,7 +9,7 @@ from bokeh import models
 
 from ..errors import GpuvizError
 from ..session.run import Run
-from . import style
+from . import markup, style
 from .collectives import CollectivesView
 from .findings import FindingsView
 from .focus import Focus, Scene
@@ -72,7 +72,7 @@ class Screen:
 
     @staticmethod
     def _empty_panel() -> Any:
-        return style.column(min_height=style.PANEL_HEIGHT + 6)
+        return style.column(style.div(text=markup.tag("div", "Drawing …", "empty")), min_height=style.PANEL_HEIGHT + 6)
 
     def _styled(self, root: Any) -> Any:
         waiting = [root]
