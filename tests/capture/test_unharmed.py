@@ -1,5 +1,6 @@
 """The watched job behaves as it would unwatched."""
 
+import gc
 import os
 import sys
 import threading
@@ -124,7 +125,10 @@ def train(device, compiler=None):
 def use_the_profiler(device):
     import torch
 
+    gc.disable()  # or the last run's model would be freed inside any one of this run's operators
+
     def profiled():
+        gc.collect()
         with torch.profiler.profile(profile_memory=True) as profile:
             losses = train(device)
         kept = ("aten::", "Optimizer", "autograd")
