@@ -17,6 +17,7 @@ from .owners import Grouping
 
 GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
+_LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records
 _WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # columns; a chunk that is wider than this is replayed
 
 
@@ -37,13 +38,45 @@ class Singles(NamedTuple):
     live: Rows
 
 
-def _overview_stack(trace: Trace, chunk: Chunk, device: int, grouping: Grouping) -> tuple[Rows, Rows]:
-    key = chunk, device, grouping
-    if key not in trace.derived or trace.derived[key][0] != grouping.version:
-        overview = (chunk.overviews or {})[device]
-        stacked = core.stack(overview.changes(), grouping.of_owner, len(overview.levels), GROUPS_PER_CHUNK)
-        trace.derived[key] = grouping.version, stacked
-    return trace.derived[key][1]
+def _with_room(rows: Rows, length: int) -> Rows:
+    if length <= len(rows):
+        return rows
+    larger = np.zeros((max(length, len(rows) * 3 // 2), *rows.shape[1:]), rows.dtype)
+    larger[: len(rows)] = rows
+    return larger
+
+
+class _Overviews:
+    """One device's finished chunks end to end, so that a frame need not visit each."""
+
+    def __init__(self) -> None:
+        self.levels: Rows = np.zeros((0, _LEVEL_FIELDS), np.int64)
+        self.offsets = [0]
+        self._stacks: dict[Grouping, tuple[int, Rows, Rows, Rows]] = {}
+
+    def extend(self, chunks: list[Chunk], device: int) -> None:
+        for chunk in chunks[len(self.offsets) - 1 :]:
+            if chunk.overviews is not None:
+                levels, at = chunk.overviews[device].levels, self.offsets[-1]
+                self.levels = _with_room(self.levels, at + len(levels))
+                self.levels[at : at + len(levels)] = levels.view(np.int64).reshape(-1, _LEVEL_FIELDS)
+                self.offsets.append(at + len(levels))
+
+    def stacked(self, chunks: list[Chunk], device: int, grouping: Grouping, rows: Rows) -> tuple[Rows, Rows]:
+        """The groups and their bytes at those levels. Each chunk is stacked when it is first asked for."""
+        if self._stacks.get(grouping, [None])[0] != grouping.version:
+            nothing = np.zeros((0, GROUPS_PER_CHUNK), np.int64)
+            self._stacks[grouping] = grouping.version, np.zeros(0, bool), nothing, nothing.copy()
+        _, done, names, values = self._stacks[grouping]
+        done, names = (_with_room(each, len(self.offsets)) for each in (done, names))
+        values = _with_room(values, self.offsets[-1])
+        self._stacks[grouping] = grouping.version, done, names, values
+        holding = np.searchsorted(self.offsets, rows, "right") - 1
+        for index in np.unique(holding[~done[holding]]).tolist():
+            overview, begin, end = (chunks[index].overviews or {})[device], *self.offsets[index : index + 2]
+            stack = core.stack(overview.changes(), grouping.of_owner, end - begin, GROUPS_PER_CHUNK)
+            (names[index], values[begin:end]), done[index] = stack, True
+        return names[holding], values[rows]
 
 
 def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows]:
@@ -66,18 +99,24 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
     widths = np.diff(edges) * (count / (end - start + 1))
     wide = {first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > _WIDEST_OVERVIEW}
 
+    overviews: _Overviews = trace.derived.setdefault((_Overviews, device), _Overviews())
     parts: list[Rows] = []
-    detailed: dict[int, tuple[Rows, Rows]] = {}
+    sources: list[int | tuple[Rows, Rows]] = []  # of each part: where it begins among the overviews, or its own stack
     with trace.decoding():
-        for index in range(first, last):
-            chunk = chunks[index]
-            replay = trace.replay(chunk, device) if index in wide or chunk.overviews is None else None
+        overviews.extend(chunks, device)
+        finished, begin = len(overviews.offsets) - 1, first
+        for index in [*sorted(wide | set(range(max(finished, first), last))), last]:
+            replay = trace.replay(chunks[index], device) if index < last else None
+            if replay or index == last:
+                low, high = (overviews.offsets[min(bound, finished)] for bound in (begin, index))
+                parts.append(overviews.levels[low:high].ravel())
+                sources.append(low)
+                begin = index + 1
             if replay:
-                parts.append(replay.sample(start, end, count))
-                detailed[index] = grouping.stack(replay, parts[-1], GROUPS_PER_CHUNK)
-            else:
-                parts.append((chunk.overviews or {})[device].levels)
-        levels = np.concatenate([part.view(np.int64) for part in parts] or [np.zeros(0, np.int64)]).view(LEVEL)
+                samples = replay.sample(start, end, count)
+                parts.append(samples.view(np.int64))
+                sources.append(grouping.stack(replay, samples, GROUPS_PER_CHUNK))
+        levels = np.concatenate(parts).view(LEVEL)
         levels = levels[: np.searchsorted(levels["time"], end, "right")]
         if not len(levels):
             time, allocated, reserved = np.zeros((3, count), np.int64)
@@ -86,12 +125,15 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
         chosen, reserved = _highest_in_each(column, levels, count)
 
         names, values = np.full((count, GROUPS_PER_CHUNK), -1), np.zeros((count, GROUPS_PER_CHUNK), np.int64)
-        offsets = np.cumsum([0, *map(len, parts)])
+        offsets = np.cumsum([0, *map(len, parts)]) // _LEVEL_FIELDS
         bounds = np.searchsorted(chosen, offsets)
         for part in np.flatnonzero(np.diff(bounds)).tolist():
-            index, shown = first + part, slice(bounds[part], bounds[part + 1])
-            names[shown], table = detailed.get(index) or _overview_stack(trace, chunks[index], device, grouping)
-            values[shown] = table[chosen[shown] - offsets[part]]
+            source, shown = sources[part], slice(bounds[part], bounds[part + 1])
+            rows = chosen[shown] - offsets[part]
+            if isinstance(source, int):
+                names[shown], values[shown] = overviews.stacked(chunks, device, grouping, source + rows)
+            else:
+                names[shown], values[shown] = source[0], source[1][rows]
 
     weight = np.bincount(names.ravel() + 1, np.square(values.ravel(), dtype=float))[1:]  # squared: spikes count
     groups = np.argsort(-weight, kind="stable")[: min(bands, np.count_nonzero(weight))]
