@@ -120,6 +120,7 @@ class Controller:
     def _attach_late(self, torch: ModuleType) -> None:
         self._attach(torch)
         self._request(self._watch_cpu)
+        self.flush()  # so that the file says what is watched, should the job take the GIL for good at once
 
     def _watch_cpu(self) -> None:
         if self._attachment:
