@@ -50,8 +50,8 @@ def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) 
 
 
 def _setting_that_fits(trace: Trace, oom: Oom, limit: Limit) -> settings.Settings | None:
-    current, *others = what_if.candidates(settings.recorded(trace, oom.time), limit)
-    control, *predictions = what_if.predict(trace, oom.device, [current, *others], limit, around=oom.time)
+    tried = what_if.candidates(settings.recorded(trace, oom.time), limit)
+    control, *predictions = what_if.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= 1000:  # the model does not see this refusal, so it proves nothing
         return None
     fitting = [each for each in predictions if oom.time - each.outcome.last_oom_at >= 1000]
@@ -148,12 +148,13 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> str:
     ]
     finding.notes += [f"{format_size(each.bytes)} from {each.owner.place}" for each in owners]
     finding.notes += filter(None, [limit.caveat])
-    if not limit.of_process and not driver_at(trace, oom.device, oom.time)["total"]:
+    size_unknown = not driver_at(trace, oom.device, oom.time)["total"]
+    if size_unknown and not limit.of_process:
         finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
     finding.details |= {
         "missing": missing,
         "limit": limit.bytes,
-        "limit_inferred": limit.bounds is not None or not driver_at(trace, oom.device, oom.time)["total"],
+        "limit_inferred": limit.bounds is not None or size_unknown,
         "conf": None if fix is None else str(fix),
         "spare": unused.by_cause,
         "owners": [{"owner": each.owner.place, "bytes": each.bytes} for each in owners],

@@ -102,10 +102,8 @@ class Roles(Grouping):
         owners, index = np.unique(np.minimum(blocks["owner"], len(self.of_owner) - 1), return_inverse=True)
         weight = blocks["size"] * (np.minimum(blocks["free_requested_at"], now) - blocks["allocated_at"] + 1.0)
         weights = np.bincount(index * len(ROLES) + roles, weight, len(owners) * len(ROLES))
-        before, new = (
-            self.of_owner.copy(),
-            ~np.isin(owners, self._learnt),
-        )  # or each chunk that is looked at would redraw the overview
+        before = self.of_owner.copy()
+        new = ~np.isin(owners, self._learnt)  # or each chunk that is looked at would redraw the overview
         self.of_owner[owners[new]] = weights.reshape(-1, len(ROLES)).argmax(axis=1)[new]
         self.version += not np.array_equal(before, self.of_owner)
         ended = np.unique(blocks["owner"][blocks["free_requested_at"] != NEVER])

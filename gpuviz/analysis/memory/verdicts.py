@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...core import NEVER
 from ...session.run import Run
 from ...session.trace import Trace
 from ...units import SECOND, format_ranks
@@ -24,7 +23,7 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
         return found
     # A job that went on in a notebook may have mended its leak, or may have another.
     growing = leaks(trace, device, fatal.time) if fatal else []
-    growing = growing or leaks(trace, device, NEVER - 1)
+    growing = growing or leaks(trace, device)
     if fatal and fatal.cause == "capacity" and growing and growing[0].time <= fatal.time:
         leak = growing[0]
         if leak.details["held"] >= fatal.details["missing"]:
@@ -37,10 +36,8 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
 
 
 def _cached(trace: Trace, device: int) -> list[Finding]:
-    key, state = (
-        ("memory findings", device),
-        (trace.totals(device).events, trace.notes.count, trace.rank, trace.end - trace.last_event > SECOND),
-    )
+    key = "memory findings", device
+    state = trace.totals(device).events, trace.notes.count, trace.rank, trace.end - trace.last_event > SECOND
     if trace.derived.get(key, [None])[0] != state:
         with trace.decoding():
             trace.derived[key] = state, _of_device(trace, device)
