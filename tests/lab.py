@@ -22,6 +22,8 @@ class Server:
         self.root.mkdir()
         self._write("settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings", {"fetchNews": "false"})
         self._write("settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings", {"windowingMode": "none"})
+        unused = dict.fromkeys(["jupyter_lsp", "jupyter_server_terminals", "panel.io.jupyter_server_extension"], False)
+        self._write("JUPYTER_CONFIG_DIR/jupyter_server_config.json", {"ServerApp": {"jpserver_extensions": unused}})
         names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
         environment = {name: str(folder / name) for name in [*names, "IPYTHONDIR", "GPUVIZ_DIR", "TMPDIR"]}
         (folder / "TMPDIR").mkdir()

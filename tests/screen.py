@@ -4,20 +4,28 @@ import contextlib
 import os
 import shutil
 
-from processes import missing
+from processes import missing, wait_until
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+# Playwright's own routing would pass each of JupyterLab's hundreds of requests through Python.
+OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"]
+EVIL = "</script><img src=x onerror=pwned=1>$$x$$@x"
 _DOCUMENT = """([...document.querySelectorAll('.gpuviz-drawn')].at({index})?.gpuvizDocument
     ?? window.Bokeh?.documents[0])"""
-_POINT = """([name, x, y]) => {{
-    const model = {document}.get_model_by_name(name)
-    const library = Promise.resolve(window.gpuvizLibraries?.values().next().value ?? window.Bokeh)
-    const view = library.then((Bokeh) => Bokeh.index.find_one(model))
-    return view.then(({{el, frame}}) => {{
-        el.scrollIntoView({{block: "nearest"}})
-        const {{left, top}} = el.getBoundingClientRect()
-        return [left + frame.bbox.left + x * frame.bbox.width, top + frame.bbox.top + y * frame.bbox.height]
-    }})
+# Nothing, until the plot is drawn and has stopped moving.
+_POINT = """async ([name, x, y]) => {{
+    const Bokeh = await (window.gpuvizLibraries?.values().next().value ?? window.Bokeh)
+    const model = {document}?.get_model_by_name(name)
+    const view = model && Bokeh.index.find_one(model)
+    if (!view?.has_finished() || !view.frame.bbox.width) return null
+    view.el.scrollIntoView({{block: "nearest"}})
+    const place = () => {{
+        const [{{left, top}}, {{bbox}}] = [view.el.getBoundingClientRect(), view.frame]
+        return [left + bbox.left + x * bbox.width, top + bbox.top + y * bbox.height]
+    }}
+    const before = place()
+    for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame)
+    return String(place()) === String(before) ? before : null
 }}"""
 
 
@@ -31,26 +39,28 @@ def chromium():
     with sync_playwright() as playwright:
         if not program and not shutil.which(playwright.chromium.executable_path):
             missing("Chromium")
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        options = [*QUIET, *OFFLINE, "--disable-gpu"]  # emulating one is slower than drawing without
+        yield playwright.chromium.launch(executable_path=program, args=options)
 
 
 class Screen:
     SELECTOR = "body"
 
-    def __init__(self, browser, inside, size=(1280, 900), **options):
-        self.errors, self.outside = [], []
-        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]}, **options)
+    def __init__(self, browser, inside, size=(1280, 900)):
+        self.errors, self.outside, self._inside = [], [], inside
+        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(45_000)
-        page.route(
-            lambda url: url.startswith("http") and not url.startswith(inside),
-            lambda route: (self.outside.append(route.request.url), route.abort()),
-        )
+        page.on("request", self._note_request)
         page.on(
             "console",
             lambda message: "gpuviz" in message.text and message.type == "error" and self.errors.append(message.text),
         )
         page.on("pageerror", self._note_error)
         page.on("dialog", lambda dialog: dialog.accept())
+
+    def _note_request(self, request):
+        if request.url.startswith("http") and not request.url.startswith(self._inside):
+            self.outside.append(request.url)
 
     def _note_error(self, error):
         if "Failed to initialize model" not in str(error):  # anywidget's, for a widget that was replaced at once
@@ -72,12 +82,14 @@ class Screen:
 
     def point(self, plot, x, y, index=-1):
         """Page coordinates of a place given as shares of the plot's width and height, from the top left."""
-        return self.page.evaluate(_POINT.format(document=_DOCUMENT.format(index=index)), [plot, x, y])
+        script = _POINT.format(document=_DOCUMENT.format(index=index))
+        return wait_until(lambda: self.page.evaluate(script, [plot, x, y]))
 
     def drag(self, plot, start, end):
-        self.page.mouse.move(*self.point(plot, start, 0.6))
+        start, end = self.point(plot, start, 0.6), self.point(plot, end, 0.6)
+        self.page.mouse.move(*start)
         self.page.mouse.down()
-        self.page.mouse.move(*self.point(plot, end, 0.6), steps=4)
+        self.page.mouse.move(*end, steps=4)
         self.page.mouse.up()
 
     def press(self, label, index=-1):

@@ -1,7 +1,10 @@
 import pytest
+import traces
 from lab import Notebook, Server
 from playwright.sync_api import expect
-from screen import Screen, chromium
+from screen import EVIL, Screen, chromium
+
+import gpuviz
 
 expect.set_options(timeout=30_000)
 
@@ -51,3 +54,18 @@ def visit(browser):
     for one in opened:
         one.close()
         assert not one.errors + one.outside
+
+
+@pytest.fixture
+def evil(tmp_path, monkeypatch):
+    """A session in which everything is named like HTML."""
+    rows = [["frames", n, f"/{EVIL[10:]}.py", n, EVIL] for n in range(1, traces.OWNERS + 1)]
+    rows += [row for n in range(1, traces.OWNERS + 1) for row in (["modules", n, EVIL], ["source", n, EVIL])]
+    rows += [
+        ["ranges", 1, "mark", EVIL, traces.START, None],
+        ["ranges", 2, "cell", 1, traces.START, None],
+        ["cells", 1, EVIL],
+    ]
+    monkeypatch.setattr(traces, "names", lambda names=traces.names: names() + rows)
+    traces.write(tmp_path / "evil.gpuviz", traces.random_rows(0, 3000))
+    return gpuviz.open(tmp_path / "evil.gpuviz")

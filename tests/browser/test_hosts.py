@@ -13,27 +13,13 @@ import traces
 from generated import MS, data_parallel
 from playwright.sync_api import expect
 from processes import ROOT, Python, wait_until
+from screen import EVIL
 from truth import H100
 
 import gpuviz
 from gpuviz.views import page as exported
 
 pytestmark = pytest.mark.browser
-EVIL = "</script><img src=x onerror=pwned=1>$$x$$"
-
-
-@pytest.fixture
-def evil(tmp_path, monkeypatch):
-    rows = [["frames", n, f"/{EVIL[10:]}.py", n, EVIL] for n in range(1, traces.OWNERS + 1)]
-    rows += [row for n in range(1, traces.OWNERS + 1) for row in (["modules", n, EVIL], ["source", n, EVIL])]
-    rows += [
-        ["ranges", 1, "mark", EVIL, traces.START, None],
-        ["ranges", 2, "cell", 1, traces.START, None],
-        ["cells", 1, EVIL],
-    ]
-    monkeypatch.setattr(traces, "names", lambda names=traces.names: names() + rows)
-    traces.write(tmp_path / "evil.gpuviz", traces.random_rows(0, 3000))
-    return gpuviz.open(tmp_path / "evil.gpuviz")
 
 
 @pytest.mark.parametrize("host", ["page", "dashboard"])
@@ -217,17 +203,3 @@ def test_the_command_and_the_example_apps(visit, evil, tmp_path, tool):
             screen.outside.clear()  # Panel asks for its fonts
         finally:
             server.kill()
-
-
-def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h100):
-    diff = f"%load_ext gpuviz\n%gpuviz diff {h100}/train.pickle session"
-    page = notebook([f"%run {ROOT}/examples/notebook_layout.py {evil.path}", diff])
-    page.run(0, 1)
-    expect(page.widget(0)).to_contain_text(EVIL[10:])
-    expect(page.widget(1)).to_contain_text("Nothing to report")
-    with page.page.expect_download() as download:
-        page.widget(0).locator("select", has_text="Export").select_option(label="Web page (.html)")
-    assert download.value.suggested_filename == "evil.html"
-    assert gpuviz.open(download.value.path()).report()["devices"] == evil.report()["devices"]
-    expect(page.page.locator(".gpuviz-diff")).to_contain_text(EVIL)
-    assert not page.page.evaluate("window.pwned")

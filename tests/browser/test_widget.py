@@ -6,12 +6,14 @@ import re
 import pytest
 from lab import NOTEBOOK, Notebook, Server
 from playwright.sync_api import expect
-from processes import wait_until
+from processes import ROOT, wait_until
+from screen import EVIL
 
-pytestmark = pytest.mark.browser
+import gpuviz
+
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("lab")]  # on one worker, to start one server
 
 START = "import gpuviz, os, pathlib, threading, time, torch\n%load_ext gpuviz\n%gpuviz"
-EVIL = "<img src=x onerror=pwned=1>$$x$$@x"
 ALLOCATE = f"""
 def empty(mib, **options):
     return torch.empty(mib << 20, dtype=torch.uint8, **options)
@@ -200,7 +202,7 @@ def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook)
     assert page.printed(2) == running
     expect(page.page.locator(".gpuviz-drawn")).to_have_count(1)
     page.run(5, 6)
-    expect(page.widget()).to_contain_text("12 MiB allocated")
+    expect(page.widget(1)).to_contain_text("12 MiB allocated")  # the first says the same, and may say it sooner
     assert page.outputs(5)[-1]["data"]["text/plain"] == "42"
     assert re.search(r"8 MiB  cell \[\d+\], line 2 ", page.printed(6))
 
@@ -208,10 +210,25 @@ def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook)
     saved = wait_until(lambda: "image/png" in (text := page.path.read_text()) and text)
     assert len(saved) < 80_000
     assert len(json.loads(saved)["cells"][3]["outputs"][-1]["data"]["image/png"]) > 3000  # redrawn after later cells
-    assert not page.page.locator(".gpuviz-picture").last.is_visible()
+    expect(page.page.locator(".gpuviz-picture")).to_have_count(3)
+    expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(1)  # where the first widget was closed
     page.run(4, 2)
     assert page.printed(2).startswith("[] ") and int(page.printed(2).split()[-1]) == int(running.split()[-1]) - 2
-    expect(page.page.locator(".gpuviz-picture").last).to_be_visible()
+    expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(3)
+
+
+def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h100):
+    diff = f"%load_ext gpuviz\n%gpuviz diff {h100}/train.pickle session"
+    page = notebook([f"%run {ROOT}/examples/notebook_layout.py {evil.path}", diff])
+    page.run(0, 1)
+    expect(page.widget(0)).to_contain_text(EVIL[10:])
+    expect(page.widget(1)).to_contain_text("Nothing to report")
+    with page.page.expect_download() as download:
+        page.widget(0).locator("select", has_text="Export").select_option(label="Web page (.html)")
+    assert download.value.suggested_filename == "evil.html"
+    assert gpuviz.open(download.value.path()).report()["devices"] == evil.report()["devices"]
+    expect(page.page.locator(".gpuviz-diff")).to_contain_text(EVIL)
+    assert not page.page.evaluate("window.pwned")
 
 
 def test_the_demo_trains_on_the_cpu_and_shows_the_bundled_gpu(browser, tmp_path, built_tracker, monkeypatch):
