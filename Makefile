@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.1
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+# USE_UV=1 sets up a minute or two sooner. It is not the default, because uv ignores pip's configuration.
+WITH_UV := $(PIP) uv && $(BIN)/uv pip install --quiet --python .venv --editable ".[dev]"
 
 .PHONY: demo test lint benchmark matrix release-checks
 
@@ -31,7 +33,7 @@ release-checks: .venv/installed .venv/browser
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) --no-compile "$(TORCH)"
-	$(PIP) --editable ".[dev]"
+	$(if $(USE_UV),$(WITH_UV) || )$(PIP) --editable ".[dev]"
 	touch $@
 
 # Without a browser the browser tests are skipped, or fail under CI=true.

@@ -1,5 +1,6 @@
 """Runs a test's job in a process of its own: a tracker, once attached, stays for good."""
 
+import atexit
 import functools
 import json
 import os
@@ -12,13 +13,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-_CALL = """
-import gc, importlib, json, pathlib, sys
-gc.set_threshold(100_000)  # collections take a fifth of importing torch
-module, name, arguments = json.loads(sys.argv[1])
-result = getattr(importlib.import_module(module), name)(*arguments)
-pathlib.Path("result.json").write_text(json.dumps(result))
-"""
+_CALL = "import calling, json, sys; calling.call(*json.loads(sys.argv[1]))"
+_FORK = "import calling; calling.call(*calling.fork_for_each_request())"
 _REPORT = """
 import json, sys, gpuviz
 session = gpuviz.open(sys.argv[1])
@@ -47,18 +43,27 @@ def has_gpu():
     return torch.cuda.device_count() > 0
 
 
+@functools.cache
+def _forker(environment):
+    options = {"env": os.environ | dict(environment), "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, "-c", _FORK], **options)
+    atexit.register(process.kill)
+    return process
+
+
 class Python:
     def __init__(self, folder, environment, device="cpu"):
         self.folder, self.device = folder, device
         paths = [ROOT / "tests", *(ROOT / "tests").glob("[a-z]*/"), ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
         self.environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path), **environment}
+        self.environment.setdefault("OMP_NUM_THREADS", "1")
         self.stderr = ""
 
     def start(self, *arguments, **environment):
         return subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=self.folder,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **self.environment, **environment},
+            env=os.environ | self.environment | environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -78,10 +83,21 @@ class Python:
     def start_call(self, function, *arguments, **environment):
         return self.start("-c", _CALL, json.dumps([function.__module__, function.__name__, arguments]), **environment)
 
-    def call(self, function, *arguments, **environment):
+    def call(self, function, *arguments, torch_imported=True, **environment):
         """Returns the function's result. Its failed assertions fail the test."""
-        self.run("-c", _CALL, json.dumps([function.__module__, function.__name__, arguments]), **environment)
+        wanted = [function.__module__, function.__name__, arguments]
+        if torch_imported and not environment:  # torch reads some variables as it is imported
+            self._call_in_a_fork(wanted)
+        else:
+            self.run("-c", _CALL, json.dumps(wanted), **environment)
         return json.loads((self.folder / "result.json").read_text())
+
+    def _call_in_a_fork(self, wanted):
+        forker = _forker(frozenset(self.environment.items()))
+        print(json.dumps([str(self.folder), os.environ | self.environment, wanted]), file=forker.stdin, flush=True)
+        status = forker.stdout.readline()
+        output, self.stderr = ((self.folder / name).read_text(errors="replace") for name in (".stdout", ".stderr"))
+        assert status == "0\n", output + self.stderr
 
     def report_without_torch(self, path):
         return json.loads(self.run("-c", _REPORT, path))

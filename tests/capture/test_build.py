@@ -1,5 +1,7 @@
 import shutil
 
+import gpuviz
+
 SCRIPT = """
 import gpuviz, torch
 with gpuviz.record() as session:
@@ -8,12 +10,26 @@ print(len(session.allocations()))
 """
 
 
-def test_eight_ranks_starting_together_build_once(cpu, tmp_path):
-    ranks = [cpu.start("-c", SCRIPT, GPUVIZ_CACHE=str(tmp_path / "cache")) for _ in range(8)]
-    outputs = [rank.communicate() for rank in ranks]
-    assert [output for output, _ in outputs] == ["1\n"] * 8
-    assert sum("building the tracker" in errors for _, errors in outputs) == 1
-    cpu.run("-c", SCRIPT, GPUVIZ_CACHE=str(tmp_path / "cache"), CXX="false")
+def record_one_tensor(rank=0):
+    import torch
+
+    with gpuviz.record() as session:
+        torch.ones(3)
+    assert len(session.allocations()) == 1
+
+
+def start_eight_ranks():
+    import torch
+
+    torch.multiprocessing.start_processes(record_one_tensor, nprocs=8, start_method="fork")
+
+
+def test_eight_ranks_starting_together_build_once(cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUVIZ_CACHE", str(tmp_path / "cache"))
+    cpu.call(start_eight_ranks)
+    assert cpu.stderr.count("building the tracker") == 1
+    monkeypatch.setenv("CXX", "false")
+    cpu.call(record_one_tensor)
     assert not cpu.notices
 
 

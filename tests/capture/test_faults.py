@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import sys
@@ -48,24 +47,6 @@ def be_killed_in_children(count):
 
 def test_kill_at_random_moments_loses_at_most_a_second(fake_gpus):
     assert max(fake_gpus.call(be_killed_in_children, 4)) < SECOND
-
-
-def fill_the_disk():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with gpuviz.record("job.gpuviz") as session:
-        kept = [empty(MIB)]
-        session.report()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (session.path.stat().st_size + 300, resource.RLIM_INFINITY))
-        for seed in range(3):
-            churn(seed, 1000, kept, make_streams())
-            session.report()
-    return len(gpuviz.open("job.gpuviz").allocations())
-
-
-def test_a_full_disk(fake_gpus):
-    assert fake_gpus.call(fill_the_disk) >= 1
-    (notice,) = fake_gpus.notices
-    assert "recording stopped: File too large" in notice and "holds what came before" in notice
 
 
 def test_a_job_runs_where_nothing_can_be_written(cpu, tmp_path):

@@ -33,7 +33,7 @@ def start_before_torch():
 
 
 def test_nothing_is_imported_or_initialised_first(fake_gpus):
-    assert 2 not in fake_gpus.call(start_before_torch)
+    assert 2 not in fake_gpus.call(start_before_torch, torch_imported=False)
 
 
 def initialise_from_cpp():
@@ -224,7 +224,7 @@ def fill_the_disk():
 def test_a_full_disk_stops_the_recording_and_not_the_job(fake_gpus):
     assert fake_gpus.call(fill_the_disk) == [123]
     (notice,) = fake_gpus.notices
-    assert "recording stopped: File too large" in notice
+    assert "recording stopped: File too large" in notice and "holds what came before" in notice
 
 
 def allocate_under_another_backend():

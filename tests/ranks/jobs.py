@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 
+import calling  # noqa: F401 (makes importing torch quicker)
 import torch
 import torch.distributed as dist
 
