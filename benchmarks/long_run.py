@@ -98,7 +98,7 @@ def main(millions: int) -> None:
         crowd = [torch.empty(128, device=device) for _ in range(LIVE_BLOCKS * (device.type == "cuda"))]
         with gpuviz.record(files[2]):
             crowd = crowd or [torch.empty(128) for _ in range(LIVE_BLOCKS)]
-            steps(5000)
+            steps(20_000)  # more chunks than stay loaded, so that moves have to replay some
         for file, label in zip(files, ("", "", f"With {len(crowd):,} live blocks, "), strict=True):
             print(label, end="", flush=True)
             subprocess.run([sys.executable, __file__, "--open", file], check=True)

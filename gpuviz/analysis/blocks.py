@@ -7,17 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import BLOCK, NEVER, PINNED, SPAN, Rows, select
+from ..core import BLOCK, NEVER, PINNED, SPAN, Replay, Rows, select
 from ..session.trace import Trace
 
 STATES = ("live", "pending_free", "free")
 LIVE, PENDING_FREE, FREE = range(3)
 
 
-def blocks_between(trace: Trace, device: int, start: int, end: int, *, to_their_ends: bool = True) -> Rows:
+def blocks_between(
+    trace: Trace, device: int, start: int, end: int, *, to_their_ends: bool = True, changing: bool = False
+) -> Rows:
     """Each block held at some moment of the span, once, oldest first.
 
     Without `to_their_ends`, no chunk after the span is read, and blocks that outlive its chunks seem never freed.
+    With `changing`, blocks that are live throughout the span are left out.
     """
     starts, chunks = trace.chunks(device)
     finished, carried, first = [], np.zeros(0, BLOCK), max(bisect_right(starts, start) - 1, 0)
@@ -26,7 +29,7 @@ def blocks_between(trace: Trace, device: int, start: int, end: int, *, to_their_
             break
         if (replay := trace.replay(chunks[index], device)) is None:
             continue
-        blocks = replay.blocks(start, end)
+        blocks = replay.blocks(start, end, changing=changing)
         if starts[index] > end and index > first:  # here only to learn how the carried ones end
             blocks = select(blocks, np.isin(blocks["address"], carried["address"]))
             blocks = blocks.take(np.sort(np.unique(blocks["address"], return_index=True)[1]))
@@ -68,7 +71,14 @@ def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
         return Layout(np.zeros(0, SPAN), np.zeros(0, BLOCK), np.zeros(0, int), np.zeros(0, int))
     if (replay := trace.replay_at(device, time)) is None:
         return None
-    time = min(max(time, starts[0]), NEVER - 1)
+    # The latest is kept, so that a zoom, which leaves the cursor where it is, does not lay out every block again.
+    question = replay, replay.now, min(max(time, starts[0]), NEVER - 1)
+    if trace.derived.get(Layout, [None])[0] != question:
+        trace.derived[Layout] = question, _layout(replay, question[2])
+    return trace.derived[Layout][1]
+
+
+def _layout(replay: Replay, time: int) -> Layout:
     spans = replay.spans()
     segments = select(spans, (spans["start"] <= time) & (spans["end"] > time))
     segments = segments.take(np.argsort(segments["address"]))

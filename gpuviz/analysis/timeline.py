@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import core
-from ..core import LEVEL, Rows, select
+from ..core import LEVEL, Rows
 from ..session.chunk import Chunk
 from ..session.trace import LOADED_CHUNKS, Trace
 from ..session.writer import OVERVIEW_BINS
@@ -153,8 +153,7 @@ def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> 
     """None while there are too many to tell apart."""
     if chunks_spanned(trace, device, start, end) > 2 or len(np.unique(shown.time)) > len(shown.time) * 0.9:
         return None
-    blocks = blocks_between(trace, device, start, end, to_their_ends=False)
-    blocks = select(blocks, (blocks["allocated_at"] > start) | (blocks["free_requested_at"] <= end))
+    blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
     if len(blocks) > 3 * MOST_SINGLES:
         return None
     blocks = blocks.take(np.argsort(-blocks["size"], kind="stable")[:MOST_SINGLES])

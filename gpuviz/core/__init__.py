@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -120,9 +120,12 @@ class Replay:
     def forget_history(self, time: int) -> None:
         self._native = self._native.successor(time)
 
-    def blocks(self, start: int = 0, end: int = NEVER) -> Rows:
-        """Blocks that were held, live or pending, at some moment from `start` to `end`."""
-        return self._native.blocks(start, end).view(BLOCK)
+    def blocks(self, start: int = 0, end: int = NEVER, *, changing: bool = False) -> Rows:
+        """Blocks that were held, live or pending, at some moment from `start` to `end`.
+
+        With `changing`, not those that were live throughout.
+        """
+        return self._native.blocks(start, end, changing).view(BLOCK)
 
     def tiles(self, segments: Rows, time: int) -> Rows:
         """The blocks and holes of those segments, in address order. A hole has only an address and a size."""
@@ -166,6 +169,13 @@ def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
     for name in STORED:
         columns[name] = data[at : (at := at + len(events) * EVENT[name].itemsize)].view(EVENT[name])
     return columns
+
+
+def from_columns(columns: Mapping[str, Rows], time_unit: int) -> Rows:
+    """The reverse. A column that is missing is all zeros."""
+    none = np.zeros(len(next(iter(columns.values()))), np.uint8)
+    stored = [np.require(columns.get(name, none), EVENT[name], ["C", "A"]).view(np.uint8) for name in STORED]
+    return _gpuviz_core.from_columns(stored, time_unit).view(EVENT)
 
 
 def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple[Rows, Rows]:

@@ -47,4 +47,21 @@ inline std::vector<uint8_t> to_columns(const Event* rows, size_t count, int64_t 
   return bytes;
 }
 
+constexpr size_t kStoredWidths[] = {8, 8, 8, 8, 4, 4, 1, 1};
+
+// The reverse. Sums wrap around, since a damaged file can hold anything.
+inline std::vector<Event> from_columns(const uint8_t* const* columns, size_t count, uint64_t time_unit) {
+  auto wide = [&](int column, size_t i) { return reinterpret_cast<const uint64_t*>(columns[column])[i]; };
+  auto narrow = [&](int column, size_t i) { return reinterpret_cast<const uint32_t*>(columns[column])[i]; };
+  std::vector<Event> rows;
+  rows.reserve(count);
+  uint64_t time = 0, address = 0;
+  for (size_t i = 0; i < count; ++i) {
+    time += wide(0, i), address += wide(1, i);
+    rows.push_back({int64_t(time * time_unit), address, int64_t(wide(2, i)), int64_t(wide(2, i) + wide(3, i)),
+                    narrow(4, i), narrow(5, i), 0, int8_t(columns[6][i]), columns[7][i], 0, 0});
+  }
+  return rows;
+}
+
 }  // namespace gpuviz

@@ -63,11 +63,13 @@ NB_MODULE(_gpuviz_core, module) {
       .def("checkpoint", [](const Replay& r) { return table([&] { return r.checkpoint(); }); })
       .def("levels", [](const Replay& r) { return table([&] { return r.levels; }); })
       .def("spans", [](const Replay& r) { return table([&] { return r.spans; }); })
-      .def("blocks", [](const Replay& r, int64_t start, int64_t end) {
+      .def("blocks", [](const Replay& r, int64_t start, int64_t end, bool changing) {
         return table([&] {
           std::vector<Block> found;
-          for (const Block& block : r.blocks)
-            if (block.allocated_at <= end && block.freed_at > start) found.push_back(block);
+          for (const Block& block : r.blocks) {
+            bool steady = block.allocated_at <= start && block.free_requested_at > end;
+            if (block.allocated_at <= end && block.freed_at > start && !(changing && steady)) found.push_back(block);
+          }
           return found;
         });
       })
@@ -97,7 +99,7 @@ NB_MODULE(_gpuviz_core, module) {
       })
       .def("finish", [](Simulation& s) {
         s.finish();
-        return nb::make_tuple(s.peak_allocated, s.peak_reserved(), s.retries, s.ooms, s.first_oom_at, s.last_oom_at);
+        return nb::make_tuple(s.peak_allocated, s.peak_reserved(), s.retries, s.ooms, s.last_oom_at);
       })
       .def("levels", [](const Simulation& s) { return table([&] { return s.levels; }); });
   module.def("vet_json", [](ConstBytes text) { return vet_json(text.data(), text.size()); });
@@ -111,6 +113,15 @@ NB_MODULE(_gpuviz_core, module) {
   });
   module.def("to_columns", [](ConstBytes events, int64_t time_unit) {
     return table([&] { return to_columns(rows<Event>(events), events.size() / sizeof(Event), time_unit); });
+  });
+  module.def("from_columns", [](std::array<ConstBytes, std::size(kStoredWidths)> columns, uint64_t time_unit) {
+    size_t count = columns.back().size();
+    std::array<const uint8_t*, std::size(kStoredWidths)> data;
+    for (size_t i = 0; i < data.size(); ++i) {
+      if (columns[i].size() != count * kStoredWidths[i]) throw nb::value_error("columns differ in length");
+      data[i] = columns[i].data();
+    }
+    return table([&] { return from_columns(data.data(), count, time_unit); });
   });
   module.def("stack", [](ConstBytes changed, Groups groups, size_t samples, size_t kept) {
     return table([&] {

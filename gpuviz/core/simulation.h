@@ -24,7 +24,7 @@ class Simulation {
         limit_(std::min(settings.process_limit, settings.device_limit)) {}
 
   std::vector<Level> levels;  // each change of reserved bytes
-  int64_t peak_allocated = 0, retries = 0, ooms = 0, first_oom_at = 0, last_oom_at = 0;
+  int64_t peak_allocated = 0, retries = 0, ooms = 0, last_oom_at = 0;
   int64_t peak_reserved() const { return model_.peak_reserved; }
 
   // A checkpoint. After the first, it matters only where the recording has a gap.
@@ -159,7 +159,7 @@ class Simulation {
         model_.empty_cache();
         id = model_.take_new(lane(row), size, rank);
       }
-      if (id == Model::kNone) first_oom_at = ooms++ ? first_oom_at : time, last_oom_at = time;
+      if (id == Model::kNone) ++ooms, last_oom_at = time;
       note(time);
     }
     peak_allocated = std::max(peak_allocated, model_.allocated);

@@ -33,7 +33,6 @@ class Outcome(NamedTuple):
     peak_reserved: int
     retries: int
     ooms: int
-    first_oom_at: int
     last_oom_at: int
     levels: Rows
 

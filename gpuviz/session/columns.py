@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import EVENT, Rows, to_columns
+from ..core import Rows, from_columns, to_columns
 from . import records
 
 MICROSECOND = 1000
@@ -57,8 +57,4 @@ def encode_events(events: Rows, time_unit: int) -> bytes:
 
 
 def decode_events(part: bytes, time_unit: int) -> Rows:
-    events = decode_rows(part, EVENT)
-    events["time"] = events["time"].cumsum() * time_unit
-    events["address"] = events["address"].cumsum()
-    events["size"] += events["requested"]
-    return events
+    return from_columns(decode(part), time_unit)

@@ -42,45 +42,16 @@ class Annotations:
         self._ooms = models.ColumnDataSource({"x": [], "text": []}, name="ooms")
         self._gaps = models.ColumnDataSource({"left": [], "right": [], "text": []})
 
-        ranges = plot.quad(
-            "left", "right", "top", "bottom", source=self._ranges, color=INK, fill_alpha=0.16, line_alpha=0.4, **over
+        ranges = style.boxes(plot, self._ranges, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
+        style.labels(plot, self._ranges, INK, **over)
+        step = models.Scatter(
+            x="x", y=0.012, marker="triangle", size=6, fill_color="white", line_color="#333", line_width=0.6
         )
-        plot.text(
-            "left",
-            "middle",
-            "label",
-            source=self._ranges,
-            x_offset=4,
-            text_baseline="middle",
-            text_color=INK,
-            **style.FONT,
-            **over,
-        )
-        plot.scatter(
-            "x",
-            0.012,
-            source=self._steps,
-            marker="triangle",
-            size=6,
-            color="white",
-            line_color="#333",
-            line_width=0.6,
-            **over,
-        )
-        gaps = plot.quad(
-            "left",
-            "right",
-            1,
-            0,
-            source=self._gaps,
-            fill_color=None,
-            line_color=ALARM,
-            hatch_pattern="/",
-            hatch_color=ALARM,
-            **over,
-        )
-        plot.vspan("x", source=self._ooms, line_color=ALARM, line_width=1.5)
-        ooms = plot.scatter("x", 0.88, source=self._ooms, marker="x", size=11, line_width=3, color=ALARM, **over)
+        plot.add_glyph(self._steps, step, **over)
+        gaps = style.boxes(plot, self._gaps, None, ALARM, top=1, bottom=0, hatch_pattern="/", hatch_color=ALARM, **over)
+        plot.add_glyph(self._ooms, models.VSpan(x="x", line_color=ALARM, line_width=1.5))
+        cross = models.Scatter(x="x", y=0.88, marker="x", size=11, line_width=3, line_color=ALARM)
+        ooms = plot.add_glyph(self._ooms, cross, **over)
         style.tooltip(plot, [ranges], "return `${row.name}\\n${duration(row.length)}`")
         for renderer in (gaps, ooms):
             style.tooltip(plot, [renderer], "return row.text")

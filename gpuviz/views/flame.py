@@ -35,17 +35,8 @@ class FlameGraph:
         x_range = models.Range1d(0, 1, bounds="auto", syncable=False)
         self.root = plot = style.plot(HEIGHT, x_range=x_range, y_range=models.Range1d(ROWS, 0), name="flame-graph")
         self._boxes = models.ColumnDataSource({name: [] for name in _COLUMNS}, name="flame")
-        boxes = plot.quad(*_COLUMNS[:4], source=self._boxes, fill_color="colour", line_color="#ffffff90")
-        plot.text(
-            "left",
-            "middle",
-            "label",
-            source=self._boxes,
-            x_offset=4,
-            text_baseline="middle",
-            text_color="#15181c",
-            **style.FONT,
-        )
+        boxes = style.boxes(plot, self._boxes, "colour", "#ffffff90")
+        style.labels(plot, self._boxes, "#15181c")
         style.tooltip(plot, [boxes], "return `${size(row.bytes)}  ${row.name}`")
         wheel = models.WheelZoomTool(dimensions="width", maintain_focus=False, speed=1 / 300)
         plot.add_tools(wheel, pan := models.PanTool(dimensions="width"))

@@ -44,7 +44,6 @@ class Link:
         self._session, self._screen, self._send = session, screen, send
         self._inbox: deque[tuple[dict[str, Any], bool]] = deque()
         self._document, self._changes = Document(), list[Any]()
-        self._document.add_root(screen.root)
         self._document.on_change(self._changed)
         self._frame = self._acknowledged = 0
         self._on_control = False
@@ -122,6 +121,8 @@ class Link:
 
     def _send_document(self, hello: dict[str, Any]) -> None:
         self._draw()
+        if not self._document.roots:  # only now, since each tab that is added makes Bokeh walk the whole document
+            self._document.add_root(self._screen.root)
         self._send_changes()  # for the other views of this widget
         if hello["library"]:
             self._send({"kind": "library"}, [bokeh_js()])

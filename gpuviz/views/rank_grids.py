@@ -40,8 +40,9 @@ class RankGrid:
         self._image = models.ColumnDataSource({key: [] for key in ("image", "x", "y", "width", "height")}, name=name)
         self._ranks = models.ColumnDataSource({"first": [], "last": []})
         self._mapper = models.LinearColorMapper(_shades(colour), low=0, high=1)
-        self._picture = plot.image("image", "x", "y", "width", "height", source=self._image, color_mapper=self._mapper)
-        cover = plot.block("x", "y", "width", "height", source=self._image, color=None)
+        self._picture = style.image(plot, self._image, self._mapper, "y")
+        block = models.Block(x="x", y="y", width="width", height="height", fill_color=None, line_color=None)
+        cover = plot.add_glyph(self._image, block)
         style.tooltip(plot, [cover], _CELL_TIP + tip, ranks=self._ranks)
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(
@@ -122,7 +123,8 @@ class MemoryByRank(RankGrid):
         plot = axis.plot(HEIGHT, sizes=False, name="rank-memory-plot")
         super().__init__(focus, plot, "rank-memory", palette.OWNERS[0], "return `${who}: ${size(cell)} allocated`")
         self._curves = models.ColumnDataSource({"xs": [], "ys": []}, name="rank-curves")
-        plot.patches("xs", "ys", source=self._curves, color=palette.OWNERS[0], fill_alpha=0.7, line_width=0.5)
+        colours = {"fill_color": palette.OWNERS[0], "line_color": palette.OWNERS[0]}
+        plot.add_glyph(self._curves, models.Patches(xs="xs", ys="ys", fill_alpha=0.7, line_width=0.5, **colours))
 
     def draw(self, scene: Scene, count: int) -> tuple[str, str]:
         """Returns its legend and its side panel."""

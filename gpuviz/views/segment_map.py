@@ -107,29 +107,15 @@ class SegmentMap:
         self._marks = models.ColumnDataSource({name: [] for name in (*columns[:4], "text")}, name="segment-buffers")
         self._registered = models.ColumnDataSource({"top": [], "bottom": []}, name="segment-registered")
         colour = linear_cmap("colour", COLOURS, -0.5, len(COLOURS) - 0.5)
-        shapes = plot.quad(*columns[:4], source=self._shapes, fill_color=colour, line_color="#00000040", line_width=0.4)
-        plot.quad(
-            *columns[:4],
-            source=self._marks,
-            fill_color=None,
-            line_color="white",
-            hatch_pattern="x",
-            hatch_color="white",
-            hatch_scale=7,
+        shapes = style.boxes(plot, self._shapes, colour, "#00000040", line_width=0.4)
+        style.boxes(plot, self._marks, None, "white", hatch_pattern="x", hatch_color="white", hatch_scale=7)
+        style.boxes(
+            plot, self._registered, None, palette.REGISTERED, left=0, right=1, line_dash="dashed", line_width=1.5
         )
-        plot.quad(
-            0,
-            1,
-            "top",
-            "bottom",
-            source=self._registered,
-            fill_color=None,
-            line_color=palette.REGISTERED,
-            line_dash="dashed",
-            line_width=1.5,
+        style.boxes(plot, self._outlines, None, "colour", line_width=2)
+        plot.add_glyph(
+            self._headings, models.Text(x=0, y="y", text="text", y_offset=-2, text_color=palette.INK, **style.FONT)
         )
-        plot.quad(*columns[:4], source=self._outlines, fill_color=None, line_color="colour", line_width=2)
-        plot.text(0, "y", "text", source=self._headings, y_offset=-2, text_color=palette.INK, **style.FONT)
         style.tooltip(plot, [shapes], _TIP, names=self._names, marks=self._marks)
         wheel, pan = models.WheelZoomTool(maintain_focus=False, speed=1 / 300), models.PanTool()
         plot.add_tools(wheel, pan)
@@ -137,9 +123,21 @@ class SegmentMap:
         plot.on_event(events.Tap, self._clicked)
         plot.on_event(events.RangesUpdate, self._zoomed)
         self._drawn: tuple[Rows, dict[str, Rows]] | None = None
+        self._drawn_for: object = None
+        self._keys: list[str] = []
 
     def draw(self, scene: Scene, layout: Layout) -> list[str]:
-        """Returns the keys that its marks need."""
+        """Returns the keys that its marks need. A zoom of the timeline mostly leaves the map as it is."""
+        grouping, trace = scene.palette.grouping, scene.trace
+        colours = grouping, grouping.version, scene.palette.slots.copy()
+        state = scene.cursor, colours, self._seen, trace.notes.count, trace.collectives.version
+        if not self._drawn or self._drawn[0] is not layout.blocks or state != self._drawn_for:
+            self._keys, self._drawn_for = self._draw_blocks(scene, layout), state
+        assert self._drawn
+        self._outline(layout, self._drawn[1])
+        return self._keys
+
+    def _draw_blocks(self, scene: Scene, layout: Layout) -> list[str]:
         blocks, segments, row = layout.blocks, layout.segments, layout.segment_of
         sizes, row_sizes = blocks["size"].copy(), segments["size"].astype(float)[row]
         tops, heights, headings = _arrange(scene.trace.notes, layout.segments)
@@ -176,7 +174,6 @@ class SegmentMap:
         }
         set_data(self._names, name=[scene.owners[number].summary for number in owners.tolist()])
         set_data(self._headings, y=[y for y, _ in headings], text=[text for _, text in headings])
-        self._outline(layout, box)
         in_use = buffers.in_collectives(scene.trace, scene.device or 0, scene.cursor, layout)
         sides = {name: side[list(in_use)].tolist() for name, side in box.items()}
         set_data(self._marks, **sides, text=[f"a buffer of {call}" for call in in_use.values()])

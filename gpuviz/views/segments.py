@@ -31,7 +31,7 @@ class SegmentsView:
         self._image = models.ColumnDataSource({"image": [], "x": [], "width": [], "height": []}, name="addresses")
         colours = ["#00000000", palette.FREE, palette.PENDING, *palette.OWNERS]
         mapper = models.LinearColorMapper(colours, low=-0.5, high=len(colours) - 0.5)
-        self._history.image("image", "x", 0, "width", "height", source=self._image, color_mapper=mapper)
+        style.image(self._history, self._image, mapper, 0)
         self._switch = style.switch(focus, ["At the cursor", "Over time"], [self._map.root, self._history])
         self._summary, self._side = style.div(name="segment-summary"), style.side_panel("segment-details")
         self._holders = HoldersPanel(focus, "block-holders")

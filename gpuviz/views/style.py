@@ -8,7 +8,6 @@ from typing import Any
 
 from bokeh import events, models
 from bokeh.core.property.vectorization import value
-from bokeh.plotting import figure
 
 from ..paths import bundled
 from ..units import SECOND
@@ -102,26 +101,24 @@ class Placeholder:
 
 
 def plot(height: int, **options: Any) -> Any:
-    made = figure(
+    """Not a `figure`, whose spare axes and three glyphs for each renderer take much of the time to a first picture."""
+    return models.Plot(
         **{"x_range": models.Range1d(0, 1), "y_range": models.Range1d(0, 1), "toolbar_location": None, **options},
         height=height,
         sizing_mode="stretch_width",
-        tools=[],
+        title=None,
         min_border=0,
         background_fill_color=None,
         border_fill_color=None,
         outline_line_color=None,
         context_menu=None,
     )
-    made.grid.visible = made.axis.visible = False
-    return made
 
 
 def with_axes(plot: Any) -> Any:
     plot.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6)
-    for axis in plot.axis:
-        axis.update(
-            visible=True,
+    for side in ("below", "left"):
+        axis = models.LinearAxis(
             axis_line_color=None,
             minor_tick_line_color=None,
             major_tick_line_color=None,
@@ -129,7 +126,33 @@ def with_axes(plot: Any) -> Any:
             major_label_text_color=INK,
             **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
         )
+        plot.add_layout(axis, side)
     return plot
+
+
+def boxes(plot: Any, source: Any, fill: Any, line: Any, *, y_range_name: str = "default", **options: Any) -> Any:
+    """Rectangles, whose sides are the columns left, right, top and bottom unless `options` say otherwise."""
+    sides = {side: side for side in ("left", "right", "top", "bottom")}
+    glyph = models.Quad(**(sides | options), fill_color=fill, line_color=line)
+    return plot.add_glyph(source, glyph, y_range_name=y_range_name)
+
+
+def labels(plot: Any, source: Any, colour: str, *, y_range_name: str = "default") -> None:
+    """Each box's `label`, inside its left edge."""
+    glyph = models.Text(
+        x="left", y="middle", text="label", x_offset=4, text_baseline="middle", text_color=colour, **FONT
+    )
+    plot.add_glyph(source, glyph, y_range_name=y_range_name)
+
+
+def band(plot: Any, source: Any, low: str | float, high: str, colour: str, alpha: float = 1) -> None:
+    plot.add_glyph(
+        source, models.VAreaStep(x="x", y1=low, y2=high, step_mode="after", fill_color=colour, fill_alpha=alpha)
+    )
+
+
+def image(plot: Any, source: Any, mapper: Any, y: str | float) -> Any:
+    return plot.add_glyph(source, models.Image(image="image", x="x", y=y, dw="width", dh="height", color_mapper=mapper))
 
 
 def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **arguments: Any) -> None:
@@ -194,8 +217,8 @@ class TimeAxis:
         if sizes:
             ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
             made.yaxis[0].update(formatter=_ticks("sizeUnit(Math.max(...ticks))"), ticker=ticker)
-            made.ygrid[0].update(visible=True, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18)
-        made.vspan("x", source=self._cursor, line_color=CURSOR, line_width=1.5, level="annotation")
+            made.add_layout(models.Grid(dimension=1, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18))
+        made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
         wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
         box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
         made.add_tools(wheel, box, models.PanTool(dimensions="width", description="Drag to pan"))

@@ -73,15 +73,14 @@ class TimelineView:
         )
         self._clear_singles()
         for slot, colour in enumerate(OWNERS):
-            plot.varea_step("x", f"low{slot}", f"high{slot}", source=self._columns, step_mode="after", color=colour)
+            style.band(plot, self._columns, f"low{slot}", f"high{slot}", colour)
         colour = linear_cmap("slot", OWNERS, -0.5, len(OWNERS) - 0.5)
-        pieces = plot.quad(
-            "left", "right", "top", "bottom", source=self._pieces, color=colour, fill_alpha="alpha", line_color=None
-        )
-        plot.segment("left", "top", "right", "top", source=self._pieces, color="#00000070", line_width=0.6)
-        plot.step("x", "reserved", source=self._columns, mode="after", color=INK, line_width=1.5)
-        self._hover = plot.quad("x", "next", "hover", 0, source=self._columns, color=None)
-        style.tooltip(plot, [self._hover], _COLUMN_TIP, legend=self._names)
+        pieces = style.boxes(plot, self._pieces, colour, None, fill_alpha="alpha")
+        edge = models.Segment(x0="left", y0="top", x1="right", y1="top", line_color="#00000070", line_width=0.6)
+        plot.add_glyph(self._pieces, edge)
+        plot.add_glyph(self._columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
+        cover = style.boxes(plot, self._columns, None, None, left="x", right="next", top="hover", bottom=0)
+        style.tooltip(plot, [cover], _COLUMN_TIP, legend=self._names)
         style.tooltip(plot, [pieces], _SINGLE_TIP, blocks=self._blocks)
         self._limit = models.Span(dimension="width", line_color=ALARM, line_dash="dashed", visible=False)
         plot.add_layout(self._limit)

@@ -30,7 +30,8 @@ class WhatIf:
         self.menu = models.Select(options=[(_OFF, "What if …")], value=_OFF, width=96, margin=0, name="what-if")
         self.menu.on_change("value", lambda attr, old, new: focus.set())
         self._curve = models.ColumnDataSource({"x": [], "reserved": []}, name="predicted")
-        plot.step("x", "reserved", source=self._curve, mode="after", color=PREDICTED, line_width=2, line_dash=[5, 3])
+        line = models.Step(x="x", y="reserved", mode="after", line_color=PREDICTED, line_width=2, line_dash=[5, 3])
+        plot.add_glyph(self._curve, line)
 
     def draw(self, scene: Scene, edges: Any) -> int:
         """Returns the curve's highest point on the screen."""
