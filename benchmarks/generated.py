@@ -19,13 +19,19 @@ class Rank:
     """`ahead` is the error of its host's clock. A time of 0 is unknown."""
 
     def __init__(
-        self, folder: Path, rank: int, groups: dict[str, Sequence[int]], ahead: int = 0, **header: Any
+        self,
+        folder: Path,
+        rank: int,
+        groups: dict[str, Sequence[int]],
+        ahead: int = 0,
+        max_disk: int | None = None,
+        **header: Any,
     ) -> None:
         self._origin, self._count = START + ahead, 0
         self._labels = {text: number for number, text in enumerate([*WORDS, *groups], 1)}
         identity = {"job": "j", "family": "f", "descendant": False, "attempt": 0, "host": f"node{rank // 8}", "pid": 1}
         header = {"time": self._origin, "mode": "native", "rank": rank, **identity, **header}
-        self.writer = Writer(folder / f"rank{rank}.gpuviz", header)
+        self.writer = Writer(folder / f"rank{rank}.gpuviz", header, max_disk=max_disk)
         rows: list[list[Any]] = [["labels", number, text] for text, number in self._labels.items()]
         rows += [
             ["groups", name, pack_members(list(ranks)), "nccl", None, self._origin] for name, ranks in groups.items()

@@ -25,19 +25,26 @@ def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
     return found[::-1]
 
 
-def _holds_incident(summary: Record) -> bool:
-    meta, _ = records.unpack(summary.payload[LINK.size :])
-    calls = meta.get("collectives")
-    hang_began = calls and calls["open"] and calls["new"] and meta["time"] - calls["end"] > _LONG_WAIT
-    return bool(hang_began) or any(row[0] == "ooms" for row in meta["notes"])
+def _incidents(chunks: list[Record]) -> set[int]:
+    """The chunks that hold an OOM, or the last call before a hang. A hang may show only in a later chunk."""
+    found, last_issued_in = set(), 0
+    for index, chunk in enumerate(chunks):
+        meta, _ = records.unpack(chunk.payload[LINK.size :])
+        if any(row[0] == "ooms" for row in meta["notes"]):
+            found.add(index)
+        if calls := meta.get("collectives"):
+            last_issued_in = index if calls["new"] else last_issued_in
+            if calls["open"] and meta["time"] - calls["end"] > _LONG_WAIT:
+                found.add(last_issued_in)
+    return found
 
 
 def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
     """The newest chunks that fit, after giving up to half of the room to the latest incidents."""
     sizes = {i: chunk.offset - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
     kept, spare = set(), room // 2
-    for index in sorted(sizes, reverse=True):
-        if sizes[index] <= spare and _holds_incident(chunks[index]):
+    for index in sorted(sizes.keys() & _incidents(chunks), reverse=True):
+        if sizes[index] <= spare:
             kept.add(index)
             spare -= sizes[index]
             room -= sizes[index]
