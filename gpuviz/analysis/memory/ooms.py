@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...core import select
 from ...session.notes import Oom
@@ -23,11 +24,11 @@ _USUAL_OUTSIDE = GIB  # a CUDA context and its libraries
 _NEGLIGIBLE = 0.02  # of the limit: no allocator packs tighter than this
 
 
-def _fatal_ones(trace: Trace) -> set[Oom]:
-    """Each error that was seen to escape belongs to the last refusal before it."""
-    ooms = trace.notes.ooms
-    found = (max((oom for oom in ooms if oom.time <= time), default=None) for time in trace.notes.keyed["fatal"])
-    return {oom for oom in found if oom}
+class _Words(NamedTuple):
+    """What follows the colon in a finding's message."""
+
+    cause: str
+    advice: str = ""
 
 
 def _went_on(trace: Trace, oom: Oom) -> bool:
@@ -37,6 +38,15 @@ def _went_on(trace: Trace, oom: Oom) -> bool:
     if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
         return True
     return allocated_after(trace, oom.device, oom.time)
+
+
+def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
+    """Latest first. Each error that was seen to escape belongs to the last refusal before it."""
+    every = trace.notes.ooms
+    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.keyed["fatal"]}
+    ooms = [oom for oom in every if oom.device == device][::-1]
+    fatal.update(last for last in ooms[:1] if not _went_on(trace, last))
+    return [oom for oom in ooms if oom in fatal]
 
 
 def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) -> int:
@@ -81,16 +91,20 @@ def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str
     return max(practical, default=(0, ""))[1], [sentence for _, sentence in sentences]
 
 
-def _does_not_fit(parts: list[Part], oom: Oom, phase: str | None, limit: Limit, missing: int) -> tuple[str, list[str]]:
+def _does_not_fit(
+    parts: list[Part], oom: Oom, phase: str | None, limit: Limit, missing: int
+) -> tuple[_Words, list[str]]:
+    room = format_size(limit.bytes)
     if oom.requested > limit.bytes:
-        return f"that alone is more than the {format_size(limit.bytes)} that PyTorch can have. Check its shape.", []
-    text = f"it does not fit in {format_size(limit.bytes)}, by {format_size(missing)}."
+        return _Words(f"that alone is more than the {room} that PyTorch can have.", "Check its shape."), []
     best, ways = _ways_to_shrink(parts, oom, phase)
+    advice = ""
     if parts:
-        text += f" The largest part is {parts[0].name} ({format_size(parts[0].bytes)})" + (
+        advice = f"The largest part is {parts[0].name} ({format_size(parts[0].bytes)})" + (
             f"; {best}." if best else "."
         )
-    return text, [f"{way[0].upper()}{way[1:]}." for way in ways if way != best]
+    words = _Words(f"it does not fit in {room}, by {format_size(missing)}.", advice)
+    return words, [f"{way[0].upper()}{way[1:]}." for way in ways if way != best]
 
 
 def _stranded(cause: str, unused: Spare) -> str:
@@ -103,18 +117,21 @@ def _stranded(cause: str, unused: Spare) -> str:
     }[cause]
 
 
-def _blame_outside(trace: Trace, oom: Oom, outside: int) -> str:
+def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
     others = driver_at(trace, oom.device, oom.time)["others"]
     text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
     if others is None:
-        return f"{text}. Look for other processes with nvidia-smi, and for libraries that allocate on their own."
+        return _Words(
+            f"{text}.", "Look for other processes with nvidia-smi, and for libraries that allocate on their own."
+        )
     if others > outside / 2:
-        return f"{text}, {format_size(min(others, outside))} of it by other processes. Stop them, or use another GPU."
-    return f"{text}, by something else in this process: NCCL, CuPy, JAX or TensorFlow, for example."
+        theirs = format_size(min(others, outside))
+        return _Words(f"{text}, {theirs} of it by other processes.", "Stop them, or use another GPU.")
+    return _Words(f"{text}, by something else in this process: NCCL, CuPy, JAX or TensorFlow, for example.")
 
 
-def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> str:
-    """Fills in the finding, and returns what follows the colon in its message."""
+def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
+    """Fills in the finding, but for its message."""
     limit, unused = limits.at_oom(trace, oom), spare(trace.notes, layout, oom.origin)
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
     lacking = int(live["size"].sum()) + oom.requested - limit.bytes
@@ -124,15 +141,15 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> str:
     fix = _setting_that_fits(trace, oom, limit) if lacking <= 0 else None
     if lacking <= 0 and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
         finding.cause = cause = unused.main_cause
-        text = _stranded(cause, unused) + " "
         no_fix = "No allocator setting would help; allocate what lives longest first, or free it sooner."
-        text += f"{fix.name} would fit." if fix is not None else CURES.get(cause, no_fix)
+        advice = f"{fix.name} would fit." if fix is not None else CURES.get(cause, no_fix)
+        words = _Words(_stranded(cause, unused), advice)
         finding.notes += [CURES[cause]] if fix is not None and cause in CURES else []
     elif outside:
-        finding.cause, text = "outside_torch", _blame_outside(trace, oom, outside)
+        finding.cause, words = "outside_torch", _blame_outside(trace, oom, outside)
     else:
         finding.cause = "capacity"
-        text, ways = _does_not_fit(parts, oom, owners_of(trace)[oom.owner].phase, limit, missing)
+        words, ways = _does_not_fit(parts, oom, owners_of(trace)[oom.owner].phase, limit, missing)
         finding.notes += ways
     if fix is not None:
         finding.notes.insert(
@@ -159,10 +176,10 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> str:
         "spare": unused.by_cause,
         "owners": [{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
     }
-    return text
+    return words
 
 
-def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, str]:
+def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
     series = trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
     key = oom, sampled_since, len(trace.notes.keyed["tensors"]), trace.notes.renames
@@ -170,14 +187,22 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, str]:
         owner = owners_of(trace)[oom.owner]
         finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
-        text = _explain(trace, oom, layout, finding) if layout else "the detail of that moment was not recorded."
-        trace.derived[key] = finding, text
+        unknown = _Words("the detail of that moment was not recorded.")
+        trace.derived[key] = finding, _explain(trace, oom, layout, finding) if layout else unknown
     return trace.derived[key]
 
 
-def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool) -> Finding:
-    bare, text = _diagnosis(trace, oom)
-    refusal = f"{at_place(bare.owner)}, asking for {format_size(oom.requested)}: {text}"
+def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
+    if bare.cause != "capacity" or oom.requested > bare.details["limit"]:
+        return False
+    return leak.time <= oom.time and leak.details["held"] >= bare.details["missing"]
+
+
+def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: Finding | None = None) -> Finding:
+    bare, (cause, advice) = _diagnosis(trace, oom)
+    if leak and _was_filled_by(leak, oom, bare):
+        advice = f"A leak{at_place(leak.owner)} filled it; mend that first."
+    refusal = f"{at_place(bare.owner)}, asking for {format_size(oom.requested)}: {cause} {advice}".rstrip()
     if not survived:
         opening = "Out of memory" + f" {len(group)} times, last" * (len(group) > 1)
     elif len(group) > 1:
@@ -188,17 +213,12 @@ def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool) -> Fin
     return replace(bare, message=opening + refusal, details=details)
 
 
-def out_of_memory(trace: Trace, device: int) -> list[Finding]:
-    """The latest that were fatal, one for each line, and then one for all that were survived."""
-    ooms = [oom for oom in trace.notes.ooms if oom.device == device]
-    if not ooms:
-        return []
-    fatal = _fatal_ones(trace)
-    if not _went_on(trace, ooms[-1]):
-        fatal.add(ooms[-1])
+def out_of_memory(trace: Trace, device: int, fatal: list[Oom], leak: Finding | None) -> list[Finding]:
+    """The latest that were `fatal`, one for each line, and then one for all that were survived."""
     by_line: dict[str, list[Oom]] = {}
-    for oom in (oom for oom in ooms[::-1] if oom in fatal):
+    for oom in fatal:
         by_line.setdefault(owners_of(trace)[oom.owner].place, []).append(oom)
-    found = [_finding(trace, group[0], group, survived=False) for group in list(by_line.values())[:MOST_FATAL]]
-    survived = [oom for oom in ooms if oom not in fatal]
+    groups = list(by_line.values())[:MOST_FATAL]
+    found = [_finding(trace, group[0], group, survived=False, leak=leak) for group in groups]
+    survived = [oom for oom in trace.notes.ooms if oom.device == device and oom not in fatal]
     return found + ([_finding(trace, survived[-1], survived, survived=True)] if survived else [])

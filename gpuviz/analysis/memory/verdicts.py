@@ -11,24 +11,17 @@ from ..finding import Finding, at_place
 from ..ranks.clocks import offsets
 from . import waste
 from .leaks import leaks
-from .ooms import out_of_memory
+from .ooms import fatal_ooms, out_of_memory
 
 MOST_DEVICES = 8  # those that ran out, then those with the highest peaks
 
 
 def _of_device(trace: Trace, device: int) -> list[Finding]:
-    found = out_of_memory(trace, device)
-    fatal = next((finding for finding in found if not finding.details["survived"]), None)
-    if trace.mode == "counters":
-        return found
-    # A job that went on in a notebook may have mended its leak, or may have another.
-    growing = leaks(trace, device, fatal.time) if fatal else []
-    growing = growing or leaks(trace, device)
-    if fatal and fatal.cause == "capacity" and growing and growing[0].time <= fatal.time:
-        leak = growing[0]
-        if leak.details["held"] >= fatal.details["missing"]:
-            opening = fatal.message.partition(" The largest part")[0]
-            found[0] = replace(fatal, message=f"{opening} A leak{at_place(leak.owner)} filled it; mend that first.")
+    fatal, growing = fatal_ooms(trace, device), list[Finding]()
+    if trace.mode != "counters":
+        # A job that went on in a notebook may have mended its leak, or may have another.
+        growing = (leaks(trace, device, fatal[0].time) if fatal else []) or leaks(trace, device)
+    found = out_of_memory(trace, device, fatal, next(iter(growing), None))
     if trace.has_segments(device):
         growing += [] if fatal else waste.reserved_for_nothing(trace, device)
         growing += [] if found else waste.churn(trace, device)
