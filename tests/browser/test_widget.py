@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 from lab import NOTEBOOK, Notebook, Server
@@ -137,9 +138,10 @@ def test_in_notebook_7(browser, tmp_path, fake_gpus):
         page.close()
 
 
-def test_a_frozen_tab_an_interrupt_a_dead_painter_and_a_reload(notebook, fake_gpus):
+def test_a_frozen_tab_an_interrupt_a_dead_painter_a_reload_and_a_closed_tab(notebook, fake_gpus):
     kill = "from gpuviz.views import remote\nremote._process._process.kill()\nmore = empty(100, device='cuda')"
-    page = notebook([START, ALLOCATE, kill, "del weights, more\n%gpuviz report"], fake_gpus)
+    unwatched = ALLOCATE + "last = empty(2000, device='cuda')\n%gpuviz export closed.gpuviz"
+    page = notebook([START, ALLOCATE, kill, "del weights, more\n%gpuviz report", unwatched], fake_gpus)
     page.start(0, 1)
     expect(page.widget()).to_contain_text("550 MiB peak")
     frozen_for_three_seconds = """(widget) => {
@@ -159,6 +161,14 @@ def test_a_frozen_tab_an_interrupt_a_dead_painter_and_a_reload(notebook, fake_gp
     page.run(3)
     expect(page.widget()).to_contain_text(re.compile("(0 B|150 MiB) allocated"))
     assert "stopped" not in page.printed(3)
+    page.start(4)
+    expect(page.widget()).to_contain_text(re.compile("(400|550|700) MiB allocated"))
+    page.page.close()
+    time.sleep(1.5)  # a few frames
+    (page.path.parent / "stop").touch()
+    wait_until((exported := page.path.with_name("closed.gpuviz")).exists)
+    (device,) = gpuviz.open(exported).report()["devices"]
+    assert (device["allocated"], device["dropped"]) == (2400 << 20, 0)
 
 
 def test_an_oom_its_verdict_a_what_if_and_who_holds_a_block(notebook, fake_gpus):

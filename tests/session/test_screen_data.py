@@ -1,5 +1,7 @@
 """What the views draw, against the slow and obvious way."""
 
+import random
+
 import numpy as np
 import pytest
 import traces
@@ -8,13 +10,14 @@ from hypothesis import strategies as st
 
 import gpuviz
 from gpuviz.analysis import addresses, timeline
-from gpuviz.analysis.blocks import layout_at
+from gpuviz.analysis.blocks import LIVE, layout_at
 from gpuviz.analysis.ledger import ledger
 from gpuviz.analysis.owners import fold, owners_of
 from gpuviz.core import Action
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, parse_size
 from gpuviz.views.screen import Screen
+from gpuviz.views.timeline import STACKINGS
 
 
 @pytest.fixture
@@ -77,6 +80,24 @@ def test_a_frame_is_bounded_however_many_blocks_are_live(tmp_path):
     screen.draw(everything=True)
     shapes = screen.root.select_one({"name": "segment-blocks"}).data
     assert len(shapes["size"]) <= 4000 and shapes["size"].sum() == 39 << 21
+
+
+def test_the_map_is_drawn_again_only_when_it_must_be(recording):
+    trace, _, times, _ = recording
+    screen, choose, redrawn = Screen(gpuviz.open(trace.path)._run), random.Random(0), set()
+    screen.draw()
+    shapes = screen.root.select_one({"name": "segment-blocks"})
+    for _ in range(40):
+        window = tuple(sorted(choose.sample(times.tolist(), 2)))
+        name, value = choose.choice([("window", window), ("cursor", window[0]), ("stack_by", choose.choice(STACKINGS))])
+        before = shapes.data
+        screen.focus.set(**{name: value})
+        screen.draw()
+        redrawn.add((name, shapes.data is not before))
+        layout = layout_at(trace, 0, screen.scene.cursor)
+        assert shapes.data["size"].tolist() == layout.blocks["size"].tolist()
+        assert (shapes.data["colour"] == screen.scene.slots(layout.blocks))[layout.state == LIVE].all()
+    assert ("window", False) in redrawn
 
 
 def test_unknown_views_are_refused(recording):
