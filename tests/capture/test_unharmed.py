@@ -125,23 +125,22 @@ def train(device, compiler=None):
 def use_the_profiler(device):
     import torch
 
-    gc.disable()  # or the last run's model would be freed inside any one of this run's operators
+    gc.disable()  # or the last run's model might be freed during this one
 
     def profiled():
         gc.collect()
         with torch.profiler.profile(profile_memory=True) as profile:
             losses = train(device)
         kept = ("aten::", "Optimizer", "autograd")
-        return losses, {
-            event.key: (event.count, event.self_cpu_memory_usage)
-            for event in profile.key_averages()
-            if event.key.startswith(kept)
-        }
+        counts = {event.key: event.count for event in profile.key_averages() if event.key.startswith(kept)}
+        # Not by operator: the profiler matches those by time, and disagrees with itself from run to run.
+        memory = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+        return losses, counts, sorted(event.nbytes() for event in memory if event.device_type().name == "CPU")
 
     profiled()
     alone = profiled()
     with gpuviz.record(cpu=True) as session:
-        assert profiled() == alone
+        assert profiled() == alone and all(alone)
     return session.report()["processes"][0]["steps"]
 
 
