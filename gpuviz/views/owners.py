@@ -20,7 +20,7 @@ from .focus import Focus, Scene
 from .holders import HoldersPanel
 
 MOST_ROWS = 1000
-_TEXT_COLUMNS = {"place": ("Line", 150), "module": ("Module", 110), "phase": ("Phase", 70), "code": ("Code", 210)}
+_TEXT_COLUMNS = {"place": ("Line", 140), "module": ("Module", 124), "phase": ("Phase", 76), "code": ("Code", 330)}
 _SEARCH = """
     const words = box.value_input.toLowerCase().split(/\\s+/)
     const {place, module, phase, code} = source.data
@@ -66,8 +66,8 @@ class OwnersView:
         swatch = models.HTMLTemplateFormatter(template='<i class="swatch" style="background:<%- value %>"></i>')
         columns = [
             models.TableColumn(field="colour", title="", width=22, formatter=swatch),
-            number("mib", "MiB", "0,0.00", 70),
-            number("blocks", "Blocks", "0,0", 56),
+            number("mib", "MiB", "0,0.00", 76),
+            number("blocks", "Blocks", "0,0", 60),
             *(
                 models.TableColumn(field=name, title=title, width=width)
                 for name, (title, width) in _TEXT_COLUMNS.items()
@@ -77,6 +77,7 @@ class OwnersView:
             source=self._rows,
             view=models.CDSView(filter=matching),
             columns=columns,
+            autosize_mode="none",  # a narrow table scrolls: fitting it would cut digits off
             index_position=None,
             reorderable=False,
             row_height=22,

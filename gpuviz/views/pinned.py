@@ -46,11 +46,11 @@ class PinnedView:
         plot.min_border_right = 8
         # One point to begin with: BokehJS never returns from painting an empty step area.
         self._columns = models.ColumnDataSource({name: [0] for name in ("x", "next", "held", "in_use")}, name="pinned")
-        style.band(plot, self._columns, 0, "held", _HELD, 0.45)
+        style.band(plot, self._columns, 0, "held", _HELD, 0.3)
         style.band(plot, self._columns, 0, "in_use", _IN_USE)
         cover = style.boxes(plot, self._columns, None, None, left="x", right="next", top="held", bottom=0)
         style.tooltip(plot, [cover], _TIP)
-        keys = markup.items([markup.key(_IN_USE, "in use"), markup.key(_HELD + "73", "held, and cached for reuse")])
+        keys = markup.items([markup.key(_IN_USE, "in use"), markup.key(_HELD + "4d", "held, and cached for reuse")])
         self._side = style.side_panel()
         main = style.column(style.div(text=keys, margin=(9, 0, 6, style.AXIS_WIDTH)), plot)
         self._placeholder = style.Placeholder(style.beside(main, self._side))

@@ -109,7 +109,7 @@ class LatenessMap(RankGrid):
         totals = late.sum(axis=1, dtype=float)
         rows = [(f"rank {grid.ranks[row]}", format_duration(totals[row])) for row in np.argsort(-totals)[:8].tolist()]
         hint = "How long each rank kept the others waiting, through its own fault. Click a cell to select its rank."
-        side = markup.tag("h4", "Latest in total") + markup.facts(rows) + markup.tag("p", hint, "faint")
+        side = markup.tag("h4", "Time late, in total") + markup.facts(rows) + markup.tag("p", hint, "faint")
         return markup.items([markup.key(palette.OWNERS[5], f"{format_duration(high)} late, by {grid.unit}")]), side
 
     def _clicked(self, event: Any) -> None:

@@ -163,7 +163,7 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     finding.notes += [
         f"{p.name.capitalize()}: {format_size(p.bytes)} ({m})" for p in parts[:2] if (m := largest_modules(p))
     ]
-    finding.notes += [f"{format_size(each.bytes)} from {each.owner.place}" for each in owners]
+    finding.notes += [f"Allocated at {each.owner.place}: {format_size(each.bytes)}" for each in owners]
     finding.notes += filter(None, [limit.caveat])
     size_unknown = not driver_at(trace, oom.device, oom.time)["total"]
     if size_unknown and not limit.of_process:
