@@ -89,6 +89,7 @@ class Screen:
         start, end = self.point(plot, start, 0.6), self.point(plot, end, 0.6)
         self.page.mouse.move(*start)
         self.page.mouse.down()
+        self.page.wait_for_timeout(400)  # as a person may
         self.page.mouse.move(*end, steps=4)
         self.page.mouse.up()
 

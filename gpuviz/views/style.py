@@ -24,6 +24,11 @@ _TOOLTIP = (
     '<div style="white-space:pre;color:#1f2328;background:#fff;box-shadow:0 0 0 4px #fff;'
     'font:12px/1.4 system-ui,sans-serif">$index{text}</div>'
 )
+# BokehJS takes a button that is held for 0.3 s as a long press, and ignores the drag or click. It has no option for it.
+_NO_LONG_PRESS = """
+    const gestures = cb_context.index.find_one(cb_obj.origin)?.canvas_view?.ui_event_bus?.ui_gestures
+    if (gestures) gestures._pointer_timeout = () => {}
+"""
 TRIMMED = "The detail at the cursor was dropped to keep within max_disk. Click a later moment on the timeline."
 NOTHING_YET = "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here."
 
@@ -102,7 +107,7 @@ class Placeholder:
 
 def plot(height: int, **options: Any) -> Any:
     """Not a `figure`, whose spare axes and three glyphs for each renderer take much of the time to a first picture."""
-    return models.Plot(
+    made = models.Plot(
         **{"x_range": models.Range1d(0, 1), "y_range": models.Range1d(0, 1), "toolbar_location": None, **options},
         height=height,
         sizing_mode="stretch_width",
@@ -113,6 +118,8 @@ def plot(height: int, **options: Any) -> Any:
         outline_line_color=None,
         context_menu=None,
     )
+    made.js_on_event(events.MouseEnter, models.CustomJS(code=_NO_LONG_PRESS))
+    return made
 
 
 def with_axes(plot: Any) -> Any:
