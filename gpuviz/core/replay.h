@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <utility>
 #include <vector>
 
+#include "address_index.h"
 #include "event.h"
 #include "policy.h"
 
@@ -61,9 +63,9 @@ class Replay {
   // Becomes the state that `rows` describe. Blocks that are in both keep their owner and age.
   void restore(const Event* rows, size_t count, int64_t time) {
     tick(time);
-    auto old_blocks = std::move(used_), old_spans = std::move(mapped_);
-    used_.clear();
-    mapped_.clear();
+    auto old_blocks = std::exchange(used_, {});
+    auto old_spans = std::exchange(mapped_, {});
+    if (blocks.empty()) blocks.reserve(2 * count), deltas.reserve(3 * count);  // its chunk will outweigh it
     for (const Event* row = rows; row != rows + count; ++row) {
       if (row->action == kSegmentAlloc || row->action == kSegmentMap) restore_span(*row, old_spans);
       if (row->action == kAlloc)
@@ -71,7 +73,7 @@ class Replay {
       if (row->action == kFreeRequested)
         if (Block* block = find(row->address)) request_free(*block, row->time ? row->time : now);
     }
-    for (auto [address, index] : old_blocks) complete_free(blocks[index]);
+    old_blocks.in_order([&](auto entry) { complete_free(blocks[entry.number]); });
     for (auto [address, index] : old_spans) end_span(spans[index]);
     drifted = false;
     verified_at = now;
@@ -89,11 +91,11 @@ class Replay {
       const Span& span = spans[index];
       add(span.expandable ? kSegmentMap : kSegmentAlloc, 0, address, span.size, span.size, 0, span.origin);
     }
-    for (auto [address, index] : used_) {
-      const Block& block = blocks[index];
-      add(kAlloc, block.allocated_at, address, block.requested, block.size, block.owner, block.origin);
-      if (block.free_requested_at != kNever) add(kFreeRequested, block.free_requested_at, address, 0, 0, 0, 0);
-    }
+    used_.in_order([&](auto entry) {
+      const Block& block = blocks[entry.number];
+      add(kAlloc, block.allocated_at, block.address, block.requested, block.size, block.owner, block.origin);
+      if (block.free_requested_at != kNever) add(kFreeRequested, block.free_requested_at, block.address, 0, 0, 0, 0);
+    });
     return rows;
   }
 
@@ -112,7 +114,8 @@ class Replay {
   using Index = std::map<uint64_t, size_t>;
   int device_;
   int64_t reserved_ = 0;
-  Index used_, mapped_;  // free blocks are whatever lies between the used ones
+  Index mapped_;
+  AddressIndex used_;  // free blocks are whatever lies between these
   std::map<uint32_t, bool> splits_;  // whether the private pool of each origin splits blocks, once known
 
   bool segmented() const { return device_ >= 0; }
@@ -128,7 +131,7 @@ class Replay {
   void apply(Event& row) {
     switch (row.action) {
       case kAlloc:
-        if (auto stale = used_.find(row.address); stale != used_.end()) release(stale);
+        if (Block* stale = find(row.address)) release(*stale);
         if (!row.size) row.size = true_size(row);
         add_block(row, now);
         return note_level();
@@ -154,7 +157,7 @@ class Replay {
     const Span* span = span_at(row.address);
     if (!span) return rounded;
     uint64_t end = span->address + span->size;
-    if (auto next = used_.upper_bound(row.address); next != used_.end()) end = std::min(end, next->first);
+    if (auto* next = used_.at_or_after(row.address)) end = std::min(end, next->address);
     int64_t available = end - row.address;
     // A MemPool with its own allocator keeps plain segments, and their rule, under expandable_segments.
     bool expandable = row.flags & kExpandable && (span->expandable || !(row.flags & kPrivatePool));
@@ -173,9 +176,9 @@ class Replay {
     for (auto [address, index] : mapped_) {
       if (spans[index].expandable) continue;
       uint64_t at = address, end = address + spans[index].size;
-      for (auto block = used_.lower_bound(at); block != used_.end() && block->first < end; ++block) {
-        count += block->first > at;
-        at = block->first + blocks[block->second].size;
+      for (auto* used = used_.at_or_after(at); used && used->address < end; used = used_.at_or_after(used->address + 1)) {
+        count += used->address > at;
+        at = used->address + blocks[used->number].size;
       }
       count += at > address && at < end;
     }
@@ -183,25 +186,25 @@ class Replay {
   }
 
   void free(Event& row) {
-    auto found = used_.find(row.address);
-    if (found == used_.end()) return;
-    Block& block = blocks[found->second];
+    Block* found = find(row.address);
+    if (!found) return;
+    Block& block = *found;
     row.size = block.size;
     row.requested = block.requested;
     row.owner = block.owner;
     bool was_live = block.free_requested_at == kNever;
     if (row.action == kFreeRequested) request_free(block, now);
-    else release(found);
+    else release(block);
     if (was_live) note_level();
   }
 
   Block* find(uint64_t address) {
-    auto found = used_.find(address);
-    return found == used_.end() ? nullptr : &blocks[found->second];
+    auto* found = used_.find(address);
+    return found ? &blocks[found->number] : nullptr;
   }
 
   void add_block(const Event& row, int64_t time) {
-    used_.insert_or_assign(used_.end(), row.address, blocks.size());  // the hint pays for a checkpoint's rows
+    used_.set(row.address, blocks.size());
     blocks.push_back({row.address, row.size, row.requested, time, kNever, kNever, row.owner, row.origin});
     charge(row.owner, row.size);
   }
@@ -217,9 +220,9 @@ class Replay {
     block.freed_at = now;
   }
 
-  void release(Index::iterator block) {
-    complete_free(blocks[block->second]);
-    used_.erase(block);
+  void release(Block& block) {
+    complete_free(block);
+    used_.erase(block.address);
   }
 
   void charge(uint32_t owner, int64_t bytes) {
@@ -281,10 +284,10 @@ class Replay {
     else add_span(row.address, row.size, row.origin, row.action == kSegmentMap);
   }
 
-  void restore_block(const Event& row, bool pending, Index& old) {
-    if (!used_.empty() && used_.rbegin()->first >= row.address && used_.count(row.address)) return;
-    auto known = old.find(row.address);
-    Block* block = known == old.end() ? nullptr : &blocks[known->second];
+  void restore_block(const Event& row, bool pending, AddressIndex& old) {
+    if (used_.find(row.address)) return;
+    auto* known = old.find(row.address);
+    Block* block = known ? &blocks[known->number] : nullptr;
     if (!block || block->requested != row.requested || (row.owner && row.owner != block->owner) ||
         (block->free_requested_at != kNever && !pending))
       return add_block(row, row.time);
@@ -292,7 +295,8 @@ class Replay {
     if (const Span* span = span_at(row.address); span && block->size < row.size && row.flags & kPrivatePool)
       splits_[span->origin] = false;
     block->size = row.size;
-    used_.insert(old.extract(known));
+    used_.set(row.address, known->number);
+    old.erase(row.address);
   }
 };
 

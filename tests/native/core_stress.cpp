@@ -51,12 +51,30 @@ static bool stress(unsigned seed) {
   return simulation.peak_reserved() <= (900 + 20) * policy::kMiB && simulation.peak_allocated <= simulation.peak_reserved();
 }
 
+// Grows and empties several times, so that runs are split and dropped.
+static bool index_agrees_with_std_map(unsigned seed) {
+  std::mt19937 random(seed);
+  AddressIndex index;
+  std::map<uint64_t, size_t> expected;
+  for (size_t step = 0; step < 24000; ++step) {
+    uint64_t address = random() % 3000;
+    auto next = expected.lower_bound(address);
+    auto* found = index.at_or_after(address);
+    if (next == expected.end() ? found != nullptr : !found || found->address != next->first || found->number != next->second)
+      return false;
+    if (step / 3000 % 2 == 0) index.set(address, step), expected[address] = step;
+    else address = found ? found->address : address, index.erase(address), expected.erase(address);
+  }
+  return index.size() == expected.size();
+}
+
 int main() {
   bool sound[4] = {true, true, true, true};
   std::vector<std::thread> threads;
   for (unsigned id = 0; id < 4; ++id)
     threads.emplace_back([&, id] {
       for (unsigned seed = id; seed < 64; seed += 4) sound[id] &= stress(seed);
+      sound[id] &= index_agrees_with_std_map(id);
     });
   for (auto& thread : threads) thread.join();
   printf("%s\n", sound[0] && sound[1] && sound[2] && sound[3] ? "sound" : "broken");
