@@ -36,6 +36,11 @@ def _lower_median(table: Rows) -> Rows:
     return np.partition(np.ascontiguousarray(table.T), middle, axis=1)[:, middle].copy()
 
 
+def _only(table: Rows, columns: Rows) -> Rows:
+    """With a thousand ranks, a needless copy of a table is felt."""
+    return table if columns.all() else table.compress(columns, axis=1)
+
+
 class Arrivals:
     """One group's meetings that every recorded member came to, on the run's clock."""
 
@@ -45,10 +50,13 @@ class Arrivals:
         started = group.column("started_at")
         whole = np.asarray((started > 0).all(axis=0))
         self.sequences = group.sequences[whole]
-        self.times = (started if whole.all() else started[:, whole]) - ahead
+        self.times = _only(started, whole)
+        self.times -= ahead
         hosts = {meetings.members[rank].trace.header.get("host") for rank in group.ranks}
         if len(hosts) > 1 or any(has(calls, Flag.ESTIMATED).any() for calls in group.calls.values()):
-            self._count_back_from_the_end(group.column("ended_at")[:, whole] - ahead, whole)
+            ends = _only(group.column("ended_at"), whole)
+            ends -= ahead
+            self._count_back_from_the_end(ends, whole)
         self.last = self.times.max(axis=0, initial=0)
         self.usual = _lower_median(self.times)
 
@@ -56,9 +64,10 @@ class Arrivals:
         """Clocks drift and estimates err, but lengths are true, and the members left together."""
         group = self.group
         sound = (group.synchronising[rank] & (group.calls[rank]["error"] == 0) for rank in group.ranks)
-        usable = group.table(sound, bool)[:, whole].all(axis=0) & (ends > self.times).all(axis=0)
+        usable = _only(group.table(sound, bool), whole).all(axis=0) & (ends > self.times).all(axis=0)
         ends -= ends[0].copy()
-        self.times -= ends * usable
+        ends *= usable
+        self.times -= ends
 
     def waits(self, row: int) -> tuple[Rows, Rows]:
         long = self.last - self.times[row] >= MILLISECOND

@@ -36,7 +36,7 @@ class Member:
     def labelled(self, calls: Rows, column: str, names: Sequence[str]) -> Rows:
         table = np.zeros(1 << 16, bool)
         table[[n for n, (text, *_) in self.trace.notes.keyed["labels"].items() if text in names]] = True
-        return table[calls[column]]
+        return table.take(calls[column])
 
     def owner(self, call: Rows) -> Owner:
         return owners_of(self.trace)[int(call["owner"])]

@@ -17,8 +17,10 @@ from .meetings import Group, Meetings, Member
 
 def _agreed_bytes(member: Member, calls: Rows) -> Rows:
     """The size that every member must give. Parts of an all-gather or an all-to-all may differ."""
-    size = np.where(member.labelled(calls, "operation", ["all_gather"]), calls["output_bytes"], calls["bytes"])
-    return size * ~member.labelled(calls, "operation", ["all_to_all", "barrier", "gather", "scatter"])
+    size = calls["bytes"].copy()
+    np.copyto(size, calls["output_bytes"], where=member.labelled(calls, "operation", ["all_gather"]))
+    size[member.labelled(calls, "operation", ["all_to_all", "barrier", "gather", "scatter"])] = 0
+    return size
 
 
 def _signatures(member: Member, calls: Rows) -> Rows:
@@ -26,9 +28,8 @@ def _signatures(member: Member, calls: Rows) -> Rows:
     codes = np.zeros(1 << 16, np.int64)
     for number, (text, *_) in member.trace.notes.keyed["labels"].items():
         codes[number] = zlib.crc32(str(text).encode(errors="replace"))
-    return (codes[calls["operation"]] * 0x1F123BB5 + codes[calls["dtype"]]) * 0x2545F491 + _agreed_bytes(
-        member, calls
-    ) * 2 | 1
+    kind = codes.take(calls["operation"]) * 0x1F123BB5 + codes.take(calls["dtype"])
+    return (kind * 0x2545F491 + _agreed_bytes(member, calls) * 2) | 1
 
 
 def _finding(meetings: Meetings, group: Group, sides: list[list[int]], blamed: list[int], calls: list[Rows]) -> Finding:
