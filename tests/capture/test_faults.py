@@ -1,11 +1,11 @@
 """Whatever goes wrong, the job finishes, and the user is told once what was lost."""
 
-import fcntl
 import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -69,10 +69,9 @@ def test_an_unwritable_cache_and_a_dead_processes_lock(built_tracker, tmp_path, 
     elsewhere = Path(build_with_a_stand_in_compiler(built_tracker))
     assert elsewhere.exists() and capsys.readouterr().err.count("set GPUVIZ_CACHE") == 1
     monkeypatch.setenv("GPUVIZ_CACHE", str(tmp_path))
-    if not (child := os.fork()):
-        fcntl.flock(os.open(tmp_path / elsewhere.with_suffix(".lock").name, os.O_CREAT), fcntl.LOCK_EX)
-        os._exit(1)
-    os.waitpid(child, 0)
+    lock = tmp_path / elsewhere.with_suffix(".lock").name
+    dies_holding = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], os.O_CREAT), fcntl.LOCK_EX); os._exit(1)"
+    assert subprocess.run([sys.executable, "-c", dies_holding, lock]).returncode == 1 and lock.exists()
     assert Path(build_with_a_stand_in_compiler(built_tracker)).parent == tmp_path
 
 
