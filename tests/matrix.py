@@ -2,7 +2,7 @@
 
 python tests/matrix.py [PYTHON:TORCH[:PACKAGE,...] ...] [-- PYTEST ARGUMENTS]
 
-It needs uv. Each environment takes about 7 GB, under build/matrix.
+It needs uv. Each environment takes about 7 GB, under MATRIX_FOLDER or build/matrix.
 """
 
 import os
@@ -11,7 +11,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAIRS = ["3.11:2.8.0:ipykernel<7", "3.12:2.11.0", "3.13:2.14.1", "3.14:2.16.0"]
+# Every minor version but the one that `make test` uses: the allocator's rules have changed in a single one.
+PAIRS = [
+    *("3.11:2.8.0:ipykernel<7", "3.12:2.9.1", "3.13:2.10.0", "3.12:2.11.0"),
+    *("3.12:2.12.1", "3.14:2.13.0", "3.13:2.15.0", "3.14:2.16.0"),
+]
 TESTS = [
     *("tests/capture", "tests/answers", "tests/ranks/test_gloo.py::test_every_kind_of_call_is_seen"),
     "tests/browser/test_widget.py::test_everything_works_while_a_cell_runs",

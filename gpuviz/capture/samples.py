@@ -43,7 +43,7 @@ def describe_libraries(torch: ModuleType) -> list[Row]:
         "gpuviz": str(Path(__file__).parent.parent),
     }
     facts = {"versions": versions, "folders": folders, "settings_variable": _settings_variable(torch)}
-    return [["info", *fact] for fact in (facts | {"oldest_first": torch.__version__ >= "2.14.dev0"}).items()]
+    return [["info", *fact] for fact in facts.items()]
 
 
 def _describe_device(torch: ModuleType, device: int) -> dict[str, Any]:

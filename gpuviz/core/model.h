@@ -12,6 +12,9 @@ namespace gpuviz {
 
 constexpr int64_t kUnlimited = int64_t{1} << 60;
 
+// Which of two equal holes is taken. It depends on the version of torch.
+enum Ties { kLowestAddress, kOldestBlock, kOldestSegment };
+
 struct Settings {
   bool expandable = false;
   int64_t max_split = kUnlimited, max_non_split_rounding = 20 * policy::kMiB, large_segment = 20 * policy::kMiB;
@@ -25,7 +28,7 @@ class Model {
   using Id = int32_t;
   static constexpr Id kNone = -1;
 
-  explicit Model(const Settings& settings) : settings_(settings) {}
+  Model(const Settings& settings, Ties ties) : settings_(settings), ties_(ties) {}
 
   int64_t allocated = 0, reserved = 0, peak_reserved = 0;
 
@@ -64,7 +67,7 @@ class Model {
     if (reserved + segment > settings_.process_limit) return kNone;
     if (settings_.expandable) return grow(pool_of(lane, size), size);
     if (!reserve(segment)) return kNone;
-    return use(make({0, segment, rank, pool_of(lane, size), kFree, false}), size);
+    return use(born(make({0, segment, rank, pool_of(lane, size), kFree, false})), size);
   }
 
   void request_free(Id id) {
@@ -143,15 +146,15 @@ class Model {
         address + size > pieces_[rest].address + pieces_[rest].size)
       return kNone;
     Id id = rest;
-    if (address > pieces_[id].address) id = split(rest, address - pieces_[rest].address), list(rest);
+    if (address > pieces_[id].address) id = split(rest, address - pieces_[rest].address), list(born(rest));
     rest = size < pieces_[id].size ? split(id, size) : kNone;
     pieces_[id].state = kLive;
     allocated += size;
-    return id;
+    return born(id);
   }
 
   void adopt_rest(Id rest) {
-    if (rest != kNone) list(rest);
+    if (rest != kNone) list(born(rest));
   }
 
  private:
@@ -179,10 +182,11 @@ class Model {
   };
 
   Settings settings_;
+  Ties ties_;
   std::vector<Piece> pieces_;
   std::vector<Id> unused_;
   std::vector<Pool> pools_;  // each lane's large pool, then its small one
-  int64_t large_searches_ = 0;
+  int64_t large_searches_ = 0, births_ = 0;
 
   int pool_of(int lane, int64_t size) {
     if (pools_.size() < size_t(lane) * 2 + 2) pools_.resize(lane * 2 + 2);
@@ -204,6 +208,12 @@ class Model {
     Id id = unused_.back();
     unused_.pop_back();
     pieces_[id] = piece;
+    return id;
+  }
+
+  // Marks the unlisted piece for which the allocator makes a new block, where the rest stays the old one.
+  Id born(Id id) {
+    if (ties_ == kOldestBlock) pieces_[id].rank = ++births_;
     return id;
   }
 
@@ -232,8 +242,9 @@ class Model {
     return second;
   }
 
-  // Joins an unlisted piece with neighbours in the same state.
+  // Joins an unlisted piece with neighbours in the same state. The whole has its rank.
   Id coalesce(Id id) {
+    int64_t rank = pieces_[id].rank;
     auto absorb_next = [&](Id first) {
       Id second = pieces_[first].after, next = pieces_[second].after;
       pieces_[first].size += pieces_[second].size, pieces_[first].after = next;
@@ -242,12 +253,13 @@ class Model {
     };
     if (Id after = pieces_[id].after; is(after, pieces_[id].state)) unlist(after), absorb_next(id);
     if (Id before = pieces_[id].before; is(before, pieces_[id].state)) unlist(before), absorb_next(id = before);
+    pieces_[id].rank = rank;
     return id;
   }
 
   Id use(Id id, int64_t size) {
     int64_t taken = policy::bytes_taken(size, pieces_[id].size, settings_.expandable, settings_.max_split);
-    if (taken < pieces_[id].size) list(split(id, taken));
+    if (taken < pieces_[id].size) list(split(id, taken)), born(id);
     pieces_[id].state = kLive;
     allocated += taken;
     return id;
@@ -265,8 +277,8 @@ class Model {
     int64_t end = base + (piece.address + piece.size - base) / page(piece) * page(piece);
     if (begin >= end) return;
     unlist(id);
-    if (end < piece.address + piece.size) list(split(id, end - piece.address));
-    if (Id first = id; begin > piece.address) id = split(first, begin - piece.address), list(first);
+    if (Id first = id; begin > piece.address) id = split(first, begin - piece.address), list(born(first));
+    if (end < piece.address + piece.size) list(born(split(id, end - begin)));
     pieces_[id].state = kUnmapped;
     reserved -= end - begin;
     list(coalesce(id));
@@ -277,7 +289,7 @@ class Model {
 
   // Maps pages at the lowest address where holes and unmapped pages together make room.
   Id grow(int number, int64_t size) {
-    if (pools_[number].unmapped.empty()) list(make({0, kAddressSpace, 0, number, kUnmapped, true}));
+    if (pools_[number].unmapped.empty()) list(born(make({0, kAddressSpace, 0, number, kUnmapped, true})));
     Id id = kNone;
     for (auto [address, gap] : pools_[number].unmapped) {
       Id first = is(pieces_[gap].before, kFree) ? pieces_[gap].before : gap;
@@ -296,7 +308,7 @@ class Model {
       if (bytes == pieces_[gap].size && pieces_[gap].after == kNone) return kNone;
       if (!reserve(bytes)) return kNone;
       unlist(gap);
-      if (bytes < pieces_[gap].size) list(split(gap, bytes));
+      if (bytes < pieces_[gap].size) list(born(split(gap, bytes)));
       pieces_[gap].state = kFree;
       list(id = coalesce(gap));
     }

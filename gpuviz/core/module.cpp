@@ -85,9 +85,9 @@ NB_MODULE(_gpuviz_core, module) {
   nb::class_<Simulation>(module, "Simulation")
       .def("__init__", [](Simulation* self, bool expandable, int64_t max_split, int64_t rounding, int64_t large_segment,
                           std::array<int, 16> divisions, double collect_above, int64_t process_limit, int64_t device_limit,
-                          bool same_layout, bool oldest_first, int64_t pressure_above, std::vector<int32_t> lanes) {
+                          bool same_layout, int ties, int64_t pressure_above, std::vector<int32_t> lanes) {
         new (self) Simulation({expandable, max_split, rounding, large_segment, divisions, collect_above, process_limit, device_limit},
-                              {same_layout, oldest_first, pressure_above}, std::move(lanes));
+                              {same_layout, Ties(ties), pressure_above}, std::move(lanes));
       })
       .def("restore", [](Simulation& s, ConstBytes events, int64_t time) {
         nb::gil_scoped_release released;

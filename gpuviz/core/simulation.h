@@ -13,14 +13,14 @@ namespace gpuviz {
 // What is known of the allocator that made the recording.
 struct Original {
   bool same_layout = false;      // its settings shape segments as the model's do, so its first state can be kept
-  bool oldest_first = false;     // ties go to the oldest segment; before torch 2.14, to the lowest address
+  Ties ties = kLowestAddress;
   int64_t pressure_above = 0;    // below this many reserved bytes it never let go of its cache unasked
 };
 
 class Simulation {
  public:
   Simulation(const Settings& settings, const Original& original, std::vector<int32_t> lanes)
-      : model_(settings), original_(original), lanes_(std::move(lanes)),
+      : model_(settings, original.ties), original_(original), lanes_(std::move(lanes)),
         limit_(std::min(settings.process_limit, settings.device_limit)) {}
 
   std::vector<Level> levels;  // each change of reserved bytes
@@ -168,7 +168,7 @@ class Simulation {
 
   // The recorded address where the original made the same segment; otherwise onward, the way its addresses run.
   int64_t next_rank(int64_t size) {
-    if (original_.oldest_first) return ++segments_made_;
+    if (original_.ties != kLowestAddress) return ++segments_made_;
     if (new_segment_.requested != model_.segment_for(size)) return last_rank_ += rises_ >= 0 ? 1 : -1;
     if (last_rank_) rises_ += int64_t(new_segment_.address) > last_rank_ ? 1 : -1;
     return last_rank_ = new_segment_.address;
@@ -219,7 +219,7 @@ class Simulation {
       while (block != end && (block->action != kAlloc || block->address < segment->address + segment->size)) ++block;
       bool expandable = segment->action == kSegmentMap, small = segment->size == 2 * policy::kMiB;
       if (expandable) small = first != block ? first->size <= policy::kLargestSmall : segment->size % model_.segment_for(2 * policy::kMiB);
-      last_rank_ = original_.oldest_first ? ++segments_made_ : segment->address;
+      last_rank_ = original_.ties == kLowestAddress ? segment->address : ++segments_made_;
       Model::Id rest = model_.adopt_segment(lane(*segment), small, expandable, segment->address, segment->size, last_rank_);
       for (; first != block; ++first)
         if (first->action == kAlloc && !blocks_.count(first->address))

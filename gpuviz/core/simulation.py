@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import _gpuviz_core
@@ -10,6 +11,14 @@ import numpy as np
 from . import LEVEL, Rows
 
 UNLIMITED = 1 << 60
+
+
+class Ties(IntEnum):
+    """Which of two equal holes the allocator takes."""
+
+    LOWEST_ADDRESS = 0
+    OLDEST_BLOCK = 1
+    OLDEST_SEGMENT = 2
 
 
 class Rules(NamedTuple):
@@ -24,7 +33,7 @@ class Rules(NamedTuple):
     process_limit: int
     device_limit: int
     same_layout: bool
-    oldest_first: bool
+    ties: Ties
     pressure_above: int
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core import EVENT, EXPANDABLE, PINNED, Action, Replay, Rows
+from ..core.simulation import Ties
 from ..units import MIB
 from .documents import Refused
 from .draft import UNTIMED_START, UNTIMED_TICK, Draft, events_of, integer, text
@@ -192,6 +193,15 @@ def _annotations(annotations: list[dict[str, Any]], draft: Draft) -> None:
     draft.notes += sorted(steps)
 
 
+def _ties(settings: dict[str, Any], traces: list[Any]) -> Ties:
+    """Told by keys that came in the same versions of torch as each rule."""
+    if "max_cached_size" in settings:  # 2.13
+        return Ties.OLDEST_SEGMENT
+    if any("pool_id" in entries[0] for entries in traces if entries):  # 2.12
+        return Ties.OLDEST_BLOCK
+    return Ties.LOWEST_ADDRESS
+
+
 def parts(document: Any) -> dict[int | None, Any]:
     """By rank. Only a snapshot that gpuviz wrote names ranks."""
     devices = document.get("gpuviz", {}).get("devices") if isinstance(document, dict) else None
@@ -222,5 +232,6 @@ def read(document: Any, draft: Draft, rank: int, most_rows: int) -> None:
     configured = next((value for key, value in settings.items() if text(key).endswith("ALLOC_CONF")), "")
     if settings:
         draft.notes.append(["settings", 0, text(configured)])
-        draft.notes.append(["info", "oldest_first", "max_cached_size" in settings])  # both came with torch 2.14
+    ties = text(document["gpuviz"].get("ties", "")) if ours else _ties(settings, traces).name
+    draft.notes.append(["info", "ties", ties])
     draft.header["mode"] = "snapshot"

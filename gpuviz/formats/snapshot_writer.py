@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis.blocks import FREE, layout_at
+from ..analysis.memory.settings import ties_in
 from ..analysis.owners import owners_of
 from ..core import NEVER, Action
 from ..errors import GpuvizError
@@ -123,7 +124,8 @@ def write(run: Run, path: Path) -> None:
     first = devices[0][0]
     if len(run.traces) == 1:  # then GPUs keep their numbers
         devices = [(first, device) for device in range(max(first.devices) + 1)] + [(first, -1)] * first.has(-1)
-    snapshot: dict[str, Any] = {"gpuviz": {"devices": [[trace.rank, device] for trace, device in devices]}}
+    ours = {"devices": [[trace.rank, device] for trace, device in devices], "ties": ties_in(first).name}
+    snapshot: dict[str, Any] = {"gpuviz": ours}
     snapshot |= {"segments": [], "device_traces": [], "external_annotations": _annotations(first)}
     if first.notes.settings:
         snapshot["allocator_settings"] = {"PYTORCH_CUDA_ALLOC_CONF": first.notes.settings[-1][1]}

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import standin
@@ -50,6 +51,17 @@ def random_job(seed, delays, streams, pool, steps=2500):
     return kept
 
 
+def record_a_job_both_ways():
+    import torch
+
+    torch.cuda.memory._record_memory_history(context=None)
+    with gpuviz.record("job.gpuviz"):
+        # With this seed, each rule for ties gives another peak.
+        random_job(3, True, [torch.cuda.default_stream(), torch.cuda.Stream()], None)
+    torch.cuda.memory._dump_snapshot("job.pickle")
+    return counters()["cuda:0"][2:]
+
+
 def run_jobs(name):
     import torch
 
@@ -89,6 +101,18 @@ def test_the_model_gives_the_real_allocators_peaks(on_the_real_allocator, wanted
         sessions = [gpuviz.open(folder / f"{recorded}-{seed}.gpuviz") for seed, _, _ in JOBS]
         assert [peaks_of(session.what_if(SETTINGS[wanted])) for session in sessions] == peaks[wanted][:-1]
     assert peaks_of(gpuviz.open(folder / f"{wanted}-late.gpuviz").what_if(SETTINGS[wanted])) == peaks[wanted][-1]
+
+
+def test_equal_holes_are_chosen_as_this_torch_does(tmp_path, standin_library):
+    peaks = Python(tmp_path, standin.environment(standin_library)).call(record_a_job_both_ways, STANDIN_FALLING="1")
+    gpuviz.open(tmp_path / "job.gpuviz").export(tmp_path / "exported.pickle")
+    for name in ("job.gpuviz", "job.pickle", "exported.pickle"):
+        assert peaks_of(gpuviz.open(tmp_path / name).what_if("")) == peaks, name
+
+
+def test_torch_2_12_chose_them_in_a_way_of_its_own():
+    session = gpuviz.open(Path(__file__).parent.parent / "data/torch-2.12.gpuviz")
+    assert peaks_of(session.what_if("")) == peaks_of(session.report()["devices"][0])
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ static bool stress(unsigned seed) {
   std::vector<const uint8_t*> columns{stored.data()};
   for (size_t width : kStoredWidths) columns.push_back(columns.back() + width * state.size());
   state = from_columns(columns.data(), state.size(), 1);
-  Simulation simulation(settings, {bool(seed & 16), bool(seed & 32), 0}, {0, 2, 3, 4});
+  Simulation simulation(settings, {bool(seed & 16), Ties(seed % 3), 0}, {0, 2, 3, 4});
   simulation.restore(state.data(), state.size(), replay.now);
   replay = replay.successor(0);
   replay.feed(events.data() + events.size() / 2, events.size() / 2);

@@ -39,7 +39,8 @@ class Memory {
     std::lock_guard<std::mutex> guard(lock_);
     if (auto grant = grants_.extract(address)) taken_[grant.mapped().first] -= grant.mapped().second;
   }
-  uintptr_t addresses(size_t bytes) { return next_.fetch_add(bytes); }  // back to back, the hardest case for replay
+  // Back to back, the hardest case for replay. When they fall, the lowest is not also the oldest.
+  uintptr_t addresses(size_t bytes) { return setting("STANDIN_FALLING", 0) ? next_ -= bytes : next_.fetch_add(bytes); }
   size_t taken(int device) { return taken_[device]; }
 
  private:

@@ -6,6 +6,7 @@ import re
 import shlex
 from dataclasses import dataclass, replace
 
+from ...core.simulation import Ties
 from ...errors import GpuvizError
 from ...session.trace import Trace
 from ...units import MIB
@@ -76,11 +77,22 @@ def _divisions(value: str) -> tuple[int, ...]:
     return tuple(found)
 
 
+def _torch_version(trace: Trace) -> tuple[int, int] | None:
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str((trace.notes.value("info", "versions") or {}).get("torch")))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def ties_in(trace: Trace) -> Ties:
+    """A snapshot names no version, so its reader notes the rule instead."""
+    if (version := _torch_version(trace)) is None:
+        return Ties.__members__.get(str(trace.notes.value("info", "ties")), Ties.LOWEST_ADDRESS)
+    return Ties.LOWEST_ADDRESS if version < (2, 12) else Ties.OLDEST_BLOCK if version < (2, 13) else Ties.OLDEST_SEGMENT
+
+
 def divisions_in(settings: Settings, trace: Trace) -> tuple[int, ...]:
     """Up to torch 2.9, the `>` entry of a list also replaces the one before it."""
-    version = str((trace.notes.value("info", "versions") or {}).get("torch"))
     last = re.search(r"(\d+):\d+,>:(\d+)\]", dict(settings.options).get("roundup_power2_divisions", ""))
-    if not last or not re.match(r"2\.[89]\.", version) or not any(settings.divisions):
+    if not last or _torch_version(trace) not in ((2, 8), (2, 9)) or not any(settings.divisions):
         return settings.divisions
     index = min(max(int(last[1]).bit_length() - 1, 0), _POWERS - 1)
     return (*settings.divisions[:index], *[min(int(last[2]), 1 << 20)] * (_POWERS - index))

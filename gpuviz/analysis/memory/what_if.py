@@ -97,7 +97,7 @@ def rules_for(trace: Trace, device: int, wanted: Settings, limit: Limit | None, 
         process_limit=room if of_process else UNLIMITED,
         device_limit=UNLIMITED if of_process else room,
         same_layout=wanted.layout == original.layout,
-        oldest_first=bool(trace.notes.value("info", "oldest_first")),
+        ties=settings.ties_in(trace),
         pressure_above=int(trace.totals(device).peak_reserved * (original.collect_above or 1)),
     )
 
