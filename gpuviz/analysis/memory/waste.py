@@ -134,7 +134,7 @@ def _pinned_rounding(trace: Trace) -> Finding | None:
         f"{format_size(held)} of host memory is pinned for {format_size(asked)} of tensors, mostly{at_place(owner)}: "
         "each block is rounded up to a power of two. Choose sizes just under one, or slice one large buffer."
     )
-    notes = ["From torch 2.14, the setting pinned_max_round_threshold_mb stops the rounding above a size."]
+    notes = ["From torch 2.13, the setting pinned_max_round_threshold_mb stops the rounding above a size."]
     return Finding("pinned_waste", message, [trace.rank], time, "rounding", held - asked, owner, notes=notes)
 
 
