@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuviz.core import EVENT, Action, Rows
-from gpuviz.session.collectives import COLLECTIVE, pack_members
+from gpuviz.session.collectives import COLLECTIVE
+from gpuviz.session.members import pack_members
+from gpuviz.session.rows import FrameRow, GroupRow, LabelRow, OwnerRow, StackRow, Step
 from gpuviz.session.writer import Writer
 
 START = 1_700_000_000 * 10**9
@@ -32,11 +34,11 @@ class Rank:
         identity = {"job": "j", "family": "f", "descendant": False, "attempt": 0, "host": f"node{rank // 8}", "pid": 1}
         header = {"time": self._origin, "mode": "native", "rank": rank, **identity, **header}
         self.writer = Writer(folder / f"rank{rank}.gpuviz", header, max_disk=max_disk)
-        rows: list[list[Any]] = [["labels", number, text] for text, number in self._labels.items()]
-        rows += [
-            ["groups", name, pack_members(list(ranks)), "nccl", None, self._origin] for name, ranks in groups.items()
-        ]
-        self.writer.notes([*rows, ["frames", 1, "/train.py", 7, "step"], ["stacks", 1, 0, 1], ["owners", 1, 1, 0, 0]])
+        labels = [LabelRow(number, text) for text, number in self._labels.items()]
+        made = [GroupRow(name, pack_members(list(ranks)), "nccl", None, self._origin) for name, ranks in groups.items()]
+        self.writer.notes(
+            [*labels, *made, FrameRow(1, "/train.py", 7, "step"), StackRow(1, 0, 1), OwnerRow(1, 1, 0, 0)]
+        )
 
     def calls(
         self, group: str, first: int, started: Any, ended: Any, operation: str = "all_reduce", **more: Any
@@ -79,9 +81,6 @@ def data_parallel(folder: Path, ranks: int, count: int, late: dict[int, int], sk
             random.integers(1, 64 + rank % 16 * 8, len(ends[:: max(count // 20, 1)])) << 22,
         )
         writer.writer.notes(
-            [
-                ["steps", int(end), int(end) - MS]
-                for end in START + skew * (rank // 8) + ends[9::10][: 1000 * (rank == 0)]
-            ]
+            [Step(int(end), int(end) - MS) for end in START + skew * (rank // 8) + ends[9::10][: 1000 * (rank == 0)]]
         )
         writer.close(int(ends[-1]) + MS)

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gpuviz
-from gpuviz.views.link import Link
 from gpuviz.views.screen import Screen
+from gpuviz.views.sync.link import Link
 
 LIVE_BLOCKS = 200_000
 
@@ -29,7 +29,7 @@ def memory_mib(field: str) -> float:
 
 def viewer(session: gpuviz.Session) -> tuple[Screen, Callable[[], float]]:
     """A screen, and a function that draws and serialises one frame of it and returns the milliseconds."""
-    link = Link(session, screen := Screen(session._run), lambda message, buffers: None)
+    link = Link(session._run, screen := Screen(session._run), lambda message, buffers: None)
     link._receive({"kind": "hello", "greeting": "", "library": False}, True)
 
     def frame() -> float:

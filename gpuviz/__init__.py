@@ -1,13 +1,31 @@
 """A live, per-allocation memory profiler for PyTorch. In a notebook: `%load_ext gpuviz`, then `%gpuviz`."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from . import hooks
-from .api import Session, diff, layout, open, record, serve, show
-from .capture.ranges import mark
 from .errors import GpuvizError
 
+if TYPE_CHECKING:
+    from . import hooks
+    from .api import Session, diff, layout, open, record, serve, show
+    from .capture.ranges import mark
+
 __all__ = ["GpuvizError", "Session", "diff", "hooks", "layout", "mark", "open", "record", "serve", "show"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load each public name on first use, so that `import gpuviz` pulls in neither NumPy nor Arrow."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "hooks":
+        return importlib.import_module(".hooks", __name__)
+    module = importlib.import_module(".capture.ranges" if name == "mark" else ".api", __name__)
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,11 +1,9 @@
-"""Sessions, and the ways to get one."""
+"""The public functions, and the `Session` that they return or take."""
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,37 +12,32 @@ import pyarrow as pa
 from .analysis import diff as diffs
 from .analysis import report, tables, text
 from .analysis.blocks import live_block
-from .analysis.memory.what_if import what_if
+from .analysis.collectives_table import collectives
+from .analysis.prediction.what_if import what_if
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
-from .analysis.ranks.table import collectives
-from .capture import controller
-from .capture.holders import holders
-from .capture.recording import Recording
 from .errors import GpuvizError
-from .formats.exporting import export
-from .formats.opening import open_run
-from .paths import StrPath, as_path, existing
+from .formats.read.opening import open_run
+from .formats.write import exporting, parquet, perfetto, rewriting, snapshot
+from .paths import SUFFIX, StrPath, as_path, existing
 from .session.run import Run
+from .units import listed
 
 if TYPE_CHECKING:
     from bokeh.document import Document
     from bokeh.models import LayoutDOM
     from ipywidgets import DOMWidget
 
-    from .views.dashboard import Dashboard
-
-
-def _holders(addresses: list[int]) -> list[dict[str, str]]:
-    return [holder._asdict() for holder in holders(sys.modules["torch"], set(addresses))]
+    from .recording.lifecycle import OwnJob
+    from .views.hosts.dashboard import Dashboard
+    from .views.hosts.notebook import Widget
 
 
 class Session:
     """A recording, live or finished. Get one from `record` or `open`."""
 
-    def __init__(self, run: Run, connection: controller.Connection | None = None) -> None:
+    def __init__(self, run: Run, job: OwnJob | None = None) -> None:
         self._run = run
-        self._connection = connection
-        run.holders = _holders if connection else None
+        self._job = run.job = job
 
     @property
     def path(self) -> Path:
@@ -53,9 +46,9 @@ class Session:
 
     def stop(self) -> None:
         """End the recording and write what is left. The session stays readable."""
-        if connection := self._connection:
-            connection.close(sys.exception())
-            self._connection = self._run.holders = None
+        if job := self._job:
+            job.stop()
+            self._job = self._run.job = None
 
     def __enter__(self) -> Session:
         return self
@@ -65,52 +58,53 @@ class Session:
 
     def report(self, *, hang_after: float = DEFAULT_HANG_AFTER) -> dict[str, Any]:
         """Totals, peaks and findings, as plain data. A wait of `hang_after` seconds is a hang."""
-        with self._reading() as run:
+        with self._run.reading() as run:
             return report.report(run, hang_after)
 
     def allocations(
         self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None
     ) -> pa.Table:
         """One row for each block that was held at some moment from `start` to `end`."""
-        with self._reading() as run:
+        with self._run.reading() as run:
             return tables.allocations(run, rank, device, start, end)
 
     def segments(self, *, at: int | None = None, rank: int | None = None, device: Any = None) -> pa.Table:
-        """One row for each block of each segment, free ones too; at the end by default."""
-        with self._reading() as run:
+        """One row for each block of each segment, including free blocks, at time `at` or else at the end."""
+        with self._run.reading() as run:
             return tables.segments(run, at, rank, device)
 
     def pinned(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
         """The pinned host allocator's counters, each time they were seen to change."""
-        with self._reading() as run:
+        with self._run.reading() as run:
             return tables.pinned(run, rank, start, end)
 
     def collectives(
         self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None
     ) -> pa.Table:
         """One row for each rank's call of a collective, a send or a receive."""
-        with self._reading() as run:
+        with self._run.reading() as run:
             return collectives(run, rank, device, start, end)
 
     def holders(self, address: int) -> list[dict[str, str]]:
-        """What keeps the block at `address` alive, each as its `kind` and `name`. Only while recording."""
+        """What keeps the block at `address` alive, as a `kind` and a `name` each. It works only while recording."""
         if not isinstance(address, numbers.Integral):
             raise GpuvizError(f"expected an address, such as tensor.data_ptr(), not {type(address).__name__}")
-        with self._reading() as run:
-            ask, own = run.holders, [trace for trace in run.traces if trace.path == run.own_file]
-            if ask is None or not own:
+        with self._run.reading() as run:
+            job, own = run.job, [trace for trace in run.traces if trace.path == run.own_file]
+            if job is None or not own:
                 raise GpuvizError(f"{self.path}: holders can be found only in the job's process, while it is recorded")
             block = live_block(own[0], int(address))
-        return [] if block is None else ask([block])
+        return [] if block is None else [holder._asdict() for holder in job.holders([block])]
 
     def what_if(
         self, conf: str, *, capacity: int | str | None = None, rank: int | None = None, device: Any = None
     ) -> dict[str, Any]:
         """The peaks under other allocator settings, and whether a request would be refused.
 
-        `conf` replaces the recorded settings whole. `capacity` is what PyTorch may reserve; by default, what it could.
+        `conf` replaces all the recorded settings. `capacity` is how much PyTorch may reserve, by default the same as in
+        the recording.
         """
-        with self._reading() as run:
+        with self._run.reading() as run:
             return what_if(run, [conf], capacity, rank, device)[0].as_data()
 
     def export(
@@ -126,37 +120,12 @@ class Session:
 
         `start`, `end` and `ranks` keep only a part. `redact` strips user names, host names and source text.
         """
-        return self._export(path, start, end, ranks, redact)[0]
-
-    def _export(
-        self, path: StrPath, start: int | None, end: int | None, ranks: Iterable[int] | None, redact: bool
-    ) -> list[Path]:
-        with self._reading() as run:
-            return export(run, as_path(path), start, end, ranks, redact)
-
-    def _catch_up(self, *, urgent: bool = True) -> bool:
-        """Returns whether anything is new."""
-        if connection := self._connection:
-            connection.flush(urgent=urgent)
-        return self._run.refresh()
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[Run]:
-        self._catch_up()
-        with self._run.lock:
-            yield self._run
-
-    def _text(self, report: dict[str, Any] | None = None) -> str:
-        report = report or self.report()
-        with self._run.lock:
-            return text.render(self._run, report)
+        return export_run(self._run, path, start=start, end=end, ranks=ranks, redact=redact)[0]
 
     def __repr__(self) -> str:
         return f"<gpuviz session {str(self.path)!r}>"
 
     def _ipython_display_(self) -> None:
-        from .views.notebook import display_session
-
         display_session(self)
 
 
@@ -169,40 +138,36 @@ def record(
     `cpu` records CPU tensors too; by default only where there is no GPU.
     `max_disk` limits the file, 1 GiB by default; past it the oldest detail is dropped and the overview kept.
     """
-    recording = Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
-    connection = controller.connect(recording)
+    from .recording.lifecycle import OwnJob
+    from .recording.recorder import Recording
+
+    job = OwnJob(recording := Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite))
     try:
-        return Session(Run.open(recording.path, follow=True, own_file=recording.file), connection)
+        return Session(Run.open(recording.path, follow=True, own_file=recording.file), job)
     except BaseException:
-        connection.close()
+        job.stop()
         raise
 
 
 def open(path: StrPath, *, follow: bool = False) -> Session:
-    """Open our file or another tool's, a folder of them, or "last". With `follow`, keep reading as it grows."""
+    """Open a recording, another tool's file, a folder of them, or "last". With `follow`, keep reading as it grows."""
     return Session(open_run(existing(path), follow=follow))
-
-
-def _checked(session: Session) -> Session:
-    if not isinstance(session, Session):
-        raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
-    return session
 
 
 def show(session: Session | pa.Table, *, views: Sequence[str] | None = None) -> DOMWidget:
     """A widget with the named views; by default all of them. It also shows the table from `diff`."""
-    from .views.notebook import Widget, diff_widget
+    from .views.hosts.notebook import Widget, diff_widget
 
     if isinstance(session, pa.Table) and session.schema == diffs.SCHEMA:
         return diff_widget(session)
-    return Widget(_checked(session), views)
+    return Widget(run_of(session), views, export_run)
 
 
 def layout(session: Session, doc: Document, *, views: Sequence[str] | None = None) -> LayoutDOM:
     """The named views, to place in your own Bokeh or Panel app. They stay live in `doc`."""
-    from .views.embedding import Embedding
+    from .views.hosts.embedding import Embedding
 
-    return Embedding(_checked(session), doc, views).root
+    return Embedding(run_of(session), doc, views, export_run).root
 
 
 def serve(
@@ -218,15 +183,65 @@ def serve(
 
     `prefix` is a proxy's path. `allow_origins` are sites that may frame it, or proxy it under their name.
     """
-    from .views.dashboard import Dashboard
+    from .views.hosts.dashboard import Dashboard
 
-    return Dashboard(_checked(session), host, port, token, prefix or "", allow_origins)
+    return Dashboard(run_of(session), export_run, host, port, token, prefix or "", allow_origins)
 
 
 def diff(a: Session | StrPath, b: Session | StrPath) -> pa.Table:
     """Each owner's bytes at the peak of `a` and of `b`, largest change first."""
     sides = []
     for side in (a, b):
-        with (side if isinstance(side, Session) else open(side))._reading() as run:
-            sides.append(diffs.holdings_at_peak(run))
+        with run_of(side if isinstance(side, Session) else open(side)).reading() as run:
+            sides.append(diffs.owners_at_peak(run))
     return diffs.diff(*sides)
+
+
+# What follows is for the command line and the magics. It is not part of the public API.
+
+
+def run_of(session: Session) -> Run:
+    if not isinstance(session, Session):
+        raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
+    return session._run
+
+
+def report_text(session: Session, data: dict[str, Any] | None = None) -> str:
+    """The report as `gpuviz report` prints it. Pass `data` if the report has already been made."""
+    data, run = data or session.report(), run_of(session)
+    with run.lock:
+        return text.render(run, data)
+
+
+def display_session(session: Session) -> Widget | None:
+    """Show a session as a widget under a Jupyter kernel, or print its report in a terminal."""
+    from .views.hosts import notebook
+
+    if not notebook.current_kernel():
+        print(report_text(session))
+        return None
+    return notebook.Widget(run_of(session), None, export_run).displayed()
+
+
+def _write_page(run: Run, path: Path) -> None:
+    from .views.hosts import page  # Bokeh is imported only when something is drawn.
+
+    page.write(run, path)
+
+
+WRITERS: dict[str, exporting.Write] = {
+    SUFFIX: rewriting.write,
+    ".html": _write_page,
+    ".pickle": snapshot.write,
+    ".json": perfetto.write,
+    ".parquet": parquet.write,
+}
+
+
+def export_run(run: Run, path: StrPath, **part: Any) -> list[Path]:
+    """`Session.export`, but it returns every file that was written."""
+    target = as_path(path)
+    if (write := WRITERS.get(target.suffix.lower())) is None:
+        raise GpuvizError(f"{target}: the suffix chooses the format, and must be one of {listed(list(WRITERS))}")
+    with run.reading():
+        return exporting.export(run, target, write, **part)

@@ -1,7 +1,4 @@
-"""How gpuviz tells the user that something went wrong."""
-
-import contextlib
-import sys
+"""The errors that gpuviz raises on purpose."""
 
 
 class GpuvizError(Exception):
@@ -9,10 +6,9 @@ class GpuvizError(Exception):
 
 
 class Unwritable(GpuvizError):
-    """The disk is at fault, not what the user asked for."""
+    """A recording cannot be written because of the disk or its permissions, not because of a bad argument."""
 
 
-def say(message: str) -> None:
-    """Print a notice. Not a warning, which the job's own filters could turn into an exception."""
-    with contextlib.suppress(Exception):  # stderr may be closed or gone at exit
-        print(f"gpuviz: {message}", file=sys.stderr, flush=True)
+def first_line(error: object) -> str:
+    """Libraries often follow their message with a C++ backtrace, which does not belong in a one-line notice."""
+    return str(error).partition("\n")[0]

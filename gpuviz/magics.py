@@ -1,4 +1,4 @@
-"""`%gpuviz` and `%%gpuviz`."""
+"""The IPython magics `%gpuviz` and `%%gpuviz`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from IPython.display import display
 from . import api
 from .analysis.diff import render
 from .capture import controller
-from .capture.imports import imported_torch
-from .capture.releasing import release
+from .capture.referrers.releasing import release
+from .capture.torch_build import imported_torch
 from .errors import GpuvizError
 from .units import format_size, listed
 
@@ -60,15 +60,15 @@ class GpuvizMagics(Magics):
                 case ["stop"] if cell is None:
                     self._stop()
                 case ["report"] if cell is None:
-                    print(self._session()._text())
+                    print(api.report_text(self._session()))
                 case ["release"] if cell is None:
                     self._release()
                 case ["open", path] if cell is None:
                     self._latest = api.open(path)
-                    self._latest._run.follow_if_growing()
+                    api.run_of(self._latest).follow_if_growing()
                     self._show(self._latest)
                 case ["export", path] | ["export", path, "--redact"] if cell is None:
-                    print("Wrote", *self._session()._export(path, None, None, None, len(words) > 2))
+                    print("Wrote", *api.export_run(api.run_of(self._session()), path, redact=len(words) > 2))
                 case ["diff", a, b] if cell is None:
                     self._diff(a, b)
                 case _:
@@ -82,14 +82,12 @@ class GpuvizMagics(Magics):
         return self._latest
 
     def _show(self, session: api.Session) -> Any:
-        from .views.notebook import display_session
-
-        if widget := display_session(session):
+        if widget := api.display_session(session):
             self._widgets.append(widget)
         return widget
 
     def _watch(self, cpu: bool | None) -> None:
-        """Run again, it moves the view here and keeps the history."""
+        """Start recording, and show the live view. If a recording is running, only move its view to this cell."""
         if self._recording and (cpu or self._recording.report()["processes"][0]["finished"]):
             self._recording.stop()
             self._recording = None
@@ -102,13 +100,13 @@ class GpuvizMagics(Magics):
     def _profile(self, cell: str, cpu: bool | None) -> None:
         with api.record(cpu=cpu) as self._latest:
             self._show(self._latest)
-            result = self.shell.run_cell("# %%gpuviz\n" + cell)  # keeps the cell's line numbers
+            result = self.shell.run_cell("# %%gpuviz\n" + cell)  # The comment keeps line numbers right.
         if error := result.error_before_exec or result.error_in_exec:
             raise _AlreadyShown(error)
 
     def _diff(self, *names: str) -> None:
-        """Each is a path, or a variable that holds a session."""
-        from .views.diff import html
+        """Each name is a path, or a variable that holds a session."""
+        from .views.panels.diff import html
 
         variables = self.shell.user_ns
         changes = api.diff(*(variables[n] if isinstance(variables.get(n), api.Session) else n for n in names))
@@ -128,8 +126,9 @@ class GpuvizMagics(Magics):
         dropped = f"Dropped {listed(names if len(names) < 9 else [*names[:6], f'{len(names) - 6} more'])}"
         if before is None:
             return print(f"{dropped}.")
-        freed = max(before - (self._allocated(torch) or 0), 0)
-        return print(f"{dropped}: {format_size(freed)} came back." + " Your own variables hold the same." * (not freed))
+        if freed := max(before - (self._allocated(torch) or 0), 0):
+            return print(f"{dropped}: {format_size(freed)} came back.")
+        return print(f"{dropped}, but no memory came back: your own variables still refer to those tensors.")
 
     def _stop(self) -> None:
         if self._recording is None:
@@ -142,11 +141,11 @@ class GpuvizMagics(Magics):
         if self._recording:
             self._recording.stop()
         if self._widgets:
-            from .views.pump import pump
+            from .views.sync.scheduler import scheduler
 
             for widget in self._widgets:
                 widget.close()
-            pump.settle()
+            scheduler.settle()
 
 
 class _AlreadyShown(Exception):

@@ -1,4 +1,4 @@
-"""Where gpuviz keeps things."""
+"""Where gpuviz keeps its files, and how it reads the paths that users give."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from .errors import GpuvizError
 
 SUFFIX = ".gpuviz"
+PACKAGE = Path(__file__).parent
 StrPath = str | os.PathLike[str]
 
 
@@ -19,14 +20,17 @@ def recordings_folder() -> Path:
     return _folder("GPUVIZ_DIR", "recordings")
 
 
+def logs_folder() -> Path:
+    return recordings_folder() / "logs"
+
+
 def build_folder() -> Path:
     return _folder("GPUVIZ_CACHE", "build")
 
 
 def bundled(name: str) -> Path:
-    """`widgets` or `notebooks`: inside the installed package, or beside it in a checkout."""
-    package = Path(__file__).parent
-    return package / name if (package / name).is_dir() else package.parent / name
+    """The `widgets` or `notebooks` folder. It is inside an installed package, and beside the package in a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
 def as_path(path: StrPath) -> Path:
@@ -36,7 +40,7 @@ def as_path(path: StrPath) -> Path:
         raise GpuvizError(f"expected a path, not {type(path).__name__}") from None
     if not text or "\0" in text:
         raise GpuvizError(f"{text!r} is not a path")
-    return Path(text).expanduser().absolute()  # the job may change directory later
+    return Path(text).expanduser().absolute()  # The job may change its working directory later.
 
 
 def existing(path: StrPath) -> Path:

@@ -1,4 +1,4 @@
-"""Sizes and durations, to and from text."""
+"""Sizes, durations, counts and lists of ranks, to and from text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ def format_duration(nanoseconds: float) -> str:
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes, from a number or from text such as `20GiB` or `1.5 GB`."""
+    """Read a size in bytes from a number, or from text such as `20GiB` or `1.5 GB`."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?b)?|b)?", str(size).strip().lower())
     if not match:
         raise GpuvizError(f"{size!r} is not a size; write a number of bytes, or for example 512MiB or 20GiB")
@@ -45,18 +45,22 @@ def counted(count: int, noun: str) -> str:
 
 
 def format_ranks(ranks: Iterable[int], most: int = 6) -> str:
-    """`rank 3`, or `ranks 0-2, 5 and 9`."""
+    """Write ranks as `rank 3` or `ranks 0-2, 5 and 9`. After `most` entries, the rest are only counted."""
     ordered, runs = sorted(ranks), list[list[int]]()
     for rank in ordered:
-        runs[-1].append(rank) if runs and runs[-1][-1] == rank - 1 else runs.append([rank])
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     runs = [part for run in runs for part in ([run] if len(run) > 2 else [[rank] for rank in run])]
     names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
     if len(runs) > most:
         names.append(f"{sum(map(len, runs[most:])):,} more")
-    return f"rank{'s' * (len(ordered) != 1)} {listed(names)}"
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listed(names)}"
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join names as `a, b and c`."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
@@ -68,7 +72,7 @@ def parse_ranks(text: str) -> list[int]:
 
 
 def parse_time(text: str, zero: int) -> int:
-    """Seconds after `zero`; or Unix nanoseconds, which no run lasts as many seconds as."""
+    """Read a time as seconds after `zero`. A whole number above a billion is taken as Unix nanoseconds instead."""
     if not re.fullmatch(r"(\d{1,19}\.?\d*|\.\d+)s?", text):
         raise GpuvizError(f"{text!r} is not a time; write seconds from the start, such as 12.5")
     return int(text) if text.isdecimal() and int(text) > 10**9 else zero + round(float(text.rstrip("s")) * SECOND)

@@ -25,13 +25,20 @@ def own_recordings_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUVIZ_DIR", str(tmp_path / "recordings"))
 
 
+@pytest.fixture
+def small_chunks(monkeypatch):
+    from gpuviz.session import writer
+
+    monkeypatch.setattr(writer, "CHUNK_EVENTS", 300)
+
+
 @pytest.fixture(scope="session")
 def built_tracker():
     if not shutil.which(os.environ.get("CXX", "g++")):
         missing("g++")
     import torch
 
-    from gpuviz.capture.build import build
+    from gpuviz.capture.native.build import build
 
     return build(torch)
 

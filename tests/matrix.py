@@ -17,8 +17,9 @@ PAIRS = [
     *("3.12:2.12.1", "3.14:2.13.0", "3.13:2.15.0", "3.14:2.16.0"),
 ]
 TESTS = [
-    *("tests/capture", "tests/answers", "tests/ranks/test_gloo.py::test_every_kind_of_call_is_seen"),
-    "tests/browser/test_widget.py::test_everything_works_while_a_cell_runs",
+    *("tests/capture", "tests/recording", "tests/hooks", "tests/analysis/memory", "tests/analysis/prediction"),
+    "tests/analysis/ranks/test_gloo.py::test_every_kind_of_call_is_seen",
+    "tests/views/hosts/test_widget.py::test_everything_works_while_a_cell_runs",
 ]
 
 

@@ -1,4 +1,15 @@
-// Helpers for tooltips and tick labels. views/style.py puts them in front of each formatter's body.
+// Formats sizes, durations and counts exactly as gpuviz/units.py does. A test compares the two.
+
+const numberFormats = (globalThis.gpuvizNumberFormats ??= {
+  whole: new Intl.NumberFormat("en", {maximumFractionDigits: 0, roundingMode: "halfEven"}),
+  short: new Intl.NumberFormat("en", {maximumSignificantDigits: 3, roundingMode: "halfEven"}),
+})
+const whole = (value) => numberFormats.whole.format(value)
+// Python rounds a float's exact binary value, while Intl would round its shortest decimal form.
+const short = (value) => numberFormats.short.format(value.toPrecision(30))
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`
+const total = (values) => values.reduce((sum, value) => sum + value, 0)
+const highest = (values, least = 0) => values.reduce((most, value) => value > most ? value : most, least)
 
 function sizeUnit(bytes) {
   const power = Math.min(4, Math.max(0, Math.floor(Math.log2(Math.abs(bytes) || 1) / 10)))
@@ -6,18 +17,21 @@ function sizeUnit(bytes) {
 }
 
 function size(bytes) {
+  if (bytes === null) return "unknown"
   const [name, unit] = sizeUnit(bytes)
   const value = bytes / unit
-  return `${value >= 100 ? Math.round(value).toLocaleString("en") : +value.toPrecision(3)} ${name}`
+  return `${unit === 1 || Math.abs(value) >= 100 ? whole(value) : short(value)} ${name}`
 }
 
 function duration(seconds) {
-  const units = [["h", 3600, 7200], ["min", 60, 120], ["s", 1, 1], ["ms", 1e-3, 1e-3], ["µs", 1e-6, 0]]
-  const [name, unit] = units.find(([, , from]) => Math.abs(seconds) >= from)
-  return `${+(seconds / unit).toPrecision(3)} ${name}`
+  const nanoseconds = Math.round(seconds * 1e9)
+  const units = [["h", 3600e9, 2], ["min", 60e9, 2], ["s", 1e9, 1], ["ms", 1e6, 1], ["µs", 1e3, 1]]
+  const [name, unit] = units.find(([, length, least]) => nanoseconds >= length * least) ?? ["ns", 1]
+  const value = nanoseconds / unit
+  return `${value >= 100 ? whole(value) : short(value)} ${name}`
 }
 
-// Enough decimals to tell neighbouring ticks apart.
+// An axis label, with enough decimals to tell neighbouring ticks apart.
 function tickLabel(tick, ticks, [name, unit]) {
   const step = ticks.length > 1 ? Math.abs(ticks[1] - ticks[0]) / unit : 1
   const decimals = step >= 1 ? 0 : Math.min(9, Math.ceil(-Math.log10(step) - 1e-6) + (unit > 1 ? 1 : 0))

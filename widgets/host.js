@@ -1,11 +1,11 @@
-// Shows a Bokeh document in an anywidget and keeps it in step with the kernel. The other end is views/notebook.py.
+// Shows a Bokeh document in an anywidget and keeps it in step with the kernel. The other end is gpuviz/views/sync/link.py.
 
 const bytes = (view) => view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength)
 const bufferMap = (parts, [{buffer, byteOffset: at}]) => new Map(parts.map(([id, size]) => [id, buffer.slice(at, at += size)]))
 const randomId = () => Math.random().toString(36).slice(2)
 const painted = () => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))
 
-// BokehJS comes from the kernel once a page, into a namespace of its own: the notebook may use another version.
+// The kernel sends BokehJS once for each page. It gets its own namespace, since the notebook may use another version.
 const libraries = (globalThis.gpuvizLibraries ??= new Map())
 
 async function evaluate(gzipped) {
@@ -26,7 +26,7 @@ function sendOnControlChannel(model, data) {
   const content = {widget: model.get("key"), data}
   const message = {channel: "control", header, parent_header: {}, metadata: {}, content, buffers: []}
   try {
-    kernel.sendControlMessage(message, false, true).dispose()  // no reply will come
+    kernel.sendControlMessage(message, false, true).dispose()  // No reply will come.
     return true
   } catch {
     return false
@@ -82,7 +82,7 @@ class View {
 
   patch(message, buffers) {
     if (message.frame <= this.frame) return
-    if (message.frame > this.frame + 1 && !this.greeted) this.greet()  // one was lost: ask for everything
+    if (message.frame > this.frame + 1 && !this.greeted) this.greet()  // A frame was lost, so ask for everything.
     this.frame = message.frame
     this.element.dataset.frame = message.frame
     painted().then(() => this.closed || this.send({kind: "ack", frame: message.frame}))
@@ -112,7 +112,7 @@ export default () => {
   return {
     render({model, el}) {
       el.classList.add("gpuviz")
-      // Added for good: anywidget's own style sheet would go when the first of several widgets closes.
+      // This is never removed. anywidget's own style sheet would go when the first of several widgets closes.
       if (!document.getElementById("gpuviz-style")) {
         document.head.append(Object.assign(document.createElement("style"), {id: "gpuviz-style", textContent: model.get("css")}))
       }

@@ -1,4 +1,4 @@
-"""The address-by-time picture: what each part of the reserved memory was doing at each moment."""
+"""Draws reserved memory as an image, with addresses as rows and time as columns."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import Rows, select
-from ..session.trace import Trace
+from gpuviz.core import Rows, select
+from gpuviz.session.trace import Trace
 
 UNRESERVED, FREE, PENDING, FIRST_COLOUR = range(4)
 MOST_CHUNKS = 3
@@ -18,13 +18,13 @@ MOST_CHUNKS = 3
 class Picture(NamedTuple):
     start: int
     end: int
-    bytes: int  # the height: every address that was reserved at some moment, with the gaps closed up
-    addresses: Rows  # of each row
-    pixels: Rows  # rows by columns
+    bytes: int  # The height. It covers every address that was ever reserved, with the gaps between segments removed.
+    addresses: Rows  # The address that each row shows.
+    pixels: Rows
 
 
 def _paint(canvas: Rows, addresses: Rows, times: Rows, rows: Rows, begin: Rows, end: Rows, value: Rows | int) -> None:
-    """Adds rectangles as their four corners; summing along both axes fills them in."""
+    """Mark only the four corners of each rectangle. A cumulative sum along both axes fills them in later."""
     low, high = np.searchsorted(addresses, rows["address"]), np.searchsorted(addresses, rows["address"] + rows["size"])
     left, right = np.searchsorted(times, begin), np.searchsorted(times, end)
     seen = (low < high) & (left < right)
@@ -42,7 +42,7 @@ def picture(
     shape: tuple[int, int],
     colours: Callable[[Rows], Rows],
 ) -> Picture | None:
-    """Narrowed to a few chunks near `around` when the span holds more. None if nothing was reserved."""
+    """Draw the span, or only a few chunks near `around` if it is long. Returns None if nothing was reserved."""
     starts, chunks = trace.chunks(device)
     first, last = max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)
     if last - first > MOST_CHUNKS:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import BLOCK, NEVER, PINNED, SPAN, Replay, Rows, select
-from ..session.trace import Trace
+from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Replay, Rows, select
+from gpuviz.session.trace import Trace
 
 STATES = ("live", "pending_free", "free")
 LIVE, PENDING_FREE, FREE = range(3)
@@ -17,9 +17,9 @@ LIVE, PENDING_FREE, FREE = range(3)
 def blocks_between(
     trace: Trace, device: int, start: int, end: int, *, to_their_ends: bool = True, changing: bool = False
 ) -> Rows:
-    """Each block held at some moment of the span, once, oldest first.
+    """Every block that was held at some moment of the span, oldest first.
 
-    Without `to_their_ends`, no chunk after the span is read, and blocks that outlive its chunks seem never freed.
+    With `to_their_ends`, later chunks are read to learn when each block was freed.
     With `changing`, blocks that are live throughout the span are left out.
     """
     starts, chunks = trace.chunks(device)
@@ -30,7 +30,7 @@ def blocks_between(
         if (replay := trace.replay(chunks[index], device)) is None:
             continue
         blocks = replay.blocks(start, end, changing=changing)
-        if starts[index] > end and index > first:  # here only to learn how the carried ones end
+        if starts[index] > end and index > first:  # This chunk is read only for the frees of earlier blocks.
             blocks = select(blocks, np.isin(blocks["address"], carried["address"]))
             blocks = blocks.take(np.sort(np.unique(blocks["address"], return_index=True)[1]))
         ended = blocks["freed_at"] != NEVER
@@ -41,7 +41,7 @@ def blocks_between(
 
 
 def live_at(trace: Trace, device: int, time: int) -> Rows | None:
-    """None where the detail is gone."""
+    """The blocks that are allocated at `time`. None if the events of that moment were trimmed or lost."""
     if (replay := trace.replay_at(device, time)) is None:
         return None
     blocks = replay.blocks(time, time)
@@ -49,7 +49,7 @@ def live_at(trace: Trace, device: int, time: int) -> Rows | None:
 
 
 class Layout(NamedTuple):
-    """A device at one moment. `blocks` tile the segments in address order, free ones too."""
+    """A device at one moment. `blocks` includes the free ones, and covers the segments in address order."""
 
     segments: Rows
     blocks: Rows
@@ -65,17 +65,15 @@ class Layout(NamedTuple):
 
 
 def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
-    """None where the detail is gone."""
+    """A device's segments and blocks at `time`. None if the events of that moment were trimmed or lost."""
     starts, _ = trace.chunks(device)
     if not starts:
         return Layout(np.zeros(0, SPAN), np.zeros(0, BLOCK), np.zeros(0, int), np.zeros(0, int))
     if (replay := trace.replay_at(device, time)) is None:
         return None
-    # The latest is kept, so that a zoom, which leaves the cursor where it is, does not lay out every block again.
-    question = replay, replay.now, min(max(time, starts[0]), NEVER - 1)
-    if trace.derived.get(Layout, [None])[0] != question:
-        trace.derived[Layout] = question, _layout(replay, question[2])
-    return trace.derived[Layout][1]
+    # This is cached because a zoom redraws the screen without moving the cursor.
+    time = min(max(time, starts[0]), NEVER - 1)
+    return trace.cache.get(Layout, lambda: _layout(replay, time), inputs=(replay, replay.now, time))
 
 
 def _layout(replay: Replay, time: int) -> Layout:
@@ -100,7 +98,7 @@ def allocated_after(trace: Trace, device: int, time: int) -> bool:
 
 
 def live_block(trace: Trace, address: int) -> int | None:
-    """Where the block begins that holds `address` at the end."""
+    """The start of the block that contains `address` at the end of the recording."""
     for device in (*trace.devices, PINNED):
         blocks = live_at(trace, device, NEVER - 1)
         for start, size in [] if blocks is None else blocks[["address", "size"]].tolist():

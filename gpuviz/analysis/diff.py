@@ -1,4 +1,4 @@
-"""Which lines and modules account for the change in peak between two runs."""
+"""Finds the lines and modules that account for the change in peak memory between two runs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import GpuvizError
-from ..session.run import Run
-from ..session.trace import Trace
-from ..units import format_size
+from gpuviz.errors import GpuvizError
+from gpuviz.session.run import Run
+from gpuviz.terminal import table
+from gpuviz.units import format_size
+
 from .blocks import live_at
-from .holdings import Holding, by_owner
+from .by_owner import OwnerTotal, by_owner
 from .owners import Line, Owner, owners_of
-from .text import table
+from .selection import highest_device
 
 _INT, _TEXT = pa.int64(), pa.string()
 SCHEMA = pa.schema(
@@ -23,15 +24,7 @@ SCHEMA = pa.schema(
 MOST_SHOWN = 20
 
 
-def highest_device(run: Run, rank: int | None = None, wanted: Any = lambda device: True) -> tuple[Trace, int]:
-    """The GPU with the highest peak; the CPU only if there is none."""
-    every = [(trace, device) for trace in run.select(rank) for device in trace.devices if wanted(device)]
-    if not every:
-        raise GpuvizError(f"{run.path}: no memory was recorded there")
-    return max(every, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated))
-
-
-def holdings_at_peak(run: Run) -> list[Holding]:
+def owners_at_peak(run: Run) -> list[OwnerTotal]:
     trace, device = highest_device(run)
     if (blocks := live_at(trace, device, trace.totals(device).peak_at)) is None:
         raise GpuvizError(f"{run.path}: the detail at the peak was trimmed to keep within max_disk")
@@ -39,19 +32,19 @@ def holdings_at_peak(run: Run) -> list[Holding]:
 
 
 def _identity(line: Line | None, by_text: bool) -> object:
-    """An edit moves lines and a notebook renumbers cells, so a line is known by its text where both runs have it."""
+    """The key by which two runs' lines are matched. Source text is best, since edits and reruns change numbers."""
     if line is None:
         return None
     file = "cell" if by_text and line.file.startswith("cell [") else line.file.replace("\\", "/").rpartition("/")[2]
     return file, line.function, (by_text and line.text) or line.line
 
 
-def diff(before: list[Holding], after: list[Holding]) -> pa.Table:
-    by_text = all(any(holding.owner.code for holding in side) for side in (before, after))
+def diff(before: list[OwnerTotal], after: list[OwnerTotal]) -> pa.Table:
+    by_text = all(any(total.owner.code for total in side) for side in (before, after))
     owners: dict[object, Owner] = {}
     sizes: dict[object, list[int]] = {}
-    for side, holdings in enumerate((before, after)):
-        for _, owner, size, _ in holdings[::-1]:
+    for side, totals in enumerate((before, after)):
+        for _, owner, size, _ in totals[::-1]:
             key = _identity(owner.site, by_text), _identity(owner.inner, by_text), owner.folded_module, owner.phase
             owners[key] = owner
             sizes.setdefault(key, [0, 0])[side] += size

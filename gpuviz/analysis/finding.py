@@ -1,9 +1,9 @@
-"""A verdict that a person can act on."""
+"""A finding: one problem in a run, with its cause, its line and what to do about it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from .owners import Owner
 
@@ -14,30 +14,69 @@ KINDS = (
 )
 
 
+class OwnerBytes(TypedDict):
+    owner: str
+    bytes: int
+
+
+class Details(TypedDict, total=False):
+    """The further keys that each kind of finding adds to the report. docs/findings.md explains them."""
+
+    # Findings about memory:
+    rank: int
+    conf: str | None
+    count: int
+    free: int
+    # oom:
+    missing: int
+    limit: int
+    limit_inferred: bool
+    spare: dict[str, int]
+    owners: list[OwnerBytes]
+    survived: bool
+    # leak:
+    bytes_per_step: int
+    held: int
+    steps: int
+    steps_left: int | None
+    # Findings about collectives:
+    group: str
+    sequence: int
+    # hang:
+    operation: str
+    inside: list[int]
+    waiting: list[int]
+    waited_ns: int | None
+    # straggler and stall:
+    late_ns: int
+    cost_ns: int
+    times: int
+
+
 @dataclass
 class Finding:
     kind: str
     message: str
-    ranks: list[int]  # to blame
-    time: int  # on the run's clock
+    ranks: list[int]  # The ranks to blame.
+    time: int  # On the run's clock.
     cause: str | None = None
     bytes: int | None = None
     owner: Owner | None = None
     device: int | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # further keys of the report
-    notes: list[str] = field(default_factory=list)  # the evidence, a line each
+    details: Details = field(default_factory=lambda: Details())
+    notes: list[str] = field(default_factory=list)  # The evidence, one line each.
 
     def __post_init__(self) -> None:
         self.message = self.message[:1].upper() + self.message[1:]
 
     @property
     def seriousness(self) -> int:
-        """Lower is worse."""
+        """The finding's place when sorted, with 0 for the most serious."""
         return len(KINDS) if self.details.get("survived") else KINDS.index(self.kind)
 
     @property
     def view(self) -> str:
-        """Where it can be seen."""
+        """The name of the view that shows this problem best."""
         return {"leak": "owners", "pinned_waste": "pinned"}.get(
             self.kind, "collectives" if "group" in self.details else "segments"
         )

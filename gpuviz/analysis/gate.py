@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..errors import GpuvizError
-from ..units import format_size, parse_size
+from gpuviz.errors import GpuvizError
+from gpuviz.units import format_size, parse_size
+
 from .finding import KINDS
 
 

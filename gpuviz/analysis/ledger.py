@@ -1,49 +1,40 @@
-"""One account of a device's memory at a moment, from the driver's total down to tensors."""
+"""Accounts for a device's memory at one moment, from the driver's total down to the bytes of tensors."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TypedDict
 
-from ..session.trace import Trace
+from gpuviz.session.rows import DriverSample
+from gpuviz.session.trace import Trace
+
 from .blocks import FREE, LIVE, PENDING_FREE, Layout
 
 
-class Entry(NamedTuple):
-    depth: int
-    name: str
-    bytes: int | None
-    hint: str = ""
+class Ledger(TypedDict):
+    total: int | None
+    outside: int | None  # In use outside PyTorch's segments, by this process or by others.
+    others: int | None  # The part of that which belongs to other processes.
+    cached: int
+    pending: int
+    allocated: int
+    requested: int
 
 
-def driver_at(trace: Trace, device: int, time: int) -> dict[str, int | None]:
-    """The driver's figures as last sampled. `outside` is what is used and not in PyTorch's segments."""
+def driver_at(trace: Trace, device: int, time: int) -> DriverSample:
+    """The driver's figures as they were last sampled by `time`."""
     series = trace.notes.driver.get(device)
-    sample = (series and series.at(time)) or dict.fromkeys(["total", "used", "reserved", "own", "others", "limit"])
-    sample["total"] = sample["total"] or (trace.notes.value("devices", device) or {}).get("total_memory")
-    used, reserved = sample["used"], sample["reserved"]
-    return sample | {"outside": None if used is None or reserved is None else max(used - reserved, 0)}
+    sample = (series.at(time) if series else None) or DriverSample(device, time)
+    return sample._replace(total=sample.total or trace.notes.properties(device).get("total_memory"))
 
 
-def ledger(trace: Trace, device: int, time: int, layout: Layout) -> list[Entry]:
-    """Each entry is the sum of those one level below it."""
+def ledger(trace: Trace, device: int, time: int, layout: Layout) -> Ledger:
     driver = driver_at(trace, device, time)
-    total, outside, others = driver["total"], driver["outside"], driver["others"]
-    reserved, allocated = int(layout.segments["size"].sum()), layout.total(LIVE)
-    requested = int(layout.blocks["requested"][layout.state == LIVE].sum())
-    free = None if total is None or outside is None else max(total - outside - reserved, 0)
-    entries = [Entry(0, "Device", total), Entry(1, "Free", free, "No process holds it")]
-    if outside is not None and others is not None:
-        others = min(others, outside)
-        entries.append(Entry(1, "Other processes", others))
-        entries.append(Entry(1, "Outside PyTorch", outside - others, "This process: CUDA context, NCCL, libraries"))
-    else:
-        entries.append(Entry(1, "Outside PyTorch", outside, "CUDA context, NCCL, libraries and other processes"))
-    return [
-        *entries,
-        Entry(1, "Reserved", reserved, "PyTorch's segments"),
-        Entry(2, "Cached", layout.total(FREE), "Free blocks that PyTorch keeps for reuse"),
-        Entry(2, "Pending free", layout.total(PENDING_FREE), "Freed, but another stream may still use it"),
-        Entry(2, "Allocated", allocated),
-        Entry(3, "Rounding", allocated - requested, "Blocks are larger than what was asked for"),
-        Entry(3, "Tensors", requested),
-    ]
+    return Ledger(
+        total=driver.total,
+        outside=driver.outside,
+        others=driver.others,
+        cached=layout.total(FREE),
+        pending=layout.total(PENDING_FREE),
+        allocated=layout.total(LIVE),
+        requested=int(layout.blocks["requested"][layout.state == LIVE].sum()),
+    )

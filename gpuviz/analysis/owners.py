@@ -1,4 +1,4 @@
-"""Turns an owner's number into words: the user's line, the innermost line outside torch, the module and the phase."""
+"""Describes an owner: the user's line, the innermost line outside torch, the module and the phase."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from itertools import takewhile
 
 import numpy as np
 
-from .. import core
-from ..core import Replay, Rows
-from ..session.notes import PHASES, Frame, Notes
-from ..session.trace import Trace
+from gpuviz import core
+from gpuviz.core import Replay, Rows
+from gpuviz.session.notes import Notes
+from gpuviz.session.rows import PHASES, Frame
+from gpuviz.session.trace import Trace
 
 GROUPINGS = ("line", "module", "phase")
 UNKNOWN = "unknown or older than the recording"
@@ -27,12 +28,12 @@ class Source(Enum):
     USER = auto()
     LIBRARY = auto()
     TORCH = auto()
-    LAUNCHER = auto()  # what started the user's code, which says nothing about an allocation
+    LAUNCHER = auto()  # The code that started the user's, such as IPython. It is left out of stacks.
 
 
 @dataclass(frozen=True)
 class Line:
-    """A frame as it is shown."""
+    """A stack frame, in the form in which it is shown to the user."""
 
     file: str  # "cell [7]" for a notebook cell
     line: int
@@ -49,9 +50,9 @@ class Line:
 
 @dataclass(frozen=True)
 class Owner:
-    stack: tuple[Line, ...] = ()  # outermost first, from the user's first frame
-    site: Line | None = None  # the user's own line; failing that, `inner`
-    inner: Line | None = None  # the innermost line outside torch
+    stack: tuple[Line, ...] = ()  # Outermost first, starting at the user's first frame.
+    site: Line | None = None  # The innermost line of the user's own code, or `inner` if there is none.
+    inner: Line | None = None  # The innermost line outside torch.
     module: str | None = None
     phase: str | None = None
 
@@ -67,7 +68,7 @@ class Owner:
 
     @property
     def row(self) -> tuple[str, str | None, str | None]:
-        """Repeated layers, and different ways to reach one line, share a row in a table."""
+        """The key of this owner's row in a table. Repeated layers, and different callers of one line, share a row."""
         return self.place, self.folded_module, self.phase
 
     @property
@@ -94,12 +95,12 @@ class Owner:
 
 
 def fold(module: str) -> str:
-    """`h.3.mlp` becomes `h.*.mlp`. A number at the end stays: in a Sequential it is all that names a layer."""
+    """Fold `h.3.mlp` into `h.*.mlp`. A number at the end is kept, since a Sequential's layers have no other name."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", re.sub(r"\.?_orig_mod$|_orig_mod\.", "", module) or "compiled model")
 
 
 def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
-    """For what no callback announces: a compiled optimizer, or the gradient that `backward()` starts from."""
+    """Infer a phase that the tracker cannot see: a compiled optimizer, or the first gradient of `backward()`."""
     for line in takewhile(lambda line: line.source is Source.TORCH, reversed(stack)):
         if "/torch/optim/" in line.file and line.function in ("step", "wrapper"):
             return "optimizer"
@@ -109,12 +110,12 @@ def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
 
 
 class Grouping:
-    """Numbers the groups of one way of stacking. A group keeps its number as the recording grows."""
+    """Sorts owners into numbered groups, such as by line. A group keeps its number as the recording grows."""
 
     def __init__(self) -> None:
         self.names = [UNKNOWN]
         self.of_owner: Rows = np.zeros(1, np.int32)
-        self.version = 0  # rises when an owner moves to another group
+        self.version = 0  # Rises when an owner moves to another group.
         self.renames = 0
         self._numbers = {UNKNOWN: 0}
 
@@ -136,6 +137,8 @@ class Grouping:
 
 
 class Owners:
+    """Looks up an `Owner` by the number that events carry."""
+
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self._renames = notes.renames
@@ -148,18 +151,17 @@ class Owners:
         if self._renames != self._notes.renames:
             self._renames, self._lines, self._stacks, self._owners = self._notes.renames, {}, {}, {}
         if number not in self._owners:
-            row = self._notes.keyed["owners"].get(number)
+            row = self._notes.owners.get(number)
             if row is None:
                 return Owner()
-            stack, module, phase = row[:3]
-            bare = self._stacks.get(stack) or self._stacks.setdefault(stack, self._describe_stack(stack))
-            name = self._notes.value("modules", module)
-            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, name, PHASES[phase % 4] or bare.phase)
+            bare = self._stacks.get(row.stack) or self._stacks.setdefault(row.stack, self._describe_stack(row.stack))
+            module, phase = self._notes.modules.get(row.module), PHASES[row.phase % len(PHASES)] or bare.phase
+            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, module.name if module else None, phase)
         return self._owners[number]
 
     def grouping(self, by: str) -> Grouping:
         grouping = self._groupings.setdefault(by, Grouping())
-        known, count = grouping.of_owner, len(self._notes.keyed["owners"]) + 1
+        known, count = grouping.of_owner, len(self._notes.owners) + 1
         first = len(known) if grouping.renames == self._notes.renames else 0
         if first < count:
             added = [grouping.number(self[number].group(by)) for number in range(first, count)]
@@ -169,7 +171,7 @@ class Owners:
         return grouping
 
     def of_frames(self, frames: list[Frame]) -> Owner:
-        """For a stack that has no number, outermost first."""
+        """Describe a stack that the recording did not number. `frames` are outermost first."""
         return self._describe_lines([self._shown(frame, None) for frame in frames])
 
     def _describe_stack(self, number: int) -> Owner:
@@ -177,7 +179,7 @@ class Owners:
 
     @staticmethod
     def _describe_lines(lines: list[Line]) -> Owner:
-        # What runs a kernel or a script comes before the user's first frame, and is the same for everyone.
+        # The frames before the user's first are the same for every allocation, so they are dropped.
         first_own = next((i for i, line in enumerate(lines) if line.source is Source.USER), 0)
         stack = tuple(line for line in lines[first_own:] if line.source is not Source.LAUNCHER)
         inner = next((line for line in reversed(stack) if line.source is not Source.TORCH and line.file), None)
@@ -186,16 +188,18 @@ class Owners:
 
     def _line(self, number: int) -> Line:
         if number not in self._lines:
-            self._lines[number] = self._shown(self._notes.frame(number), self._notes.value("source", number))
+            source = self._notes.source.get(number)
+            self._lines[number] = self._shown(self._notes.frame(number), source.text if source else None)
         return self._lines[number]
 
     def _shown(self, frame: Frame, text: str | None) -> Line:
-        cell, offset = self._notes.keyed["cell_files"].get(frame.file, (None, 0))[:2]
-        file, source = (frame.file, self._source_of(frame)) if cell is None else (f"cell [{cell}]", Source.USER)
-        return Line(file, frame.line + offset, frame.function, text, source)
+        if cell := self._notes.cell_files.get(frame.file):
+            name = f"cell [{cell.execution_count}]"
+            return Line(name, frame.line + cell.line_offset, frame.function, text, Source.USER)
+        return Line(frame.file, frame.line, frame.function, text, self._source_of(frame))
 
     def _source_of(self, frame: Frame) -> Source:
-        file, folders = frame.file.replace("\\", "/"), self._notes.value("info", "folders") or {}
+        file, folders = frame.file.replace("\\", "/"), self._notes.info.get("folders", {})
 
         def inside(name: str) -> bool:
             return name in folders and file.startswith(folders[name] + "/")
@@ -208,9 +212,7 @@ class Owners:
 
 
 def owners_of(trace: Trace) -> Owners:
-    if Owners not in trace.derived:
-        trace.derived[Owners] = Owners(trace.notes)
-    return trace.derived[Owners]
+    return trace.cache.get(Owners, lambda: Owners(trace.notes))
 
 
 def cells_at(notes: Notes, times: Rows) -> Rows:

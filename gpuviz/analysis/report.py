@@ -1,30 +1,30 @@
-"""`session.report()`: plain data that survives JSON."""
+"""Builds `session.report()`, as plain data that can be written as JSON."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..session.mirror import device_name
-from ..session.run import Run
-from ..session.trace import Trace
-from .attempts import earlier_attempts
-from .blocks import live_at
+from gpuviz.session.mirror import device_name
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+
 from .findings import findings
 from .ledger import driver_at
-from .memory.composition import composition
-from .memory.verdicts import examined
+from .memory.composition import peak_composition
+from .memory.findings import examined
 from .ranks.clocks import offsets
-from .ranks.meetings import meetings_of
+from .ranks.matching import matched_calls
+from .restarts import earlier_attempts
 
 VERSION = 1
 
 
-def _peak_parts(trace: Trace, device: int, time: int) -> list[dict[str, Any]] | None:
-    if (blocks := live_at(trace, device, time)) is None:
+def _peak_parts(trace: Trace, device: int) -> list[dict[str, Any]] | None:
+    if (parts := peak_composition(trace, device)) is None:
         return None
     return [
         {"role": part.name, "bytes": part.bytes, "modules": [{"module": m, "bytes": size} for m, size in part.modules]}
-        for part in composition(trace, device, blocks)
+        for part in parts
     ]
 
 
@@ -35,17 +35,17 @@ def _device(trace: Trace, device: int, ahead: int, detailed: bool) -> dict[str, 
     return {
         "rank": trace.rank,
         "device": device_name(device),
-        "name": (trace.notes.value("devices", device) or {}).get("name"),
+        "name": trace.notes.properties(device).get("name"),
         **totals._replace(peak_at=totals.peak_at - ahead)._asdict(),
         "dropped": sum(gap.dropped for gap in gaps),
         "inexact": [{"start": gap.start - ahead, "end": gap.end - ahead, "dropped": gap.dropped} for gap in gaps],
         "ooms": sum(oom.device == device for oom in trace.notes.ooms),
-        "total": driver["total"],
-        "used": driver["used"],
-        "outside_torch": driver["outside"],
-        "other_processes": driver["others"],
-        "limit": driver["limit"],
-        "peak_parts": _peak_parts(trace, device, totals.peak_at) if detailed else None,
+        "total": driver.total,
+        "used": driver.used,
+        "outside_torch": driver.outside,
+        "other_processes": driver.others,
+        "limit": driver.limit,
+        "peak_parts": _peak_parts(trace, device) if detailed else None,
     }
 
 
@@ -63,7 +63,7 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "end": trace.end - ahead,
         "clock_offset": ahead,
         "collectives": trace.collectives.count,
-        "collectives_dropped": int(notes.dropped.rows["count"].sum()),
+        "collectives_dropped": int(notes.dropped.rows["dropped"].sum()),
         "gc_pauses": len(pauses := notes.pauses.rows),
         "gc_pause_ns": int((pauses["time"] - pauses["start"]).sum()),
         "mode": trace.mode,
@@ -76,8 +76,8 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
             for s in notes.ranges.values()
             if s.kind == "mark"
         ],
-        "versions": (notes.value("info", "versions") or {}) | {"driver": notes.value("info", "driver")},
-        "allocator_settings": notes.settings[-1][1] if notes.settings else None,
+        "versions": notes.info.get("versions", {}) | {"driver": notes.info.get("driver")},
+        "allocator_settings": notes.settings[-1].text if notes.settings else None,
     }
 
 
@@ -91,7 +91,7 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
             "backend": group.backend,
             "members": list(group.members),
         }
-        for group in meetings_of(run).groups
+        for group in matched_calls(run).groups
     ]
     return {
         "version": VERSION,

@@ -1,4 +1,4 @@
-"""The session's public tables."""
+"""The Arrow tables behind `session.allocations()`, `session.segments()` and `session.pinned()`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import NEVER, PINNED, Rows
-from ..errors import GpuvizError
-from ..session.mirror import device_name
-from ..session.notes import Notes, Origin
-from ..session.run import Run
-from ..session.trace import Trace
+from gpuviz.core import NEVER, PINNED, Rows
+from gpuviz.errors import GpuvizError
+from gpuviz.session.mirror import device_name
+from gpuviz.session.notes import Notes
+from gpuviz.session.rows import Origin
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+
 from .blocks import FREE, STATES, blocks_between, layout_at
 from .owners import Owner, Owners, cells_at, owners_of
 from .ranks.clocks import offsets
+from .selection import on_own_clock, select_devices, span_arguments, time_argument
 
 _INT, _TEXT = pa.int64(), pa.string()
 _REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
@@ -58,7 +61,7 @@ def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
 
 
 def looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
-    """Describe each distinct number once."""
+    """Make columns from numbers such as owners. `describe` gives one number's fields, and is called once for each."""
     distinct, index = np.unique(numbers, return_inverse=True)
     rows = [describe(number) for number in distinct.tolist()]
     return {
@@ -73,7 +76,7 @@ def owner_columns(owners: Owners, numbers: Rows, schema: pa.Schema) -> dict[str,
 
 
 def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
-    return looked_up(numbers, lambda number: origin_fields(notes.origin(number), device), schema)
+    return looked_up(numbers, lambda number: origin_fields(notes.origins.get(number), device), schema)
 
 
 def nullable(values: Rows, unknown: Rows) -> pa.Array:
@@ -90,47 +93,12 @@ def concatenated(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
     return pa.concat_tables(list(tables) or [schema.empty_table()])
 
 
-def device_filter(device: Any) -> Callable[[int], bool]:
-    """`device` is a name, an index or a torch.device; "cuda" is every GPU."""
-    wanted = f"cuda:{device}" if isinstance(device, int) else str(device)
-    kind, _, index = wanted.partition(":")
-    if device is not None and not (wanted in ("cpu", "cuda", "pinned") or (kind == "cuda" and index.isdecimal())):
-        raise GpuvizError(f"{device!r} is not a device; use for example 'cuda:0', 'cpu' or 'pinned'")
-    return lambda number: device is None or wanted in (device_name(number), device_name(number).partition(":")[0])
-
-
-def select_devices(run: Run, rank: int | None, device: Any) -> list[tuple[Trace, int]]:
-    if device == "pinned":
-        return [(trace, PINNED) for trace in run.select(rank) if trace.has(PINNED)]
-    wanted = device_filter(device)
-    return [(trace, number) for trace in run.select(rank) for number in trace.devices if wanted(number)]
-
-
-def time_argument(name: str, time: Any, default: int) -> int:
-    if time is None:
-        return default
-    if not isinstance(time, int | np.integer) or isinstance(time, bool):
-        raise GpuvizError(f"{name} must be an integer of Unix nanoseconds, not {time!r}")
-    return min(max(int(time), 0), NEVER - 1)
-
-
-def on_own_clock(time: int, ahead: int) -> int:
-    return min(max(time + ahead, 0), NEVER - 1) if time else 0
-
-
-def span_arguments(start: int | None, end: int | None) -> tuple[int, int]:
-    first, last = time_argument("start", start, 0), time_argument("end", end, NEVER - 1)
-    if first > last:
-        raise GpuvizError(f"start ({start}) is after end ({end})")
-    return first, last
-
-
 def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
     span, ahead = span_arguments(start, end), offsets(run)
 
     def of(trace: Trace, device: int) -> pa.Table:
         blocks = blocks_between(trace, device, *(on_own_clock(time, ahead[trace.rank]) for time in span))
-        cells, untimed = cells_at(trace.notes, blocks["allocated_at"]), bool(trace.notes.value("info", "untimed"))
+        cells, untimed = cells_at(trace.notes, blocks["allocated_at"]), trace.notes.info.get("untimed", False)
         columns: dict[str, Any] = {name: blocks[name] for name in ("address", "size", "requested")}
         for name in ("allocated_at", "free_requested_at", "freed_at"):
             columns[name] = nullable(

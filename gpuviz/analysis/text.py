@@ -1,36 +1,23 @@
-"""The report as a person reads it."""
+"""Formats the report as text for a terminal."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
-from ..session.mirror import device_name
-from ..session.run import Run
-from ..session.trace import Trace
-from ..units import counted, format_duration, format_size
+from gpuviz.session.mirror import device_name
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import printable, table
+from gpuviz.units import counted, format_duration, format_size
+
 from .blocks import live_at
-from .holdings import by_owner, by_site
-from .memory.composition import composition, largest_modules
+from .by_owner import by_owner, by_site
+from .memory.composition import largest_modules, peak_composition
 from .owners import owners_of
+from .selection import highest_device
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
-
-
-def printable(text: object) -> str:
-    """Names come from users and files, and must not steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], str(text))
-
-
-def table(rows: Sequence[Sequence[object]], align: str) -> list[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
-        for row in cells
-    ]
 
 
 def _peak_owners(trace: Trace, device: int) -> list[str]:
@@ -43,7 +30,9 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
         for _, owner, size, _ in by_site(by_owner(owners_of(trace), blocks))[:MOST_OWNERS]
     ]
     when = format_duration(totals.peak_at - trace.start)
-    parts = [(format_size(part.bytes), part.name, largest_modules(part)) for part in composition(trace, device, blocks)]
+    parts = [
+        (format_size(part.bytes), part.name, largest_modules(part)) for part in peak_composition(trace, device) or []
+    ]
     return [
         "",
         "The peak is made of:",
@@ -78,7 +67,8 @@ def render(run: Run, data: dict[str, Any]) -> str:
     if held := [entry for entry in data["pinned"] if entry["peak_held"]]:
         top = max(held, key=lambda entry: entry["peak_held"])
         lines += ["", f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
-        lines[-1] += f" (rank {top['rank']})" * (ranks > 1)
+        if ranks > 1:
+            lines[-1] += f" (rank {top['rank']})"
     if count := data["collectives"]["count"]:
         lines += [
             "",
@@ -97,9 +87,8 @@ def render(run: Run, data: dict[str, Any]) -> str:
     notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])
     notices += [printable(attempt["message"]) for attempt in data["earlier_attempts"]]
     lines += ["", *notices] if notices else []
-    every = [(trace, device) for trace in run.traces for device in trace.devices]
-    if every:
-        lines += _peak_owners(*max(every, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated)))
+    if devices:
+        lines += _peak_owners(*highest_device(run))
     for finding in data["findings"]:
         lines += ["", *finding_lines(finding)]
     return "\n".join(lines if data["findings"] else [*lines, "", "No findings."])

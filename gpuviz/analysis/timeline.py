@@ -1,4 +1,4 @@
-"""Memory over time at the screen's resolution. The work grows with the columns, not with the events."""
+"""Samples memory over time into columns of pixels. The cost grows with the columns, not with the events."""
 
 from __future__ import annotations
 
@@ -7,28 +7,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import core
-from ..core import LEVEL, Rows
-from ..session.chunk import Chunk
-from ..session.trace import LOADED_CHUNKS, Trace
-from ..session.writer import OVERVIEW_BINS
+from gpuviz import core
+from gpuviz.core import LEVEL, Rows
+from gpuviz.session.chunk import Chunk
+from gpuviz.session.trace import LOADED_CHUNKS, Trace
+from gpuviz.session.writer import OVERVIEW_BINS
+
 from .blocks import blocks_between
 from .owners import Grouping
 
 GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
-_LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records
-_WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # columns; a chunk that is wider than this is replayed
+_LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
+_WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # A chunk that spans more columns than this is replayed.
 
 
 class Columns(NamedTuple):
-    """One entry a column of pixels, each the state at the moment when the column's allocated bytes were highest."""
+    """For each column of pixels, the state at the moment when its allocated bytes were highest."""
 
     time: Rows
     allocated: Rows
     reserved: Rows
-    groups: Rows  # the largest, largest first
-    stacked: Rows  # bytes by column and group; the rest of `allocated` belongs to smaller groups
+    groups: Rows  # The largest groups, largest first.
+    stacked: Rows  # Bytes by column and group. The rest of `allocated` belongs to smaller groups.
 
 
 class Singles(NamedTuple):
@@ -47,7 +48,7 @@ def _with_room(rows: Rows, length: int) -> Rows:
 
 
 class _Overviews:
-    """One device's finished chunks end to end, so that a frame need not visit each."""
+    """The overviews of one device's finished chunks, joined so that drawing need not visit each chunk."""
 
     def __init__(self) -> None:
         self.levels: Rows = np.zeros((0, _LEVEL_FIELDS), np.int64)
@@ -63,7 +64,7 @@ class _Overviews:
                 self.offsets.append(at + len(levels))
 
     def stacked(self, chunks: list[Chunk], device: int, grouping: Grouping, rows: Rows) -> tuple[Rows, Rows]:
-        """The groups and their bytes at those levels. Each chunk is stacked when it is first asked for."""
+        """The groups and their bytes at those rows of `levels`. A chunk is split into groups on first use."""
         if self._stacks.get(grouping, [None])[0] != grouping.version:
             nothing = np.zeros((0, GROUPS_PER_CHUNK), np.int64)
             self._stacks[grouping] = grouping.version, np.zeros(0, bool), nothing, nothing.copy()
@@ -80,7 +81,10 @@ class _Overviews:
 
 
 def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows]:
-    """For each column, the index of its highest level or else of the one left standing, and its highest reserved."""
+    """For each column, the index of its highest level, and its highest reserved bytes.
+
+    A column with no level of its own gets the last one before it.
+    """
     entering = np.searchsorted(column, np.arange(count)) - 1
     chosen, reserved = entering.copy(), np.where(entering >= 0, levels["reserved"][entering], 0)
     firsts = np.flatnonzero(np.diff(column, prepend=-2))
@@ -93,15 +97,17 @@ def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows
 
 
 def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int, count: int, bands: int) -> Columns:
+    """Sample the span into `count` columns, each split among the `bands` largest groups."""
     starts, chunks = trace.chunks(device)
     first, last = max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)
     edges = np.clip(np.array([*starts[first:last], trace.end], np.int64), start, end)
     widths = np.diff(edges) * (count / (end - start + 1))
     wide = {first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > _WIDEST_OVERVIEW}
 
-    overviews: _Overviews = trace.derived.setdefault((_Overviews, device), _Overviews())
+    overviews = trace.cache.get((_Overviews, device), _Overviews)
     parts: list[Rows] = []
-    sources: list[int | tuple[Rows, Rows]] = []  # of each part: where it begins among the overviews, or its own stack
+    # For each part: its offset among the overviews or, if it was replayed, its groups and their bytes.
+    sources: list[int | tuple[Rows, Rows]] = []
     with trace.decoding():
         overviews.extend(chunks, device)
         finished, begin = len(overviews.offsets) - 1, first
@@ -135,7 +141,8 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
             else:
                 names[shown], values[shown] = source[0], source[1][rows]
 
-    weight = np.bincount(names.ravel() + 1, np.square(values.ravel(), dtype=float))[1:]  # squared: spikes count
+    # Sizes are squared so that a group with a brief, tall spike still gets a colour.
+    weight = np.bincount(names.ravel() + 1, np.square(values.ravel(), dtype=float))[1:]
     groups = np.argsort(-weight, kind="stable")[: min(bands, np.count_nonzero(weight))]
     stacked = np.zeros((count, len(groups)), np.int64)
     for band, group in enumerate(groups):
@@ -150,14 +157,14 @@ def chunks_spanned(trace: Trace, device: int, start: int, end: int) -> int:
 
 
 def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> Singles | None:
-    """None while there are too many to tell apart."""
+    """The allocations to draw as separate shapes. None if the span holds too many to tell apart."""
     if chunks_spanned(trace, device, start, end) > 2 or len(np.unique(shown.time)) > len(shown.time) * 0.9:
         return None
     blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
     if len(blocks) > 3 * MOST_SINGLES:
         return None
     blocks = blocks.take(np.argsort(-blocks["size"], kind="stable")[:MOST_SINGLES])
-    # The longest-lived lie lowest, so that fewer have to shift when one below them goes.
+    # The longest-lived are drawn lowest, so that few shapes have to move down when a block is freed.
     blocks = blocks.take(np.lexsort((-blocks["free_requested_at"], np.maximum(blocks["allocated_at"], start))))
     live = (blocks["allocated_at"][:, None] <= shown.time) & (shown.time < blocks["free_requested_at"][:, None])
     return Singles(blocks, live & (shown.time > 0))

@@ -1,1 +1,1 @@
-"""Watches the running program. The only package that touches torch, and it never imports it first."""
+"""Watches the running job. This is the only package that uses torch, and it waits for the job to import it."""

@@ -1,32 +1,30 @@
-"""Attaches to torch, and to CUDA when the program initialises it, in the best mode that this machine allows."""
+"""Attaches to torch, and to CUDA when the job initialises it, in the best mode that this machine allows."""
 
 from __future__ import annotations
 
 import os
 import threading
-import warnings
 from types import ModuleType
 
-from ..errors import GpuvizError, say
-from ..session.modes import explain
-from ..session.notes import Row
-from . import clock, native
-from .build import has_gpu_support
-from .census import Census
+from gpuviz.diagnostics import boundary, explain, log
+from gpuviz.errors import GpuvizError
+from gpuviz.session.modes import explain_mode
+from gpuviz.session.rows import info_rows
+from gpuviz.terminal import say
+
+from . import ranges, torch_internals
 from .collectives.groups import Groups
-from .counters import Counters, PythonCounters, why_no_events
-from .history import History
-from .native import Tracker
+from .fallback.counters import Counters, why_no_events
+from .fallback.history import History
+from .native.parameter_labels import ParameterLabels
+from .native.ring_reader import RingReader
+from .native.thread_modules import ThreadModules
+from .native.tracker import Tracker, load_tracker
 from .pipeline import Pipeline
-from .samples import Sampler
-from .strangers import StrangerSearch
-
-OLDEST_TORCH = "2.8"
-
-
-def has_gpu(torch: ModuleType) -> bool:
-    with warnings.catch_warnings(action="ignore"):
-        return has_gpu_support(torch) and torch.cuda.device_count() > 0  # asks NVML, so CUDA stays uninitialised
+from .samplers.allocator import PythonAllocator
+from .samplers.sampler import Sampler
+from .source import Source
+from .torch_build import OLDEST_TORCH, has_gpu, has_gpu_support
 
 
 def wanted_mode() -> str:
@@ -35,7 +33,14 @@ def wanted_mode() -> str:
     return mode
 
 
-class Attachment:
+def _announce_fallback(mode: str, cause: str) -> None:
+    ranges.post(*info_rows(mode=(mode, cause)))
+    say(explain_mode(mode, cause))
+
+
+class Attachment(Source):
+    """Chooses the sources for this process, and presents them to the controller as one."""
+
     def __init__(self, torch: ModuleType) -> None:
         if torch.__version__ < f"{OLDEST_TORCH}.dev0":
             raise GpuvizError(f"torch {torch.__version__} is too old; gpuviz needs {OLDEST_TORCH} or later")
@@ -43,19 +48,18 @@ class Attachment:
         self.has_gpu = has_gpu(torch)
         self._closed = self._watching_cpu = self._device_tried = self._seen_initialised = False
         self._lock = threading.Lock()
-        self._unsent: list[Row] = []
-        self._poller: History | Counters | None = None
         self.tracker = tracker = self._load_tracker()
+        # Sources are drained in this order. The samplers come last, because they read the state that events lead to.
+        self._sources: list[Source] = []
         if tracker:
-            tracker.start()
-        self.sampler = Sampler(torch, tracker or PythonCounters(torch))
-        self._census = Census(torch, tracker) if tracker else None
-        self._strangers = StrangerSearch(torch, tracker) if tracker else None
-        self._groups = Groups(torch, tracker) if tracker else None
-        if hasattr(torch.cuda._tls, "is_initializing"):  # a descendant begins inside it, with its lock held
+            self._sources += [ThreadModules(torch, tracker), RingReader(tracker), ParameterLabels(torch, tracker)]
+            self._sources.insert(0, Groups(torch, tracker))
+        self.sampler = Sampler(torch, tracker or PythonAllocator(torch))
+        self._sources.append(self.sampler)
+        if torch_internals.is_initialising_cuda(torch):  # That is where a child process starts its recording.
             self._attach_device()
         elif has_gpu_support(torch):
-            torch.cuda._lazy_call(self._attach_device)  # at once if CUDA is up, else before its first allocation
+            torch_internals.call_when_cuda_is_up(torch, self._attach_device)
         if tracker and not self._device_tried:
             tracker.snapshot()
 
@@ -63,36 +67,35 @@ class Attachment:
         if (mode := wanted_mode()) == "history":
             if not self.has_gpu:
                 raise GpuvizError("GPUVIZ_CAPTURE=history records only GPUs, and there is none")
-            self._unsent.append(["info", "mode", ["history", "GPUVIZ_CAPTURE asks for it"]])
+            ranges.post(*info_rows(mode=("history", "GPUVIZ_CAPTURE asks for it")))
             return None
         try:
-            return native.load(self.torch)
+            return load_tracker(self.torch)
         except GpuvizError as error:
             if mode == "native" or not self.has_gpu:
                 raise
-            self._fall_back("history", str(error))
+            _announce_fallback("history", explain(error))
             return None
 
-    def _fall_back(self, mode: str, cause: str) -> None:
-        self._unsent.append(["info", "mode", [mode, cause]])
-        say(explain(mode, cause))
+    def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
+        self._notice_cuda()
+        for source in self._sources.copy():
+            source.drain(pipeline, urgent=urgent)
+
+    def is_filling_up(self) -> bool:
+        return any([source.is_filling_up() for source in self._sources])  # noqa: C419 (a source may sample when asked)
 
     def close(self) -> None:
-        if self._groups and self._census:
-            self._groups.close()
-            self._census.close()
         with self._lock:
             self._closed = True
-            if self.tracker:
-                self.tracker.stop()
-            if self._poller:
-                self._poller.close()
-        self.sampler.close()
+            for source in self._sources:
+                with boundary("could not detach cleanly"):
+                    source.close()
 
-    def let_go(self) -> None:
-        if self._groups and self._census:
-            self._groups.let_go()
-            self._census.close()
+    def disown(self) -> None:
+        self._closed, self._lock = True, threading.Lock()
+        for source in self._sources:
+            source.disown()
 
     def watch_cpu(self, on: bool) -> None:
         if on != self._watching_cpu:
@@ -104,66 +107,31 @@ class Attachment:
             elif on:
                 self.tracker.snapshot()
 
-    def is_filling_up(self) -> bool:
-        """Asked ten times a second."""
-        if self._poller and self._poller.glance():
-            return True
-        return self.tracker is not None and self.tracker.backlog() > native.RING_SLOTS // 32
-
-    def drain(self, pipeline: Pipeline, rows: list[Row], *, urgent: bool) -> None:
-        self._notice_cuda()
-        rows += [self._unsent.pop(0) for _ in range(len(self._unsent))]
-        if self.tracker:
-            self._drain_tracker(self.tracker, pipeline, rows, urgent)
-        else:
-            pipeline.note(rows)
-        if self._poller:
-            self._poller.drain(pipeline, urgent=urgent)
-        rows = self.sampler.sample(pipeline.mirror, urgent=urgent)
-        pipeline.note(rows + (self._census.run(pipeline.names, pipeline.steps, urgent=urgent) if self._census else []))
-
-    def _drain_tracker(self, tracker: Tracker, pipeline: Pipeline, rows: list[Row], urgent: bool) -> None:
-        assert self._strangers and self._groups
-        if tracker.failed():
-            raise GpuvizError("the tracker ran out of host memory")
-        self._strangers.run(urgent=urgent)
-        rows += self._groups.poll(urgent=urgent)
-        if dropped := tracker.dropped_notes():
-            rows.append(["dropped", clock.now(), dropped])
-        for device in pipeline.mirror:
-            if device >= 0 and not self._poller:
-                tracker.check(device)
-        pipeline.drain(tracker, rows)
-        if tracker.dropping() or pipeline.drifted:
-            tracker.snapshot()
-            pipeline.drain(tracker, [])
-
     def _notice_cuda(self) -> None:
-        """C++ can initialise CUDA without Python's knowledge. The second look lets that finish."""
+        """Catch a CUDA initialisation from C++, which Python is not told of. It gets one more drain to finish."""
         if self.tracker and not self._device_tried and self.tracker.device_initialised():
             if self._seen_initialised and not why_no_events(self.torch):
                 self._attach_device()
             self._seen_initialised = True
 
     def _attach_device(self) -> None:
-        """Raising here would fail the program's CUDA initialisation."""
-        with self._lock:
+        """This runs inside the job's CUDA initialisation, which would fail if it raised."""
+        with self._lock, boundary("GPU memory is not recorded"):
             if self._closed or self._device_tried:
                 return
             self._device_tried = True
-            try:
+            with boundary(self._fall_back_to_counters):
                 if cause := why_no_events(self.torch):
                     raise GpuvizError(cause)
                 if self.tracker:
                     self.tracker.attach_device()
                 else:
-                    self._poller = History(self.torch)
-            except Exception as error:
-                self._fall_back("counters", str(error).partition("\n")[0])
-                self.sampler.allocator = PythonCounters(self.torch)
-                self._poller = Counters(self.torch, self.sampler)
-            try:
-                if self.tracker:
-                    self.tracker.snapshot()
-            except GpuvizError as error:
-                say(f"GPU memory is not recorded: {error}")
+                    self._sources.insert(-1, History(self.torch))
+                log.debug("attached to CUDA in %s mode", "native" if self.tracker else "history")
+            if self.tracker:
+                self.tracker.snapshot()
+
+    def _fall_back_to_counters(self, cause: str) -> None:
+        _announce_fallback("counters", cause)
+        self.sampler.allocator = PythonAllocator(self.torch)
+        self._sources.insert(-1, Counters(self.torch, self.sampler))

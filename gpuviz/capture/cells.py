@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..session.notes import Row
+from gpuviz.session.rows import CellFileRow, CellRow, Note, Range
+
 from . import ranges
-
-
-def current_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
+from .ipython_internals import cell_files
 
 
 class Cells:
-    def __init__(self, shell: Any, outbox: deque[Row], on_error: Callable[[BaseException], None]) -> None:
-        self._shell, self._outbox, self._on_error = shell, outbox, on_error
-        self._running: Row | None = None
+    def __init__(self, shell: Any, on_error: Callable[[BaseException], None]) -> None:
+        self._shell, self._on_error = shell, on_error
+        self._running: Range | None = None
         self._count = 0
         self._files: dict[str, int] = {}
         self._blank_lines: dict[int, int] = {}
@@ -38,18 +33,18 @@ class Cells:
     def _count_of_outer_cell(self) -> int:
         return len(self._shell.history_manager.input_hist_raw) - 1
 
-    def _store(self, count: int, source: str) -> Row:
+    def _store(self, count: int, source: str) -> CellRow:
         # IPython drops a cell's leading blank lines, so its line numbers run behind the editor's.
         self._blank_lines[count] = source[: len(source) - len(source.lstrip())].count("\n")
-        return ["cells", count, source]
+        return CellRow(count, source)
 
     def _begin(self, count: int, source: str) -> None:
         self._count, self._next_count = count, count + 1
-        self._outbox.append(self._store(count, source))
+        ranges.post(self._store(count, source))
         self._running = ranges.begin("cell", count)
 
-    # Cells with no history are front ends' own, or nested in a magic.
     def _before_cell(self, info: Any) -> None:
+        # A cell with no history was run by the front end or by a magic, not by the user.
         if info.store_history and not info.silent and info.raw_cell.strip():
             # IPython versions differ on whether the counter has moved on by now.
             self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
@@ -62,17 +57,17 @@ class Cells:
             self._running = None
             self._next_count = self._shell.execution_count
 
-    def name_files(self, files: set[str]) -> list[Row]:
-        """Rows for cells among `files`, and for known ones that were run again under a new number."""
-        counts = getattr(self._shell.compile, "_filename_map", {})
-        rows: list[Row] = []
-        for file in (files | self._files.keys()) & counts.copy().keys():
-            count = min(counts[file], self._count) if self._count else counts[file]  # a nested cell runs one ahead
+    def name_files(self, files: set[str]) -> list[Note]:
+        """Notes that name the cells among `files`, and any known cell that has run again under a new number."""
+        counts = cell_files(self._shell)
+        rows: list[Note] = []
+        for file in (files | self._files.keys()) & counts.keys():
+            count = min(counts[file], self._count) if self._count else counts[file]  # A nested cell counts one ahead.
             if count == self._files.get(file) or (file in self._files and counts[file] > self._count):
                 continue
             self._files[file] = count
-            if count not in self._blank_lines:  # it ran before the recording began
+            if count not in self._blank_lines:  # It ran before the recording began.
                 history = self._shell.history_manager.input_hist_raw
                 rows.append(self._store(count, history[count] if count < len(history) else ""))
-            rows.append(["cell_files", file, count, self._blank_lines[count]])
+            rows.append(CellFileRow(file, count, self._blank_lines[count]))
         return rows

@@ -1,4 +1,4 @@
-"""Unix time that never steps: the boot clock, pinned to the wall clock once. The tracker's C++ uses the same."""
+"""Unix time that never jumps: the boot clock plus a fixed offset. The native tracker uses the same clock."""
 
 import time
 
@@ -7,10 +7,10 @@ boot_to_unix = 0
 
 
 def synchronise() -> None:
-    """Only between recordings."""
+    """Measure the offset again. Call it only between recordings, since it makes the clock jump."""
     global boot_to_unix
     readings = [(time.time_ns(), time.clock_gettime_ns(_BOOT)) for _ in range(5)]
-    boot_to_unix = max(unix - boot for unix, boot in readings)  # the pair read closest together
+    boot_to_unix = max(unix - boot for unix, boot in readings)  # That picks the pair with the least delay.
 
 
 def now() -> int:

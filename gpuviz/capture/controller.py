@@ -1,4 +1,4 @@
-"""The one background thread that drains the tracker, and the life cycle of everything that it serves."""
+"""The background thread that drains every source and serves the clients: recordings and hooks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -15,40 +16,51 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Protocol
 
-from ..core import CPU
-from ..errors import GpuvizError, say
-from ..session.notes import Row
-from . import clock, failures, ranges, shelf
+import wrapt
+
+from gpuviz.core import CPU
+from gpuviz.diagnostics import boundary, log, optional
+from gpuviz.session.rows import FatalRow, Note
+from gpuviz.threads import background_thread
+
+from . import clock, outcome, ranges
 from .attachment import Attachment, wanted_mode
-from .cells import Cells, current_shell
-from .imports import TorchWatcher, imported_torch
-from .native import Tracker
+from .cells import Cells
+from .ipython_internals import current_shell
+from .native.tracker import Tracker
 from .pipeline import Pipeline, Sink
-from .samples import describe_libraries
+from .samplers.sampler import describe_libraries
+from .torch_build import imported_torch
 
 POLL_S = 0.1
-LONGEST_WAIT_S = 30  # for a disk that has stopped answering
+LONGEST_WAIT_S = 30  # The job waits no longer than this for us, even if the disk has stopped answering.
 
 
 class Client(Sink, Protocol):
-    """A recording or a hook. After `open`, its methods are called on the controller's thread."""
+    """A recording or a hook. Its methods are called on the controller's thread, unless they say otherwise."""
 
-    cpu: bool | None
-    succeeded: bool  # the program got past every error while it was watched
-    latency: float  # the longest that events should wait, in seconds
+    cpu: bool | None  # Whether it wants CPU tensors. None means only if there is no GPU.
+    succeeded: bool  # Whether the watched code ended without an error.
+    latency: float  # The longest that events should wait for it, in seconds.
 
-    def open(self) -> None: ...
-    def begin(self, pipeline: Pipeline) -> None: ...
+    def open(self) -> None:
+        """Prepare, on the caller's thread. An error raised here reaches the caller."""
+
+    def begin(self, pipeline: Pipeline) -> None:
+        """Take over the names and the state that the pipeline has gathered so far."""
+
     def after_drain(self, tracker: Tracker | None) -> None: ...
+
+    def after_uncaught_oom(self) -> None:
+        """Called on the job's thread, once everything up to the error has been delivered."""
+
     def finish(self) -> None: ...
-    def fail(self, cause: str) -> None: ...
-    def disown(self) -> None: ...
 
+    def fail(self, cause: str) -> None:
+        """Tell the user, and clean up. No other method is called afterwards."""
 
-def _cause(error: BaseException) -> str:
-    if isinstance(error, GpuvizError):
-        return str(error)
-    return (error.strerror if isinstance(error, OSError) else None) or f"{type(error).__name__}: {error}"
+    def disown(self) -> None:
+        """Called in a forked child, which must not write to the parent's files."""
 
 
 class Controller:
@@ -56,28 +68,27 @@ class Controller:
         self.clients: list[Client] = []
         self.closed = False
         self.working = threading.RLock()
-        self._pipeline = Pipeline(self._to_clients)
+        self.pipeline = Pipeline(self._to_clients)
         self._attachment: Attachment | None = None
         self._attaching = threading.Lock()
         self._failure: str | None = None
-        self._outbox: deque[Row] = deque()
+        self._outbox: deque[Note] = deque()
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], bool, Future[None]]] = queue.SimpleQueue()
-        self._watcher: TorchWatcher | None = None
+        ranges.outbox = self._outbox
         if torch := imported_torch():
             self._attach(torch)
-        else:
-            self._watcher = TorchWatcher(self._attach_late)
-        ranges.outbox = self._outbox
+        elif "torch" not in sys.modules:
+            wrapt.register_post_import_hook(self._attach_late, "torch")
         if shell := current_shell():
-            self._pipeline.cells = Cells(shell, self._outbox, report_failure)
-        self._thread = threading.Thread(target=self._run, name="gpuviz-controller", daemon=True)
+            self.pipeline.cells = Cells(shell, report_failure)
+        self._thread = background_thread("controller", self._run)
         self._thread.start()
 
     def add(self, client: Client) -> None:
         def begin() -> None:
             self.clients.append(client)
             self._watch_cpu()
-            self._serve(client, lambda: client.begin(self._pipeline))
+            self._serve(client, lambda: client.begin(self.pipeline))
             if self._attachment:
                 self._attachment.sampler.forget()
             self._drain(urgent=True)
@@ -96,31 +107,33 @@ class Controller:
             self._thread.join(LONGEST_WAIT_S)
 
     def flush(self, *, urgent: bool = True) -> None:
-        """Write out all that has happened. `urgent` also does the checks that otherwise wait their turn."""
+        """Deliver everything that has happened so far. `urgent` also does the work that is otherwise throttled."""
         self._request(lambda: None, urgent)
 
     def _request(self, work: Callable[[], None], urgent: bool = True) -> None:
-        """Work is done on our thread, where a KeyboardInterrupt cannot leave it half finished."""
+        """Have our thread drain and then do `work`. A KeyboardInterrupt cannot leave it half finished there."""
         done: Future[None] = Future()
         self._requests.put((work, urgent, done))
-        if not self.closed and threading.current_thread() is not self._thread:  # a finaliser may run on it
+        if not self.closed and threading.current_thread() is not self._thread:  # A finaliser can run there.
             with contextlib.suppress(TimeoutError):
                 done.result(LONGEST_WAIT_S)
 
     def _attach(self, torch: ModuleType) -> None:
-        """Runs on the job's thread, which must go on whatever happens here."""
-        with self._attaching:
-            try:
-                if not self.closed:
-                    self._outbox.extend(describe_libraries(torch))
-                    self._attachment = Attachment(torch)
-            except Exception as error:
-                self._failure = _cause(error)
+        """This runs on the job's thread, which must go on whatever happens here."""
+        with self._attaching, boundary(self._fail):
+            if not self.closed and not self._attachment:
+                log.debug("attaching to torch %s", torch.__version__)
+                self._outbox.extend(describe_libraries(torch))
+                self._attachment = Attachment(torch)
 
     def _attach_late(self, torch: ModuleType) -> None:
-        self._attach(torch)
-        self._request(self._watch_cpu)
-        self.flush()  # so that the file says what is watched, should the job take the GIL for good at once
+        if not self.closed:
+            self._attach(torch)
+            self._request(self._watch_cpu)
+            self.flush()  # The job may now hold the GIL for good, and the file must already say what is watched.
+
+    def _fail(self, cause: str) -> None:
+        self._failure = self._failure or cause
 
     def _watch_cpu(self) -> None:
         if self._attachment:
@@ -129,19 +142,22 @@ class Controller:
             wanted = any(client.cpu for client in self.clients)
             self._attachment.watch_cpu(wanted)
             if not wanted:
-                self._pipeline.forget(CPU)
+                self.pipeline.forget(CPU)
 
     def _to_clients(self, send: Callable[[Sink], None]) -> None:
         for client in self.clients.copy():
-            self._serve(client, lambda: send(client))  # noqa: B023 (called at once)
+            self._serve(client, functools.partial(send, client))
 
     def _serve(self, client: Client, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
+        """Do work for one client. If it fails, only that client is stopped."""
+
+        def drop(cause: str) -> None:
             if client in self.clients:
                 self.clients.remove(client)
-            client.fail(_cause(error))
+            client.fail(cause)
+
+        with boundary(drop):
+            work()
 
     def _run(self) -> None:
         due, served = 0.0, False
@@ -155,8 +171,10 @@ class Controller:
             else:
                 served = True
             with self.working:
-                self._attempt(functools.partial(self._drain, urgent=urgent))
-                self._attempt(work)
+                with boundary(self._fail):
+                    self._drain(urgent=urgent)
+                with boundary(self._fail):
+                    work()
                 while self._failure and self.clients:
                     self.clients.pop().fail(self._failure)
                 if served and not self.clients:
@@ -167,54 +185,43 @@ class Controller:
             self._requests.get()[2].set_result(None)
 
     def _is_filling_up(self) -> bool:
-        try:
+        with optional("checking the backlog"):
             return self._attachment is not None and self._attachment.is_filling_up()
-        except Exception:
-            return True  # the drain will meet the same error, and report it
-
-    def _attempt(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
-            self._failure = self._failure or _cause(error)
+        return True  # The drain will meet the same error, and report it.
 
     def _drain(self, *, urgent: bool) -> None:
         if self._failure:
             return
-        rows = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        self.pipeline.note([self._outbox.popleft() for _ in range(len(self._outbox))])
         tracker = self._attachment.tracker if self._attachment else None
         if self._attachment:
-            self._attachment.drain(self._pipeline, rows, urgent=urgent)
-        else:
-            self._pipeline.note(rows)
+            self._attachment.drain(self.pipeline, urgent=urgent)
+        elif torch := imported_torch():  # Another thread was in the middle of importing it when we started.
+            self._attach(torch)
+            self._watch_cpu()
         for client in self.clients.copy():
-            self._serve(client, lambda: client.after_drain(tracker))  # noqa: B023 (called at once)
+            self._serve(client, functools.partial(client.after_drain, tracker))
 
     def _close(self) -> None:
         with self._attaching:
             self._let_go()
         if self._attachment:
-            try:
-                self._attachment.close()
-            except Exception as error:
-                say(f"could not detach cleanly: {error}")
+            self._attachment.close()
 
     def _let_go(self) -> None:
         self.closed = True
         ranges.outbox = None
-        if self._watcher:
-            self._watcher.remove()
-        if self._pipeline.cells:
-            self._pipeline.cells.close()
+        if self.pipeline.cells:
+            self.pipeline.cells.close()
 
     def join(self) -> None:
         self._thread.join(LONGEST_WAIT_S)
 
     def disown(self) -> None:
-        """In a forked child, which has the parent's objects but not its threads, and must write nothing."""
+        """Called in a forked child, which has the parent's objects but not its threads, and must write nothing."""
         self._let_go()
         if self._attachment:
-            self._attachment.let_go()
+            self._attachment.disown()
         for client in self.clients:
             client.disown()
 
@@ -225,6 +232,8 @@ _held_for_fork: list[Any] = []
 
 
 class Connection:
+    """A client's handle on the controller."""
+
     def __init__(self, controller: Controller, client: Client) -> None:
         self._controller, self._client = controller, client
 
@@ -232,7 +241,7 @@ class Connection:
         self._controller.flush(urgent=urgent)
 
     def close(self, error: BaseException | None = None) -> None:
-        """`error` is one that is ending the watched code."""
+        """Stop serving the client. Pass the `error` that is ending the watched code, if there is one."""
         report_failure(error)
         self._client.succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
         with _lifecycle:
@@ -240,7 +249,7 @@ class Connection:
 
 
 def connect(client: Client) -> Connection:
-    """Start serving a client. It is opened once the tracker is built, so that the build is not part of it."""
+    """Start serving a client. It is opened after the tracker is built, so that its time axis leaves out the build."""
     global _current
     wanted_mode()
     with _lifecycle:
@@ -252,43 +261,41 @@ def connect(client: Client) -> Connection:
         try:
             client.open()
         except BaseException:
-            _current.flush()  # which closes it if it has no other client
+            _current.flush()  # This closes the controller if it has no other client.
             raise
         _current.add(client)
         return Connection(_current, client)
 
 
 def allocated() -> int | None:
-    """The bytes on every watched device; None if nothing is watched."""
+    """The bytes allocated on all watched devices, or None if nothing is being watched."""
     if (controller := _current) is None or controller.closed:
         return None
     controller.flush()
     with controller.working:
-        return sum(replay.totals.allocated for replay in controller._pipeline.mirror.values())
+        return sum(replay.totals.allocated for replay in controller.pipeline.mirror.values())
 
 
 def report_failure(error: BaseException | None) -> None:
-    """For an error that the program did not catch. If it ran out of memory, the verdict is printed."""
-    if (controller := _current) and not controller.closed and failures.is_out_of_memory(error):
-        failures.note_fatal()
+    """Call this with an error that the job did not catch. If it is an OOM, it is noted and the clients are told."""
+    if (controller := _current) and not controller.closed and outcome.is_out_of_memory(error):
+        ranges.post(FatalRow(clock.now()))
         controller.flush()
-        failures.tell(file for client in controller.clients.copy() if (file := getattr(client, "file", None)))
+        for client in controller.clients.copy():
+            client.after_uncaught_oom()
 
 
 @atexit.register
-def _finish_everything() -> None:
-    error = failures.uncaught_error()
-    failed = bool(error or failures.exit_status)
+def finish_everything() -> None:
     if (controller := _current) and not controller.closed:
-        report_failure(error)
+        report_failure(outcome.uncaught_error())
         for client in controller.clients.copy():
-            client.succeeded = not failed
+            client.succeeded = not outcome.process_failed()
             controller.remove(client)
-    shelf.clean_up(failed=failed)
 
 
 def _before_fork() -> None:
-    """Wait for a drain to end, so that the child inherits no lock of Arrow's in the held state."""
+    """Wait for any drain to end, so that the child does not inherit a lock of Arrow's or torch's that is held."""
     if _current and not _current.closed and _current.working.acquire(timeout=1):
         _held_for_fork.append(_current.working)
 

@@ -17,17 +17,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from ..errors import GpuvizError
-from ..paths import build_folder, recordings_folder
-from . import build
-from .attachment import OLDEST_TORCH, has_gpu, wanted_mode
+from gpuviz.errors import GpuvizError
+from gpuviz.paths import build_folder, recordings_folder
+
+from .attachment import wanted_mode
 from .collectives import library
-from .counters import why_no_events
-from .driver import AmdDriver, NvidiaDriver
+from .fallback.counters import why_no_events
+from .native import build
+from .samplers.driver import AmdDriver, NvidiaDriver
+from .torch_build import OLDEST_TORCH, has_gpu, has_gpu_support
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 NEWEST_TORCH, NEWEST_PYTHON = "2.16", (3, 14)
-# In a process of its own, so that a crash is a result too.
+# This runs in its own process, so that a crash can be reported too.
 _TRIAL = """
 import json, sys, gpuviz, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -79,7 +81,7 @@ def _machine() -> Iterator[Check]:
 
 def _gpu(torch: ModuleType) -> Iterator[Check]:
     if not has_gpu(torch):
-        cause = "none is visible" if build.has_gpu_support(torch) else "this torch is built for the CPU"
+        cause = "none is visible" if has_gpu_support(torch) else "this torch is built for the CPU"
         yield Check(NOTE, "GPU", cause, "CPU tensors are recorded instead.")
         return
     yield Check(OK, "GPU", f"{torch.cuda.device_count()} visible")
@@ -92,15 +94,15 @@ def _gpu(torch: ModuleType) -> Iterator[Check]:
 
 
 def _builds(torch: ModuleType) -> Iterator[Check]:
-    for subject, make in [
-        ("tracker", build.build),
-        *[("collective hooks", library.path)] * torch.distributed.is_available(),
-    ]:
+    libraries = [("tracker", build.build)]
+    if torch.distributed.is_available():
+        libraries.append(("collective hooks", library.path))
+    for subject, make in libraries:
         try:
             yield Check(OK, subject, str(make(torch)))
         except GpuvizError as error:
             headers = "set ROCM_PATH" if torch.version.hip else "pip install triton, or set CUDA_HOME"
-            fix = f"Mend what failed above. If a GPU header is missing, {headers}. For a new torch, upgrade gpuviz."
+            fix = f"Fix what failed above. If a GPU header is missing, {headers}. For a new torch, upgrade gpuviz."
             yield Check(FAILED, subject, str(error), fix)
             return
 
@@ -117,7 +119,7 @@ def _trial() -> Check:
         return Check(FAILED, "trial recording", (done.stderr.splitlines() or [f"status {done.returncode}"])[-1], fix)
     device, mode, expected, found = json.loads(done.stdout.splitlines()[-1])
     detail = f"{found:,} bytes of {expected:,} on {device}, in {mode} mode"
-    return _judged(found == expected, "trial recording", detail, "Mend what failed above.")
+    return _judged(found == expected, "trial recording", detail, "Fix what failed above.")
 
 
 def _viewers() -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""Wraps a few of torch's functions that announce nothing by themselves, and puts them back."""
+"""Wraps the few functions of torch that offer no callback, and restores them afterwards."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-Around = Callable[..., Any]  # takes the original, then the call's arguments
+from gpuviz.diagnostics import log
+
+Around = Callable[..., Any]  # It is called with the original function, followed by the call's arguments.
 
 
 class Patches:
@@ -15,19 +17,25 @@ class Patches:
         self._applied: list[tuple[Any, str, Any, Any]] = []
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
-        """Does nothing where this torch has no such function."""
+        """Route calls of `owner.name` through `around`. If that cannot be done, it is logged and skipped."""
         if (original := getattr(owner, name, None)) is None:
+            log.warning("cannot wrap %r of %r: this torch has no such function", name, owner)
             return
 
         @functools.wraps(original)
         def wrapper(*arguments: Any, **named: Any) -> Any:
             return around(original, *arguments, **named) if self._active else original(*arguments, **named)
 
-        self._applied.append((owner, name, vars(owner).get(name), wrapper))
-        setattr(owner, name, wrapper)
+        replaced = vars(owner).get(name)
+        try:
+            setattr(owner, name, wrapper)
+        except (TypeError, AttributeError) as error:
+            log.warning("cannot wrap %r of %r: %s", name, owner, error)
+        else:
+            self._applied.append((owner, name, replaced, wrapper))
 
     def undo(self) -> None:
-        self._active = False  # for any that something else has since wrapped in turn
+        self._active = False  # This disables a wrapper that cannot be removed because something wrapped it in turn.
         for owner, name, original, wrapper in self._applied:
             if vars(owner).get(name) is wrapper:
                 delattr(owner, name) if original is None else setattr(owner, name, original)

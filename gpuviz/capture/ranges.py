@@ -6,29 +6,28 @@ import contextlib
 import itertools
 import sys
 from collections import deque
-from typing import Any
 
-from ..errors import GpuvizError
-from ..session.notes import Row
+from gpuviz.errors import GpuvizError
+from gpuviz.session.rows import Note, Range
+
 from . import clock
 
-outbox: deque[Row] | None = None  # the controller's, while there is one
+outbox: deque[Note] | None = None  # Notes from the job's threads wait here. It is None while nothing is watching.
 _numbers = itertools.count()
 
 
-def begin(kind: str, name: Any) -> Row:
-    row = ["ranges", next(_numbers), kind, name, clock.now()]
-    post([*row, None])
-    return row
+def begin(kind: str, name: int | str) -> Range:
+    post(span := Range(next(_numbers), kind, name, clock.now(), None))
+    return span
 
 
-def end(row: Row) -> None:
-    post([*row, clock.now()])
+def end(span: Range) -> None:
+    post(span._replace(end=clock.now()))
 
 
-def post(row: Row) -> None:
+def post(*notes: Note) -> None:
     if (queue := outbox) is not None:
-        queue.append(row)
+        queue.extend(notes)
 
 
 def _is_compiling() -> bool:
@@ -43,13 +42,13 @@ class mark(contextlib.ContextDecorator):
         if not isinstance(name, str):
             raise GpuvizError(f"a mark's name must be a string, not {type(name).__name__}")
         self._name = name
-        self._open: list[Row] = []
+        self._open: list[Range] = []
 
-    def _recreate_cm(self) -> mark:  # a decorated function may run on several threads at once
+    def _recreate_cm(self) -> mark:  # A decorated function may run on several threads at once.
         return mark(self._name)
 
     def __enter__(self) -> None:
-        if not _is_compiling():  # or it would break the graph
+        if not _is_compiling():  # Under torch.compile, reading the clock would break the graph.
             self._open.append(begin("mark", self._name))
 
     def __exit__(self, *exception: object) -> None:

@@ -1,4 +1,4 @@
-"""Typed NumPy faces of the C++ loops. Nothing here knows of torch or of files."""
+"""Typed NumPy wrappers for the C++ loops. Nothing here knows about torch or files."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _DEVICE_SLOTS = 256
 
 NEVER = 2**63 - 1
 CPU, PINNED = -1, -2
-EXPANDABLE = 1  # in an event's flags
+EXPANDABLE = 1  # A bit in an event's flags.
 
 
 class Action(IntEnum):
@@ -48,13 +48,14 @@ class Action(IntEnum):
     SNAPSHOT = 7
     OOM = 8
     ANNOTATE = 9
-    CUT = 64
-    CHECK = 65
-    STEP = 66
+    # The rest are gpuviz's own, and exist only in the tracker's ring.
+    CUT = 64  # A snapshot was taken at this point.
+    CHECK = 65  # The allocator's counters had these values at this point.
+    STEP = 66  # An optimizer step ended.
 
 
 class Totals(NamedTuple):
-    """One device over a stretch of time; `allocated` and `reserved` are as at its end."""
+    """One device's totals over a span of time. `allocated` and `reserved` are the values at its end."""
 
     events: int
     allocated: int
@@ -78,12 +79,12 @@ def _bytes(rows: Rows) -> Rows:
 
 
 def select(rows: Rows, mask: Rows) -> Rows:
-    """`rows[mask]`, several times faster: NumPy otherwise copies records field by field."""
+    """The same as `rows[mask]`, but several times faster, since that copies records field by field."""
     return rows.take(np.flatnonzero(mask))
 
 
 class Replay:
-    """One device's allocator, mirrored from its trace. Not thread-safe."""
+    """Rebuilds the state of one device's allocator from its events. It is not thread-safe."""
 
     def __init__(self, device: int) -> None:
         self._native = _gpuviz_core.Replay(device)
@@ -98,7 +99,7 @@ class Replay:
 
     @property
     def drifted_since(self) -> int | None:
-        """When the totals last matched the allocator's counters, if they no longer do."""
+        """If the totals no longer match the allocator's counters, the time when they last did."""
         return self._native.verified_at if self._native.drifted else None
 
     @property
@@ -123,7 +124,7 @@ class Replay:
     def blocks(self, start: int = 0, end: int = NEVER, *, changing: bool = False) -> Rows:
         """Blocks that were held, live or pending, at some moment from `start` to `end`.
 
-        With `changing`, not those that were live throughout.
+        With `changing`, blocks that were live throughout are left out.
         """
         return self._native.blocks(start, end, changing).view(BLOCK)
 
@@ -146,8 +147,8 @@ class Replay:
 
 
 class Survey(NamedTuple):
-    first_of: dict[int, int]  # each device that did something (a snapshot does not count), and where it first did
-    notable: Rows  # where the OOMs, cuts and steps are
+    first_of: dict[int, int]  # The index of each device's first event, not counting snapshots.
+    notable: Rows  # The indices of OOM, CUT and STEP events.
 
 
 def survey(events: Rows) -> Survey:
@@ -157,14 +158,14 @@ def survey(events: Rows) -> Survey:
 
 
 def compact(events: Rows, devices: Iterable[int]) -> Rows:
-    """The allocator's own events on those devices, moved in place to the front of `events`."""
+    """Filter `events` in place, keeping only the allocator's own events on those devices."""
     wanted = np.zeros(_DEVICE_SLOTS, np.uint8)
     wanted[list(devices)] = 1
     return events[: _gpuviz_core.compact(events.view(np.uint8), wanted)]
 
 
 def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
-    """As stored: times and addresses are differences, and `size` is what exceeds `requested`."""
+    """Events in their stored form: times and addresses as differences, and `size` as its excess over `requested`."""
     data, at, columns = _gpuviz_core.to_columns(_bytes(events), time_unit), 0, {}
     for name in STORED:
         columns[name] = data[at : (at := at + len(events) * EVENT[name].itemsize)].view(EVENT[name])
@@ -172,7 +173,7 @@ def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
 
 
 def from_columns(columns: Mapping[str, Rows], time_unit: int) -> Rows:
-    """The reverse. A column that is missing is all zeros."""
+    """The reverse of `to_columns`. A missing column is read as zeros."""
     none = np.zeros(len(next(iter(columns.values()))), np.uint8)
     stored = [np.require(columns.get(name, none), EVENT[name], ["C", "A"]).view(np.uint8) for name in STORED]
     return _gpuviz_core.from_columns(stored, time_unit).view(EVENT)
@@ -185,7 +186,7 @@ def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple
 
 
 def vet_pickle(data: bytes | bytearray) -> str:
-    """Why it must not be loaded, or nothing."""
+    """The reason that this pickle exceeds the input limits, or an empty string if it is safe to load."""
     return _gpuviz_core.vet_pickle(np.frombuffer(data, np.uint8))
 
 

@@ -1,6 +1,7 @@
 // Passes over a batch of events. In NumPy they would hold the GIL for long enough to slow the job.
 #pragma once
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "event.h"
@@ -25,10 +26,13 @@ inline size_t compact(Event* rows, size_t count, const uint8_t* wanted) {
   return std::remove_if(rows, rows + count, [&](const Event& row) { return row.action >= kCut || !wanted[uint8_t(row.device)]; }) - rows;
 }
 
-// The stored columns, one after another in the order of STORED in __init__.py. They leave out what replay
-// gives back: a free's size and owner, and the nanoseconds that order ties.
+// The width in bytes of each stored column, in the order of STORED in __init__.py.
+constexpr size_t kStoredWidths[] = {8, 8, 8, 8, 4, 4, 1, 1};
+
+// Lays the stored columns out one after another. They leave out what replay can recover: a free's size and owner,
+// and the nanoseconds that order events with the same time.
 inline std::vector<uint8_t> to_columns(const Event* rows, size_t count, int64_t time_unit) {
-  std::vector<uint8_t> bytes(count * (4 * 8 + 2 * 4 + 2));
+  std::vector<uint8_t> bytes(count * std::accumulate(std::begin(kStoredWidths), std::end(kStoredWidths), size_t{0}));
   int64_t *time = reinterpret_cast<int64_t*>(bytes.data()), *address = time + count;
   int64_t *requested = address + count, *slack = requested + count;
   uint32_t *owner = reinterpret_cast<uint32_t*>(slack + count), *origin = owner + count;
@@ -47,9 +51,7 @@ inline std::vector<uint8_t> to_columns(const Event* rows, size_t count, int64_t 
   return bytes;
 }
 
-constexpr size_t kStoredWidths[] = {8, 8, 8, 8, 4, 4, 1, 1};
-
-// The reverse. Sums wrap around, since a damaged file can hold anything.
+// The reverse of to_columns. Sums are unsigned and may wrap around, since a damaged file can hold anything.
 inline std::vector<Event> from_columns(const uint8_t* const* columns, size_t count, uint64_t time_unit) {
   auto wide = [&](int column, size_t i) { return reinterpret_cast<const uint64_t*>(columns[column])[i]; };
   auto narrow = [&](int column, size_t i) { return reinterpret_cast<const uint32_t*>(columns[column])[i]; };

@@ -40,10 +40,7 @@ class Model {
     return policy::round_request(requested, settings_.divisions[std::clamp(power - 20, 0, 15)]);
   }
 
-  int64_t segment_for(int64_t size) const {
-    if (size <= policy::kLargestSmall) return kSmallSegment;
-    return size < 10 * policy::kMiB ? settings_.large_segment : policy::round_up(size, 2 * policy::kMiB);
-  }
+  int64_t segment_for(int64_t size) const { return policy::segment_size(size, settings_.large_segment); }
 
   Id take_cached(int lane, int64_t size) {
     int number = pool_of(lane, size);
@@ -158,7 +155,7 @@ class Model {
   }
 
  private:
-  static constexpr int64_t kSmallSegment = 2 * policy::kMiB, kAddressSpace = int64_t{1} << 56;
+  static constexpr int64_t kAddressSpace = int64_t{1} << 56;
   enum State : uint8_t { kFree, kLive, kPending, kUnmapped };
 
   struct Piece {
@@ -192,7 +189,7 @@ class Model {
     if (pools_.size() < size_t(lane) * 2 + 2) pools_.resize(lane * 2 + 2);
     return lane * 2 + (size <= policy::kLargestSmall);
   }
-  int64_t page(const Piece& piece) const { return piece.pool & 1 ? kSmallSegment : settings_.large_segment; }
+  int64_t page(const Piece& piece) const { return piece.pool & 1 ? policy::kSmallSegment : settings_.large_segment; }
   bool is(Id id, State state) const { return id != kNone && pieces_[id].state == state; }
   bool is_whole(Id id) const { return !pieces_[id].expandable && pieces_[id].before == kNone && pieces_[id].after == kNone; }
   int64_t reach(Id id) const { return pieces_[id].size + (is(pieces_[id].after, kUnmapped) ? pieces_[pieces_[id].after].size : 0); }

@@ -10,7 +10,7 @@
 #include "layout.h"
 #include "replay.h"
 #include "simulation.h"
-#include "vetting.h"
+#include "input_limits.h"
 
 namespace nb = nanobind;
 using namespace gpuviz;
@@ -102,6 +102,7 @@ NB_MODULE(_gpuviz_core, module) {
         return nb::make_tuple(s.peak_allocated, s.peak_reserved(), s.retries, s.ooms, s.last_oom_at);
       })
       .def("levels", [](const Simulation& s) { return table([&] { return s.levels; }); });
+  module.def("segment_size", policy::segment_size);
   module.def("vet_json", [](ConstBytes text) { return vet_json(text.data(), text.size()); });
   module.def("vet_pickle", [](ConstBytes data) { return PickleVetter(data.data(), data.size()).run(); });
   module.def("survey", [](ConstBytes events) {

@@ -1,4 +1,4 @@
-"""The allocator model, as Python drives it."""
+"""The Python interface to the allocator model in model.h and simulation.h."""
 
 from __future__ import annotations
 
@@ -13,8 +13,13 @@ from . import LEVEL, Rows
 UNLIMITED = 1 << 60
 
 
+def segment_size(request: int, large_segment: int) -> int:
+    """The size of the segment that the allocator asks the driver for when its cache cannot serve a request."""
+    return _gpuviz_core.segment_size(request, large_segment)
+
+
 class Ties(IntEnum):
-    """Which of two equal holes the allocator takes."""
+    """Which of two free blocks of equal size the allocator takes. It depends on torch's version."""
 
     LOWEST_ADDRESS = 0
     OLDEST_BLOCK = 1

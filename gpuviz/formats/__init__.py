@@ -1,1 +1,1 @@
-"""Readers and writers of other tools' files. What is read becomes an ordinary recording, in a temporary file."""
+"""Reads and writes other tools' files. A file that is read becomes an ordinary recording, in a temporary file."""

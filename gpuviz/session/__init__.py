@@ -1,1 +1,1 @@
-"""Recordings on disk and in memory. Nothing here imports torch or Bokeh."""
+"""Recordings on disk and in memory: typed tables, the file format, and following a file or folder as it grows."""

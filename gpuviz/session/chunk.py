@@ -1,4 +1,4 @@
-"""A stretch of a recording that replays on its own."""
+"""A chunk: a stretch of a recording that begins with a checkpoint, and so can be replayed on its own."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
+from gpuviz.core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
+
 from . import columns, records
 from .columns import MICROSECOND
 from .mirror import Mirror
@@ -16,7 +17,7 @@ from .records import RecordFile
 
 @dataclass
 class Overview:
-    """One device in a finished chunk, as far as it can be known without replaying."""
+    """One device's totals and sampled levels in a finished chunk. It is enough to draw the chunk with no replay."""
 
     start: int
     end: int
@@ -40,10 +41,10 @@ class Checkpoint(NamedTuple):
 
 @dataclass(eq=False)
 class Chunk:
-    offset: int  # of its first record; 0 once the detail is trimmed
+    offset: int  # Where its first record is. It is 0 once the chunk's events have been trimmed away.
     end: int
-    overviews: dict[int, Overview] | None = None  # None while it is being written
-    # Spills that no Arrow batch has replaced. Any left at the end are the last word of a stuck or dead process.
+    overviews: dict[int, Overview] | None = None  # None while the chunk is being written.
+    # Raw events that the native thread wrote while Python was stuck. Ordinary records replace them if Python recovers.
     spills: list[Rows] = field(default_factory=list)
     _mirror: Mirror = field(default_factory=Mirror)
     _starts: dict[int, int] = field(default_factory=dict)
@@ -84,7 +85,7 @@ class Chunk:
         return (min(o.start for o in overviews), max(o.end for o in overviews)) if overviews else None
 
     def contents(self, file: RecordFile) -> Iterator[Checkpoint | Rows]:
-        """Checkpoints and batches of events, as stored."""
+        """Yield the chunk's checkpoints and batches of events, in the order in which they were written."""
         devices: set[int] = set()
         for content in self._read(file, self.offset, 0, devices) if self.offset else ():
             devices.update([content.device] if isinstance(content, Checkpoint) else [])

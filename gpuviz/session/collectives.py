@@ -1,4 +1,4 @@
-"""One process's collectives. A call is written again whenever more is known of it, and the latest row counts."""
+"""One process's collective calls. A call is written again whenever more is known, and its latest row counts."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import NEVER, Rows, select
+from gpuviz.core import NEVER, Rows, select
+
 from . import columns
 
 _WIDE = ("id", "sequence", "bytes", "output_bytes", "stream", "issued_at", "started_at", "ended_at", "input", "output")
-# `group`, `operation`, `dtype` and `error` number the notes' labels. Unknown is 0, or -1 for `peer` and `device`.
+# `group`, `operation`, `dtype` and `error` are numbers of labels. Unknown is 0, or -1 for `peer` and `device`.
 COLLECTIVE = np.dtype(
     [(name, "<i8") for name in _WIDE]
     + [("group", "<u4"), ("owner", "<u4"), ("peer", "<i4"), ("operation", "<u2"), ("dtype", "<u2"), ("error", "<u2")]
@@ -24,10 +25,10 @@ NONE = np.zeros(0, COLLECTIVE)
 class Flag(IntFlag):
     ESTIMATED = 1
     ASYNC = 2
-    CAPTURED = 4  # into a CUDA graph, so it did not run then
-    UNAWAITED = 8  # a send or receive on gloo for which the program has not begun to wait
-    LATE_GROUP = 16  # its group is older than the recording
-    UNTIMED = 32  # it finished, but another tool's file does not say when; its times are that of its issue
+    CAPTURED = 4  # It was captured into a CUDA graph, so it did not run then.
+    UNAWAITED = 8  # It is a gloo send or receive that the program has not yet waited for.
+    LATE_GROUP = 16  # Its group is older than the recording, so ranks may number it differently.
+    UNTIMED = 32  # It finished, but the imported file does not say when. Its times all equal `issued_at`.
 
 
 def has(rows: Rows, flags: Flag) -> Rows:
@@ -35,6 +36,7 @@ def has(rows: Rows, flags: Flag) -> Rows:
 
 
 def in_flight(rows: Rows) -> Rows:
+    """A mask of the calls that the rank is still waiting for."""
     return (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED | Flag.UNAWAITED)
 
 
@@ -50,6 +52,7 @@ def latest(rows: Rows) -> Rows:
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
+    """Concatenate rows as bytes, which NumPy does much faster than it concatenates records."""
     whole = [part for part in parts if len(part)]
     return (
         whole[0]
@@ -58,7 +61,8 @@ def joined(parts: Sequence[Rows]) -> Rows:
     )
 
 
-def from_notes(rows: list[list[Any]]) -> Rows:
+def from_journal(rows: list[list[Any]]) -> Rows:
+    """Pick out the calls from the native tracker's journal, where they are mixed with notes."""
     return latest(np.array([tuple(row[1:]) for row in rows if row[0] == "collectives"], COLLECTIVE))
 
 
@@ -75,19 +79,6 @@ def decode(part: bytes) -> Rows:
     return rows
 
 
-def pack_members(members: list[int]) -> Any:
-    """As a range where it is one: otherwise every rank's file would list every rank."""
-    step = members[1] - members[0] if len(members) > 1 else 1
-    regular = step and members == list(range(members[0], members[-1] + step, step))
-    return {"first": members[0], "step": step, "count": len(members)} if regular else members
-
-
-def unpack_members(packed: Any) -> Sequence[int]:
-    if isinstance(packed, dict):
-        return range(packed["first"], packed["first"] + packed["step"] * packed["count"], packed["step"])
-    return tuple(packed)
-
-
 class Stored(NamedTuple):
     """A finished chunk's calls, still compressed."""
 
@@ -99,6 +90,8 @@ class Stored(NamedTuple):
 
 
 class Collectives:
+    """The calls read so far. Finished chunks stay compressed until a query needs them."""
+
     def __init__(self) -> None:
         self.version = 0
         self._stored: list[Stored] = []
@@ -112,7 +105,7 @@ class Collectives:
         self.version += 1
 
     def finish_chunk(self, summary: dict[str, int], encoded: bytes | None) -> None:
-        """With no `encoded`, the calls went with their chunk's detail."""
+        """`encoded` is None if the chunk was trimmed. Its calls are then counted, but cannot be listed."""
         if encoded:
             self._stored.append(Stored(summary["start"], summary["end"], summary["new"], summary["open"], encoded))
         self._counted, self._last_counted = self._counted + summary["new"], summary["last"]
@@ -137,10 +130,10 @@ class Collectives:
         return self._waiting[1]
 
     def between(self, start: int = 0, end: int = NEVER, most: int = NEVER) -> Rows:
-        """Calls that overlap that span, in order of issue; the last `most` of them."""
+        """The last `most` calls that overlap that span, in order of issue."""
         if self._latest_answer[0] != (question := (self.version, start, end, most)):
             chosen, found = [], 0
-            for stored in reversed(self._stored):  # the last one holds every call that is unfinished
+            for stored in reversed(self._stored):  # The last chunk repeats every call that is still unfinished.
                 if (
                     stored.start <= end
                     and (stored.end >= start or (stored.unfinished and stored is self._stored[-1]))

@@ -1,4 +1,4 @@
-"""NumPy columns to and from the compressed Arrow batches inside records."""
+"""Converts NumPy columns to and from the compressed Arrow batches that records hold."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import Rows, from_columns, to_columns
+from gpuviz.core import Rows, from_columns, to_columns
+
 from . import records
 
 MICROSECOND = 1000
@@ -17,7 +18,7 @@ _READING = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 def encode(columns: Mapping[str, Rows]) -> bytes:
-    # from_buffers, because pa.array would import pandas into the watched process.
+    # pa.array is avoided because it would import pandas into the watched process.
     arrays = [
         pa.Array.from_buffers(
             pa.from_numpy_dtype(column.dtype), len(column), [None, pa.py_buffer(np.ascontiguousarray(column))]

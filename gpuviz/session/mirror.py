@@ -1,8 +1,8 @@
-"""A replay for each device of one process."""
+"""Mirrors one process's allocators by replaying their events, with one `Replay` for each device."""
 
 from __future__ import annotations
 
-from ..core import CPU, PINNED, Replay, Rows
+from gpuviz.core import CPU, PINNED, Replay, Rows
 
 
 def device_name(device: int) -> str:

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..errors import GpuvizError
+from gpuviz.errors import GpuvizError
 
 MAGIC = b"\x89GPUVIZ\n"
 VERSION = 1
-PREAMBLE = struct.Struct("<8sIxxxxQ")  # magic, version, offset of the latest summary
+PREAMBLE = struct.Struct("<8sIxxxxQ")  # The magic bytes, the version, and the offset of the latest summary.
 INDEX_OFFSET = 16
-FRAME = struct.Struct("<4sII")  # kind, payload length, CRC-32 of kind and payload
-LINK = struct.Struct("<QQ")  # opens a summary: offsets of the previous summary and of this chunk's detail, or 0
-PENDING = struct.Struct("<QQ")  # ring position after these events, and their number
-HEARTBEAT = struct.Struct("<qq")  # time, and nanoseconds since Python last drained the ring
+FRAME = struct.Struct("<4sII")  # A record's kind, its payload's length, and the CRC-32 of kind and payload.
+LINK = struct.Struct("<QQ")  # Starts a summary: the offsets of the previous one and of its chunk's events, or 0.
+PENDING = struct.Struct("<QQ")  # The ring's position after the spilled events, and how many there are.
+HEARTBEAT = struct.Struct("<qq")  # The time, and the nanoseconds since Python last drained the ring.
 
 HEADER, CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP = b"HEAD", b"CKPT", b"EVTS", b"NOTE", b"SUMM", b"STOP"
 COLLECTIVES, BEAT, SPILL = b"COLL", b"BEAT", b"PEND"
 
 _MAX_PART = 1 << 31
-_PART = struct.Struct("<II")  # stored and original length
+_PART = struct.Struct("<II")  # A part's compressed and original lengths.
 _ZSTD = pa.Codec("zstd", 3)
 
 
@@ -46,7 +46,7 @@ def frame(kind: bytes, payload: bytes) -> bytes:
 
 
 def compress(data: bytes | pa.Buffer) -> bytes:
-    """One part of a payload."""
+    """Make one part of a payload."""
     stored = _ZSTD.compress(data, asbytes=True)
     return _PART.pack(len(stored), len(data)) + stored
 
@@ -59,7 +59,7 @@ def decompress(part: bytes) -> bytes:
 
 
 def pack(meta: Any, *parts: bytes) -> bytes:
-    """A payload: JSON, then parts from `compress`."""
+    """Make a payload: `meta` as JSON, followed by parts from `compress`."""
     return compress(json.dumps(meta, separators=(",", ":")).encode()) + b"".join(parts)
 
 
@@ -79,7 +79,7 @@ class RecordFile:
         name = name or str(path)
         self._descriptor = -1
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block us
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would otherwise block.
             preamble = os.pread(self._descriptor, PREAMBLE.size, 0)
         except OSError as error:
             raise GpuvizError(f"{name}: {error.strerror}") from None
@@ -94,7 +94,7 @@ class RecordFile:
             raise GpuvizError(f"{name}: format version {version}, but this gpuviz reads up to {VERSION}; upgrade it")
         self.stat = os.fstat(self._descriptor)
 
-    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
+    def __del__(self, close: Any = os.close) -> None:  # `os` may already be gone at exit.
         if self._descriptor >= 0:
             close(self._descriptor)
 

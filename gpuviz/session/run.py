@@ -1,27 +1,47 @@
-"""The traces that make up one job: a file, or the latest attempt in a folder."""
+"""A run: the traces of one job, from a single file or from the latest attempt in a folder."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol
 
-from ..errors import GpuvizError
-from ..paths import SUFFIX
-from ..units import SECOND
+from gpuviz.cache import Cache
+from gpuviz.errors import GpuvizError
+from gpuviz.paths import SUFFIX
+from gpuviz.units import SECOND
+
 from .trace import Trace
 
 MAX_RANKS = 16_384
-SILENT_AFTER = 60 * SECOND  # heartbeats come every second, but clocks differ and shared filesystems lag
+SILENT_AFTER = 60 * SECOND  # Heartbeats come every second, but clocks differ and shared filesystems lag.
+
+
+class Holder(NamedTuple):
+    """Something in the job that keeps a block alive, such as a variable."""
+
+    kind: str
+    name: str
+
+
+class LiveJob(Protocol):
+    """The process that is writing `Run.own_file`, for a reader that can reach it."""
+
+    def flush(self, *, urgent: bool) -> None:
+        """Write out what has happened so far. `urgent` also takes the samples that are otherwise taken now and then."""
+
+    def holders(self, addresses: list[int]) -> list[Holder]:
+        """Search the job's objects for what keeps the blocks at these addresses alive."""
 
 
 def attempts(traces: list[Trace]) -> list[list[Trace]]:
-    """Group a folder's files, oldest first. A job that reuses a rank has started again.
+    """Group a folder's files into attempts, oldest first. When a rank appears a second time, the job has restarted.
 
-    A process with no rank, such as the notebook that spawned the ranks, joins its family's attempts while it lives.
+    A process with no rank, such as the notebook that spawned the ranks, is part of each attempt that it lived to see.
     """
     found: list[dict[int, Trace]] = []
     current: dict[tuple[str, int], dict[int, Trace]] = {}
@@ -47,21 +67,21 @@ def attempts(traces: list[Trace]) -> list[list[Trace]]:
 
 
 class Run:
-    """Hold `lock` while using it or its traces: a widget's thread may be reading too."""
+    """What every analysis and view reads. Hold `lock` while using it, since a widget's thread may be reading too."""
 
     def __init__(self, path: Path, *, follow: bool = False, own_file: Path | None = None) -> None:
         self.path = path
         self.follow = follow
-        self.version = 0  # rises whenever more has been read
+        self.version = 0  # Rises whenever more has been read.
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.earlier_attempts: list[list[Trace]] = []
-        self.own_file = own_file
-        self.holders: Callable[[list[int]], list[dict[str, str]]] | None = None  # while `own_file` is being recorded
+        self.own_file = own_file  # The file of the process that started this recording, if the reader knows it.
+        self.job: LiveJob | None = None  # Set while `own_file` is being recorded.
+        self.warnings: list[str] = []  # About files that were left out or are doubtful.
+        self.cache = Cache()
         self._opened: dict[Path, Trace] = {}
-        self.warnings: list[str] = []  # about files that were left out or are doubtful
         self._ranks: list[int | None] = []
-        self.derived: dict[object, Any] = {}  # what analyses of the whole run have worked out
 
     @classmethod
     def open(cls, path: Path, *, follow: bool = False, own_file: Path | None = None) -> Run:
@@ -96,6 +116,7 @@ class Run:
         return max((trace.end for trace in self.traces), default=0)
 
     def follow_if_growing(self) -> None:
+        """Start following if some process has written recently and has not finished."""
         recent = time.time_ns() - SILENT_AFTER
         self.follow = any(not trace.finished and trace.end > recent and trace.path.exists() for trace in self.traces)
 
@@ -109,6 +130,19 @@ class Run:
             self.version += changed
             return changed
 
+    def catch_up(self, *, urgent: bool = True) -> bool:
+        """Have a live job write out what it holds, then read what is new. Returns whether there was anything."""
+        if job := self.job:
+            job.flush(urgent=urgent)
+        return self.refresh()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Run]:
+        """Catch up, and hold the lock inside the `with` block."""
+        self.catch_up()
+        with self.lock:
+            yield self
+
     def _discover(self) -> bool:
         folder = self.path.is_dir() or (self.follow and self.path.suffix != SUFFIX and not self.path.exists())
         files = sorted(self.path.glob(f"*{SUFFIX}")) if folder else [self.path]
@@ -119,7 +153,7 @@ class Run:
                 try:
                     self._opened[file] = Trace(file)
                 except GpuvizError:
-                    if not folder:  # in a folder it is tried again: its header may be on the way
+                    if not folder:  # A file in a folder is tried again later, since its header may be on the way.
                         raise
         return self._arrange()
 
@@ -140,6 +174,7 @@ class Run:
         return True
 
     def select(self, rank: int | None) -> list[Trace]:
+        """The trace of that rank, or every trace for None."""
         chosen = [trace for trace in self.traces if rank in (None, trace.rank)]
         if not chosen and rank is not None:
             raise GpuvizError(f"{self.path}: there is no rank {rank!r}")

@@ -1,4 +1,4 @@
-"""One process's recording, read from its file as far as it has been written."""
+"""A trace: one process's recording, read from its file as far as it has been written."""
 
 from __future__ import annotations
 
@@ -15,13 +15,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
-from ..errors import GpuvizError, say
+from gpuviz.cache import Cache
+from gpuviz.core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
+from gpuviz.errors import GpuvizError, first_line
+from gpuviz.terminal import say
+
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
 from .collectives import Collectives
+from .header import Header
 from .notes import Notes
 from .records import LINK, Record, RecordFile
+from .rows import KeyedNote, decode
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
@@ -48,7 +53,7 @@ class _Track:
 
 class Trace:
     def __init__(self, path: Path, name: str | None = None) -> None:
-        """`name` is for messages, where `path` is a temporary copy."""
+        """`name` is what messages call the file, for when `path` is a temporary copy."""
         self.path, self.name = path, name or str(path)
         self.rank = 0
         self._open()
@@ -61,9 +66,9 @@ class Trace:
             raise GpuvizError(f"{self.name}: the header is cut off or damaged")
         self._file = file
         self.notes = Notes()
-        self.derived: dict[Any, Any] = {}  # what analyses have worked out, dropped if the file is replaced
+        self.cache = Cache()
         self.collectives = Collectives()
-        self.python_stalled = 0  # for how long, at the last heartbeat, nothing else had been able to take the GIL
+        self.python_stalled = 0  # How long our thread had been waiting for the GIL at the last heartbeat.
         self.finished = False
         self.failure: str | None = None
         self._tracks: dict[int, _Track] = {}
@@ -72,7 +77,7 @@ class Trace:
         self._tail = Chunk(first.end, first.end)
         self._position = self._searched_to = 0
         with self.decoding():
-            self.header: dict[str, Any] = records.unpack(first.payload)[0]
+            self.header: Header = records.unpack(first.payload)[0]
             self.start = self.end = self.last_event = int(self.header["time"])
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
@@ -80,44 +85,43 @@ class Trace:
 
     @contextlib.contextmanager
     def decoding(self, passing: Any = ()) -> Iterator[None]:
-        """Errors inside are the file's fault, but for those of the type `passing`."""
+        """Report any parsing error raised inside as a malformed file. Errors of the type `passing` are left alone."""
         try:
             yield
         except passing:
             raise
         except _MALFORMED as error:
-            cause = str(error).partition("\n")[0]
-            raise GpuvizError(f"{self.name}: a record is malformed ({type(error).__name__}: {cause})") from error
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise GpuvizError(f"{self.name}: a record is malformed ({cause})") from error
 
     @property
     def own_rank(self) -> int | None:
-        """From its process group or its launcher. A process with neither gets its `rank` from the run."""
-        rank = self.notes.value("info", "rank")
-        return self.header["rank"] if rank is None else rank
+        """The rank that its process group or launcher gave it. If it has none, the run numbers it after the ranks."""
+        return self.notes.info.get("rank", self.header["rank"])
 
     @property
     def mode(self) -> str:
-        return (self.notes.value("info", "mode") or [self.header["mode"]])[0]
+        fallback = self.notes.info.get("mode")
+        return fallback[0] if fallback else self.header["mode"]
 
     @property
     def mode_notice(self) -> str | None:
-        """What a lesser mode leaves out, and how to get the better one."""
-        lesser = self.notes.value("info", "mode")
-        return modes.explain(*map(str, lesser[:2])) if lesser else None
+        """For a fallback mode, what it leaves out and how to get the native one."""
+        fallback = self.notes.info.get("mode")
+        return modes.explain_mode(str(fallback[0]), str(fallback[1])) if fallback else None
 
     @property
     def has_heartbeats(self) -> bool:
-        """Another tool's dump has none, so its end says nothing about the process."""
+        """An imported file has none, so the time at which it ends says nothing about the process."""
         return not self.header.get("imported")
 
     @property
     def world_size(self) -> int:
-        sizes = (len(collectives.unpack_members(row[0])) for row in self.notes.keyed["groups"].values())
-        return max([self.header.get("world_size", 1), *sizes])
+        return max([self.header.get("world_size", 1), *(len(group.members) for group in self.notes.groups.values())])
 
     def refresh(self) -> bool:
         """Read what is new. Returns whether there was anything."""
-        with contextlib.suppress(OSError, GpuvizError):  # deleted or unreadable: keep what is open
+        with contextlib.suppress(OSError, GpuvizError):  # If the path is gone or unreadable, keep the open file.
             if not os.path.samestat(self.path.stat(), self._file.stat) and self._is_trimmed_copy():
                 self._open()
                 return True
@@ -139,7 +143,7 @@ class Trace:
                 return
             self._searched_to, damaged_at = size, self._tail.end
             summary = self._file.next_summary(damaged_at + 1, size)
-            if summary is None:  # still being written, or cut off
+            if summary is None:  # The last record is still being written, or the file was cut off.
                 return
             say(f"{self.name}: damaged at byte {damaged_at:,}; the detail of one stretch is lost")
             self._finish_chunk(summary, notes_read=False, damaged=True)
@@ -150,7 +154,7 @@ class Trace:
             return self._finish_chunk(record, notes_read=True)
         self._tail.end = record.end
         if record.kind == records.NOTES:
-            self.notes.apply(records.unpack(record.payload)[0])
+            self.notes.apply(decode(records.unpack(record.payload)[0]))
         elif record.kind == records.BEAT:
             time, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
             self.end = max(self.end, time)
@@ -159,16 +163,7 @@ class Trace:
             if not meta.get("repeated"):
                 self._add_calls(collectives.decode(part))
         elif record.kind == records.SPILL:
-            position, count = records.PENDING.unpack_from(record.payload)
-            journal = record.payload[records.PENDING.size + count * EVENT.itemsize :]
-            rows = json.loads(b"[" + journal[:-1] + b"]")
-            self.notes.apply(row for row in rows if row[0] in Notes.KEYED)  # the rest would be counted twice
-            self._add_calls(collectives.from_notes(rows))
-            if (unwritten := min(position - self._position, count)) > 0:
-                events = np.frombuffer(record.payload, EVENT, count, records.PENDING.size)[-unwritten:]
-                wanted = (events["device"] != CPU) | bool(self.notes.value("info", "cpu"))  # the ring serves others too
-                self._tail.spills += [select(events, wanted)] * bool(wanted.any())
-                self._note_event(int(events["time"][-1]))
+            self._read_spill(record.payload)
         elif record.kind in (records.EVENTS, records.CHECKPOINT, records.STOP):
             meta = records.unpack(record.payload)[0]
             self.end = max(self.end, meta["time"])
@@ -180,6 +175,20 @@ class Trace:
             self._tail.drop_spills()
         return None
 
+    def _read_spill(self, payload: bytes) -> None:
+        position, count = records.PENDING.unpack_from(payload)
+        journal = json.loads(b"[" + payload[records.PENDING.size + count * EVENT.itemsize : -1] + b"]")
+        # Only keyed notes can be applied twice. The others will come again if Python recovers.
+        self.notes.apply(note for note in decode(journal) if isinstance(note, KeyedNote))
+        self._add_calls(collectives.from_journal(journal))
+        if (unwritten := min(position - self._position, count)) > 0:
+            events = np.frombuffer(payload, EVENT, count, records.PENDING.size)[-unwritten:]
+            # The ring may hold CPU events that only another recording asked for.
+            wanted = (events["device"] != CPU) | bool(self.notes.info.get("cpu"))
+            if wanted.any():
+                self._tail.spills.append(select(events, wanted))
+            self._note_event(int(events["time"][-1]))
+
     def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged: bool = False) -> None:
         meta, parts = records.unpack(summary.payload[LINK.size :])
         chunk, self._tail = self._tail, Chunk(summary.end, summary.end)
@@ -187,9 +196,9 @@ class Trace:
         chunk.finish(meta, parts)
         self._finished_chunks.append(chunk)
         if damaged:
-            self.notes.apply(row for row in meta["notes"] if row[0] in Notes.KEYED)
+            self.notes.apply(note for note in decode(meta["notes"]) if isinstance(note, KeyedNote))
         elif not notes_read:
-            self.notes.apply(meta["notes"])
+            self.notes.apply(decode(meta["notes"]))
         if calls := meta.get("collectives"):
             record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
             self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
@@ -224,15 +233,14 @@ class Trace:
             return self._tail.starts(self._file)
 
     def has_segments(self, device: int) -> bool:
-        """Not on the CPU, nor where only the total reserved is known."""
-        return device >= 0 and not self.notes.value("info", f"no segments on {device}")
+        return self.notes.has_segments(device)
 
     def has(self, device: int) -> bool:
         return device in self._tracks or device in self._tail_starts()
 
     @property
     def devices(self) -> list[int]:
-        """GPUs in order, then the CPU. Pinned blocks are kept like a device's, but are not one."""
+        """The GPUs in order, then the CPU. Pinned memory is stored like a device, but is not listed here."""
         found = (self._tracks.keys() | self._tail_starts().keys()) - {PINNED}
         return sorted(found, key=lambda device: (device < 0, device))
 
@@ -251,7 +259,7 @@ class Trace:
             yield from chunk.contents(self._file)
 
     def replay(self, chunk: Chunk, device: int) -> Replay | None:
-        """None where the detail was trimmed or lost."""
+        """Replay one device through a chunk. None if the chunk's events were trimmed away or lost."""
         if not chunk.offset:
             return None
         if chunk is not self._tail:

@@ -1,20 +1,25 @@
-"""Copies a recording without its oldest detail. Summaries stay, and so does the detail around an incident."""
+"""Copies a recording without its oldest events, to keep it under `max_disk`.
+
+Every chunk's summary stays, and so do the events around an OOM or a hang.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import GpuvizError
-from ..units import SECOND
+from gpuviz.errors import GpuvizError
+from gpuviz.units import SECOND
+
 from . import records
 from .records import LINK, Record, RecordFile
+from .rows import Oom, decode
 
 _LONG_WAIT = 5 * SECOND
 
 
 def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
-    """Follow the index back from the latest summary. Oldest first; None if a link is broken."""
+    """All summaries, oldest first, found by following links back from the latest. None if a link is broken."""
     found, offset = [], latest
     while offset:
         record = file.record_at(offset, limit)
@@ -30,7 +35,7 @@ def _incidents(chunks: list[Record]) -> set[int]:
     found, last_issued_in = set(), 0
     for index, chunk in enumerate(chunks):
         meta, _ = records.unpack(chunk.payload[LINK.size :])
-        if any(row[0] == "ooms" for row in meta["notes"]):
+        if any(isinstance(note, Oom) for note in decode(meta["notes"])):
             found.add(index)
         if calls := meta.get("collectives"):
             last_issued_in = index if calls["new"] else last_issued_in
@@ -40,7 +45,7 @@ def _incidents(chunks: list[Record]) -> set[int]:
 
 
 def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
-    """The newest chunks that fit, after giving up to half of the room to the latest incidents."""
+    """Up to half of the room goes to the latest OOMs and hangs, and the rest to the newest chunks."""
     sizes = {i: chunk.offset - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
     kept, spare = set(), room // 2
     for index in sorted(sizes.keys() & _incidents(chunks), reverse=True):
@@ -57,7 +62,7 @@ def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
 
 
 def write_trimmed(path: Path, output: BinaryIO, latest: int, open_chunk: int, target: int) -> tuple[int, int]:
-    """Returns the new offsets of the latest summary and of the open chunk."""
+    """Write a copy of about `target` bytes. Returns the new offsets of the latest summary and of the open chunk."""
     source = RecordFile(path)
     size = source.size()
     header, chunks = source.record_at(records.PREAMBLE.size, size), summaries(source, latest, size)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..core import Rows, survey
-from ..errors import GpuvizError, Unwritable
+from gpuviz.core import Rows, survey
+from gpuviz.errors import GpuvizError, Unwritable
+
 from . import collectives, columns, records
 from .chunk import Overview
 from .columns import MICROSECOND
+from .header import Header
 from .mirror import Mirror
-from .notes import Row
+from .rows import InfoRow, Note, Oom, encode
 from .trimming import write_trimmed
 
 CHUNK_EVENTS = 1 << 17
-CHUNK_RECORDS = 2000  # bounds what a reader must scan in a slow job's last chunk
+CHUNK_RECORDS = 2000  # This bounds what a reader must scan in the unfinished last chunk of a slow job.
 CHUNK_CALLS = 1 << 15
 OVERVIEW_BINS = 64
 
@@ -31,21 +33,21 @@ def _create(path: Path) -> int:
 
 
 class Writer:
-    def __init__(self, path: Path, header: dict[str, Any], *, overwrite: bool = False, max_disk: int | None = None):
+    def __init__(self, path: Path, header: Header, *, overwrite: bool = False, max_disk: int | None = None) -> None:
         self.path = path
-        self.start: int = header["time"]
+        self.start = header["time"]
         self._max_disk = max_disk
         self._mirror = Mirror()
         self._starts: dict[int, int] = {}
-        self._chunk_notes: list[Row] = []
+        self._chunk_notes: list[Note] = []
         self._chunk_calls: list[Rows] = []
         self._last_call = 0
         self._chunk_records = self._latest_summary = self._end = 0
-        self.position = 0  # in the tracker's ring; tells a reader which spilled events these replace
+        self.position = 0  # The position in the tracker's ring, which tells a reader which spills are replaced.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite:
-                path.unlink(missing_ok=True)  # not truncated: a reader may still have it open
+                path.unlink(missing_ok=True)  # It is not truncated, since a reader may still have it open.
             self._descriptor = _create(path)
         except OSError as error:
             if isinstance(error, FileExistsError) and path.exists():
@@ -61,36 +63,36 @@ class Writer:
         self._chunk_start = self._end
 
     def reopen(self, flags: int = 0) -> int:
-        """Another descriptor with its own offset, for the same file even if it was renamed."""
+        """Open a second descriptor, with its own offset, on the same file even if that was renamed."""
         return os.open(f"/proc/self/fd/{self._descriptor}", os.O_WRONLY | flags)
 
     def checkpoint(self, device: int, state: Rows, time: int) -> None:
-        """Set a device's whole state: before its first event, or to resynchronise."""
+        """Write a device's whole state. That is needed before its first event, and after events were lost."""
         self._mirror.restore(device, state, time)
         self._write_checkpoint(device, state)
 
     def events(self, events: Rows) -> None:
-        """The allocator's events, of devices that have had a checkpoint. They are completed in place."""
+        """Write one batch of events, for devices that have a checkpoint. Replay fills in their sizes in place."""
         if not len(events):
             return
         self._mirror.feed(events)
         meta = {"position": self.position, "time": max(replay.now for replay in self._mirror.values())}
         self._append(records.EVENTS, records.pack(meta, columns.encode_events(events, MICROSECOND)))
         fields = ["time", "device", "requested", "address", "owner", "origin"]
-        self.notes([["ooms", *oom] for oom in events.take(survey(events).notable)[fields].tolist()])
+        self.notes([Oom(*oom) for oom in events.take(survey(events).notable)[fields].tolist()])
 
     def stream(self, events: Rows, tidy: Callable[[int], None] | None = None) -> None:
-        """Any number of events. `tidy` must end each chunk that they fill."""
+        """Write any number of events. `tidy`, if given, is called to end each chunk that they fill."""
         while len(events):
             part, events = np.split(events, [max(self.room, 1)])
             self.events(part)
             if self.room <= 0:
                 (tidy or self.end_chunk_if_full)(int(part["time"][-1]))
 
-    def notes(self, rows: list[Row]) -> None:
-        if rows:
-            self._append(records.NOTES, records.pack(rows))
-            self._chunk_notes += rows
+    def notes(self, notes: Sequence[Note]) -> None:
+        if notes:
+            self._append(records.NOTES, records.pack(encode(notes)))
+            self._chunk_notes += notes
 
     def collectives(self, rows: Rows) -> None:
         self._append(records.COLLECTIVES, records.pack({}, collectives.encode(rows)))
@@ -99,12 +101,12 @@ class Writer:
 
     @property
     def room(self) -> int:
-        """Events that still fit in this chunk. A chunk outweighs its checkpoint, or those would fill the file."""
+        """How many more events fit in this chunk. It grows with the live blocks, or checkpoints would fill the file."""
         wanted = CHUNK_EVENTS if self._max_disk is None else min(CHUNK_EVENTS, self._max_disk // 64)
         return max(wanted, 2 * self._mirror.live_blocks) - self._mirror.events
 
     def end_chunk_if_full(self, time: int) -> None:
-        self._chunk_records += 1  # idle ticks count too: the heartbeats add up
+        self._chunk_records += 1  # An idle job's calls count too, since its heartbeats add up.
         too_large = self._max_disk is not None and self._end - self._chunk_start > self._max_disk // 4
         if self.room > 0 and self._chunk_records < CHUNK_RECORDS and not too_large:
             return
@@ -118,7 +120,7 @@ class Writer:
         return self._max_disk is not None and self._end > self._max_disk * 7 // 8
 
     def trim(self) -> None:
-        """Drop the oldest detail. Nothing else may append meanwhile; followers see the old file or the new one."""
+        """Drop the oldest events. Nothing else may append meanwhile. A reader sees either the old file or the new."""
         assert self._max_disk is not None
         temporary = self.path.with_name(f".{self.path.name}.trimming")
         temporary.unlink(missing_ok=True)
@@ -148,16 +150,19 @@ class Writer:
         self.stop(time)
 
     def close_like(self, time: int, finished: bool, failure: str | None, python_stalled: int) -> None:
-        """End a copy as its original ended."""
+        """End a copy of a recording in the way that the original ended."""
         self._summarise(time)
         self.beat(time, python_stalled)
-        self.stop(time, failure) if finished else self.abandon()
+        if finished:
+            self.stop(time, failure)
+        else:
+            self.abandon()
 
     def has(self, device: int) -> bool:
         return device in self._mirror
 
     def overview_only(self, overviews: dict[int, Overview]) -> None:
-        """Copy a chunk whose detail was trimmed. Each device then needs a checkpoint."""
+        """Copy a chunk whose events were trimmed away. Each device then needs a new checkpoint."""
         self._summarise(min(overview.start for overview in overviews.values()))
         self._mirror = Mirror()
         self._append_summary({"time": max(overview.end for overview in overviews.values()), "notes": []}, overviews, 0)
@@ -169,7 +174,7 @@ class Writer:
             self.abandon()
 
     def abandon(self) -> None:
-        """Let go of the file without writing to it."""
+        """Close the file without writing anything more."""
         descriptor, self._descriptor = self._descriptor, -1
         with contextlib.suppress(OSError):
             os.close(descriptor)
@@ -187,8 +192,10 @@ class Writer:
             levels = replay.sample(self._starts[device], replay.now, OVERVIEW_BINS)
             encoded = columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))
             overviews[device] = Overview(self._starts[device], replay.now, replay.totals, *encoded)
-        facts = {row[1]: row for row in self._chunk_notes if row[0] == "info"}  # some change every few seconds
-        meta = {"time": time, "notes": [*(row for row in self._chunk_notes if row[0] != "info"), *facts.values()]}
+        # Some facts change every few seconds, and the summary needs only the last value of each.
+        facts = {note.name: note for note in self._chunk_notes if isinstance(note, InfoRow)}
+        others = (note for note in self._chunk_notes if not isinstance(note, InfoRow))
+        meta = {"time": time, "notes": encode([*others, *facts.values()])}
         if len(calls := collectives.latest(collectives.joined(self._chunk_calls))):
             meta["collectives"] = self._repeat_calls(calls)
         self._append_summary(meta, overviews, self._chunk_start)
@@ -204,7 +211,7 @@ class Writer:
         self._chunk_start, self._chunk_notes, self._chunk_records, self._starts = self._end, [], 0, {}
 
     def _repeat_calls(self, calls: Rows) -> dict[str, int]:
-        """Once more in one batch, so that a reader need not scan the chunk for them."""
+        """Write the chunk's calls again as one batch, so that a reader need not scan the chunk for them."""
         offset = self._append(records.COLLECTIVES, records.pack({"repeated": True}, collectives.encode(calls)))
         new = int((calls["id"] > self._last_call).sum())
         self._last_call, self._chunk_calls = max(self._last_call, int(calls["id"][-1])), [collectives.unfinished(calls)]
@@ -230,6 +237,6 @@ class Writer:
         return self._end - len(record)
 
     def _write(self, data: bytes) -> None:
-        while data:  # after a short write, the next one raises the reason
+        while data:  # After a short write, the next write raises the error that caused it.
             data = data[os.write(self._descriptor, data) :]
-        self._end = os.lseek(self._descriptor, 0, os.SEEK_CUR)  # the tracker's own thread appends too
+        self._end = os.lseek(self._descriptor, 0, os.SEEK_CUR)  # The tracker's native thread appends too.

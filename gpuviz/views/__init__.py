@@ -1,1 +1,1 @@
-"""The screen, one Bokeh view a file, and the hosts that show it."""
+"""The screen. Python lays it out and supplies each panel with a frame of data, which widgets/panels then draws."""

@@ -1,20 +1,23 @@
-"""What one viewer is looking at. Controls change it; every view is drawn from the same `Scene`."""
+"""What one viewer is looking at. Controls change the `Focus`, and panels are drawn from the resulting `Scene`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..analysis.blocks import Layout, layout_at
-from ..analysis.finding import Finding
-from ..analysis.owners import Owners, owners_of
-from ..core import Rows
-from ..session.run import Run
-from ..session.trace import Trace
-from ..units import SECOND
+from gpuviz.analysis.blocks import Layout, layout_at
+from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.owners import Owners, owners_of
+from gpuviz.core import Rows
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.units import SECOND
+
 from .palette import Palette
+
+Time = int | Rows
 
 
 class Call(NamedTuple):
@@ -23,31 +26,30 @@ class Call(NamedTuple):
     rank: int
     group: str
     sequence: int
-    message: int | None = None  # the id of a send or receive
+    message: int | None = None  # Set to the call's id if it is a send or a receive.
 
 
 @dataclass
 class Focus:
     """Times are on the selected rank's clock."""
 
-    origin: int = 0  # the time at which the axis reads zero
+    origin: int = 0  # The time at which the axis reads zero.
     rank: int | None = None
     device: int | None = None
     stack_by: str = "line"
-    window: tuple[int, int] | None = None  # None follows the whole recording
-    cursor: int | None = None  # None follows its end
+    window: tuple[int, int] | None = None  # None shows the whole recording.
+    cursor: int | None = None  # None follows the end of a live recording, or is the peak of a finished one.
     paused_at: int | None = None
     block: Rows | None = field(default=None, compare=False)
     owner: int | None = None
     call: Call | None = None
-    wanted: Finding | None = None  # to go to, in the next frame
-    tab: str | None = None  # to open, in the next frame
-    exporting: bool = False  # nothing will be drawn again, so draw in finer detail
-    width: int = 900  # of the timeline, in pixels
-    drawn_cursor: int = 0
+    wanted: Finding | None = None  # A finding to go to in the next frame.
+    tab: str | None = None  # A tab to open in the next frame.
+    exporting: bool = False  # An exported page cannot ask for more, so it gets finer detail.
+    width: int = 900  # The timeline's width in pixels.
     listener: Callable[[], None] | None = None
     changed: bool = True
-    moved: bool = False  # the kernel set the window, so the browser must follow
+    moved: bool = False  # Whether Python has set the window, so that the browser must follow.
 
     def set(self, **changes: object) -> None:
         vars(self).update(changes, changed=True)
@@ -58,7 +60,7 @@ class Focus:
         self.set(wanted=finding)
 
     def move_origin(self, origin: int) -> None:
-        """Another rank's clock, or a better alignment, must not move what is on the screen."""
+        """Shift every time along with the origin, so that switching to another rank's clock does not move the view."""
         shift, self.origin = origin - self.origin, origin
         self.window = self.window and (self.window[0] + shift, self.window[1] + shift)
         self.cursor, self.paused_at = (time and time + shift for time in (self.cursor, self.paused_at))
@@ -71,17 +73,18 @@ class Focus:
 class Scene:
     run: Run
     findings: list[Finding]
-    ahead: int  # how far this rank's clock is ahead of the run's
+    ahead: int  # How far this rank's clock is ahead of the run's.
     trace: Trace
-    device: int | None  # None until something is allocated
+    device: int | None  # None until something is allocated.
     origin: int
     start: int
     end: int
-    latest: int  # the end of what there is to show
+    latest: int  # The last moment that there is anything to show for.
     cursor: int
     palette: Palette
 
-    def seconds(self, time: int | Rows) -> float | Rows:
+    def seconds(self, time: Time) -> Any:
+        """A time, or an array of times, as a position on the time axis."""
         return (time - self.origin) / SECOND
 
     def slots(self, blocks: Rows) -> Rows:

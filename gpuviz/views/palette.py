@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..analysis.owners import Grouping
-from ..core import Rows
+from gpuviz.analysis.owners import Grouping
+from gpuviz.core import Rows
 
 # From Okabe and Ito's palette, then grey for everyone else.
 OWNERS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#e3d534", "#8d95a0")
-TINTS = ("#7fb8d8", "#f2cf7f", "#7fceb9", "#e5bcd3", "#aad9f4", "#eaae7f", "#f1ea99", "#c6cacf")  # behind dark text
+TINTS = (
+    "#7fb8d8",
+    "#f2cf7f",
+    "#7fceb9",
+    "#e5bcd3",
+    "#aad9f4",
+    "#eaae7f",
+    "#f1ea99",
+    "#c6cacf",
+)  # To go behind dark text.
 BANDS = OTHER = len(OWNERS) - 1
 FREE = "#8c94a026"
 PENDING = "#8a5fd3"
@@ -18,6 +27,9 @@ INK = "#777f89"
 ALARM = "#e5484d"
 PREDICTED = "#8a5fd3"
 CURSOR = "#d6409f"
+PINNED_HELD, PINNED_IN_USE = OWNERS[4], OWNERS[0]
+LATE, RANK_MEMORY = OWNERS[5], OWNERS[0]
+LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], ALARM)  # In the order of analysis.ranks.lanes.STATES.
 
 
 class Palette:
@@ -36,9 +48,6 @@ class Palette:
         by_group = np.full(len(self.grouping.names), OTHER, np.uint8)
         by_group[list(self.slots)] = list(self.slots.values())
         return by_group[groups]
-
-    def slot_of_owner(self) -> Rows:
-        return self._of_groups(self.grouping.of_owner)
 
     def slots_of(self, owners: Rows) -> Rows:
         return self._of_groups(self.grouping.of(owners))

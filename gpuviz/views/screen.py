@@ -7,18 +7,20 @@ from typing import Any, ClassVar, Protocol
 
 from bokeh import models
 
-from ..errors import GpuvizError
-from ..session.run import Run
-from . import markup, style
-from .collectives import CollectivesView
-from .findings import FindingsView
+from gpuviz.errors import GpuvizError
+from gpuviz.session.run import Run
+
+from . import style
 from .focus import Focus, Scene
-from .header import Header
-from .owners import OwnersView
-from .pinned import PinnedView
-from .scenes import Director, last_activity
-from .segments import SegmentsView
-from .timeline import TimelineView
+from .frame_builder import FrameBuilder, last_activity
+from .panels.collectives import CollectivesPanel
+from .panels.download import Export
+from .panels.findings import FindingsPanel
+from .panels.header import Header
+from .panels.owners import OwnersPanel
+from .panels.pinned import PinnedPanel
+from .panels.segments import SegmentsPanel
+from .panels.timeline import TimelinePanel
 
 
 class Tab(Protocol):
@@ -31,11 +33,11 @@ class Tab(Protocol):
 
 
 TABS: dict[str, type[Tab]] = {
-    "segments": SegmentsView,
-    "owners": OwnersView,
-    "pinned": PinnedView,
-    "collectives": CollectivesView,
-    "findings": FindingsView,
+    "segments": SegmentsPanel,
+    "owners": OwnersPanel,
+    "pinned": PinnedPanel,
+    "collectives": CollectivesPanel,
+    "findings": FindingsPanel,
 }
 VIEWS = ("timeline", *TABS)
 
@@ -48,14 +50,15 @@ def chosen_views(views: Sequence[str] | None) -> list[str]:
 
 
 class Screen:
-    def __init__(self, run: Run, views: Sequence[str] | None = None) -> None:
+    def __init__(self, run: Run, views: Sequence[str] | None = None, export: Export | None = None) -> None:
+        """The screen has an Export menu only if it is given the function that exports."""
         names = chosen_views(views)
         self._run = run
         self.focus = focus = Focus()
-        self._director, self._axis, self._header = Director(focus), style.TimeAxis(focus), Header(focus)
-        self._timeline = TimelineView(focus, self._axis) if "timeline" in names else None
+        self._builder, self._axis, self._header = FrameBuilder(focus), style.TimeAxis(focus), Header(focus, export)
+        self._timeline = TimelinePanel(focus, self._axis) if "timeline" in names else None
         self.tab_names = [name for name in names if name in TABS]
-        self._views: dict[int, Tab] = {}
+        self._panels: dict[int, Tab] = {}
         self._sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
         self._tabs = models.Tabs(
             tabs=[models.TabPanel(title=TABS[name].title, child=self._empty_panel()) for name in self.tab_names],
@@ -72,7 +75,7 @@ class Screen:
 
     @staticmethod
     def _empty_panel() -> Any:
-        return style.column(style.div(text=markup.tag("div", "Drawing …", "empty")), min_height=style.PANEL_HEIGHT + 6)
+        return style.column(style.div(text='<div class="empty">Drawing …</div>'), min_height=style.PANEL_HEIGHT + 6)
 
     def _styled(self, root: Any) -> Any:
         waiting = [root]
@@ -81,30 +84,31 @@ class Screen:
             waiting += [*getattr(element, "children", ()), *(tab.child for tab in getattr(element, "tabs", ()))]
         return root
 
-    def _view(self, index: int) -> Tab:
-        """Made when it is first shown: building every tab would take longer than opening a large file."""
-        if index not in self._views:
-            view = self._views[index] = TABS[self.tab_names[index]](self.focus, self._axis)
-            self._tabs.tabs[index].child.children = [self._styled(view.root)]
-        return self._views[index]
+    def _panel(self, index: int) -> Tab:
+        """A tab is built when it is first shown, since building them all takes longer than opening a large file."""
+        if index not in self._panels:
+            panel = self._panels[index] = TABS[self.tab_names[index]](self.focus, self._axis)
+            self._tabs.tabs[index].child.children = [self._styled(panel.root)]
+        return self._panels[index]
 
     def read_ahead(self) -> None:
+        """Replay new events now, so that the time it takes is not counted as the cost of drawing."""
         with self._run.lock:
             if (scene := self.scene) and scene.device is not None:
                 scene.trace.totals(scene.device)
 
     def draw(self, *, everything: bool = False) -> None:
-        """Only the visible tab, unless the browser cannot tell us which that is. Nothing if nothing has changed."""
+        """Send new frames if anything has changed: for the visible tab, or with `everything` for all tabs."""
         run, focus = self._run, self.focus
         with run.lock:
             progress = focus.paused_at or [(last_activity(t), t.notes.count) for t in run.traces]
-            state = everything, run.live, progress, [finding.message for finding in self._director.findings(run)]
+            state = everything, run.live, progress, [finding.message for finding in self._builder.findings(run)]
             if state == self._drawn and not focus.changed:
                 return None
             self._drawn, focus.changed = state, False
             if not run.traces:
                 return self._header.draw(run, None)
-            scene, columns = self._director.scene(run)
+            scene, columns = self._builder.scene(run)
             self.scene = scene
             self._header.draw(run, scene)
             self._axis.draw(scene)
@@ -113,7 +117,7 @@ class Screen:
             self._open_a_useful_tab(scene)
             for index in range(len(self.tab_names)):
                 if everything or index == self._tabs.active:
-                    self._view(index).draw(scene, everything=everything)
+                    self._panel(index).draw(scene, everything=everything)
         return None
 
     def _open_a_useful_tab(self, scene: Scene) -> None:
@@ -127,5 +131,5 @@ class Screen:
         if "findings" in self.tab_names:
             count = len(scene.findings)
             style.assign(
-                self._tabs.tabs[self.tab_names.index("findings")], title="Findings" + f" ({count})" * (count > 0)
+                self._tabs.tabs[self.tab_names.index("findings")], title=f"Findings ({count})" if count else "Findings"
             )

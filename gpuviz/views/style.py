@@ -1,4 +1,4 @@
-"""The Bokeh parts that every view is built from."""
+"""The Bokeh parts that every panel is built from."""
 
 from __future__ import annotations
 
@@ -9,28 +9,23 @@ from typing import Any
 from bokeh import events, models
 from bokeh.core.property.vectorization import value
 
-from ..paths import bundled
-from ..units import SECOND
-from . import markup
+from gpuviz.paths import bundled
+from gpuviz.units import SECOND
+
+from .bokeh_internals import DISABLE_LONG_PRESS
 from .focus import Focus, Scene
 from .palette import CURSOR, INK
 
 PANEL_HEIGHT = 290
 SIDE_WIDTH = 270
-AXIS_WIDTH = 72  # the same for every plot on the time axis, so that they line up
-COLUMN_PX = 2  # a one-pixel spike would be smoothed away
+AXIS_WIDTH = 72  # It is the same for every plot on the time axis, so that they line up.
+COLUMN_PX = 2  # A spike that is one pixel wide would be smoothed away.
+SIDES = ("left", "right", "top", "bottom")
 FONT = {"text_font": value("system-ui, sans-serif"), "text_font_size": value("11px")}
 _TOOLTIP = (
     '<div style="white-space:pre;color:#1f2328;background:#fff;box-shadow:0 0 0 4px #fff;'
     'font:12px/1.4 system-ui,sans-serif">$index{text}</div>'
 )
-# BokehJS takes a button that is held for 0.3 s as a long press, and ignores the drag or click. It has no option for it.
-_NO_LONG_PRESS = """
-    const gestures = cb_context.index.find_one(cb_obj.origin)?.canvas_view?.ui_event_bus?.ui_gestures
-    if (gestures) gestures._pointer_timeout = () => {}
-"""
-TRIMMED = "The detail at the cursor was dropped to keep within max_disk. Click a later moment on the timeline."
-NOTHING_YET = "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here."
 
 
 @functools.cache
@@ -39,7 +34,7 @@ def asset(name: str) -> str:
 
 
 def assign(model: Any, **values: Any) -> None:
-    """Bokeh validates even a value that has not changed, which is most of what a frame would cost."""
+    """Set only the properties that differ. Bokeh would validate the others too, which is most of a frame's cost."""
     for name, new in values.items():
         if getattr(model, name) != new:
             setattr(model, name, new)
@@ -76,7 +71,7 @@ def button(label: str, on_click: Any, name: str | None = None) -> Any:
 
 
 def switch(focus: Focus, labels: Sequence[str], *panes: Sequence[Any]) -> Any:
-    """Shows one of each `panes` at a time. The browser does it alone, so it works even if the kernel cannot hear."""
+    """Buttons that show one pane from each of `panes`. They work in the browser, even if the kernel is busy."""
     buttons = models.RadioButtonGroup(labels=list(labels), active=0, margin=(0, 12, 0, 0))
 
     def show(index: int) -> None:
@@ -92,21 +87,23 @@ def switch(focus: Focus, labels: Sequence[str], *panes: Sequence[Any]) -> Any:
     return buttons
 
 
-class Placeholder:
-    """Stands in for a view's content, saying why there is none."""
+def source(*columns: str, name: str | None = None) -> Any:
+    return models.ColumnDataSource({column: [] for column in columns}, name=name)
 
-    def __init__(self, content: Any, height: int = PANEL_HEIGHT + 6) -> None:
-        self._content, self._message = content, div(visible=False, height=height)
-        self.root = column(self._message, content)
 
-    def explain(self, reason: str | None) -> bool:
-        assign(self._message, text=markup.tag("div", reason or "", "empty"), visible=bool(reason))
-        assign(self._content, visible=not reason)
-        return bool(reason)
+def step_source(*columns: str, name: str) -> Any:
+    """A source for `band`. It starts with one point, because BokehJS hangs when it paints an empty step area."""
+    return models.ColumnDataSource({column: [0] for column in columns}, name=name)
+
+
+def set_data(source: Any, **columns: list[Any]) -> None:
+    """Fill a small source that seldom changes, sending it only when it does."""
+    if source.data != columns:
+        source.data = columns
 
 
 def plot(height: int, **options: Any) -> Any:
-    """Not a `figure`, whose spare axes and three glyphs for each renderer take much of the time to a first picture."""
+    """A bare plot. Bokeh's `figure` adds axes and extra glyphs, which would slow down the first picture."""
     made = models.Plot(
         **{"x_range": models.Range1d(0, 1), "y_range": models.Range1d(0, 1), "toolbar_location": None, **options},
         height=height,
@@ -118,7 +115,7 @@ def plot(height: int, **options: Any) -> Any:
         outline_line_color=None,
         context_menu=None,
     )
-    made.js_on_event(events.MouseEnter, models.CustomJS(code=_NO_LONG_PRESS))
+    made.js_on_event(events.MouseEnter, models.CustomJS(code=DISABLE_LONG_PRESS))
     return made
 
 
@@ -139,13 +136,13 @@ def with_axes(plot: Any) -> Any:
 
 def boxes(plot: Any, source: Any, fill: Any, line: Any, *, y_range_name: str = "default", **options: Any) -> Any:
     """Rectangles, whose sides are the columns left, right, top and bottom unless `options` say otherwise."""
-    sides = {side: side for side in ("left", "right", "top", "bottom")}
+    sides = {side: side for side in SIDES}
     glyph = models.Quad(**(sides | options), fill_color=fill, line_color=line)
     return plot.add_glyph(source, glyph, y_range_name=y_range_name)
 
 
 def labels(plot: Any, source: Any, colour: str, *, y_range_name: str = "default") -> None:
-    """Each box's `label`, inside its left edge."""
+    """Draw each box's `label` just inside its left edge."""
     glyph = models.Text(
         x="left", y="middle", text="label", x_offset=4, text_baseline="middle", text_color=colour, **FONT
     )
@@ -210,7 +207,7 @@ class TimeAxis:
     def draw(self, scene: Scene) -> None:
         focus = self._focus
         start, end, cursor = ((time - scene.origin) / SECOND for time in (scene.start, scene.end, scene.cursor))
-        self.range.update(start=start, end=end)  # not sent, but it is where a new view starts
+        self.range.update(start=start, end=end)  # This is not sent, but a new view starts from it.
         if focus.moved or (focus.window is None and self._shown != (start, end)):
             self._extent.data = {"start": [start], "end": [end], "moved": [focus.moved]}
         self._shown, focus.moved = (start, end), False

@@ -13,6 +13,8 @@ from gpuviz.core import Action
 from gpuviz.session import records, writer
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
 
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
 ROWS = traces.random_rows(1, 2000)
 
 

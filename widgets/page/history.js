@@ -1,4 +1,4 @@
-// One device's blocks and segments, as views/page_data.py packed them, and the questions that the views ask of them.
+// One device's blocks and segments, as gpuviz/views/hosts/page_data.py packed them. Times are nanoseconds on the axis.
 
 // The first index whose value exceeds `limit`.
 function after(sorted, limit) {
@@ -26,21 +26,18 @@ function unpack(bytes, place) {
   return values
 }
 
-const OWNER_FIELDS = ["place", "module", "folded", "phase", "code", "byLine", "byModule", "byPhase", "byRole", "summary", "stack"]
+const unpackTable = (bytes, places) => Object.fromEntries(Object.entries(places).map(([name, place]) => [name, unpack(bytes, place)]))
 const [LIVE, PENDING, FREE] = [0, 1, 2]
 
 class History {
   constructor(packed, bytes) {
-    const table = (places) => Object.fromEntries(Object.entries(places).map(([name, place]) => [name, unpack(bytes, place)]))
+    const table = (places) => unpackTable(bytes, places)
     Object.assign(this, packed, {blocks: table(packed.blocks), spans: table(packed.spans), envelope: table(packed.envelope)})
     const {microseconds, rest} = table(packed.times)
     this.times = Float64Array.from([...microseconds.map((time, i) => time * 1000 + rest[i]), Infinity])
-    const {texts, rows} = packed.owners
-    this.owners = rows.map((row) => ({
-      ...Object.fromEntries(OWNER_FIELDS.map((name, i) => [name, texts[row[i]]])),
-      steps: row.at(-1).map((index) => texts[index]),
-    }))
-    // Blocks count time in moments: indices into `times`.
+    const {values, rows} = packed.owners
+    this.owners = rows.map((row) => Object.fromEntries(Object.entries(row).map(([name, index]) => [name, values[index]])))
+    // A block's times are stored as moments, which are indices into `times`.
     const {blocks} = this
     blocks.freeing = blocks.born.map((born, i) => born + blocks.lived[i])
     blocks.freed = blocks.freeing.map((freeing, i) => freeing + blocks.pended[i])
@@ -54,6 +51,28 @@ class History {
 
   moment(time) {
     return after(this.times, time) - 1
+  }
+
+  // Each block's role, as it is judged in the chunk that holds this time.
+  rolesAt(time) {
+    const roles = this.blocks.role.slice()
+    for (const [block, start, end, role] of this.earlierRoles) if (start <= time && time < end) roles[block] = role
+    return roles
+  }
+
+  isTrimmedAt(time) {
+    return this.trimmed.some(([start, end]) => start <= time && time < end)
+  }
+
+  // Each owner's bytes among those blocks, largest first.
+  byOwner(blocks) {
+    const totals = new Map()
+    for (const block of blocks) {
+      const number = this.blocks.owner[block]
+      const {bytes, blocks: count} = totals.get(number) ?? {bytes: 0, blocks: 0}
+      totals.set(number, {number, owner: this.owners[number], bytes: bytes + this.blocks.size[block], blocks: count + 1})
+    }
+    return [...totals.values()].sort((a, b) => b.bytes - a.bytes || a.number - b.number)
   }
 
   // Blocks that were held at some moment from `first` to `last`.
@@ -117,7 +136,7 @@ class History {
       for (; next < changes.length && column(changes[next][0]) <= c; next++) reserved[c] = Math.max(reserved[c], standing += changes[next][1])
     }
     // Where blocks were left out, the true totals were kept at a coarser grain.
-    if (this.leftOut || this.trimmed) this.envelope.time.forEach((time, i) => {
+    if (this.leftOut || this.trimmed.length) this.envelope.time.forEach((time, i) => {
       const c = column(time)
       if (c < 0 || c >= count) return
       allocated[c] = Math.max(allocated[c], this.envelope.allocated[i])

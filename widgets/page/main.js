@@ -1,4 +1,8 @@
-// Opens an exported page and answers its controls. views/page.py joins this folder's scripts into one.
+// Opens an exported page, keeps track of what the viewer is looking at, and supplies each panel's frame.
+// gpuviz/views/hosts/page.py joins this folder's scripts into one.
+
+const BY_ROLE = 3
+const FRAMES = {timeline: timelineFrame, segments: segmentsFrame, owners: ownersFrame, pinned: pinnedFrame, collectives: collectivesFrame}
 
 async function unzipped(name) {
   const text = atob(document.getElementById(`gpuviz-${name}`).textContent)
@@ -6,14 +10,24 @@ async function unzipped(name) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")))
 }
 
+function unpackDevice({history, calls, pinned}, bytes) {
+  return {
+    history: history && new History(history, bytes),
+    calls: calls && unpackTable(bytes, calls.columns),
+    pinned: pinned && {...pinned, samples: unpackTable(bytes, pinned.samples), history: pinned.history && new History(pinned.history, bytes)},
+  }
+}
+
 class Page {
   constructor(Bokeh, content, bytes) {
     const bokeh = Bokeh.require("document").Document.from_json(content.document, [])
     const models = new Map([...bokeh.all_models].map((model) => [model.name, model]))
-    Object.assign(this, content, {Bokeh, bokeh, bytes, named: (name) => models.get(name), slots: new Map(), grouping: "byLine"})
+    Object.assign(this, content, {Bokeh, bokeh, bytes, named: (name) => models.get(name), slots: new Map(), grouping: 0})
+    this.wanted = null  // Where the viewer has put the cursor. Until then, it is at the peak.
     this.range = this.named("timeline").x_range
     this.ownerOf = (block) => this.history.owners[this.history.blocks.owner[block]]
-    this.slotOf = (block) => this.slots.get(this.ownerOf(block)[this.grouping]) ?? this.look.OWNERS.length - 1
+    this.groupOf = (block) => this.grouping === BY_ROLE ? this.history.roles[this.history.blocks.role[block]] : this.ownerOf(block).groups[this.grouping]
+    this.slotOf = (group) => this.slots.get(group) ?? this.bands
     this.choose(this.devices[0])
     this.listen()
   }
@@ -26,15 +40,13 @@ class Page {
     const ranks = options(this.devices, "rank", 0)
     named("rank").setv({options: ranks, value: String(entry.rank), visible: ranks.length > 1})
     named("device").setv({options: options(this.devices.filter(({rank}) => rank === entry.rank), "device", 1), value: String(entry.device)})
-    this.history = entry.history && (entry.unpacked ??= new History(entry.history, this.bytes))
-    this.tile = this.owner = null
-    const {leftOut, trimmed} = this.history
+    Object.assign(this, entry.unpacked ??= unpackDevice(entry, this.bytes), {tile: null, owner: null})
+    const {leftOut, trimmed} = this.history ?? {}
     document.getElementById("gpuviz-thinned").textContent = [
       leftOut && `To keep this page small, ${counted(leftOut, "small, brief allocation")} are left out of the detail. Totals, the peak and each OOM are exact.`,
-      trimmed && "The oldest detail was trimmed from the recording.",
+      trimmed?.length && "The oldest detail was trimmed from the recording.",
       this.leftOutDevices && `${counted(this.leftOutDevices, "device")} with lower peaks are left out of the memory views.`,
     ].filter(Boolean).join(" ")
-    this.cursor ??= this.history.peak ?? 0
     this.redraw()
   }
 
@@ -43,76 +55,73 @@ class Page {
     this.queued = true
     requestAnimationFrame(() => {
       this.queued = false
-      this.named("cursor").data = {x: [this.cursor / 1e9]}
-      if (this.history) this.draw()
+      this.draw()
       document.getElementById("gpuviz").dataset.frame = this.frame = (this.frame ?? 0) + 1
     })
   }
 
   draw() {
-    const {named, history} = this
-    this.window = [this.range.start * 1e9, this.range.end * 1e9]
-    const wanted = [this.entry.rank, this.entry.device, this.grouping, ...this.window].join()
-    if (wanted !== this.drawn) drawTimeline(this)
-    const hint = this.zoomedIn ? "Each shape is one allocation; click it for details." : "Drag or scroll to zoom, click to set the cursor."
-    named("timeline-hint").text = items([figure(`${(this.cursor / 1e9).toFixed(3)} s`, hint)])
-    const segments = history.segmented ? history.layout(this.cursor) : []
-    if (history.segmented) drawSegmentMap(this, segments)
-    if (history.segmented && named("address-picture").visible) drawAddressPicture(this)
-    drawOwners(this, segments)
-    this.drawn = wanted
+    const {named, history, entry} = this
+    const latest = entry.extent[2]
+    this.cursor = Math.min(Math.max(this.wanted ?? entry.peak ?? latest, 0), latest)
+    this.window = [this.range.start, this.range.end].map((seconds) => Math.round(seconds * 1e9))
+    this.segments = entry.noSegments || history.isTrimmedAt(this.cursor) ? [] : history.layout(this.cursor)
+    named("cursor").data = {x: [this.cursor / 1e9]}
+    for (const [panel, frameOf] of Object.entries(FRAMES)) writeFrame(named(`${panel}-frame`), frameOf(this))
+    if (!entry.noSegments && named("address-picture").visible) drawAddressPicture(this)
   }
 
   set(changes) {
-    Object.assign(this, {tile: null, owner: null}, changes)
+    Object.assign(this, changes)
     this.redraw()
   }
 
   showAll() {
-    const [start, end] = this.history ? this.history.extent.map((time) => time / 1e9) : [this.range.reset_start, this.range.reset_end]
+    const [start, end] = this.entry.extent.map((time) => time / 1e9)
     this.range.setv({start, end})
+    this.set({wanted: null, tile: null, call: null})
   }
 
-  goTo(time) {
-    const {start, end} = this.range
-    if (time / 1e9 < start || time / 1e9 > end) this.range.setv({start: time / 1e9 - (end - start) / 2, end: time / 1e9 + (end - start) / 2})
-    this.set({cursor: time})
+  goToPeak() {
+    const [{start, end}, peak] = [this.range, this.entry.peak / 1e9]
+    if (peak < start || peak > end) this.range.setv({start: peak - (end - start) / 2, end: peak + (end - start) / 2})
+    this.set({wanted: this.entry.peak, tile: null})
   }
 
-  showFinding({ranks, device, time, view, group, sequence}) {
-    const blamed = this.devices.filter(({rank}) => ranks.includes(rank))
-    this.choose(blamed.find((entry) => entry.device === device) ?? blamed[0] ?? this.entry)
-    this.named("tabs").active = this.tabs.indexOf(view)
-    if (group) selectCall(this, allCalls(this).find((call) => call.group === group && call.sequence === sequence))
-    this.goTo(time)
+  showFinding(finding) {
+    const blamed = this.devices.filter(({rank}) => finding.ranks.includes(rank))
+    this.choose(blamed.find(({device}) => device === finding.device) ?? blamed[0] ?? this.entry)
+    this.named("tabs").active = this.tabs.indexOf(finding.view)
+    this.showAll()
+    this.set({wanted: finding.time, call: finding.group && callOfFinding(this, finding)})
   }
 
   listen() {
     const {named} = this
+    // Ours go first, as Python's handlers do, so that a panel's action for the same click has the last word.
     const on = (model, event, react) => model.js_event_callbacks = {
-      ...model.js_event_callbacks, [event]: [...model.js_event_callbacks[event] ?? [], {execute: react}],
+      ...model.js_event_callbacks, [event]: [{execute: react}, ...model.js_event_callbacks[event] ?? []],
     }
     const onChange = (model, property, react) => model.properties[property].change.connect(() => react(model[property]))
+    const onAction = (panel, react) => onChange(named(`${panel}-frame`), "tags", ([text]) => react(JSON.parse(text)))
     for (const plot of this.bokeh.all_models) {
       if (plot.x_range !== this.range) continue
-      on(plot, "tap", (event) => this.set({cursor: event.x * 1e9, tile: plot.name === "timeline" && this.history ? singleAt(this, event) : null}))
+      on(plot, "tap", ({x}) => this.set({wanted: Math.round(x * 1e9), tile: null}))
       on(plot, "doubletap", () => this.showAll())
     }
-    on(named("segment-map"), "tap", (event) => this.set({tile: tileAt(this, event)}))
-    on(named("lanes-plot"), "tap", (event) => selectCall(this, callAt(this, event)))
-    on(named("flame-graph"), "tap", ({x, y}) => {
-      const box = this.boxes.find(({left, right, top, bottom}) => left <= x && x < right && top <= y && y < bottom)
-      this.set({owner: box && this.ownerOf(box.owner)})
-    })
-    on(named("peak"), "button_click", () => this.goTo(this.history.peak))
+    onAction("timeline", (action) => selectSingle(this, action))
+    onAction("segments", ({zoom, block, cursor}) => zoom || this.set({tile: this.tiles[block] ?? null, owner: null, wanted: cursor}))
+    onAction("owners", ({owner, cursor}) => this.set({owner, tile: null, wanted: cursor}))
+    on(named("lanes-plot"), "tap", (event) => this.set({call: callAt(this, event)}))
+    on(named("peak"), "button_click", () => this.goToPeak())
     on(named("show-all"), "button_click", () => this.showAll())
     this.findings.forEach((finding, i) => {
       for (const button of [named(`finding-${i}`), i === 0 && named("show-finding")]) if (button) on(button, "button_click", () => this.showFinding(finding))
     })
-    for (const range of [this.range, named("flame-graph").x_range]) for (const side of ["start", "end"]) onChange(range, side, () => this.redraw())
+    for (const side of ["start", "end"]) onChange(this.range, side, () => this.redraw())
+    onChange(named("timeline"), "inner_width", () => this.redraw())
     onChange(named("address-picture"), "visible", () => this.redraw())
-    onChange(named("stack-by"), "active", (index) => this.set({grouping: ["byLine", "byModule", "byPhase", "byRole"][index]}))
-    onChange(named("owners").selected, "indices", ([row]) => row === undefined || this.set({owner: this.ownerOf(named("owners").data.owner[row])}))
+    onChange(named("stack-by"), "active", (grouping) => this.set({grouping, slots: new Map()}))
     const pick = (wanted) => (entry => entry && entry !== this.entry && this.choose(entry))(this.devices.find(wanted))
     onChange(named("rank"), "value", (rank) => +rank === this.entry.rank || pick((entry) => entry.rank === +rank))
     onChange(named("device"), "value", (device) => pick((entry) => entry.rank === this.entry.rank && entry.device === +device))

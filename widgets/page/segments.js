@@ -1,68 +1,71 @@
-// The Segments tab, as views/segment_map.py and views/segments.py draw it.
+// Supplies the SegmentsFrame and the picture of addresses over time, as gpuviz/views/panels/segments.py does live.
 
 const MOST_SHAPES = 20000
 
-// Gives each segment its top and bottom in pixels, and returns the groups' headings.
-function arrange(segments, height) {
-  const names = [...new Set(segments.map(({heading}) => heading))].sort()
-  const gap = Math.min(17, height / 2 / names.length)
-  const room = height - gap * names.length
-  const least = Math.min(9, room * 0.5 / segments.length)
-  const scale = (room - least * segments.length) / total(segments.map(({size}) => size))
-  let y = 0
-  return names.map((name) => {
-    const mine = segments.filter(({heading}) => heading === name).sort((a, b) => b.size - a.size || a.address - b.address)
-    const heading = {y: y += gap, text: gap > 10 ? `${name}: ${size(total(mine.map((s) => s.size)))} in ${counted(mine.length, "segment")}` : ""}
-    for (const segment of mine) {
-      const tall = least + segment.size * scale
-      Object.assign(segment, {top: y, bottom: y + tall - Math.min(tall / 8, 2)})
-      y += tall
+// The tiles that collectives are reading or writing at the cursor.
+function buffersInUse({calls, entry, cursor}, tiles) {
+  const found = new Map()
+  calls.issued.forEach((issued, i) => {
+    if (issued > cursor || calls.ended[i] < cursor) return
+    for (const address of [calls.input[i], calls.output[i]]) {
+      const tile = tiles.find((each) => each.state !== FREE && each.address <= address && address < each.address + each.size)
+      if (tile) found.set(tile, `${entry.calls.operations[calls.operation[i]]} ${whole(calls.sequence[i])}`)
     }
-    return heading
   })
+  return found
 }
 
-function drawSegmentMap(page, segments) {
-  const {history, look, named, cursor} = page
-  setRows(named("segment-headings"), arrange(segments, look.mapHeight))
-  const tiles = segments.flatMap((segment) => segment.tiles.map((tile) => {
-    const left = (tile.address - segment.address) / segment.size
-    const born = history.times[history.blocks.born[tile.block]]
-    return {
-      ...tile, left, right: left + tile.size / segment.size, top: segment.top, bottom: segment.bottom, count: 1,
-      segment: segment.size, registered: segment.registered, name: history.blocks.owner[tile.block], age: born ? (cursor - born) / 1e9 : -1,
-      colour: tile.state === LIVE ? page.slotOf(tile.block) : look.OWNERS.length - 1 + tile.state,
-    }
-  }))
-  page.tiles = tiles.sort((a, b) => b.size - a.size)
-  const holes = tiles.filter(({state}) => state === FREE)
-  setRows(named("segment-blocks"), tiles.slice(0, MOST_SHAPES))
-  setRows(named("segment-buffers"), [])
-  setRows(named("segment-registered"), segments.filter(({registered}) => registered))
-  named("segment-names").data = {name: history.owners.map(({summary}) => summary)}
-  const chosen = tiles.filter(({address}) => address === page.tile?.address).map((tile) => ({...tile, colour: look.CURSOR}))
-  setRows(named("segment-outlines"), [...holes.slice(0, 1).map((hole) => ({...hole, colour: look.INK})), ...chosen])
-  const keys = [key(look.FREE, history.leftOut ? "free, or left out" : "free"), key(look.PENDING, "pending free")]
-  named("segment-summary").text = items([...keys, figure(size(holes[0]?.size ?? 0), "largest hole")])
-  const bytes = (some) => size(total(some.map((tile) => tile.size)))
-  named("segment-details").text = page.tile ? tileDetails(page, page.tile) : tag("h4", "At the cursor") + facts([
-    ["Free", `${bytes(holes)} in ${counted(holes.length, "hole")}`],
-    ["Largest holes", holes.slice(0, 3).map((hole) => size(hole.size).replace(" ", "\u00a0")).join(", ")],
-    ["In unused segments", bytes(holes.filter((hole) => hole.size === hole.segment))],
-    ["Pending free", bytes(tiles.filter(({state}) => state === PENDING))],
-  ]) + tag("p", "Click a block for its size, age, module and stack. Scroll to zoom. The largest hole is outlined.", "faint")
-}
-
-function tileAt(page, {x, y}) {
-  return page.tiles.find(({left, right, top, bottom}) => left <= x && x <= right && top - 1 <= y && y <= bottom + 1) ?? null
+function segmentsFrame(page) {
+  const {history, cursor, segments, entry: {noSegments}} = page
+  if (noSegments) return {empty: noSegments}
+  if (!segments.length) return {empty: history.isTrimmedAt(cursor) ? "trimmed" : "nothing_reserved"}
+  const tiles = segments.flatMap(({address, tiles: own}, segment) => own.map((tile) => ({...tile, segment, offset: tile.address - address})))
+  const bySize = (some) => some.toSorted((a, b) => b.size - a.size)
+  const shown = page.tiles = tiles.length > MOST_SHAPES ? bySize(tiles).slice(0, MOST_SHAPES) : tiles
+  const column = (rows, value) => Float64Array.from(rows, value)
+  const ofBlock = (value, otherwise) => column(shown, ({block}) => block === undefined ? otherwise : value(block))
+  const place = ({segment, offset, size: bytes}) => ({segment, offset, size: bytes})
+  const bytesOf = (some) => total(some.map((tile) => tile.size))
+  const holes = bySize(tiles.filter(({state}) => state === FREE))
+  const headings = [...new Set(segments.map(({heading}) => heading))]
+  const selected = tiles.find(({address}) => address === page.tile?.address)
+  const {older, born, owner} = history.blocks
+  return {
+    cursor, headings,
+    segments: {
+      size: column(segments, (segment) => segment.size),
+      heading: column(segments, ({heading}) => headings.indexOf(heading)),
+      registered: column(segments, ({registered}) => registered),
+    },
+    shapes: {
+      ...Object.fromEntries(["segment", "offset", "size", "state"].map((name) => [name, column(shown, (tile) => tile[name])])),
+      block: column(shown, (_, i) => i),
+      count: column(shown, () => 1),
+      slot: ofBlock((block) => page.slotOf(page.groupOf(block)), 0),
+      summary: ofBlock((block) => owner[block], 0),
+      age: ofBlock((block) => older[block] ? -1 : (cursor - history.times[born[block]]) / 1e9, -1),
+    },
+    summaries: history.owners.map(({summary}) => summary),
+    buffers: [...buffersInUse(page, tiles)].map(([tile, call]) => ({...place(tile), call})),
+    holes: {
+      count: holes.length, bytes: bytesOf(holes), largest: holes.slice(0, 3).map(place),
+      in_unused_segments: bytesOf(holes.filter((hole) => hole.size === segments[hole.segment].size)),
+    },
+    pending: bytesOf(tiles.filter(({state}) => state === PENDING)),
+    thinned: history.leftOut > 0,
+    selected_place: selected ? place(selected) : null,
+    block: blockDetails(page),
+    holders: null,
+    picture_narrowed: false,
+  }
 }
 
 function drawAddressPicture(page) {
-  const {history, named, look: {picture: [height, width]}} = page
+  const {history, named, pictureShape: [height, width]} = page
   const {blocks, spans, times} = history
-  const [start, end] = [page.window[0], Math.min(page.window[1], history.extent[2])]
+  const [start, end] = [page.window[0], Math.min(page.window[1], page.entry.extent[2])]
   const shown = history.segmentsBetween(start, end).sort((a, b) => spans.address[a] - spans.address[b])
-  // Every address that was reserved at some moment, with the gaps closed up.
+  // The rows cover every address that was ever reserved, with the gaps between segments removed.
   let reach = 0
   const runs = shown.map((i) => [Math.max(spans.address[i], reach), reach = Math.max(reach, spans.address[i] + spans.size[i])])
   const bytes = total(runs.map(([low, high]) => high - low))
@@ -81,10 +84,11 @@ function drawAddressPicture(page) {
   }
   for (const i of shown) paint(spans.address[i], spans.size[i], spans.start[i], spans.end[i], 1)
   for (const i of history.held(history.moment(start), history.moment(end))) {
-    paint(blocks.address[i], blocks.size[i], times[blocks.born[i]], times[blocks.freeing[i]], 3 + page.slotOf(i))
+    paint(blocks.address[i], blocks.size[i], times[blocks.born[i]], times[blocks.freeing[i]], 3 + page.slotOf(page.groupOf(i)))
     paint(blocks.address[i], blocks.size[i], times[blocks.freeing[i]], times[blocks.freed[i]], 2)
   }
   const image = new (page.Bokeh.require("core/util/ndarray").Uint8NDArray)(pixels, [height, width])
-  setRows(named("addresses"), bytes && end > start ? [{image, x: start / 1e9, width: (end - start) / 1e9, height: bytes}] : [])
+  const columns = {image, x: start / 1e9, width: (end - start) / 1e9, height: bytes}
+  named("addresses").data = Object.fromEntries(Object.entries(columns).map(([name, value]) => [name, bytes && end > start ? [value] : []]))
   named("address-picture").y_range.end = bytes || 1
 }

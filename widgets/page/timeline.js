@@ -1,99 +1,80 @@
-// The memory timeline, as views/timeline.py draws it.
+// Supplies the TimelineFrame, as gpuviz/views/panels/timeline.py does live.
 
 const MOST_SINGLES = 400
 
-// Live bytes of each group in each column.
-function stackedByGroup({history, grouping}, moments) {
-  const {born, freeing, owner, size} = history.blocks
+// The live bytes of each group in each column.
+function stackedByGroup(page, moments, shown) {
+  const {born, freeing, size: sizes} = page.history.blocks
   const groups = new Map()
-  for (const block of history.held(moments[0], moments.at(-1))) {
-    const [first, last] = [after(moments, born[block] - 1), after(moments, freeing[block] - 1)]
-    if (first === last) continue
-    const name = history.owners[owner[block]][grouping]
+  for (const block of page.history.held(moments[0], moments.at(-1))) {
+    const [first, end] = [born, freeing].map((moment) => Math.min(after(moments, moment[block] - 1), shown))
+    if (first === end) continue
+    const name = page.groupOf(block)
     if (!groups.has(name)) groups.set(name, new Float64Array(moments.length + 1))
-    groups.get(name)[first] += size[block]
-    groups.get(name)[last] -= size[block]
+    groups.get(name)[first] += sizes[block]
+    groups.get(name)[end] -= sizes[block]
   }
   for (const bytes of groups.values()) for (let c = 1; c < bytes.length; c++) bytes[c] += bytes[c - 1]
-  return [...groups].map(([name, bytes]) => ({name, bytes, weight: total(bytes.map((value) => value * value))}))
+  return [...groups].map(([name, bytes]) => ({name, bytes: bytes.subarray(0, -1)}))
 }
 
-// A group keeps its colour while it stays among the largest.
-function assignColours(page, names) {
-  const kept = new Map([...page.slots].filter(([name]) => names.includes(name)))
-  const unused = [...page.look.OWNERS.keys()].filter((slot) => ![...kept.values()].includes(slot))
-  page.slots = new Map(names.map((name) => [name, kept.get(name) ?? unused.shift()]))
+// The largest groups, with the steadiest lowest. A group keeps its colour for as long as it stays among them.
+function bands(page, moments, shown) {
+  const weighed = stackedByGroup(page, moments, shown).map((group) => ({group, weight: total(group.bytes.map((value) => value * value))}))
+  const largest = weighed.sort((a, b) => b.weight - a.weight).slice(0, page.bands).map(({group}) => group)
+  const kept = new Map([...page.slots].filter(([name]) => largest.some((group) => group.name === name)))
+  const unused = [...Array(page.bands).keys()].filter((slot) => ![...kept.values()].includes(slot))
+  page.slots = new Map(largest.map(({name}) => [name, kept.get(name) ?? unused.shift()]))
+  const steadiness = ({bytes}) => Math.round(4 * total(bytes) / bytes.length / highest(bytes, 1))
+  return largest.sort((a, b) => steadiness(b) - steadiness(a) || (a.name < b.name ? -1 : 1))
+    .map((group) => ({...group, slot: page.slots.get(group.name)}))
 }
 
-// Allocations that begin or end on the screen, as rectangles; none while there are too many to tell apart.
-function singles(page, {moments, allocated}, edges) {
+// The allocations that begin or end on the screen. There are none while there are too many to tell apart.
+function singles(page, moments, shown) {
   const {history} = page
-  const {born, freeing, size: bytes} = history.blocks
+  const {born, freeing, older, size: sizes} = history.blocks
   const [first, last] = page.window.map((time) => history.moment(time))
-  if (last - first > 6 * MOST_SINGLES) return {blocks: [], pieces: []}
-  const blocks = history.held(first, last).filter((block) => born[block] > first || freeing[block] <= last)
-    .sort((a, b) => bytes[b] - bytes[a]).slice(0, MOST_SINGLES)
+  const changing = history.held(first, last).filter((block) => born[block] > first || freeing[block] <= last)
+  const blocks = page.singleBlocks = changing.length > 3 * MOST_SINGLES || new Set(moments).size > moments.length * 0.9 ? [] : changing
+    .sort((a, b) => sizes[b] - sizes[a]).slice(0, MOST_SINGLES)
     .sort((a, b) => Math.max(born[a], first) - Math.max(born[b], first) || freeing[b] - freeing[a])
-  const [pieces, open] = [[], []]
-  moments.forEach((moment, c) => {
-    const live = [...blocks.keys()].filter((i) => born[blocks[i]] <= moment && moment < freeing[blocks[i]])
-    let bottom = allocated[c] - total(live.map((i) => bytes[blocks[i]]))
-    for (const i of edges[c] * 1e9 <= history.extent[2] ? live : []) {
-      const top = bottom + bytes[blocks[i]]
-      if (open[i]?.bottom !== bottom || open[i].end !== c) {
-        pieces.push(open[i] = {left: edges[c], bottom, top, start: c, block: i, slot: page.slotOf(blocks[i]), alpha: i % 2 ? 0.72 : 0.95})
-      }
-      Object.assign(open[i], {right: edges[c + 1], end: c + 1})
-      bottom = top
-    }
-  })
-  return {blocks, pieces}
-}
-
-function drawTimeline(page) {
-  const {history, look, named, window: [start, end]} = page
-  const count = Math.max(Math.round(innerWidth / 2.4), 200)
-  const edges = Float64Array.from({length: count + 1}, (_, c) => (start + (end - start) * c / count) / 1e9)
-  const columns = history.columns(start, end, count)
-  const other = look.OWNERS.length - 1
-  const steadiness = ({bytes}) => Math.round(4 * total(bytes) / count / highest(bytes, 1))
-  const bands = stackedByGroup(page, columns.moments).sort((a, b) => b.weight - a.weight).slice(0, other)
-  assignColours(page, bands.map(({name}) => name))
-  bands.sort((a, b) => steadiness(b) - steadiness(a) || a.name.localeCompare(b.name))
-  const rest = edges.map((_, c) => (columns.allocated[c] ?? 0) - total(bands.map(({bytes}) => bytes[c])))
-  const stack = [...bands.map((band) => ({...band, slot: page.slots.get(band.name)})), {name: "everything else", bytes: rest, slot: other}]
-
-  const {blocks, pieces} = page.singles = singles(page, columns, edges)
-  const past = (values, otherwise = 0) => edges.map((x, c) => x * 1e9 <= history.extent[2] ? values[Math.min(c, count - 1)] : otherwise)
-  const data = {x: edges, next: edges.map((x, c) => edges[c + 1] ?? x), allocated: past(columns.allocated), reserved: past(columns.reserved, NaN)}
-  look.OWNERS.forEach((_, slot) => ["low", "high", "bytes"].forEach((name) => data[name + slot] = new Float64Array(count + 1)))
-  let floor = new Float64Array(count + 1)
-  for (const {bytes, slot} of stack) {
-    const band = bytes.slice()
-    for (const piece of pieces) if (piece.slot === slot) for (let c = piece.start; c < piece.end; c++) band[c] -= piece.top - piece.bottom
-    Object.assign(data, {[`bytes${slot}`]: past(bytes), [`low${slot}`]: floor, [`high${slot}`]: floor = past(band.map((value, c) => value + floor[c]))})
+  const column = (value) => Float64Array.from(blocks, value)
+  const life = (block) => history.times[freeing[block]] - history.times[born[block]]
+  return !blocks.length ? null : {
+    size: column((block) => sizes[block]),
+    slot: column((block) => page.slotOf(page.groupOf(block))),
+    first: column((block) => Math.min(after(moments, born[block] - 1), shown)),
+    end: column((block) => Math.min(after(moments, freeing[block] - 1), shown)),
+    life: column((block) => older[block] || life(block) === Infinity ? -1 : life(block) / 1e9),
+    summary: blocks.map((block) => page.ownerOf(block).summary),
   }
-  named("timeline-columns").data = {...data, hover: pieces.length ? floor : past(columns.reserved)}
-  setRows(named("timeline-singles"), pieces)
-  setRows(named("timeline-blocks"), blocks.map((block) => {
-    const [born, freeing] = [history.blocks.born[block], history.blocks.freeing[block]].map((moment) => history.times[moment])
-    return {size: history.blocks.size[block], life: born && freeing < Infinity ? (freeing - born) / 1e9 : -1, name: page.ownerOf(block).summary}
-  }))
-
-  page.zoomedIn = pieces.length > 0 && end - start < (history.extent[1] - history.extent[0]) * 0.99
-  const top = highest(page.zoomedIn ? columns.allocated : [...columns.reserved, ...columns.allocated], 1024)
-  const lowest = Math.min(...floor)
-  const bottom = page.zoomedIn ? Math.max(lowest - (top - lowest) * 0.12 - 1024, 0) : 0
-  named("timeline").y_range.setv({start: bottom, end: top + (top - bottom) * 0.22})
-  const legend = stack.filter(({bytes}) => bytes.some((value) => value > 0)).reverse()
-  setRows(named("legend"), legend)
-  const keys = legend.map(({slot, name}) => key(look.OWNERS[slot], name))
-  named("timeline-legend").text = items(history.onGpu ? [...keys, key(look.INK, "reserved", "line")] : keys)
 }
 
-function singleAt(page, {x, y}) {
-  const piece = page.singles.pieces.find(({left, right, bottom, top}) => left <= x && x < right && bottom <= y && y < top)
-  if (!piece) return null
-  const block = page.singles.blocks[piece.block]
-  return {block, address: page.history.blocks.address[block], size: page.history.blocks.size[block]}
+// The part of the frame that does not depend on the cursor.
+function timelineColumns(page) {
+  const {history, window: [start, end], entry: {extent: [first, last, latest]}} = page
+  const count = Math.floor(Math.min(Math.max(page.named("timeline").inner_width || 900, 200), 1600) / page.columnPixels)
+  const shown = Math.min(Math.max(Math.floor((latest - start) / (end - start) * count) + 1, 0), count)
+  const {moments, allocated, reserved} = history.columns(start, end, count)
+  return {
+    start: start / 1e9, end: end / 1e9, latest: latest / 1e9, on_gpu: history.onGpu, zoomed: end - start < (last - first) * 0.99,
+    allocated: allocated.fill(0, shown), reserved: reserved.fill(0, shown),
+    bands: bands(page, moments, shown), singles: singles(page, moments, shown), prediction: null,
+  }
+}
+
+function timelineFrame(page) {
+  if (!page.history) return {empty: "no_memory"}
+  const inputs = [page.devices.indexOf(page.entry), page.grouping, page.named("timeline").inner_width, ...page.window].join()
+  if (page.timeline?.inputs !== inputs) page.timeline = {inputs, columns: timelineColumns(page)}
+  return {...page.timeline.columns, cursor: page.cursor / 1e9, limit: driverAt(page).limit}
+}
+
+// Selects the allocation that was clicked, and puts the cursor at the nearest moment of its life.
+function selectSingle(page, {single, x}) {
+  const {blocks, times} = page.history
+  const block = page.singleBlocks[single]
+  const wanted = Math.min(Math.max(Math.round(x * 1e9), times[blocks.born[block]]), times[blocks.freeing[block]] - 1)
+  page.set({wanted, tile: {block, address: blocks.address[block], size: blocks.size[block]}, owner: null})
 }

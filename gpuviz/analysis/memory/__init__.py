@@ -1,1 +1,1 @@
-"""Verdicts on one device's memory: why it ran out, what leaks, what is wasted, and which setting would fit."""
+"""Findings about one device's memory: why it ran out, what leaks and what is wasted."""

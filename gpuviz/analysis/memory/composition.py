@@ -1,4 +1,4 @@
-"""What the live memory at a moment is made of, by role and by module."""
+"""Splits the live memory at a moment by role and by module."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import Rows
-from ...session.trace import Trace
-from ...units import format_size
-from ..owners import fold, owners_of
-from .roles import ROLES, roles_of
+from gpuviz.analysis.blocks import live_at
+from gpuviz.analysis.owners import fold, owners_of
+from gpuviz.analysis.roles import ROLES, roles_of
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+from gpuviz.units import format_size
 
 
 class Part(NamedTuple):
     role: int
     bytes: int
-    modules: list[tuple[str | None, int]]  # largest first
+    modules: list[tuple[str | None, int]]  # Each module's bytes, largest first.
 
     @property
     def name(self) -> str:
@@ -25,7 +26,7 @@ class Part(NamedTuple):
 
 
 def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
-    """Largest first."""
+    """One part for each role among these blocks, largest first."""
     roles, owners = roles_of(trace), owners_of(trace)
     role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()
     tally: dict[int, Counter[str | None]] = {}
@@ -38,6 +39,16 @@ def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
             tally.setdefault(pair % len(ROLES), Counter())[owners[pair // len(ROLES)].folded_module] += int(size)
     parts = [Part(role, modules.total(), modules.most_common()) for role, modules in tally.items()]
     return sorted(parts, key=lambda part: -part.bytes)
+
+
+def peak_composition(trace: Trace, device: int) -> list[Part] | None:
+    """What a device's peak is made of. None if the events of that moment were trimmed or lost."""
+
+    def compute() -> list[Part] | None:
+        blocks = live_at(trace, device, trace.totals(device).peak_at)
+        return None if blocks is None else composition(trace, device, blocks)
+
+    return trace.cache.get((peak_composition, device), compute, inputs=(trace.totals(device), trace.notes.count))
 
 
 def largest_modules(part: Part, most: int = 3) -> str:

@@ -1,4 +1,4 @@
-"""Memory that grows from step to step."""
+"""Finds leaks: memory that grows from step to step."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import NEVER, Rows, select
-from ...session.trace import Trace
-from ...units import KIB, MIB, counted, format_size
-from ..blocks import allocated_after, blocks_between, live_at
-from ..finding import Finding, at_place
-from ..owners import Owner, Source, owners_of
-from . import limits, roles, steps
+from gpuviz.analysis import roles
+from gpuviz.analysis.blocks import allocated_after, blocks_between, live_at
+from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.owners import Owner, Source, owners_of
+from gpuviz.analysis.prediction import limits
+from gpuviz.analysis.timing import steps
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.session.trace import Trace
+from gpuviz.units import KIB, MIB, counted, format_size
 
 MOST_LEAKS = 3
-_WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # steps
-_SMALLEST_RATE, _SMALLEST_TOTAL = 4 * KIB, 16 * MIB  # either; a list of losses is neither
+_WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
+# A leak is reported if it reaches either of these. A list of scalar losses reaches neither.
+_SMALLEST_RATE, _SMALLEST_TOTAL = 4 * KIB, 16 * MIB
 _CACHE = re.compile(r"cache|past_key|\bkv\b", re.IGNORECASE)
 
 
@@ -46,7 +49,7 @@ class _Loop:
 
     @cached_property
     def late_frees(self) -> Counter[int]:
-        """For each owner, the blocks that recently went after being kept for more than a step."""
+        """For each owner, how many of its blocks were recently freed after living for more than one step."""
         starts, end = self.trace.chunks(self.device)[0], int(self.moments[-1])
         start = max(starts[max(bisect_right(starts, end) - 2, 0)], int(self.moments[-64:][0]))
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
@@ -66,7 +69,7 @@ def _bytes_by_owner(blocks: Rows) -> dict[int, int]:
 
 
 def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
-    """Owners whose blocks from many different steps are all still there."""
+    """The owners that still hold blocks from many different steps."""
     step_of = np.searchsorted(loop.moments, live["allocated_at"])
     live, step_of = select(live, step_of >= _WARM_UP), step_of[step_of >= _WARM_UP]
     pairs = np.unique(live["owner"].astype(np.int64) << 32 | step_of)
@@ -75,11 +78,13 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
     for owner, at, count in np.column_stack([owners, firsts, counts])[counts >= _FEWEST_GROWING].tolist():
         first, latest = (int(pairs[index]) & 0xFFFFFFFF for index in (at, at + count - 1))
         period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
-        if now <= loop.held(max(loop.last - 2 * period, first), owner):  # it has stopped, or it is a bounded queue
+        if now <= loop.held(max(loop.last - 2 * period, first), owner):  # It stopped growing, as a full queue does.
             continue
-        if first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3:  # emptied each round
+        if (
+            first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3
+        ):  # It is emptied regularly.
             continue
-        if loop.late_frees[owner] > min(count, 64) / 3:  # it turns over, as a pool does
+        if loop.late_frees[owner] > min(count, 64) / 3:  # Old blocks are replaced, as in a pool.
             continue
         mine = live["owner"] == owner
         size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)
@@ -88,10 +93,10 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
 
 
 def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
-    """Owners that replace a block with a larger one each step, as torch.cat does, while the batch stays the same."""
+    """The owners that replace a block with a larger one in each step, as torch.cat does, at a constant batch size."""
     first, found = max(loop.last - _WATCHED, _WARM_UP), []
     for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.moments[-2])):
-        if not owner or steps.call_site(owners_of(loop.trace)[owner]) is not None:  # a model's own is a cache
+        if not owner or steps.call_site(owners_of(loop.trace)[owner]) is not None:  # In a model, it is a KV cache.
             continue
         if not all(loop.held(step, owner) > loop.held(step - 1, owner) for step in range(loop.last, first, -1)):
             continue
@@ -103,7 +108,7 @@ def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
 
 
 def _was_released(loop: _Loop, growth: Growth, trains: bool) -> bool:
-    """Given back while the program went on. What goes only as the program ends was never released."""
+    """Whether the memory was freed while the program still ran. Memory that is freed only at exit does not count."""
     trace, device, last = loop.trace, loop.device, int(loop.moments[-1])
     remaining = live_at(trace, device, NEVER - 1)
     if trains or remaining is None or _bytes_by_owner(remaining).get(growth.owner, 0) > growth.bytes / 2:
@@ -117,8 +122,8 @@ def _was_released(loop: _Loop, growth: Growth, trains: bool) -> bool:
     return not ending or allocated_after(trace, device, last + 2 * int(np.diff(loop.moments).max()))
 
 
-def _builder(owner: Owner) -> Owner:
-    """The user's line that called the model."""
+def _model_caller(owner: Owner) -> Owner:
+    """The same owner, placed at the user's line that called the model."""
     own = [line for line in steps.call_site(owner) or () if line.source is Source.USER]
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
@@ -127,7 +132,7 @@ def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     trace, owners = loop.trace, owners_of(loop.trace)
     group = sorted(group, key=lambda growth: -growth.per_step)
     rate, held = max(round(sum(growth.per_step for growth in group)), 1), sum(growth.bytes for growth in group)
-    owner = _builder(owners[group[0].owner]) if graph else owners[group[0].owner]
+    owner = _model_caller(owners[group[0].owner]) if graph else owners[group[0].owner]
     pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(group[0].steps, 'step')}"
     if graph:
         message = f"The autograd graph built{at_place(owner)} is kept, and leaks {pace}."
@@ -144,7 +149,7 @@ def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
     if loop.device >= 0 and not limit:
         notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
-    details = {"bytes_per_step": rate, "held": held, "steps": group[0].steps, "steps_left": left}
+    details = Details(bytes_per_step=rate, held=held, steps=group[0].steps, steps_left=left)
     cause, time = "autograd_graph" if graph else None, int(loop.moments[-1])
     return Finding("leak", f"{message} {advice}", [trace.rank], time, cause, rate, owner, loop.device, details, notes)
 
@@ -160,19 +165,19 @@ def _in_loop(loop: _Loop, trains: bool, until: int) -> list[Finding]:
     if (live := live_at(trace, loop.device, int(loop.moments[-1]))) is None:
         return []
     guesses = roles.roles_of(trace).guesses(live["owner"])
-    live = select(live, guesses != roles.STATE)  # parameters that join training late each gain state once
+    live = select(live, guesses != roles.STATE)  # Optimizer state also grows when parameters are unfrozen.
     growing = {growth.owner: growth for growth in _swelling(loop, live) + _piling_up(loop, live)}
     kept = [g for g in growing.values() if until < NEVER - 1 or not _was_released(loop, g, trains)]
     forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]
     graph = len(forward) > 1 and sum(growth.blocks_per_step for growth in forward) > 2.5
     groups: dict[str, list[Growth]] = {}
-    for growth in kept:  # a graph also holds its inputs
+    for growth in kept:  # A kept graph also holds its inputs, so they go in the same finding.
         groups.setdefault("" if graph else owners[growth.owner].place, []).append(growth)
     return [_finding(loop, group, graph=graph) for group in groups.values() if _matters(group)]
 
 
 def leaks(trace: Trace, device: int, until: int = NEVER - 1) -> list[Finding]:
-    """`until` is when the job ran out of memory, if it did: all is freed after that."""
+    """The largest leaks before `until`. Pass the time of a fatal OOM, since everything is freed after one."""
     found: dict[str, Finding] = {}
     for moments, trains in steps.loops(trace, device, until):
         for finding in _in_loop(_Loop(trace, device, moments), trains, until):

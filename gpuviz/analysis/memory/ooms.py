@@ -1,39 +1,42 @@
-"""Why a request was refused, and what would have let it through."""
+"""Explains an out-of-memory error: why the request was refused, and what would have let it through."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core import select
-from ...session.notes import Oom
-from ...session.trace import Trace
-from ...units import GIB, counted, format_size
-from ..blocks import LIVE, Layout, allocated_after, layout_at
-from ..finding import Finding, at_place
-from ..holdings import by_owner, by_site
-from ..ledger import driver_at
-from ..owners import owners_of
-from . import limits, roles, settings, what_if
+from gpuviz.analysis import roles
+from gpuviz.analysis.blocks import LIVE, Layout, allocated_after, layout_at
+from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.owners import owners_of
+from gpuviz.analysis.prediction import limits, settings, what_if
+from gpuviz.analysis.prediction.limits import Limit
+from gpuviz.core import select
+from gpuviz.core.simulation import segment_size
+from gpuviz.session.rows import Oom
+from gpuviz.session.trace import Trace
+from gpuviz.units import GIB, counted, format_size
+
 from .composition import Part, composition, largest_modules
-from .limits import Limit
-from .spare import CURES, Spare, spare
+from .unused_reserved import CURES, UnusedReserved, unused_reserved
 
 MOST_FATAL = 3
-_USUAL_OUTSIDE = GIB  # a CUDA context and its libraries
-_NEGLIGIBLE = 0.02  # of the limit: no allocator packs tighter than this
+_USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
+_NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
 
 
 class _Words(NamedTuple):
-    """What follows the colon in a finding's message."""
+    """The two parts of a finding's message that follow the colon."""
 
     cause: str
     advice: str = ""
 
 
-def _went_on(trace: Trace, oom: Oom) -> bool:
+def _was_survived(trace: Trace, oom: Oom) -> bool:
     notes = trace.notes
-    if notes.value("info", "succeeded"):
+    if notes.info.get("succeeded"):
         return True
     if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
         return True
@@ -41,17 +44,17 @@ def _went_on(trace: Trace, oom: Oom) -> bool:
 
 
 def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
-    """Latest first. Each error that was seen to escape belongs to the last refusal before it."""
+    """The OOMs that the program did not catch, latest first. An uncaught error belongs to the last OOM before it."""
     every = trace.notes.ooms
-    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.keyed["fatal"]}
+    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.fatal}
     ooms = [oom for oom in every if oom.device == device][::-1]
-    fatal.update(last for last in ooms[:1] if not _went_on(trace, last))
+    fatal.update(last for last in ooms[:1] if not _was_survived(trace, last))
     return [oom for oom in ooms if oom in fatal]
 
 
 def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) -> int:
-    """What lay outside PyTorch, if that is unusual and made the difference; else 0."""
-    total = driver_at(trace, oom.device, oom.time)["total"]
+    """The bytes in use outside PyTorch, if they are unusually many and the request would have fitted without them."""
+    total = driver_at(trace, oom.device, oom.time).total
     if not total or limit.of_process:
         return 0
     outside = total - oom.device_free - reserved
@@ -62,7 +65,7 @@ def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) 
 def _setting_that_fits(trace: Trace, oom: Oom, limit: Limit) -> settings.Settings | None:
     tried = what_if.candidates(settings.recorded(trace, oom.time), limit)
     control, *predictions = what_if.predict(trace, oom.device, tried, limit, around=oom.time)
-    if oom.time - control.outcome.last_oom_at >= 1000:  # the model does not see this refusal, so it proves nothing
+    if oom.time - control.outcome.last_oom_at >= 1000:  # The model does not reproduce this OOM, so cannot test a fix.
         return None
     fitting = [each for each in predictions if oom.time - each.outcome.last_oom_at >= 1000]
     fitting = [each for each in fitting if each.outcome.ooms < control.outcome.ooms]
@@ -71,7 +74,7 @@ def _setting_that_fits(trace: Trace, oom: Oom, limit: Limit) -> settings.Setting
 
 
 def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str, list[str]]:
-    """The one that saves most, and all of them."""
+    """Sentences on how to need less memory: the practical one that saves most, and then all of them."""
     size = {part.role: part.bytes for part in parts}
     activations, state = size.get(roles.ACTIVATION, 0), size.get(roles.STATE, 0)
     with_batch = activations + size.get(roles.TEMPORARY, 0) + oom.requested * (phase in ("forward", "backward"))
@@ -107,7 +110,7 @@ def _does_not_fit(
     return words, [f"{way[0].upper()}{way[1:]}." for way in ways if way != best]
 
 
-def _stranded(cause: str, unused: Spare) -> str:
+def _stranded(cause: str, unused: UnusedReserved) -> str:
     size = format_size(unused.by_cause[cause])
     return {
         "fragmentation": f"{size} is free, but in pieces of {format_size(unused.largest_hole)} at most.",
@@ -118,7 +121,7 @@ def _stranded(cause: str, unused: Spare) -> str:
 
 
 def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
-    others = driver_at(trace, oom.device, oom.time)["others"]
+    others = driver_at(trace, oom.device, oom.time).others
     text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
     if others is None:
         return _Words(
@@ -131,11 +134,11 @@ def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
 
 
 def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
-    """Fills in the finding, but for its message."""
-    limit, unused = limits.at_oom(trace, oom), spare(trace.notes, layout, oom.origin)
+    """Fill in the finding's cause, notes and details. Returns the words for its message."""
+    limit, unused = limits.at_oom(trace, oom), unused_reserved(trace.notes, layout, oom.origin)
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
     lacking = int(live["size"].sum()) + oom.requested - limit.bytes
-    asked = limits.segment_for(oom.requested, settings.recorded(trace, oom.time).large_segment)
+    asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
     missing = lacking if lacking > 0 else max(reserved + asked - limit.bytes, 1)
     outside, parts = _outside(trace, oom, reserved, limit, lacking), composition(trace, oom.device, live)
     fix = _setting_that_fits(trace, oom, limit) if lacking <= 0 else None
@@ -165,31 +168,31 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     ]
     finding.notes += [f"Allocated at {each.owner.place}: {format_size(each.bytes)}" for each in owners]
     finding.notes += filter(None, [limit.caveat])
-    size_unknown = not driver_at(trace, oom.device, oom.time)["total"]
+    size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
         finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
-    finding.details |= {
-        "missing": missing,
-        "limit": limit.bytes,
-        "limit_inferred": limit.bounds is not None or size_unknown,
-        "conf": None if fix is None else str(fix),
-        "spare": unused.by_cause,
-        "owners": [{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
-    }
+    finding.details = Details(
+        missing=missing,
+        limit=limit.bytes,
+        limit_inferred=limit.bounds is not None or size_unknown,
+        conf=None if fix is None else str(fix),
+        spare=unused.by_cause,
+        owners=[{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
+    )
     return words
 
 
 def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
-    series = trace.notes.driver.get(oom.device)
-    sampled_since = bool(series and series.rows["time"][-1] > oom.time)
-    key = oom, sampled_since, len(trace.notes.keyed["tensors"]), trace.notes.renames
-    if key not in trace.derived:
+    def diagnose() -> tuple[Finding, _Words]:
         owner = owners_of(trace)[oom.owner]
         finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
         unknown = _Words("the detail of that moment was not recorded.")
-        trace.derived[key] = finding, _explain(trace, oom, layout, finding) if layout else unknown
-    return trace.derived[key]
+        return finding, _explain(trace, oom, layout, finding) if layout else unknown
+
+    series = trace.notes.driver.get(oom.device)
+    sampled_since = bool(series and series.rows["time"][-1] > oom.time)
+    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, len(trace.notes.tensors), trace.notes.renames))
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
@@ -204,17 +207,17 @@ def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: 
         advice = f"A leak{at_place(leak.owner)} filled it; mend that first."
     refusal = f"{at_place(bare.owner)}, asking for {format_size(oom.requested)}: {cause} {advice}".rstrip()
     if not survived:
-        opening = "Out of memory" + f" {len(group)} times, last" * (len(group) > 1)
+        opening = f"Out of memory {len(group)} times, last" if len(group) > 1 else "Out of memory"
     elif len(group) > 1:
         opening = f"The program caught and survived {len(group):,} out-of-memory errors, the last"
     else:
         opening = "The program caught and survived an out-of-memory error"
-    details = bare.details | {"survived": survived, "count": len(group)}
+    details: Details = {**bare.details, "survived": survived, "count": len(group)}
     return replace(bare, message=opening + refusal, details=details)
 
 
 def out_of_memory(trace: Trace, device: int, fatal: list[Oom], leak: Finding | None) -> list[Finding]:
-    """The latest that were `fatal`, one for each line, and then one for all that were survived."""
+    """One finding for each of the latest lines with a fatal OOM, and one for all the OOMs that the program caught."""
     by_line: dict[str, list[Oom]] = {}
     for oom in fatal:
         by_line.setdefault(owners_of(trace)[oom.owner].place, []).append(oom)

@@ -1,20 +1,21 @@
-"""Memory and time that a job loses without failing."""
+"""Finds memory and time that a job wastes without failing: unused reserved memory, cache churn and pinned memory."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ...core import NEVER, PINNED, Action, Rows, select
-from ...session.chunk import Checkpoint
-from ...session.trace import Trace
-from ...units import MIB, SECOND, format_duration, format_size
-from .. import timeline
-from ..blocks import FREE, PENDING_FREE, layout_at, live_at
-from ..finding import Finding, at_place
-from ..holdings import by_owner, by_site
-from ..owners import owners_of
-from . import limits, settings, what_if
-from .spare import CURES, spare
+from gpuviz.analysis import timeline
+from gpuviz.analysis.blocks import FREE, PENDING_FREE, layout_at, live_at
+from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.owners import owners_of
+from gpuviz.analysis.prediction import limits, settings, what_if
+from gpuviz.core import NEVER, PINNED, Action, Rows, select
+from gpuviz.session.chunk import Checkpoint
+from gpuviz.session.trace import Trace
+from gpuviz.units import MIB, SECOND, format_duration, format_size
+
+from .unused_reserved import CURES, unused_reserved
 
 _LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2
 _LEAST_PINNED = 64 * MIB
@@ -33,13 +34,13 @@ def _when_reserved_peaked(trace: Trace, device: int) -> int | None:
 
 
 def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | None:
-    """Judged at the last time that the allocator had to ask for more, by what it could not use then."""
+    """Explain why the allocator reserved more at `time`, from the cached memory that it could not use then."""
     layout, replay = layout_at(trace, device, time - 1), trace.replay_at(device, time)
     if layout is None or replay is None:
         return None
     later = select(blocks := replay.blocks(time, time + SECOND), blocks["allocated_at"] > time)
     request = later[0] if len(later) else np.zeros(1, blocks.dtype)[0]
-    unused, totals = spare(trace.notes, layout, int(request["origin"])), trace.totals(device)
+    unused, totals = unused_reserved(trace.notes, layout, int(request["origin"])), trace.totals(device)
     cause, owner, notes, conf = unused.main_cause, owners_of(trace)[int(request["owner"])], [], None
     opening = f"{format_size(totals.peak_reserved)} is reserved for a peak of {format_size(totals.peak_allocated)}"
     size = format_size(unused.by_cause[cause])
@@ -50,7 +51,7 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         best = what_if.ranked(others)[0]
         reserved = max(best.outcome.peak_reserved, totals.peak_allocated)
         if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < wasted / 2:
-            return None  # with no cure, it is only how this job is
+            return None  # No setting helps, so there is nothing to advise.
         conf, notes = str(best.settings), [settings.line_to_paste(trace, best.settings)]
         text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
     elif unused.by_cause[cause] < wasted / 2:
@@ -63,24 +64,28 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         text = f"{size} is {where}, where the request{at_place(owner)} cannot use it. {CURES[cause]}"
     kind = "pending_free" if cause == "pending_free" else "fragmentation"
     size_lost = wasted if cause == "fragmentation" else unused.by_cause[cause]
-    details = {"conf": conf, "free": layout.total(FREE)}
+    details = Details(conf=conf, free=layout.total(FREE))
     return Finding(kind, f"{opening}: {text}", [trace.rank], time - 1, cause, size_lost, owner, device, details, notes)
 
 
-def reserved_for_nothing(trace: Trace, device: int) -> list[Finding]:
+def over_reserved(trace: Trace, device: int) -> list[Finding]:
+    """A finding if peak reserved memory is far above peak allocated memory, and something can be done about it."""
     totals = trace.totals(device)
     wasted = totals.peak_reserved - totals.peak_allocated
     if wasted < max(_LEAST_BYTES, totals.peak_reserved * _LEAST_SHARE):
         return []
-    key, peaks = ("waste", device), (totals.peak_reserved, totals.peak_allocated, trace.notes.renames)
-    if trace.derived.get(key, [None])[0] != peaks:
+
+    def explain() -> list[Finding]:
         time = _when_reserved_peaked(trace, device)
-        trace.derived[key] = peaks, time and _stranded(trace, device, time, wasted)
-    return list(filter(None, trace.derived[key][1:]))
+        finding = _stranded(trace, device, time, wasted) if time else None
+        return [finding] if finding else []
+
+    peaks = totals.peak_reserved, totals.peak_allocated, trace.notes.renames
+    return trace.cache.get((over_reserved, device), explain, inputs=peaks)
 
 
 def _segment_events(trace: Trace, device: int) -> Rows | None:
-    """Of the last two chunks; None if few segments were freed in them."""
+    """The segment events of the last two chunks. None if few segments were freed in them."""
     chunks = trace.chunks(device)[1][-2:]
     replays = filter(None, (trace.replay(chunk, device) for chunk in chunks))
     if sum(int((replay.spans()["end"] != NEVER).sum()) for replay in replays) < _FEWEST_FLUSHES:
@@ -92,11 +97,11 @@ def _segment_events(trace: Trace, device: int) -> Rows | None:
 
 
 def churn(trace: Trace, device: int) -> list[Finding]:
-    """Segments that go back to the driver and are asked for again, over and over."""
+    """A finding if segments are repeatedly returned to the driver and then allocated again."""
     if (events := _segment_events(trace, device)) is None:
         return []
     freeing = np.isin(events["action"], [Action.SEGMENT_FREE, Action.SEGMENT_UNMAP])
-    flushes = np.flatnonzero(freeing[:-1] & ~freeing[1:])  # each run of frees that an allocation follows
+    flushes = np.flatnonzero(freeing[:-1] & ~freeing[1:])  # The last free before each allocation.
     if len(flushes) < _FEWEST_FLUSHES:
         return []
     owners, counts = np.unique(events["owner"][flushes], return_counts=True)
@@ -116,7 +121,7 @@ def churn(trace: Trace, device: int) -> list[Finding]:
         message += cure if helps else "A slightly smaller batch would run faster."
     else:
         cause, message = None, f"The cache was emptied {effect}. Look for empty_cache() in the loop."
-    time, details = int(events["time"][flushes[-1]]), {"count": len(flushes)}
+    time, details = int(events["time"][flushes[-1]]), Details(count=len(flushes))
     notes = ["Each flush waits for the GPU to finish, and each cudaMalloc after it is slow."]
     return [Finding("churn", message, [trace.rank], time, cause, size, owner, device, details, notes)]
 
@@ -144,7 +149,7 @@ def _pinned_idle(trace: Trace) -> Finding | None:
     if not len(rows) or (rows["in_use"] < 0).any():
         return None
     held, needed = int(rows["held"][-1]), int(rows["in_use"].max())
-    if held - needed >= _LEAST_BYTES and trace.has(PINNED):  # counters are sampled, and miss brief blocks
+    if held - needed >= _LEAST_BYTES and trace.has(PINNED):  # Sampled counters miss short-lived blocks.
         grouping = owners_of(trace).grouping("line")
         needed = max(needed, int(timeline.columns(trace, PINNED, grouping, start, trace.end, 1, 0).allocated.max()))
     if held - needed < max(_LEAST_BYTES, held / 2):

@@ -1,1 +1,1 @@
-"""What happens between ranks: their collectives matched up, on one clock, and who holds the others up."""
+"""Matches collectives across ranks, aligns the ranks' clocks, and finds the ranks that hold the others up."""

@@ -1,4 +1,4 @@
-"""Every rank at a glance: lateness by step, and memory over time."""
+"""Tables with a row for each rank: how late it was in each step, and its memory over time."""
 
 from __future__ import annotations
 
@@ -7,34 +7,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import Rows
-from ...session.trace import Trace
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+
 from .clocks import offsets
 from .lateness import lateness_of
-from .meetings import Meetings
+from .matching import MatchedCalls
 
 
 class LatenessGrid(NamedTuple):
     ranks: list[int]
     unit: str  # "step", or "collective" for a job with no optimizer
-    ends: Rows  # of each column, on the run's clock
-    late: Rows  # ranks by columns: the longest that it kept others waiting, in nanoseconds
+    ends: Rows  # When each column ends, on the run's clock.
+    late: Rows  # By rank and column, the longest that the rank kept the others waiting, in nanoseconds.
 
 
-def lateness_grid(meetings: Meetings) -> LatenessGrid | None:
-    if LatenessGrid not in meetings.derived:
-        meetings.derived[LatenessGrid] = _lateness_grid(meetings)
-    return meetings.derived[LatenessGrid]
+def lateness_grid(matched: MatchedCalls) -> LatenessGrid | None:
+    return matched.cache.get(LatenessGrid, lambda: _lateness_grid(matched))
 
 
-def _lateness_grid(meetings: Meetings) -> LatenessGrid | None:
-    lateness = lateness_of(meetings)
+def _lateness_grid(matched: MatchedCalls) -> LatenessGrid | None:
+    lateness = lateness_of(matched)
     met = [arrivals for arrivals in lateness.arrivals.values() if len(arrivals.last)]
     if not met:
         return None
     ranks = sorted({rank for arrivals in met for rank in arrivals.group.ranks})
     times = np.sort(max(met, key=lambda arrivals: len(arrivals.last)).last)
-    steps = meetings.members[ranks[0]].trace.notes.steps.rows["time"] - offsets(meetings.run)[ranks[0]]
+    steps = matched.members[ranks[0]].trace.notes.steps.rows["time"] - offsets(matched.run)[ranks[0]]
     steps = steps[steps >= times[0]]
     unit, ends = ("step", steps) if len(steps) > 1 else ("collective", times)
     late = np.zeros((len(ranks), len(ends)), np.float32)
@@ -47,13 +46,13 @@ def _lateness_grid(meetings: Meetings) -> LatenessGrid | None:
 
 
 def pooled(grid: Rows, rows: int, columns: int) -> tuple[Rows, Rows, Rows]:
-    """At most that many cells, each the maximum of what it covers; and the row and column that each begins at."""
+    """Max-pool a grid down to that shape. Also returns the first row and the first column that each cell covers."""
     firsts = [np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True)]
     return np.maximum.reduceat(np.maximum.reduceat(grid, firsts[1], axis=1), firsts[0], axis=0), *firsts  # type: ignore[return-value]
 
 
 def highest_allocated(trace: Trace, device: int, start: int, end: int, count: int, *, exact: bool) -> Rows:
-    """For each of `count` columns. Unless `exact`, finished chunks are not replayed."""
+    """The highest allocated bytes in each of `count` columns. Unless `exact`, finished chunks are not replayed."""
     starts, chunks = trace.chunks(device)
     shown, highest = chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)], np.zeros(count)
     parts = []

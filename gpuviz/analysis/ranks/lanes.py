@@ -1,4 +1,4 @@
-"""Each rank's collectives as spans of queueing, waiting and transferring, and what one meeting cost."""
+"""Splits each rank's collectives into the time spent queued, waiting for other ranks and transferring."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import Rows, select
-from ...session.collectives import Flag, has
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.session.collectives import Flag, has
+
 from .clocks import offsets
 from .lateness import covered_by, lateness_of, merged
-from .meetings import Group, Meetings
+from .matching import Group, MatchedCalls
 
 STATES = ("queued", "waiting for others", "transferring", "failed")
 QUEUED, WAITING, TRANSFERRING, FAILED = range(4)
@@ -20,21 +21,25 @@ class Lane(NamedTuple):
     rank: int
     group: Group
     calls: Rows
-    edges: Rows  # four a call, on the run's clock: issued, started, the last member started, ended
+    edges: Rows  # Four times for each call, on the run's clock: issued, started, started on every rank, and ended.
     is_message: Rows
 
+    def only(self, mask: Rows) -> Lane:
+        return self._replace(calls=self.calls[mask], edges=self.edges[mask], is_message=self.is_message[mask])
 
-def _last_arrivals(meetings: Meetings, group: Group, calls: Rows) -> Rows:
-    """0 where somebody has not come."""
-    arrivals = lateness_of(meetings).arrivals.get(group)
+
+def _last_arrivals(matched: MatchedCalls, group: Group, calls: Rows) -> Rows:
+    """When the last rank started each of these calls, or 0 if some rank has not started it."""
+    arrivals = lateness_of(matched).arrivals.get(group)
     if arrivals is None or not len(arrivals.sequences):
         return np.zeros(len(calls), np.int64)
     index = np.minimum(np.searchsorted(arrivals.sequences, calls["sequence"]), len(arrivals.sequences) - 1)
     return arrivals.last[index] * (arrivals.sequences[index] == calls["sequence"])
 
 
-def lane(meetings: Meetings, rank: int, group: Group, start: int, end: int) -> Lane:
-    member, ahead = meetings.members[rank], offsets(meetings.run)[rank]
+def lane(matched: MatchedCalls, rank: int, group: Group, start: int, end: int) -> Lane:
+    """One rank's calls in one group that overlap the span."""
+    member, ahead = matched.members[rank], offsets(matched.run)[rank]
     parts = []
     for table in (group.calls, group.messages):
         calls = table.get(rank, member.calls[:0])
@@ -44,7 +49,7 @@ def lane(meetings: Meetings, rank: int, group: Group, start: int, end: int) -> L
     issued, in_flight = calls["issued_at"] - ahead, calls["ended_at"] == 0
     ended = np.maximum(np.where(in_flight, member.trace.end, calls["ended_at"]) - ahead, issued)
     started = np.where((calls["started_at"] > 0) & ~has(calls, Flag.UNAWAITED), calls["started_at"] - ahead, ended)
-    last = _last_arrivals(meetings, group, calls) * ~is_message
+    last = _last_arrivals(matched, group, calls) * ~is_message
     full = np.where(last > 0, last, np.where(in_flight | (calls["error"] > 0), ended, started))
     return Lane(
         rank, group, calls, np.stack([issued, started, np.clip(full, started, ended), ended], axis=1), is_message
@@ -52,7 +57,7 @@ def lane(meetings: Meetings, rank: int, group: Group, start: int, end: int) -> L
 
 
 def spans(lane: Lane) -> tuple[Rows, Rows, Rows, Rows]:
-    """Start, end, state and call of each span that has a length. Transfers come last, so that they lie on top."""
+    """The start, end, state and call of each span to draw. Transfers come last, so that they are drawn on top."""
     starts, ends = lane.edges[:, :3].T.ravel(), lane.edges[:, 1:].T.ravel()
     state, call = np.repeat(np.arange(3), len(lane.calls)), np.tile(np.arange(len(lane.calls)), 3)
     failed = (lane.calls["error"] > 0)[call] & (state > QUEUED)
@@ -61,7 +66,7 @@ def spans(lane: Lane) -> tuple[Rows, Rows, Rows, Rows]:
 
 
 def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Rows, Rows, Rows, Rows]:
-    """Start, end, state and share of runs of bins: each shows the state that fills most of it."""
+    """The start, end, state and opacity of spans, for calls too many to draw. Each bin shows its main state."""
     starts, ends, state, _ = spans(lane)
     edges = start + np.linspace(0, end - start, bins + 1).astype(np.int64)
     filled = np.array([np.diff(covered_by(edges, *merged(starts[state == s], ends[state == s]))) for s in range(4)])
@@ -72,14 +77,43 @@ def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Rows, Row
     return edges[firsts][drawn], edges[np.append(firsts[1:], bins)][drawn], top[firsts][drawn], share[firsts][drawn]
 
 
+def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Rows, Rows]:
+    """For each call, the time from the first rank's start to the last rank's, and that last rank.
+
+    Both are -1 unless at least two ranks have started the call.
+    """
+    group = lane.group
+
+    def by_collective() -> tuple[Rows, Rows]:
+        started = group.column("started_at")
+        came = started > 0
+        started -= np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
+        first, latest = started.min(axis=0, where=came, initial=NEVER), started.max(axis=0, where=came, initial=0)
+        last_rank = np.array(group.ranks[::-1])[(came & (started == latest))[::-1].argmax(axis=0)]
+        known = came.sum(axis=0) > 1
+        return np.where(known, latest - first, -1), np.where(known, last_rank, -1)
+
+    if not group.calls:
+        return np.full(len(lane.calls), -1), np.full(len(lane.calls), -1)
+    skew, last_rank = matched.cache.get((arrival_skew, group), by_collective)
+    index = np.minimum(np.searchsorted(group.sequences, lane.calls["sequence"]), len(skew) - 1)
+    return np.where(lane.is_message, -1, skew[index]), np.where(lane.is_message, -1, last_rank[index])
+
+
+def absent_ranks(group: Group, sequence: int) -> set[int]:
+    """The members that have not started this collective."""
+    calls = {rank: group.call(rank, sequence) for rank in group.ranks}
+    return set(group.members) - {rank for rank, call in calls.items() if call is not None and call["started_at"]}
+
+
 def algorithm_bandwidth(calls: Rows, edges: Rows) -> Rows:
-    """Bytes a second while transferring, as nccl-tests counts them; 0 where unknown."""
+    """Bytes per second while transferring, as nccl-tests defines it. It is 0 where it is unknown."""
     moved, sound = edges[:, 3] - edges[:, 2], (calls["ended_at"] > 0) & (calls["error"] == 0)
     return np.maximum(calls["bytes"], calls["output_bytes"]) * 1e9 / np.maximum(moved, 1) * (sound & (moved > 0))
 
 
 def bus_factor(operation: str | None, members: int) -> float:
-    """From algorithm bandwidth to bus bandwidth, which can be compared with a link's."""
+    """The factor from algorithm bandwidth to bus bandwidth, which can be compared with the link's speed."""
     others = (members - 1) / max(members, 1)
     if operation == "all_reduce":
         return 2 * others

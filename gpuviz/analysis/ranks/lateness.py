@@ -1,4 +1,4 @@
-"""When each rank came to each meeting, and how much of any delay was its own doing."""
+"""Measures when each rank started each collective, and how much of any delay the rank caused itself."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ...core import Rows
-from ...session.collectives import Flag, has
-from ...units import MILLISECOND
-from .clocks import offsets
-from .meetings import Group, Meetings
+from gpuviz.core import Rows
+from gpuviz.session.collectives import Flag, has
+from gpuviz.units import MILLISECOND
 
-NOTICEABLE = 15 * MILLISECOND  # less is within what a busy host's scheduler does
+from .clocks import offsets
+from .matching import Group, MatchedCalls
+
+NOTICEABLE = 15 * MILLISECOND  # A busy host's scheduler can cause any shorter delay.
 MESSAGE_WAITS = "sends and receives"
 
 
@@ -37,22 +38,22 @@ def _lower_median(table: Rows) -> Rows:
 
 
 def _only(table: Rows, columns: Rows) -> Rows:
-    """With a thousand ranks, a needless copy of a table is felt."""
+    """Keep the masked columns. If that is all of them, skip the copy, which is slow with a thousand ranks."""
     return table if columns.all() else table.compress(columns, axis=1)
 
 
 class Arrivals:
-    """One group's meetings that every recorded member came to, on the run's clock."""
+    """When each rank started a group's collectives, on the run's clock. It covers those that every rank started."""
 
-    def __init__(self, meetings: Meetings, group: Group) -> None:
+    def __init__(self, matched: MatchedCalls, group: Group) -> None:
         self.group = group
-        ahead = np.array([offsets(meetings.run)[rank] for rank in group.ranks])[:, None]
+        ahead = np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
         started = group.column("started_at")
         whole = np.asarray((started > 0).all(axis=0))
         self.sequences = group.sequences[whole]
         self.times = _only(started, whole)
         self.times -= ahead
-        hosts = {meetings.members[rank].trace.header.get("host") for rank in group.ranks}
+        hosts = {matched.members[rank].trace.header.get("host") for rank in group.ranks}
         if len(hosts) > 1 or any(has(calls, Flag.ESTIMATED).any() for calls in group.calls.values()):
             ends = _only(group.column("ended_at"), whole)
             ends -= ahead
@@ -61,7 +62,7 @@ class Arrivals:
         self.usual = _lower_median(self.times)
 
     def _count_back_from_the_end(self, ends: Rows, whole: Rows) -> None:
-        """Clocks drift and estimates err, but lengths are true, and the members left together."""
+        """Correct start times for clock drift, using the fact that a synchronising call ends on all ranks at once."""
         group = self.group
         sound = (group.synchronising[rank] & (group.calls[rank]["error"] == 0) for rank in group.ranks)
         usable = _only(group.table(sound, bool), whole).all(axis=0) & (ends > self.times).all(axis=0)
@@ -75,20 +76,20 @@ class Arrivals:
 
 
 class Lateness:
-    def __init__(self, meetings: Meetings) -> None:
-        self._meetings = meetings
-        self.arrivals = {group: Arrivals(meetings, group) for group in meetings.groups if len(group.ranks) > 1}
+    def __init__(self, matched: MatchedCalls) -> None:
+        self._matched = matched
+        self.arrivals = {group: Arrivals(matched, group) for group in matched.groups if len(group.ranks) > 1}
         self._waits: dict[int, dict[object, tuple[Rows, Rows]]] = {}
 
     def waits_of(self, rank: int) -> dict[object, tuple[Rows, Rows]]:
-        """When it waited for others, by group or under MESSAGE_WAITS."""
+        """The intervals in which a rank waited for others, by group. Sends and receives are under MESSAGE_WAITS."""
         if rank not in self._waits:
             found: dict[object, tuple[Rows, Rows]] = {}
             for group in self._groups_of.get(rank, []):
                 if group in self.arrivals and rank in group.calls:
                     found[group] = self.arrivals[group].waits(int(np.searchsorted(self._rows[group], rank)))
             if messages := [g.messages[rank] for g in self._groups_of.get(rank, []) if rank in g.messages]:
-                calls, ahead = np.concatenate(messages), offsets(self._meetings.run)[rank]
+                calls, ahead = np.concatenate(messages), offsets(self._matched.run)[rank]
                 calls = calls[(calls["started_at"] > 0) & (calls["ended_at"] > calls["started_at"])]
                 found[MESSAGE_WAITS] = calls["started_at"] - ahead, calls["ended_at"] - ahead
             self._waits[rank] = found
@@ -106,22 +107,22 @@ class Lateness:
     @cached_property
     def _groups_of(self) -> dict[int, list[Group]]:
         found: dict[int, list[Group]] = {}
-        for group in self._meetings.groups:
+        for group in self._matched.groups:
             for rank in group.calls.keys() | group.messages.keys():
                 found.setdefault(rank, []).append(group)
         return found
 
     @cached_property
     def own(self) -> dict[Group, Rows]:
-        """How long after the usual time each rank came, less what it lost waiting in other groups."""
+        """How long after the median rank each rank started each call, less the time that it waited in other groups."""
         return {group: self._own(arrivals) for group, arrivals in self.arrivals.items()}
 
     def _own(self, arrivals: Arrivals) -> Rows:
         group, late = arrivals.group, np.maximum(arrivals.times - arrivals.usual, 0)
         doubtful = np.flatnonzero(arrivals.last - arrivals.usual >= NOTICEABLE // 4)
-        if not len(doubtful) or (len(self._meetings.groups) == 1 and not group.messages):
+        if not len(doubtful) or (len(self._matched.groups) == 1 and not group.messages):
             return late
-        # Counted from when this group was last all together.
+        # Only the waits since this group's previous collective can have delayed this one.
         together = np.maximum.accumulate(arrivals.last)
         since = np.append(0, together)[np.searchsorted(together, arrivals.usual[doubtful], "left")]
         unhindered = arrivals.times[:, doubtful]
@@ -132,7 +133,5 @@ class Lateness:
         return late
 
 
-def lateness_of(meetings: Meetings) -> Lateness:
-    if Lateness not in meetings.derived:
-        meetings.derived[Lateness] = Lateness(meetings)
-    return meetings.derived[Lateness]
+def lateness_of(matched: MatchedCalls) -> Lateness:
+    return matched.cache.get(Lateness, lambda: Lateness(matched))

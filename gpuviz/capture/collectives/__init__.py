@@ -1,1 +1,1 @@
-"""Watches torch.distributed: groups from Python, and every operation from a kernel on the dispatcher."""
+"""Watches torch.distributed: process groups from Python, and each collective from a kernel on the dispatcher."""

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import inspect
-import json
 import os
 import sys
 import threading
@@ -14,23 +11,20 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...errors import say
-from ...session.collectives import pack_members
-from ...session.notes import Row
-from ...units import SECOND
-from .. import clock
-from ..native import Tracker
-from ..patches import Patches
+from gpuviz.capture import clock, torch_internals
+from gpuviz.capture.native.tracker import Tracker
+from gpuviz.capture.patches import Patches
+from gpuviz.capture.pipeline import Pipeline
+from gpuviz.capture.source import Source
+from gpuviz.diagnostics import boundary, optional
+from gpuviz.session.members import pack_members
+from gpuviz.session.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
+from gpuviz.units import SECOND
+
 from . import library
 
-GROUP_FACTORY = "_new_process_group_helper"
 _FRAMES_KEPT = 40
 _LOCATE_EVERY = SECOND
-
-
-def c10d_of(torch: ModuleType) -> Any:
-    """None where torch was built without torch.distributed."""
-    return torch.distributed.distributed_c10d if torch.distributed.is_available() else None
 
 
 def _registers_every_segment() -> bool:
@@ -38,153 +32,152 @@ def _registers_every_segment() -> bool:
     return any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in names)
 
 
-class Groups:
+def _main_thread_stack(now: int) -> list[InfoRow]:
+    """If this rank later fails to join a collective, this note says what it was doing instead."""
+    frame, stack = sys._current_frames().get(threading.main_thread().ident or 0), list[tuple[str, int, str]]()
+    while frame and len(stack) < _FRAMES_KEPT:
+        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return info_rows(where=(now, stack[::-1]))
+
+
+class Groups(Source):
     def __init__(self, torch: ModuleType, tracker: Tracker) -> None:
-        self._torch, self._tracker, self._c10d = torch, tracker, c10d_of(torch)
-        self._hooks: ctypes.CDLL | None = None
-        self._failed = False
+        self._torch, self._tracker, self._c10d = torch, tracker, torch_internals.c10d_of(torch)
+        self._hooks: Any = None  # The functions of library.py, once they have been started.
+        self._tried = False
         self._lock = threading.RLock()
         self._patches = Patches()
-        self._labels: dict[str, str] = {}  # of the groups that exist now, by torch's name
+        # torch reuses the names of destroyed groups, so each group that exists now has a unique label too.
+        self._labels: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
         self._located_at = 0
         if self._c10d:
-            self._patches.wrap(self._c10d, GROUP_FACTORY, self.create)
-            self._patches.wrap(self._c10d, "_unregister_process_group", self._unregister)
-            self._patches.wrap(self._c10d, "_unregister_all_process_groups", self._unregister)
-            self.poll(urgent=False)
+            self._patches.wrap(self._c10d, torch_internals.CREATE_GROUP, self._create)
+            for name in torch_internals.UNREGISTER_GROUPS:
+                self._patches.wrap(self._c10d, name, self._unregister)
+            self._find_existing()
+
+    def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
+        if not self._c10d or not self._find_existing():
+            return
+        if urgent and self._hooks:
+            self._hooks.collectives_catch_up()
+        if (now := clock.now()) - self._located_at >= _LOCATE_EVERY:
+            self._located_at = now
+            pipeline.note(_main_thread_stack(now))
 
     def close(self) -> None:
-        self.let_go()
+        self._patches.undo()
         if self._hooks:
-            self._hooks.gpuviz_collectives_stop()
+            self._hooks.collectives_stop()
 
-    def let_go(self) -> None:
+    def disown(self) -> None:
         self._patches.undo()
 
-    def _note(self, *row: Any) -> None:
-        """Through the tracker, which writes it out even if Python is stuck straight afterwards."""
-        self._tracker.note(json.dumps(row))
-
-    def _start(self) -> ctypes.CDLL | None:
-        if self._hooks or self._failed:
-            return self._hooks
+    def _find_existing(self) -> bool:
+        """Note groups that were made before the recording began, or by splitting. Returns whether any exists."""
+        existing = torch_internals.existing_groups(self._c10d)
+        # The lock is not waited for, because the job's thread holds it while the hooks compile.
+        if not existing or not self._lock.acquire(blocking=False):
+            return False
         try:
-            hooks = library.load(self._torch)
-            if error := hooks.gpuviz_collectives_start(self._tracker.services()):
-                raise RuntimeError(error.decode(errors="replace").partition("\n")[0])
-        except Exception as error:
-            self._failed = True
-            say(f"collectives are not recorded: {error}")
-            return None
-        self._hooks, group, graph = hooks, self._c10d.ProcessGroup, self._torch.cuda.CUDAGraph
-        self._patches.wrap(group, "_start_coalescing", self._start_coalescing)
-        self._patches.wrap(group, "_end_coalescing", self._end_coalescing)
+            for group in torch_internals.existing_groups(self._c10d) if self._start_hooks() else []:
+                self._announce(*group)
+        finally:
+            self._lock.release()
+        return True
+
+    def _start_hooks(self) -> bool:
+        """Returns whether they are running."""
+        if not self._tried:
+            self._tried = True
+            with boundary("collectives are not recorded"):
+                hooks = library.load(self._torch)
+                hooks.collectives_start(self._tracker.services())
+                self._hooks = hooks
+                self._wrap_what_the_dispatcher_misses()
+        return self._hooks is not None
+
+    def _wrap_what_the_dispatcher_misses(self) -> None:
+        group, graph = self._c10d.ProcessGroup, self._torch.cuda.CUDAGraph
+        self._patches.wrap(group, torch_internals.START_COALESCING, self._start_coalescing)
+        self._patches.wrap(group, torch_internals.END_COALESCING, self._end_coalescing)
         self._patches.wrap(group, "abort", self._abort)
         self._patches.wrap(graph, "capture_begin", self._capture_begin)
         self._patches.wrap(graph, "capture_end", self._capture_end)
-        self._patches.wrap(getattr(self._c10d, "ProcessGroupNCCL", object()), "register_mem_pool", self._register_pool)
-        return hooks
+        if nccl := getattr(self._c10d, "ProcessGroupNCCL", None):
+            self._patches.wrap(nccl, "register_mem_pool", self._register_pool)
 
-    def create(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _create(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with self._lock:
-            hooks = self._start()
+            watched = self._start_hooks()
         made = original(*arguments, **named)
-        with contextlib.suppress(Exception), self._lock:
+        with boundary("a process group's collectives may be numbered wrongly"), self._lock:
             given = inspect.signature(original).bind(*arguments, **named).arguments
-            if hooks and isinstance(group := made[0], self._c10d.ProcessGroup):
+            if watched and isinstance(group := made[0], self._c10d.ProcessGroup):
                 members = list(given["global_ranks_in_group"]) or list(range(group.size()))
                 label = self._announce(group, members, str(given["backend"]))
-                hooks.gpuviz_group_created(group.group_name.encode(), label.encode())
+                self._hooks.group_created(group.group_name.encode(), label.encode())
         return made
 
     def _announce(self, group: Any, members: list[int], backend: str) -> str:
+        """Note a group, unless that has been done. Returns its label."""
         name = group.group_name
-        if name in self._labels:  # the controller saw it first
+        if name in self._labels:
             return self._labels[name]
         self._uses[name] += 1
         label = self._labels[name] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
-        self._note("groups", label, pack_members(members), backend, group.group_desc, clock.now())
+        self._tracker.note(GroupRow(label, pack_members(members), backend, group.group_desc, clock.now()))
         if "nccl" in backend and _registers_every_segment():
-            self._note("registered", "all", True)
-        if "nccl" in backend and (
-            self._torch.__version__ >= "2.16.dev0" or os.environ.get("TORCH_DIST_USE_NCCL2") == "1"
-        ):
-            self._note("registered", "private", True)  # the new backend does, unasked
+            self._tracker.note(RegisteredRow("all"))
+        new_backend = self._torch.__version__ >= "2.16.dev0" or os.environ.get("TORCH_DIST_USE_NCCL2") == "1"
+        if "nccl" in backend and new_backend:  # It registers private pools without being asked.
+            self._tracker.note(RegisteredRow("private"))
         if backend != "fake":
-            self._note("info", "rank", members[group.rank()])
+            self._tracker.note(*info_rows(rank=members[group.rank()]))
         return label
 
     def _unregister(self, original: Callable[..., Any], *name: str) -> Any:
         with self._lock:
             for gone in name or list(self._labels):
                 if label := self._labels.pop(gone, None):
-                    self._note("destroyed", label, clock.now())
+                    self._tracker.note(DestroyedRow(label, clock.now()))
         return original(*name)
-
-    def poll(self, *, urgent: bool) -> list[Row]:
-        """Finds groups that were made before we began, or by splitting another."""
-        world = self._c10d and self._c10d._world
-        # Not waited for: the job's thread holds it while the hooks are built.
-        if not world or not world.pg_group_ranks or not self._lock.acquire(blocking=False):
-            return []
-        try:
-            for group, ranks in list(world.pg_group_ranks.items()) if self._start() else []:
-                if isinstance(group, self._c10d.ProcessGroup) and (entry := world.pg_map.get(group)):
-                    self._announce(group, sorted(ranks, key=ranks.get), str(entry[0]))
-        finally:
-            self._lock.release()
-        if urgent and self._hooks:
-            self._hooks.gpuviz_collectives_catch_up()
-        return self._whereabouts()
-
-    def _whereabouts(self) -> list[Row]:
-        """The main thread's stack: it is what an absent rank is doing."""
-        if (now := clock.now()) - self._located_at < _LOCATE_EVERY:
-            return []
-        frame, stack = sys._current_frames().get(threading.main_thread().ident or 0), list[Row]()
-        while frame and len(stack) < _FRAMES_KEPT:
-            stack.append([frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name])
-            frame = frame.f_back
-        self._located_at = now
-        return [["info", "where", [now, stack[::-1]]]]
 
     def _start_coalescing(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         result = original(*arguments, **named)
-        self._tell("coalescing", 0)
+        self._hooks.coalescing(0)
         return result
 
     def _end_coalescing(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self._tell("coalescing", 1)
+        self._hooks.coalescing(1)
         work = None
         try:
             return (work := original(*arguments, **named))
         finally:
-            with contextlib.suppress(Exception):
+            with optional("timing coalesced collectives"):
                 self._torch.ops._gpuviz.coalescing_ended(work and work.boxed())
 
     def _abort(self, original: Callable[..., Any], group: Any) -> Any:
-        self._tell("group_aborted", self._labels.get(group.group_name, "").encode())
+        self._hooks.group_aborted(self._labels.get(group.group_name, "").encode())
         return original(group)
 
     def _capture_begin(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self._tell("count_capture", 1)
+        self._hooks.count_capture(1)
         try:
             return original(*arguments, **named)
         except BaseException:
-            self._tell("count_capture", -1)
+            self._hooks.count_capture(-1)
             raise
 
     def _capture_end(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         try:
             return original(*arguments, **named)
         finally:
-            self._tell("count_capture", -1)
+            self._hooks.count_capture(-1)
 
     def _register_pool(self, original: Callable[..., Any], backend: Any, pool: Any, *more: Any, **named: Any) -> Any:
         result = original(backend, pool, *more, **named)
-        self._note("registered", str(tuple(pool.id)), True)
+        self._tracker.note(RegisteredRow(str(tuple(pool.id))))
         return result
-
-    def _tell(self, what: str, *arguments: Any) -> None:
-        getattr(self._hooks, f"gpuviz_{what}")(*arguments)

@@ -1,14 +1,15 @@
-"""Builds and loads shim/collectives.cpp. Its headers are slow to compile, so only jobs with a process group do."""
+"""Builds and loads shim/collectives.cpp. It is slow to compile, so this is done only for a job with a process group."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
+from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
-from ...errors import GpuvizError, say
-from .. import build
+from gpuviz.capture.native import build, libraries
+from gpuviz.capture.torch_build import has_gpu_support, torch_folder
+from gpuviz.terminal import say
 
 SOURCES = Path(__file__).parent / "shim"
 
@@ -17,15 +18,24 @@ _FORWARDED = {
     "isCompleted", "isSuccess", "exception", "sourceRank", "result", "synchronize", "wait", "blockCurrentStream",
     "abort", "getFuture", "getFutureResult", "getDuration", "getSequencenumber", "getTimeout",
 }  # fmt: skip
+_FUNCTIONS: libraries.Signatures = {
+    "collectives_start": (libraries.ERROR, c_void_p),
+    "collectives_stop": (None,),
+    "collectives_catch_up": (None,),
+    "group_created": (None, c_char_p, c_char_p),
+    "group_aborted": (None, c_char_p),
+    "coalescing": (None, c_int),
+    "count_capture": (None, c_int),
+}
 
 
 def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
     compiling, linking = build.torch_flags(torch)
-    c10d = build.torch_folder(torch) / "include/torch/csrc/distributed/c10d"
+    c10d = torch_folder(torch) / "include/torch/csrc/distributed/c10d"
     compiling += ["-O1", "-DUSE_DISTRIBUTED", *build.forwarding_flags(c10d / "Work.hpp", "Work", _FORWARDED, "WORK")]
     backends = []
     name, backend = ("amdhip64", "torch_hip") if torch.version.hip else ("cudart", "torch_cuda")
-    if build.has_gpu_support(torch):
+    if has_gpu_support(torch):
         linking += [f"-L{runtime.parent}", f"-l:{runtime.name}"] if (runtime := _loaded(name)) else [f"-l{name}"]
         headers = {"-DGPUVIZ_NCCL": "ProcessGroupNCCL.hpp", "-DGPUVIZ_NCCL2": "nccl2/WorkNCCL.hpp"}
         backends = [flag for flag, header in headers.items() if (c10d / header).exists()]
@@ -40,7 +50,7 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
 
 
 def _loaded(library: str) -> Path | None:
-    """The copy that torch uses."""
+    """The path of the copy of a library that torch has loaded."""
     mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
     return next((Path(file) for file in mapped if f"/lib{library}" in file), None)
 
@@ -51,10 +61,5 @@ def path(torch: ModuleType) -> Path:
 
 
 @functools.cache
-def load(torch: ModuleType) -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(str(path(torch)))
-    except OSError as error:
-        raise GpuvizError(f"the collective hooks could not be loaded: {error}") from error
-    library.gpuviz_collectives_start.restype = ctypes.c_char_p
-    return library
+def load(torch: ModuleType) -> SimpleNamespace:
+    return libraries.load(path(torch), holding_gil={}, releasing_gil=_FUNCTIONS)

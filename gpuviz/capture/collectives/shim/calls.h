@@ -8,7 +8,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "../../shim/services.h"
+#include "../../native/shim/services.h"
 
 namespace gpuviz {
 

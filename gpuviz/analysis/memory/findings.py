@@ -1,0 +1,63 @@
+"""Gathers a run's findings about memory, and merges those that are the same on several ranks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuviz.analysis.finding import Finding, at_place
+from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.units import SECOND, format_ranks
+
+from . import waste
+from .leaks import leaks
+from .ooms import fatal_ooms, out_of_memory
+
+MOST_DEVICES = 8
+
+
+def _of_device(trace: Trace, device: int) -> list[Finding]:
+    fatal, growing = fatal_ooms(trace, device), list[Finding]()
+    if trace.mode != "counters":
+        # A notebook goes on after an OOM, so look for a leak before the OOM first, and then for a later one.
+        growing = (leaks(trace, device, fatal[0].time) if fatal else []) or leaks(trace, device)
+    found = out_of_memory(trace, device, fatal, next(iter(growing), None))
+    if trace.has_segments(device):
+        growing += [] if fatal else waste.over_reserved(trace, device)
+        growing += [] if found else waste.churn(trace, device)
+    return found + growing
+
+
+def _cached(trace: Trace, device: int) -> list[Finding]:
+    state = trace.totals(device).events, trace.notes.count, trace.rank, trace.end - trace.last_event > SECOND
+    with trace.decoding():
+        return trace.cache.get((memory_findings, device), lambda: _of_device(trace, device), inputs=state)
+
+
+def examined(run: Run) -> list[tuple[Trace, int]]:
+    """The devices to analyse: first those that ran out of memory, then those with the highest peaks."""
+
+    def urgency(pair: tuple[Trace, int]) -> tuple[bool, bool, int]:
+        trace, device = pair
+        return any(oom.device == device for oom in trace.notes.ooms), device >= 0, trace.totals(device).peak_allocated
+
+    every = ((trace, device) for trace in run.traces for device in trace.devices)
+    return sorted(every, key=urgency, reverse=True)[:MOST_DEVICES]
+
+
+def memory_findings(run: Run) -> list[Finding]:
+    found = [(trace, finding) for trace, device in examined(run) for finding in _cached(trace, device)]
+    found += [(trace, finding) for trace in run.traces[:MOST_DEVICES] for finding in waste.pinned(trace)]
+    merged: dict[object, Finding] = {}
+    for trace, finding in found:
+        device = finding.device if len(trace.devices) > 1 else None
+        key = finding.kind, finding.cause, at_place(finding.owner), finding.details.get("survived"), device
+        if key not in merged:
+            merged[key] = replace(finding, ranks=[], time=finding.time - offsets(run)[trace.rank])
+            merged[key].details = {**finding.details, "rank": trace.rank}
+        merged[key].ranks = sorted({*merged[key].ranks, trace.rank})
+    for finding in merged.values():
+        if len(run.traces) > 1:
+            finding.message = f"{format_ranks(finding.ranks).capitalize()}: {finding.message}"
+    return list(merged.values())

@@ -1,0 +1,66 @@
+"""Works out how much memory PyTorch was able to reserve on a device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuviz.analysis.blocks import layout_at
+from gpuviz.analysis.ledger import driver_at
+from gpuviz.core.simulation import segment_size
+from gpuviz.session.rows import Oom
+from gpuviz.session.trace import Trace
+from gpuviz.units import MIB, format_size
+
+from . import settings
+
+
+class Limit(NamedTuple):
+    bytes: int
+    of_process: bool  # Whether it comes from set_per_process_memory_fraction, and not from the GPU's size.
+    bounds: tuple[int, int] | None = None  # Set if the limit is only inferred from an OOM.
+
+    @property
+    def caveat(self) -> str | None:
+        if self.bounds is None:
+            return None
+        low, high = map(format_size, self.bounds)
+        return (
+            f"The file does not hold the process's limit. The refusal puts it between {low} and {high}, "
+            f"so {format_size(self.bytes)} is inferred."
+        )
+
+
+def _highest_reserved(trace: Trace, device: int, ceiling: int, least: int) -> int:
+    """A lower bound for the limit. A peak above `ceiling` is ignored, since it was reached under another limit."""
+    peak = trace.totals(device).peak_reserved
+    return peak if least <= peak < ceiling else least
+
+
+def at_oom(trace: Trace, oom: Oom) -> Limit:
+    """The limit that this request ran into."""
+    layout = layout_at(trace, oom.device, oom.time)
+    reserved = int(layout.segments["size"].sum()) if layout else trace.totals(oom.device).peak_reserved
+    asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
+    # The limit is sampled, and may have been set a moment before the refusal.
+    series = trace.notes.driver.get(oom.device)
+    later = series.rows[series.rows["time"] > oom.time][:1]["limit"].tolist() if series else []
+    for limit in (driver_at(trace, oom.device, oom.time).limit, *later):
+        if limit and 0 < limit < min(reserved + asked, reserved + oom.device_free):
+            return Limit(limit, True)
+    if oom.device_free < asked + 32 * MIB:  # The driver keeps a little for itself.
+        return Limit(reserved + min(oom.device_free, asked - 1), False)
+    low, high = _highest_reserved(trace, oom.device, reserved + asked, reserved), reserved + asked
+    return Limit((low + high) // 2, True, (low, high))
+
+
+def of_run(trace: Trace, device: int) -> Limit | None:
+    """The limit that held for the run as a whole. None if the file has neither an OOM nor the GPU's size."""
+    ooms = [oom for oom in trace.notes.ooms if oom.device == device]
+    limits = [at_oom(trace, oom) for oom in ooms[-3:]]
+    if limits:
+        return min(limits[::-1], key=lambda limit: limit.bounds[1] if limit.bounds else 0)
+    driver = driver_at(trace, device, trace.end)
+    room = driver.total and max(driver.total - (driver.outside or 0), trace.totals(device).peak_reserved)
+    if driver.limit and (not room or driver.limit < room):
+        return Limit(driver.limit, True)
+    return Limit(room, False) if room else None

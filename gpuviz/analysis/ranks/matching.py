@@ -1,0 +1,188 @@
+"""Matches each rank's calls with those of the other ranks, by process group and sequence number."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.cache import Cache
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.session.collectives import Flag, has
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+
+# No rank can finish one of these before every rank has started it, so they end at the same moment on all ranks.
+SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+MESSAGES = ("send", "recv")
+MOST_CALLS, MOST_LIVE_CALLS = 1 << 24, 1 << 17  # For all ranks together.
+_FEWEST_CALLS = 256  # For each rank.
+
+
+@dataclass
+class Member:
+    """One rank's calls."""
+
+    trace: Trace
+    calls: Rows
+
+    def label(self, number: Any) -> str | None:
+        return self.trace.notes.label(int(number))
+
+    def labelled(self, calls: Rows, column: str, names: Sequence[str]) -> Rows:
+        """A mask of the calls whose label in `column` is one of `names`."""
+        table = np.zeros(1 << 16, bool)
+        table[[label.number for label in self.trace.notes.labels.values() if label.text in names]] = True
+        return table.take(calls[column])
+
+    def owner(self, call: Rows) -> Owner:
+        return owners_of(self.trace)[int(call["owner"])]
+
+
+@dataclass(eq=False)
+class Group:
+    """A process group's calls. Its tables have a row for each recorded rank and a column for each collective."""
+
+    name: str
+    members: Sequence[int]
+    description: str | None
+    backend: str | None
+    calls: dict[int, Rows] = field(default_factory=dict)  # By rank. Sends and receives are in `messages`.
+    messages: dict[int, Rows] = field(default_factory=dict)
+    synchronising: dict[int, Rows] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        if self.description == "default_pg":
+            return "the default group"
+        return f"group {self.name}" + (f" ({self.description})" if self.description not in (None, "undefined") else "")
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        return sorted(self.calls)
+
+    @cached_property
+    def sequences(self) -> Rows:
+        every = [calls["sequence"] for calls in self.calls.values()]
+        first, last = min((int(s.min()) for s in every), default=0), max((int(s.max()) for s in every), default=-1)
+        dense = last - first < 2 * max(map(len, every), default=1)
+        return np.arange(first, last + 1) if dense else np.unique(np.concatenate(every))
+
+    @cached_property
+    def columns(self) -> dict[int, Rows | slice]:
+        """For each rank, the columns of a table that its calls belong in."""
+
+        def place(sequence: Rows) -> Rows | slice:
+            first = int(np.searchsorted(self.sequences, sequence[0]))
+            whole = slice(first, first + len(sequence))
+            return whole if np.array_equal(self.sequences[whole], sequence) else self.sequences.searchsorted(sequence)
+
+        return {rank: place(self.calls[rank]["sequence"]) for rank in self.ranks}
+
+    def table(self, rows: Iterator[Rows], dtype: Any = np.int64) -> Rows:
+        """Build a table from one array for each rank, with a value for each of its calls. Missing calls are 0."""
+        table = np.zeros((len(self.ranks), len(self.sequences)), dtype)
+        for row, rank, values in zip(table, self.ranks, rows, strict=True):
+            row[self.columns[rank]] = values
+        return table
+
+    def column(self, name: str) -> Rows:
+        return self.table(self.calls[rank][name] for rank in self.ranks)
+
+    def call(self, rank: int, sequence: int) -> Rows | None:
+        if (calls := self.calls.get(rank)) is None:
+            return None
+        return calls[found[0]] if len(found := np.flatnonzero(calls["sequence"] == sequence)) else None
+
+    def peer(self, call: Rows) -> int | None:
+        return self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) else None
+
+
+class MatchedCalls:
+    """Every rank's calls, sorted into process groups."""
+
+    def __init__(self, run: Run, end: int = NEVER) -> None:
+        self.run = run
+        self.cache = Cache()
+        most = max((MOST_LIVE_CALLS if run.live else MOST_CALLS) // max(len(run.traces), 1), _FEWEST_CALLS)
+
+        def read(trace: Trace) -> Member:
+            with trace.decoding():
+                return Member(trace, trace.collectives.between(0, end, most))
+
+        with ThreadPoolExecutor(4) as pool:  # Decompressing and copying release the GIL.
+            members = (pool.map if len(run.traces) > 16 and not run.live else map)(read, run.traces)
+            self.members = {member.trace.rank: member for member in members}
+        self.complete = all(len(member.calls) < most for member in self.members.values())
+        self._groups: dict[tuple[str, Sequence[int]], Group] = {}
+        self._by_label: dict[tuple[int, int], Group] = {}
+        for rank, member in self.members.items():
+            with member.trace.decoding():
+                self._sort_into_groups(rank, member)
+        self.groups = list(self._groups.values())
+        for group in self.groups:
+            self._renumber(group)
+
+    def group_of(self, rank: int, call: Rows) -> Group:
+        return self._by_label[rank, int(call["group"])]
+
+    def _sort_into_groups(self, rank: int, member: Member) -> None:
+        calls, known = member.calls, member.trace.notes.groups
+        labels = calls["group"]
+        for label in labels[:1].tolist() if (labels == labels[:1]).all() else np.unique(labels).tolist():
+            name = member.label(label) or "?"
+            row = known.get(name)
+            members, backend, description = (
+                (row.members, row.backend, row.description) if row else ((rank,), None, None)
+            )
+            group = self._groups.setdefault((name, members), Group(name, members, description, backend))
+            self._by_label[rank, label] = group
+            mine = (labels == label) & ~has(calls, Flag.CAPTURED)
+            is_message = member.labelled(calls, "operation", MESSAGES)
+            for table, wanted in ((group.calls, mine & ~is_message), (group.messages, mine & is_message)):
+                if wanted.any():
+                    table[rank] = calls if wanted.all() else select(calls, wanted)
+            if rank in group.calls:
+                group.synchronising[rank] = member.labelled(group.calls[rank], "operation", SYNCHRONISING)
+
+    def _renumber(self, group: Group) -> None:
+        """Align the sequence numbers of a group that is older than the recording.
+
+        They can differ between ranks, because gloo also counts sends and a profiler counts from when it was started.
+        """
+        if not any(has(calls[:1], Flag.LATE_GROUP).any() for calls in group.calls.values()):
+            return
+        first, *others = group.ranks
+        reference, host = group.calls[first], self.members[first].trace.header.get("host")
+        for rank in others:
+            calls, header = group.calls[rank], self.members[rank].trace.header
+            sample = select(calls, group.synchronising[rank] & (calls["ended_at"] > 0))[:32]
+            on_gloo = "gloo" in (group.backend or "") and header.get("host") == host
+            if not (len(calls) != len(reference) if header.get("imported") else on_gloo):
+                continue
+            # Two ranks' calls of one collective overlap in time, so choose the shift under which most pairs do.
+            nearby = reference[:256]
+            overlap = (sample["started_at"][:, None] <= nearby["ended_at"]) & (
+                nearby["started_at"] <= sample["ended_at"][:, None]
+            )
+            shifts, votes = np.unique((nearby["sequence"] - sample["sequence"][:, None])[overlap], return_counts=True)
+            if len(votes) and votes.max() > votes[shifts == 0].sum():
+                group.calls[rank] = calls.copy()
+                group.calls[rank]["sequence"] += shifts[votes.argmax()]
+
+
+def matched_calls(run: Run, end: int = NEVER) -> MatchedCalls:
+    """The matched calls up to `end`. For a very long run, only the latest ones are included."""
+    latest = end == NEVER
+
+    def for_current_calls() -> MatchedCalls:
+        calls = [(trace.rank, trace.collectives, trace.collectives.version) for trace in run.traces]
+        return run.cache.get((MatchedCalls, latest), lambda: MatchedCalls(run, end), inputs=(end, run.live, calls))
+
+    # Checking every rank for new calls is itself slow, so it is done only when the run has grown.
+    return run.cache.get((matched_calls, latest), for_current_calls, inputs=(end, run.version))

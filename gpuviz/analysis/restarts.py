@@ -1,0 +1,45 @@
+"""Describes how each earlier attempt of a restarted job ended."""
+
+from __future__ import annotations
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.units import SECOND, counted, format_ranks
+
+from .finding import KINDS
+from .findings import findings
+
+MOST_ATTEMPTS = 5
+
+
+def _describe(path: Path, traces: list[Trace]) -> dict[str, Any]:
+    for trace in traces:
+        trace.refresh()
+    attempt = Run.of(path, traces)
+    failures = [finding for finding in findings(attempt) if finding.seriousness <= KINDS.index("hang")]
+    killed = [trace.rank for trace in attempt.traces if not trace.finished]
+    ending = f"was cut short on {format_ranks(killed)}." if killed else "ran to its end."
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.start / SECOND))
+    return {
+        "attempt": attempt.traces[0].header["attempt"],
+        "start": attempt.start,
+        "end": attempt.end,
+        "failed": bool(failures or killed),
+        "findings": [finding.as_data() for finding in failures],
+        "files": [str(trace.path) for trace in attempt.traces],
+        "message": f"An earlier attempt ({when}, {counted(len(attempt.traces), 'rank')}) "
+        + (f"failed. {failures[0].message}" if failures else ending),
+    }
+
+
+def earlier_attempts(run: Run) -> list[dict[str, Any]]:
+    """The report's entries for the latest few attempts, each analysed on its own."""
+    return [
+        run.cache.get(("attempt", *traces), functools.partial(_describe, run.path, traces))
+        for traces in run.earlier_attempts[-MOST_ATTEMPTS:]
+    ]

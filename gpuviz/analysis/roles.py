@@ -1,0 +1,158 @@
+"""Decides each block's role: a parameter, a gradient, optimizer state, an activation or a temporary.
+
+A live recording notes the addresses of parameters and optimizer state. Every other role is inferred from the phase in
+which a block was allocated and from how long it lived.
+"""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from gpuviz.core import NEVER, Replay, Rows
+from gpuviz.session.rows import PHASES
+from gpuviz.session.trace import Trace
+
+from .owners import UNKNOWN, Grouping, Owner, owners_of
+
+ROLES = (UNKNOWN, "parameters", "gradients", "optimizer state", "activations", "temporaries", "data and other")
+OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER = range(len(ROLES))
+_BY_PHASE = np.array([OTHER, ACTIVATION, GRADIENT, STATE], np.int32)
+_BUILDS_A_MODEL = re.compile(r"_apply|to_empty|from_pretrained|load_state_dict|fully_shard|reset_parameters")
+# Where no backward pass follows, a forward block is an activation if it outlives this many later allocations.
+_BRIEF = 4
+
+
+def _first_guess(owner: Owner) -> int:
+    if owner.phase:
+        return int(_BY_PHASE[PHASES.index(owner.phase)])
+    for line in owner.stack:
+        if _BUILDS_A_MODEL.fullmatch(line.function) or (line.function == "__init__" and "/torch/nn/" in line.file):
+            return PARAMETER
+    return OTHER if owner.stack else OLDER
+
+
+def _next_of(times: Rows, after: Rows) -> Rows:
+    return np.append(times, NEVER)[np.searchsorted(times, after, "right")]
+
+
+def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows, ooms: Rows) -> Rows:
+    """A mask of the blocks that were still live when their phase ended, or at an OOM. `blocks` are oldest first."""
+    born, freed = blocks["allocated_at"], blocks["free_requested_at"]
+    backward_begins = _next_of(born[guess == GRADIENT], born)
+    some_later = np.append(born, np.full(_BRIEF, NEVER))[_BRIEF:]
+    ends = np.where(backward_begins == NEVER, some_later, backward_begins)
+    for role, edges in ((GRADIENT, steps["start"]), (STATE, steps["time"])):
+        mine = guess == role
+        ends[mine] = np.minimum(_next_of(born[~mine], born[mine]), _next_of(edges, born[mine]))
+    return freed >= np.minimum(ends, _next_of(ooms, born))
+
+
+def _is_workspace(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
+    """A mask of the blocks that a pass allocated and that then stayed for several steps, as cuBLAS's workspace does.
+
+    Gradients can stay too, but then most of them do.
+    """
+    lasting = np.searchsorted(steps, blocks["free_requested_at"]) - np.searchsorted(steps, blocks["allocated_at"]) > 1
+    gradients = roles == GRADIENT
+    few = 3 * np.count_nonzero(lasting & gradients) < np.count_nonzero(gradients)
+    return lasting & ((roles == ACTIVATION) | (gradients & few))
+
+
+class Roles(Grouping):
+    """Groups by role. Each block is judged on its own, but the overview of a long run uses its owner's usual role."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.names, self._trace = list(ROLES), trace
+        self._guesses: Rows = np.zeros(1, np.int32)
+        self._learnt: Rows = np.zeros(0, np.uint32)
+        self._judged: list[tuple[object, Rows, Rows]] = []
+
+    def guesses(self, owners: Rows) -> Rows:
+        """The role that each owner's phase and stack suggest, before lifetimes are looked at."""
+        known, count = len(self._guesses), len(self._trace.notes.owners) + 1
+        if known < count:
+            added = np.array([_first_guess(owners_of(self._trace)[n]) for n in range(known, count)], np.int32)
+            self._guesses, self.of_owner = np.append(self._guesses, added), np.append(self.of_owner, added)
+        return self._guesses[np.where(owners < len(self._guesses), owners, 0)]
+
+    def labelled(self, blocks: Rows) -> dict[int, tuple[int, str]]:
+        """The role and module of each block that the recording labelled, by its index in `blocks`."""
+        tensors, found = self._trace.notes.tensors, {}
+        for index in np.flatnonzero(np.isin(blocks["address"], list(tensors))).tolist():
+            label = tensors[int(blocks["address"][index])]
+            if label.role in ROLES and blocks["allocated_at"][index] <= label.time < blocks["free_requested_at"][index]:
+                found[index] = ROLES.index(label.role), str(label.module)
+        return found
+
+    def of_replay(self, replay: Replay) -> tuple[Rows, Rows]:
+        """A chunk's blocks, oldest first, and the role of each."""
+        key = replay, replay.now, len(self._trace.notes.tensors)
+        if cached := next((entry for entry in self._judged if entry[0] == key), None):
+            return cached[1:]
+        blocks = replay.blocks()
+        blocks = blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
+        guess = self.guesses(blocks["owner"])
+        phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
+        steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
+        roles = np.where(phased & ~_outlives_its_phase(blocks, guess, steps, np.sort(ooms)), TEMPORARY, guess)
+        roles[_is_workspace(blocks, roles, steps["time"])] = OTHER
+        for index, (role, _) in self.labelled(blocks).items():
+            roles[index] = role
+        self._learn(blocks, roles, replay.now)
+        self._judged = [*self._judged[-5:], (key, blocks, roles)]
+        return blocks, roles
+
+    def _learn(self, blocks: Rows, roles: Rows, now: int) -> None:
+        owners, index = np.unique(np.minimum(blocks["owner"], len(self.of_owner) - 1), return_inverse=True)
+        weight = blocks["size"] * (np.minimum(blocks["free_requested_at"], now) - blocks["allocated_at"] + 1.0)
+        weights = np.bincount(index * len(ROLES) + roles, weight, len(owners) * len(ROLES))
+        before = self.of_owner.copy()
+        # An owner's usual role is set only once. Otherwise the overview would change with each chunk that is viewed.
+        new = ~np.isin(owners, self._learnt)
+        self.of_owner[owners[new]] = weights.reshape(-1, len(ROLES)).argmax(axis=1)[new]
+        self.version += not np.array_equal(before, self.of_owner)
+        ended = np.unique(blocks["owner"][blocks["free_requested_at"] != NEVER])
+        self._learnt = np.union1d(self._learnt, ended)
+
+    def of_blocks(self, blocks: Rows, device: int) -> Rows:
+        roles, (starts, chunks) = self.guesses(blocks["owner"]).copy(), self._trace.chunks(device)
+        if not len(blocks) or not chunks:
+            return roles
+        # Each block is judged in the last chunk that holds it, because that one shows when it was freed.
+        last_seen = np.minimum(blocks["freed_at"], max(blocks["allocated_at"].max(), starts[0]))
+        holding = np.maximum(np.searchsorted(starts, last_seen, "right") - 1, 0)
+        for index in np.unique(holding)[-3:].tolist():
+            if replay := self._trace.replay(chunks[index], device):
+                known, judged = self.of_replay(replay)
+                mine = np.flatnonzero(holding == index)
+                roles[mine] = _looked_up(blocks.take(mine), known, judged, roles[mine])
+        return roles
+
+    def stack(self, replay: Replay, samples: Rows, kept: int) -> tuple[Rows, Rows]:
+        (blocks, roles), changes = self.of_replay(replay), np.zeros((len(samples) + 1) * kept)
+        for column, sign in (("allocated_at", 1), ("free_requested_at", -1)):
+            cells = np.searchsorted(samples["time"], blocks[column]) * kept + roles
+            changes += sign * np.bincount(cells, blocks["size"], len(changes))
+        groups = np.where(np.arange(kept) < len(ROLES), np.arange(kept), -1)
+        return groups, changes.reshape(-1, kept).cumsum(axis=0)[:-1].astype(np.int64)
+
+
+def _looked_up(blocks: Rows, known: Rows, judged: Rows, otherwise: Rows) -> Rows:
+    def identity(rows: Rows) -> Rows:
+        """A block is identified by its time, or by its address if it is older than the recording."""
+        return np.where(rows["allocated_at"] > 0, rows["allocated_at"], -rows["address"])
+
+    if not len(known):
+        return otherwise
+    order = np.argsort(keys := identity(known), kind="stable")
+    found = order[np.minimum(np.searchsorted(keys[order], identity(blocks)), len(keys) - 1)]
+    return np.where(keys[found] == identity(blocks), judged[found], otherwise)
+
+
+def roles_of(trace: Trace) -> Roles:
+    roles = trace.cache.get(Roles, lambda: Roles(trace))
+    roles.guesses(np.zeros(0, np.int64))
+    return roles

@@ -1,0 +1,1 @@
+"""Finds where a job's steps begin and end."""

@@ -1,0 +1,1 @@
+"""Slower and less detailed sources, for when the native tracker cannot be used."""

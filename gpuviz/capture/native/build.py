@@ -1,0 +1,190 @@
+"""Compiles gpuviz's native libraries against the user's torch, once, with no CUDA toolkit."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from filelock import FileLock, Timeout
+
+from gpuviz.capture.torch_build import has_gpu_support, torch_folder
+from gpuviz.errors import GpuvizError
+from gpuviz.paths import PACKAGE, build_folder
+from gpuviz.terminal import say
+
+SOURCES = Path(__file__).parent / "shim"
+LONGEST_BUILD_S = 300
+
+# The virtual methods of at::HostAllocator that shim/host.h forwards.
+_FORWARDED = {
+    "record_event", "empty_cache", "get_stats", "reset_accumulated_stats", "reset_peak_stats",
+    "begin_allocate_to_pool", "end_allocate_to_pool", "release_pool",
+    "record_history", "is_history_enabled", "get_segments", "get_traces",
+    "create_pool", "begin_allocate_current_thread_to_pool", "end_allocate_current_thread_to_pool",
+    "get_pool_use_count", "retain_pool", "is_host_mem_pool",
+    "record_external_register", "record_external_unregister",
+}  # fmt: skip
+
+
+Compile = Callable[[ModuleType, Path, Path], None]  # It takes torch, a scratch folder and the library to make.
+
+
+class CompileError(Exception):
+    """Holds what the compiler printed."""
+
+
+def forwarding_flags(header: Path, name: str, forwarded: set[str], feature: str) -> list[str]:
+    """Flags that enable our wrapper for one of torch's classes.
+
+    There are none if the class has a virtual method that the wrapper does not forward, since that would change the job.
+    """
+    pattern = rf"^(struct|class) TORCH_API {name}\b.*?^}};"
+    interface = re.search(pattern, header.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    methods = set(re.findall(r"^\s*virtual [^(]*?(\w+)\(", interface.group(), re.MULTILINE)) if interface else set()
+    if not methods or methods - forwarded:
+        return []
+    return [f"-DGPUVIZ_{feature}", *(f"-DGPUVIZ_HAS_{method}" for method in sorted(methods))]
+
+
+def cuda_includes(torch: ModuleType) -> list[str]:
+    """Find CUDA's headers with no toolkit. Most come with torch's wheels, and the `crt` folder with Triton's."""
+    major = torch.version.cuda.split(".")[0]
+    sites = dict.fromkeys([torch_folder(torch).parent, *(Path(entry) for entry in sys.path if entry)])
+    inside = [
+        f"nvidia/cu{major}",
+        "nvidia/cuda_runtime",
+        "nvidia/nccl",
+        "nvidia/cublas",
+        "nvidia/cusparse",
+        "nvidia/cusolver",
+    ]
+    folders = [site / folder / "include" for folder in [*inside, "triton/backends/nvidia"] for site in sites]
+    folders += [Path(root) / "include" for root in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if root]
+    folders += Path(sys.prefix).glob("targets/*/include")
+    return [f"-idirafter{folder}" for folder in folders if folder.is_dir()]
+
+
+def hip_flags(torch_headers: Path, rocm: Path) -> list[str]:
+    """Flags for ROCm. Newer versions of torch keep CUDA's names there, and older ones rename everything."""
+    allocator = torch_headers / "c10/hip/HIPCachingAllocator.h"
+    renamed = (
+        allocator.exists() and "namespace c10::hip" in allocator.read_text(encoding="utf-8").partition("TraceEntry")[0]
+    )
+    flags = ["-DGPUVIZ_DEVICE", "-DGPUVIZ_HIP", "-DUSE_ROCM", "-D__HIP_PLATFORM_AMD__", f"-idirafter{rocm / 'include'}"]
+    return [*flags, "-DGPUVIZ_HIP_NAMES"] if renamed else flags
+
+
+def rocm_folder(torch: ModuleType) -> Path:
+    named = [Path(os.environ[name]) for name in ("ROCM_PATH", "ROCM_HOME", "HIP_PATH") if os.environ.get(name)]
+    site = torch_folder(torch).parent
+    # Triton's wheel for AMD has HIP's headers too.
+    folders = [*named, Path("/opt/rocm"), site / "_rocm_sdk_core", site / "triton/backends/amd", Path(sys.prefix)]
+    return next((folder for folder in folders if (folder / "include/hip/hip_runtime_api.h").exists()), Path("/usr"))
+
+
+def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
+    """The flags for compiling, and those for linking, a library against this torch."""
+    root = torch_folder(torch)
+    compiling = ["-std=c++20", "-shared", f"-I{root / 'include'}", f"-I{root / 'include/torch/csrc/api/include'}"]
+    compiling.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    linking = [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-lc10", "-ltorch_cpu", "-lpthread"]
+    if torch.version.cuda:
+        # Without PYTORCH_C10_DRIVER_API_SUPPORTED, torch's header always says that expandable segments are off.
+        compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED", *cuda_includes(torch)]
+        linking.append("-lc10_cuda")
+    elif torch.version.hip:
+        compiling += hip_flags(root / "include", rocm_folder(torch))
+        linking.append("-lc10_hip")
+    return compiling, linking
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "") or ["g++"]
+
+
+def run_compiler(arguments: Sequence[str | Path]) -> None:
+    command = [*compiler(), "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
+    if done.returncode:
+        raise CompileError((done.stdout + done.stderr).decode(errors="replace"))
+
+
+def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
+    python = Path(sysconfig.get_paths()["include"])
+    if not (python / "Python.h").exists():
+        raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
+    compiling, linking = torch_flags(torch)
+    if has_gpu_support(torch):
+        header = torch_folder(torch) / "include/ATen/core/CachingHostAllocator.h"
+        compiling += forwarding_flags(header, "HostAllocator", _FORWARDED, "PINNED")
+    run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "frames.c", "-o", scratch / "frames.o"])
+    run_compiler([f"-I{python}", *compiling, SOURCES / "shim.cpp", scratch / "frames.o", "-o", library, *linking])
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _is_whole(library: Path) -> bool:
+    """Check the library against its checksum, since loading a truncated one would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _digest(library).encode()
+    except OSError:
+        return False
+
+
+def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile) -> Path:
+    if _is_whole(library):
+        return library
+    library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock"), timeout=LONGEST_BUILD_S):  # A dead process's lock is released.
+        if _is_whole(library):
+            return library
+        if not shutil.which(compiler()[0]):
+            raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler()[0]} was not found; install g++")
+        say(f"building the {title} for torch {torch.__version__}; this happens once and takes up to half a minute ...")
+        began, log = time.monotonic(), library.with_suffix(".log")
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            try:
+                compile_it(torch, Path(scratch), built := Path(scratch, library.name))
+            except CompileError as error:
+                log.write_text(str(error))
+                raise GpuvizError(f"the {title} did not compile against torch {torch.__version__}; see {log}") from None
+            library.with_suffix(".sha256").write_text(_digest(built))
+            built.replace(library)
+        say(f"built in {time.monotonic() - began:.0f} s")
+    return library
+
+
+def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: Compile) -> Path:
+    """The path of a library for this torch, which is compiled first unless the cache has it."""
+    identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags]
+    contents = (source.read_bytes() for source in sorted([*sources, Path(__file__)]) if source.is_file())
+    name = (
+        f"{title.replace(' ', '-')}-{hashlib.sha256(repr(identity).encode() + b''.join(contents)).hexdigest()[:20]}.so"
+    )
+    try:
+        try:
+            return _build_in(build_folder() / name, torch, title, compile_it)
+        except Timeout:
+            raise
+        except OSError as error:
+            say(f"cannot write to {build_folder()} ({error.strerror}); set GPUVIZ_CACHE to keep the {title}")
+            return _build_in(Path(tempfile.mkdtemp(prefix="gpuviz-"), name), torch, title, compile_it)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise GpuvizError(f"the {title} could not be built: {error}") from error
+
+
+def build(torch: ModuleType) -> Path:
+    return cached(torch, "tracker", [*SOURCES.iterdir(), PACKAGE / "core/event.h"], _compile_tracker)

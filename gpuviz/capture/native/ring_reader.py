@@ -1,0 +1,62 @@
+"""Runs the native tracker, and moves events from its ring buffer into the pipeline."""
+
+from __future__ import annotations
+
+from gpuviz.capture import clock
+from gpuviz.capture.pipeline import Pipeline
+from gpuviz.capture.source import Source
+from gpuviz.core import Action, survey
+from gpuviz.errors import GpuvizError
+from gpuviz.session import collectives
+from gpuviz.session.rows import DroppedCalls, Step, decode
+
+from .tracker import RING_SLOTS, Tracker
+
+
+class RingReader(Source):
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        tracker.start()
+
+    def close(self) -> None:
+        self._tracker.stop()
+
+    def is_filling_up(self) -> bool:
+        return self._tracker.backlog() > RING_SLOTS // 32
+
+    def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
+        tracker = self._tracker
+        if tracker.failed():
+            raise GpuvizError("the tracker ran out of host memory")
+        if dropped := tracker.dropped_notes():
+            pipeline.note([DroppedCalls(clock.now(), dropped)])
+        for device in pipeline.mirror:
+            if device >= 0 and tracker.watches_device:
+                tracker.check(device)
+        self._read_backlog(pipeline)
+        if tracker.dropping() or pipeline.drifted:
+            tracker.snapshot()
+            self._read_backlog(pipeline)
+
+    def _read_backlog(self, pipeline: Pipeline) -> None:
+        """Read what is queued now. Events that arrive meanwhile wait, or a fast job could keep us here forever."""
+        tracker = self._tracker
+        remaining = tracker.backlog()
+        while True:
+            events, journal, pipeline.position = tracker.take(remaining)
+            notable = survey(events).notable
+            actions = events["action"][notable]
+            steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
+            pipeline.note([*pipeline.with_source(decode(journal)), *(Step(end, end - length) for end, length in steps)])
+            pipeline.collectives(collectives.from_journal(journal))
+            begin = 0
+            for cut in notable[actions == Action.CUT].tolist():
+                pipeline.feed(events[begin:cut])
+                device, number, time, dropped = events[["device", "address", "time", "requested"]][cut].tolist()
+                pipeline.resynchronise(device, tracker.snapshot_rows(number, device), time, dropped)
+                begin = cut + 1
+            pipeline.feed(events[begin:])
+            tracker.release()
+            remaining -= len(events)
+            if remaining <= 0 or not len(events):
+                return

@@ -1,0 +1,234 @@
+// The C interface that capture/native.py loads. One translation unit, so that torch's headers are parsed once.
+#include "python_frames.h"  // Python.h must come first
+
+#include "host.h"
+#include "outbox.h"
+#include "services.h"
+#ifdef GPUVIZ_DEVICE
+#include "device.h"
+#endif
+
+using namespace gpuviz;
+
+namespace {
+
+Outbox* outbox;
+uint64_t ring_slots;
+thread_local std::string text_result;
+
+// A forked child may have inherited any lock in the held state, so it abandons them all.
+void create_state() {
+  recording = false;
+  tracker = new Tracker(ring_slots);
+  snapshots = new Snapshots;
+  outbox = new Outbox;
+  host::cpu_blocks = new host::Blocks(kCpu);
+  host::pinned_blocks = new host::Blocks(kPinned);
+  ++generation;
+}
+
+void after_fork() noexcept {
+  recording = false;
+  try {
+    create_state();
+  } catch (...) {
+  }
+}
+
+void forget_code(PyCodeObject* code) {
+  guarded([&] { tracker->stacks.forget(code); });
+}
+
+PyObject* module_died(PyObject*, PyObject* weak) {
+  tracker->modules.died(weak);
+  Py_RETURN_NONE;
+}
+
+// In gc.callbacks. As C it costs next to nothing, and torch.compile does not try to trace it.
+PyObject* gc_phase(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  constexpr int64_t kShortestPauseNs = 1'000'000;
+  static int64_t began;
+  guarded([&] {
+    int64_t now = outbox->now();
+    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) began = now;
+    else if (began && now - began >= kShortestPauseNs) tracker->journal.add("pauses", now, std::exchange(began, 0));
+  });
+  Py_RETURN_NONE;
+}
+
+void write_out() {
+  guarded([] { outbox->write_out(); });
+}
+
+const Services kServices{
+    [] { return recording.load(); },
+    [] { return outbox->now(); },
+    [] {
+      uint32_t owner = 0;
+      guarded([&] { owner = owners::current(Thread::current()); });
+      return owner;
+    },
+    [](const char* row) { guarded([&] { tracker->journal.add_row(row); }); },
+    write_out,
+};
+
+// No exception may cross into ctypes. Returns null, or the error's text.
+template <class Work>
+const char* attempt(Work work) noexcept {
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    text_result = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    text_result = error.what();
+  }
+  return text_result.c_str();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Called with the GIL held.
+
+const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t slots) {
+  return attempt([&] {
+    if (tracker) return;
+    static PyMethodDef on_death{"gpuviz_module_died", module_died, METH_O, nullptr};
+    Modules::base_class = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_class));
+    Modules::call_impl = reinterpret_cast<PyCodeObject*>(Py_NewRef(call_impl));
+    Modules::on_death = PyCFunction_New(&on_death, nullptr);
+    if (!python::watch_code_deaths<forget_code>()) throw std::runtime_error("no free slot for a code watcher");
+    ring_slots = slots;
+    create_state();
+    pthread_atfork(nullptr, nullptr, after_fork);
+  });
+}
+
+const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
+  return attempt([&] {
+    tracker->stacks.clear();
+    tracker->modules.clear();
+    tracker->forward_tables.clear();
+    snapshots->rows.clear();
+    outbox->start(boot_to_unix);
+    {
+      std::lock_guard<std::mutex> guard(tracker->origins_lock);
+      tracker->origins.clear();
+    }
+    tracker->main_thread = main_thread;
+    tracker->failed = false;
+    ++generation;
+    owners::detach();  // a forked child still has its parent's
+    owners::attach();
+    recording = true;
+  });
+}
+
+const char* gpuviz_stop() {
+  return attempt([] {
+    recording = false;
+    while (tracker->walkers) sched_yield();
+    owners::detach();
+    host::watch_cpu(false);
+    host::watch_pinned(false);
+    tracker->modules.clear();
+  });
+}
+
+PyObject* gpuviz_gc_callback() {
+  static PyMethodDef definition{"gpuviz_gc_phase", PyCFunction(gc_phase), METH_FASTCALL, nullptr};
+  return PyCFunction_New(&definition, nullptr);
+}
+
+const Services* gpuviz_services() {
+  // gloo and NCCL's watchdog end a failed job through std::terminate. What led to it must reach the file first.
+  static std::terminate_handler previous = std::set_terminate([] {
+    write_out();
+    previous ? previous() : abort();
+  });
+  return &kServices;
+}
+
+void gpuviz_note(const char* row) { kServices.note(row); }
+uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
+
+void gpuviz_name_module(PyObject* module) {
+  guarded([&] { tracker->modules.adopt(module); });
+}
+
+PyObject* gpuviz_models() { return tracker->modules.roots(); }
+
+size_t gpuviz_unnamed_modules(Modules::Stranger* out, size_t room) {
+  size_t count = 0;
+  guarded([&] {
+    auto found = tracker->modules.strangers();
+    count = std::min(room, found.size());
+    std::copy_n(found.begin(), count, out);
+  });
+  return count;
+}
+
+void gpuviz_forget_module(PyObject* address) {
+  guarded([&] { tracker->modules.give_up_on(address); });
+}
+
+uint64_t gpuviz_backlog() { return tracker->ring.head() - tracker->ring.tail(); }
+bool gpuviz_dropping() { return tracker->ring.broken(); }
+bool gpuviz_failed() { return tracker->failed; }
+bool gpuviz_watch_cpu(bool on) { return host::watch_cpu(on); }
+bool gpuviz_watch_pinned(bool on) { return host::watch_pinned(on); }
+
+// Called without it: these wait for locks or for the disk.
+
+const char* gpuviz_snapshot() {
+  return attempt([] {
+    std::lock_guard<std::mutex> guard(snapshots->lock);
+    ++snapshots->last;
+#ifdef GPUVIZ_DEVICE
+    device::snapshot();
+#endif
+    host::cpu_blocks->snapshot();
+    host::pinned_blocks->snapshot();
+  });
+}
+
+// With no room, returns the number of rows; otherwise hands them over.
+size_t gpuviz_snapshot_rows(uint64_t number, int device, Event* out) {
+  std::lock_guard<std::mutex> guard(snapshots->lock);
+  auto found = snapshots->rows.find({number, device});
+  if (found == snapshots->rows.end()) return 0;
+  size_t count = found->second.size();
+  if (out) std::copy_n(found->second.begin(), count, out);
+  if (out) snapshots->rows.erase(found);
+  return count;
+}
+
+const char* gpuviz_take(Event* out, size_t room, size_t* count, uint64_t* position, const char** journal) {
+  return attempt([&] { *count = outbox->take(out, room, position, journal); });
+}
+void gpuviz_release() { outbox->release(); }
+const char* gpuviz_add_file(int descriptor) { return attempt([&] { outbox->add_file(descriptor); }); }
+void gpuviz_remove_file(int descriptor) { outbox->remove_file(descriptor); }
+void gpuviz_stop_heartbeat() { outbox->stop(); }
+
+#ifdef GPUVIZ_DEVICE
+bool gpuviz_device_initialised() { return device::initialised(); }
+const char* gpuviz_attach_device() {
+  return attempt([] {
+    std::lock_guard<std::mutex> guard(snapshots->lock);
+    device::attach();
+  });
+}
+const char* gpuviz_check(int index) { return attempt([&] { device::check(index); }); }
+const char* gpuviz_counters(int index, int64_t* reserved, int64_t* retries) {
+  return attempt([&] { std::tie(*reserved, *retries) = device::reserved_and_retries(index); });
+}
+const char* gpuviz_memory_fraction(int index, double* out) { return attempt([&] { *out = device::memory_fraction(index); }); }
+const char* gpuviz_settings() { return (text_result = device::settings()).c_str(); }
+#endif
+
+}  // extern "C"
+#pragma GCC visibility pop

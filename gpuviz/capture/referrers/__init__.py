@@ -1,0 +1,1 @@
+"""Searches the job's Python objects for what keeps a tensor alive."""

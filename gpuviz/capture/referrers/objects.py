@@ -1,0 +1,28 @@
+"""Inspects the job's objects without running any of its code."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+
+def subclasses(base: type) -> set[type]:
+    found, waiting = set(), [base]
+    while waiting:
+        if (kind := waiting.pop()) not in found:
+            found.add(kind)
+            waiting += type.__subclasses__(kind)
+    return found
+
+
+def instances(kinds: set[type]) -> list[Any]:
+    """Every instance of those classes. Unlike gc.get_objects(), this takes no reference to any other object."""
+    return [candidate for candidate in gc.get_referrers(*kinds) if type(candidate) in kinds]
+
+
+def attributes(thing: object) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except Exception:  # A class can define `__dict__` as a property that raises anything.
+        return {}
+    return dict(found) if type(found) is dict else {}

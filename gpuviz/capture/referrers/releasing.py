@@ -1,0 +1,60 @@
+"""`%gpuviz release`: drops the tensors that only IPython keeps. The user's own variables are never touched."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from types import ModuleType
+from typing import Any
+
+from gpuviz.capture.ipython_internals import output_cache
+
+from .holders import LAST_ERROR, is_ipythons, leftovers
+from .references import References
+
+
+def _leftovers_with_tensors(torch: ModuleType, shell: Any) -> tuple[set[int], list[str]]:
+    roots, graph = list(leftovers(shell)), References(torch)
+    graph.avoided = {id(shell), id(shell.user_ns)}
+    graph.explore(root.value for root in roots)
+    routes = graph.routes_to(graph.addresses)
+    holding = [root for root in roots if id(root.value) in routes]
+    return {id(root.value) for root in holding}, list(dict.fromkeys(root.name for root in holding))
+
+
+def _drop_outputs(shell: Any, doomed: set[int]) -> None:
+    cache = output_cache(shell)
+    numbers = [number for number in cache if id(cache[number]) in doomed]
+    for name in (*(f"_{number}" for number in numbers), "_", "__", "___"):
+        if id(shell.user_ns.get(name)) in doomed and is_ipythons(shell, name, shell.user_ns[name]):
+            del shell.user_ns[name]
+        if id(shell.user_ns_hidden.get(name)) in doomed:
+            del shell.user_ns_hidden[name]
+        if id(getattr(shell.displayhook, name, None)) in doomed:
+            setattr(shell.displayhook, name, "")
+        # IPython stops updating all three if one is missing while the others are there.
+        if not name.strip("_") and name not in shell.user_ns:
+            shell.user_ns[name] = shell.user_ns_hidden[name] = getattr(shell.displayhook, name, "")
+    for number in numbers:
+        del cache[number]
+
+
+def _drop_tracebacks(shell: Any) -> None:
+    for name in (*LAST_ERROR, "last_type"):
+        if hasattr(sys, name):
+            delattr(sys, name)
+    for formatter in (shell.InteractiveTB, shell.SyntaxTB):
+        if hasattr(formatter, "tb"):
+            formatter.tb = None
+
+
+def release(torch: ModuleType, shell: Any) -> list[str]:
+    """Returns the names of what was dropped."""
+    doomed, names = _leftovers_with_tensors(torch, shell)
+    _drop_outputs(shell, doomed)
+    if any("traceback" in name for name in names):
+        _drop_tracebacks(shell)
+    if names:
+        shell.last_execution_result = None
+        gc.collect()  # A traceback is a reference cycle.
+    return names

@@ -1,0 +1,154 @@
+"""Samples the driver's totals, the pinned-memory counters and the allocator's settings, and notes any change."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sysconfig
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+from gpuviz.capture import clock
+from gpuviz.capture.pipeline import Pipeline
+from gpuviz.capture.source import Source
+from gpuviz.capture.torch_build import torch_folder
+from gpuviz.core import PINNED
+from gpuviz.diagnostics import optional
+from gpuviz.paths import PACKAGE
+from gpuviz.session import rows
+from gpuviz.session.mirror import Mirror
+from gpuviz.session.rows import DeviceProperties, InfoRow, Note, info_rows
+from gpuviz.units import SECOND
+
+from .allocator import Allocator
+from .driver import AmdDriver, NvidiaDriver, Usage
+
+_DRIVER_PERIOD = SECOND
+
+
+def _settings_variable(torch: ModuleType) -> str:
+    """The variable to set for new allocator settings: one that is already set, or else the one this torch prefers."""
+    names = ["PYTORCH_CUDA_ALLOC_CONF"]
+    if torch.version.hip:
+        names.append("PYTORCH_HIP_ALLOC_CONF")
+    if torch.__version__ >= "2.11.dev0":
+        names.append("PYTORCH_ALLOC_CONF")
+    return next((name for name in names if name in os.environ), names[-1])
+
+
+def describe_libraries(torch: ModuleType) -> list[InfoRow]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["gpuviz"] = metadata.version("gpuviz")
+    with optional("reading NCCL's version"):
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    folders = {"torch": str(torch_folder(torch)), "stdlib": sysconfig.get_paths()["stdlib"], "gpuviz": str(PACKAGE)}
+    return info_rows(versions=versions, folders=folders, settings_variable=_settings_variable(torch))
+
+
+def _describe_device(torch: ModuleType, device: int) -> DeviceProperties:
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "name": properties.name,
+        "total_memory": properties.total_memory,
+        "capability": f"{properties.major}.{properties.minor}",
+        "multiprocessors": properties.multi_processor_count,
+        "uuid": str(properties.uuid),
+        "pci": [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")],
+    }
+
+
+class Sampler(Source):
+    def __init__(self, torch: ModuleType, allocator: Allocator) -> None:
+        self._torch, self.allocator = torch, allocator
+        self._driver: AmdDriver | NvidiaDriver | None = None
+        self._unsent: list[Note] = []
+        self._devices: dict[int, DeviceProperties] = {}
+        self._last: dict[Any, Any] = {}
+        self._retries: dict[int, int] = {}
+        self._driver_due = 0
+        self._held_peak: int | None = None
+        # If blocks were pinned before the recording began, their frees cannot be seen.
+        self._saw_every_pin = allocator.watch_pinned() and not self._pinned_counters().get("num_host_alloc")
+
+    def close(self) -> None:
+        if self._driver:
+            self._driver.close()
+
+    def forget(self) -> None:
+        """Report everything again, for a recording that has just begun."""
+        self._last, self._driver_due, self._held_peak = {}, 0, None
+
+    def _changed(self, key: Any, value: Any) -> bool:
+        changed, self._last[key] = self._last.get(key) != value, value
+        return changed
+
+    def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
+        if not self._torch.cuda.is_initialized():
+            return
+        now = clock.now()
+        notes = self._sample_pinned(now, pipeline.mirror)
+        if self._changed("every pin", self._saw_every_pin):
+            notes += info_rows(saw_every_pin=self._saw_every_pin)
+        if self._changed("settings", settings := self.allocator.settings()):
+            notes.append(rows.SettingsRow(now, settings))
+        due = urgent or now >= self._driver_due
+        if due:
+            self._driver_due = now + _DRIVER_PERIOD
+        for device, replay in pipeline.mirror.items():  # Asking about an unused device could create a context on it.
+            if device >= 0 and (self._changed(("reserved", device), replay.totals.reserved) or due):
+                notes += self._sample_device(now, device)
+        pipeline.note(notes)
+
+    def usage(self, device: int) -> Usage:
+        if self._driver is None:
+            self._driver = AmdDriver() if self._torch.version.hip else NvidiaDriver()
+            self._unsent += info_rows(driver=self._driver.version)
+        if device not in self._devices:
+            self._devices[device] = _describe_device(self._torch, device)
+            self._unsent.append(rows.DeviceRow(device, self._devices[device]))
+        return self._driver.usage(self._devices[device])
+
+    def _sample_device(self, now: int, device: int) -> list[Note]:
+        reserved, retries = self.allocator.reserved_and_retries(device)
+        usage = self.usage(device)
+        notes, self._unsent = self._unsent, []
+        total = self._devices[device]["total_memory"] or 0
+        if (more := retries - self._retries.get(device, retries)) > 0:
+            notes.append(rows.Retries(now, more))
+        self._retries[device] = retries
+        # If PyTorch reserved or released memory while the driver was asked, the two figures do not belong together.
+        if self.allocator.reserved_and_retries(device)[0] != reserved:
+            self._driver_due = 0
+            return notes
+        fraction = self.allocator.memory_fraction(device)
+        limit = round(fraction * total) if fraction < 1 else None
+        values = usage.total or total, usage.used, reserved, usage.own, usage.others, limit
+        if self._changed(("driver", device), values):
+            notes.append(rows.DriverSample(device, now, *values))
+        return notes
+
+    def _pinned_counters(self) -> dict[str, Any]:
+        return self._torch.cuda.host_memory_stats_as_nested_dict() if self._torch.cuda.is_initialized() else {}
+
+    def _sample_pinned(self, now: int, mirror: Mirror) -> list[Note]:
+        counters = self._pinned_counters()
+        old_names = "reserved_bytes" in counters  # `allocated_bytes` changed its meaning after torch 2.8.
+        held = counters["reserved_bytes" if old_names else "allocated_bytes"]
+        blocks = counters["segment" if old_names else "allocations"]["current"]
+        if self._torch.__version__ >= "2.14":  # Earlier versions count the bytes in use wrongly.
+            in_use = counters["active_bytes"]["current"]
+        elif self._saw_every_pin or not held["current"]:
+            in_use = mirror[PINNED].totals.allocated if PINNED in mirror else 0
+        else:
+            in_use = None
+        # torch's peak covers the life of the process. Only if it has risen was it reached since the last sample.
+        peak = held["peak"] if self._held_peak is not None and held["peak"] > self._held_peak else held["current"]
+        self._held_peak = held["peak"]
+        pin_ns = counters["host_alloc_time"]["total"] * 1000
+        values = held["current"], in_use, blocks, counters["num_host_alloc"], pin_ns
+        changed = self._changed("pinned", values) or peak > held["current"]
+        return [rows.PinnedSample(now, *values, peak)] if changed else []

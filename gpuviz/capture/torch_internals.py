@@ -1,0 +1,123 @@
+"""Every private name of torch that gpuviz's Python code relies on. A test uses each, and fails when one moves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+# Functions that gpuviz wraps, in torch.distributed.distributed_c10d and on its ProcessGroup.
+CREATE_GROUP = "_new_process_group_helper"
+UNREGISTER_GROUPS = ("_unregister_process_group", "_unregister_all_process_groups")
+START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
+
+# The entries of a module's `__dict__` that hold its children and its tensors.
+SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+
+
+def module_call_code(torch: ModuleType) -> CodeType:
+    """The function that every call of a module passes through."""
+    return torch.nn.Module._call_impl.__code__
+
+
+def is_initialising_cuda(torch: ModuleType) -> bool:
+    """Whether this thread is inside torch's CUDA initialisation, and so holds its lock."""
+    return hasattr(torch.cuda._tls, "is_initializing")
+
+
+def call_when_cuda_is_up(torch: ModuleType, function: Callable[[], None]) -> None:
+    """Call `function` now if CUDA is initialised, or else during initialisation, before the first allocation."""
+    torch.cuda._lazy_call(function)
+
+
+def queue_for_cuda_start(torch: ModuleType, function: Callable[[], None]) -> None:
+    """Like `call_when_cuda_is_up`, but without torch's lock, which a forked child may have inherited locked."""
+    if not torch.cuda._is_in_bad_fork():
+        torch.cuda._queued_calls.append((function, []))
+
+
+def devices_with_context(torch: ModuleType) -> list[int]:
+    return [device for device in range(torch._C._cuda_getDeviceCount()) if torch._C._cuda_hasPrimaryContext(device)]
+
+
+def memory_statistics(torch: ModuleType, device: int) -> dict[str, Any]:
+    """`memory_stats()` as nested dicts. It is empty under an allocator that keeps no statistics."""
+    with contextlib.suppress(RuntimeError):
+        return torch._C._cuda_memoryStats(device)
+    return {}
+
+
+def memory_fraction(torch: ModuleType, device: int) -> float:
+    return torch._C._cuda_getMemoryFraction(device)
+
+
+def allocator_settings(torch: ModuleType) -> str | None:
+    """The settings in force, or None for a torch that cannot be asked."""
+    current = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+    return current() if current else None
+
+
+def is_recording_history(torch: ModuleType) -> bool:
+    return torch._C._cuda_isHistoryEnabled()
+
+
+def start_history(torch: ModuleType, entries: int) -> None:
+    torch.cuda.memory._record_memory_history(stacks="python", context="alloc", max_entries=entries)
+
+
+def stop_history(torch: ModuleType) -> None:
+    torch.cuda.memory._record_memory_history(None)
+
+
+def memory_snapshot(torch: ModuleType) -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()
+
+
+def c10d_of(torch: ModuleType) -> Any:
+    """The module that keeps process groups, or None if torch was built without torch.distributed."""
+    return torch.distributed.distributed_c10d if torch.distributed.is_available() else None
+
+
+class ExistingGroup(NamedTuple):
+    group: Any
+    members: list[int]
+    backend: str
+
+
+def existing_groups(c10d: Any) -> list[ExistingGroup]:
+    return [
+        ExistingGroup(group, sorted(ranks, key=ranks.get), str(entry[0]))
+        for group, ranks in list(c10d._world.pg_group_ranks.items())
+        if isinstance(group, c10d.ProcessGroup) and (entry := c10d._world.pg_map.get(group))
+    ]
+
+
+def storage_address(torch: ModuleType, tensor: Any) -> int | None:
+    """Where a tensor's storage starts. None for one with no memory of its own, such as a meta or sparse tensor."""
+    kind = type(tensor)
+    if kind.__name__ == "DTensor":
+        return storage_address(torch, getattr(tensor, "_local_tensor", None))
+    if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    base = torch._C.TensorBase
+    try:
+        with torch._C.DisableTorchFunction():
+            address = base.data_ptr(tensor)
+            return address - base.storage_offset(tensor) * base.element_size(tensor) if address else None
+    except RuntimeError:
+        return None
+
+
+def autograd_links(torch: ModuleType, tensor: Any) -> tuple[Any, Any, Any]:
+    """A tensor's `grad_fn`, its `grad` and the tensor that it is a view of, read without running a subclass's code."""
+    with torch._C.DisableTorchFunction():
+        return tensor.grad_fn, tensor.grad if tensor.is_leaf or tensor.retains_grad else None, tensor._base
+
+
+def saved_tensors(node: Any) -> Iterator[Any]:
+    """What an autograd node saved, as it is stored. Unpacking would run hooks and recompute a checkpoint."""
+    for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            saved = getattr(node, name)
+            yield from [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None]

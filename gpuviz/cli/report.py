@@ -1,0 +1,29 @@
+"""`gpuviz report`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from gpuviz import api
+from gpuviz.analysis.gate import Gate
+from gpuviz.analysis.ranks.hangs import DEFAULT_HANG_AFTER
+from gpuviz.terminal import say
+
+from .arguments import AsJson, RecordingPath
+
+
+def report(
+    path: RecordingPath,
+    as_json: AsJson = False,
+    hang_after: Annotated[float, typer.Option(metavar="SECONDS", help="A longer wait is a hang.")] = DEFAULT_HANG_AFTER,
+    fail_on: Annotated[list[str] | None, typer.Option(metavar="KINDS", help="Exit with 1 on these: leak,oom.")] = None,
+    max_peak: Annotated[str | None, typer.Option(metavar="SIZE", help="Exit with 1 if more was allocated.")] = None,
+) -> None:
+    """Print totals, peaks, the largest owners and the findings."""
+    gate, session = Gate(fail_on or [], max_peak), api.open(path)
+    data = session.report(hang_after=hang_after)
+    print(json.dumps(data, indent=2) if as_json else api.report_text(session, data))
+    if objections := gate.objections(data):
+        say(f"failed: {'; '.join(objections)}")
+        raise typer.Exit(1)

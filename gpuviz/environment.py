@@ -1,0 +1,48 @@
+"""What the environment variables say about this process: its rank, and whether an ancestor is recording."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import TypedDict
+
+PARENT_VARIABLE = "GPUVIZ_PARENT"
+
+
+class ParentRecording(TypedDict):
+    """What a process that records to a folder tells its child processes, so that they can record there too."""
+
+    folder: str
+    family: str  # A random name that the process and all its descendants share.
+    pid: int
+    rank: int | None
+    cpu: bool | None
+    max_disk: int
+    logs_hangs: bool
+
+
+def integer_variable(*names: str) -> int | None:
+    """The value of the first of these variables that holds a whole number."""
+    return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), None)
+
+
+def parent_recording() -> ParentRecording | None:
+    with contextlib.suppress(KeyError, ValueError):
+        parent = json.loads(os.environ[PARENT_VARIABLE])
+        return None if parent["pid"] == os.getpid() else parent
+    return None
+
+
+def rank_variable() -> int | None:
+    return integer_variable("RANK", "SLURM_PROCID")
+
+
+def launched_rank() -> int | None:
+    """The rank that a launcher gave this process. A helper process that only inherited a rank's variable has none."""
+    parent = parent_recording()
+    return None if parent and parent["rank"] == rank_variable() else rank_variable()
+
+
+def world_size() -> int:
+    return integer_variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS") or 1

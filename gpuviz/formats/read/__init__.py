@@ -1,0 +1,1 @@
+"""Reads recordings, snapshots, Flight Recorder dumps and profiler traces. Start at opening.py."""

@@ -1,0 +1,262 @@
+"""Implements `gpuviz.open`: finds the files under a path, gives each to its reader, and returns a run."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpuviz.errors import GpuvizError
+from gpuviz.paths import SUFFIX
+from gpuviz.session.run import MAX_RANKS, Run
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import printable, say
+
+from . import documents, flight_recorder, profiler, snapshot
+from .builder import Builder
+from .documents import Refused
+from .merging import merged_calls
+from .progress import Progress
+from .rank_numbers import natural_order, ranks_of, skeleton
+from .sources import Finder, Source
+
+_FORMATS = (snapshot, flight_recorder, profiler)  # The most detailed comes first.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_UNKNOWN = "not a gpuviz recording, a memory snapshot, a Flight Recorder dump or a torch.profiler trace"
+_MOST_WARNINGS = 10
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise GpuvizError(f"{name}: {error}") from error
+    except MemoryError:
+        raise GpuvizError(f"{name}: there is not enough memory to read it") from None
+    except _MALFORMED as error:
+        cause = (
+            f"{error.args[0]!r} is missing"
+            if isinstance(error, KeyError) and isinstance(error.args[0], str)
+            else str(error)
+        )
+        raise GpuvizError(f"{name}: it is malformed ({cause[:200].partition(chr(10))[0]})") from error
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over millions of new objects would take longer than the parsing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclass
+class _Item:
+    """One rank's part of one file."""
+
+    source: Source
+    format: ModuleType
+    possible: set[int] | None
+    document: Any  # None for one of many snapshots. Those are parsed later, so that only one is in memory at a time.
+    size: int
+
+
+class _Opening:
+    def __init__(self, path: Path, finder: Finder, progress: Progress) -> None:
+        self._path, self._finder, self._progress = path, finder, progress
+        self._alone = len(finder.sources) == 1 and not path.is_dir()
+        self._items: list[_Item] = []
+        self._traces: dict[object, Trace] = {}
+        self._share = 0.0
+        self.errors, self.warnings = dict(finder.errors), list[str]()
+
+    def _parse(self, source: Source) -> tuple[Any, int]:
+        data: Any = source.read(lambda count: self._progress.show(f"reading {source.name}", self._share))
+        with _reading(source.name):
+            if source.kind == "html":
+                data = documents.embedded_in_html(data)
+                if not data.startswith(b"\x80"):
+                    return data, len(data)
+            return (documents.from_json if source.kind == "json" else documents.from_pickle)(data), len(data)
+
+    def _add_trace(self, source: Source) -> None:
+        trace = Trace(source.path or source.copy_to(self._finder.scratch), name=source.name)
+        key = tuple(str(trace.header.get(name)) for name in ("time", "family", "pid", "rank"))
+        if key not in self._traces or trace.end > self._traces[key].end:  # An export may be beside its original.
+            self._traces[key] = trace
+
+    def _add(self, source: Source) -> None:
+        if source.kind == "gpuviz":
+            return self._add_trace(source)
+        if source.kind is None:
+            raise GpuvizError(f"{source.name}: {_UNKNOWN if source.head else 'the file is empty'}")
+        if (
+            not self._alone
+            and source.kind == "pickle"
+            and b"total_size" in source.head
+            and b"gpuviz" not in source.head[:64]
+        ):
+            return self._items.append(_Item(source, snapshot, None, None, 0))
+        document, size = self._parse(source)
+        if isinstance(document, bytes) and source.kind == "html":
+            (copy := Path(self._finder.scratch, f"page-{len(self._finder.sources)}")).write_bytes(document)
+            return self._finder.search(copy)
+        with _reading(source.name):
+            reader = next((reader for reader in _FORMATS if reader.recognises(document)), None)
+            if reader is flight_recorder:
+                self._items.append(
+                    _Item(source, flight_recorder, flight_recorder.possible_ranks(document), document, size)
+                )
+            elif reader:
+                self._items += [
+                    _Item(source, reader, None if r is None else {r}, part, size)
+                    for r, part in reader.parts(document).items()
+                ]
+            elif self._alone:
+                raise Refused(_UNKNOWN)
+        return None
+
+    def _gather(self) -> None:
+        sources, passed_over = self._finder.sources, list[Source]()
+        for number, source in enumerate(sources):  # Reading a page can add to this list.
+            self._share = number / len(sources) / 2
+            self._progress.show(f"reading {source.name}", self._share)
+            try:
+                if self._alone or source.looks_relevant or source.name.endswith(SUFFIX):
+                    self._add(source)
+                else:
+                    passed_over.append(source)
+            except GpuvizError as error:
+                self.errors[source.name] = error
+        # An unrecognised file that is named like the ones that were read is probably a damaged one, so warn of it.
+        families = {skeleton(item.source.name) for item in self._items}
+        for source in (source for source in passed_over if skeleton(source.name) in families):
+            self.errors[source.name] = GpuvizError(f"{source.name}: {_UNKNOWN if source.head else 'the file is empty'}")
+
+    def _numbered(self) -> dict[int, list[_Item]]:
+        by_rank: dict[int, list[_Item]] = {}
+        world = max((max(item.possible) + 1 for item in self._items if item.possible), default=0)
+        for reader in _FORMATS:
+            items = sorted(
+                (i for i in self._items if i.format is reader), key=lambda item: natural_order(item.source.name)
+            )
+            names = [
+                item.source.name.removeprefix(str(self._path if self._path.is_dir() else self._path.parent))
+                for item in items
+            ]
+            ceiling = world or (1 if self._alone and reader is not flight_recorder else 2 * len(items) + 8)
+            for item, rank in zip(items, ranks_of(names, [item.possible for item in items], ceiling), strict=True):
+                if not 0 <= rank < MAX_RANKS:
+                    raise GpuvizError(f"{item.source.name}: more than {MAX_RANKS:,} ranks")
+                by_rank.setdefault(rank, []).append(item)
+        for rank, items in by_rank.items():  # Each restart dumps into its own folder and numbers its calls anew.
+            dumps = [item for item in items if item.format is flight_recorder]
+            for item in (item for item in dumps if Path(item.source.name).parent != Path(dumps[-1].source.name).parent):
+                self.warnings.append(
+                    f"{item.source.name}: left out, since {dumps[-1].source.name} is of rank {rank} too"
+                )
+                items.remove(item)
+        return by_rank
+
+    def _read(self, item: _Item, rank: int, builder: Builder) -> None:
+        if item.document is None:
+            item.document, item.size = self._parse(item.source)
+        document, item.document = item.document, None
+        with _reading(item.source.name):
+            if not item.format.recognises(document):
+                raise Refused(_UNKNOWN)
+            item.format.read(document, builder, *((rank, item.size) if item.format is snapshot else ()))
+        self.warnings += [f"{item.source.name}: {warning}" for warning in dict.fromkeys(builder.warnings)]
+        builder.warnings.clear()
+
+    def _build_rank(self, rank: int, items: list[_Item]) -> Builder | None:
+        builder, read = Builder(), list[_Item]()
+        # If a rank has several snapshots, the last by name is used.
+        for item in [item for reader in _FORMATS for item in reversed(items) if item.format is reader]:
+            if item.format is snapshot and read:
+                self.warnings.append(f"{item.source.name}: left out, since {read[0].source.name} is of rank {rank} too")
+                continue
+            before = builder.copy()
+            try:
+                self._read(item, rank, builder)
+                read.append(item)
+            except GpuvizError as error:
+                self.errors[item.source.name], builder = error, before
+        if not read:
+            return None
+        builder.source = read[0].source.name
+        return builder
+
+    def _import(self) -> list[Trace]:
+        builders, by_rank = {}, self._numbered()
+        for number, (rank, items) in enumerate(sorted(by_rank.items())):
+            self._share = 0.5 + number / len(by_rank) / 2
+            self._progress.show(f"replaying {items[0].source.name}", self._share)
+            if builder := self._build_rank(rank, items):
+                builders[rank] = builder
+        traces = []
+        for rank, calls in merged_calls(builders).items():
+            name, file = builders[rank].source, Path(self._finder.scratch, f"{rank}{SUFFIX}")
+            try:
+                with _reading(name):
+                    builders.pop(rank).write(file, rank, calls)
+                traces.append(Trace(file, name=name))
+            except GpuvizError as error:
+                self.errors[name] = error
+        return traces
+
+    def traces(self) -> list[Trace]:
+        self._gather()
+        if not self._traces:
+            return self._import()
+        if self._items:  # A recording has all that other tools' files have, and numbers collectives differently.
+            self.warnings.append(
+                f"{self._items[0].source.name} and its kind are left out, since there are {SUFFIX} files"
+            )
+        return list(self._traces.values())
+
+
+def _can_be_followed(path: Path) -> bool:
+    """Whether the path holds gpuviz recordings, the only files that can be read while they grow."""
+    if path.is_dir():
+        return any(path.glob(f"*{SUFFIX}"))
+    with contextlib.suppress(OSError):
+        return Source(str(path), lambda: path.open("rb")).kind == "gpuviz" if path.is_file() else not path.exists()
+    return False
+
+
+def open_run(path: Path, *, follow: bool) -> Run:
+    if follow and _can_be_followed(path):
+        return Run.open(path, follow=True)
+    with (
+        contextlib.closing(Finder()) as finder,
+        contextlib.closing(Progress()) as progress,
+        _without_garbage_collection(),
+    ):
+        finder.search(path)
+        opening = _Opening(path, finder, progress)
+        traces = opening.traces()
+    if not traces and follow and path.is_dir():
+        return Run.open(path, follow=True)
+    if len(traces) > MAX_RANKS:
+        raise GpuvizError(f"{path}: more than {MAX_RANKS:,} ranks")
+    if not traces:
+        nothing = GpuvizError(f"{path}: it holds no recording, memory snapshot, Flight Recorder dump or profiler trace")
+        raise next(iter(opening.errors.values()), nothing)
+    warnings = [f"{error}; it is left out" for error in opening.errors.values()] + opening.warnings
+    for warning in warnings[:_MOST_WARNINGS]:
+        say(printable(warning))
+    if len(warnings) > _MOST_WARNINGS:
+        say(f"and {len(warnings) - _MOST_WARNINGS} more")
+    run = Run.of(path, traces)
+    run.warnings = warnings
+    return run

@@ -1,0 +1,111 @@
+"""Writes a run as a .gpuviz file, optionally cut to a span of time and with its names filtered."""
+
+from __future__ import annotations
+
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.paths import SUFFIX
+from gpuviz.session.chunk import Checkpoint
+from gpuviz.session.header import Header
+from gpuviz.session.mirror import Mirror
+from gpuviz.session.rows import Note
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.session.writer import CHUNK_CALLS, Writer
+
+Filter = Callable[[Header, list[Note]], tuple[Header, list[Note]]]
+
+
+def _calls_as_at(calls: Rows, end: int) -> Rows:
+    calls = calls.copy()
+    calls["error"][calls["ended_at"] > end] = 0
+    for name in ("started_at", "ended_at"):
+        calls[name][calls[name] > end] = 0
+    return calls
+
+
+def _same(first: Rows, second: Rows) -> bool:
+    return len(first) == len(second) and all(
+        (first[name] == second[name]).all() for name in ("address", "size", "action")
+    )
+
+
+class _Copier:
+    def __init__(self, writer: Writer, start: int, end: int) -> None:
+        self._writer, self._start, self._end = writer, start, end
+        self._mirror = Mirror()  # The state of the original, as far as it has been read.
+        self._begun = False
+
+    def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            for device, replay in self._mirror.items():
+                self._writer.checkpoint(device, replay.checkpoint(), max(self._start, replay.now))
+
+    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+        if time > self._end:
+            return
+        if time > self._start:
+            self.begin()
+        known = device in self._mirror and _same(self._mirror[device].checkpoint(), state)
+        self._mirror.restore(device, state, time)
+        self._mirror[device].forget_history(0)
+        if self._begun and not (known and self._writer.has(device)):
+            self._writer.checkpoint(device, state, time)
+
+    def events(self, events: Rows) -> None:
+        self._mirror.feed(select(events, events["time"] <= self._start))
+        if len(inside := select(events, (events["time"] > self._start) & (events["time"] <= self._end))):
+            self.begin()
+            self._mirror.feed(inside.copy())
+            self._writer.stream(inside)
+
+
+def rewrite(trace: Trace, path: Path, start: int, end: int, filtered: Filter | None) -> None:
+    """Copy one trace to `path`. `start` and `end` are on the trace's own clock."""
+    first, last = min(max(start, trace.start), trace.end), max(min(end, trace.end), trace.start)
+    header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
+    notes = trace.notes.between(start, end)
+    if filtered:
+        header, notes = filtered(header, notes)
+    writer = Writer(path, header)
+    try:
+        writer.notes(notes)
+        calls = _calls_as_at(trace.collectives.between(start, end), end)
+        for begin in range(0, len(calls), CHUNK_CALLS):
+            writer.collectives(calls[begin : begin + CHUNK_CALLS])
+            writer.end_chunk_if_full(first)
+        copier, chunks = _Copier(writer, start, end), trace.all_chunks()
+        for chunk, following in zip(chunks, [*chunks[1:], None], strict=True):
+            span = chunk.span or (0, NEVER)
+            if span[0] > end or (following and following.offset and following.span and following.span[0] <= start):
+                continue
+            if not chunk.offset and chunk.overviews and span[0] >= start:
+                copier.begin()
+                writer.notes([oom for oom in trace.notes.ooms if span[0] <= oom.time <= span[1]])
+                writer.overview_only(chunk.overviews)
+            for content in trace.contents(chunk):
+                copier.checkpoint(*content) if isinstance(content, Checkpoint) else copier.events(content)
+        copier.begin()
+        writer.close_like(last, trace.finished, trace.failure, trace.python_stalled if last == trace.end else 0)
+    finally:
+        writer.abandon()
+
+
+def write(run: Run, path: Path) -> None:
+    """One rank is written as a plain recording, and several as a zip archive of recordings."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        files = [Path(folder, f"rank{trace.rank}{SUFFIX}") for trace in run.traces]
+        for trace, file in zip(run.traces, files, strict=True):
+            with trace.decoding(passing=OSError):
+                rewrite(trace, file, 0, NEVER, None)
+        if len(files) == 1:
+            files[0].replace(path)
+            return
+        with zipfile.ZipFile(path, "w") as archive:
+            for file in files:
+                archive.write(file, file.name)

@@ -1,0 +1,49 @@
+"""Sets the environment variables that let child processes record into their parent's folder, with no code change.
+
+PYTHONPATH gets the `boot` folder, whose sitecustomize.py then runs in every child Python.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from gpuviz.environment import PARENT_VARIABLE, ParentRecording
+
+BOOT = str(Path(__file__).parent / "boot")
+
+_offers: list[ParentRecording] = []
+_inherited = os.environ.get(PARENT_VARIABLE)
+
+
+def _publish() -> None:
+    offer = json.dumps(_offers[-1]) if _offers else _inherited
+    own = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    path = [entry for entry in own if entry != BOOT]
+    for name, value in ((PARENT_VARIABLE, offer), ("PYTHONPATH", os.pathsep.join([BOOT, *path] if offer else path))):
+        if value:
+            os.environ[name] = value
+        else:
+            os.environ.pop(name, None)
+
+
+def invite(recording: ParentRecording) -> None:
+    """Have the children that start from now on join this recording."""
+    _offers.append(recording)
+    _publish()
+
+
+def withdraw(recording: ParentRecording | None) -> None:
+    if recording and recording in _offers:
+        _offers.remove(recording)
+        _publish()
+
+
+def _after_fork() -> None:
+    global _inherited
+    _inherited = os.environ.get(PARENT_VARIABLE)
+    _offers.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,98 @@
+"""Starts and ends recordings: the ones that the user asks for, and those of child processes.
+
+A child process waits, and starts recording only if it initialises CUDA or a process group. So DataLoader workers
+write nothing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from gpuviz.capture import controller, outcome, torch_internals
+from gpuviz.capture.patches import Patches
+from gpuviz.capture.referrers.holders import holders
+from gpuviz.capture.torch_build import has_gpu_support
+from gpuviz.diagnostics import boundary
+from gpuviz.environment import parent_recording
+from gpuviz.session.run import Holder
+
+from . import retention
+from .recorder import Recording
+
+_has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
+
+
+class OwnJob:
+    """This process, while it is being recorded. It is the `LiveJob` of the session that `gpuviz.record` returns."""
+
+    def __init__(self, recording: Recording) -> None:
+        global _has_recorded
+        self._connection = controller.connect(recording)
+        _has_recorded = True
+
+    def flush(self, *, urgent: bool) -> None:
+        self._connection.flush(urgent=urgent)
+
+    def holders(self, addresses: list[int]) -> list[Holder]:
+        return holders(sys.modules["torch"], set(addresses))
+
+    def stop(self) -> None:
+        """End the recording. If an error is on its way up the stack, it counts as having ended the watched code."""
+        self._connection.close(sys.exception())
+
+
+def _join_parent() -> None:
+    """This runs inside the job's own initialisation, which must succeed whatever happens here."""
+    global _has_recorded
+    if _has_recorded or not (parent := parent_recording()):
+        return
+    _has_recorded = True
+    with boundary(f"process {os.getpid()} is not recorded"):
+        recording = Recording(parent["folder"], cpu=parent["cpu"], max_disk=parent["max_disk"], overwrite=False)
+        recording.inherited, recording.logs_hangs = True, parent["logs_hangs"]
+        # multiprocessing's children leave through os._exit, which skips atexit.
+        multiprocessing.util.Finalize(None, OwnJob(recording).stop, exitpriority=-100)
+
+
+def stand_by(torch: ModuleType) -> None:
+    """In a child process, arrange to join the parent's recording at the first use of CUDA or a process group."""
+    patches, c10d = Patches(), torch_internals.c10d_of(torch)
+
+    def before_first_group(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        patches.undo()
+        was_recording = _has_recorded
+        _join_parent()
+        # A recording that has just started has wrapped the function, and must see this call.
+        create = original if was_recording else getattr(c10d, torch_internals.CREATE_GROUP)
+        return create(*arguments, **named)
+
+    with boundary(f"process {os.getpid()} is not recorded"):
+        if c10d:
+            patches.wrap(c10d, torch_internals.CREATE_GROUP, before_first_group)
+        if has_gpu_support(torch):
+            torch_internals.queue_for_cuda_start(torch, _join_parent)
+
+
+def _after_fork() -> None:
+    global _has_recorded
+    _has_recorded = False
+    if parent_recording():
+        wrapt.register_post_import_hook(stand_by, "torch")
+
+
+@atexit.register
+def finish() -> None:
+    """End every recording, and remove those that were given no path and hold nothing of interest."""
+    controller.finish_everything()
+    retention.clean_up(failed=outcome.process_failed())
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,156 @@
+"""The controller's client that writes one recording to its file."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuviz.capture import clock
+from gpuviz.capture.native.tracker import Tracker
+from gpuviz.capture.pipeline import Pipeline
+from gpuviz.core import CPU, Rows, select
+from gpuviz.diagnostics import optional
+from gpuviz.environment import ParentRecording, rank_variable
+from gpuviz.errors import GpuvizError, Unwritable
+from gpuviz.paths import SUFFIX, StrPath, as_path
+from gpuviz.session import collectives
+from gpuviz.session.header import Header
+from gpuviz.session.rows import Note, info_rows
+from gpuviz.session.writer import Writer
+from gpuviz.terminal import say
+from gpuviz.units import GIB, MIB, format_size, parse_size
+
+from . import children, identity, oom_log, retention
+from .hang_log import HangLog
+
+DEFAULT_MAX_DISK = GIB
+SMALLEST_MAX_DISK = MIB
+
+
+def _new_file(folder: Path, header: Header) -> Path:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise GpuvizError(f"{folder}: is a file; give a folder, or a name that ends in {SUFFIX}") from None
+    except OSError as error:
+        raise Unwritable(f"{folder}: {error.strerror}") from None
+    stem = re.sub(
+        r"[^\w.-]", "_", ("{host}-{pid}" if header["rank"] is None else "rank{rank}-{host}-{pid}").format(**header)
+    )
+    files = (folder / f"{stem}{f'-{n}' if n else ''}{SUFFIX}" for n in itertools.count())
+    return next(file for file in files if not file.exists())
+
+
+class Recording:
+    latency = 0.4
+    inherited = False  # Whether this process records only because an ancestor does.
+    logs_hangs = succeeded = False
+
+    def __init__(self, path: StrPath | None, *, cpu: bool | None, max_disk: int | str | None, overwrite: bool) -> None:
+        limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
+        if limit < SMALLEST_MAX_DISK:
+            raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
+        self._unnamed = path is None
+        path = retention.new_folder() if path is None else path
+        self.path = self.file = as_path(path)
+        self.cpu = cpu
+        self._limit, self._overwrite = limit, overwrite
+        self._offer: ParentRecording | None = None
+        self._cpu_noted = False
+        self._hang_log: HangLog | None = None
+        self._unfinished = collectives.NONE
+        self._heartbeat: tuple[Tracker, int] | None = None
+
+    def open(self) -> None:
+        header = identity.header(inherited=self.inherited)
+        if self.path.suffix != SUFFIX:
+            self.file = _new_file(self.path, header)
+        self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
+        if self._unnamed:
+            retention.clean_up_at_exit(self.path)
+        if self.file != self.path and not self.inherited:
+            self._offer = ParentRecording(
+                folder=str(self.path),
+                family=header["family"],
+                pid=os.getpid(),
+                rank=rank_variable(),
+                cpu=self.cpu,
+                max_disk=self._limit,
+                logs_hangs=self.logs_hangs,
+            )
+            children.invite(self._offer)
+        if self.logs_hangs and self.file != self.path:
+            self._hang_log = HangLog(self.path, self.file)
+
+    def begin(self, pipeline: Pipeline) -> None:
+        self.notes(pipeline.names.for_new_recording())
+        for device, replay in pipeline.mirror.items():
+            state = replay.checkpoint()
+            state["time"] = 0  # This marks the blocks as older than the recording.
+            self.checkpoint(device, state, max(replay.now, self._writer.start))
+
+    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+        if device != CPU or self.cpu:
+            self._writer.checkpoint(device, state, time)
+
+    def events(self, events: Rows, devices: list[int], position: int) -> None:
+        if CPU in devices and not self.cpu:
+            events = select(events, events["device"] != CPU)
+        self._writer.position = position
+        self._writer.stream(events, self._tidy)
+
+    def notes(self, notes: Sequence[Note]) -> None:
+        self._writer.notes(notes)
+
+    def collectives(self, rows: Rows) -> None:
+        if len(rows := select(rows, rows["issued_at"] >= self._writer.start)):
+            self._writer.collectives(rows)
+            self._unfinished = collectives.unfinished(collectives.latest(collectives.joined([self._unfinished, rows])))
+
+    def after_drain(self, tracker: Tracker | None) -> None:
+        if self._hang_log:
+            self._hang_log.check(self._unfinished)
+        self._tidy(clock.now())
+        if self.cpu and not self._cpu_noted:
+            self._cpu_noted = True
+            self.notes(info_rows(cpu=True))
+        if tracker is None:
+            self._writer.beat(clock.now())
+        elif self._heartbeat is None:
+            self._heartbeat = tracker, self._writer.reopen(os.O_APPEND)
+            tracker.add_file(self._heartbeat[1])
+
+    def after_uncaught_oom(self) -> None:
+        oom_log.explain_latest_oom(self.file)
+
+    def _tidy(self, now: int) -> None:
+        self._writer.end_chunk_if_full(now)
+        if self._writer.over_limit:
+            self._stop_heartbeat()  # It is started again, on the new file, at the end of this drain.
+            self._writer.trim()
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat:
+            (tracker, descriptor), self._heartbeat = self._heartbeat, None
+            tracker.remove_file(descriptor)
+            os.close(descriptor)
+
+    def finish(self) -> None:
+        children.withdraw(self._offer)
+        self._stop_heartbeat()
+        self.notes(info_rows(succeeded=self.succeeded))
+        self._writer.close(clock.now())
+
+    def fail(self, cause: str) -> None:
+        say(f"recording stopped: {cause}. {self.file} holds what came before.")
+        children.withdraw(self._offer)
+        self._stop_heartbeat()
+        with optional("writing the cause of a failure"):
+            self._writer.stop(clock.now(), cause)
+
+    def disown(self) -> None:
+        self._stop_heartbeat()
+        self._writer.abandon()

@@ -1,0 +1,327 @@
+"""The typed row of each table of notes, and its form in a file: the JSON list `[table, *fields]`.
+
+Notes are everything in a recording that is not an allocator event or a collective: names, ranges and samples. Fields
+are listed in the order in which docs/format.md stores them. Times are Unix nanoseconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from .members import PackedMembers, unpack_members
+
+PHASES = (None, "forward", "backward", "optimizer")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class FrameRow(NamedTuple):
+    number: int
+    file: str
+    line: int
+    function: str
+
+
+class SourceRow(NamedTuple):
+    frame: int
+    text: str
+
+
+class StackRow(NamedTuple):
+    """A stack is its innermost frame plus the stack of its caller, so stacks share their outer frames."""
+
+    number: int
+    parent: int
+    frame: int
+
+
+class ModuleRow(NamedTuple):
+    number: int
+    name: str
+
+
+class OwnerRow(NamedTuple):
+    number: int
+    stack: int
+    module: int
+    phase: int  # An index into PHASES.
+
+
+class Origin(NamedTuple):
+    """The thread, stream and memory pool that an event came from."""
+
+    number: int
+    thread: int
+    stream: int
+    pool_high: int
+    pool_low: int
+
+    @property
+    def pool_id(self) -> tuple[int, int]:
+        return self.pool_high, self.pool_low
+
+    @property
+    def pool(self) -> str:
+        return str(self.pool_id)
+
+    @property
+    def is_private_pool(self) -> bool:
+        return any(self.pool_id)
+
+
+DEFAULT_ORIGIN = Origin(0, 0, 0, 0, 0)
+
+
+class CellRow(NamedTuple):
+    execution_count: int
+    source: str
+
+
+class CellFileRow(NamedTuple):
+    """Maps the file name that IPython gave a cell's code to the cell."""
+
+    file: str
+    execution_count: int
+    line_offset: int
+
+
+class DeviceProperties(TypedDict, total=False):
+    name: str
+    total_memory: int | None
+    capability: str
+    multiprocessors: int
+    uuid: str
+    pci: list[int | None]
+
+
+class DeviceRow(NamedTuple):
+    device: int
+    properties: DeviceProperties
+
+
+class Info(TypedDict, total=False):
+    """Facts about the process. Each is stored as one row of the `info` table."""
+
+    rank: int
+    mode: tuple[str, str]  # A fallback capture mode, and why it was used.
+    cpu: bool  # Whether CPU tensors are recorded.
+    succeeded: bool  # Whether the watched code ended without an error.
+    versions: dict[str, str | None]
+    driver: str | None
+    folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
+    settings_variable: str
+    saw_every_pin: bool  # Whether recording began before any host memory was pinned.
+    where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
+    untimed: bool  # Whether an imported file held no times.
+    ties: str  # How a snapshot's torch chose between equal free blocks.
+
+
+class InfoRow(NamedTuple):
+    name: str
+    value: Any  # Its type is given by `Info`.
+
+
+def info_rows(**facts: Unpack[Info]) -> list[InfoRow]:
+    return [InfoRow(name, value) for name, value in facts.items()]
+
+
+def no_segments(device: int) -> InfoRow:
+    """The note that only a device's total of reserved bytes is known, and not its segments."""
+    return InfoRow(f"no segments on {device}", True)
+
+
+class LabelRow(NamedTuple):
+    """Text that collectives refer to by number: a group, an operation, a dtype or an error."""
+
+    number: int
+    text: str
+
+
+class GroupRow(NamedTuple):
+    name: str
+    packed_members: PackedMembers
+    backend: str | None
+    description: str | None
+    created_at: int
+
+    @property
+    def members(self) -> Sequence[int]:
+        return unpack_members(self.packed_members)
+
+
+class DestroyedRow(NamedTuple):
+    group: str
+    time: int
+
+
+class RegisteredRow(NamedTuple):
+    """Says that segments are registered with NCCL: those of one pool, of all `private` pools, or `all`."""
+
+    pool: str
+    registered: bool = True
+
+
+class ProgressRow(NamedTuple):
+    group: str
+    issued_and_finished: tuple[int, int]  # The last sequence numbers that a Flight Recorder dump shows.
+
+
+class TensorRow(NamedTuple):
+    """A parameter or a piece of optimizer state that was found at this address."""
+
+    address: int
+    time: int
+    role: str
+    module: str
+
+
+class FatalRow(NamedTuple):
+    """Says that an out-of-memory error was seen to escape the watched code."""
+
+    time: int
+    fatal: bool = True
+
+
+class Range(NamedTuple):
+    """A notebook cell or a `gpuviz.mark`. It is written once when it begins, and again when it ends."""
+
+    number: int
+    kind: str  # "cell" or "mark"
+    name: int | str  # A cell's execution count, or a mark's text.
+    start: int
+    end: int | None
+
+    @property
+    def title(self) -> str:
+        return str(self.name) if self.kind == "mark" else f"cell [{self.name}]"
+
+
+class Oom(NamedTuple):
+    time: int
+    device: int
+    requested: int
+    device_free: int
+    owner: int
+    origin: int
+
+
+class Gap(NamedTuple):
+    """A span in which totals are inexact, because events were dropped or replay had drifted from the allocator."""
+
+    device: int
+    start: int
+    end: int
+    dropped: int
+
+
+class SettingsRow(NamedTuple):
+    time: int
+    text: str
+
+
+class Step(NamedTuple):
+    """An optimizer step, which ended at `time`."""
+
+    time: int
+    start: int
+
+
+class Pause(NamedTuple):
+    """A garbage collection, which ended at `time`."""
+
+    time: int
+    start: int
+
+
+class Retries(NamedTuple):
+    """How often the allocator has emptied its cache and tried again since the previous row."""
+
+    time: int
+    retries: int
+
+
+class DroppedCalls(NamedTuple):
+    time: int
+    dropped: int
+
+
+class PinnedSample(NamedTuple):
+    time: int
+    held: int
+    in_use: int | None
+    blocks: int
+    pin_calls: int | None
+    pin_ns: int | None
+    peak_held: int
+
+
+class DriverSample(NamedTuple):
+    """The driver's figures for one device, with PyTorch's reserved bytes at the same moment."""
+
+    device: int
+    time: int
+    total: int | None = None
+    used: int | None = None
+    reserved: int | None = None
+    own: int | None = None
+    others: int | None = None
+    limit: int | None = None  # Set by torch.cuda.set_per_process_memory_fraction.
+
+    @property
+    def outside(self) -> int | None:
+        """Bytes in use on the device that are not in this process's PyTorch segments, other processes' included."""
+        return None if self.used is None or self.reserved is None else max(self.used - self.reserved, 0)
+
+
+# In these tables the first field is a key, and a later row replaces an earlier one.
+KeyedNote = (
+    FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
+    | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow
+)  # fmt: skip
+Sample = Step | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
+Note = KeyedNote | Sample | Range | Oom | Gap | SettingsRow
+
+ROW_TYPES: dict[str, type[Note]] = {
+    "frames": FrameRow,
+    "source": SourceRow,
+    "stacks": StackRow,
+    "modules": ModuleRow,
+    "owners": OwnerRow,
+    "origins": Origin,
+    "cell_files": CellFileRow,
+    "cells": CellRow,
+    "devices": DeviceRow,
+    "info": InfoRow,
+    "labels": LabelRow,
+    "groups": GroupRow,
+    "destroyed": DestroyedRow,
+    "registered": RegisteredRow,
+    "progress": ProgressRow,
+    "tensors": TensorRow,
+    "fatal": FatalRow,
+    "ranges": Range,
+    "ooms": Oom,
+    "gaps": Gap,
+    "settings": SettingsRow,
+    "steps": Step,
+    "pauses": Pause,
+    "retries": Retries,
+    "dropped": DroppedCalls,
+    "pinned": PinnedSample,
+    "driver": DriverSample,
+}
+_TABLE_NAMES = {row_type: table for table, row_type in ROW_TYPES.items()}
+
+
+def encode(notes: Iterable[Note]) -> list[list[Any]]:
+    return [[_TABLE_NAMES[type(note)], *note] for note in notes]
+
+
+def decode(rows: Iterable[Sequence[Any]]) -> list[Note]:
+    """Tables and trailing fields that this version does not know are skipped, as format 1 requires."""
+    return [row_type(*row[1 : len(row_type._fields) + 1]) for row in rows if (row_type := ROW_TYPES.get(row[0]))]

@@ -1,0 +1,50 @@
+"""A table of samples in time order, stored as NumPy records because a run may last for days."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from gpuviz.core import Rows
+
+from .rows import Sample
+
+SampleType = TypeVar("SampleType", bound=Sample)
+UNKNOWN = -1
+
+
+class Series(Generic[SampleType]):
+    """`rows` has one integer column for each field of the row type, with -1 where the field is None."""
+
+    def __init__(self, row_type: type[SampleType]) -> None:
+        self._row_type = row_type
+        self._rows = np.zeros(16, [(name, "<i8") for name in row_type._fields])
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, sample: SampleType) -> None:
+        if self._count == len(self._rows):
+            self._rows = np.concatenate([self._rows, np.zeros_like(self._rows)])
+        self._rows[self._count] = tuple(UNKNOWN if field is None else field for field in sample)
+        self._count += 1
+
+    @property
+    def rows(self) -> Rows:
+        return self._rows[: self._count]
+
+    def between(self, start: int, end: int) -> Rows:
+        """The rows in that span, preceded by the last row before it."""
+        first, last = np.searchsorted(self.rows["time"], [start, end], "right")
+        return self.rows[max(first - 1, 0) : last]
+
+    def typed(self, rows: Rows) -> list[SampleType]:
+        make = self._row_type._make
+        return [make(None if field < 0 else field for field in row) for row in rows.tolist()]  # type: ignore[misc]
+
+    def at(self, time: int) -> SampleType | None:
+        """The last sample taken by `time`. For a time before the first sample, that first sample."""
+        rows = self.between(time, time)
+        return next(iter(self.typed(rows if len(rows) else self.rows[:1])), None)

@@ -1,0 +1,58 @@
+"""Describes the selected owner or block, for whichever panel shows it."""
+
+from __future__ import annotations
+
+from gpuviz.analysis.owners import Owner, Source
+from gpuviz.core import NEVER, Rows
+from gpuviz.session.rows import Origin
+from gpuviz.units import SECOND
+
+from .focus import Scene
+from .frames import BlockDetails, OwnerDetails, StackLine
+
+MOST_LINES = 24
+
+
+def owner_details(owner: Owner) -> OwnerDetails:
+    """torch's own frames are left out of the stack, unless there are no others."""
+    lines = [line for line in owner.stack if line.source is not Source.TORCH] or list(owner.stack)
+    stack = [
+        StackLine(
+            file=line.file, place=line.place, function=line.function, text=line.text, own=line.source is Source.USER
+        )
+        for line in lines[::-1][:MOST_LINES]
+    ]
+    return OwnerDetails(
+        place=owner.place, module=owner.module, folded_module=owner.folded_module, phase=owner.phase, stack=stack
+    )
+
+
+def stream_name(origin: Origin | None, device: int) -> str | None:
+    if origin is None or device < 0:
+        return None
+    return f"{origin.stream:#x}" if origin.stream else "default"
+
+
+def private_pool(origin: Origin | None) -> str | None:
+    return origin.pool if origin and origin.is_private_pool else None
+
+
+def block_details(scene: Scene, block: Rows | None) -> BlockDetails | None:
+    if block is None or scene.device is None:
+        return None
+    requested, born, freeing, freed = (
+        int(block[name]) for name in ("requested", "allocated_at", "free_requested_at", "freed_at")
+    )
+    origin = scene.trace.notes.origins.get(int(block["origin"]))
+    state = "live" if scene.cursor < freeing else "pending free" if scene.cursor < freed else "freed"
+    return BlockDetails(
+        address=f"{int(block['address']):#x}",
+        size=int(block["size"]),
+        requested=requested,
+        state=state if requested else "free",
+        age=max(scene.cursor - born, 0) / SECOND if born else None,
+        lived=(freeing - born) / SECOND if born and freeing != NEVER else None,
+        stream=stream_name(origin, scene.device),
+        pool=private_pool(origin),
+        owner=owner_details(scene.owners[int(block["owner"])]) if requested else None,
+    )

@@ -1,0 +1,276 @@
+"""The frames: everything that the browser needs in order to draw each panel, with no markup or layout in it.
+
+Python supplies them live, and the scripts in widgets/page supply the same ones in an exported page. Either way, the
+panel's file in widgets/panels draws them. Sizes are bytes. Times are seconds on the time axis, and durations seconds,
+unless a comment says otherwise. A `slot` is an index into the palette.
+"""
+
+from __future__ import annotations
+
+from typing import NotRequired, TypedDict
+
+from gpuviz.analysis.ledger import Ledger
+from gpuviz.core import Rows
+
+
+class Empty(TypedDict):
+    """Sent in place of a frame when there is nothing to show. The panel's script has the text for each reason."""
+
+    empty: str
+
+
+class StackLine(TypedDict):
+    file: str
+    place: str
+    function: str
+    text: str | None
+    own: bool  # Whether it is the user's code.
+
+
+class OwnerDetails(TypedDict):
+    place: str
+    module: str | None
+    folded_module: str | None
+    phase: str | None
+    stack: list[StackLine]  # Innermost first.
+
+
+class BlockDetails(TypedDict):
+    address: str
+    size: int
+    requested: int
+    state: str  # "live", "pending free", "freed", or "free" for a hole.
+    age: float | None  # None if the block is older than the recording.
+    lived: float | None
+    stream: str | None
+    pool: str | None
+    owner: OwnerDetails | None
+
+
+class HeaderFrame(TypedDict):
+    state: str  # "live", "paused" or "recorded".
+    waiting_for: str | None  # The path, while it holds no recording yet.
+    totals: list[tuple[str, int]]
+    notices: list[str]
+
+
+class Band(TypedDict):
+    name: str
+    slot: int
+    bytes: Rows  # For each column.
+
+
+class Singles(TypedDict):
+    """Allocations to draw as shapes of their own, lowest first. Each field has one value for each allocation."""
+
+    size: Rows
+    slot: Rows
+    first: Rows  # The first column in which it is live.
+    end: Rows  # The column after the last.
+    life: Rows  # -1 if it is unknown.
+    summary: list[str]
+
+
+class PredictionKey(TypedDict):
+    settings: str
+    peak_reserved: int
+    verdict: str | None
+    command: str | None
+    notes: list[str]
+    highest: int  # The curve's highest point on the screen.
+
+
+class TimelineFrame(TypedDict):
+    start: float
+    end: float
+    latest: float  # Nothing is drawn after this.
+    cursor: float
+    zoomed: bool
+    on_gpu: bool
+    allocated: Rows  # For each column.
+    reserved: Rows
+    bands: list[Band]  # Lowest first. The rest of `allocated` is drawn on top of them, in grey.
+    singles: Singles | None
+    limit: int | None
+    prediction: PredictionKey | str | None  # A string says why there is none.
+
+
+class Segments(TypedDict):
+    """Each field has one value for each segment, in address order."""
+
+    size: Rows
+    heading: Rows  # An index into the frame's `headings`.
+    registered: Rows
+
+
+class Shapes(TypedDict):
+    """Each field has one value for each shape. A shape is one block, or a run of blocks too small to tell apart."""
+
+    block: Rows  # The number by which a click selects it.
+    segment: Rows
+    offset: Rows
+    size: Rows
+    count: Rows
+    state: Rows  # An index into analysis.blocks.STATES.
+    slot: Rows
+    summary: Rows  # An index into the frame's `summaries`.
+    age: Rows  # -1 if it is unknown.
+
+
+class Place(TypedDict):
+    """Where a block lies in the segment map."""
+
+    segment: int
+    offset: int
+    size: int
+
+
+class Buffer(Place):
+    call: str
+
+
+class Holes(TypedDict):
+    count: int
+    bytes: int
+    largest: list[Place]  # The three largest.
+    in_unused_segments: int
+
+
+class SegmentsFrame(TypedDict):
+    cursor: int  # In nanoseconds, so that a click can name the exact moment that was on the screen.
+    segments: Segments
+    headings: list[str]
+    shapes: Shapes
+    summaries: list[str]
+    buffers: list[Buffer]
+    holes: Holes
+    pending: int
+    thinned: bool  # Whether some blocks were left out, and so are drawn as free.
+    selected_place: Place | None
+    block: BlockDetails | None
+    holders: list[str] | None
+    picture_narrowed: bool  # Whether the picture over time covers only a part of the span.
+
+
+class OwnerRow(TypedDict):
+    number: int  # The number by which a click selects it.
+    bytes: int
+    blocks: int
+    slot: int
+    place: str
+    module: str
+    phase: str
+    code: str
+    path: list[int]  # Its boxes in the flame graph, as indices into the frame's `steps`.
+
+
+class Part(TypedDict):
+    role: str
+    bytes: int
+    modules: list[tuple[str | None, int]]
+
+
+class OwnersFrame(TypedDict):
+    cursor: int  # In nanoseconds.
+    owners: list[OwnerRow]  # Rows that belong together in the table are merged there, under the first one's number.
+    steps: list[tuple[str, str]]  # A name and its source text.
+    ledger: Ledger | None
+    made_of: list[Part] | None
+    block: BlockDetails | None
+    owner: OwnerDetails | None
+    holders: list[str] | None
+
+
+class PinnedCounters(TypedDict):
+    held: int
+    in_use: int | None
+    blocks: int
+    pin_calls: int
+    pin_time: float
+
+
+class PinnedSite(TypedDict):
+    place: str
+    bytes: int
+    blocks: int
+
+
+class PinnedFrame(TypedDict):
+    start: float
+    end: float
+    latest: float
+    held: Rows  # For each column.
+    in_use: Rows  # -1 where it is unknown.
+    counters: PinnedCounters  # At the cursor, as are the rest.
+    sites: list[PinnedSite]
+    rounding: int
+
+
+class CallKind(TypedDict):
+    """What many calls have in common."""
+
+    operation: str | None
+    group: str
+    group_title: str
+    members: int
+    dtype: str | None
+    peer: int | None
+    absent: str | None
+    error: str | None
+    estimated: bool
+    owner: NotRequired[OwnerDetails]  # It is left out where only a tooltip is needed.
+    place: str
+
+
+class SelectedCall(TypedDict):
+    kind: CallKind
+    figures: dict[str, float]  # One row of call_table.FIELDS.
+
+
+class Outline(TypedDict):
+    row: int
+    start: float
+    end: float
+
+
+class LatenessSummary(TypedDict):
+    highest: float
+    unit: str
+    totals: list[tuple[int, float]]  # A rank and its time late, latest first.
+
+
+class RankMemorySummary(TypedDict):
+    highest: float
+    ranks: int
+    peaks: list[tuple[int, int]]
+
+
+class CollectivesFrame(TypedDict):
+    calls: int
+    group_count: int
+    groups: list[tuple[str, str]]  # The first few names, each with a description.
+    lanes_shown: int
+    lanes: int
+    complete: bool
+    selected: SelectedCall | None
+    outlines: list[Outline]  # The selected collective in each lane.
+    lateness: LatenessSummary | None
+    memory: RankMemorySummary | None
+
+
+class FindingRow(TypedDict):
+    kind: str
+    message: str
+    code: str | None
+    notes: list[str]
+
+
+class FindingsFrame(TypedDict):
+    findings: list[FindingRow]
+    more: int
+    earlier_attempts: list[str]
+
+
+Frame = (
+    Empty | HeaderFrame | TimelineFrame | SegmentsFrame | OwnersFrame | PinnedFrame | CollectivesFrame | FindingsFrame
+)

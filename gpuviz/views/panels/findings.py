@@ -1,0 +1,54 @@
+"""The Findings tab: each finding with its evidence, and a button that takes the cursor there."""
+
+from __future__ import annotations
+
+import functools
+from typing import ClassVar
+
+from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.restarts import earlier_attempts
+from gpuviz.views import style
+from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.frames import Empty, FindingRow, FindingsFrame
+from gpuviz.views.renderer import Renderer
+
+MOST_SHOWN = 12
+
+
+def _row(finding: Finding) -> FindingRow:
+    site = finding.owner.site if finding.owner else None
+    return FindingRow(kind=finding.kind, message=finding.message, code=site.text if site else None, notes=finding.notes)
+
+
+class FindingsPanel:
+    title: ClassVar[str] = "Findings"
+
+    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+        self._focus = focus
+        self._findings: list[Finding] = []
+        texts, footer = [style.div() for _ in range(MOST_SHOWN)], style.div(styles={"flex": "none"})
+        rows = [
+            style.row(
+                text,
+                style.button("Show", functools.partial(self._show, index), name=f"finding-{index}"),
+                visible=False,
+                margin=(8, 6, 0, 0),
+                styles={"align-items": "start", "flex": "none"},
+            )
+            for index, text in enumerate(texts)
+        ]
+        listing = style.column(*rows, footer, height=style.PANEL_HEIGHT + 6)
+        listing.styles = {"overflow-y": "auto", "min-width": "0"}
+        self._renderer = Renderer("findings", listing, {"rows": rows, "texts": texts, "footer": footer})
+        self.root = self._renderer.root
+
+    def draw(self, scene: Scene, *, everything: bool) -> None:
+        self._findings = scene.findings
+        failed = [attempt["message"] for attempt in earlier_attempts(scene.run) if attempt["failed"]]
+        rows = list(map(_row, scene.findings[:MOST_SHOWN]))
+        frame = FindingsFrame(findings=rows, more=len(scene.findings) - len(rows), earlier_attempts=failed)
+        self._renderer.show(frame if rows or failed else Empty(empty="no_findings"))
+
+    def _show(self, index: int, event: object = None) -> None:
+        if index < len(self._findings):
+            self._focus.go_to(self._findings[index])

@@ -1,0 +1,144 @@
+"""Draws collectives as a lane for each rank and group, on the same time axis as the memory timeline."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+from bokeh import events, models
+from bokeh.transform import linear_cmap
+
+from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.lanes import Lane
+from gpuviz.analysis.ranks.matching import Group, MatchedCalls
+from gpuviz.core import Rows
+from gpuviz.terminal import printable
+from gpuviz.units import SECOND
+from gpuviz.views import palette, style
+from gpuviz.views.focus import Call, Focus, Scene
+from gpuviz.views.frames import Outline
+
+from .call_table import FIELDS, call_table
+
+HEIGHT = style.PANEL_HEIGHT - 28
+MOST_LANES = 20
+
+_TIP = """
+    if (row.call < 0) return "Many collectives\\nZoom in to tell them apart"
+    const call = Object.fromEntries(Object.entries(calls.data).map(([k, v]) => [k, v[row.call]]))
+    const kind = JSON.parse(kinds.data.json[call.kind])
+    const times = [["queued", call.queued], ["waiting", call.waited], ["transferring", call.moved]]
+    return [`rank ${call.rank}, ${size(call.bytes)}: ${kind.operation} in ${kind.group_title}`,
+      kind.place, kind.error,
+      times.filter(([, time]) => time > 0).map(([what, time]) => `${duration(time)} ${what}`).join(", ")
+    ].filter(Boolean).join("\\n")
+"""
+
+
+def _chosen_lanes(scene: Scene, matched: MatchedCalls) -> tuple[list[tuple[int, Group]], int]:
+    """The lanes to draw, and how many exist. Blamed ranks, the selected rank and its neighbours come first."""
+    every = [(rank, group) for group in matched.groups for rank in group.calls.keys() | group.messages.keys()]
+    blamed = {rank for finding in scene.findings for rank in finding.ranks[: MOST_LANES // 4]}
+    own = scene.trace.rank
+    kept = sorted(every, key=lambda lane: (lane[0] != own and lane[0] not in blamed, abs(lane[0] - own)))[:MOST_LANES]
+    return sorted(kept, key=lambda lane: (lane[0], len(lane[1].name), lane[1].name)), len(every)
+
+
+def part_of(call: Call, lane: Lane) -> Rows:
+    """A mask of the calls in a lane that belong to the selected collective."""
+    if call.message is None:
+        return (lane.calls["sequence"] == call.sequence) & ~lane.is_message
+    return (lane.calls["id"] == call.message) & (lane.rank == call.rank)
+
+
+class Lanes:
+    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+        self._focus = focus
+        self.root = plot = axis.plot(HEIGHT, sizes=False, name="lanes-plot")
+        plot.min_border_right = 8
+        self._spans = style.source(*style.SIDES, "state", "alpha", "call", name="lanes")
+        self._calls, self._kinds = style.source(*FIELDS, name="calls"), style.source("json", name="call-kinds")
+        self._pauses = style.source(*style.SIDES, name="pauses")
+        self.outlines = style.source(*style.SIDES, name="highlight")
+        colour = linear_cmap("state", palette.LANE_STATES, -0.5, len(palette.LANE_STATES) - 0.5)
+        pauses = style.boxes(plot, self._pauses, palette.PENDING, palette.PENDING, fill_alpha=0.55, line_alpha=0.55)
+        spans = style.boxes(plot, self._spans, colour, colour, fill_alpha="alpha", line_alpha="alpha", line_width=0.7)
+        style.boxes(plot, self.outlines, None, palette.CURSOR, line_width=2)
+        style.tooltip(plot, [spans], _TIP, calls=self._calls, kinds=self._kinds)
+        style.tooltip(plot, [pauses], "return `Python's garbage collector: ${duration(row.right - row.left)}`")
+        plot.yaxis.ticker = models.FixedTicker(ticks=[])
+        plot.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
+        plot.on_event(events.Tap, self._clicked)
+        self._lanes: list[Lane] = []
+        self._ahead = 0
+        self.shown = self.total = 0
+
+    def draw(self, scene: Scene, matched: MatchedCalls, most_calls: int) -> None:
+        """If the lanes hold more than `most_calls` calls in all, they are drawn in bins and not one by one."""
+        chosen, self.total = _chosen_lanes(scene, matched)
+        self._ahead, self.shown = scene.ahead, len(chosen)
+        start, end, origin = (time - scene.ahead for time in (scene.start, scene.end, scene.origin))
+        self._lanes = [lanes.lane(matched, rank, group, start, end) for rank, group in chosen]
+        singly = sum(len(lane.calls) for lane in self._lanes) <= most_calls
+        parts, first = [], 0
+        for row, lane in enumerate(self._lanes):
+            if singly:
+                left, right, state, call = lanes.spans(lane)
+                alpha, call, first = np.ones(len(call)), call + first, first + len(lane.calls)
+            else:
+                left, right, state, alpha = lanes.binned_spans(lane, start, end, max(self._focus.width // 5, 50))
+                call = np.full(len(left), -1)
+            half = np.where(state == lanes.QUEUED, 0.12, 0.38)
+            parts.append(
+                ((left - origin) / SECOND, (right - origin) / SECOND, row - half, row + half, state, alpha, call)
+            )
+        kinds = (float, float, np.float32, np.float32, np.uint8, np.float32, np.int32)
+        columns = zip(self._spans.data, zip(*parts, strict=True), kinds, strict=True)
+        self._spans.data = {name: np.concatenate(values).astype(kind) for name, values, kind in columns}
+        # An exported page cannot ask for a call's details later, so it gets them all now.
+        table = call_table(matched, self._lanes if singly else [], origin, detailed=self._focus.exporting)
+        self._calls.data = table.columns
+        style.set_data(self._kinds, json=list(map(json.dumps, table.kinds)))
+        self._draw_pauses(matched, start, end, origin)
+        several = len({group for _, group in chosen}) > 1
+        labels = {
+            row: f"{rank} · g{group.name[:5]}" if several else f"rank {rank}"
+            for row, (rank, group) in enumerate(chosen)
+        }
+        self.root.y_range.update(start=max(len(chosen), 4) - 0.5, end=-0.5)
+        self.root.yaxis[0].ticker.ticks = list(labels)
+        self.root.yaxis[0].formatter.args = {"labels": [printable(label) for label in labels.values()]}
+
+    def _draw_pauses(self, matched: MatchedCalls, start: int, end: int, origin: int) -> None:
+        boxes: list[tuple[float, ...]] = []
+        for row, lane in enumerate(self._lanes):
+            ahead = offsets(matched.run)[lane.rank]
+            pauses = matched.members[lane.rank].trace.notes.pauses.between(start + ahead, end + ahead + SECOND)
+            longest = pauses[np.sort(np.argsort(pauses["start"] - pauses["time"])[:100])].tolist()
+            boxes += [
+                ((a - ahead - origin) / SECOND, (b - ahead - origin) / SECOND, row - 0.25, row + 0.25)
+                for b, a in longest
+            ]
+        style.set_data(self._pauses, **{name: [box[i] for box in boxes] for i, name in enumerate(style.SIDES)})
+
+    def selected_outlines(self, scene: Scene) -> list[Outline]:
+        """Where the selected collective lies in each lane."""
+        call, outlines = self._focus.call, list[Outline]()
+        for row, lane in enumerate(self._lanes):
+            if call and lane.group.name == call.group and call.rank in lane.group.members:
+                edges = scene.seconds(lane.edges[part_of(call, lane)] + scene.ahead).tolist()
+                outlines += [Outline(row=row, start=issued, end=ended) for issued, _, _, ended in edges]
+        return outlines
+
+    def _clicked(self, event: Any) -> None:
+        row = -1 if event.x is None or event.y is None else round(event.y)
+        if not 0 <= row < len(self._lanes) or not len((lane := self._lanes[row]).calls):
+            return self._focus.set(call=None)
+        time = self._focus.time(event.x) - self._ahead
+        away = np.maximum(np.maximum(lane.edges[:, 1] - time, time - lane.edges[:, 3]), 0)
+        index = int(np.lexsort((lane.edges[:, 3], away))[0])
+        call = lane.calls[index]
+        message = int(call["id"]) if lane.is_message[index] else None
+        return self._focus.set(call=Call(lane.rank, lane.group.name, int(call["sequence"]), message))

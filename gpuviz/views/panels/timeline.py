@@ -1,0 +1,146 @@
+"""The timeline: memory over time, stacked by owner. When it is zoomed in, each allocation is a shape of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from bokeh import events, models
+from bokeh.transform import linear_cmap
+
+from gpuviz.analysis import timeline
+from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.owners import GROUPINGS
+from gpuviz.analysis.timeline import Columns
+from gpuviz.core import BLOCK, NEVER, Rows
+from gpuviz.units import SECOND
+from gpuviz.views import style
+from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.frames import Band, Empty, Singles, TimelineFrame
+from gpuviz.views.palette import ALARM, INK, OWNERS
+from gpuviz.views.renderer import Action, Renderer
+
+from .annotations import Annotations
+from .what_if import WhatIf
+
+STACKINGS = (*GROUPINGS, "role")
+HEIGHT = 240
+
+_COLUMN_TIP = """
+    const lines = [`${row.x.toFixed(3)} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
+    legend.data.slot.forEach((slot, i) => {
+      const bytes = row[`bytes${slot}`]
+      if (bytes > 0) lines.push(`${size(bytes)}  ${legend.data.name[i]}`)
+    })
+    return lines.join("\\n")
+"""
+_SINGLE_TIP = (
+    "return `${size(row.top - row.bottom)}${row.life >= 0 ? `, lived ${duration(row.life)}` : ''}\\n${row.summary}`"
+)
+
+
+def bands(scene: Scene, columns: Columns) -> list[Band]:
+    """Steady groups go at the bottom, so that they are not pushed up and down by the others."""
+    steadiness = np.round(4 * columns.stacked.mean(axis=0) / np.maximum(columns.stacked.max(axis=0, initial=0), 1))
+    names, slots, groups = scene.palette.grouping.names, scene.palette.slots, columns.groups.tolist()
+    order = sorted(range(len(groups)), key=lambda band: (-steadiness[band], names[groups[band]]))
+    return [Band(name=names[groups[band]], slot=slots[groups[band]], bytes=columns.stacked[:, band]) for band in order]
+
+
+def _singles(scene: Scene, found: timeline.Singles) -> Singles:
+    blocks, first = found.blocks, found.live.argmax(axis=1)
+    known = (blocks["allocated_at"] > 0) & (blocks["free_requested_at"] != NEVER)
+    return Singles(
+        size=blocks["size"],
+        slot=scene.slots(blocks),
+        first=first,
+        end=first + found.live.sum(axis=1),
+        life=np.where(known, (blocks["free_requested_at"] - blocks["allocated_at"]) / SECOND, -1),
+        summary=[scene.owners[number].summary for number in blocks["owner"].tolist()],
+    )
+
+
+def _add_glyphs(plot: Any) -> dict[str, Any]:
+    """Returns the sources and the limit's line, as the parts that the script fills in."""
+    by_slot = [f"{name}{slot}" for slot in range(len(OWNERS)) for name in ("low", "high", "bytes")]
+    columns = style.step_source("x", "next", "allocated", "reserved", "hover", *by_slot, name="timeline-columns")
+    pieces = style.source(*style.SIDES, "slot", "alpha", "block", "life", "summary", name="timeline-singles")
+    names = style.source("slot", "name", name="legend")
+    for slot, colour in enumerate(OWNERS):
+        style.band(plot, columns, f"low{slot}", f"high{slot}", colour)
+    drawn = style.boxes(plot, pieces, linear_cmap("slot", OWNERS, -0.5, len(OWNERS) - 0.5), None, fill_alpha="alpha")
+    plot.add_glyph(
+        pieces, models.Segment(x0="left", y0="top", x1="right", y1="top", line_color="#00000070", line_width=0.6)
+    )
+    plot.add_glyph(columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
+    cover = style.boxes(plot, columns, None, None, left="x", right="next", top="hover", bottom=0)
+    style.tooltip(plot, [cover], _COLUMN_TIP, legend=names)
+    style.tooltip(plot, [drawn], _SINGLE_TIP)
+    plot.add_layout(limit := models.Span(dimension="width", line_color=ALARM, line_dash="dashed", visible=False))
+    return {"columns": columns, "pieces": pieces, "names": names, "limit": limit}
+
+
+class TimelinePanel:
+    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+        self._focus = focus
+        self._peak_at = 0
+        self._single_blocks: Rows = np.zeros(0, BLOCK)
+        plot = axis.plot(HEIGHT, toolbar_location="right", name="timeline")
+        plot.on_change("inner_width", lambda attr, old, new: focus.set(width=min(max(new, 200), 1600)))
+        parts = _add_glyphs(plot)
+        self._annotations, self._what_if = Annotations(plot), WhatIf(focus, plot)
+        labels = [name.title() for name in STACKINGS]
+        stack_by = models.RadioButtonGroup(labels=labels, active=0, margin=(0, 0, 0, 6), name="stack-by")
+        stack_by.on_change("active", lambda attr, old, new: focus.set(stack_by=STACKINGS[new]))
+        hint = style.div(name="timeline-hint")
+        legend = style.div(name="timeline-legend", margin=(2, 30, 4, style.AXIS_WIDTH), min_height=36)
+        controls = style.row(
+            hint,
+            self._what_if.menu,
+            stack_by,
+            style.button("Peak", self._go_to_peak, "peak"),
+            style.button("Show all", axis.show_everything, "show-all"),
+            margin=(4, 0, 0, 0),
+        )
+        parts |= {"plot": plot, "hint": hint, "legend": legend}
+        self._renderer = Renderer("timeline", style.column(controls, plot, legend), parts, self._select, HEIGHT - 80)
+        plot.js_on_event(events.Tap, self._renderer.script)
+        self.root = self._renderer.root
+
+    def draw(self, scene: Scene, columns: Columns | None) -> None:
+        if columns is None or scene.device is None:
+            return self._renderer.show(Empty(empty="nothing_yet" if scene.run.live else "no_memory"))
+        self._peak_at = scene.trace.totals(scene.device).peak_at
+        self._annotations.draw(scene, self._focus.width)
+        singles = timeline.singles(scene.trace, scene.device, scene.start, scene.end, columns)
+        self._single_blocks = singles.blocks if singles else np.zeros(0, BLOCK)
+        start, end = scene.seconds(scene.start), scene.seconds(scene.end)
+        return self._renderer.show(
+            TimelineFrame(
+                start=start,
+                end=end,
+                latest=scene.seconds(scene.latest),
+                cursor=scene.seconds(scene.cursor),
+                zoomed=self._focus.window is not None,
+                on_gpu=scene.device >= 0,
+                allocated=columns.allocated,
+                reserved=columns.reserved,
+                bands=bands(scene, columns),
+                singles=_singles(scene, singles) if singles else None,
+                limit=driver_at(scene.trace, scene.device, scene.cursor).limit,
+                prediction=self._what_if.draw(scene, np.linspace(start, end, len(columns.time) + 1)),
+            )
+        )
+
+    def _go_to_peak(self) -> None:
+        focus, peak = self._focus, self._peak_at
+        focus.set(cursor=peak, block=None)
+        if focus.window and not focus.window[0] <= peak <= focus.window[1]:
+            half = (focus.window[1] - focus.window[0]) // 2
+            focus.set(window=(peak - half, peak + half), moved=True)
+
+    def _select(self, action: Action) -> None:
+        """Select the allocation that was clicked, and put the cursor at the nearest moment of its life."""
+        for block in self._single_blocks[action["single"] :][:1]:
+            cursor = max(self._focus.time(action["x"]), int(block["allocated_at"]))
+            self._focus.set(block=block, owner=None, cursor=min(cursor, int(block["free_requested_at"]) - 1))

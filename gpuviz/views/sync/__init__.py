@@ -1,0 +1,1 @@
+"""How frames reach a notebook's browser, and how the browser's events come back."""

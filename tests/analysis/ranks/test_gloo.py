@@ -1,0 +1,97 @@
+"""Real gloo ranks under torchrun."""
+
+import time
+
+import pytest
+from launcher import Torchrun
+from processes import ROOT, wait_until
+
+import gpuviz
+
+JOBS = ROOT / "tests/support/gloo_jobs.py"
+SOURCE = JOBS.read_text().splitlines()
+
+
+@pytest.fixture
+def torchrun(cpu, built_hooks):
+    return Torchrun(cpu, JOBS)
+
+
+def code_at(site):
+    return SOURCE[site["line"] - 1].strip()
+
+
+def of_kind(session, kind, **options):
+    return [finding for finding in session.report(**options)["findings"] if finding["kind"] == kind]
+
+
+def test_a_healthy_job_has_no_findings(torchrun):
+    session = torchrun.run(2, "healthy")
+    report, rows = session.report(), session.collectives().to_pylist()
+    assert report["findings"] == [] and "gpuviz:" not in torchrun.log.replace("gpuviz: buil", "")
+    assert report["collectives"]["count"] == len(rows) and [p["rank"] for p in report["processes"]] == [0, 1]
+    gradients = [row for row in rows if row["operation"] == "all_reduce" and row["rank"] == 1]
+    assert [(row["bytes"], row["dtype"], row["group_size"]) for row in gradients] == [(65 * 64 * 4, "float32", 2)] * 12
+    assert all(row["issued_at"] <= row["started_at"] <= row["ended_at"] and not row["estimated"] for row in gradients)
+    assert "backward()" in code_at(gradients[-1])
+    third = gradients[2]
+    assert session.collectives(rank=1, start=third["issued_at"], end=third["ended_at"]).to_pylist() == [third]
+
+
+def test_every_kind_of_call_is_seen(torchrun):
+    session = torchrun.run(2, "every_operation")
+    rows = session.collectives(rank=0).to_pylist()
+    assert [(row["operation"], row["bytes"], row["peer"]) for row in rows[:10]] == [
+        *[("broadcast", 24, 1), ("all_reduce", 12, None), ("all_gather", 24, None), ("all_to_all", 24, None)],
+        *[("send", 24, 1), ("recv", 24, 1), ("all_reduce", 48, None), ("barrier", 0, None)],
+        *[("all_reduce", 24, None), ("all_gather", 12, None)],
+    ]
+    assert {"all_gather", "reduce_scatter"} == {row["operation"] for row in rows[10:]}
+    assert all(row["ended_at"] and row["file"].endswith("jobs.py") for row in rows)
+    assert not of_kind(session, "mismatch") + of_kind(session, "hang")
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "blamed", "cause"),
+    [("slow", 2, 1, "own_code"), ("garbage", 2, 1, "gc"), ("slow_behind_a_group", 3, 2, "own_code")],
+)
+def test_stragglers(torchrun, job, ranks, blamed, cause):
+    (finding,) = torchrun.run(ranks, job).report()["findings"]
+    assert (finding["kind"], finding["ranks"], finding["cause"]) == ("straggler", [blamed], cause)
+    assert finding["site"]["file"].endswith("jobs.py") and finding["times"] >= 8
+
+
+def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
+    with torchrun.running(3, "hold_the_gil") as follower:
+        (finding,) = wait_until(lambda: of_kind(follower, "hang"), 150)
+        assert (finding["ranks"], finding["cause"], finding["waiting"]) == ([2], "gil", [0, 1])
+        assert "alive but absent" in finding["message"] and "the last sighting" in code_at(finding["site"])
+    (line,) = [line for line in torchrun.log.splitlines() if line.startswith("gpuviz: hang")]
+    assert "Rank 2 is alive but absent" in line
+    assert [(f["kind"], f["ranks"]) for f in follower.report()["findings"]] == [("stall", [2])]
+
+
+def test_a_wait_that_ends_becomes_a_stall(torchrun):
+    with torchrun.running(2, "wait_for_a_file") as follower:
+        (finding,) = wait_until(lambda: of_kind(follower, "hang", hang_after=3), 150)
+        assert (finding["ranks"], finding["cause"]) == ([0], "alive")
+        assert "saving a checkpoint" in code_at(finding["site"])
+        time.sleep(0.5)
+        (torchrun.python.folder / "go").touch()
+    assert [(f["kind"], f["ranks"]) for f in follower.report(hang_after=3)["findings"]] == [("stall", [0])]
+
+
+def test_a_killed_rank_keeps_its_history_and_the_restart_stands_beside_it(torchrun):
+    report = torchrun.run(2, "die", restarts=1).report()
+    assert report["findings"] == [] and [(p["attempt"], p["steps"]) for p in report["processes"]] == [(1, 12)] * 2
+    (earlier,) = report["earlier_attempts"]
+    assert earlier["failed"] and [(f["ranks"], f["cause"]) for f in earlier["findings"]] in ([([1], "dead")], [])
+    killed = gpuviz.open(next(file for file in earlier["files"] if "rank1" in file))
+    assert killed.report()["processes"][0]["steps"] == 5 and len(killed.allocations()) > 20
+    assert killed.collectives()["operation"].to_pylist().count("all_reduce") == 5
+
+
+@pytest.mark.parametrize("what", ["size", "dtype", "operation"])
+def test_mismatches(torchrun, what):
+    (finding,) = of_kind(torchrun.run(2, "disagree", what, may_fail=True), "mismatch")
+    assert (finding["cause"], finding["ranks"], finding["sequence"]) == (what, [1], 2)

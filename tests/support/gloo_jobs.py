@@ -1,0 +1,122 @@
+"""Jobs with planted faults, for torchrun: `gloo_jobs.py NAME [ARGUMENT]`. None of them knows of gpuviz."""
+
+import ctypes
+import datetime
+import gc
+import os
+import pathlib
+import signal
+import sys
+import time
+
+import calling  # noqa: F401 (makes importing torch quicker)
+import torch
+import torch.distributed as dist
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def train(before_step, steps=12):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(steps):
+        before_step(step)
+        model(torch.ones(4, 64)).sum().backward()
+        optimizer.step()
+
+
+def healthy():
+    train(lambda step: time.sleep(0.05))
+
+
+def slow():
+    train(lambda step: time.sleep(0.15 * (RANK == 1)))
+
+
+def garbage():
+    heap = [[[]] for _ in range(600_000 * (RANK == 1))]
+    train(lambda step: heap and gc.collect())
+
+
+def slow_behind_a_group():
+    """Rank 2 holds up rank 1 in their pair, and rank 1 then holds up rank 0 through no fault of its own."""
+    groups = [dist.new_group(ranks) for ranks in ([1, 2], [0, 1])]
+    for _ in range(10):
+        time.sleep(0.15 * (RANK == 2))
+        for group in groups:
+            if group != dist.GroupMember.NON_GROUP_MEMBER:
+                dist.all_reduce(torch.ones(8), group=group)
+
+
+def hold_the_gil():
+    pair = dist.new_group([1, 2])
+    dist.barrier()
+    if RANK == 2:
+        torch.ones(1000)  # the last sighting
+        ctypes.PyDLL(None).sleep(30)
+    if RANK:
+        dist.all_reduce(torch.ones(8), group=pair)
+    dist.all_reduce(torch.ones(8))
+
+
+def wait_for_a_file():
+    dist.barrier()
+    while RANK == 0 and not pathlib.Path("go").exists():
+        time.sleep(0.5)  # saving a checkpoint
+    dist.all_reduce(torch.ones(8))
+
+
+def die():
+    def kill(step):
+        if RANK == 1 and step == 5 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            time.sleep(1.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(kill)
+
+
+def disagree(what):
+    dist.all_reduce(torch.ones(8))
+    if RANK == 0 or what != "operation":
+        odd = {"size": torch.ones(9), "dtype": torch.ones(8, dtype=torch.int32)}
+        dist.all_reduce(odd[what] if RANK else torch.ones(8), async_op=True)
+    else:
+        dist.broadcast(torch.ones(8), 0, async_op=True)
+    time.sleep(1.5)
+    os._exit(0)
+
+
+def every_operation():
+    from torch.distributed import _functional_collectives as functional
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x, other = torch.ones(6), 1 - RANK
+    dist.broadcast(x, 1)
+    dist.all_reduce(x.half(), async_op=True).wait()
+    dist.all_gather([torch.empty(6), torch.empty(6)], x)
+    dist.all_to_all_single(torch.empty(2 + 8 * RANK), x, [1 + 4 * RANK] * 2, [1, 5])
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, other), dist.P2POp(dist.irecv, x.clone(), other)]):
+        work.wait()
+    with dist._coalescing_manager():
+        dist.all_reduce(x), dist.all_reduce(x.clone())
+    dist.barrier()
+    reduce = torch.compile(lambda x: functional.all_reduce(x * 2, "sum", dist.group.WORLD) + 1, backend="aot_eager")
+    reduce(x).sum().item()
+    mesh = init_device_mesh("cpu", (2,))
+    distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None).full_tensor()
+    fully_shard(torch.nn.Linear(4, 4), mesh=mesh)(torch.ones(4, 4)).sum().backward()
+
+
+def worker(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(100))
+
+
+if __name__ == "__main__":
+    store = pathlib.Path(f"store-{os.environ['TORCHELASTIC_RUN_ID']}-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
+    size, timeout = int(os.environ["WORLD_SIZE"]), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store.absolute().as_uri(), timeout, size, RANK)
+    globals()[sys.argv[1]](*sys.argv[2:])
+    dist.destroy_process_group()

@@ -1,0 +1,38 @@
+"""Builds the stand-in CUDA runtime, and gives the environment that makes a process use it. For tests only."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+
+def build(folder):
+    import torch
+
+    from gpuviz.capture.native.build import cuda_includes
+
+    library = Path(folder) / "libcuda.so.1"
+    sources = sorted(Path(__file__).parent.glob("*.cpp"))
+    flags = ["-O2", "-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *cuda_includes(torch)]
+    subprocess.run(["g++", *flags, *sources, "-o", library, "-ldl"], check=True)
+    (library.parent / "libnvidia-ml.so.1").symlink_to(library.name)
+    return library
+
+
+def environment(library, *, devices=1, mib=16384):
+    return {
+        "LD_PRELOAD": str(library),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])),
+        "STANDIN_DEVICES": str(devices),
+        "STANDIN_MIB": str(mib),
+    }
+
+
+def set_busy(busy):
+    """While busy, no event completes, so frees after `record_stream` stay pending."""
+    ctypes.CDLL(None).standin_set_busy(busy)
+
+
+def devices_touched():
+    mask = ctypes.CDLL(None).standin_devices_touched()
+    return [device for device in range(16) if mask >> device & 1]

@@ -1,0 +1,111 @@
+"""Each private name that gpuviz relies on is used here for real, so that a library's new version fails a test."""
+
+import inspect
+
+from truth import MIB, empty
+
+from gpuviz.capture import ipython_internals, torch_internals
+from gpuviz.views import bokeh_internals
+from gpuviz.views.sync import control
+
+
+def use_torchs_allocator_internals():
+    import torch
+
+    seen = []
+    torch_internals.call_when_cuda_is_up(torch, lambda: seen.append(torch_internals.is_initialising_cuda(torch)))
+    torch_internals.queue_for_cuda_start(torch, lambda: seen.append("queued"))
+    kept = empty(MIB)
+    assert seen == [True, "queued"] and not torch_internals.is_initialising_cuda(torch)
+    assert 0 in torch_internals.devices_with_context(torch)
+    assert torch_internals.memory_statistics(torch, 0)["allocated_bytes"]["all"]["current"] == MIB
+    assert torch_internals.memory_fraction(torch, 0) == 1 and not torch_internals.allocator_settings(torch)
+    torch_internals.start_history(torch, 10)
+    empty(777)
+    assert torch_internals.is_recording_history(torch)
+    assert 777 in [entry["size"] for entry in torch_internals.memory_snapshot(torch)["device_traces"][0]]
+    torch_internals.stop_history(torch)
+    assert not torch_internals.is_recording_history(torch)
+    return torch_internals.storage_address(torch, kept[5:]) == kept.data_ptr()
+
+
+def test_torchs_allocator(cuda):
+    assert cuda.call(use_torchs_allocator_internals)
+
+
+def use_torchs_module_and_group_internals():
+    import torch
+
+    norm, x = torch.nn.BatchNorm1d(2), torch.ones(3, 2, requires_grad=True)
+    norm.register_forward_hook(lambda *_: frames.extend(each.frame.f_code for each in inspect.stack()))
+    frames, own = [], vars(torch.nn.ModuleDict({"norm": norm}))
+    norm(x)
+    assert torch_internals.module_call_code(torch) in frames and own[torch_internals.SUBMODULES] == {"norm": norm}
+    assert "weight" in vars(norm)[torch_internals.PARAMETERS] and "running_var" in vars(norm)[torch_internals.BUFFERS]
+    node, _, base = torch_internals.autograd_links(torch, (y := x.sin())[0])
+    assert node.name() == "SelectBackward0" and base is y
+    if torch.__version__ >= "2.10":  # Earlier versions cannot show a saved tensor without unpacking it.
+        assert [saved.data_ptr() for saved in torch_internals.saved_tensors(y.grad_fn)] == [x.data_ptr()]
+
+    c10d = torch_internals.c10d_of(torch)
+    assert {"global_ranks_in_group", "backend"} <= {
+        *inspect.signature(getattr(c10d, torch_internals.CREATE_GROUP)).parameters
+    }
+    assert all(hasattr(c10d, name) for name in torch_internals.UNREGISTER_GROUPS)
+    assert all(
+        hasattr(c10d.ProcessGroup, n) for n in (torch_internals.START_COALESCING, torch_internals.END_COALESCING)
+    )
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return [(group.members, group.backend) for group in torch_internals.existing_groups(c10d)]
+
+
+def test_torchs_modules_autograd_and_groups(cpu):
+    assert cpu.call(use_torchs_module_and_group_internals) == [[[0], "gloo"]]
+
+
+def use_ipythons_internals():
+    import IPython
+
+    IPython.InteractiveShell.instance().run_cell("(lambda: 0).__code__.co_filename", store_history=True)
+    shell = ipython_internals.current_shell()
+    return ipython_internals.cell_files(shell)[ipython_internals.output_cache(shell)[1]]
+
+
+def test_ipython(cpu):
+    assert cpu.call(use_ipythons_internals) == 1
+
+
+def test_ipykernel():
+    from ipykernel.kernelbase import Kernel
+
+    kernel, received = Kernel(), []
+    assert list(inspect.signature(kernel._publish_status).parameters)[:2] == ["status", "channel"]
+    assert control.listen(kernel, "key", received.append)
+    kernel.control_handlers[control.MESSAGE](None, None, {"content": {"widget": "key", "data": "hello"}})
+    control.forget("key")
+    assert received == ["hello"]
+
+
+def test_bokeh():
+    """The browser tests also hold the button before each drag, and stop dashboards that have viewers."""
+    import gzip
+
+    from bokeh.document import Document
+    from bokeh.models import Column, Div
+    from bokeh.server.connection import ServerConnection
+    from bokeh.server.session import ServerSession
+
+    library = gzip.decompress(bokeh_internals.bokeh_js())
+    assert all(
+        name in library for name in (b"_pointer_timeout", b"ui_gestures", b"ui_event_bus", b"add_document_standalone")
+    )
+    assert "_subscribed_connections" in inspect.getsource(ServerSession) and "_socket" in inspect.getsource(
+        ServerConnection
+    )
+    document, changes = Document(), []
+    document.add_root(column := Column())
+    document.to_json()
+    document.on_change(changes.append)
+    column.children = [Div(text="new")]
+    (event,), _ = bokeh_internals.encode_changes(document, changes)
+    assert event["new"][0]["attributes"]["text"] == "new"

@@ -1,0 +1,67 @@
+// Draws a CollectivesFrame: the legend and the side panel of each of the tab's three plots.
+
+function callDetails({kind, figures: call}) {
+  const speed = (bytesPerSecond) => bytesPerSecond > 0 && `${short(bytesPerSecond / 1e9)} GB/s`
+  const title = `${kind.operation} ${whole(call.sequence)} on rank ${call.rank}${call.finished ? "" : ", in flight"}`
+  return tag("h4", title) + facts([
+    ["Group", `${kind.group_title.replace(/^the /, "")}, ${counted(kind.members, "rank")}`],
+    ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
+    ["Peer", kind.peer !== null && `rank ${kind.peer}`],
+    ["Queued", call.queued && duration(call.queued)],
+    ["Waiting", duration(call.waited)],
+    ["Transferring", (call.finished || call.moved) && duration(call.moved)],
+    ["Algorithm bandwidth", speed(call.algorithm)],
+    ["Bus bandwidth", speed(call.bus)],
+    ["Arrival skew", call.last_rank >= 0 && `${duration(call.skew)}, rank ${call.last_rank} last`],
+    ["Absent", kind.absent],
+    ["Error", kind.error],
+    ["Times", kind.estimated && "estimated"],
+  ]) + stackDetails(kind.owner, "Called at")
+}
+
+function overview({calls, group_count, groups, lanes_shown, lanes, complete}) {
+  const hints = [
+    "Click a collective to see it on every rank, with its size, bandwidth, skew and stack.",
+    lanes_shown < lanes && `Showing ${lanes_shown} of ${whole(lanes)} lanes: those to blame, and the selected rank's neighbours.`,
+    !complete && "Only the latest collectives are drawn; zoom in to see earlier ones.",
+  ]
+  return tag("h4", `${counted(calls, "call")} in ${counted(group_count, "group")}`) +
+    facts(groups.map(([name, description]) => [`g${name.slice(0, 12)}`, description])) + hints.filter(Boolean).map(hint).join("")
+}
+
+// Each of these returns a plot's legend and its side panel.
+
+function lanesPane(frame) {
+  const keys = ["queued", "waiting", "transferring"].map((state, i) => key(look.LANE_STATES[i], state))
+  return [items([...keys, key(look.PENDING, "GC")]), frame.selected ? callDetails(frame.selected) : overview(frame)]
+}
+
+function latenessPane({lateness}) {
+  if (!lateness) return ["", hint("Lateness needs two ranks' recordings of the same collectives.")]
+  const advice = "How long each rank kept the others waiting, through its own fault. Click a cell to select its rank."
+  const totals = facts(lateness.totals.map(([rank, late]) => [`rank ${rank}`, duration(late)]))
+  return [items([key(look.LATE, `${duration(lateness.highest)} late, by ${lateness.unit}`)]), tag("h4", "Time late, in total") + totals + hint(advice)]
+}
+
+function memoryPane({memory}) {
+  if (!memory) return ["", hint("No rank has recorded any memory.")]
+  const title = memory.ranks > memory.peaks.length ? "Peak allocated, highest and lowest" : "Peak allocated"
+  const peaks = facts(memory.peaks.map(([rank, peak]) => [`rank ${rank}`, size(peak)]))
+  return [items([key(look.RANK_MEMORY, `allocated, up to ${size(memory.highest)}`)]), tag("h4", title) + peaks]
+}
+
+const panel = {
+  reasons: {
+    no_collectives: "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
+      "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
+  },
+
+  draw(frame) {
+    setRows(parts.outlines, frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})))
+    for (const [i, pane] of [lanesPane, latenessPane, memoryPane].entries()) {
+      const [legend, side] = pane(frame)
+      set(parts.legends[i], {text: legend})
+      set(parts.sides[i], {text: side})
+    }
+  },
+}

@@ -1,0 +1,22 @@
+// Draws a FindingsFrame.
+
+function findingDetails({kind, message, code, notes}) {
+  const line = code ? `<div class="frame own">${tag("code", code)}</div>` : ""
+  const evidence = notes.map((note) => tag("div", note, "faint")).join("")
+  return `<div class="finding">${tag("b", kind.replace("_", " "), "kind")} ${escaped(message)}${line}${evidence}</div>`
+}
+
+const panel = {
+  reasons: {
+    no_findings: "Nothing to report. Running out of memory, leaks, wasted memory, stragglers and hangs would be explained here.",
+  },
+
+  draw({findings, more, earlier_attempts}) {
+    parts.rows.forEach((row, i) => {
+      set(row, {visible: i < findings.length})
+      set(parts.texts[i], {text: i < findings.length ? findingDetails(findings[i]) : ""})
+    })
+    const remarks = more ? [`\`gpuviz report\` lists ${more} more.`, ...earlier_attempts] : earlier_attempts
+    set(parts.footer, {text: remarks.map(hint).join("")})
+  },
+}

@@ -1,0 +1,137 @@
+// Draws an OwnersFrame: the table, the flame graph and the ledger.
+
+const MOST_ROWS = 1000
+const FLAME_ROWS = 12
+const NARROWEST_BOX = 0.002
+const CHARACTER_PX = 6.4
+const largestFirst = (a, b) => b.bytes - a.bytes || (a.name < b.name ? -1 : 1)
+
+function drawTable({owners}) {
+  const sites = new Map()
+  for (const owner of owners) {
+    const name = [owner.place, owner.module, owner.phase].join("\n")
+    const site = sites.get(name) ?? {...owner, name, bytes: 0, blocks: 0}
+    sites.set(name, {...site, bytes: site.bytes + owner.bytes, blocks: site.blocks + owner.blocks})
+  }
+  setRows(parts.rows, [...sites.values()].sort(largestFirst).slice(0, MOST_ROWS).map((site) => ({
+    ...site, mib: site.bytes / 2 ** 20, colour: look.OWNERS[site.slot],
+    place: printable(site.place), module: printable(site.module), code: printable(site.code),
+  })))
+}
+
+function callTree({owners, steps}) {
+  const root = {bytes: 0, children: new Map()}
+  for (const owner of owners) {
+    let branch = root
+    root.bytes += owner.bytes
+    for (const [name, text] of owner.path.map((step) => steps[step])) {
+      if (!branch.children.has(name)) branch.children.set(name, {name, text, owner, bytes: 0, children: new Map()})
+      branch = branch.children.get(name)
+      branch.bytes += owner.bytes
+    }
+  }
+  return root
+}
+
+function clipped(label, pixels) {
+  const room = Math.floor((pixels - 6) / CHARACTER_PX)
+  return label.length <= room ? label : room > 3 ? `${label.slice(0, room - 1)}…` : ""
+}
+
+// Callers are above the lines and modules that they lead to. Boxes are cut to the zoom, so their labels stay in view.
+function drawFlameGraph(frame) {
+  const [root, {start, end}, boxes] = [callTree(frame), parts.flame.x_range, []]
+  const pixels = (parts.flame.inner_width || 600) / (end - start)
+  const visit = (branch, at, depth) => {
+    for (const {name, text, owner, bytes, children} of [...branch.children.values()].sort(largestFirst)) {
+      const share = bytes / root.bytes
+      if (share < NARROWEST_BOX) return
+      const [left, right] = [Math.max(at, start), Math.min(at + share, end)]
+      const leadsToOne = children.size < 2 && [...children.values()].every((child) => !child.children.size)
+      if (left < right) boxes.push({
+        left, right, top: depth, bottom: depth + 1, middle: depth + 0.5, name: `${name}\n${text}`, bytes, number: owner.number,
+        colour: look.TINTS[leadsToOne ? owner.slot : look.OTHER], label: clipped(printable(`${name}  ${text}`), (right - left) * pixels),
+      })
+      visit({children}, at, depth + 1)
+      at += share
+    }
+  }
+  visit(root, 0, 0)
+  setRows(parts.boxes, boxes)
+  set(parts.flame.y_range, {start: highest(boxes.map(({bottom}) => bottom), FLAME_ROWS)})
+}
+
+// An indented table with a bar for each entry. An entry is [depth, name, bytes, tooltip].
+function breakdown(entries) {
+  const most = highest(entries.map(([, , bytes]) => bytes), 1)
+  const rows = entries.map(([depth, name, bytes, tooltip = ""]) =>
+    `<tr title="${escaped(tooltip)}"><td style="padding-left:${depth * 10}px">${escaped(name)}</td>` +
+    `<td class="share"><div style="width:${(100 * bytes / most).toFixed(1)}%"></div></td><td>${size(bytes)}</td></tr>`)
+  return `<table class="facts">${rows.join("")}</table>`
+}
+
+// Each entry is the sum of those one level below it.
+function ledgerEntries({total: device, outside, others, cached, pending, allocated, requested}) {
+  const reserved = cached + pending + allocated
+  const theirs = Math.min(others, outside)
+  const outsideEntries = outside === null || others === null
+    ? [[1, "Outside PyTorch", outside, "CUDA context, NCCL, libraries and other processes"]]
+    : [[1, "Other processes", theirs], [1, "Outside PyTorch", outside - theirs, "This process: CUDA context, NCCL, libraries"]]
+  return [
+    [0, "Device", device],
+    [1, "Free", device === null || outside === null ? null : Math.max(device - outside - reserved, 0), "No process holds it"],
+    ...outsideEntries,
+    [1, "Reserved", reserved, "PyTorch's segments"],
+    [2, "Cached", cached, "Free blocks that PyTorch keeps for reuse"],
+    [2, "Pending free", pending, "Freed, but another stream may still use it"],
+    [2, "Allocated", allocated],
+    [3, "Rounding", allocated - requested, "Blocks are larger than what was asked for"],
+    [3, "Tensors", requested],
+  ]
+}
+
+function madeOf(roles) {
+  const entries = roles.map((part) => ({...part, name: part.role})).sort(largestFirst).flatMap(({role, bytes, modules}) => [
+    [0, role.replace("unknown or ", ""), bytes, role],
+    ...modules.map(([name, held]) => ({name, bytes: held})).filter(({name}) => name).sort(largestFirst).slice(0, 3)
+      .map(({name, bytes: held}) => [1, name.slice(-24), held, name]),
+  ])
+  return tag("h4", "Made of") + breakdown(entries)
+}
+
+function side({owners, ledger, made_of, block, owner, holders}) {
+  const live = total(owners.map(({bytes}) => bytes))
+  const ownerDetails = () => tag("h4", owner.place) + facts([["Module", owner.folded_module], ["Phase", owner.phase]]) + stackDetails(owner)
+  const selected = block ? blockDetails(block) : owner ? ownerDetails() : ""
+  return [
+    holdersDetails(holders),
+    selected,
+    made_of ? madeOf(made_of) : "",
+    tag("h4", `At the cursor: ${size(live)} live`),
+    breakdown(ledger ? ledgerEntries(ledger) : [[0, "Tensors", live, "As far as the recording knows"]]),
+    selected ? "" : hint(owners.length ? "Click a row or a box for its stack." : "Nothing is live at the cursor."),
+  ].join("")
+}
+
+const panel = {
+  reasons: {no_device: "The lines that hold memory will be listed here.", trimmed: TRIMMED},
+
+  draw(frame) {
+    drawTable(frame)
+    drawFlameGraph(frame)
+    set(parts.side, {text: side(frame)})
+  },
+
+  rangesupdate: drawFlameGraph,
+
+  changed(frame, model) {
+    if (model === parts.flame) return drawFlameGraph(frame)
+    const owner = parts.rows.data.number[model.indices[0]]
+    if (owner !== undefined) act({owner, cursor: frame.cursor})
+  },
+
+  tap({cursor}, {x, y}) {
+    const {left, right, top, bottom, number} = parts.boxes.data
+    act({owner: number.find((_, i) => left[i] <= x && x < right[i] && top[i] <= y && y < bottom[i]) ?? null, cursor})
+  },
+}

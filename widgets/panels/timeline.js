@@ -1,0 +1,106 @@
+// Draws a TimelineFrame.
+
+const MOST_PIECES = 5000
+
+// The rectangles of those single allocations. One moves down, and so starts a new rectangle, when one below it is freed.
+function piecesOf({singles, allocated}, chosen, edges) {
+  const [pieces, open] = [[], []]
+  allocated.forEach((top, c) => {
+    const live = chosen.filter((i) => singles.first[i] <= c && c < singles.end[i])
+    let bottom = top - total(live.map((i) => singles.size[i]))
+    for (const i of live) {
+      if (open[i]?.bottom !== bottom) {
+        const described = {slot: singles.slot[i], life: singles.life[i], summary: singles.summary[i], alpha: i % 2 ? 0.72 : 0.95}
+        pieces.push(open[i] = {block: i, first: c, left: edges[c], bottom, top: bottom + singles.size[i], ...described})
+      }
+      Object.assign(open[i], {end: c + 1, right: edges[c + 1]})
+      bottom += singles.size[i]
+    }
+  })
+  return pieces
+}
+
+// While there are too many rectangles, the smaller half of the allocations is left in the bands.
+function singlePieces(frame, edges) {
+  const sizes = frame.singles?.size ?? []
+  const largestFirst = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a])
+  for (let count = sizes.length; count > 0; count >>= 1) {
+    const pieces = piecesOf(frame, largestFirst.slice(0, count).sort((a, b) => a - b), edges)
+    if (pieces.length <= MOST_PIECES) return pieces
+  }
+  return []
+}
+
+// Returns the top of the bands in each column. What is drawn as pieces is taken out of them.
+function drawBands(frame, bands, pieces, edges) {
+  const count = frame.allocated.length
+  // A step glyph needs one more point to end at.
+  const closed = (value) => edges.map((_, c) => value(Math.min(c, count - 1)))
+  const data = {x: edges, next: edges.map((x, c) => edges[c + 1] ?? x), allocated: closed((c) => frame.allocated[c])}
+  data.reserved = closed((c) => edges[c] <= frame.latest ? frame.reserved[c] : NaN)
+  look.OWNERS.forEach((_, slot) => ["low", "high", "bytes"].forEach((name) => data[name + slot] = closed(() => 0)))
+  let floor = closed(() => 0)
+  for (const {slot, bytes} of bands) {
+    const rest = Float64Array.from(bytes)
+    for (const piece of pieces) if (piece.slot === slot) for (let c = piece.first; c < piece.end; c++) rest[c] -= piece.top - piece.bottom
+    Object.assign(data, {[`bytes${slot}`]: closed((c) => bytes[c]), [`low${slot}`]: floor})
+    floor = data[`high${slot}`] = closed((c) => floor[c] + rest[c])
+  }
+  data.hover = closed((c) => floor[c] < frame.allocated[c] ? floor[c] : data.reserved[c])
+  set(parts.columns, {data})
+  return floor
+}
+
+// Given a `floor`, the memory below it does not change on the screen, and is cut off to leave room for the rest.
+function fitHeight(frame, floor) {
+  const peak = highest(frame.allocated, 1024)
+  const top = floor === null ? Math.max(highest(frame.reserved, peak), frame.prediction?.highest ?? 0) : peak
+  const start = floor === null ? 0 : Math.max(floor - (top - floor) * 0.12 - 1024, 0)
+  const [end, shown] = [top + (top - start) * 0.22, parts.plot.y_range]
+  // A small change is ignored, so that a live plot does not tremble.
+  if (start !== shown.start || Math.abs((end - start) / (shown.end - shown.start) - 1) > 0.03) set(shown, {start, end})
+}
+
+function predictionKeys(prediction) {
+  if (!prediction) return []
+  if (typeof prediction === "string") return [tag("span", prediction, "faint")]
+  const {settings, peak_reserved, verdict, command, notes} = prediction
+  const text = `reserved under ${settings || "default settings"}: ${size(peak_reserved)} at most${verdict ? `, ${verdict}` : ""}`
+  return [key(look.PREDICTED, text, "line"), command && `<span title="${escaped(notes.join(" "))}">${tag("code", command)}</span>`]
+}
+
+const panel = {
+  reasons: {
+    nothing_yet: "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here.",
+    no_memory: "No memory was recorded.",
+  },
+
+  draw(frame) {
+    const edges = columnEdges(frame, frame.allocated.length)
+    const rest = Float64Array.from(frame.allocated, (bytes, c) => bytes - total(frame.bands.map((band) => band.bytes[c])))
+    const bands = [...frame.bands, {name: "everything else", slot: look.OTHER, bytes: rest}]
+    const pieces = singlePieces(frame, edges)
+    const floor = drawBands(frame, bands, pieces, edges)
+    const zoomedIn = frame.zoomed && pieces.length > 0
+    setRows(parts.pieces, pieces)
+    fitHeight(frame, zoomedIn ? Math.min(...floor) : null)
+    set(parts.limit, {visible: frame.limit !== null, location: frame.limit ?? 0})
+
+    const shown = bands.filter(({bytes}) => bytes.some((value) => value > 0)).reverse()
+    setRows(parts.names, shown)
+    set(parts.legend, {text: items([
+      ...shown.map(({slot, name}) => key(look.OWNERS[slot], name)),
+      frame.on_gpu && key(look.INK, "reserved", "line"),
+      frame.limit !== null && key(look.ALARM, "limit", "line"),
+      ...predictionKeys(frame.prediction),
+    ])})
+    const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag or scroll to zoom, click to set the cursor."
+    set(parts.hint, {text: items([figure(`${frame.cursor.toFixed(3)} s`, advice)])})
+  },
+
+  tap(frame, {x, y}) {
+    const {left, right, bottom, top, block} = parts.pieces.data
+    const hit = left.findIndex((_, i) => left[i] <= x && x < right[i] && bottom[i] <= y && y < top[i])
+    if (hit >= 0) act({single: block[hit], x})
+  },
+}
