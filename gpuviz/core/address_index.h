@@ -13,7 +13,7 @@ class AddressIndex {
 
   size_t size() const { return size_; }
 
-  // Null if there is none. Any change makes the pointer stale.
+  // Returns null if the address is absent. The pointer is valid only until the next change.
   const Entry* at_or_after(uint64_t address) const {
     auto [run, place] = locate(address);
     if (place < runs_[run].size()) return &runs_[run][place];
@@ -56,12 +56,12 @@ class AddressIndex {
 
  private:
   static constexpr size_t kLongestRun = 128;
-  std::vector<std::vector<Entry>> runs_{1};  // only a lone one is ever empty
-  std::vector<uint64_t> floors_{0};          // the lowest address that belongs in each
+  std::vector<std::vector<Entry>> runs_{1};  // A run is empty only if it is the only one.
+  std::vector<uint64_t> floors_{0};          // The lowest address that belongs in each run.
   size_t size_ = 0;
-  mutable size_t run_ = 0, place_ = 0;       // the last answer of `locate`
+  mutable size_t run_ = 0, place_ = 0;       // Where `locate` last found an address.
 
-  // The run in which an address belongs, and its place there. Mostly that is the last answer, or the place after it.
+  // The run in which an address belongs, and its place there. It tries the previous place, and the next, first.
   std::pair<size_t, size_t> locate(uint64_t address) const {
     if (run_ >= runs_.size() || address < floors_[run_] || (run_ + 1 < runs_.size() && address >= floors_[run_ + 1]))
       run_ = count_while(floors_, [&](uint64_t floor) { return floor <= address; }) - 1;

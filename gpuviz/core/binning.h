@@ -12,7 +12,7 @@ namespace gpuviz {
 // An owner's live bytes changed by `bytes` between the previous sample and this one.
 struct Change { int64_t bytes; uint32_t sample, owner; };
 
-// The state at `start`, each bin's highest level, and the level left standing before an empty bin.
+// Keeps the level at `start`, each bin's highest level, and the last level before each empty bin.
 inline std::vector<Level> sample(const std::vector<Level>& levels, int64_t start, int64_t end, int bins) {
   auto after = [&](int64_t time) {
     return std::upper_bound(levels.begin(), levels.end(), time, [](int64_t t, const Level& l) { return t < l.time; });
@@ -49,7 +49,7 @@ inline std::vector<Change> changes(const std::vector<Delta>& deltas, const Level
       entry.bytes += delta->bytes;
       if (!std::exchange(entry.listed, true)) touched.emplace_back(delta->owner, &entry);
     }
-    std::sort(touched.begin(), touched.end());  // a steady order compresses far better
+    std::sort(touched.begin(), touched.end());  // A fixed order compresses far better.
     for (auto [owner, entry] : touched) {
       if (entry->bytes) result.push_back({entry->bytes, index, owner});
       *entry = {};

@@ -8,10 +8,10 @@ enum Action : uint8_t {
   // PyTorch's own numbering.
   kAlloc, kFreeRequested, kFreeCompleted, kSegmentAlloc, kSegmentFree, kSegmentMap, kSegmentUnmap,
   kSnapshot, kOom, kAnnotate,
-  // The tracker's notes to the controller.
-  kCut = 64,  // a snapshot was taken here; address is its number, requested the events dropped before it
-  kCheck,     // the allocator's counters: requested is allocated bytes, size is reserved bytes
-  kStep,      // an optimizer step ended; requested is its length in nanoseconds
+  // The tracker's own events, which only the controller reads.
+  kCut = 64,  // A snapshot was taken here. `address` is its number, and `requested` counts the events dropped before it.
+  kCheck,     // The allocator's counters: `requested` holds allocated bytes, and `size` reserved bytes.
+  kStep,      // An optimizer step ended. `requested` is its length in nanoseconds.
 };
 
 enum Flag : uint8_t {

@@ -1,4 +1,4 @@
-// Looks over a pickle or a JSON text before Python reads it. Python's own readers can be made to run code, exhaust
+// Checks a pickle or a JSON text before Python reads it. Python's own readers can be made to run code, exhaust
 // memory or overflow the stack. Each function returns the cause for refusing the data, or nothing.
 #pragma once
 #include <algorithm>
@@ -24,7 +24,7 @@ inline std::string vet_json(const uint8_t* at, size_t size) {
   return "";
 }
 
-// Follows the unpickler's stack, knowing of each object only its depth and the work of hashing it.
+// Simulates the unpickler's stack. For each object it keeps only its nesting depth and the cost of hashing it.
 class PickleVetter {
  public:
   PickleVetter(const uint8_t* data, size_t size) : at_(data), end_(data + size) {}
@@ -40,7 +40,7 @@ class PickleVetter {
   struct Shape { uint16_t depth = 0, weight = 1; };
   static constexpr int kHeaviestTuple = 60'000;
   const uint8_t *at_, *end_;
-  std::vector<Shape> shapes_{1};  // the first stands for every scalar
+  std::vector<Shape> shapes_{1};  // The first entry stands for every scalar.
   std::vector<uint32_t> stack_, memo_;
   std::vector<size_t> marks_;
   size_t remembered_ = 0;
@@ -95,7 +95,7 @@ class PickleVetter {
   }
 
   void put(uint64_t index) {
-    require(!stack_.empty() && index <= ++remembered_);  // Python would make room for every index below it
+    require(!stack_.empty() && index <= ++remembered_);  // Python would allocate room for every smaller index.
     if (index >= memo_.size()) memo_.resize(index + 1);
     memo_[index] = stack_.back();
   }

@@ -1,4 +1,4 @@
-// A model of PyTorch's caching allocator. Where Replay mirrors what it did, this decides what it would do.
+// A model of PyTorch's caching allocator. Replay repeats what the allocator did, while this predicts what it would do.
 #pragma once
 #include <array>
 #include <limits>
@@ -48,7 +48,7 @@ class Model {
     auto& free = pools_[number].free;
     auto fit = std::lower_bound(free.begin(), free.end(), Hole{size, INT64_MIN, 0, 0});
     if (fit == free.end()) return kNone;
-    // A hole that could grow is kept for a request that needs it to.
+    // A free block that can be expanded is saved for a request that fits nowhere else.
     if (settings_.expandable)
       while (fit + 1 != free.end() && reach(fit[1].id) < reach(fit->id)) ++fit;
     int64_t too_large = size < settings_.max_split ? settings_.max_split : size + settings_.max_non_split_rounding;
@@ -78,7 +78,7 @@ class Model {
     list(coalesce(id));
   }
 
-  // Drops whole segments that have gone unused for longer than most, until under the threshold.
+  // Releases unused segments that are older than average, until reserved memory is under the threshold.
   void collect_garbage() {
     int64_t threshold = settings_.collect_above * settings_.process_limit;
     if (!settings_.collect_above || settings_.process_limit == kUnlimited || reserved <= threshold) return;
@@ -97,7 +97,7 @@ class Model {
     }
   }
 
-  // With max_split_size, a refusal first costs only enough oversize segments. Returns whether there were enough.
+  // With max_split_size, a failed request first releases just enough oversize segments. Returns whether it could.
   bool release_oversize(int lane, int64_t size) {
     if (settings_.max_split == kUnlimited) return false;
     int64_t wanted = std::max(size, settings_.max_split);
@@ -121,7 +121,7 @@ class Model {
       }
   }
 
-  // For the state at which a recording began: segments in address order, then each one's blocks in that order.
+  // These set up the state at which a recording began. Add segments in address order, then each one's blocks.
   Id adopt_segment(int lane, bool small, bool expandable, int64_t address, int64_t size, int64_t rank) {
     int number = pool_of(lane, small ? policy::kMinBlock : kUnlimited);
     peak_reserved = reserved += size;
@@ -137,7 +137,7 @@ class Model {
     return id;
   }
 
-  // Takes a block out of `rest`, which becomes what follows it.
+  // Cuts a block out of `rest`, which then refers to the free space after that block.
   Id adopt_block(Id& rest, int64_t address, int64_t size) {
     if (rest == kNone || size <= 0 || address < pieces_[rest].address ||
         address + size > pieces_[rest].address + pieces_[rest].size)
@@ -174,7 +174,7 @@ class Model {
     }
   };
   struct Pool {
-    std::vector<Hole> free;  // sorted: with the usual few hundred holes it beats a tree
+    std::vector<Hole> free;  // It is sorted. With the usual few hundred holes, that is faster than a tree.
     std::map<int64_t, Id> unmapped;
   };
 
@@ -208,7 +208,7 @@ class Model {
     return id;
   }
 
-  // Marks the unlisted piece for which the allocator makes a new block, where the rest stays the old one.
+  // In a split, the allocator makes a new block for one part and keeps the old one for the other. This marks the new.
   Id born(Id id) {
     if (ties_ == kOldestBlock) pieces_[id].rank = ++births_;
     return id;
@@ -239,7 +239,7 @@ class Model {
     return second;
   }
 
-  // Joins an unlisted piece with neighbours in the same state. The whole has its rank.
+  // Merges a piece that is in no free list with its neighbours in the same state. The result keeps this piece's rank.
   Id coalesce(Id id) {
     int64_t rank = pieces_[id].rank;
     auto absorb_next = [&](Id first) {

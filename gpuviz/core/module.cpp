@@ -31,7 +31,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> table(Make make) {
   {
     nb::gil_scoped_release released;
     made = new Rows(make());
-    made->reserve(1);  // an empty array still needs an address
+    made->reserve(1);  // An empty array still needs an address.
   }
   nb::capsule owner(made, [](void* rows) noexcept { delete static_cast<Rows*>(rows); });
   return {made->data(), {made->size() * sizeof(typename Rows::value_type)}, owner};
@@ -40,7 +40,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> table(Make make) {
 }  // namespace
 
 NB_MODULE(_gpuviz_core, module) {
-  nb::set_leak_warnings(false);  // the watched program may exit with a recording open
+  nb::set_leak_warnings(false);  // The watched program may exit with a recording open.
   nb::class_<Replay>(module, "Replay")
       .def(nb::init<int>())
       .def_ro("events", &Replay::events)

@@ -41,9 +41,9 @@ class Replay {
   std::vector<Level> levels;
   std::vector<Delta> deltas;
   int64_t events = 0, allocated = 0, now = 0;
-  int64_t verified_at = 0;  // when the totals last matched the allocator's own
+  int64_t verified_at = 0;  // When the totals last matched the allocator's counters.
   bool drifted = false;
-  Level peak{0, -1, 0};  // reserved is its own maximum, not the value at `time`
+  Level peak{0, -1, 0};  // Its `reserved` is the highest ever, not the value at `time`.
 
   int64_t reserved() const { return segmented() ? reserved_ : allocated; }
   size_t live_blocks() const { return used_.size(); }
@@ -60,12 +60,12 @@ class Replay {
     }
   }
 
-  // Becomes the state that `rows` describe. Blocks that are in both keep their owner and age.
+  // Replaces the state with the one that `rows` describe. Blocks that are in both keep their owner and age.
   void restore(const Event* rows, size_t count, int64_t time) {
     tick(time);
     auto old_blocks = std::exchange(used_, {});
     auto old_spans = std::exchange(mapped_, {});
-    if (blocks.empty()) blocks.reserve(2 * count), deltas.reserve(3 * count);  // its chunk will outweigh it
+    if (blocks.empty()) blocks.reserve(2 * count), deltas.reserve(3 * count);  // The chunk's events will need at least this much room.
     for (const Event* row = rows; row != rows + count; ++row) {
       if (row->action == kSegmentAlloc || row->action == kSegmentMap) restore_span(*row, old_spans);
       if (row->action == kAlloc)
@@ -115,7 +115,7 @@ class Replay {
   int device_;
   int64_t reserved_ = 0;
   Index mapped_;
-  AddressIndex used_;  // free blocks are whatever lies between these
+  AddressIndex used_;  // Free blocks are not stored: they are the gaps between these.
   std::map<uint32_t, bool> splits_;  // whether the private pool of each origin splits blocks, once known
 
   bool segmented() const { return device_ >= 0; }
@@ -163,7 +163,7 @@ class Replay {
     bool expandable = row.flags & kExpandable && (span->expandable || !(row.flags & kPrivatePool));
     int64_t taken = policy::bytes_taken(rounded, available, expandable, row.max_split_mib * policy::kMiB);
     if (!(row.flags & kPrivatePool) || taken == available) return taken;
-    // Nothing says that a MemPool was made with no_split. But splitting a whole segment makes one more hole.
+    // No event says that a MemPool has no_split. It is inferred from whether the count of split blocks changed.
     if (!splits_.count(span->origin) && !span->expandable && available == span->size)
       splits_[span->origin] = holes() % 2 != bool(row.flags & kOddHoles);
     auto known = splits_.find(span->origin);

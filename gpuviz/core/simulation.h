@@ -1,4 +1,4 @@
-// Makes a recording's requests of the model, and keeps what would have come of them.
+// Feeds a recording's requests to the allocator model, and records the peaks, retries and OOMs that result.
 #pragma once
 #include <unordered_map>
 #include <unordered_set>
@@ -12,9 +12,9 @@ namespace gpuviz {
 
 // What is known of the allocator that made the recording.
 struct Original {
-  bool same_layout = false;      // its settings shape segments as the model's do, so its first state can be kept
+  bool same_layout = false;      // It shaped segments as the model does, so its first state can be kept.
   Ties ties = kLowestAddress;
-  int64_t pressure_above = 0;    // below this many reserved bytes it never let go of its cache unasked
+  int64_t pressure_above = 0;    // Below this many reserved bytes, only empty_cache() made it release segments.
 };
 
 class Simulation {
@@ -27,7 +27,7 @@ class Simulation {
   int64_t peak_allocated = 0, retries = 0, ooms = 0, last_oom_at = 0;
   int64_t peak_reserved() const { return model_.peak_reserved; }
 
-  // A checkpoint. After the first, it matters only where the recording has a gap.
+  // Applies a checkpoint. After the first one, that changes something only if the recording has a gap.
   void restore(const Event* rows, size_t count, int64_t time) {
     const Event* end = rows + count;
     if (just_freed_) request_free(std::exchange(just_freed_, 0));
@@ -66,7 +66,7 @@ class Simulation {
   std::unordered_set<uint64_t> pending_;
   uint64_t just_freed_ = 0;  // most frees complete at once, and need not enter `pending_`
 
-  // What the original did since its last allocation. Whether it was asked to, the next request tells.
+  // Segments that the recorded allocator released since its last allocation. The next request shows why it did.
   std::vector<uint64_t> completed_;
   bool released_ = false, under_pressure_ = false;
   uint32_t releaser_ = 0;
@@ -104,7 +104,7 @@ class Simulation {
 
   void recorded_release(const Event& row) {
     if (released_ && row.owner != releaser_) settle(row.time);
-    if (Model::is_private(lane(row))) {  // its graph or MemPool is gone
+    if (Model::is_private(lane(row))) {  // The pool's graph or MemPool has been deleted.
       complete_frees();
       model_.release(lane(row));
       note(row.time);
@@ -114,7 +114,8 @@ class Simulation {
     recorded_reserved_ -= row.requested;
   }
 
-  // No event tells empty_cache() from the allocator making room. The latter happens inside a request, near the limit.
+  // No event says whether empty_cache() released segments, or the allocator did to make room. The allocator does so
+  // only during a request, and only near the limit.
   void judge_release(const Event& request) {
     int64_t wanted = model_.segment_for(request.requested) + request.requested * (request.action == kSegmentMap);
     if (released_ && request.owner == releaser_ && reserved_before_release_ + wanted > original_.pressure_above)
@@ -131,7 +132,7 @@ class Simulation {
 
   void request(const Event& row) {
     if (row.action == kOom) judge_release(row), under_pressure_ |= !released_;
-    // Frees that the original waited for only because it was refused had not completed when it was asked.
+    // When the recorded allocator ran short, it waited for pending frees. The model must see those as still pending.
     if (!std::exchange(under_pressure_, false)) settle(row.time);
     Model::Id id = allocate(row, row.time);
     complete_frees();
@@ -140,7 +141,7 @@ class Simulation {
       if (Model::Id stale = added ? Model::kNone : std::exchange(block->second, id); stale != Model::kNone) model_.complete_free(stale);
       if (!added) pending_.erase(row.address);
     } else if (id != Model::kNone) {
-      model_.complete_free(id);  // the program never had it
+      model_.complete_free(id);  // The request failed, so the program never used this block.
     }
     new_segment_.requested = 0;
   }
@@ -166,7 +167,7 @@ class Simulation {
     return id;
   }
 
-  // The recorded address where the original made the same segment; otherwise onward, the way its addresses run.
+  // Uses the recorded address if the recorded allocator made the same segment, or else the next address in sequence.
   int64_t next_rank(int64_t size) {
     if (original_.ties != kLowestAddress) return ++segments_made_;
     if (new_segment_.requested != model_.segment_for(size)) return last_rank_ += rises_ >= 0 ? 1 : -1;

@@ -153,7 +153,7 @@ void coalescing_ended(std::optional<WorkPtr> work) {
 void coalescing_ended(std::optional<WorkPtr>) {}
 #endif
 
-// For good: removing a kernel while another thread is in the dispatcher is not safe.
+// The kernels are never removed, since that is not safe while another thread is in the dispatcher.
 void register_kernels() {
   auto& kernels = *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();

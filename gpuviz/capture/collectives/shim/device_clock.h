@@ -7,7 +7,7 @@
 
 namespace gpuviz {
 
-// Releasing it gives the event back: to our pool, or to the backend that made it.
+// A CUDA event. When it is released it returns to our pool, or to the backend that made it.
 using Stamp = std::shared_ptr<CUevent_st>;
 
 class DeviceClock {
@@ -27,7 +27,7 @@ class DeviceClock {
     return cudaEventRecord(event, stream) == cudaSuccess ? stamp : nullptr;
   }
 
-  // For a completed event, on the polling thread. Sets `estimated` if it is only when we noticed.
+  // The time of a completed event. With no usable anchor it returns the present, and sets `estimated`.
   int64_t time_of(const Stamp& stamp, bool& estimated) {
     if (services.now() - tried_at_ > kRenewAfterNs) renew_anchor();
     float milliseconds;
@@ -49,7 +49,7 @@ class DeviceClock {
   Stamp anchor_, unfinished_;
   int64_t anchor_at_ = 0, tried_at_ = 0;
 
-  // An event on a stream of our own, caught in the act of completing. Nothing is synchronised.
+  // Ties the device's clock to the host's, by polling an event on an idle stream until it completes.
   void renew_anchor() {
     tried_at_ = services.now();
     if (!idle_stream_ && cudaStreamCreateWithFlags(&idle_stream_, cudaStreamNonBlocking) != cudaSuccess) return;

@@ -27,7 +27,7 @@ inline Stamp stamp(int device, cudaStream_t stream) {
 // By name, since the backends' type information is not exported by every build.
 inline bool is_a(const c10d::Work& work, const char* mangled) { return strstr(typeid(work).name(), mangled); }
 
-// The watchdog's verdict: an error for any backend, and the end itself where nothing better is to be had.
+// Follows the watchdog's result, to learn of an error. With `ends`, that result is also taken as the call's end.
 inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls, bool ends, std::function<int()> nccl_error) {
   try {
     work->getFutureResult()->addCallback(

@@ -21,7 +21,7 @@ inline bool end_with_future(const WorkPtr& work, const CallPtr& call) {
 }
 
 #ifdef GPUVIZ_WORK
-// For work with no future, such as gloo's sends: the program holds this in its place, for just as long.
+// Wraps work that has no future, such as gloo's sends, in order to see when the program waits for it.
 // The build defines GPUVIZ_WORK only if it knows every virtual method, and GPUVIZ_HAS_* for those that vary.
 class AwaitedWork final : public c10d::Work {
  public:

@@ -24,7 +24,7 @@ class Poller {
  public:
   DeviceClock& clock(int device) { return clocks_[uint8_t(device)]; }
 
-  // Timings in one lane complete in order, so only the first of each needs asking about.
+  // A lane is a stream or a communicator. Its calls complete in order, so only the first in each is polled.
   void watch(Timing timing, uint64_t lane) {
     std::lock_guard<std::mutex> guard(inbox_lock_);
     if (waiting_ >= kMaxWaiting) {

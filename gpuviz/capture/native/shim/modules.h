@@ -26,31 +26,31 @@ class Modules {
   static inline PyCodeObject* call_impl = nullptr;
   static inline PyObject* on_death = nullptr;
 
-  // Needs no GIL. `module` is on the calling thread's stack; sets `stranger` if nobody has adopted it.
-  uint32_t identify(PyObject* module, bool& stranger) {
+  // Needs no GIL. `module` must be on the calling thread's stack. Sets `unnamed` if it has no path yet.
+  uint32_t identify(PyObject* module, bool& unnamed) {
     std::lock_guard<std::mutex> guard(lock_);
     auto found = entries_.find(module);
-    stranger = found == entries_.end() || !found->second.weak;
-    if (!stranger || (found != entries_.end() && found->second.type == Py_TYPE(module))) return found->second.id;
+    unnamed = found == entries_.end() || !found->second.weak;
+    if (!unnamed || (found != entries_.end() && found->second.type == Py_TYPE(module))) return found->second.id;
     auto chain = running();
     bool inside_new_model = false;
     for (auto outer = chain.rbegin(); outer != chain.rend(); ++outer) {
       Entry& entry = entries_[*outer];
       if (entry.weak || entry.type == Py_TYPE(*outer)) continue;
       entry = first_sight(*outer, std::exchange(inside_new_model, true));
-      strangers_.push_back(*outer);
+      unnamed_.push_back(*outer);
     }
     return entries_[module].id;
   }
 
-  // Addresses that wait for adoption, outermost first. They may be dead: compare them, never follow them.
-  struct Stranger { PyObject* module; PyTypeObject* type; };
-  std::vector<Stranger> strangers() {
+  // Modules that have no path yet, outermost first. They may have been freed, so never dereference them.
+  struct Unnamed { PyObject* module; PyTypeObject* type; };
+  std::vector<Unnamed> unnamed() {
     std::lock_guard<std::mutex> guard(lock_);
     auto adopted = [&](PyObject* module) { return !entries_.count(module) || entries_[module].weak; };
-    strangers_.erase(std::remove_if(strangers_.begin(), strangers_.end(), adopted), strangers_.end());
-    std::vector<Stranger> found;
-    for (PyObject* module : strangers_) found.push_back({module, entries_[module].type});
+    unnamed_.erase(std::remove_if(unnamed_.begin(), unnamed_.end(), adopted), unnamed_.end());
+    std::vector<Unnamed> found;
+    for (PyObject* module : unnamed_) found.push_back({module, entries_[module].type});
     return found;
   }
 
@@ -64,7 +64,7 @@ class Modules {
   void adopt_callers() {
     auto callers = running();
     for (auto module = callers.rbegin(); module != callers.rend(); ++module) adopt(*module);
-    // A layer added after its model was adopted is a stranger still, though it has a path.
+    // A layer that was added after its model was named still needs its path.
     if (callers.size() > 1 && is_root(callers.front())) name_tree(callers.back(), /*rename=*/false);
   }
 
@@ -106,7 +106,7 @@ class Modules {
       references.swap(addresses_);
       entries_ = {};
       classes_ = {};
-      strangers_ = {};
+      unnamed_ = {};
       last_id_ = 0;
       ++epoch;
     }
@@ -134,7 +134,7 @@ class Modules {
   Entries entries_;
   std::unordered_map<PyObject*, PyObject*> addresses_;  // by weak reference
   std::unordered_map<std::string, Class> classes_;
-  std::vector<PyObject*> strangers_;
+  std::vector<PyObject*> unnamed_;
   uint32_t last_id_ = 0;
 
   // Modules with a method on this thread's stack, innermost first: `forward` may have been called directly.

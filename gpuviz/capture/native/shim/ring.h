@@ -44,7 +44,8 @@ class Ring {
     events_ = static_cast<Event*>(memset(memory, 0, bytes));
   }
 
-  // After one drop a device stays dropped until its next cut: a trace with holes would replay to wrong totals.
+  // Once an event is dropped, so are the device's later ones until its next snapshot. They would replay to wrong
+  // totals.
   void push(const Event& event) {
     std::lock_guard<SpinLock> guard(lock_);
     Device& device = devices_[uint8_t(event.device)];

@@ -1,4 +1,4 @@
-// The C interface that capture/native.py loads. One translation unit, so that torch's headers are parsed once.
+// The C interface that tracker.py loads. One translation unit, so that torch's headers are parsed once.
 #include "python_frames.h"  // Python.h must come first
 
 #include "host.h"
@@ -161,10 +161,10 @@ void gpuviz_name_module(PyObject* module) {
 
 PyObject* gpuviz_models() { return tracker->modules.roots(); }
 
-size_t gpuviz_unnamed_modules(Modules::Stranger* out, size_t room) {
+size_t gpuviz_unnamed_modules(Modules::Unnamed* out, size_t room) {
   size_t count = 0;
   guarded([&] {
-    auto found = tracker->modules.strangers();
+    auto found = tracker->modules.unnamed();
     count = std::min(room, found.size());
     std::copy_n(found.begin(), count, out);
   });

@@ -1,4 +1,4 @@
-// Snapshots, kept until the controller reaches the cut that each one left in the ring.
+// Holds each snapshot until the controller reaches its cut: the event that marks where in the ring it was taken.
 #pragma once
 #include <map>
 #include <mutex>

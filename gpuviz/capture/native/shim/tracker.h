@@ -43,7 +43,7 @@ struct Tracker {
 inline Tracker* tracker = nullptr;
 inline std::atomic<uint32_t> generation{0};  // numbers mean something only within one
 
-// Stopping waits for everyone inside, so that the interpreter never finalises under a thread that reads frames.
+// Held while a thread reads Python's frames. Stopping waits for all of these, so Python cannot finalise under one.
 class Walker {
  public:
   Walker() : walkers_(tracker->walkers) { ++walkers_; }
@@ -140,9 +140,9 @@ class Thread {
 
   uint32_t module_id(PyObject* module) {
     return modules_.get(uintptr_t(module), tracker->modules.epoch, [&] {
-      bool stranger;
-      uint32_t id = tracker->modules.identify(module, stranger);
-      if (stranger) queue_adoption();
+      bool unnamed;
+      uint32_t id = tracker->modules.identify(module, unnamed);
+      if (unnamed) queue_adoption();
       return id;
     });
   }
