@@ -1,138 +1,116 @@
-"""What recording costs the job, beside PyTorch's own recorder. Modes take turns within one process.
+"""What watching costs a job, beside PyTorch's recorder and Stormlog, against processes that never load any of them.
 
-python benchmarks/overhead.py [--hugging-face] [--rounds N]
+python benchmarks/overhead.py [--rounds N] [--seconds S] [--copies N] [--modes MODE ...] [--workloads NAME ...]
+
+Each mode has its own Jupyter kernels, which take turns so that only one runs at a time. There are three phases: before
+anything is loaded, while it watches, and after it has stopped. Two identical processes can differ by a few percent, and
+a machine's speed drifts. So each time is divided by the control kernels' time in the same round, and then by that same
+ratio from the first phase.
 """
 
 import argparse
-import contextlib
+import json
+import random
 import statistics
-import tempfile
-import time
-import traceback
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import gpt
-import torch
+from kernels import Kernel
 
-import gpuviz
-
-DEPTH, TENSORS = 40, 20_000
-
-
-class Comparison:
-    def __init__(self, folder: Path) -> None:
-        self.file = folder / "benchmark.gpuviz"
-        self.events = self.dropped = self.bytes = 0
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with gpuviz.record(self.file, overwrite=True) as session:
-            yield
-        (device,) = session.report()["devices"]
-        self.events += device["events"]
-        self.dropped += device["dropped"]
-        self.bytes += self.file.stat().st_size
-
-    @contextlib.contextmanager
-    def history(self) -> Iterator[None]:
-        torch.cuda.memory._record_memory_history(stacks="python", max_entries=10**6)
-        yield
-        torch.cuda.memory._record_memory_history(None)
-
-    def run(self, measure: Callable[[], float], rounds: int) -> dict[str, list[float]]:
-        modes = {"off": contextlib.nullcontext, "gpuviz": self.recording, "history": self.history}
-        seconds: dict[str, list[float]] = {name: [] for name in modes}
-        for turn in range(rounds):
-            for name in list(modes)[:: 1 if turn % 2 else -1]:
-                with modes[name]():
-                    seconds[name].append(measure())
-        return seconds
-
-    def __str__(self) -> str:
-        return f"{self.events:,} events, {self.dropped} dropped, {self.bytes / self.events:.2f} bytes an event"
+CONTROL = "never loaded"
+# The code that starts each mode, and the code that stops it.
+MODES = {
+    CONTROL: ("", ""),
+    "gpuviz": ("import gpuviz; session = gpuviz.record()", "session.stop()"),
+    "widget": (
+        "import gpuviz; session = gpuviz.record(); widget = gpuviz.show(session); widget.key",
+        "widget.close(); session.stop()",
+    ),
+    "recorder": (
+        'torch.cuda.memory._record_memory_history(stacks="python", max_entries=10**6)',
+        "torch.cuda.memory._record_memory_history(None)",
+    ),
+    "Stormlog": (
+        "from stormlog.tracker import MemoryTracker; tracker = MemoryTracker(); tracker.start_tracking(); None",
+        "tracker.stop_tracking(); None",
+    ),
+}
+Round = list[dict[str, float]]  # Each kernel's time for each workload.
 
 
-def allocate_and_free(depth: int = DEPTH) -> float:
-    """Seconds for one, on the calling thread's clock."""
-    if len(traceback.extract_stack()) < depth:
-        return allocate_and_free(depth)
-    device, batches = torch.device("cuda"), []
-    for _ in range(20):
-        began = time.perf_counter()
-        for _ in range(TENSORS // 20):
-            torch.empty(256, device=device)
-        batches.append(time.perf_counter() - began)
-    return statistics.median(batches) / (TENSORS // 20)
+def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
+    requests = [kernel.start(own) for kernel, own in zip(kernels, code, strict=True)]
+    return [kernel.result(request) for kernel, request in zip(kernels, requests, strict=True)]
 
 
-def allocations(folder: Path, rounds: int) -> None:
-    allocate_and_free()
-    pristine = statistics.median(allocate_and_free() for _ in range(rounds))
-    seconds = Comparison(folder).run(allocate_and_free, rounds)
-    off = statistics.median(seconds["off"])
-    added = {
-        name: statistics.median(a - b for a, b in zip(seconds[name], seconds["off"], strict=True)) for name in seconds
-    }
-    print(f"Allocate and free, {DEPTH} frames deep: {off * 1e6:.2f} µs ({pristine * 1e6:.2f} µs before any recording)")
-    print(f"  gpuviz +{added['gpuviz'] * 1e6:.3f} µs, 1/{added['history'] / added['gpuviz']:.0f} of history's")
-    print(f'  _record_memory_history(stacks="python") +{added["history"] * 1e6:.2f} µs')
-
-    tight, began = Comparison(folder), time.perf_counter()
-    with tight.recording():
-        while time.perf_counter() - began < 5:
-            allocate_and_free(0)
-    print(f"Tight torch.empty loop for 5 s: {tight}")
+def take_turns(kernels: list[Kernel], rounds: int, seconds: float) -> list[Round]:
+    everywhere(kernels, ["work.time(1)"] * len(kernels))  # A recording names each stack once, when it first sees it.
+    found = []
+    for _ in range(rounds):
+        times = {kernel: kernel.run(f"work.time({seconds})") for kernel in random.sample(kernels, len(kernels))}
+        found.append([times[kernel] for kernel in kernels])
+    return found
 
 
-def hugging_face_gpt2() -> torch.nn.Module:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    class Loss(GPT2LMHeadModel):
-        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-            return super().forward(tokens, labels=tokens).loss
-
-    return Loss(GPT2Config())
+def relative(rounds: list[Round], modes: list[str], index: int, workload: str) -> float:
+    """One kernel's time as a multiple of the other control kernels' time."""
+    controls = [i for i, mode in enumerate(modes) if mode == CONTROL and i != index]
+    return statistics.median(
+        times[index][workload] / statistics.mean(times[i][workload] for i in controls) for times in rounds
+    )
 
 
-def training(folder: Path, rounds: int, model: torch.nn.Module, name: str) -> None:
-    optimizer = torch.optim.AdamW(model.cuda().parameters())
-    tokens = torch.randint(50257, (1, 128), device="cuda")
+def cost(ratio: float, base: float, workload: str) -> str:
+    return f"{(ratio - 1) * base * 1e6:+.2f} µs" if workload == "allocation" else f"x{ratio:.3f}"
 
-    def measure() -> float:
-        """The mean over a whole second, so that the controller's own work is in it."""
-        for _ in range(3):
-            gpt.train_step(model, optimizer, tokens)
-        time.sleep(0.55)  # a recording names each stack once, at its first drain
-        torch.cuda.synchronize()
-        steps, began = 0, time.perf_counter()
-        while time.perf_counter() - began < 1:
-            gpt.train_step(model, optimizer, tokens)
-            steps += 1
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / steps
 
-    measure()
-    comparison = Comparison(folder)
-    seconds = comparison.run(measure, rounds)
-    print(f"GPT-2 124M ({name}), 1 x 128 tokens: {statistics.median(seconds['off']) * 1e3:.1f} ms a step; {comparison}")
-    for mode in ("gpuviz", "history"):
-        low, median, high = statistics.quantiles(a / b for a, b in zip(seconds[mode], seconds["off"], strict=True))
-        print(f"  {mode} x{median:.3f} (quartiles {low:.3f} to {high:.3f})")
+def summarise(phases: dict[str, list[Round]], modes: list[str]) -> None:
+    for workload in phases["before"][0][0]:
+        base = statistics.median(times[workload] for each in phases["before"] for times in each)
+        print(f"{workload}: {base * 1e6:.2f} µs" if workload == "allocation" else f"{workload}: {base * 1e3:.1f} ms")
+        for mode in dict.fromkeys(modes):
+            for phase in list(phases)[1:]:
+                ratios = [
+                    relative(phases[phase], modes, index, workload) / relative(phases["before"], modes, index, workload)
+                    for index in range(len(modes))
+                    if modes[index] == mode
+                ]
+                mean, *each = (cost(ratio, base, workload) for ratio in (statistics.mean(ratios), *ratios))
+                print(f"  {mode:<13}{phase:<9}{mean}  ({', '.join(each)})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--hugging-face", action="store_true", help="train the GPT-2 of `transformers`")
-    parser.add_argument("--no-training", action="store_true")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each workload in each turn")
+    parser.add_argument("--copies", type=int, default=2, help="kernels for each of gpuviz's modes")
+    parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
+    parser.add_argument("--workloads", nargs="*", default=["gpt2", "generate", "lora"])
+    parser.add_argument("--save", type=Path, help="write every time to this JSON file")
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder:
-        allocations(Path(folder), options.rounds * 3)
-        if not options.no_training:
-            model, name = (hugging_face_gpt2(), "transformers") if options.hugging_face else (gpt.GPT(), "gpt.py")
-            training(Path(folder), options.rounds, model, name)
+    copies = {CONTROL: options.copies + 1, "gpuviz": options.copies, "widget": options.copies}
+    modes = [mode for mode in (CONTROL, *options.modes) for _ in range(copies.get(mode, 1))]
+    kernels = [Kernel() for _ in modes]
+    try:
+        everywhere(
+            kernels, [f"import torch, workloads; work = workloads.Workloads({options.workloads})"] * len(kernels)
+        )
+        print(kernels[0].run("torch.cuda.is_available() and torch.cuda.get_device_name(), str(torch.__version__)"))
+        phases = {"before": take_turns(kernels, options.rounds, options.seconds)}
+        for kernel, key in zip(kernels, everywhere(kernels, [MODES[mode][0] for mode in modes]), strict=True):
+            if isinstance(key, str):
+                kernel.open_widget(key)
+                while kernel.frames < 4:  # The screen is built once, which is not what is being timed.
+                    kernel.run("work.time(0.2)")
+        phases["watching"] = take_turns(kernels, options.rounds, options.seconds)
+        everywhere(kernels, [MODES[mode][1] for mode in modes])
+        phases["stopped"] = take_turns(kernels, -(-options.rounds // 2), options.seconds)
+    finally:
+        for kernel in kernels:
+            kernel.close()
+    if options.save:
+        options.save.write_text(json.dumps({"modes": modes, "phases": phases}))
+    summarise(phases, modes)
+    print("Frames that each widget sent:", [kernel.frames for kernel in kernels if kernel.widget])
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -12,13 +14,14 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from filelock import FileLock, Timeout
 
 from gpuviz.capture.torch_build import has_gpu_support, torch_folder
+from gpuviz.diagnostics import log
 from gpuviz.errors import GpuvizError
 from gpuviz.paths import PACKAGE, build_folder
 from gpuviz.terminal import say
@@ -75,13 +78,16 @@ def cuda_includes(torch: ModuleType) -> list[str]:
     return [f"-idirafter{folder}" for folder in folders if folder.is_dir()]
 
 
-def hip_flags(torch_headers: Path, rocm: Path) -> list[str]:
+def hip_flags(torch_headers: Path, rocm: Path, version: str) -> list[str]:
     """Flags for ROCm. Newer versions of torch keep CUDA's names there, and older ones rename everything."""
     allocator = torch_headers / "c10/hip/HIPCachingAllocator.h"
     renamed = (
         allocator.exists() and "namespace c10::hip" in allocator.read_text(encoding="utf-8").partition("TraceEntry")[0]
     )
     flags = ["-DGPUVIZ_DEVICE", "-DGPUVIZ_HIP", "-DUSE_ROCM", "-D__HIP_PLATFORM_AMD__", f"-idirafter{rocm / 'include'}"]
+    # Without ROCM_VERSION, torch's header always says that expandable segments are off.
+    major, minor = (int(number) for number in re.findall(r"\d+", version)[:2])
+    flags.append(f"-DROCM_VERSION={major * 10000 + minor * 100}")
     return [*flags, "-DGPUVIZ_HIP_NAMES"] if renamed else flags
 
 
@@ -104,7 +110,9 @@ def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
         compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED", *cuda_includes(torch)]
         linking.append("-lc10_cuda")
     elif torch.version.hip:
-        compiling += hip_flags(root / "include", rocm_folder(torch))
+        compiling += hip_flags(
+            root / "include", rocm_folder(torch), getattr(torch.version, "rocm", None) or torch.version.hip
+        )
         linking.append("-lc10_hip")
     return compiling, linking
 
@@ -144,32 +152,55 @@ def _is_whole(library: Path) -> bool:
         return False
 
 
+@contextlib.contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """Keep other processes from doing the same build. Where locks do not work each does its own, which is safe."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(file, timeout=LONGEST_BUILD_S))  # A dead process's lock is released.
+        except Timeout:
+            raise
+        except (NotImplementedError, OSError) as error:
+            log.debug("building without a lock: %s", error)
+        yield
+
+
 def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile) -> Path:
     if _is_whole(library):
         return library
     library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(library.with_suffix(".lock"), timeout=LONGEST_BUILD_S):  # A dead process's lock is released.
+    with _locked(library.with_suffix(".lock")):
         if _is_whole(library):
             return library
         if not shutil.which(compiler()[0]):
             raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler()[0]} was not found; install g++")
         say(f"building the {title} for torch {torch.__version__}; this happens once and takes up to half a minute ...")
-        began, log = time.monotonic(), library.with_suffix(".log")
+        began, output = time.monotonic(), library.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             try:
                 compile_it(torch, Path(scratch), built := Path(scratch, library.name))
             except CompileError as error:
-                log.write_text(str(error))
-                raise GpuvizError(f"the {title} did not compile against torch {torch.__version__}; see {log}") from None
+                output.write_text(str(error))
+                raise GpuvizError(
+                    f"the {title} did not compile against torch {torch.__version__}; see {output}"
+                ) from None
             library.with_suffix(".sha256").write_text(_digest(built))
             built.replace(library)
         say(f"built in {time.monotonic() - began:.0f} s")
     return library
 
 
+def _machine() -> list[object]:
+    """What a library must match in order to load. One home folder may serve several kinds of machine."""
+    system: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        system = platform.freedesktop_os_release()  # The release decides the version of libstdc++.
+    return [platform.machine(), platform.libc_ver(), system.get("ID"), system.get("VERSION_ID")]
+
+
 def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: Compile) -> Path:
     """The path of a library for this torch, which is compiled first unless the cache has it."""
-    identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags]
+    identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags, *_machine()]
     contents = (source.read_bytes() for source in sorted([*sources, Path(__file__)]) if source.is_file())
     name = (
         f"{title.replace(' ', '-')}-{hashlib.sha256(repr(identity).encode() + b''.join(contents)).hexdigest()[:20]}.so"

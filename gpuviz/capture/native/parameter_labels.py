@@ -41,6 +41,7 @@ class _Optimizers:
         self._base = base
         self._found: list[weakref.ref[Any]] = []
         self._most_references = 0
+        self.current()  # The first search is done now, before the job's steps are under way.
 
     def _references(self) -> int:
         """Each instance holds a reference to its class, so this number rises when an optimizer is made."""

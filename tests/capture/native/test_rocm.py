@@ -42,7 +42,7 @@ def test_it_compiles_for_rocm(headers, source, hip_symbol):
     """Each symbol is compiled only if the code for a device is."""
     import torch
 
-    flags = [*build.hip_flags(headers[0], build.rocm_folder(torch)), "-DUSE_DISTRIBUTED"]
+    flags = [*build.hip_flags(headers[0], build.rocm_folder(torch), "7.1.25424"), "-DUSE_DISTRIBUTED"]
     folders = [f"-I{folder}" for folder in (*headers, Path(sysconfig.get_paths()["include"]))]
     build.run_compiler(["-std=c++20", "-c", *flags, *folders, source, "-o", output := headers[0] / "out.o"])
     assert hip_symbol in output.read_bytes()

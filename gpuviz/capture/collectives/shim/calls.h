@@ -1,6 +1,8 @@
 // One collective call, and the numbering of calls and of the words that describe them.
 #pragma once
+#include <array>
 #include <atomic>
+#include <charconv>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -41,12 +43,23 @@ class Registry {
   std::mutex lock;
   std::unordered_map<std::string, Group> groups;
   int64_t last_id = 0;
+  // Labels by operator number and by dtype, or 0 until first used. They save a lookup by text in each call.
+  std::array<std::atomic<uint16_t>, 256> operation_labels{}, dtype_labels{};
+
+  template <class Text>
+  int64_t label(std::atomic<uint16_t>& known, Text text) {
+    if (!known) known = label(text());
+    return known;
+  }
 
   int64_t label(const std::string& text) {
     std::lock_guard<std::mutex> guard(labels_lock_);
     if (labels_.size() >= UINT16_MAX && !labels_.count(text)) return 0;
     auto [entry, added] = labels_.try_emplace(text, labels_.size() + 1);
-    if (added) services.note(("[\"labels\"," + std::to_string(entry->second) + ",\"" + json_safe(text) + "\"]").c_str());
+    if (added) {
+      std::string row = "[\"labels\"," + std::to_string(entry->second) + ",\"" + json_safe(text) + "\"]";
+      services.note(row.data(), row.size());
+    }
     return entry->second;
   }
 
@@ -67,21 +80,24 @@ inline std::atomic<Registry*> registry{nullptr};
 class Call {
  public:
   Call(Registry* owner, const Fields& fields) : registry_(owner), fields_(fields) {}
-  const Fields& issued() const { return fields_; }  // only what never changes may be read
+  const Fields& issued() const { return fields_; }  // Read only the fields that never change.
 
   // Each change sends the whole row again; the latest one counts.
   template <class Change>
   void update(Change change) noexcept {
     try {
+      if (registry_ != registry) return;  // This comes first, since a forked child may have inherited the lock.
       std::lock_guard<std::mutex> guard(lock_);
-      if (fields_.error || registry_ != registry) return;
+      if (fields_.error) return;
       change(fields_);
       const Fields& f = fields_;
-      std::string row = "[\"collectives\"";
+      char row[512] = "[\"collectives\"";
+      char* end = row + sizeof "[\"collectives\"" - 1;
       for (int64_t value : {f.id, f.sequence, f.bytes, f.output_bytes, f.stream, f.issued_at, f.started_at, f.ended_at, f.input,
                             f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags})
-        (row += ',') += std::to_string(value);
-      services.note((row += ']').c_str());
+        *end++ = ',', end = std::to_chars(end, std::end(row), value).ptr;
+      *end++ = ']';
+      services.note(row, end - row);
     } catch (...) {
     }
   }
@@ -98,7 +114,7 @@ class Call {
       f.error = registry_->label(error_name(message));
       if (!f.ended_at) f.ended_at = services.now();
     });
-    services.write_out();  // the launcher is about to kill every rank
+    services.write_out();  // The launcher is about to kill every rank.
   }
 
  private:

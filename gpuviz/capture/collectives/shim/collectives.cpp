@@ -13,7 +13,7 @@ using namespace gpuviz;
 
 namespace {
 
-auto& operators = *new std::unordered_map<std::string, Operator>;
+auto& operators = *new std::unordered_map<const c10::FunctionSchema*, Operator>;
 
 // Between _start_coalescing and _end_coalescing nothing is launched.
 struct Coalesced { int depth = 0, device = 0; std::vector<CallPtr> calls; };
@@ -26,8 +26,8 @@ class Observation {
   void before(const Operator& op, const c10::IValue* arguments) {
     Registry* names = registry;
     auto group = arguments[op.group].toCustomClass<c10d::ProcessGroup>();
-    Payload input(arguments[op.input]), output(arguments[op.output]);
-    const Payload& own = op.name == "scatter" || !input.device ? output : input;
+    Payload input(arguments[op.input]), output = op.output == op.input ? input : Payload(arguments[op.output]);
+    const Payload& own = op.is_scatter || !input.device ? output : input;
     if (!names || !own.device || own.device->is_meta()) return;
     auto backend = group->getBackend(own.device->type());
     std::string backend_name = backend->getBackendName();
@@ -40,10 +40,10 @@ class Observation {
     Fields fields{.issued_at = services.now()};
     fields.started_at = fields.issued_at;
     fields.owner = services.owner();
-    fields.operation = names->label(op.name);
-    if (op.name != "barrier") {
+    fields.operation = names->label(names->operation_labels[op.number], [&] { return op.name; });
+    if (!op.is_barrier) {
       fields.bytes = own.bytes, fields.output_bytes = output.bytes, fields.input = input.address, fields.output = output.address;
-      fields.dtype = names->label(own.dtype_name());
+      fields.dtype = names->label(names->dtype_labels[uint8_t(own.dtype)], [&] { return own.dtype_name(); });
     }
     if (op.peer >= 0) fields.peer = arguments[op.peer].toInt();
     if (own.device->is_cuda()) fields.device = own.device->index();
@@ -121,7 +121,7 @@ void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch:
   Observation observation;
   if (services.recording()) {
     try {
-      const Operator& op = operators.at(handle.schema().name());
+      const Operator& op = operators.at(&handle.schema());
       observation.before(op, &*(stack->end() - op.count));
     } catch (const std::exception&) {  // bad arguments are for the backend to refuse
     }
@@ -160,9 +160,10 @@ void register_kernels() {
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto handle = name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
     if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
-    if (auto op = Operator::from(handle->schema())) operators[name.name] = *op;
+    if (auto op = Operator::from(handle->schema())) op->number = operators.size(), operators[&handle->schema()] = *op;
   }
-  for (const auto& [name, op] : operators) kernels.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
+  for (const auto& [schema, op] : operators)
+    kernels.impl(schema->name().c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
   (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))->def("coalescing_ended", &coalescing_ended);
 }
 

@@ -20,7 +20,7 @@ inline bool capturing(cudaStream_t stream) {
 }
 
 inline Stamp stamp(int device, cudaStream_t stream) {
-  c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too
+  c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too.
   return poller->clock(device).record(stream);
 }
 
@@ -52,7 +52,7 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
 // `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
 // Returns whether the backend did.
 inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
-  Timing timing{calls, device, ready};
+  Timing timing{calls, device, std::move(ready)};
   uint64_t lane = uint64_t(stream);
   std::function<int()> nccl_error;
 #ifdef GPUVIZ_NCCL
@@ -71,14 +71,14 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
 #endif
   bool by_backend = bool(timing.end);
 #ifdef GPUVIZ_NCCL2
-  if (work && ready && is_a(*work, "5nccl28WorkNCCL")) {
+  if (work && timing.start && is_a(*work, "5nccl28WorkNCCL")) {
     cudaStream_t own = static_cast<c10d::nccl2::WorkNCCL&>(*work).stream_.stream();
     timing.end = stamp(device, own);
     timing.estimated = timing.after_previous = own != stream;
     lane = uint64_t(own);
   }
 #endif
-  if (!timing.end && ready && (!work || !async)) {
+  if (!timing.end && timing.start && (!work || !async)) {
     timing.end = stamp(device, stream);
     timing.estimated = async;  // coalesced from C++: it is launched later, out of our sight
   }

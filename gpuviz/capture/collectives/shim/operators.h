@@ -7,9 +7,10 @@
 namespace gpuviz {
 
 struct Operator {
-  std::string name;  // as torch.distributed spells it; variants of one operation share it
+  std::string name;  // As torch.distributed spells it. Variants of one operation share a name.
   int group = -1, input = -1, output = -1, peer = -1, async = -1, count = 0;
-  bool point_to_point = false;
+  uint8_t number = 0;
+  bool point_to_point = false, is_scatter = false, is_barrier = false;
 
   static std::optional<Operator> from(const c10::FunctionSchema& schema) {
     Operator op;
@@ -36,6 +37,7 @@ struct Operator {
         break;
       }
     op.point_to_point = op.name == "send" || op.name == "recv";
+    op.is_scatter = op.name == "scatter", op.is_barrier = op.name == "barrier";
     return op;
   }
 };

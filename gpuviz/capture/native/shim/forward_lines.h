@@ -9,8 +9,9 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
+
+#include "memo.h"
 
 namespace gpuviz {
 
@@ -19,12 +20,12 @@ struct Site {
   uint64_t key() const { return uint64_t(stack) << 32 | module; }
 };
 
-// Written by the forward thread, read by autograd's.
+// The forward thread writes it, and autograd's threads read it.
 class ForwardTable {
  public:
-  static constexpr uint64_t kNodes = 1 << 18;
+  static constexpr uint64_t kNodes = 1 << 18;  // A node that is this much older than the newest has lost its line.
 
-  ForwardTable() : slots_(static_cast<Slot*>(calloc(kNodes, sizeof(Slot)))) {  // pages cost nothing until used
+  ForwardTable() : slots_(static_cast<Slot*>(calloc(kNodes, sizeof(Slot)))) {  // Pages cost nothing until they are used.
     if (!slots_) throw std::bad_alloc();
   }
   ~ForwardTable() { free(slots_); }
@@ -33,7 +34,11 @@ class ForwardTable {
     Slot& slot = slots_[node % kNodes];
     slot.site.store(site.key(), std::memory_order_relaxed);
     slot.node_after.store(node + 1, std::memory_order_release);
+    __builtin_prefetch(&slots_[(node + 12) % kNodes], 1);
   }
+
+  // A backward pass reads nodes in descending order, and another core wrote them.
+  void prefetch_before(uint64_t node) const { __builtin_prefetch(&slots_[(node - 8) % kNodes]); }
 
   bool get(uint64_t node, Site& site) const {
     const Slot& slot = slots_[node % kNodes];
@@ -48,7 +53,7 @@ class ForwardTable {
   Slot* slots_;
 };
 
-// By torch's thread number. A table outlives its thread, whose graph may be run backward later.
+// One table for each of torch's thread numbers. A table outlives its thread, whose graph may be run backward later.
 class ForwardTables {
  public:
   std::shared_ptr<ForwardTable> create(uint64_t thread) {
@@ -58,10 +63,10 @@ class ForwardTables {
     return tables_[thread] = std::make_shared<ForwardTable>();
   }
 
-  bool find(uint64_t thread, uint64_t node, Site& site) {
+  std::shared_ptr<ForwardTable> find(uint64_t thread) {
     std::lock_guard<std::mutex> guard(lock_);
     auto table = tables_.find(thread);
-    return table != tables_.end() && table->second->get(node, site);
+    return table == tables_.end() ? nullptr : table->second;
   }
 
   void clear() {
@@ -75,34 +80,51 @@ class ForwardTables {
   std::map<uint64_t, std::shared_ptr<ForwardTable>> tables_;
 };
 
-// One thread's side of it.
+// Looks up forward lines for a thread that runs backward passes.
+class BackwardLines {
+ public:
+  Site find(ForwardTables& tables, uint64_t thread, uint64_t node) {
+    if (!table_ || thread != thread_) table_ = tables.find(thread_ = thread);
+    Site site;
+    if (table_) table_->get(node, site), table_->prefetch_before(node);
+    return site;
+  }
+
+ private:
+  uint64_t thread_ = 0;
+  std::shared_ptr<ForwardTable> table_;
+};
+
+// Fills the table of a thread that runs forward passes.
 class ForwardLines {
  public:
   std::shared_ptr<ForwardTable> table;
-  uint64_t next_node = UINT64_MAX;  // unknown until this thread is first seen
+  uint64_t next_node = UINT64_MAX;  // It is unknown until this thread is first seen.
   Site last_site;
   bool last_made_nodes = false;
 
   // An allocation at `site` found the sequence at `node`, past next_node. Returns whether this gap is new.
   bool fill_gap(uint64_t node, Site site) {
     uint64_t count = node - next_node;
-    if (count > kLongestGap) {  // a tracer at work, not a model
+    if (count > kLongestGap) {  // Only a tracer makes this many nodes without allocating.
       for (uint64_t n = node - kLongestGap; n < node; ++n) fill(n, site);
       return false;
     }
-    if (gaps_.size() >= kMaxGaps) gaps_.clear();
-    uint64_t key = ((last_site.key() * kMix ^ site.key()) * kMix >> 7 ^ count) * kMix;
-    auto [gap, added] = gaps_.try_emplace(key);
-    gap->second.resize(count, site);
-    for (uint64_t i = 0; i < count; ++i) gap->second[i] = fill(next_node + i, gap->second[i]);
+    if (sites_.size() > kMaxSites) gaps_ = {}, sites_.resize(1);
+    uint32_t& first = gaps_[mix(mix(last_site.key(), site.key()), count)];
+    bool added = !first;
+    if (added) first = sites_.size(), sites_.resize(first + count, site);
+    for (uint64_t i = 0; i < count; ++i) sites_[first + i] = fill(next_node + i, sites_[first + i]);
+    __builtin_prefetch(sites_.data() + first + count + 4);
     return added;
   }
 
  private:
-  static constexpr uint64_t kLongestGap = 1024, kMaxGaps = 1 << 17, kMix = 0x9E3779B97F4A7C15ull;
-  std::unordered_map<uint64_t, std::vector<Site>> gaps_;
+  static constexpr uint64_t kLongestGap = 1024, kMaxSites = 1 << 19;
+  Memo<uint32_t> gaps_;  // Where each gap's lines begin in `sites_`, or 0 for a new gap.
+  std::vector<Site> sites_{1};
 
-  // What was seen of the operator itself wins over a guess.
+  // If the operator itself was seen, its line wins over the guess.
   Site fill(uint64_t node, Site guess) {
     if (!table->get(node, guess)) table->set(node, guess);
     return guess;

@@ -22,7 +22,7 @@
 #define INSTRUCTION(frame) ((frame)->prev_instr)
 #endif
 
-#define IS_PYTHON(frame) ((frame)->owner < 3)  // from 3.12 the interpreter links in frames of its own
+#define IS_PYTHON(frame) ((frame)->owner < 3)  // From 3.12, the interpreter links in frames of its own.
 
 struct GpuvizFrame { PyCodeObject* code; int offset; PyObject* first_argument; };
 
@@ -37,14 +37,16 @@ void* gpuviz_top_frame(void) {
   return thread ? TOP(thread) : NULL;
 }
 
-// Zero for no frames. `module` becomes `self` of the innermost Module._call_impl.
+// Hashes where each frame is executing. It returns zero if there are no frames.
+// `module` becomes `self` of the innermost Module._call_impl.
 uint64_t gpuviz_hash_frames(const PyCodeObject* call_impl, PyObject** module) {
   uint64_t hash = 0;
   _PyInterpreterFrame* call = NULL;
   for (_PyInterpreterFrame* frame = gpuviz_top_frame(); frame; frame = frame->previous) {
     hash = ((hash << 29 | hash >> 35) ^ (uintptr_t)INSTRUCTION(frame)) * 0x9E3779B97F4A7C15ull;
+    __builtin_prefetch((char*)frame - 512);  // Callers' frames lie just below this one.
 #ifdef Py_GIL_DISABLED
-    hash ^= (uintptr_t)CODE(frame);  // each thread runs its own copy of the bytecode
+    hash ^= (uintptr_t)CODE(frame);  // Each thread runs its own copy of the bytecode.
 #endif
     if (__builtin_expect(CODE(frame) == call_impl, 0) && !call) call = frame;
   }

@@ -52,7 +52,7 @@ class Journal {
     rows_ += row + "],";
   }
 
-  void add_row(const char* row) {
+  void add_row(std::string_view row) {
     std::lock_guard<std::mutex> guard(lock_);
     if (rows_.size() < kMaxBytes) (rows_ += row) += ',';
     else ++dropped;
@@ -71,7 +71,7 @@ class Journal {
   }
 
  private:
-  static constexpr size_t kMaxBytes = 32 << 20;  // names are bounded where they are made; other rows here
+  static constexpr size_t kMaxBytes = 32 << 20;  // This bounds add_row. Names are bounded where they are made.
   std::mutex lock_;
   std::string rows_;
 

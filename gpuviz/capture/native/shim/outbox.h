@@ -2,10 +2,11 @@
 // thread copies what waits straight into the files. That thread also writes the heartbeats.
 #pragma once
 #include <signal.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <condition_variable>
-#include <set>
+#include <map>
 #include <thread>
 
 #include "tracker.h"
@@ -13,7 +14,7 @@
 namespace gpuviz {
 
 inline uint32_t crc32(std::string_view bytes) {
-  static const auto table = [] {
+  static constexpr auto table = [] {
     std::array<uint32_t, 256> made{};
     for (uint32_t i = 0; i < 256; ++i) {
       made[i] = i;
@@ -68,7 +69,7 @@ class Outbox {
 
   void add_file(int descriptor) {
     std::lock_guard<std::mutex> guard(files_lock_);
-    files_.insert(descriptor);
+    files_[descriptor] = identity(descriptor);
     if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
   }
 
@@ -111,14 +112,15 @@ class Outbox {
 
   std::mutex files_lock_;
   std::condition_variable wake_;
-  std::set<int> files_;
+  using Identity = std::pair<dev_t, ino_t>;
+  std::map<int, Identity> files_;  // By descriptor.
   std::thread thread_;
   bool stopping_ = false;
 
   void run() {
     sigset_t all;
     sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);  // signals are the job's
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Signals belong to the job.
     pthread_setname_np(pthread_self(), "gpuviz-beat");
     std::unique_lock<std::mutex> guard(files_lock_);
     while (!wake_.wait_for(guard, std::chrono::milliseconds(200), [&] { return stopping_; }))
@@ -151,8 +153,18 @@ class Outbox {
   // One write to a file opened for appending never interleaves with the controller's.
   void append(const std::string& records) {
     if (records.empty()) return;
-    for (auto file = files_.begin(); file != files_.end();)
-      file = write(*file, records.data(), records.size()) == ssize_t(records.size()) ? std::next(file) : files_.erase(file);
+    for (auto file = files_.begin(); file != files_.end();) {
+      auto [descriptor, expected] = *file;
+      // The job may have closed our descriptor, and its number may now belong to one of the job's own files.
+      bool ours = identity(descriptor) == expected;
+      bool written = ours && write(descriptor, records.data(), records.size()) == ssize_t(records.size());
+      file = written ? std::next(file) : files_.erase(file);
+    }
+  }
+
+  static Identity identity(int descriptor) {
+    struct stat status;
+    return fstat(descriptor, &status) ? Identity() : Identity(status.st_dev, status.st_ino);
   }
 };
 

@@ -1,21 +1,24 @@
-// Decides who owns an allocation and in which phase, from the Python stack and autograd's callbacks.
+// Decides who owns an allocation and in which phase, from the Python stack and from what autograd is doing.
 #pragma once
 #include <ATen/SequenceNumber.h>
-#include <ATen/record_function.h>
+#if __has_include(<torch/csrc/autograd/node.h>)
+#include <torch/csrc/autograd/node.h>
+#else
+#include <torch/csrc/autograd/function.h>
+#endif
 
 #include <cstring>
 
+#include "thread_callbacks.h"
 #include "tracker.h"
 
 namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();  // its header would double the build time
+TORCH_API int get_current_graph_task_id();  // Its header would add much to the build time.
 }
 
 namespace gpuviz::owners {
 
-constexpr int kOperatorsWatchedPerNewGap = 2000;
-inline std::atomic<int> operators_to_watch{0};
-inline at::CallbackHandle on_operator_handle, on_node_handle, on_step_handle;
+using Observer = std::unique_ptr<at::ObserverContext>;
 
 inline ForwardTable& forward_table(Thread& thread) {
   auto& table = thread.forward.table;
@@ -23,71 +26,32 @@ inline ForwardTable& forward_table(Thread& thread) {
   return *table;
 }
 
-inline void watch_operators() {
-  if (operators_to_watch.exchange(kOperatorsWatchedPerNewGap) <= 0) at::reenableCallback(on_operator_handle);
-}
-
-// Whether this allocation belongs to an operator that autograd is recording.
-inline bool note_nodes(Thread& thread, Site site) {
-  ForwardLines& lines = thread.forward;
-  uint64_t node = at::sequence_number::peek();
-  bool made_nodes = node > lines.next_node;
-  if (made_nodes) {
-    forward_table(thread);
-    if (lines.fill_gap(node, site)) watch_operators();
-  }
-  lines.last_made_nodes = made_nodes || (lines.last_made_nodes && site.key() == lines.last_site.key());
-  lines.next_node = node;
-  lines.last_site = site;
-  return lines.last_made_nodes;
-}
-
-inline uint32_t current(Thread& thread) {
-  Walker walker;
-  if (!walker) return 0;
-  PyObject* module;
-  Site site = thread.site(module);
-  bool recorded_by_autograd = note_nodes(thread, site);
-  // The engine also allocates between nodes, to sum gradients: that goes to the node that produced them.
-  thread.in_backward = thread.in_backward && torch::autograd::get_current_graph_task_id() != -1;
-  if (thread.in_backward) {
-    bool recomputing = module != thread.module_around_backward;  // a checkpoint's forward has lines of its own
-    return thread.owner(recomputing || !thread.backward_site.stack ? site : thread.backward_site, kBackward);
-  }
-  if (module || recorded_by_autograd) return thread.owner(site, kForward);
-  return thread.owner(site, thread.optimizer_depth ? kOptimizer : kNoPhase);
-}
-
-template <void (*observe)(Thread&, const at::RecordFunction&)>
-std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
+// Each callback removes itself when it is no longer needed, since no other thread can.
+inline Observer operator_starts(const at::RecordFunction& function) {
+  bool needed = false;
   guarded([&] {
-    if (Walker walker; walker) observe(Thread::current(), function);
+    Thread& thread = Thread::current();
+    Walker walker(thread.is_main);
+    needed = walker && thread.operators_to_watch > 0 && --thread.operators_to_watch > 0;
+    if (!needed || function.seqNr() < 0) return;
+    // Several operators may announce the same number. The last of them is the one that takes it.
+    forward_table(thread).set(function.seqNr(), thread.caller(thread.operator_callers).site);
+    thread.forward.next_node = std::min<uint64_t>(thread.forward.next_node, function.seqNr());
   });
+  if (!needed) thread_callbacks::remove(operator_starts);
   return nullptr;
 }
 
-inline void operator_starts(Thread& thread, const at::RecordFunction& function) {
-  if (--operators_to_watch <= 0) at::disableCallback(on_operator_handle);
-  if (function.seqNr() < 0) return;
-  // Several operators may announce the same number; the last of them is the one that takes it.
-  PyObject* module;
-  forward_table(thread).set(function.seqNr(), thread.site(module));
-  thread.forward.next_node = std::min<uint64_t>(thread.forward.next_node, function.seqNr());
-}
-
-inline void node_starts(Thread& thread, const at::RecordFunction& node) {
-  gpuviz_hash_frames(Modules::call_impl, &thread.module_around_backward);
-  thread.in_backward = true;
-  // AccumulateGrad has no number. It runs straight after the node that fed it, and keeps that node's line.
-  if (node.seqNr() >= 0 && !tracker->forward_tables.find(node.forwardThreadId(), node.seqNr(), thread.backward_site))
-    thread.backward_site = {};
-}
-
-// Optimizer hooks would be traced by torch.compile; the range that every step already opens is not.
+// Steps are seen through the range that each optimizer already opens. A hook would be traced by torch.compile.
 inline bool is_step(const at::RecordFunction& range) { return !strncmp(range.name(), "Optimizer.step#", 15); }
 
-inline void range_starts(Thread& thread, const at::RecordFunction& range) {
-  if (is_step(range) && !thread.optimizer_depth++) thread.step_began = boot_ns();
+inline Observer range_starts(const at::RecordFunction& range) {
+  if (!recording) thread_callbacks::remove(range_starts);
+  guarded([&] {
+    if (!is_step(range)) return;
+    if (Thread& thread = Thread::current(); !thread.optimizer_depth++) thread.step_began = boot_ns();
+  });
+  return nullptr;
 }
 
 inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
@@ -98,18 +62,52 @@ inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
   });
 }
 
-inline void attach() {
-  using at::RecordFunctionCallback, at::RecordScope;
-  operators_to_watch = kOperatorsWatchedPerNewGap;
-  on_operator_handle = at::addGlobalCallback(RecordFunctionCallback(on_start<operator_starts>).scopes({RecordScope::FUNCTION}));
-  on_node_handle = at::addGlobalCallback(RecordFunctionCallback(on_start<node_starts>).scopes({RecordScope::BACKWARD_FUNCTION}));
-  on_step_handle =
-      at::addGlobalCallback(RecordFunctionCallback(on_start<range_starts>, range_ends).scopes({RecordScope::USER_SCOPE}));
+__attribute__((noinline)) inline void add_callbacks(Thread& thread, bool in_backward) {
+  // A callback that is added during a backward pass is gone again when the pass ends.
+  if (!thread.watches_steps && !in_backward)
+    thread.watches_steps = thread_callbacks::add(at::RecordScope::USER_SCOPE, range_starts, range_ends);
+  if (thread.operators_to_watch > 0) thread_callbacks::add(at::RecordScope::FUNCTION, operator_starts);
 }
 
-inline void detach() {
-  for (auto* handle : {&on_operator_handle, &on_node_handle, &on_step_handle})
-    if (*handle) at::removeCallback(std::exchange(*handle, 0));
+// Notes the autograd nodes made since the last allocation. Returns whether autograd is recording this operator.
+inline bool note_nodes(Thread& thread, Site site) {
+  ForwardLines& lines = thread.forward;
+  uint64_t node = at::sequence_number::peek();
+  bool made_nodes = node > lines.next_node;
+  if (made_nodes) {
+    forward_table(thread);
+    if (lines.fill_gap(node, site)) thread.operators_to_watch = Thread::kOperatorsWatchedPerNewGap;
+  }
+  lines.last_made_nodes = made_nodes || (lines.last_made_nodes && site.key() == lines.last_site.key());
+  lines.next_node = node;
+  lines.last_site = site;
+  return lines.last_made_nodes;
+}
+
+// Returns whether this thread is in a backward pass, and finds the forward line of the node that it is running.
+inline bool follow_backward(Thread& thread) {
+  auto node = torch::autograd::get_current_node();
+  // The engine's final callbacks run after the last node, and are charged to it.
+  if (!node) return thread.in_backward = thread.in_backward && torch::autograd::get_current_graph_task_id() != -1;
+  // AccumulateGrad has no number. It runs just after the node that feeds it, and keeps that node's line.
+  if (node->sequence_nr() != UINT64_MAX)
+    thread.backward_site = thread.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
+  return thread.in_backward = true;
+}
+
+inline uint32_t current(Thread& thread) {
+  Walker walker(thread.is_main);
+  if (!walker) return 0;
+  Caller& caller = thread.caller(thread.allocation_callers);
+  bool recorded_by_autograd = note_nodes(thread, caller.site), in_backward = follow_backward(thread);
+  if (caller.site.stack && (thread.operators_to_watch > 0 || !thread.watches_steps)) add_callbacks(thread, in_backward);
+  if (in_backward) {
+    // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
+    bool own_line = caller.module_is_innermost || !thread.backward_site.stack;
+    return own_line ? thread.owner(caller, kBackward) : thread.backward_owner();
+  }
+  if (caller.in_module || recorded_by_autograd) return thread.owner(caller, kForward);
+  return thread.owner(caller, thread.optimizer_depth ? kOptimizer : kNoPhase);
 }
 
 }  // namespace gpuviz::owners

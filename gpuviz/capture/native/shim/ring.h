@@ -50,7 +50,7 @@ class Ring {
     std::lock_guard<SpinLock> guard(lock_);
     Device& device = devices_[uint8_t(event.device)];
     ++device.seen;
-    if (!device.dropped && used() < slots_ - kHeadroom) return append(event);
+    if (!device.dropped && has_room()) return append(event);
     if (event.device == kNoDevice) return;
     if (!device.dropped++) ++broken_devices_;
   }
@@ -70,7 +70,7 @@ class Ring {
     std::lock_guard<SpinLock> guard(lock_);
     Device& device = devices_[uint8_t(check.device)];
     if (device.seen != seen) return false;
-    if (!device.dropped && used() < slots_ - kHeadroom) append(check);
+    if (!device.dropped && has_room()) append(check);
     return true;
   }
 
@@ -98,7 +98,8 @@ class Ring {
 
  private:
   struct Device { uint64_t seen = 0, dropped = 0; };
-  const uint64_t slots_;
+  // A push touches only this cache line, its device's counters and its slot.
+  alignas(64) const uint64_t slots_;
   Event* events_ = nullptr;
   SpinLock lock_;
   std::atomic<uint64_t> head_{0}, tail_{0};
@@ -106,10 +107,11 @@ class Ring {
   Device devices_[256];
 
   uint64_t used() const { return head() - tail(); }
+  bool has_room() const { return used() < slots_ - kHeadroom; }
   void append(const Event& event) {
     uint64_t at = head_.load(std::memory_order_relaxed);
     events_[at & (slots_ - 1)] = event;
-    __builtin_prefetch(&events_[(at + 8) & (slots_ - 1)], 1);  // or the next lock would wait for this cache miss
+    __builtin_prefetch(&events_[(at + 8) & (slots_ - 1)], 1);  // Otherwise a later unlock would wait for this miss.
     head_.store(at + 1, std::memory_order_release);
   }
 };

@@ -1,5 +1,6 @@
 // What the tracker offers the collectives' library, which is built apart and only for jobs that need it.
 #pragma once
+#include <cstddef>
 #include <cstdint>
 
 namespace gpuviz {
@@ -7,9 +8,9 @@ namespace gpuviz {
 struct Services {
   bool (*recording)();
   int64_t (*now)();
-  uint32_t (*owner)();              // of the calling thread, as for an allocation
-  void (*note)(const char* row);    // one JSON row for the journal
-  void (*write_out)();              // at once, for when the process may be about to die
+  uint32_t (*owner)();  // The calling thread's, found as it is for an allocation.
+  void (*note)(const char* row, size_t length);  // Adds one JSON row to the journal.
+  void (*write_out)();  // Writes what is queued at once, for when the process may be about to die.
 };
 
 }  // namespace gpuviz

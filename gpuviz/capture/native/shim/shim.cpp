@@ -29,6 +29,7 @@ void create_state() {
 
 void after_fork() noexcept {
   recording = false;
+  thread_callbacks::after_fork_in_child();
   try {
     create_state();
   } catch (...) {
@@ -68,7 +69,7 @@ const Services kServices{
       guarded([&] { owner = owners::current(Thread::current()); });
       return owner;
     },
-    [](const char* row) { guarded([&] { tracker->journal.add_row(row); }); },
+    [](const char* row, size_t length) { guarded([&] { tracker->journal.add_row({row, length}); }); },
     write_out,
 };
 
@@ -103,7 +104,8 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     if (!python::watch_code_deaths<forget_code>()) throw std::runtime_error("no free slot for a code watcher");
     ring_slots = slots;
     create_state();
-    pthread_atfork(nullptr, nullptr, after_fork);
+    Thread::create_key();
+    pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
   });
 }
 
@@ -118,12 +120,11 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
       std::lock_guard<std::mutex> guard(tracker->origins_lock);
       tracker->origins.clear();
     }
-    tracker->main_thread = main_thread;
+    tracker->main_thread = pthread_t(main_thread);
     tracker->failed = false;
     ++generation;
-    owners::detach();  // a forked child still has its parent's
-    owners::attach();
     recording = true;
+    owners::add_callbacks(Thread::current(), false);  // Other threads add theirs when they first allocate.
   });
 }
 
@@ -131,7 +132,6 @@ const char* gpuviz_stop() {
   return attempt([] {
     recording = false;
     while (tracker->walkers) sched_yield();
-    owners::detach();
     host::watch_cpu(false);
     host::watch_pinned(false);
     tracker->modules.clear();
@@ -152,7 +152,7 @@ const Services* gpuviz_services() {
   return &kServices;
 }
 
-void gpuviz_note(const char* row) { kServices.note(row); }
+void gpuviz_note(const char* row) { kServices.note(row, strlen(row)); }
 uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
 
 void gpuviz_name_module(PyObject* module) {
@@ -181,7 +181,7 @@ bool gpuviz_failed() { return tracker->failed; }
 bool gpuviz_watch_cpu(bool on) { return host::watch_cpu(on); }
 bool gpuviz_watch_pinned(bool on) { return host::watch_pinned(on); }
 
-// Called without it: these wait for locks or for the disk.
+// The rest are called without the GIL, since they wait for locks or for the disk.
 
 const char* gpuviz_snapshot() {
   return attempt([] {
@@ -195,7 +195,7 @@ const char* gpuviz_snapshot() {
   });
 }
 
-// With no room, returns the number of rows; otherwise hands them over.
+// Returns the number of rows. If `out` is not null, the rows are moved there.
 size_t gpuviz_snapshot_rows(uint64_t number, int device, Event* out) {
   std::lock_guard<std::mutex> guard(snapshots->lock);
   auto found = snapshots->rows.find({number, device});

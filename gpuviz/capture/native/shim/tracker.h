@@ -7,9 +7,11 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "clock.h"
 #include "forward_lines.h"
+#include "memo.h"
 #include "modules.h"
 #include "ring.h"
 #include "stacks.h"
@@ -28,7 +30,7 @@ struct Tracker {
   ForwardTables forward_tables;
   std::atomic<int> walkers{0};
   std::atomic<bool> adoption_queued{false}, failed{false};
-  unsigned long main_thread = 0;
+  pthread_t main_thread = 0;
 
   std::mutex origins_lock;
   std::map<std::array<uint64_t, 4>, uint32_t> origins;
@@ -46,12 +48,17 @@ inline std::atomic<uint32_t> generation{0};  // numbers mean something only with
 // Held while a thread reads Python's frames. Stopping waits for all of these, so Python cannot finalise under one.
 class Walker {
  public:
-  Walker() : walkers_(tracker->walkers) { ++walkers_; }
-  ~Walker() { --walkers_; }
+  // The main thread is the one that finalises Python, so it need not be counted.
+  explicit Walker(bool on_main_thread) : walkers_(on_main_thread ? nullptr : &tracker->walkers) {
+    if (walkers_) ++*walkers_;
+  }
+  ~Walker() {
+    if (walkers_) --*walkers_;
+  }
   explicit operator bool() const { return recording.load(); }
 
  private:
-  std::atomic<int>& walkers_;
+  std::atomic<int>* walkers_;
 };
 
 // Callbacks run inside destructors and under torch's locks, where an exception would end the job.
@@ -66,91 +73,122 @@ void guarded(Work work) noexcept {
   }
 }
 
-template <int kBits>
-class Cache {
- public:
-  template <class Compute>
-  uint32_t get(uint64_t key, uint32_t epoch, Compute compute) {
-    Slot& slot = slots_[key * 0x9E3779B97F4A7C15ull >> (64 - kBits)];
-    if (slot.key != key || slot.epoch != epoch) slot = {key, epoch, compute()};
-    return slot.value;
-  }
-
- private:
-  struct Slot { uint64_t key = 0; uint32_t epoch = 0, value = 0; };
-  Slot slots_[1 << kBits];
+// What is known about one Python stack in one module.
+struct Caller {
+  Site site;
+  uint32_t epoch = 0;  // The entry is stale unless this is the sum of the stacks' and the modules' epochs.
+  uint32_t owner = 0;  // For `phase`, which is the one that it last allocated in.
+  uint8_t phase = kNoPhase;
+  bool in_module = false, module_is_innermost = false;
 };
 
-// One thread's caches, which keep the usual allocation clear of every shared lock but the ring's.
-class Thread {
+// One thread's state and caches. With them, the usual allocation takes no shared lock but the ring's.
+class alignas(64) Thread {
  public:
-  static Thread& current() {
-    if (!current_ || current_->generation_ != generation.load(std::memory_order_relaxed)) renew();
-    return *current_;
+  static constexpr int kOperatorsWatchedPerNewGap = 2000;
+
+  // A pthread key is used, and not a thread_local destructor, because tensors are still freed while those run.
+  static void create_key() {
+    pthread_key_create(&key_, [](void*) { delete std::exchange(current_, nullptr); });
   }
 
-  ForwardLines forward;
-  Site backward_site;  // of the autograd node that ran last on this thread
-  PyObject* module_around_backward = nullptr;
-  bool in_backward = false;
-  int optimizer_depth = 0;
-  int64_t step_began = 0;
+  static Thread& current() {
+    Thread* thread = current_;
+    return thread && thread->generation_ == generation.load(std::memory_order_relaxed) ? *thread : renew();
+  }
 
   uint32_t origin(uint64_t stream, uint64_t pool_high, uint64_t pool_low) {
     if (!origin_ || stream != stream_ || pool_high != pool_high_ || pool_low != pool_low_) {
-      origin_ = tracker->origin(id_, stream, pool_high, pool_low);
+      origin_ = tracker->origin(syscall_thread_id_, stream, pool_high, pool_low);
       stream_ = stream, pool_high_ = pool_high, pool_low_ = pool_low;
     }
     return origin_;
   }
 
-  // Inside a Walker.
-  Site site(PyObject*& module) {
+  // Reads this thread's Python frames, so it needs a Walker.
+  Caller& caller(Memo<Caller>& memo) {
+    PyObject* module;
     uint64_t hash = gpuviz_hash_frames(Modules::call_impl, &module);
-    Site site;
-    if (hash) site.stack = stacks_.get(hash, tracker->stacks.epoch, [] { return tracker->stacks.intern_current(); });
-    if (module) site.module = module_id(module);
-    return site;
+    if (!hash) return no_frames_;
+    Caller& caller = memo[mix(hash, uintptr_t(module))];
+    if (uint32_t epoch = tracker->stacks.epoch + tracker->modules.epoch; caller.epoch != epoch)
+      describe(caller, hash, module), caller.epoch = epoch;
+    return caller;
   }
 
-  uint32_t owner(Site site, Phase phase) {
-    uint64_t key = Stacks::owner_key(site.stack, site.module, phase);
-    return key ? owners_.get(key, 1, [&] { return tracker->stacks.owner(site.stack, site.module, phase); }) : 0;
+  uint32_t owner(Caller& caller, Phase phase) {
+    if (!caller.owner || caller.phase != phase) caller.owner = owner(owners_, caller.site, phase), caller.phase = phase;
+    return caller.owner;
   }
+
+  uint32_t backward_owner() { return owner(backward_owners_, backward_site, kBackward); }
 
  private:
-  static inline thread_local Thread* current_ = nullptr;
+  // What a free needs comes first, so that it touches one cache line.
   const uint32_t generation_ = generation;
-  const uint64_t id_ = syscall(SYS_gettid);
-  uint64_t stream_ = 0, pool_high_ = 0, pool_low_ = 0;
   uint32_t origin_ = 0;
-  Cache<12> stacks_, owners_;
-  Cache<10> modules_;
+  uint64_t stream_ = 0, pool_high_ = 0, pool_low_ = 0;
 
-  // A pthread key, not a thread_local destructor: tensors are still freed while those run.
-  static void renew() {
-    static pthread_key_t key = [] {
-      pthread_key_t made;
-      pthread_key_create(&made, [](void*) { delete std::exchange(current_, nullptr); });
-      return made;
-    }();
+ public:
+  const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);
+  bool in_backward = false, watches_steps = false;
+  int optimizer_depth = 0, operators_to_watch = kOperatorsWatchedPerNewGap;
+  Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
+  int64_t step_began = 0;
+  Memo<Caller> allocation_callers;
+  ForwardLines forward;
+  BackwardLines backward_lines;
+  Memo<Caller> operator_callers;
+
+ private:
+  struct KnownStack { uint32_t epoch = 0, id = 0; bool module_is_innermost = false; };
+
+  static inline thread_local Thread* current_ = nullptr;
+  static inline pthread_key_t key_;
+  const uint64_t syscall_thread_id_ = syscall(SYS_gettid);
+  Caller no_frames_;
+  Memo<uint32_t> backward_owners_, owners_;
+  Memo<KnownStack> stacks_;
+
+  __attribute__((noinline)) static Thread& renew() {
     delete std::exchange(current_, new Thread);
-    pthread_setspecific(key, current_);
+    pthread_setspecific(key_, current_);
+    return *current_;
   }
 
-  uint32_t module_id(PyObject* module) {
-    return modules_.get(uintptr_t(module), tracker->modules.epoch, [&] {
-      bool unnamed;
-      uint32_t id = tracker->modules.identify(module, unnamed);
-      if (unnamed) queue_adoption();
-      return id;
+  static uint32_t owner(Memo<uint32_t>& memo, Site site, Phase phase) {
+    uint64_t key = Stacks::owner_key(site.stack, site.module, phase);
+    if (!key) return 0;
+    uint32_t& id = memo[key];
+    return id ? id : id = tracker->stacks.owner(site.stack, site.module, phase);
+  }
+
+  __attribute__((noinline)) void describe(Caller& caller, uint64_t hash, PyObject* module) {
+    KnownStack& stack = stacks_[hash];
+    if (uint32_t epoch = tracker->stacks.epoch; stack.epoch != epoch)
+      stack = {epoch, tracker->stacks.intern_current(), module && is_module_innermost()};
+    bool unnamed = false;
+    Site site{stack.id, module ? tracker->modules.identify(module, unnamed) : 0};
+    if (unnamed) queue_adoption();
+    uint32_t owner = site.key() == caller.site.key() ? caller.owner : 0;
+    caller = {site, 0, owner, caller.phase, module != nullptr, stack.module_is_innermost};
+  }
+
+  // Whether a module was called after the innermost backward pass began. A module's own code can start one too.
+  static bool is_module_innermost() {
+    std::optional<bool> found;
+    python::for_each_frame([&](const python::Frame& frame) {
+      if (found) return;
+      if (frame.code == Modules::call_impl) found = true;
+      else if (escaped(frame.code->co_name) == "_engine_run_backward") found = false;
     });
+    return found.value_or(false);
   }
 
   // The interpreter runs a pending call as this operator returns, while the module is still on the stack.
   // It does so for the main thread only; the controller searches for other threads' modules.
-  static void queue_adoption() {
-    if (PyThread_get_thread_ident() != tracker->main_thread || tracker->adoption_queued.exchange(true)) return;
+  void queue_adoption() const {
+    if (!is_main || tracker->adoption_queued.exchange(true)) return;
     auto adopt = [](void*) {
       tracker->adoption_queued = false;
       guarded([] { tracker->modules.adopt_callers(); });
