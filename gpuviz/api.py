@@ -143,7 +143,7 @@ def record(
 
     job = OwnJob(recording := Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite))
     try:
-        return Session(Run.open(recording.path, follow=True, own_file=recording.file), job)
+        return Session(Run.recording_to(recording.path, recording.file), job)
     except BaseException:
         job.stop()
         raise

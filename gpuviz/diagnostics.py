@@ -36,7 +36,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = "\n".join(map(printable, self.format(record).splitlines()))
         if os.environ.get("GPUVIZ_DEBUG", "0") not in ("", "0"):
-            say(text)
+            say(*text.split("\n"))
         if record.levelno >= logging.WARNING:
             with contextlib.suppress(OSError, GpuvizError):  # The disk may be the very thing that failed.
                 record.saved_to = self._append(text)

@@ -8,6 +8,7 @@ import os
 from typing import TypedDict
 
 PARENT_VARIABLE = "GPUVIZ_PARENT"
+RUN_VARIABLE = "GPUVIZ_RUN"  # Set by `gpuviz run` to the job's pid, a colon, and its settings as JSON.
 
 
 class ParentRecording(TypedDict):
@@ -32,6 +33,11 @@ def parent_recording() -> ParentRecording | None:
         parent = json.loads(os.environ[PARENT_VARIABLE])
         return None if parent["pid"] == os.getpid() else parent
     return None
+
+
+def is_launched() -> bool:
+    """Whether `gpuviz run` started this very process."""
+    return os.environ.get(RUN_VARIABLE, "").startswith(f"{os.getpid()}:")
 
 
 def rank_variable() -> int | None:

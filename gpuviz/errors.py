@@ -1,8 +1,13 @@
 """The errors that gpuviz raises on purpose."""
 
+from .terminal import printable
+
 
 class GpuvizError(Exception):
     """Bad input or an unusable file. The message is one line that names the cause."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(printable(message))  # It often holds a name from a file, and ends up in a terminal.
 
 
 class Unwritable(GpuvizError):

@@ -16,6 +16,7 @@ from .capture import controller
 from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch
 from .errors import GpuvizError
+from .terminal import printable
 from .units import format_size, listed
 
 USAGE = (
@@ -68,7 +69,8 @@ class GpuvizMagics(Magics):
                     api.run_of(self._latest).follow_if_growing()
                     self._show(self._latest)
                 case ["export", path] | ["export", path, "--redact"] if cell is None:
-                    print("Wrote", *api.export_run(api.run_of(self._session()), path, redact=len(words) > 2))
+                    files = api.export_run(api.run_of(self._session()), path, redact=len(words) > 2)
+                    print("Wrote", *map(printable, files))
                 case ["diff", a, b] if cell is None:
                     self._diff(a, b)
                 case _:
@@ -134,7 +136,7 @@ class GpuvizMagics(Magics):
         if self._recording is None:
             raise UsageError("nothing is being recorded; start with %gpuviz")
         self._recording.stop()
-        print(f"Recorded to {self._recording.path}")
+        print(f"Recorded to {printable(self._recording.path)}")
         self._recording = None
 
     def close(self) -> None:

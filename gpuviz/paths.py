@@ -1,19 +1,43 @@
 """Where gpuviz keeps its files, and how it reads the paths that users give."""
 
 import os
+import tempfile
 from pathlib import Path
 
-from .errors import GpuvizError
+from .errors import GpuvizError, Unwritable
 
 SUFFIX = ".gpuviz"
 PACKAGE = Path(__file__).parent
 StrPath = str | os.PathLike[str]
 
 
+def _expanded(text: str) -> Path:
+    """Expand `~` as a shell does. If there is no such home, the text is left as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser would raise)
+
+
+def _can_be_written(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110 (never raises)
+    return folder.is_absolute() and os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()
+
+
+def _temporary_home() -> Path:
+    """A folder for a user with no usable home. It must be private, since compiled code is loaded from it."""
+    try:
+        (folder := Path(tempfile.gettempdir(), f"gpuviz-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    except OSError as error:
+        raise Unwritable(f"there is no home folder or temporary folder to write to ({error.strerror})") from None
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise Unwritable(f"{folder}: is not private to this user; set GPUVIZ_DIR and GPUVIZ_CACHE")
+    return folder
+
+
 def _folder(variable: str, name: str) -> Path:
     if chosen := os.environ.get(variable):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpuviz" / name
+        return _expanded(chosen)
+    usual = _expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gpuviz" / name
+    return usual if _can_be_written(usual) else _temporary_home() / name
 
 
 def recordings_folder() -> Path:
@@ -40,7 +64,7 @@ def as_path(path: StrPath) -> Path:
         raise GpuvizError(f"expected a path, not {type(path).__name__}") from None
     if not text or "\0" in text:
         raise GpuvizError(f"{text!r} is not a path")
-    return Path(text).expanduser().absolute()  # The job may change its working directory later.
+    return _expanded(text).absolute()  # The job may change its working directory later.
 
 
 def existing(path: StrPath) -> Path:

@@ -7,16 +7,25 @@ import re
 import sys
 from collections.abc import Sequence
 
+# Control characters, the characters that reorder text or break lines, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-def say(message: str) -> None:
+
+def say(message: str, *more_lines: str) -> None:
     """Print a notice on stderr. It is not a warning, because the job's filters could turn that into an exception."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # At exit, stderr may be closed or gone.
-        print(f"gpuviz: {message}", file=sys.stderr, flush=True)
+        sys.stderr.write("".join(f"{printable(line)}\n" for line in (f"gpuviz: {message}", *more_lines)))
+        sys.stderr.flush()
 
 
 def printable(text: object) -> str:
-    """Escape control characters, so that a name from a user or a file cannot send commands to the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], str(text))
+    """Escape whatever would let a name from a user or a file send commands to the terminal, or disguise itself."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], str(text))
+
+
+def as_unicode(text: str) -> str:
+    """Escape the bytes of a name that was not UTF-8. Python keeps those as surrogates, which Arrow refuses."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> list[str]:

@@ -147,4 +147,5 @@ def test_magics_keep_their_words(cpu):
 
 def test_importing_gpuviz_loads_next_to_nothing(tmp_path):
     loaded = Python(tmp_path, {}).run("-c", "import gpuviz, sys; print(*sys.modules)").split()
-    assert [name for name in loaded if name.startswith(("gpuviz", "numpy", "pyarrow"))] == ["gpuviz.errors", "gpuviz"]
+    heavy_or_ours = {name for name in loaded if name.startswith(("gpuviz", "numpy", "pyarrow"))}
+    assert heavy_or_ours == {"gpuviz", "gpuviz.errors", "gpuviz.terminal"}

@@ -57,7 +57,7 @@ def picture(
 
     every = np.sort(np.concatenate(list(spans.values())), order="address")
     reach = np.maximum.accumulate(every["address"] + every["size"])
-    lows = np.maximum(every["address"], np.append(0, reach[:-1]))
+    lows = np.maximum(every["address"], np.append(every["address"][0], reach[:-1]))
     stacked = np.append(0, np.cumsum(reach - lows))
     height, width = shape
     offsets = ((np.arange(height) + 0.5) * stacked[-1] / height).astype(np.int64)

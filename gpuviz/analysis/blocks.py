@@ -27,7 +27,7 @@ def blocks_between(
     for index in range(first, len(chunks)):
         if index > first and starts[index] > end and not (to_their_ends and len(carried)):
             break
-        if (replay := trace.replay(chunks[index], device)) is None:
+        if (replay := trace.replay(chunks[index], device, needed_until=0)) is None:
             continue
         blocks = replay.blocks(start, end, changing=changing)
         if starts[index] > end and index > first:  # This chunk is read only for the frees of earlier blocks.

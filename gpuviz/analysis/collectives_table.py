@@ -66,4 +66,4 @@ def collectives(run: Run, rank: int | None, device: Any, start: int | None, end:
             calls = trace.collectives.between(*(on_own_clock(time, ahead[trace.rank]) for time in span))
             calls = select(calls, np.isin(calls["device"], list(filter(wanted, np.unique(calls["device"]).tolist()))))
             parts.append(as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank]))
-    return tables.concatenated(SCHEMA, parts)
+    return tables.concatenated(run, SCHEMA, parts)

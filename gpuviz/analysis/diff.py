@@ -27,7 +27,7 @@ MOST_SHOWN = 20
 def owners_at_peak(run: Run) -> list[OwnerTotal]:
     trace, device = highest_device(run)
     if (blocks := live_at(trace, device, trace.totals(device).peak_at)) is None:
-        raise GpuvizError(f"{run.path}: the detail at the peak was trimmed to keep within max_disk")
+        raise GpuvizError(f"{run.path}: the detail at the peak was trimmed to keep within max_disk, or is damaged")
     return by_owner(owners_of(trace), blocks)
 
 

@@ -15,6 +15,7 @@ from gpuviz.core import Replay, Rows
 from gpuviz.session.notes import Notes
 from gpuviz.session.rows import PHASES, Frame
 from gpuviz.session.trace import Trace
+from gpuviz.terminal import as_unicode
 
 GROUPINGS = ("line", "module", "phase")
 UNKNOWN = "unknown or older than the recording"
@@ -156,7 +157,9 @@ class Owners:
                 return Owner()
             bare = self._stacks.get(row.stack) or self._stacks.setdefault(row.stack, self._describe_stack(row.stack))
             module, phase = self._notes.modules.get(row.module), PHASES[row.phase % len(PHASES)] or bare.phase
-            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, module.name if module else None, phase)
+            self._owners[number] = Owner(
+                bare.stack, bare.site, bare.inner, as_unicode(module.name) if module else None, phase
+            )
         return self._owners[number]
 
     def grouping(self, by: str) -> Grouping:
@@ -193,10 +196,10 @@ class Owners:
         return self._lines[number]
 
     def _shown(self, frame: Frame, text: str | None) -> Line:
+        function, text = as_unicode(frame.function), text and as_unicode(text)
         if cell := self._notes.cell_files.get(frame.file):
-            name = f"cell [{cell.execution_count}]"
-            return Line(name, frame.line + cell.line_offset, frame.function, text, Source.USER)
-        return Line(frame.file, frame.line, frame.function, text, self._source_of(frame))
+            return Line(f"cell [{cell.execution_count}]", frame.line + cell.line_offset, function, text, Source.USER)
+        return Line(as_unicode(frame.file), frame.line, function, text, self._source_of(frame))
 
     def _source_of(self, frame: Frame) -> Source:
         file, folders = frame.file.replace("\\", "/"), self._notes.info.get("folders", {})

@@ -14,7 +14,7 @@ from .memory.composition import peak_composition
 from .memory.findings import examined
 from .ranks.clocks import offsets
 from .ranks.matching import matched_calls
-from .restarts import earlier_attempts
+from .restarts import earlier_attempts, other_jobs
 
 VERSION = 1
 
@@ -64,13 +64,13 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "clock_offset": ahead,
         "collectives": trace.collectives.count,
         "collectives_dropped": int(notes.dropped.rows["dropped"].sum()),
-        "gc_pauses": len(pauses := notes.pauses.rows),
+        "gc_pauses": len(pauses := notes.pauses.rows) + notes.removed("pauses"),
         "gc_pause_ns": int((pauses["time"] - pauses["start"]).sum()),
         "mode": trace.mode,
         "mode_notice": trace.mode_notice,
         "finished": trace.finished,
         "failure": trace.failure,
-        "steps": len(notes.steps.rows),
+        "steps": len(notes.steps) + notes.removed("steps"),
         "marks": [
             {"name": s.name, "start": s.start - ahead, "end": s.end and s.end - ahead}
             for s in notes.ranges.values()
@@ -103,4 +103,5 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
         "processes": [_process(trace, ahead[trace.rank]) for trace in run.traces],
         "warnings": run.warnings,
         "earlier_attempts": earlier_attempts(run),
+        "other_jobs": other_jobs(run),
     }

@@ -1,4 +1,4 @@
-"""Describes how each earlier attempt of a restarted job ended."""
+"""Describes the other things in a run's folder: earlier attempts of its job, and unrelated jobs."""
 
 from __future__ import annotations
 
@@ -17,10 +17,14 @@ from .findings import findings
 MOST_ATTEMPTS = 5
 
 
-def _describe(path: Path, traces: list[Trace]) -> dict[str, Any]:
+def run_of_job(path: Path, traces: list[Trace]) -> Run:
     for trace in traces:
         trace.refresh()
-    attempt = Run.of(path, traces)
+    return Run.of(path, traces)
+
+
+def _describe(path: Path, traces: list[Trace], subject: str) -> dict[str, Any]:
+    attempt = run_of_job(path, traces)
     failures = [finding for finding in findings(attempt) if finding.seriousness <= KINDS.index("hang")]
     killed = [trace.rank for trace in attempt.traces if not trace.finished]
     ending = f"was cut short on {format_ranks(killed)}." if killed else "ran to its end."
@@ -31,8 +35,8 @@ def _describe(path: Path, traces: list[Trace]) -> dict[str, Any]:
         "end": attempt.end,
         "failed": bool(failures or killed),
         "findings": [finding.as_data() for finding in failures],
-        "files": [str(trace.path) for trace in attempt.traces],
-        "message": f"An earlier attempt ({when}, {counted(len(attempt.traces), 'rank')}) "
+        "files": [trace.name for trace in attempt.traces],
+        "message": f"{subject} ({when}, {counted(len(attempt.traces), 'rank')}) "
         + (f"failed. {failures[0].message}" if failures else ending),
     }
 
@@ -40,6 +44,15 @@ def _describe(path: Path, traces: list[Trace]) -> dict[str, Any]:
 def earlier_attempts(run: Run) -> list[dict[str, Any]]:
     """The report's entries for the latest few attempts, each analysed on its own."""
     return [
-        run.cache.get(("attempt", *traces), functools.partial(_describe, run.path, traces))
+        run.cache.get(("attempt", *traces), functools.partial(_describe, run.path, traces, "An earlier attempt"))
         for traces in run.earlier_attempts[-MOST_ATTEMPTS:]
+    ]
+
+
+def other_jobs(run: Run) -> list[dict[str, Any]]:
+    """The same entries for the latest few unrelated jobs."""
+    describe = functools.partial(_describe, run.path, subject="Another job in this folder")
+    return [
+        run.cache.get(("job", *job.traces), functools.partial(describe, job.traces))
+        for job in run.other_jobs[-MOST_ATTEMPTS:]
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -89,8 +90,10 @@ def _table(schema: pa.Schema, trace: Trace, device: int, columns: dict[str, Any]
     return pa.table({name: columns[name] for name in schema.names}, schema)
 
 
-def concatenated(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
-    return pa.concat_tables(list(tables) or [schema.empty_table()])
+def concatenated(run: Run, schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
+    """If a part of the run is lost, the table's metadata says so, and that travels with it into a Parquet file."""
+    table = pa.concat_tables(list(tables) or [schema.empty_table()])
+    return table.replace_schema_metadata({"gpuviz.missing": json.dumps(run.missing)}) if run.missing else table
 
 
 def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
@@ -110,7 +113,7 @@ def allocations(run: Run, rank: int | None, device: Any, start: int | None, end:
             ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
         )
 
-    return concatenated(ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
+    return concatenated(run, ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
 
 
 def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Table:
@@ -119,7 +122,9 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
     def of(trace: Trace, device: int) -> pa.Table:
         layout = layout_at(trace, device, on_own_clock(time, ahead[trace.rank]))
         if layout is None:
-            raise GpuvizError(f"{trace.name}: the detail at that time was trimmed to keep within max_disk")
+            raise GpuvizError(
+                f"{trace.name}: the detail at that time was trimmed to keep within max_disk, or is damaged"
+            )
         blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
         columns = {
             "segment": parents["address"],
@@ -134,7 +139,9 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
         return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
 
     return concatenated(
-        SEGMENTS, (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[0].has_segments(chosen[1]))
+        run,
+        SEGMENTS,
+        (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[0].has_segments(chosen[1])),
     )
 
 
@@ -149,4 +156,4 @@ def pinned(run: Run, rank: int | None, start: int | None, end: int | None) -> pa
         columns["cached"] = nullable(rows["held"] - rows["in_use"], rows["in_use"] < 0)
         return _table(PINNED_HOST, trace, PINNED, columns)
 
-    return concatenated(PINNED_HOST, map(of, run.select(rank)))
+    return concatenated(run, PINNED_HOST, map(of, run.select(rank)))

@@ -85,7 +85,8 @@ def render(run: Run, data: dict[str, Any]) -> str:
         elif not process["finished"] and not run.live:
             notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
     notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])
-    notices += [printable(attempt["message"]) for attempt in data["earlier_attempts"]]
+    notices += [printable(attempt["message"]) for attempt in (*data["earlier_attempts"], *data["other_jobs"])]
+    notices += [printable(f"Warning: {warning}") for warning in run.missing[:MOST_DEVICES]]
     lines += ["", *notices] if notices else []
     if devices:
         lines += _peak_owners(*highest_device(run))

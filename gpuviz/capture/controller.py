@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ import wrapt
 
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary, log, optional
-from gpuviz.session.rows import FatalRow, Note
+from gpuviz.session.rows import FatalRow
 from gpuviz.threads import background_thread
 
 from . import clock, outcome, ranges
@@ -28,6 +28,7 @@ from .attachment import Attachment, wanted_mode
 from .cells import Cells
 from .ipython_internals import current_shell
 from .native.tracker import Tracker
+from .patches import Patches
 from .pipeline import Pipeline, Sink
 from .samplers.sampler import describe_libraries
 from .torch_build import imported_torch
@@ -51,6 +52,9 @@ class Client(Sink, Protocol):
 
     def after_drain(self, tracker: Tracker | None) -> None: ...
 
+    def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:
+        """Called on the job's thread, once everything has been delivered, as the process is about to be replaced."""
+
     def after_uncaught_oom(self) -> None:
         """Called on the job's thread, once everything up to the error has been delivered."""
 
@@ -72,13 +76,15 @@ class Controller:
         self._attachment: Attachment | None = None
         self._attaching = threading.Lock()
         self._failure: str | None = None
-        self._outbox: deque[Note] = deque()
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], bool, Future[None]]] = queue.SimpleQueue()
-        ranges.outbox = self._outbox
+        ranges.outbox = ranges.outbox or deque()
         if torch := imported_torch():
             self._attach(torch)
         elif "torch" not in sys.modules:
             wrapt.register_post_import_hook(self._attach_late, "torch")
+        self._patches = Patches()
+        for name in ("execv", "execve"):  # The other functions of that family call these.
+            self._patches.wrap(os, name, self._exec)
         if shell := current_shell():
             self.pipeline.cells = Cells(shell, report_failure)
         self._thread = background_thread("controller", self._run)
@@ -123,7 +129,7 @@ class Controller:
         with self._attaching, boundary(self._fail):
             if not self.closed and not self._attachment:
                 log.debug("attaching to torch %s", torch.__version__)
-                self._outbox.extend(describe_libraries(torch))
+                ranges.post(*describe_libraries(torch))
                 self._attachment = Attachment(torch)
 
     def _attach_late(self, torch: ModuleType) -> None:
@@ -131,6 +137,15 @@ class Controller:
             self._attach(torch)
             self._request(self._watch_cpu)
             self.flush()  # The job may now hold the GIL for good, and the file must already say what is watched.
+
+    def _exec(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        with optional("preparing for exec"):
+            call = dict(zip(("path", "argv", "env"), arguments, strict=False)) | named
+            if os.access(call["path"], os.X_OK):  # os.execvp tries each folder of PATH in turn.
+                self.flush()
+                for client in self.clients.copy():
+                    client.before_exec(os.fsdecode(call["path"]), call.get("env", os.environ))
+        return original(*arguments, **named)
 
     def _fail(self, cause: str) -> None:
         self._failure = self._failure or cause
@@ -186,13 +201,14 @@ class Controller:
 
     def _is_filling_up(self) -> bool:
         with optional("checking the backlog"):
-            return self._attachment is not None and self._attachment.is_filling_up()
+            many_marks = len(ranges.outbox or ()) > ranges.MOST_WAITING // 32
+            return many_marks or (self._attachment is not None and self._attachment.is_filling_up())
         return True  # The drain will meet the same error, and report it.
 
     def _drain(self, *, urgent: bool) -> None:
         if self._failure:
             return
-        self.pipeline.note([self._outbox.popleft() for _ in range(len(self._outbox))])
+        self.pipeline.note(ranges.take())
         tracker = self._attachment.tracker if self._attachment else None
         if self._attachment:
             self._attachment.drain(self.pipeline, urgent=urgent)
@@ -211,6 +227,7 @@ class Controller:
     def _let_go(self) -> None:
         self.closed = True
         ranges.outbox = None
+        self._patches.undo()
         if self.pipeline.cells:
             self.pipeline.cells.close()
 

@@ -28,7 +28,7 @@ class Sink(Protocol):
 class Pipeline:
     def __init__(self, to_sinks: Callable[[Callable[[Sink], None]], None]) -> None:
         self.mirror = Mirror()
-        self.names = Notes()
+        self.names = Notes(most_marks=0)
         self.cells: Cells | None = None
         self.steps = 0  # Optimizer steps so far.
         self.position = 0  # How far the tracker's ring has been read.

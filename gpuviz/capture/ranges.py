@@ -7,12 +7,19 @@ import itertools
 import sys
 from collections import deque
 
+from gpuviz.environment import is_launched
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import Note, Range
+from gpuviz.session.rows import Note, Range, Thinned
 
 from . import clock
 
-outbox: deque[Note] | None = None  # Notes from the job's threads wait here. It is None while nothing is watching.
+MOST_WAITING = 1 << 17
+LONGEST_NAME = 500
+
+# Notes from the job's threads wait here. It is None while nothing is watching. Under `gpuviz run` the recording starts
+# only when torch is imported, so marks that come earlier wait for that.
+outbox: deque[Note] | None = deque() if is_launched() else None
+dropped = 0  # Marks that came while the outbox was full.
 _numbers = itertools.count()
 
 
@@ -28,6 +35,16 @@ def end(span: Range) -> None:
 def post(*notes: Note) -> None:
     if (queue := outbox) is not None:
         queue.extend(notes)
+
+
+def take() -> list[Note]:
+    """Empty the outbox. A range that has both begun and ended in it is returned once."""
+    global dropped
+    waiting = [outbox.popleft() for _ in range(len(outbox))] if outbox else []
+    spans = {note.number: note for note in waiting if isinstance(note, Range)}
+    lost, dropped = dropped, 0
+    notes = [*(note for note in waiting if not isinstance(note, Range)), *spans.values()]
+    return [*notes, Thinned(clock.now(), "marks", lost)] if lost else notes
 
 
 def _is_compiling() -> bool:
@@ -48,8 +65,13 @@ class mark(contextlib.ContextDecorator):
         return mark(self._name)
 
     def __enter__(self) -> None:
-        if not _is_compiling():  # Under torch.compile, reading the clock would break the graph.
-            self._open.append(begin("mark", self._name))
+        global dropped
+        if _is_compiling():  # Under torch.compile, reading the clock would break the graph.
+            return
+        if len(outbox or ()) < MOST_WAITING:
+            self._open.append(begin("mark", self._name[:LONGEST_NAME]))
+        else:
+            dropped += 1
 
     def __exit__(self, *exception: object) -> None:
         if self._open:

@@ -1,11 +1,13 @@
 """The `gpuviz` command. Each subcommand has a file of its own."""
 
+import io
 import sys
 
 import typer
 
+from gpuviz.diagnostics import explain
 from gpuviz.errors import GpuvizError
-from gpuviz.terminal import printable, say
+from gpuviz.terminal import say
 
 from . import demo, diff, doctor, export, listing, report, run, view, what_if
 
@@ -28,13 +30,16 @@ app.command()(diff.diff)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not have every character of a name.
     try:
-        try:
-            app(prog_name="gpuviz")
-        except SystemExit as finished:
-            if finished.code or not run.jobs:
-                raise
-        run.jobs.pop()()
+        return app(prog_name="gpuviz")
     except GpuvizError as error:
-        say(printable(error))
-        sys.exit(2)
+        say(str(error))
+    except MemoryError:
+        say("there is not enough memory for this recording")
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else explain(error))
+    except Exception as error:
+        say(f"failed unexpectedly: {explain(error)}")
+    sys.exit(2)

@@ -24,6 +24,6 @@ def report(
     gate, session = Gate(fail_on or [], max_peak), api.open(path)
     data = session.report(hang_after=hang_after)
     print(json.dumps(data, indent=2) if as_json else api.report_text(session, data))
-    if objections := gate.objections(data):
-        say(f"failed: {'; '.join(objections)}")
+    if objections := gate.objections(api.run_of(session), hang_after):
+        say(f"failed: {'; '.join(objections[:10])}" + (f"; and {len(objections) - 10} more" if objections[10:] else ""))
         raise typer.Exit(1)

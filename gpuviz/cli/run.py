@@ -1,15 +1,10 @@
 """`gpuviz run`."""
 
-import functools
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from gpuviz.recording import launch
-
-# The job runs after the command line is parsed, so that its own exits and interrupts do not pass through typer.
-jobs: list[Callable[[], None]] = []
 
 
 def run(
@@ -21,8 +16,4 @@ def run(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")] = False,
 ) -> None:
     """Run a script and record it."""
-    jobs.append(
-        functools.partial(
-            launch.run, command, is_module=module, output=output, cpu=cpu, max_disk=max_disk, overwrite=overwrite
-        )
-    )
+    launch.run(command, is_module=module, output=output, cpu=cpu, max_disk=max_disk, overwrite=overwrite)

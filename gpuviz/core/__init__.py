@@ -78,6 +78,11 @@ def _bytes(rows: Rows) -> Rows:
     return np.ascontiguousarray(rows).view(np.uint8)
 
 
+def unsigned(address: int) -> int:
+    """Addresses are held as signed 64-bit integers, so one of 2**63 or more is negative. This gives its true value."""
+    return address % 2**64
+
+
 def select(rows: Rows, mask: Rows) -> Rows:
     """The same as `rows[mask]`, but several times faster, since that copies records field by field."""
     return rows.take(np.flatnonzero(mask))

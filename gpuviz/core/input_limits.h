@@ -3,6 +3,7 @@
 #pragma once
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -60,6 +61,14 @@ class PickleVetter {
     return value;
   }
 
+  // Protocols 0 and 1 write some arguments as a line of text.
+  std::string line() {
+    const uint8_t* begin = take(std::find(at_, end_, '\n') - at_ + 1);
+    return {begin, std::min(at_ - 1, begin + 20)};
+  }
+
+  uint64_t decimal() { return strtoull(line().c_str(), nullptr, 10); }
+
   void scalar(uint64_t bytes) { take(bytes), stack_.push_back(0); }
   void container() { stack_.push_back(shapes_.size()), shapes_.push_back({1, 1}); }
 
@@ -110,6 +119,10 @@ class PickleVetter {
       case '0': return stack_.resize(last(1));
       case '1': return stack_.resize(mark());
       case 'N': case 0x88: case 0x89: case ')': return scalar(0);
+      case 'I': case 'L': case 'F': case 'S': case 'V': return line(), scalar(0);
+      case 'l': case 'd': { Shape shape = gather(mark()); return container(), void(shapes_.back().depth = shape.depth); }
+      case 'p': return put(decimal());
+      case 'g': return get(decimal());
       case 'K': return scalar(1);
       case 'M': return scalar(2);
       case 'J': return scalar(4);

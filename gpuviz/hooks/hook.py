@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuviz.analysis.owners import Owners
@@ -37,7 +37,7 @@ class Hook:
         self.dropped = 0
         self._function = function
         self._raised = False
-        self._names = Notes()
+        self._names = Notes(most_marks=0)
         self._owners = Owners(self._names)
         self._owner_fields: dict[int, dict[str, Any]] = {}
 
@@ -55,6 +55,7 @@ class Hook:
     def events(self, events: Rows, devices: list[int], position: int) -> None: ...
     def collectives(self, rows: Rows) -> None: ...
     def after_drain(self, tracker: Tracker | None) -> None: ...
+    def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None: ...
     def after_uncaught_oom(self) -> None: ...
 
     def finish(self) -> None:

@@ -9,7 +9,7 @@ import json
 import os
 from pathlib import Path
 
-from gpuviz.environment import PARENT_VARIABLE, ParentRecording
+from gpuviz.environment import PARENT_VARIABLE, ParentRecording, is_launched
 
 BOOT = str(Path(__file__).parent / "boot")
 
@@ -17,11 +17,13 @@ _offers: list[ParentRecording] = []
 _inherited = os.environ.get(PARENT_VARIABLE)
 
 
-def _publish() -> None:
+def publish() -> None:
     offer = json.dumps(_offers[-1]) if _offers else _inherited
     own = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     path = [entry for entry in own if entry != BOOT]
-    for name, value in ((PARENT_VARIABLE, offer), ("PYTHONPATH", os.pathsep.join([BOOT, *path] if offer else path))):
+    if offer or is_launched():  # A job that `gpuviz run` started needs it after an exec.
+        path.insert(0, BOOT)
+    for name, value in ((PARENT_VARIABLE, offer), ("PYTHONPATH", os.pathsep.join(path))):
         if value:
             os.environ[name] = value
         else:
@@ -31,13 +33,13 @@ def _publish() -> None:
 def invite(recording: ParentRecording) -> None:
     """Have the children that start from now on join this recording."""
     _offers.append(recording)
-    _publish()
+    publish()
 
 
 def withdraw(recording: ParentRecording | None) -> None:
     if recording and recording in _offers:
         _offers.remove(recording)
-        _publish()
+        publish()
 
 
 def _after_fork() -> None:

@@ -14,7 +14,7 @@ from gpuviz.core import Rows
 from gpuviz.diagnostics import boundary
 from gpuviz.session.collectives import in_flight
 from gpuviz.session.run import Run
-from gpuviz.terminal import printable, say
+from gpuviz.terminal import say
 from gpuviz.threads import background_thread
 from gpuviz.units import SECOND
 
@@ -52,12 +52,14 @@ class HangLog:
     def _report(self, waiting_since: int) -> None:
         with boundary("a collective has waited for long, but the cause could not be analysed"):
             if not _claim(self._folder, waiting_since):
-                return None
+                return
             run = Run.open(self._folder, follow=True, own_file=self._own_file)
             for _ in range(_LOOKS):  # Our own heartbeat, or another rank's file, may be a moment behind.
                 run.refresh()
                 found = [finding for finding in between_ranks(run) if finding.kind in ("hang", "mismatch")]
                 if any(finding.kind == "hang" for finding in found):
-                    return say("\ngpuviz: ".join(printable(f"{finding.kind}: {finding.message}") for finding in found))
+                    for finding in found:
+                        say(f"{finding.kind}: {finding.message}")
+                    return
                 time.sleep(0.4)
-        return None
+        return

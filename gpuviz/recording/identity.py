@@ -10,6 +10,8 @@ from gpuviz import environment
 from gpuviz.capture import clock
 from gpuviz.session.header import Header
 
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
 
 def header(*, inherited: bool) -> Header:
     """`inherited` says that this process records only because an ancestor does."""
@@ -22,7 +24,7 @@ def header(*, inherited: bool) -> Header:
         job=family if rank is None else job,
         family=family,
         descendant=inherited,
-        attempt=environment.integer_variable("TORCHELASTIC_RESTART_COUNT") or 0,
+        attempt=sum(environment.integer_variable(name) or 0 for name in _RESTART_COUNTS),
         rank=rank,
         world_size=environment.world_size(),
         host=socket.gethostname(),

@@ -1,80 +1,64 @@
-"""`gpuviz run`: runs a script or a module as Python would, under a recording."""
+"""`gpuviz run`: checks the arguments, claims the recording's file, and replaces this process with the job.
+
+The job gets a fresh interpreter, so that nothing which gpuviz has imported can affect it. boot/runner.py starts it
+there, and launched.py takes up the recording once the job has imported torch.
+"""
 
 from __future__ import annotations
 
-import builtins
-import importlib.machinery
 import importlib.util
-import runpy
+import os
 import sys
 from pathlib import Path
-from types import ModuleType, TracebackType
+from typing import NoReturn
 
-from gpuviz.capture import controller, outcome
-from gpuviz.environment import world_size
+from gpuviz.capture.attachment import wanted_mode
+from gpuviz.environment import RUN_VARIABLE, world_size
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.paths import SUFFIX, as_path
 from gpuviz.terminal import say
 
-from .lifecycle import OwnJob
+from . import children, launched
 from .recorder import Recording
 
 
 def _check_target(target: str, is_module: bool) -> None:
     if not is_module and not Path(target).exists():
         raise GpuvizError(f"{target}: no such script")
-    if is_module and not (target.partition(".")[0] and importlib.util.find_spec(target.partition(".")[0])):
-        raise GpuvizError(f"{target}: no such module")
-
-
-def _run_as_main(target: str, is_module: bool) -> None:
-    """In a fresh `__main__` that stays in place: pickle, multiprocessing and exit handlers all look there."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
     if is_module:
-        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
-    elif Path(target).is_dir() or Path(target).suffix in (".zip", ".pyz"):
-        sys.path[0] = target
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
-    else:
-        file = main.__file__ = str(Path(target).absolute())
-        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
-        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+        sys.path.append(str(Path.cwd()))
+        if not ((package := target.partition(".")[0]) and importlib.util.find_spec(package)):
+            raise GpuvizError(f"{target}: no such module")
 
 
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
-        traceback = traceback.tb_next
-    return traceback
+def _interpreter_flags() -> list[str]:
+    """The options that Python itself was given, such as the `-u` in `python -u -m gpuviz run`."""
+    ours = len(sys.argv) - 1
+    if sys.orig_argv[-ours:] != sys.argv[1:]:
+        return []
+    flags = sys.orig_argv[1 : -ours - 1]
+    if flags and flags[-1].startswith("-") and flags[-1].endswith("m") and sys.orig_argv[-ours - 1] == "gpuviz":
+        flags[-1] = flags[-1][:-1]  # That is `-m`, or the end of something like `-um`.
+    return [flag for flag in flags if flag not in ("-", "-c")]
 
 
 def run(
     command: list[str], *, is_module: bool, output: str | None, cpu: bool | None, max_disk: str | None, overwrite: bool
-) -> None:
-    target = command[0]
+) -> NoReturn:
     if output and as_path(output).suffix == SUFFIX and world_size() > 1:
         raise GpuvizError(f"{output}: {world_size()} ranks cannot share one file; give a folder")
-    sys.argv = command
-    if not sys.flags.safe_path:
-        sys.path[0] = str(Path.cwd() if is_module else Path(target).resolve().parent)
-    _check_target(target, is_module)
-    # It is stopped at exit, after the script's own threads and exit handlers have finished.
-    recording = Recording(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite)
-    recording.logs_hangs = True
+    _check_target(command[0], is_module)
+    wanted_mode()
+    python, job = [sys.executable, *_interpreter_flags()], ["-m", *command] if is_module else command
+    sys.argv = command  # The recording's header names the program.
     try:
-        OwnJob(recording)
-        if output is None:
-            say(f"recording to {recording.path}, which is kept only if the job fails; -o PATH keeps it always")
+        recording = Recording(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite, logs_hangs=True)
+        recording.open()
     except Unwritable as error:
         say(f"the job is not recorded: {error}")
-    try:
-        _run_as_main(target, is_module)
-    except SystemExit as ending:
-        outcome.exit_status = ending.code
-        controller.report_failure(ending.__context__ if ending.code else None)
-        raise
-    except Exception as error:
-        outcome.exit_status, traceback = 1, _without_our_frames(error.__traceback__)
-        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
-        controller.report_failure(error)
-        raise SystemExit(1) from None
+        os.execv(sys.executable, [*python, *job])
+    if output is None:
+        say(f"recording to {recording.path}, which is kept only if the job fails; -o PATH keeps it always")
+    os.environ[RUN_VARIABLE] = launched.handover(recording)
+    children.publish()
+    os.execv(sys.executable, [*python, str(Path(children.BOOT, "runner.py")), *job])

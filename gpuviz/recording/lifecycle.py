@@ -7,6 +7,7 @@ write nothing.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import sys
@@ -56,8 +57,10 @@ def _join_parent() -> None:
         return
     _has_recorded = True
     with boundary(f"process {os.getpid()} is not recorded"):
-        recording = Recording(parent["folder"], cpu=parent["cpu"], max_disk=parent["max_disk"], overwrite=False)
-        recording.inherited, recording.logs_hangs = True, parent["logs_hangs"]
+        recording = Recording(
+            parent["folder"], cpu=parent["cpu"], max_disk=parent["max_disk"], logs_hangs=parent["logs_hangs"]
+        )
+        recording.inherited = True
         # multiprocessing's children leave through os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, OwnJob(recording).stop, exitpriority=-100)
 
@@ -93,6 +96,11 @@ def finish() -> None:
     """End every recording, and remove those that were given no path and hold nothing of interest."""
     controller.finish_everything()
     retention.clean_up(failed=outcome.process_failed())
+    if isinstance(outcome.uncaught_error(), KeyboardInterrupt):
+        # After Ctrl-C, Python exits by SIGINT. But it forgets to if any source text is run meanwhile, as an import of
+        # ours does for a namedtuple. Only this reminds it.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 os.register_at_fork(after_in_child=_after_fork)

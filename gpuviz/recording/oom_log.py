@@ -22,4 +22,4 @@ def explain_latest_oom(file: Path) -> None:
         if fatal and (latest := max(fatal, key=lambda finding: finding.time)).time > _told_up_to:
             _told_up_to = latest.time
             told = [latest, *(finding for finding in found if finding.kind == "leak")]
-            say("\n".join(line for finding in told for line in finding_lines(finding.as_data())))
+            say(*(line for finding in told for line in finding_lines(finding.as_data())))

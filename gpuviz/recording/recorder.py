@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpuviz.capture import clock
 from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.core import CPU, Rows, select
 from gpuviz.diagnostics import optional
-from gpuviz.environment import ParentRecording, rank_variable
+from gpuviz.environment import RUN_VARIABLE, ParentRecording, rank_variable
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.paths import SUFFIX, StrPath, as_path
 from gpuviz.session import collectives
@@ -25,9 +26,11 @@ from gpuviz.units import GIB, MIB, format_size, parse_size
 
 from . import children, identity, oom_log, retention
 from .hang_log import HangLog
+from .keeper import Keeper, writer_with_no_name
 
 DEFAULT_MAX_DISK = GIB
 SMALLEST_MAX_DISK = MIB
+_NOTES_PER_RECORD = 2000
 
 
 def _new_file(folder: Path, header: Header) -> Path:
@@ -47,28 +50,59 @@ def _new_file(folder: Path, header: Header) -> Path:
 class Recording:
     latency = 0.4
     inherited = False  # Whether this process records only because an ancestor does.
-    logs_hangs = succeeded = False
+    succeeded = False
 
-    def __init__(self, path: StrPath | None, *, cpu: bool | None, max_disk: int | str | None, overwrite: bool) -> None:
+    def __init__(
+        self,
+        path: StrPath | None,
+        *,
+        cpu: bool | None,
+        max_disk: int | str | None,
+        overwrite: bool = False,
+        logs_hangs: bool = False,
+    ) -> None:
         limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
         if limit < SMALLEST_MAX_DISK:
             raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
         self._unnamed = path is None
-        path = retention.new_folder() if path is None else path
-        self.path = self.file = as_path(path)
+        self.path = self.file = as_path(retention.new_folder() if path is None else path)
         self.cpu = cpu
-        self._limit, self._overwrite = limit, overwrite
+        self.header: Header | None = None  # It is set before `open` only if the recording is being resumed.
+        self._limit, self._overwrite, self._logs_hangs = limit, overwrite, logs_hangs
         self._offer: ParentRecording | None = None
-        self._cpu_noted = False
+        self._cpu_noted = self._is_resumed = False
         self._hang_log: HangLog | None = None
         self._unfinished = collectives.NONE
         self._heartbeat: tuple[Tracker, int] | None = None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `resumed`, for the next program that this process runs."""
+        options = {"cpu": self.cpu, "max_disk": self._limit, "logs_hangs": self._logs_hangs}
+        return {
+            "file": str(self.file),
+            "path": str(self.path),
+            "unnamed": self._unnamed,
+            "header": self.header,
+            **options,
+        }
+
+    @classmethod
+    def resumed(cls, file: Path, *, path: str, unnamed: bool, header: Header, **options: Any) -> Recording:
+        """Take over a file that this process claimed before it called exec."""
+        recording = cls(path, overwrite=True, **options)
+        recording.file, recording.header, recording._unnamed, recording._is_resumed = file, header, unnamed, True
+        return recording
+
     def open(self) -> None:
-        header = identity.header(inherited=self.inherited)
-        if self.path.suffix != SUFFIX:
+        header = self.header = self.header or identity.header(inherited=self.inherited)
+        if self.path.suffix != SUFFIX and not self._is_resumed:
             self.file = _new_file(self.path, header)
-        self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
+        if self._is_resumed and not self.file.parent.is_dir():
+            self._writer = writer_with_no_name(header, self._limit)
+        else:
+            self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
+        self._keeper = Keeper(self.file, self._writer, self._stop_heartbeat)
         if self._unnamed:
             retention.clean_up_at_exit(self.path)
         if self.file != self.path and not self.inherited:
@@ -79,10 +113,10 @@ class Recording:
                 rank=rank_variable(),
                 cpu=self.cpu,
                 max_disk=self._limit,
-                logs_hangs=self.logs_hangs,
+                logs_hangs=self._logs_hangs,
             )
             children.invite(self._offer)
-        if self.logs_hangs and self.file != self.path:
+        if self._logs_hangs and self.file != self.path:
             self._hang_log = HangLog(self.path, self.file)
 
     def begin(self, pipeline: Pipeline) -> None:
@@ -103,7 +137,10 @@ class Recording:
         self._writer.stream(events, self._tidy)
 
     def notes(self, notes: Sequence[Note]) -> None:
-        self._writer.notes(notes)
+        for first in range(0, len(notes), _NOTES_PER_RECORD):  # A flood of marks must not overshoot max_disk.
+            if first:
+                self._tidy(clock.now())
+            self._writer.notes(notes[first : first + _NOTES_PER_RECORD])
 
     def collectives(self, rows: Rows) -> None:
         if len(rows := select(rows, rows["issued_at"] >= self._writer.start)):
@@ -113,15 +150,23 @@ class Recording:
     def after_drain(self, tracker: Tracker | None) -> None:
         if self._hang_log:
             self._hang_log.check(self._unfinished)
+        self._keeper.check()
         self._tidy(clock.now())
         if self.cpu and not self._cpu_noted:
             self._cpu_noted = True
             self.notes(info_rows(cpu=True))
         if tracker is None:
             self._writer.beat(clock.now())
-        elif self._heartbeat is None:
-            self._heartbeat = tracker, self._writer.reopen(os.O_APPEND)
-            tracker.add_file(self._heartbeat[1])
+            return
+        # The number changes if the job has closed our descriptor. It can also come back the same, so add it each time.
+        if self._heartbeat != (heartbeat := (tracker, self._writer.file.fileno())):
+            self._stop_heartbeat()
+        self._heartbeat = heartbeat
+        tracker.add_file(heartbeat[1])
+
+    def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:
+        if not (self._is_resumed and RUN_VARIABLE in environment and Path(program).name.startswith("python")):
+            say(f"recording ends here, since the process becomes {program}; {self.file} holds what came before")
 
     def after_uncaught_oom(self) -> None:
         oom_log.explain_latest_oom(self.file)
@@ -136,12 +181,12 @@ class Recording:
         if self._heartbeat:
             (tracker, descriptor), self._heartbeat = self._heartbeat, None
             tracker.remove_file(descriptor)
-            os.close(descriptor)
 
     def finish(self) -> None:
         children.withdraw(self._offer)
         self._stop_heartbeat()
         self.notes(info_rows(succeeded=self.succeeded))
+        self._keeper.check(final=True)
         self._writer.close(clock.now())
 
     def fail(self, cause: str) -> None:

@@ -13,14 +13,19 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX, recordings_folder
 from gpuviz.session.run import Run
 from gpuviz.terminal import say
+from gpuviz.units import GIB
 
 MOST_KEPT, KEPT_FOR_S = 20, 7 * 24 * 3600  # A kept recording is removed only when it is past both limits.
+MOST_BYTES = 10 * GIB  # Past this, the oldest go whatever their age.
+_IN_USE_FOR_S = 120  # A recording that was written this recently may still be running, so it is never removed.
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 _ours: list[Path] = []
 os.register_at_fork(after_in_child=_ours.clear)
 
 
 def new_folder() -> Path:
+    """Old recordings are pruned now, since a job that its scheduler kills never gets to do that at exit."""
+    prune()
     return recordings_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
@@ -42,7 +47,8 @@ def folders() -> list[Path]:
 
 def incident(run: Run) -> str | None:
     """What went wrong in this run, if anything did."""
-    traces = [*run.traces, *(trace for attempt in run.earlier_attempts for trace in attempt)]
+    others = [*run.earlier_attempts, *(job.traces for job in run.other_jobs)]
+    traces = [*run.traces, *(trace for other in others for trace in other)]
     if any(trace.notes.ooms for trace in traces):
         return "out of memory"
     if hung := {"hang", "mismatch"} & {finding.kind for finding in between_ranks(run)}:
@@ -68,7 +74,14 @@ def clean_up(*, failed: bool) -> None:
                 say(f"kept {folder} ({cause}); see it with `gpuviz report last`")
             else:
                 _remove(folder)
-        for old in folders()[MOST_KEPT:] if not _ours else ():
-            if _NAME.fullmatch(old.name) and time.time() - _last_written(old) > KEPT_FOR_S:
-                with contextlib.suppress(OSError):
-                    _remove(old)
+
+
+def prune() -> None:
+    kept_bytes = 0
+    for position, folder in enumerate(each for each in folders() if _NAME.fullmatch(each.name)):
+        with contextlib.suppress(OSError):
+            age = time.time() - _last_written(folder)
+            kept_bytes += sum(file.stat().st_size for file in folder.glob(f"*{SUFFIX}"))
+            too_many, too_large = position >= MOST_KEPT and age > KEPT_FOR_S, position and kept_bytes > MOST_BYTES
+            if too_many or (too_large and age > _IN_USE_FOR_S):
+                _remove(folder)

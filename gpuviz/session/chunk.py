@@ -33,6 +33,26 @@ class Overview:
         return columns.decode_rows(self.encoded_changes, CHANGE)
 
 
+def pack_summary(meta: dict[str, Any], overviews: dict[int, Overview]) -> bytes:
+    devices = [{"device": d, "start": o.start, "end": o.end, **o.totals._asdict()} for d, o in overviews.items()]
+    parts = [part for each in overviews.values() for part in (each.encoded_levels, each.encoded_changes)]
+    return records.pack(meta | {"devices": devices}, *parts)
+
+
+def overviews_of(meta: dict[str, Any], parts: list[bytes]) -> dict[int, Overview]:
+    """Each device's overview, from an unpacked summary."""
+    return {
+        entry["device"]: Overview(
+            entry["start"],
+            entry["end"],
+            Totals(*(entry[name] for name in Totals._fields)),
+            parts[2 * i],
+            parts[2 * i + 1],
+        )
+        for i, entry in enumerate(meta["devices"])
+    }
+
+
 class Checkpoint(NamedTuple):
     device: int
     state: Rows
@@ -46,6 +66,7 @@ class Chunk:
     overviews: dict[int, Overview] | None = None  # None while the chunk is being written.
     # Raw events that the native thread wrote while Python was stuck. Ordinary records replace them if Python recovers.
     spills: list[Rows] = field(default_factory=list)
+    readable_until: int | None = None  # If the chunk is damaged, the time of its last event before the damage.
     _mirror: Mirror = field(default_factory=Mirror)
     _starts: dict[int, int] = field(default_factory=dict)
     _replayed_to: int = 0
@@ -53,16 +74,7 @@ class Chunk:
 
     def finish(self, meta: dict[str, Any], parts: list[bytes]) -> None:
         self.drop_spills()
-        self.overviews = {
-            entry["device"]: Overview(
-                entry["start"],
-                entry["end"],
-                Totals(*(entry[name] for name in Totals._fields)),
-                parts[2 * i],
-                parts[2 * i + 1],
-            )
-            for i, entry in enumerate(meta["devices"])
-        }
+        self.overviews = overviews_of(meta, parts)
 
     def drop_spills(self) -> None:
         self.spills = []

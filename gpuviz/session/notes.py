@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
+
+from gpuviz.terminal import as_unicode
 
 from . import rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 
+MOST_MARKS = 100_000
+MOST_TENSORS = 1 << 18
+_EVICTION_BATCH = 1000
+
 
 class Notes:
-    def __init__(self) -> None:
+    def __init__(self, most_marks: int = MOST_MARKS) -> None:
+        """Only about `most_marks` of the newest finished marks are kept, since a job can make any number."""
+        self._most_marks, self._evict_at = most_marks, most_marks + _EVICTION_BATCH
         self.count = 0  # Notes applied so far.
         self.renames = 0  # Rises when a module or a cell is renamed, so that cached names can be dropped.
 
@@ -37,6 +46,8 @@ class Notes:
 
         self.ooms: list[rows.Oom] = []
         self.gaps: list[rows.Gap] = []
+        self.losses: list[rows.Loss] = []
+        self.thinned: list[rows.Thinned] = []
         self.settings: list[rows.SettingsRow] = []
         self.steps = Series(rows.Step)
         self.pauses = Series(rows.Pause)
@@ -67,6 +78,27 @@ class Notes:
                 table[key] = note
             else:
                 table.append(note)
+        if len(self.ranges) > self._evict_at:
+            self._evict_marks()
+        for address in list(itertools.islice(self.tensors, max(len(self.tensors) - MOST_TENSORS, 0))):
+            del self.tensors[address]
+
+    def _evict_marks(self) -> None:
+        finished = [span for span in self.ranges.values() if span.kind == "mark" and span.end is not None]
+        evicted = finished[: max(len(finished) - self._most_marks, 0)]
+        for span in evicted:
+            del self.ranges[span.number]
+        if evicted:
+            others = [row for row in self.thinned if row.table != "marks"]
+            self.thinned = self._tables[rows.Thinned] = [
+                *others,
+                rows.Thinned(evicted[-1].end or 0, "marks", self.removed("marks") + len(evicted)),
+            ]
+        self._evict_at = max(len(self.ranges), self._most_marks) * 11 // 10 + _EVICTION_BATCH
+
+    def removed(self, table: str) -> int:
+        """How many `marks`, `steps` or `pauses` were left out."""
+        return sum(row.removed for row in self.thinned if row.table == table)
 
     def _keyed_notes(self) -> list[Note]:
         tables = (table for kind, table in self._tables.items() if issubclass(kind, KeyedNote))
@@ -84,6 +116,8 @@ class Notes:
             if span.start <= end and (span.end is None or span.end >= start):
                 found.append(span._replace(start=max(span.start, start), end=span.end and min(span.end, end)))
         found += [gap for gap in self.gaps if gap.start <= end and gap.end >= start]
+        found += [loss for loss in self.losses if loss.start <= end and loss.end >= start]
+        found += [row for row in self.thinned if row.time >= start]
         found += [setting for setting in self.settings if setting.time <= end]
         events: list[Series[Any]] = [self.steps, self.pauses, self.retries, self.dropped]
         for series in events:
@@ -95,7 +129,7 @@ class Notes:
 
     def label(self, number: int) -> str | None:
         row = self.labels.get(number)
-        return row.text if row else None
+        return as_unicode(str(row.text)) if row else None
 
     def members(self, group: str | None) -> Sequence[int]:
         """The global ranks in a process group. It is empty for a group that the recording does not describe."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gpuviz.errors import GpuvizError
+from gpuviz.units import MIB
+
+from .descriptors import Reader
 
 MAGIC = b"\x89GPUVIZ\n"
 VERSION = 1
@@ -26,7 +29,9 @@ HEARTBEAT = struct.Struct("<qq")  # The time, and the nanoseconds since Python l
 HEADER, CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP = b"HEAD", b"CKPT", b"EVTS", b"NOTE", b"SUMM", b"STOP"
 COLLECTIVES, BEAT, SPILL = b"COLL", b"BEAT", b"PEND"
 
-_MAX_PART = 1 << 31
+# A part may expand to this many times its stored size, plus an allowance for small parts that are very regular.
+_MOST_EXPANSION, _JSON_ALLOWANCE, _COLUMNS_ALLOWANCE = 2000, 4 * MIB, 256 * MIB
+_KINDS = re.compile(b"|".join([CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP, COLLECTIVES, BEAT, SPILL]))
 _PART = struct.Struct("<II")  # A part's compressed and original lengths.
 _ZSTD = pa.Codec("zstd", 3)
 
@@ -51,10 +56,10 @@ def compress(data: bytes | pa.Buffer) -> bytes:
     return _PART.pack(len(stored), len(data)) + stored
 
 
-def decompress(part: bytes) -> bytes:
+def decompress(part: bytes, allowance: int = _COLUMNS_ALLOWANCE) -> bytes:
     _, length = _PART.unpack_from(part)
-    if length > _MAX_PART:
-        raise ValueError("a part is too large")
+    if length > min(allowance + _MOST_EXPANSION * len(part), 1 << 31):
+        raise ValueError(f"{len(part):,} bytes would expand to {length:,}, which is over the limit")
     return _ZSTD.decompress(part[_PART.size :], length, asbytes=True)
 
 
@@ -69,20 +74,28 @@ def unpack(payload: bytes) -> tuple[Any, list[bytes]]:
         end = at + _PART.size + _PART.unpack_from(payload, at)[0]
         parts.append(payload[at:end])
         at = end
-    return json.loads(decompress(parts[0])), parts[1:]
+    return json.loads(decompress(parts[0], _JSON_ALLOWANCE)), parts[1:]
+
+
+class Extent(NamedTuple):
+    """Where a recording lies inside a larger file."""
+
+    file: Reader
+    offset: int
+    size: int
 
 
 class RecordFile:
-    """Reads records from a file that may still be growing. It keeps working if the path is replaced."""
+    """Reads records from a file that may still be growing."""
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        name = name or str(path)
-        self._descriptor = -1
+    def __init__(self, path: Path, name: str | None = None, extent: Extent | None = None) -> None:
+        self._name = name = name or str(path)
+        self._extent = extent
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would otherwise block.
-            preamble = os.pread(self._descriptor, PREAMBLE.size, 0)
+            self._reader = extent.file if extent else Reader(path)
         except OSError as error:
             raise GpuvizError(f"{name}: {error.strerror}") from None
+        preamble = self.read(0, PREAMBLE.size)
         if not preamble:
             raise GpuvizError(f"{name}: the file is empty")
         if not MAGIC.startswith(preamble[: len(MAGIC)]):
@@ -92,17 +105,39 @@ class RecordFile:
         _, version, self.latest_summary = PREAMBLE.unpack(preamble)
         if not 1 <= version <= VERSION:
             raise GpuvizError(f"{name}: format version {version}, but this gpuviz reads up to {VERSION}; upgrade it")
-        self.stat = os.fstat(self._descriptor)
 
-    def __del__(self, close: Any = os.close) -> None:  # `os` may already be gone at exit.
-        if self._descriptor >= 0:
-            close(self._descriptor)
+    @property
+    def is_at_path(self) -> bool:
+        return self._reader.is_at_path
 
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        try:
+            return self._extent.size if self._extent else self._reader.size()
+        except OSError as error:
+            raise GpuvizError(f"{self._name}: {error.strerror}") from None
 
     def read(self, offset: int, length: int) -> bytes:
-        return os.pread(self._descriptor, length, offset)
+        if extent := self._extent:
+            offset, length = extent.offset + offset, max(min(length, extent.size - offset), 0)
+        try:
+            return self._reader.read(offset, length)
+        except OSError as error:
+            raise GpuvizError(f"{self._name}: {error.strerror}") from None
+
+    def first_damage(self, offset: int, limit: int) -> int | None:
+        """Check every record in that range. Returns the offset of the first bad one, if there is one."""
+        data, at = memoryview(self.read(offset, limit - offset)), 0
+        while at + FRAME.size <= len(data):
+            kind, length, checksum = FRAME.unpack_from(data, at)
+            if zlib.crc32(data[at + FRAME.size : at + FRAME.size + length], zlib.crc32(kind)) != checksum:
+                break
+            at += FRAME.size + length
+        return None if at == limit - offset else offset + at
+
+    def is_whole(self, offset: int, limit: int) -> bool:
+        """Whether a record's every byte is in the file. One that is whole and cannot be read is damaged."""
+        head = self.read(offset, FRAME.size)
+        return len(head) == FRAME.size and offset + FRAME.size + FRAME.unpack(head)[1] <= limit
 
     def record_at(self, offset: int, limit: int) -> Record | None:
         """The record there, or None if it is unfinished or damaged."""
@@ -119,12 +154,10 @@ class RecordFile:
             yield record
             offset = record.end
 
-    def next_summary(self, offset: int, limit: int) -> Record | None:
-        """Search past damage for the next place from which the file reads again."""
+    def records_after_damage(self, offset: int, limit: int) -> Iterator[Record]:
+        """Search for every record that can still be read."""
         window = 1 << 20
         for start in range(offset, limit, window):
-            data, found = self.read(start, window + len(SUMMARY) - 1), -1
-            while (found := data.find(SUMMARY, found + 1)) >= 0:
-                if record := self.record_at(start + found, limit):
-                    return record
-        return None
+            for found in _KINDS.finditer(self.read(start, window + len(SUMMARY) - 1)):
+                if record := self.record_at(start + found.start(), limit):
+                    yield record

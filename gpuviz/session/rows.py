@@ -219,6 +219,22 @@ class Gap(NamedTuple):
     dropped: int
 
 
+class Loss(NamedTuple):
+    """A span that the recording should cover but does not, with a sentence that says why."""
+
+    start: int
+    end: int
+    message: str
+
+
+class Thinned(NamedTuple):
+    """Says that some `marks`, `steps` or `pauses` from before `time` were left out, to bound the recording's size."""
+
+    time: int
+    table: str
+    removed: int
+
+
 class SettingsRow(NamedTuple):
     time: int
     text: str
@@ -284,7 +300,7 @@ KeyedNote = (
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow
 )  # fmt: skip
 Sample = Step | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
-Note = KeyedNote | Sample | Range | Oom | Gap | SettingsRow
+Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
 ROW_TYPES: dict[str, type[Note]] = {
     "frames": FrameRow,
@@ -307,6 +323,8 @@ ROW_TYPES: dict[str, type[Note]] = {
     "ranges": Range,
     "ooms": Oom,
     "gaps": Gap,
+    "losses": Loss,
+    "thinned": Thinned,
     "settings": SettingsRow,
     "steps": Step,
     "pauses": Pause,

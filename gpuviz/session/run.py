@@ -1,11 +1,13 @@
-"""A run: the traces of one job, from a single file or from the latest attempt in a folder."""
+"""A run: the traces of one job, from a single file or from the latest job in a folder."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,6 +17,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX
 from gpuviz.units import SECOND
 
+from .jobs import Job, jobs
 from .trace import Trace
 
 MAX_RANKS = 16_384
@@ -38,32 +41,11 @@ class LiveJob(Protocol):
         """Search the job's objects for what keeps the blocks at these addresses alive."""
 
 
-def attempts(traces: list[Trace]) -> list[list[Trace]]:
-    """Group a folder's files into attempts, oldest first. When a rank appears a second time, the job has restarted.
-
-    A process with no rank, such as the notebook that spawned the ranks, is part of each attempt that it lived to see.
-    """
-    found: list[dict[int, Trace]] = []
-    current: dict[tuple[str, int], dict[int, Trace]] = {}
-    unranked: dict[str, list[Trace]] = {}
-    for trace in sorted(traces, key=lambda trace: trace.start):
-        key, rank = (trace.header["job"], trace.header["attempt"]), trace.own_rank
-        if rank is None:
-            unranked.setdefault(trace.header["family"], []).append(trace)
-            continue
-        if key not in current or rank in current[key]:
-            current[key] = {}
-            found.append(current[key])
-        current[key][rank] = trace
-    result, placed = [], set()
-    for ranks in found:
-        began = min(trace.start for trace in ranks.values())
-        families = {trace.header["family"] for trace in ranks.values()} & unranked.keys()
-        helpers = [t for family in families for t in unranked[family] if not t.header["descendant"] or t.end >= began]
-        result.append((began, [ranks[rank] for rank in sorted(ranks)] + helpers))
-        placed |= families
-    result += [(members[0].start, members) for family, members in unranked.items() if family not in placed]
-    return [members for _, members in sorted(result, key=lambda entry: entry[0])]
+def _is_being_created(file: Path) -> bool:
+    with contextlib.suppress(OSError):
+        status = file.stat()
+        return not status.st_size and time.time_ns() - status.st_mtime_ns < SILENT_AFTER
+    return True
 
 
 class Run:
@@ -76,12 +58,15 @@ class Run:
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.earlier_attempts: list[list[Trace]] = []
+        self.other_jobs: list[Job] = []  # Unrelated jobs that recorded into the same folder.
         self.own_file = own_file  # The file of the process that started this recording, if the reader knows it.
         self.job: LiveJob | None = None  # Set while `own_file` is being recorded.
-        self.warnings: list[str] = []  # About files that were left out or are doubtful.
+        self.remarks: list[str] = []  # About files that are doubtful, or were passed over for better ones.
+        self.unreadable: dict[str, str] = {}  # The error for each file that could not be read.
         self.cache = Cache()
         self._opened: dict[Path, Trace] = {}
         self._ranks: list[int | None] = []
+        _runs.add(self)
 
     @classmethod
     def open(cls, path: Path, *, follow: bool = False, own_file: Path | None = None) -> Run:
@@ -90,11 +75,31 @@ class Run:
         return run
 
     @classmethod
+    def recording_to(cls, path: Path, own_file: Path) -> Run:
+        """Follow this process's own recording. Other files in its folder are not read until something is asked."""
+        run = cls(path, follow=True, own_file=own_file)
+        run._opened[own_file] = Trace(own_file)
+        run._arrange()
+        return run
+
+    @classmethod
     def of(cls, path: Path, traces: list[Trace]) -> Run:
         run = cls(path)
         run._opened = {trace.path: trace for trace in traces}
         run._arrange()
         return run
+
+    @property
+    def missing(self) -> list[str]:
+        """A sentence for each file that could not be read, and for each span that is lost."""
+        left_out = [f"{error}; it is left out" for error in self.unreadable.values()]
+        return left_out + [f"{trace.name}: {loss.message}" for trace in self.traces for loss in trace.losses]
+
+    @property
+    def warnings(self) -> list[str]:
+        thinned = [(trace.name, trace.notes.removed("marks")) for trace in self.traces]
+        marks = [f"{name}: {count:,} marks were left out, to bound its size" for name, count in thinned if count]
+        return [*self.missing, *self.remarks, *marks]
 
     @property
     def live(self) -> bool:
@@ -152,20 +157,22 @@ class Run:
             if file not in self._opened:
                 try:
                     self._opened[file] = Trace(file)
-                except GpuvizError:
-                    if not folder:  # A file in a folder is tried again later, since its header may be on the way.
+                    self.unreadable.pop(str(file), None)
+                except GpuvizError as error:
+                    if not folder:
                         raise
+                    if not _is_being_created(file):  # Either way, it is tried again at the next refresh.
+                        self.unreadable[str(file)] = str(error)
         return self._arrange()
 
     def _arrange(self) -> bool:
         ranks = [trace.own_rank for trace in self._opened.values()]
         if ranks == self._ranks:
             return False
-        self._ranks, found = ranks, attempts(list(self._opened.values()))
-        ours = [i for i, traces in enumerate(found) if any(trace.path == self.own_file for trace in traces)]
-        shown = ours[-1] if ours else len(found) - 1
-        self.earlier_attempts = found[:shown]
-        self.traces = found[shown]
+        self._ranks, found = ranks, jobs(list(self._opened.values()))
+        shown = next((job for job in found[::-1] if any(t.path == self.own_file for t in job.traces)), found[-1])
+        self.traces, self.earlier_attempts = shown
+        self.other_jobs = [job for job in found if job is not shown]
         ranked = [trace for trace in self.traces if trace.own_rank is not None]
         world = max((max(trace.world_size, (trace.own_rank or 0) + 1) for trace in ranked), default=0)
         spare = itertools.count(world)
@@ -179,3 +186,15 @@ class Run:
         if not chosen and rank is not None:
             raise GpuvizError(f"{self.path}: there is no rank {rank!r}")
         return chosen
+
+
+_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A viewer's thread may have held one at the fork, and that thread does not exist in the child."""
+    for run in _runs:
+        run.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,17 +15,18 @@ import numpy as np
 import pyarrow as pa
 
 from gpuviz.cache import Cache
-from gpuviz.core import CPU, EVENT, PINNED, Replay, Rows, Totals, select
+from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals, select
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
+from gpuviz.units import SECOND
 
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
 from .collectives import Collectives
 from .header import Header
 from .notes import Notes
-from .records import LINK, Record, RecordFile
-from .rows import KeyedNote, decode
+from .records import LINK, Extent, Record, RecordFile
+from .rows import Gap, KeyedNote, Loss, Note, Range, decode
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
@@ -36,6 +36,7 @@ _MALFORMED = (
     LookupError,
     OverflowError,
     StopIteration,
+    RecursionError,
     OSError,
     struct.error,
     pa.ArrowException,
@@ -52,14 +53,15 @@ class _Track:
 
 
 class Trace:
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        """`name` is what messages call the file, for when `path` is a temporary copy."""
+    def __init__(self, path: Path, name: str | None = None, extent: Extent | None = None) -> None:
+        """For a recording that was unpacked or converted, `extent` says where it is and `name` what to call it."""
         self.path, self.name = path, name or str(path)
         self.rank = 0
+        self._extent = extent
         self._open()
 
     def _open(self) -> None:
-        file = RecordFile(self.path, self.name)
+        file = RecordFile(self.path, self.name, self._extent)
         size = file.size()
         first = file.record_at(records.PREAMBLE.size, size)
         if first is None or first.kind != records.HEADER:
@@ -76,9 +78,10 @@ class Trace:
         self._finished_chunks: list[Chunk] = []
         self._tail = Chunk(first.end, first.end)
         self._position = self._searched_to = 0
+        self._damaged_tail: Loss | None = None
         with self.decoding():
             self.header: Header = records.unpack(first.payload)[0]
-            self.start = self.end = self.last_event = int(self.header["time"])
+            self.start = self.end = self.last_event = self._summarised_to = int(self.header["time"])
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
             self._read_tail(size)
@@ -90,6 +93,8 @@ class Trace:
             yield
         except passing:
             raise
+        except MemoryError:
+            raise GpuvizError(f"{self.name}: there is not enough memory to read it") from None
         except _MALFORMED as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise GpuvizError(f"{self.name}: a record is malformed ({cause})") from error
@@ -122,7 +127,7 @@ class Trace:
     def refresh(self) -> bool:
         """Read what is new. Returns whether there was anything."""
         with contextlib.suppress(OSError, GpuvizError):  # If the path is gone or unreadable, keep the open file.
-            if not os.path.samestat(self.path.stat(), self._file.stat) and self._is_trimmed_copy():
+            if not self._extent and not self._file.is_at_path and self._is_trimmed_copy():
                 self._open()
                 return True
         before = self._tail.end
@@ -140,19 +145,55 @@ class Trace:
             for record in self._file.records(self._tail.end, size):
                 self._read(record)
             if size in (self._tail.end, self._searched_to):
-                return
+                return None
             self._searched_to, damaged_at = size, self._tail.end
-            summary = self._file.next_summary(damaged_at + 1, size)
-            if summary is None:  # The last record is still being written, or the file was cut off.
-                return
-            say(f"{self.name}: damaged at byte {damaged_at:,}; the detail of one stretch is lost")
-            self._finish_chunk(summary, notes_read=False, damaged=True)
+            later = None
+            for later in self._file.records_after_damage(damaged_at + 1, size):
+                if later.kind == records.SUMMARY:
+                    break
+            if later is None or later.kind != records.SUMMARY:
+                return self._check_tail(damaged_at, size, later)
+            self._finish_chunk(later, notes_read=False, damaged_at=damaged_at)
             self._searched_to = 0
+
+    def _check_tail(self, offset: int, size: int, last: Record | None) -> None:
+        """Tell damage in the last chunk from a record that is still being written, or that was cut off."""
+        if last is None and not self._file.is_whole(offset, size):
+            return
+        end = self.end
+        if last and last.kind == records.BEAT:
+            end = records.HEARTBEAT.unpack_from(last.payload)[0]
+        elif last and last.kind in (records.EVENTS, records.STOP):
+            end = records.unpack(last.payload)[0]["time"]
+        loss = self._loss(offset, self.end, max(end, self.end))
+        if not self._damaged_tail:
+            say(f"{self.name}: {loss.message}")
+        self._damaged_tail = loss
+
+    def _loss(self, offset: int, start: int, end: int) -> Loss:
+        first, last = ((time - self.start) / SECOND for time in (start, end))
+        span = f"from {first:,.3f} s to {last:,.3f} s" if end > start else f"after {first:,.3f} s"
+        return Loss(start, end, f"the file is damaged at byte {offset:,}, so what happened {span} is lost")
+
+    @property
+    def losses(self) -> list[Loss]:
+        """The spans that this recording should cover, but does not."""
+        return [*self.notes.losses, *filter(None, [self._damaged_tail])]
+
+    def _note_damage(self, chunk: Chunk, offset: int, start: int, end: int) -> None:
+        """Keep the chunk's events up to the damage, and note the loss of the rest."""
+        for record in self._file.records(chunk.offset, offset) if chunk.offset else ():
+            if record.kind in (records.EVENTS, records.CHECKPOINT):
+                start = max(start, records.unpack(record.payload)[0]["time"])
+        chunk.end, chunk.readable_until = offset, start
+        loss = self._loss(offset, start, end := max(end, start))
+        self.notes.apply([loss, *(Gap(device, start, end, 0) for device in chunk.overviews or {})])
+        say(f"{self.name}: {loss.message}")
 
     def _read(self, record: Record) -> None:
         if record.kind == records.SUMMARY:
             return self._finish_chunk(record, notes_read=True)
-        self._tail.end = record.end
+        self._tail.end, self._damaged_tail = record.end, None  # On NFS, a record can look damaged for a moment.
         if record.kind == records.NOTES:
             self.notes.apply(decode(records.unpack(record.payload)[0]))
         elif record.kind == records.BEAT:
@@ -189,20 +230,30 @@ class Trace:
                 self._tail.spills.append(select(events, wanted))
             self._note_event(int(events["time"][-1]))
 
-    def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged: bool = False) -> None:
+    def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged_at: int | None = None) -> None:
+        """`damaged_at` is where reading stopped, if the summary was found by searching past damage."""
         meta, parts = records.unpack(summary.payload[LINK.size :])
-        chunk, self._tail = self._tail, Chunk(summary.end, summary.end)
-        chunk.offset, chunk.end = 0 if damaged else LINK.unpack_from(summary.payload)[1], summary.offset
+        chunk, self._tail, self._damaged_tail = self._tail, Chunk(summary.end, summary.end), None
+        first_record = LINK.unpack_from(summary.payload)[1]
+        # If the damage took an earlier summary, the records that were read belong to that lost chunk.
+        chunk.offset = first_record if damaged_at is None or first_record == chunk.offset else 0
+        chunk.end = summary.offset
         chunk.finish(meta, parts)
         self._finished_chunks.append(chunk)
-        if damaged:
-            self.notes.apply(note for note in decode(meta["notes"]) if isinstance(note, KeyedNote))
+        notes = decode(meta["notes"])
+        if damaged_at is not None:  # Some of these have been read already, and only keyed ones can be applied twice.
+            self.notes.apply(note for note in notes if isinstance(note, KeyedNote | Range) or self._is_later(note))
         elif not notes_read:
-            self.notes.apply(decode(meta["notes"]))
+            self.notes.apply(notes)
+            damaged_at = self._file.first_damage(chunk.offset, chunk.end) if chunk.offset else None
         if calls := meta.get("collectives"):
             record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
             self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
             self._note_event(calls["end"])
+        if damaged_at is not None:
+            end = max([meta["time"], *(overview.end for overview in (chunk.overviews or {}).values())])
+            self._note_damage(chunk, damaged_at, self._summarised_to, end)
+        self._summarised_to = meta["time"]
         self.end, self._position = max(self.end, meta["time"]), meta["position"]
         for device, overview in (chunk.overviews or {}).items():
             self._note_event(overview.end)
@@ -214,6 +265,10 @@ class Trace:
             track.starts.append(overview.start)
             track.chunks.append(chunk)
         self._keep_loaded(chunk)
+
+    def _is_later(self, note: Note) -> bool:
+        """Whether a note is about a time after everything that has been read."""
+        return getattr(note, "time", 0) > self.end
 
     def _add_calls(self, rows: Rows) -> None:
         if len(rows):
@@ -258,9 +313,9 @@ class Trace:
         with self.decoding():
             yield from chunk.contents(self._file)
 
-    def replay(self, chunk: Chunk, device: int) -> Replay | None:
-        """Replay one device through a chunk. None if the chunk's events were trimmed away or lost."""
-        if not chunk.offset:
+    def replay(self, chunk: Chunk, device: int, *, needed_until: int = NEVER) -> Replay | None:
+        """Replay one device through a chunk. None if its events were trimmed, or are damaged before that time."""
+        if not chunk.offset or (chunk.readable_until is not None and chunk.readable_until < needed_until):
             return None
         if chunk is not self._tail:
             self._keep_loaded(chunk)
@@ -269,7 +324,8 @@ class Trace:
 
     def replay_at(self, device: int, time: int) -> Replay | None:
         starts, chunks = self.chunks(device)
-        return self.replay(chunks[max(bisect_right(starts, time) - 1, 0)], device) if chunks else None
+        chunk = chunks[max(bisect_right(starts, time) - 1, 0)] if chunks else None
+        return self.replay(chunk, device, needed_until=time) if chunk else None
 
     def totals(self, device: int) -> Totals:
         track, tail = self._tracks.get(device), self.replay(self._tail, device)

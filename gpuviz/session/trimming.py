@@ -1,17 +1,18 @@
 """Copies a recording without its oldest events, to keep it under `max_disk`.
 
-Every chunk's summary stays, and so do the events around an OOM or a hang.
+The events around an OOM or a hang stay. So do the summaries, though the oldest may be merged.
 """
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from gpuviz.errors import GpuvizError
 from gpuviz.units import SECOND
 
-from . import records
+from . import records, thinning
 from .records import LINK, Record, RecordFile
 from .rows import Oom, decode
 
@@ -46,7 +47,8 @@ def _incidents(chunks: list[Record]) -> set[int]:
 
 def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
     """Up to half of the room goes to the latest OOMs and hangs, and the rest to the newest chunks."""
-    sizes = {i: chunk.offset - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
+    # A chunk's size includes its summary, which cannot be merged while the chunk is kept.
+    sizes = {i: chunk.end - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
     kept, spare = set(), room // 2
     for index in sorted(sizes.keys() & _incidents(chunks), reverse=True):
         if sizes[index] <= spare:
@@ -61,6 +63,28 @@ def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
     return kept
 
 
+class _Entry(NamedTuple):
+    """One chunk of the copy."""
+
+    events: range  # Its records' offsets in the original. It is empty if they are dropped.
+    summary: bytes
+
+
+def _thinned(entries: list[_Entry], room: int) -> list[_Entry]:
+    """Merge summaries until they fit in `room`, oldest first. Chunks that keep their events are left alone."""
+    for length in (2, 8, len(entries)):
+        excess, result = sum(len(entry.summary) for entry in entries) - room, list[_Entry]()
+        for has_events, neighbours in itertools.groupby(entries, key=lambda entry: bool(entry.events)):
+            while group := list(itertools.islice(neighbours, length)):
+                if not has_events and excess > 0:
+                    summary = thinning.merged([entry.summary for entry in group])
+                    excess -= sum(len(entry.summary) for entry in group) - len(summary)
+                    group = [_Entry(range(0), summary)]
+                result += group
+        entries = result
+    return entries
+
+
 def write_trimmed(path: Path, output: BinaryIO, latest: int, open_chunk: int, target: int) -> tuple[int, int]:
     """Write a copy of about `target` bytes. Returns the new offsets of the latest summary and of the open chunk."""
     source = RecordFile(path)
@@ -68,17 +92,20 @@ def write_trimmed(path: Path, output: BinaryIO, latest: int, open_chunk: int, ta
     header, chunks = source.record_at(records.PREAMBLE.size, size), summaries(source, latest, size)
     if header is None or chunks is None:
         raise GpuvizError(f"{path}: the file was changed by something else")
-    fixed = header.end + sum(chunk.end - chunk.offset for chunk in chunks) + size - open_chunk
-    kept = _chunks_to_keep(chunks, target - fixed)
+    for_summaries = min(sum(chunk.end - chunk.offset for chunk in chunks), target // 2)
+    kept = _chunks_to_keep(chunks, target - header.end - for_summaries - (size - open_chunk))
+    entries = [
+        _Entry(
+            range(LINK.unpack_from(chunk.payload)[1], chunk.offset) if i in kept else range(0),
+            chunk.payload[LINK.size :],
+        )
+        for i, chunk in enumerate(chunks)
+    ]
     preamble = records.PREAMBLE.pack(records.MAGIC, records.VERSION, 0)
     at, latest = output.write(preamble + records.frame(header.kind, header.payload)), 0
-    for index, chunk in enumerate(chunks):
-        detail = at if index in kept else 0
-        if detail:
-            start = LINK.unpack_from(chunk.payload)[1]
-            at += output.write(source.read(start, chunk.offset - start))
-        payload = LINK.pack(latest, detail) + chunk.payload[LINK.size :]
-        latest = at
-        at += output.write(records.frame(records.SUMMARY, payload))
+    for events, summary in _thinned(entries, for_summaries):
+        link = LINK.pack(latest, at if events else 0)
+        latest = at = at + output.write(source.read(events.start, len(events)))
+        at += output.write(records.frame(records.SUMMARY, link + summary))
     output.write(source.read(open_chunk, size - open_chunk))
     return latest, at

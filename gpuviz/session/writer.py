@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from gpuviz.core import Rows, survey
 from gpuviz.errors import GpuvizError, Unwritable
 
 from . import collectives, columns, records
-from .chunk import Overview
+from .chunk import Overview, pack_summary
 from .columns import MICROSECOND
+from .descriptors import Descriptor
 from .header import Header
 from .mirror import Mirror
 from .rows import InfoRow, Note, Oom, encode
@@ -24,12 +26,12 @@ from .trimming import write_trimmed
 
 CHUNK_EVENTS = 1 << 17
 CHUNK_RECORDS = 2000  # This bounds what a reader must scan in the unfinished last chunk of a slow job.
-CHUNK_CALLS = 1 << 15
+CHUNK_CALLS = CHUNK_NOTES = 1 << 15
 OVERVIEW_BINS = 64
 
 
-def _create(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o600)
+def _create(path: Path) -> Descriptor:
+    return Descriptor(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL)
 
 
 class Writer:
@@ -43,12 +45,13 @@ class Writer:
         self._chunk_calls: list[Rows] = []
         self._last_call = 0
         self._chunk_records = self._latest_summary = self._end = 0
+        self._to_repeat = 0  # The bytes of notes and calls that will be written again when the chunk ends.
         self.position = 0  # The position in the tracker's ring, which tells a reader which spills are replaced.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite:
                 path.unlink(missing_ok=True)  # It is not truncated, since a reader may still have it open.
-            self._descriptor = _create(path)
+            self.file = _create(path)
         except OSError as error:
             if isinstance(error, FileExistsError) and path.exists():
                 raise GpuvizError(f"{path}: already exists; choose another path or ask to overwrite it") from None
@@ -61,10 +64,6 @@ class Writer:
             path.unlink(missing_ok=True)
             raise Unwritable(f"{path}: {error.strerror}") from None
         self._chunk_start = self._end
-
-    def reopen(self, flags: int = 0) -> int:
-        """Open a second descriptor, with its own offset, on the same file even if that was renamed."""
-        return os.open(f"/proc/self/fd/{self._descriptor}", os.O_WRONLY | flags)
 
     def checkpoint(self, device: int, state: Rows, time: int) -> None:
         """Write a device's whole state. That is needed before its first event, and after events were lost."""
@@ -91,11 +90,14 @@ class Writer:
 
     def notes(self, notes: Sequence[Note]) -> None:
         if notes:
-            self._append(records.NOTES, records.pack(encode(notes)))
+            self._append(records.NOTES, payload := records.pack(encode(notes)))
+            self._to_repeat += len(payload)
             self._chunk_notes += notes
+            self._chunk_records += len(notes) * CHUNK_RECORDS // CHUNK_NOTES
 
     def collectives(self, rows: Rows) -> None:
-        self._append(records.COLLECTIVES, records.pack({}, collectives.encode(rows)))
+        self._append(records.COLLECTIVES, payload := records.pack({}, collectives.encode(rows)))
+        self._to_repeat += len(payload)
         self._chunk_calls.append(rows)
         self._chunk_records += len(rows) * CHUNK_RECORDS // CHUNK_CALLS
 
@@ -117,30 +119,41 @@ class Writer:
 
     @property
     def over_limit(self) -> bool:
-        return self._max_disk is not None and self._end > self._max_disk * 7 // 8
+        return self._max_disk is not None and self._end + self._to_repeat > self._max_disk * 7 // 8
 
     def trim(self) -> None:
         """Drop the oldest events. Nothing else may append meanwhile. A reader sees either the old file or the new."""
         assert self._max_disk is not None
-        temporary = self.path.with_name(f".{self.path.name}.trimming")
-        temporary.unlink(missing_ok=True)
-        descriptor = _create(temporary)
-        try:
-            with os.fdopen(descriptor, "ab", closefd=False) as output:
-                latest, chunk_start = write_trimmed(
-                    self.path, output, self._latest_summary, self._chunk_start, self._max_disk // 2
-                )
-            temporary.replace(self.path)
-        except BaseException:
-            os.close(descriptor)
-            temporary.unlink(missing_ok=True)
-            raise
-        os.close(self._descriptor)
-        self._descriptor, self._end = descriptor, os.fstat(descriptor).st_size
-        self._latest_summary, self._chunk_start = latest, chunk_start
+        with self._replacement(self.path) as output:
+            original = Path(f"/proc/self/fd/{self.file.fileno()}")
+            offsets = write_trimmed(original, output, self._latest_summary, self._chunk_start, self._max_disk // 2)
+        self._latest_summary, self._chunk_start = offsets
         self._point_index()
         if self.over_limit:
-            raise GpuvizError(f"{self.path}: max_disk is too small for even the overview of this run")
+            raise GpuvizError(f"{self.path}: max_disk is too small for even this run's names and live blocks")
+
+    def copy_to(self, path: Path) -> None:
+        """Go on in a copy of the file, which works even if it was deleted. Nothing else may append meanwhile."""
+        with self._replacement(path) as output, Path(f"/proc/self/fd/{self.file.fileno()}").open("rb") as original:
+            shutil.copyfileobj(original, output)
+
+    @contextlib.contextmanager
+    def _replacement(self, path: Path) -> Iterator[BinaryIO]:
+        """Yield a new file to fill. It then takes the place of `path` in one step, and writing goes on there."""
+        temporary = path.with_name(f".{path.name}.new")
+        temporary.unlink(missing_ok=True)
+        file = _create(temporary)
+        try:
+            with os.fdopen(file.fileno(), "ab", closefd=False) as output:
+                yield output
+            temporary.replace(path)
+        except BaseException:
+            file.close()
+            temporary.unlink(missing_ok=True)
+            raise
+        self.file.close()
+        self.path = file.path = path
+        self.file, self._end = file, os.fstat(file.fileno()).st_size
 
     def beat(self, time: int, python_stalled: int = 0) -> None:
         self._append(records.BEAT, records.HEARTBEAT.pack(time, python_stalled))
@@ -175,9 +188,7 @@ class Writer:
 
     def abandon(self) -> None:
         """Close the file without writing anything more."""
-        descriptor, self._descriptor = self._descriptor, -1
-        with contextlib.suppress(OSError):
-            os.close(descriptor)
+        self.file.close()
 
     def _write_checkpoint(self, device: int, state: Rows) -> None:
         time = self._mirror[device].now
@@ -201,14 +212,11 @@ class Writer:
         self._append_summary(meta, overviews, self._chunk_start)
 
     def _append_summary(self, meta: dict[str, Any], overviews: dict[int, Overview], detail: int) -> None:
-        devices = [{"device": d, "start": o.start, "end": o.end, **o.totals._asdict()} for d, o in overviews.items()]
-        parts = [
-            part for overview in overviews.values() for part in (overview.encoded_levels, overview.encoded_changes)
-        ]
-        payload = records.pack(meta | {"position": self.position, "devices": devices}, *parts)
+        payload = pack_summary(meta | {"position": self.position}, overviews)
         self._latest_summary = self._append(records.SUMMARY, records.LINK.pack(self._latest_summary, detail) + payload)
         self._point_index()
-        self._chunk_start, self._chunk_notes, self._chunk_records, self._starts = self._end, [], 0, {}
+        self._chunk_start, self._chunk_notes, self._starts = self._end, [], {}
+        self._chunk_records = self._to_repeat = 0
 
     def _repeat_calls(self, calls: Rows) -> dict[str, int]:
         """Write the chunk's calls again as one batch, so that a reader need not scan the chunk for them."""
@@ -227,8 +235,10 @@ class Writer:
 
     def _point_index(self) -> None:
         # An appending descriptor cannot write in place. The index is only a shortcut: readers can scan.
-        with contextlib.suppress(OSError), os.fdopen(self.reopen(), "wb", buffering=0) as file:
-            os.pwrite(file.fileno(), struct.pack("<Q", self._latest_summary), records.INDEX_OFFSET)
+        with contextlib.suppress(OSError):
+            in_place = Descriptor(Path(f"/proc/self/fd/{self.file.fileno()}"), os.O_WRONLY)
+            with contextlib.closing(in_place):
+                os.pwrite(in_place.fileno(), struct.pack("<Q", self._latest_summary), records.INDEX_OFFSET)
 
     def _append(self, kind: bytes, payload: bytes) -> int:
         record = records.frame(kind, payload)
@@ -237,6 +247,7 @@ class Writer:
         return self._end - len(record)
 
     def _write(self, data: bytes) -> None:
+        descriptor = self.file.fileno()
         while data:  # After a short write, the next write raises the error that caused it.
-            data = data[os.write(self._descriptor, data) :]
-        self._end = os.lseek(self._descriptor, 0, os.SEEK_CUR)  # The tracker's native thread appends too.
+            data = data[os.write(descriptor, data) :]
+        self._end = os.lseek(descriptor, 0, os.SEEK_CUR)  # The tracker's native thread appends too.

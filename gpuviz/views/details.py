@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuviz.analysis.owners import Owner, Source
-from gpuviz.core import NEVER, Rows
+from gpuviz.core import NEVER, Rows, unsigned
 from gpuviz.session.rows import Origin
 from gpuviz.units import SECOND
 
@@ -30,7 +30,7 @@ def owner_details(owner: Owner) -> OwnerDetails:
 def stream_name(origin: Origin | None, device: int) -> str | None:
     if origin is None or device < 0:
         return None
-    return f"{origin.stream:#x}" if origin.stream else "default"
+    return f"{unsigned(origin.stream):#x}" if origin.stream else "default"
 
 
 def private_pool(origin: Origin | None) -> str | None:
@@ -46,7 +46,7 @@ def block_details(scene: Scene, block: Rows | None) -> BlockDetails | None:
     origin = scene.trace.notes.origins.get(int(block["origin"]))
     state = "live" if scene.cursor < freeing else "pending free" if scene.cursor < freed else "freed"
     return BlockDetails(
-        address=f"{int(block['address']):#x}",
+        address=f"{unsigned(int(block['address'])):#x}",
         size=int(block["size"]),
         requested=requested,
         state=state if requested else "free",

@@ -236,7 +236,7 @@ def drift():
         kept = [empty(MIB) for _ in range(3)]
         session.report()
         with controller._current.working:  # make the mirror wrong, as an unknown allocator rule would
-            replay = controller._current._pipeline.mirror[0]
+            replay = controller._current.pipeline.mirror[0]
             state = replay.checkpoint()
             state["size"][-1] -= 512
             replay.restore(state, replay.now)

@@ -1,7 +1,10 @@
 """The watched job behaves as it would unwatched."""
 
+import contextlib
 import gc
 import os
+import re
+import signal
 import sys
 import threading
 import warnings
@@ -9,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import standin
+from processes import ROOT
 from truth import MIB, assert_exact, assert_same_blocks, empty
 
 import gpuviz
@@ -245,3 +249,63 @@ def test_exit_with_recording_on(fake_gpus):
     assert not fake_gpus.notices
     report = fake_gpus.report_without_torch("left.gpuviz")
     assert report["processes"][0]["finished"] and report["devices"][0]["allocated"] == 512
+
+
+def count_graph_breaks(watched):
+    import torch
+    from torch._dynamo.utils import counters
+
+    model = torch.nn.Linear(8, 1)
+
+    @torch.compile(backend="eager")
+    def inner_loop(x):
+        torch.optim.SGD(model.parameters(), lr=0.1)
+        return model(x).sum()
+
+    with gpuviz.record() if watched else contextlib.nullcontext():
+        inner_loop(torch.ones(8))
+    return counters["frames"], counters["graph_break"]
+
+
+def test_a_compiled_function_that_builds_an_optimizer_breaks_no_more_often(cpu):
+    assert cpu.call(count_graph_breaks, True) == cpu.call(count_graph_breaks, False)
+
+
+def test_no_child_hangs_when_forked_beside_busy_threads(cpu):
+    assert cpu.run(ROOT / "benchmarks/forks.py", "--forks", "60", "--per-job", "3") == "0 of 60 children hung\n"
+
+
+def look_for_global_callbacks():
+    import ctypes
+
+    import torch
+
+    # This is at::hasGlobalCallbacks(). torch copies those under a mutex that a forked child can inherit.
+    any_global = ctypes.CDLL(f"{Path(torch.__file__).parent}/lib/libtorch_cpu.so")._ZN2at18hasGlobalCallbacksEv
+    any_global.restype, seen = ctypes.c_bool, []
+    torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(any_global()))
+    with gpuviz.record() as session:
+        train("cpu")
+    return len(seen) > 0, any(seen), session.report()["processes"][0]["steps"]
+
+
+def test_torchs_global_callbacks_are_never_used(cpu):
+    assert cpu.call(look_for_global_callbacks) == [True, False, 3]
+
+
+def blocked_signals_of_our_threads():
+    with gpuviz.record() as session:
+        session.report()
+        tasks = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
+        masks = [int(re.search(r"SigBlk:\s*(\w+)", (task / "status").read_text())[1], 16) for task in tasks]
+    return [all(mask >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGTERM)) for mask in masks]
+
+
+def test_no_thread_of_ours_takes_the_jobs_signals(cpu):
+    blocked = cpu.call(blocked_signals_of_our_threads)
+    assert len(blocked) >= 2 and all(blocked)
+
+
+def test_a_script_that_shows_a_widget_exits(cpu, h100):
+    script = "import gpuviz, sys; gpuviz.show(gpuviz.open(sys.argv[1])); print('done')"
+    assert cpu.run("-c", script, h100 / "fragmented_oom.pickle").endswith("done\n")

@@ -1,6 +1,8 @@
 """What is left of a hang the next morning."""
 
 import json
+import os
+import time
 
 import numpy as np
 import pytest
@@ -50,3 +52,13 @@ def test_trimming_keeps_the_detail_of_when_a_hang_began(tmp_path, monkeypatch, c
         with pytest.raises(gpuviz.GpuvizError, match="trimmed"):
             session.segments(at=int(events["time"][trimmed]))
     assert [finding["sequence"] for finding in session.report()["findings"] if finding["kind"] == "hang"] == [2]
+
+
+def test_the_default_folder_has_a_total_limit_that_spares_running_jobs(tmp_path):
+    for age_s in (0, 10, 20, 30, 1000, 2000):
+        (folder := tmp_path / f"recordings/20200101-{age_s:06}-abcdef").mkdir(parents=True)
+        (file := folder / "host-1.gpuviz").touch()
+        os.truncate(file, retention.MOST_BYTES // 3)
+        os.utime(file, (time.time() - age_s,) * 2)
+    retention.prune()
+    assert [int(folder.name.split("-")[1]) for folder in retention.folders()] == [0, 10, 20, 30]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuviz.analysis.finding import Finding, at_place
 from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.selection import select_devices
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_ranks
@@ -46,9 +47,14 @@ def examined(run: Run) -> list[tuple[Trace, int]]:
     return sorted(every, key=urgency, reverse=True)[:MOST_DEVICES]
 
 
-def memory_findings(run: Run) -> list[Finding]:
-    found = [(trace, finding) for trace, device in examined(run) for finding in _cached(trace, device)]
-    found += [(trace, finding) for trace in run.traces[:MOST_DEVICES] for finding in waste.pinned(trace)]
+def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
+    devices = select_devices(run) if every_device else examined(run)
+    found = [(trace, finding) for trace, device in devices for finding in _cached(trace, device)]
+    found += [
+        (trace, finding)
+        for trace in run.traces[: None if every_device else MOST_DEVICES]
+        for finding in waste.pinned(trace)
+    ]
     merged: dict[object, Finding] = {}
     for trace, finding in found:
         device = finding.device if len(trace.devices) > 1 else None

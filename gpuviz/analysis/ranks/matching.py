@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -115,9 +116,13 @@ class MatchedCalls:
             with trace.decoding():
                 return Member(trace, trace.collectives.between(0, end, most))
 
-        with ThreadPoolExecutor(4) as pool:  # Decompressing and copying release the GIL.
-            members = (pool.map if len(run.traces) > 16 and not run.live else map)(read, run.traces)
-            self.members = {member.trace.rank: member for member in members}
+        # Decompressing and copying release the GIL. No pool can be used once Python has begun to exit.
+        if len(run.traces) > 16 and not run.live and threading.main_thread().is_alive():
+            with concurrent.futures.ThreadPoolExecutor(4) as pool:
+                members = list(pool.map(read, run.traces))
+        else:
+            members = list(map(read, run.traces))
+        self.members = {member.trace.rank: member for member in members}
         self.complete = all(len(member.calls) < most for member in self.members.values())
         self._groups: dict[tuple[str, Sequence[int]], Group] = {}
         self._by_label: dict[tuple[int, int], Group] = {}

@@ -58,11 +58,17 @@ class NvidiaDriver:
         usage = Usage()
         if self._nvml is None or (handle := self._handle(device["uuid"])) is None:
             return usage
-        with contextlib.suppress(self._nvml.NVMLError):
+        with optional("asking NVML for totals"):  # A GPU that shares the host's memory, such as GB10, refuses.
             memory = self._nvml.nvmlDeviceGetMemoryInfo(handle, self._nvml.nvmlMemory_v2)
             usage = Usage(memory.total - memory.reserved, memory.used)  # CUDA leaves out the firmware's share.
-            processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            usage = _with_shares(usage, {process.pid: process.usedGpuMemory for process in processes})
+        shares: dict[int, int | None] = {}
+        # A process that both draws and computes is in both lists, with the same figure.
+        for ask in (self._nvml.nvmlDeviceGetGraphicsRunningProcesses, self._nvml.nvmlDeviceGetComputeRunningProcesses):
+            with optional("asking NVML for processes"):
+                shares |= {process.pid: process.usedGpuMemory for process in ask(handle)}
+        usage = _with_shares(usage, shares)
+        if usage.used is None and usage.own is not None:
+            return usage._replace(used=usage.own + (usage.others or 0))
         return usage
 
 

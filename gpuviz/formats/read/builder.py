@@ -29,6 +29,13 @@ def integer(value: Any) -> int:
     return int(value)
 
 
+def address(value: Any) -> int:
+    """An address or a stream's handle, as the signed 64-bit integer with the same bits."""
+    if not isinstance(value, int | float) or not -(2**63) <= value < 2**64:
+        raise ValueError("an address is missing or out of range")
+    return (int(value) + 2**63) % 2**64 - 2**63
+
+
 def text(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError("a name is not text")

@@ -25,7 +25,7 @@ def from_pickle(data: bytes | bytearray) -> Any:
     if cause := core.vet_pickle(data):
         raise Refused(cause)
     try:
-        return _PlainUnpickler(io.BytesIO(data)).load()
+        return _PlainUnpickler(io.BytesIO(data), errors="replace").load()
     except (
         pickle.UnpicklingError,
         EOFError,

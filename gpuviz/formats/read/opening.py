@@ -14,7 +14,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX
 from gpuviz.session.run import MAX_RANKS, Run
 from gpuviz.session.trace import Trace
-from gpuviz.terminal import printable, say
+from gpuviz.terminal import say
 
 from . import documents, flight_recorder, profiler, snapshot
 from .builder import Builder
@@ -22,7 +22,8 @@ from .documents import Refused
 from .merging import merged_calls
 from .progress import Progress
 from .rank_numbers import natural_order, ranks_of, skeleton
-from .sources import Finder, Source
+from .sources import Finder, Source, on_disk
+from .spool import Spool
 
 _FORMATS = (snapshot, flight_recorder, profiler)  # The most detailed comes first.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -76,6 +77,7 @@ class _Opening:
         self._alone = len(finder.sources) == 1 and not path.is_dir()
         self._items: list[_Item] = []
         self._traces: dict[object, Trace] = {}
+        self._spool = Spool(finder.scratch)
         self._share = 0.0
         self.errors, self.warnings = dict(finder.errors), list[str]()
 
@@ -89,7 +91,9 @@ class _Opening:
             return (documents.from_json if source.kind == "json" else documents.from_pickle)(data), len(data)
 
     def _add_trace(self, source: Source) -> None:
-        trace = Trace(source.path or source.copy_to(self._finder.scratch), name=source.name)
+        with source.blaming():
+            in_place = source.path and not source.path.is_relative_to(self._finder.scratch)
+            trace = Trace(source.path) if source.path and in_place else self._spool.add(source.name, source.pieces())
         key = tuple(str(trace.header.get(name)) for name in ("time", "family", "pid", "rank"))
         if key not in self._traces or trace.end > self._traces[key].end:  # An export may be beside its original.
             self._traces[key] = trace
@@ -209,7 +213,8 @@ class _Opening:
             try:
                 with _reading(name):
                     builders.pop(rank).write(file, rank, calls)
-                traces.append(Trace(file, name=name))
+                traces.append(self._spool.add(name, on_disk(file).pieces()))
+                file.unlink()
             except GpuvizError as error:
                 self.errors[name] = error
         return traces
@@ -229,12 +234,21 @@ def _can_be_followed(path: Path) -> bool:
     """Whether the path holds gpuviz recordings, the only files that can be read while they grow."""
     if path.is_dir():
         return any(path.glob(f"*{SUFFIX}"))
-    with contextlib.suppress(OSError):
-        return Source(str(path), lambda: path.open("rb")).kind == "gpuviz" if path.is_file() else not path.exists()
+    with contextlib.suppress(GpuvizError):
+        return on_disk(path).kind == "gpuviz" if path.is_file() else not path.exists()
     return False
 
 
 def open_run(path: Path, *, follow: bool) -> Run:
+    try:
+        return _open_run(path, follow=follow)
+    except OSError as error:  # For example, the name is too long, or there is no room for temporary files.
+        raise GpuvizError(f"{path}: {error.strerror}") from error
+    except MemoryError:
+        raise GpuvizError(f"{path}: there is not enough memory to read it") from None
+
+
+def _open_run(path: Path, *, follow: bool) -> Run:
     if follow and _can_be_followed(path):
         return Run.open(path, follow=True)
     with (
@@ -254,9 +268,9 @@ def open_run(path: Path, *, follow: bool) -> Run:
         raise next(iter(opening.errors.values()), nothing)
     warnings = [f"{error}; it is left out" for error in opening.errors.values()] + opening.warnings
     for warning in warnings[:_MOST_WARNINGS]:
-        say(printable(warning))
+        say(warning)
     if len(warnings) > _MOST_WARNINGS:
         say(f"and {len(warnings) - _MOST_WARNINGS} more")
     run = Run.of(path, traces)
-    run.warnings = warnings
+    run.unreadable, run.remarks = {name: str(error) for name, error in opening.errors.items()}, opening.warnings
     return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 
 from gpuviz.core import CPU, Action, Rows
 from gpuviz.session.collectives import Flag
-from gpuviz.session.rows import DeviceProperties, DeviceRow, Frame, Range, Step, no_segments
+from gpuviz.session.rows import DeviceProperties, DeviceRow, Frame, Loss, Range, Step, no_segments
 
 from . import nccl_names, totals
 from .builder import Builder, Call, GroupFacts, Memory, events_of, integer, text
+from .builder import address as as_address
 from .flight_recorder import rank_list
 from .profiler_stacks import Stacks
 from .snapshot import MOST_DEVICES
@@ -46,6 +48,22 @@ def _sizes(events: list[Event], key: str) -> Rows:
     if np.abs(values).max(initial=0) >= 2**52:
         raise ValueError("a size is out of range")
     return values
+
+
+def _addresses(reports: list[Event], sizes: list[int]) -> list[int]:
+    """Each report's address. Old traces have none, so one is made up, and a free takes the last block of its size."""
+    found, live = [], dict[int, list[int]]()
+    unused = itertools.accumulate((abs(size) for size in sizes), initial=1 << 40)
+    for report, size, made_up in zip(reports, sizes, unused, strict=False):
+        if "Addr" in report["args"]:
+            found.append(as_address(report["args"]["Addr"]))
+        elif size < 0 and live.get(-size):
+            found.append(live[-size].pop())
+        else:
+            found.append(made_up)
+            if size > 0 and report["name"] == "[memory]":
+                live.setdefault(size, []).append(made_up)
+    return found
 
 
 class _Reader:
@@ -100,8 +118,8 @@ class _Reader:
         """Each report has one block and the totals after it. Bytes in no reported block go in one placeholder block."""
         rows, explained, live, older, seen = [], [], dict[int, int](), [], set()
         total, sizes = 0, _sizes(reports, "Bytes").tolist()
-        for report, size, owner in zip(reports, sizes, self._stacks.owners(reports), strict=True):
-            address = max(integer(report["args"].get("Addr", 0)), 0)
+        addresses, owners = _addresses(reports, sizes), self._stacks.owners(reports)
+        for report, address, size, owner in zip(reports, addresses, sizes, owners, strict=True):
             if report["name"] == "[OutOfMemory]":
                 rows.append((Action.OOM, 0, size, size, owner, 0))
             else:
@@ -123,7 +141,13 @@ class _Reader:
         rests, at = totals.allocated_events(times, rest, self._unexplained(), device)
         # The placeholder shrinks before each block's event and grows after it, so that no false peak appears.
         grew = (np.diff(rest, prepend=0)[at] > 0) & (at > 0)
-        reserved = totals.reserved_events(times, _sizes(reports, "Total Reserved").clip(0) * (device >= 0), device)
+        held = _sizes(reports, "Total Reserved").clip(0)
+        if not any("Total Reserved" in report["args"] for report in reports):
+            held = np.array(explained) + first["size"].sum()
+            self._builder.warnings.append(
+                "its memory events have no totals, so reserved memory is unknown and is shown as allocated"
+            )
+        reserved = totals.reserved_events(times, held if device >= 0 else np.zeros_like(held), device)
         return Memory(
             first, totals.interleaved(reserved, (rests[~grew], at[~grew]), (blocks, index), (rests[grew], at[grew]))
         )
@@ -136,6 +160,8 @@ class _Reader:
                 steps.append(Step(end, start))
             elif not name.startswith(("Optimizer.", "nccl:", "gloo:", "FSDP::")):
                 self._builder.notes.append(Range(-1 - number, "mark", name, start, end))
+        for event in self._of("missing"):  # Only gpuviz's own exports have these.
+            self._builder.notes.append(Loss(self._time(event), self._time(event, end=True), text(event["name"])))
         if not any(isinstance(note, Step) for note in self._builder.notes):
             self._builder.notes += sorted(steps)
 

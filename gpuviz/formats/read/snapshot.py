@@ -10,10 +10,11 @@ import numpy as np
 
 from gpuviz.core import EVENT, EXPANDABLE, PINNED, Action, Replay, Rows
 from gpuviz.core.simulation import Ties
-from gpuviz.session.rows import Origin, PinnedSample, Range, SettingsRow, Step, info_rows
+from gpuviz.session.rows import Loss, Origin, PinnedSample, Range, SettingsRow, Step, info_rows
 from gpuviz.units import MIB
 
 from .builder import UNTIMED_START, UNTIMED_TICK, Builder, events_of, integer, text
+from .builder import address as as_address
 from .documents import Refused
 from .snapshot_frames import StackReader
 from .snapshot_start import rebuild
@@ -30,11 +31,13 @@ def recognises(document: Any) -> bool:
 
 
 def _column(entries: list[dict[str, Any]], key: str) -> Rows:
+    is_address = key in ("addr", "stream")
     try:
         values = np.fromiter(map(itemgetter(key), entries), np.int64, len(entries))
-    except (KeyError, TypeError):
-        values = np.fromiter((entry.get(key) or 0 for entry in entries), np.int64, len(entries))
-    if len(values) and not 0 <= values.min() <= values.max() < (2**52 if "size" in key or "time" in key else 2**62):
+    except (KeyError, TypeError, OverflowError):
+        convert = as_address if is_address else integer
+        values = np.fromiter((convert(entry.get(key) or 0) for entry in entries), np.int64, len(entries))
+    if len(values) and not is_address and not 0 <= values.min() <= values.max() < 2**52:
         raise ValueError(f"a {key} is out of range")
     return values
 
@@ -61,13 +64,13 @@ class EntryReader:
             raise Refused("it describes more blocks than it could hold")
 
     def _origin(self, stream: Any, pool: Any) -> int:
-        return self._builder.names.number(Origin, 0, integer(stream or 0), *map(integer, (pool or (0, 0))[:2]))
+        return self._builder.names.number(Origin, 0, as_address(stream or 0), *map(integer, (pool or (0, 0))[:2]))
 
     def state(self, device: int, segments: list[dict[str, Any]]) -> Rows:
         rows = []
         for segment in segments:
             origin = self._origin(segment.get("stream"), segment.get("segment_pool_id"))
-            address, size = integer(segment["address"]), integer(segment["total_size"])
+            address, size = as_address(segment["address"]), integer(segment["total_size"])
             rows.append(
                 (
                     Action.SEGMENT_MAP if segment.get("is_expandable") else Action.SEGMENT_ALLOC,
@@ -80,7 +83,7 @@ class EntryReader:
             )
             self._spend(1 + len(segment["blocks"]))
             for block in segment["blocks"]:
-                address, size = integer(block.get("address", address)), integer(block["size"])
+                address, size = as_address(block.get("address", address)), integer(block["size"])
                 if text(block["state"]).startswith("active"):
                     past = (block.get("history") or [{}])[0]
                     requested = integer(block.get("requested_size") or past.get("real_size") or size)
@@ -90,7 +93,7 @@ class EntryReader:
                         rows.append((Action.FREE_REQUESTED, address, 0, 0, 0, 0))
                 address += size
         state = events_of(rows, device)
-        if len(state) and (state["address"].min() < 0 or not 0 <= state["size"].min() <= state["size"].max() < 2**52):
+        if len(state) and not 0 <= state["size"].min() <= state["size"].max() < 2**52:
             raise ValueError("a block is out of range")
         return state
 
@@ -241,4 +244,5 @@ def read(document: Any, builder: Builder, rank: int, most_rows: int) -> None:
         builder.notes.append(SettingsRow(0, text(configured)))
     ties = text(document["gpuviz"].get("ties", "")) if ours else _ties(settings, traces).name
     builder.notes += info_rows(ties=ties)
+    builder.notes += [Loss(0, 0, text(message)) for message in document.get("gpuviz", {}).get("missing", [])[:100]]
     builder.mode = "snapshot"

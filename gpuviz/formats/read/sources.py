@@ -10,6 +10,7 @@ import json
 import lzma
 import os
 import re
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -24,18 +25,20 @@ import pyarrow as pa
 
 from gpuviz.errors import GpuvizError
 from gpuviz.session.records import MAGIC
-from gpuviz.units import GIB, MIB, format_size
+from gpuviz.units import MIB, format_size
 
-LARGEST_FILE = 16 * GIB
-MOST_FILES = 100_000
-_DEEPEST_FOLDER, _MOST_WRAPPERS = 3, 4
+from . import limits
+from .limits import Budget, OverLimit
+
+_DEEPEST_FOLDER, _MOST_OPEN_ARCHIVES = 3, 8
 _HEAD, _PIECE = 1 << 16, 8 * MIB
-_READ_BLINDLY = 512 * MIB  # Past this, a compressed file's size is checked before more is kept in memory.
+_READ_BLINDLY = 128 * MIB  # Past this, a compressed file's size is checked before more is kept in memory.
+_OLD_PICKLE = re.compile(rb"\([dl]p\d|[}\]]q[\x00\x01]")  # Protocols 0 and 1 have no magic bytes.
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
 _UNREADABLE = (
@@ -52,13 +55,17 @@ _OUR_KEYS = re.compile(
 class Source:
     name: str  # The name to use in messages.
     opener: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    budget: Budget
     size: int | None = None
     path: Path | None = None  # Set if it is a plain file on disk.
+    _charged: int = 0  # A source may be read more than once, but its bytes are charged to the budget only once.
 
     @contextlib.contextmanager
     def blaming(self) -> Iterator[None]:
         try:
             yield
+        except MemoryError:
+            raise GpuvizError(f"{self.name}: there is not enough memory to read it") from None
         except _UNREADABLE as error:
             cause = getattr(error, "strerror", None) or "it is cut off or corrupt ({})".format(
                 str(error).partition("\n")[0]
@@ -81,7 +88,7 @@ class Source:
             return "gpuviz"
         if head[:4] in (b"PK\x03\x04", b"PK\x05\x06") or head[257:262] == b"ustar":
             return "zip" if head.startswith(b"PK") and head[257:262] != b"ustar" else "tar"
-        if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05") or _OLD_PICKLE.match(head):
             return "pickle"
         return {b"{": "json", b"[": "json", b"<": "html"}.get(self.text_head[:1])
 
@@ -92,22 +99,29 @@ class Source:
             return bool(_OUR_KEYS.search(self.head if self.kind == "pickle" else self.text_head))
         return self.kind is not None
 
+    def _charge(self, total: int) -> None:
+        if total > limits.LARGEST_FILE:
+            raise OverLimit(f"{self.name}: it is over the limit of {format_size(limits.LARGEST_FILE)}")
+        if total > self._charged:
+            self.budget.spend(unpacked=total - self._charged)
+            self._charged = total
+
     def pieces(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[bytes]:
         total = 0
+        self._charge(self.size or 0)
         with self.blaming(), self.opener() as stream:
-            while max(total, self.size or 0) <= LARGEST_FILE and (piece := stream.read(_PIECE)):
-                total += len(piece)
+            while piece := stream.read(_PIECE):
+                self._charge(total := total + len(piece))
                 advance(len(piece))
                 yield piece
-        if max(total, self.size or 0) > LARGEST_FILE:
-            raise GpuvizError(f"{self.name}: it is over the limit of {format_size(LARGEST_FILE)}")
 
     def read(self, advance: Callable[[int], None]) -> bytearray:
         data, measured = bytearray(), self.size is not None
-        for piece in self.pieces(advance):
-            data += piece
-            if len(data) > _READ_BLINDLY and not measured:
-                measured = all(self.pieces())
+        with self.blaming():
+            for piece in self.pieces(advance):
+                data += piece
+                if len(data) > _READ_BLINDLY and not measured:
+                    measured = all(self.pieces())
         return data
 
     def copy_to(self, folder: str) -> Path:
@@ -116,13 +130,14 @@ class Source:
         return Path(copy.name)
 
 
-def _on_disk(path: Path) -> Source:
-    source = Source(str(path), lambda: path.open("rb"), path=path)
-    with source.blaming():
-        source.size = path.stat().st_size
-    if not path.is_file():  # Reading a pipe could block forever.
+def on_disk(path: Path) -> Source:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise GpuvizError(f"{path}: {error.strerror}") from None
+    if not stat.S_ISREG(status.st_mode):  # Reading a pipe could block forever.
         raise GpuvizError(f"{path}: not a regular file")
-    return source
+    return Source(str(path), lambda: path.open("rb"), Budget(str(path), status.st_size), status.st_size, path)
 
 
 def _decompressed(source: Source, decompressor: Callable[[IO[bytes]], Any]) -> Source:
@@ -131,29 +146,51 @@ def _decompressed(source: Source, decompressor: Callable[[IO[bytes]], Any]) -> S
         with source.opener() as raw, decompressor(raw) as stream:
             yield stream
 
-    return Source(source.name, opener)
+    return Source(source.name, opener, source.budget)
 
 
 def _is_hidden(name: str) -> bool:
     return any(part.startswith((".", "__MACOSX")) and part not in (".", "..") for part in name.split("/"))
 
 
-def _members(source: Source, keep: contextlib.ExitStack, scratch: str) -> list[Source]:
-    """The files in an archive. None is extracted under its own name, so a hostile path can do no harm."""
+@contextlib.contextmanager
+def _zip_member(archive: Path, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(archive) as zipped, zipped.open(entry) as member:
+        yield member
+
+
+@contextlib.contextmanager
+def _tar_member(archive: Path, entry: tarfile.TarInfo) -> Iterator[IO[bytes]]:
+    with tarfile.open(archive, "r:") as tarred:
+        member = tarred.extractfile(entry)
+        assert member is not None
+        yield member
+
+
+def _members(source: Source, keep: contextlib.ExitStack | None, scratch: str) -> list[Source]:
+    """The files in an archive. None is extracted under its own name, so a hostile path can do no harm.
+
+    A zip's index is slow to read again, so the zip stays open if there is a `keep` to close it later.
+    """
     path = source.path or source.copy_to(scratch)
-    members: list[tuple[str, Any, int]]
-    with source.blaming():
+    members: list[tuple[str, Any, int]] = []
+    with source.blaming(), contextlib.ExitStack() as listing:
         if source.kind == "zip":
-            zipped = keep.enter_context(zipfile.ZipFile(path))  # noqa: SIM115
+            zipped = (keep or listing).enter_context(zipfile.ZipFile(path))
+            source.budget.spend(members=len(zipped.infolist()))
+            opener = zipped.open if keep else functools.partial(_zip_member, path)
             members = [
-                (e.filename, functools.partial(zipped.open, e), e.file_size)
-                for e in zipped.infolist()
-                if not e.is_dir()
+                (e.filename, functools.partial(opener, e), e.file_size) for e in zipped.infolist() if not e.is_dir()
             ]
         else:
-            tarred = keep.enter_context(tarfile.open(path, "r:"))  # noqa: SIM115
-            members = [(e.name, functools.partial(tarred.extractfile, e), e.size) for e in tarred if e.isfile()]
-    return [Source(f"{source.name}/{name}", opener, size) for name, opener, size in members if not _is_hidden(name)]
+            for entry in listing.enter_context(tarfile.open(path, "r:")):
+                source.budget.spend(members=1)
+                if entry.isfile():
+                    members.append((entry.name, functools.partial(_tar_member, path, entry), entry.size))
+    # An archive of a hidden folder, such as ~/.cache/gpuviz, is read. Hidden things beside visible ones are not.
+    visible = [member for member in members if not _is_hidden(member[0])]
+    visible = visible or [member for member in members if not _is_hidden(member[0].rpartition("/")[2])]
+    return [Source(f"{source.name}/{name}", opener, source.budget, size) for name, opener, size in visible]
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -169,6 +206,7 @@ class Finder:
     def __init__(self) -> None:
         self.sources: list[Source] = []
         self.errors: dict[str, GpuvizError] = {}
+        self._archives = 0
         self._keep = contextlib.ExitStack()
         self.scratch = self._keep.enter_context(tempfile.TemporaryDirectory(prefix="gpuviz-"))  # noqa: SIM115
 
@@ -176,24 +214,34 @@ class Finder:
         self._keep.close()
 
     def search(self, path: Path) -> None:
-        for file in _files_under(path) if path.is_dir() else [path]:
-            self._unwrap(_on_disk(file), 0)
-            if len(self.sources) > MOST_FILES:
-                raise GpuvizError(f"{path}: more than {MOST_FILES:,} files")
+        for file in _files_under(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path.is_dir can raise)
+            before = len(self.sources)
+            try:
+                self._unwrap(on_disk(file), 0)
+            except OverLimit as error:
+                del self.sources[before:]
+                self.errors = {name: e for name, e in self.errors.items() if not name.startswith(f"{file}/")}
+                self.errors[str(file)] = error
+            if len(self.sources) > limits.MOST_FILES:
+                raise GpuvizError(f"{path}: more than {limits.MOST_FILES:,} files")
 
     def _unwrap(self, source: Source, depth: int) -> None:
         try:
             decompressor = next((f for magic, f in _DECOMPRESSORS.items() if source.head.startswith(magic)), None)
             if not decompressor and source.kind not in ("zip", "tar"):
                 return self.sources.append(source)
-            if depth == _MOST_WRAPPERS:
-                raise GpuvizError(f"{source.name}: it is wrapped in more than {_MOST_WRAPPERS} archives")
-            inner = (
-                [_decompressed(source, decompressor)] if decompressor else _members(source, self._keep, self.scratch)
-            )
+            if depth == limits.MOST_WRAPPERS:
+                raise OverLimit(f"{source.name}: it is wrapped in more than {limits.MOST_WRAPPERS} archives")
+            if decompressor:
+                inner = [_decompressed(source, decompressor)]
+            else:
+                self._archives += 1
+                inner = _members(source, self._keep if self._archives <= _MOST_OPEN_ARCHIVES else None, self.scratch)
+        except OverLimit:
+            raise
         except GpuvizError as error:
             self.errors[source.name] = error
             return None
-        for member in inner[: MOST_FILES + 1 - len(self.sources)]:
+        for member in inner:
             self._unwrap(member, depth + 1)
         return None

@@ -38,7 +38,9 @@ def _narrowed(run: Run, traces: list[Trace], span: tuple[int, int], redact: bool
             start, end = (on_own_clock(time, ahead[trace.rank]) for time in span)
             rewrite(trace, file, start, end, redaction)
         copies.append(Trace(file))
-    return Run.of(Path("redacted") if redact else run.path, copies)
+    narrowed = Run.of(Path("redacted") if redact else run.path, copies)
+    narrowed.unreadable = {} if redact else run.unreadable
+    return narrowed
 
 
 def export(
@@ -55,12 +57,12 @@ def export(
     span, traces = span_arguments(start, end), _chosen(run, ranks)
     if not traces:
         raise GpuvizError(f"{path}: there is no rank to export")
-    if path.is_dir():
-        raise GpuvizError(f"{path}: is a folder")
-    sources = [run.path, *(Path(trace.name) for trace in run.traces)]
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-        raise GpuvizError(f"{path}: the session is read from this file; export to another")
     try:
+        if path.is_dir():
+            raise GpuvizError(f"{path}: is a folder")
+        sources = [run.path, *(Path(trace.name) for trace in run.traces)]
+        if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+            raise GpuvizError(f"{path}: the session is read from this file; export to another")
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gpuviz-") as folder:
             if redact or (start, end, ranks) != (None, None, None):

@@ -12,11 +12,12 @@ from gpuviz.session.run import Run
 def write(run: Run, path: Path) -> None:
     from pyarrow import parquet  # It is slow to import, and a job that only records never needs it.
 
-    parquet.write_table(tables.allocations(run, None, None, None, None), path)
-    others = {
-        "segments": tables.segments(run, None, None, None),
-        "pinned": tables.pinned(run, None, None, None),
-        "collectives": collectives(run, None, None, None, None),
+    files = {
+        path: tables.allocations(run, None, None, None, None),
+        path.with_suffix(".segments.parquet"): tables.segments(run, None, None, None),
+        path.with_suffix(".pinned.parquet"): tables.pinned(run, None, None, None),
+        path.with_suffix(".collectives.parquet"): collectives(run, None, None, None, None),
     }
-    for name, table in others.items():
-        parquet.write_table(table, path.with_suffix(f".{name}.parquet"))
+    for file, table in files.items():
+        with file.open("wb") as output:  # Arrow cannot open a path that is not UTF-8.
+            parquet.write_table(table, output)

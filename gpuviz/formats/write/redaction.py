@@ -55,6 +55,8 @@ class Redaction:
                 return note._replace(value=_FOLDERS)
             case rows.InfoRow(name="where", value=(time, frames)):
                 return note._replace(value=(time, [(self._file(file, folders), *rest) for file, *rest in frames]))
+            case rows.Loss():
+                return note._replace(message=self._text(note.message))
             case rows.LabelRow():
                 return note._replace(text=self._text(note.text))
             case rows.Range(kind="mark"):

@@ -70,6 +70,7 @@ def rewrite(trace: Trace, path: Path, start: int, end: int, filtered: Filter | N
     first, last = min(max(start, trace.start), trace.end), max(min(end, trace.end), trace.start)
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
     notes = trace.notes.between(start, end)
+    notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
     if filtered:
         header, notes = filtered(header, notes)
     writer = Writer(path, header)

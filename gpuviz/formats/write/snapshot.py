@@ -12,7 +12,7 @@ from typing import Any
 from gpuviz.analysis.blocks import FREE, layout_at
 from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.prediction.settings import ties_in
-from gpuviz.core import CPU, NEVER, Action
+from gpuviz.core import CPU, NEVER, Action, unsigned
 from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import DEFAULT_ORIGIN
 from gpuviz.session.run import Run
@@ -56,7 +56,7 @@ def _segments(trace: Trace, device: int, index: int, frames: Frames) -> list[dic
         small = size == 2 * MIB or (segment["expandable"] and size % (20 * MIB) != 0)
         blocks = [
             {
-                "address": block[0],
+                "address": unsigned(block[0]),
                 "size": block[1],
                 "requested_size": block[2],
                 "state": _STATES[state],
@@ -67,12 +67,12 @@ def _segments(trace: Trace, device: int, index: int, frames: Frames) -> list[dic
         segments.append(
             {
                 "device": index,
-                "address": int(segment["address"]),
+                "address": unsigned(int(segment["address"])),
                 "total_size": size,
                 "allocated_size": sum(block[1] for block, state in states if not state),
                 "active_size": sum(block[1] for block, state in states if state != FREE),
                 "requested_size": sum(block[2] for block, _ in states),
-                "stream": origin.stream,
+                "stream": unsigned(origin.stream),
                 "segment_type": "small" if small else "large",
                 "segment_pool_id": origin.pool_id,
                 "is_expandable": bool(segment["expandable"]),
@@ -91,10 +91,14 @@ def _entries(trace: Trace, device: int, frames: Frames) -> list[dict[str, Any]]:
         for action, time, address, requested, size, owner, number in fields:
             origin = trace.notes.origins.get(number, DEFAULT_ORIGIN)
             entries.append(
-                {"action": names[action], "device_free" if action == Action.OOM else "addr": address, "size": requested}
+                {
+                    "action": names[action],
+                    "device_free" if action == Action.OOM else "addr": unsigned(address),
+                    "size": requested,
+                }
                 | {
                     "block_size": size,
-                    "stream": origin.stream,
+                    "stream": unsigned(origin.stream),
                     "pool_id": origin.pool_id,
                     "time_us": time // 1000,
                     "frames": frames(owner),
@@ -121,7 +125,8 @@ def write(run: Run, path: Path) -> None:
         devices = [(first, device) for device in range(max(first.devices) + 1)] + (
             [(first, CPU)] if first.has(CPU) else []
         )
-    ours = {"devices": [[trace.rank, device] for trace, device in devices], "ties": ties_in(first).name}
+    ours: dict[str, Any] = {"devices": [[trace.rank, device] for trace, device in devices], "ties": ties_in(first).name}
+    ours["missing"] = run.missing
     snapshot: dict[str, Any] = {"gpuviz": ours}
     snapshot |= {"segments": [], "device_traces": [], "external_annotations": _annotations(first)}
     if first.notes.settings:

@@ -73,7 +73,9 @@ class Annotations:
             left=[scene.seconds(gap.start) for gap in gaps],
             right=[scene.seconds(gap.end) for gap in gaps],
             text=[
-                f"Inexact: {gap.dropped:,} events were dropped" if gap.dropped else "Inexact: replay had drifted"
+                f"Inexact: {gap.dropped:,} events were dropped"
+                if gap.dropped
+                else "Inexact: events are missing or did not add up"
                 for gap in gaps
             ],
         )

@@ -53,7 +53,7 @@ def _notices(scene: Scene) -> list[str]:
         notices.append(f"{warnings[0]}{more}.")
     if trace.mode_notice:
         notices.append(trace.mode_notice)
-    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device]:
+    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.losses]:
         notices.append(
             f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
         )

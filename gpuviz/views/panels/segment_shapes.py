@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.blocks import FREE, Layout
-from gpuviz.core import Rows
+from gpuviz.core import Rows, unsigned
 from gpuviz.session.notes import Notes
 from gpuviz.units import SECOND
 from gpuviz.views.focus import Scene
@@ -27,7 +27,7 @@ class Zoom(NamedTuple):
 def heading(notes: Notes, origin_number: int) -> str:
     origin = notes.origins.get(origin_number)
     pool = f"Private pool {origin.pool}" if origin and origin.is_private_pool else "Default pool"
-    return f"{pool}, stream {origin.stream:#x}" if origin and origin.stream else f"{pool}, default stream"
+    return f"{pool}, stream {unsigned(origin.stream):#x}" if origin and origin.stream else f"{pool}, default stream"
 
 
 def place_of(layout: Layout, block: int) -> Place:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import queue
+import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
@@ -73,6 +74,7 @@ class RenderServer:
 
 
 def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started this process may have had signals blocked.
     try:
         RenderServer(Connection(int(sys.argv[1]))).serve()
     except (EOFError, OSError):

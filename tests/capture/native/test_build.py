@@ -1,6 +1,13 @@
+import errno
+import fcntl
+import os
+import platform
 import shutil
 
+import pytest
+
 import gpuviz
+from gpuviz.capture.native import build
 
 SCRIPT = """
 import gpuviz, torch
@@ -45,3 +52,32 @@ def test_the_job_goes_on_with_no_compiler(cpu, tmp_path):
     (tmp_path / "job.py").write_text("import torch; print(torch.ones(2).sum().item())")
     output = cpu.run("-m", "gpuviz", "run", "job.py", GPUVIZ_CACHE=str(tmp_path / "cache"), CXX="no-such-compiler")
     assert output == "2.0\n" and "install g++" in cpu.notices[-1]
+
+
+def copy_into_the_cache(library):
+    import torch
+
+    return build.cached(torch, "tracker", [], lambda torch, scratch, output: shutil.copy(library, output))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_cache_where_locks_do_not_work(built_tracker, tmp_path, monkeypatch, number):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setenv("GPUVIZ_CACHE", str(tmp_path))
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert copy_into_the_cache(built_tracker).parent == tmp_path
+
+
+@pytest.mark.parametrize(("fact", "other"), [("machine", "riscv64"), ("libc_ver", ("glibc", "2.17"))])
+def test_machines_that_share_a_cache_do_not_share_a_library(built_tracker, tmp_path, monkeypatch, fact, other):
+    monkeypatch.setenv("GPUVIZ_CACHE", str(tmp_path))
+    here = copy_into_the_cache(built_tracker)
+    assert copy_into_the_cache(built_tracker) == here
+    monkeypatch.setattr(platform, fact, lambda: other)
+    assert copy_into_the_cache(built_tracker) != here
+
+
+def test_a_rocm_build_is_told_its_version(tmp_path):
+    assert "-DROCM_VERSION=70100" in build.hip_flags(tmp_path, tmp_path, "7.1.25424-4179531dcd")

@@ -129,3 +129,8 @@ def test_driver_totals_and_versions(cuda):
     assert device["outside_torch"] == device["used"] - 100 * MIB
     assert name != "Stand-in GPU" or device["other_processes"] == 100 * MIB
     assert report["processes"][0]["versions"]["torch"] == version
+
+
+def test_a_gpu_that_shares_the_hosts_memory_still_has_each_processs_share(fake_gpus):
+    (device,) = fake_gpus.call(ask_the_driver, STANDIN_SHARES_HOST_MEMORY="1")[0]["devices"]
+    assert (device["used"], device["other_processes"]) == (500 * MIB, 100 * MIB) and not fake_gpus.notices

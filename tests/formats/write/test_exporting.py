@@ -96,7 +96,7 @@ def test_redaction(tmp_path, monkeypatch):
     session = gpuviz.open(tmp_path / "a.gpuviz")
     shared = gpuviz.open(session.export(tmp_path / "b.gpuviz", redact=True))
     (trace,) = shared._run.traces
-    everything = json.dumps([trace.header, trace.notes.rows(0, 2**62)])
+    everything = json.dumps([trace.header, trace.notes.between(0, 2**62)])
     assert not [word for word in ("ada", "hunter2", "turing", "10.1.2.3", "lab/") if word in everything]
     assert totals_by_rank(shared) == totals_by_rank(session) and "train.py" in shared.allocations()["file"].to_pylist()
 

@@ -132,6 +132,16 @@ SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMe
 // NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
 struct MemoryInfo { unsigned version; size_t total, reserved, free, used; };
 struct Process { unsigned pid; size_t bytes; unsigned gpu_instance, compute_instance; };
+struct TwoProcesses { Process first, second; };
+
+static int list(TwoProcesses found, unsigned* count, Process* processes) {
+  constexpr int kInsufficientSize = 7;
+  bool fits = *count >= 2;
+  *count = 2;
+  if (!fits) return kInsufficientSize;
+  processes[0] = found.first, processes[1] = found.second;
+  return kOk;
+}
 
 SUCCEEDS(nvmlInit) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
 SUCCEEDS(nvmlDeviceGetGpuFabricInfoV)
@@ -144,17 +154,17 @@ int nvmlDeviceGetNvLinkRemoteDeviceType() { return kInvalid; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kInvalid; }
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) { return put(count, 0); }
 int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryInfo* info) {
+  constexpr int kNotSupported = 3;
+  if (setting("STANDIN_SHARES_HOST_MEMORY", 0)) return kNotSupported;  // GB10 answers so.
   size_t firmware = 64 * kMiB, total = standin_total_bytes(), in_use = used(handle - 1);
   return *info = {info->version, total + firmware, firmware, total - in_use, in_use}, kOk;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned* count, Process* processes) {
-  constexpr int kInsufficientSize = 7;
-  bool fits = *count >= 2;
-  *count = 2;
-  if (!fits) return kInsufficientSize;
-  processes[0] = {unsigned(getpid()), memory.taken(handle - 1) + kContextBytes};
-  processes[1] = {unsigned(getpid()) + 1, kNeighbourBytes};
-  return kOk;
+  return list({{unsigned(getpid()), memory.taken(handle - 1) + kContextBytes}, {1, kNeighbourBytes / 2}}, count, processes);
+}
+// One neighbour computes and draws, so it is in both lists. The other only draws, as a desktop does.
+int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t, unsigned* count, Process* processes) {
+  return list({{1, kNeighbourBytes / 2}, {2, kNeighbourBytes / 2}}, count, processes);
 }
 
 }  // extern "C"

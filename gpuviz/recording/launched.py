@@ -1,0 +1,79 @@
+"""The recording of a job that `gpuviz run` started. boot/watcher.py loads this when the job imports torch, or exits."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from gpuviz.capture import clock, controller, outcome, ranges
+from gpuviz.diagnostics import boundary
+from gpuviz.environment import RUN_VARIABLE
+from gpuviz.errors import GpuvizError
+from gpuviz.paths import SUFFIX
+from gpuviz.session import records
+from gpuviz.session.rows import Loss
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import say
+
+from . import lifecycle
+from .recorder import Recording
+
+_begun = False
+
+
+def handover(recording: Recording) -> str:
+    """The value of RUN_VARIABLE. It outlives an exec, so a job that replaces itself is recorded too."""
+    return f"{os.getpid()}:{json.dumps(recording.settings)}"
+
+
+def _set_aside(recording: Recording) -> None:
+    """If the job recorded something before it replaced itself with exec, end that file and give it another name."""
+    try:
+        earlier = Trace(recording.file)
+    except GpuvizError:
+        return
+    if not (earlier.devices or earlier.collectives.count):
+        return
+    with recording.file.open("ab") as file:
+        file.write(records.frame(records.STOP, records.pack({"time": clock.now(), "failure": None})))
+    name = f"{recording.file.stem}.before-exec-{earlier.end // 10**6}{SUFFIX}"
+    recording.file.rename(recording.file.with_name(name))
+    say(f"the job replaced itself with exec, and is still recorded; what came before is in {name}")
+    if recording.file == recording.path:  # In a folder, a reader finds both files.
+        ranges.post(Loss(earlier.start, earlier.end, f"what happened before the job called exec is in {name}"))
+    recording.header = {**earlier.header, "time": clock.now()}
+
+
+def _resumed() -> Recording:
+    global _begun
+    _begun = True
+    settings: dict[str, Any] = json.loads(os.environ[RUN_VARIABLE].partition(":")[2])
+    recording = Recording.resumed(Path(settings.pop("file")), **settings)
+    _set_aside(recording)
+    return recording
+
+
+def begin() -> None:
+    # The watcher calls `finish` later than these would run, after the job's own exit handlers.
+    atexit.unregister(controller.finish_everything)
+    atexit.unregister(lifecycle.finish)
+    with boundary("the job is not recorded"):
+        lifecycle.OwnJob(_resumed())
+
+
+def finish(ending: SystemExit | None) -> None:
+    """`ending` is the job's call of sys.exit(), if it is known to have made one."""
+    with boundary("the recording could not be finished"):
+        if ending and ending.code:
+            outcome.exit_status = ending.code
+            controller.report_failure(ending.__context__)
+        if not _begun:  # The job never imported torch. No thread can be started now, and none is needed.
+            recording = _resumed()
+            recording.open()
+            recording.notes(ranges.take())
+            recording.succeeded = not outcome.process_failed()
+            recording.finish()
+        lifecycle.finish()
