@@ -1,5 +1,7 @@
 """The jobs that overhead.py times. Each is launch-bound, so every microsecond on the host counts."""
 
+import copy
+import functools
 import statistics
 import time
 import traceback
@@ -12,7 +14,8 @@ DEPTH = 40
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # On a CPU the models are tiny, and only check the script.
 
 
-def _llama(**options: object) -> torch.nn.Module:
+@functools.cache
+def _llama() -> torch.nn.Module:
     """The shape of Llama 3.2 1B, with random weights."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -23,7 +26,7 @@ def _llama(**options: object) -> torch.nn.Module:
         "num_hidden_layers": layers,
         "vocab_size": vocabulary,
     }
-    config = LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True, **options)
+    config = LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with torch.device(DEVICE):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -43,15 +46,15 @@ def generate() -> Callable[[], object]:
 def lora() -> Callable[[], object]:
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(
-        _llama(use_cache=False), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    )
+    shared_weights = {id(weight): weight for weight in _llama().parameters()}  # Every kernel must fit on one GPU.
+    base = copy.deepcopy(_llama(), shared_weights)
+    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW([each for each in model.train().parameters() if each.requires_grad], fused=True)
     tokens = torch.randint(1000, (1, 256), device=DEVICE)
 
     def step() -> None:
-        model(input_ids=tokens, labels=tokens).loss.backward()
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
