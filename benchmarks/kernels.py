@@ -26,6 +26,24 @@ class Kernel:
         message = self._client.session.msg("gpuviz_message", {"widget": self.widget, "data": data})
         self._client.control_channel.send(message)
 
+    def _receive(self) -> dict[str, Any]:
+        try:
+            message = self._client.get_iopub_msg(timeout=240)
+        except queue.Empty:
+            raise SystemExit("a kernel does not answer") from None
+        content = message["content"]
+        if message["msg_type"] == "error":
+            raise SystemExit("\n".join(content["traceback"]))
+        frame = content.get("data", {}).get("content", {}) if message["msg_type"] == "comm_msg" else {}
+        if frame.get("kind") == "patch":
+            self.frames += 1
+            self._tell_widget({"kind": "ack", "frame": frame["frame"]})
+        return message
+
+    def acknowledge_frames(self) -> None:
+        while self._client.iopub_channel.msg_ready():
+            self._receive()
+
     def start(self, code: str) -> str:
         return self._client.execute(code)
 
@@ -33,21 +51,10 @@ class Kernel:
         """Wait for code that was started, and return the value of its last expression."""
         result = "None"
         while True:
-            try:
-                message = self._client.get_iopub_msg(timeout=240)
-            except queue.Empty:
-                raise SystemExit("a kernel does not answer") from None
-            content, ours = message["content"], message["parent_header"].get("msg_id") == request
-            frame = content.get("data", {}).get("content", {}) if message["msg_type"] == "comm_msg" else {}
-            if frame.get("kind") == "patch":
-                self.frames += 1
-                self._tell_widget({"kind": "ack", "frame": frame["frame"]})
-            elif ours and message["msg_type"] == "error":
-                raise SystemExit("\n".join(content["traceback"]))
-            elif ours and message["msg_type"] == "execute_result":
-                result = content["data"]["text/plain"]
-            elif ours and content.get("execution_state") == "idle":
+            message = self._receive()
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if message["msg_type"] == "execute_result":
+                result = message["content"]["data"]["text/plain"]
+            elif message["content"].get("execution_state") == "idle":
                 return ast.literal_eval(result)
-
-    def run(self, code: str) -> Any:
-        return self.result(self.start(code))

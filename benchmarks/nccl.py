@@ -81,7 +81,7 @@ def against_profiler(kind: str) -> dict[str, float]:
 def call_time(group: dist.ProcessGroup, async_op: bool) -> float:
     """The median time that the caller spends in one, in microseconds."""
     tensor, times = torch.ones(256, device="cuda"), []
-    for _ in range(30):
+    for _ in range(12):
         for _ in range(8):
             began = time.perf_counter()
             dist.all_reduce(tensor, group=group, async_op=async_op)
@@ -94,7 +94,7 @@ def cost(async_op: bool) -> str:
     """A group each, since NCCL's timing stays on in a group that has been watched."""
     groups, times = [dist.new_group(), dist.new_group()], [list[float](), list[float]()]
     with tempfile.TemporaryDirectory() as folder:
-        for watched in (False, True) * 4:
+        for watched in (False, True) * 10:
             with gpuviz.record(Path(folder, "run.gpuviz"), overwrite=True) if watched else contextlib.nullcontext():
                 times[watched].append(call_time(groups[watched], async_op))
     off, on = map(statistics.median, times)

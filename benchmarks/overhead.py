@@ -1,20 +1,27 @@
 """What watching costs a job, beside PyTorch's recorder and Stormlog, against processes that never load any of them.
 
-python benchmarks/overhead.py [--rounds N] [--seconds S] [--copies N] [--modes MODE ...] [--workloads NAME ...]
+python benchmarks/overhead.py [--seconds S] [--copies N] [--modes MODE ...] [--workloads NAME ...]
 
-Each mode has its own Jupyter kernels, which take turns so that only one runs at a time. There are three phases: before
-anything is loaded, while it watches, and after it has stopped. Two identical processes can differ by a few percent, and
-a machine's speed drifts. So each time is divided by the control kernels' time in the same round, and then by that same
-ratio from the first phase.
+Each mode has its own Jupyter kernels. They take turns, one step each and in random order, so that a machine's changing
+speed affects them all alike. There are three phases: before anything is loaded, while it watches, and after it has
+stopped. Two identical processes can differ by a few percent for good, so each kernel's time against the control kernels
+is divided by that same ratio from the first phase.
 """
 
 import argparse
 import json
 import random
-import statistics
+import time
+from multiprocessing.connection import Listener
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
+import torch
 from kernels import Kernel
+from workloads import ALLOCATIONS_PER_STEP
+
+from gpuviz.capture.native import build
 
 CONTROL = "never loaded"
 # The code that starts each mode, and the code that stops it.
@@ -25,6 +32,7 @@ MODES = {
         "import gpuviz; session = gpuviz.record(); widget = gpuviz.show(session); widget.key",
         "widget.close(); session.stop()",
     ),
+    "empty tracker": ("import ctypes; ctypes.CDLL(empty_tracker).attach(); None", ""),
     "recorder": (
         'torch.cuda.memory._record_memory_history(stacks="python", max_entries=10**6)',
         "torch.cuda.memory._record_memory_history(None)",
@@ -34,7 +42,9 @@ MODES = {
         "tracker.stop_tracking(); None",
     ),
 }
-Round = list[dict[str, float]]  # Each kernel's time for each workload.
+SHARES_OF_TIME = {"allocation": 0.08, "gpt2": 0.24, "generate": 0.28, "lora": 0.4}
+WARM_UP_ROUNDS = 3
+Phase = dict[str, list[list[float]]]  # For each workload, each round's time in each kernel.
 
 
 def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
@@ -42,74 +52,101 @@ def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
     return [kernel.result(request) for kernel, request in zip(kernels, requests, strict=True)]
 
 
-def take_turns(kernels: list[Kernel], rounds: int, seconds: float) -> list[Round]:
-    everywhere(kernels, ["work.time(1)"] * len(kernels))  # A recording names each stack once, when it first sees it.
-    found = []
-    for _ in range(rounds):
-        times = {kernel: kernel.run(f"work.time({seconds})") for kernel in random.sample(kernels, len(kernels))}
-        found.append([times[kernel] for kernel in kernels])
-    return found
+def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float) -> Phase:
+    requests, jobs = [], []
+    with Listener() as listener:
+        for kernel in kernels:
+            requests.append(kernel.start(f"workloads.serve(steps, {listener.address!r})"))
+            jobs.append(listener.accept())
+
+    def one_round(name: str) -> list[float]:
+        times = {}
+        for job in random.sample(jobs, len(jobs)):
+            job.send(name)
+            times[job] = job.recv()
+        for kernel in kernels:
+            kernel.acknowledge_frames()
+        return [times[job] for job in jobs]
+
+    # A recording names each stack once, and a widget builds its screen once. Neither is what is being timed.
+    for name in workloads * WARM_UP_ROUNDS:
+        one_round(name)
+    while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
+        one_round(workloads[0])
+    phase: Phase = {name: [] for name in workloads}
+    for name, rounds in phase.items():
+        end = time.monotonic() + seconds * SHARES_OF_TIME[name] / sum(map(SHARES_OF_TIME.get, workloads))
+        while time.monotonic() < end:
+            rounds.append(one_round(name))
+    for kernel, job, request in zip(kernels, jobs, requests, strict=True):
+        job.send(None)
+        kernel.result(request)
+    return phase
 
 
-def relative(rounds: list[Round], modes: list[str], index: int, workload: str) -> float:
-    """One kernel's time as a multiple of the other control kernels' time."""
-    controls = [i for i, mode in enumerate(modes) if mode == CONTROL and i != index]
-    return statistics.median(
-        times[index][workload] / statistics.mean(times[i][workload] for i in controls) for times in rounds
-    )
+def build_empty_tracker() -> Path:
+    def compile_it(torch: ModuleType, scratch: Path, library: Path) -> None:
+        compiling, linking = build.torch_flags(torch)
+        build.run_compiler([*compiling, source, "-o", library, *linking])
+
+    return build.cached(torch, "empty tracker", [source := Path(__file__).with_name("empty_tracker.cpp")], compile_it)
 
 
-def cost(ratio: float, base: float, workload: str) -> str:
-    return f"{(ratio - 1) * base * 1e6:+.2f} µs" if workload == "allocation" else f"x{ratio:.3f}"
+def against_controls(rounds: list[list[float]], modes: np.ndarray, mode: str) -> tuple[float, float]:
+    """The mean logarithm of a mode's time over the controls' time, and its standard error.
+
+    It is a mean because a median would leave out the few steps that a profiler's own thread interrupts.
+    """
+    times = np.log(rounds)
+    by_round = times[:, modes == mode].mean(axis=1) - times[:, modes == CONTROL].mean(axis=1)
+    return by_round.mean(), by_round.std() / np.sqrt(len(by_round))
 
 
-def summarise(phases: dict[str, list[Round]], modes: list[str]) -> None:
-    for workload in phases["before"][0][0]:
-        base = statistics.median(times[workload] for each in phases["before"] for times in each)
-        print(f"{workload}: {base * 1e6:.2f} µs" if workload == "allocation" else f"{workload}: {base * 1e3:.1f} ms")
-        for mode in dict.fromkeys(modes):
-            for phase in list(phases)[1:]:
-                ratios = [
-                    relative(phases[phase], modes, index, workload) / relative(phases["before"], modes, index, workload)
-                    for index in range(len(modes))
-                    if modes[index] == mode
-                ]
-                mean, *each = (cost(ratio, base, workload) for ratio in (statistics.mean(ratios), *ratios))
-                print(f"  {mode:<13}{phase:<9}{mean}  ({', '.join(each)})")
+def summarise(phases: dict[str, Phase], modes: np.ndarray) -> None:
+    for workload, before in phases["before"].items():
+        base = np.median(before) * (1e6 / ALLOCATIONS_PER_STEP if workload == "allocation" else 1e3)
+        unit = "µs" if workload == "allocation" else "ms"
+        print(f"{workload}: {base:.2f} {unit}, {len(before)} rounds in a phase, ± one standard error")
+        for mode in dict.fromkeys(modes[modes != CONTROL]):
+            bias, bias_error = against_controls(before, modes, mode)
+            costs = []
+            for phase in ("watching", "stopped"):
+                mean, error = against_controls(phases[phase][workload], modes, mode)
+                ratio, error = np.exp(mean - bias), np.hypot(error, bias_error)
+                added = f"{(ratio - 1) * base:+.2f} ± {error * base:.2f} µs"
+                costs.append(f"{phase} {added if workload == 'allocation' else f'x{ratio:.3f} ± {error:.3f}'}")
+            print(f"  {mode:<14}", ", ".join(costs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each workload in each turn")
-    parser.add_argument("--copies", type=int, default=2, help="kernels for each of gpuviz's modes")
+    parser.add_argument("--seconds", type=float, default=100, help="for each phase")
+    parser.add_argument("--copies", type=int, default=2, help="kernels for each mode whose cost is small")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
-    parser.add_argument("--workloads", nargs="*", default=["gpt2", "generate", "lora"])
+    parser.add_argument("--workloads", nargs="+", default=list(SHARES_OF_TIME), choices=list(SHARES_OF_TIME))
     parser.add_argument("--save", type=Path, help="write every time to this JSON file")
     options = parser.parse_args()
-    copies = {CONTROL: options.copies + 1, "gpuviz": options.copies, "widget": options.copies}
-    modes = [mode for mode in (CONTROL, *options.modes) for _ in range(copies.get(mode, 1))]
+    copies = {CONTROL: options.copies + 1, "recorder": 1, "Stormlog": 1}
+    modes = [mode for mode in (CONTROL, *options.modes) for _ in range(copies.get(mode, options.copies))]
     kernels = [Kernel() for _ in modes]
     try:
-        everywhere(
-            kernels, [f"import torch, workloads; work = workloads.Workloads({options.workloads})"] * len(kernels)
-        )
-        print(kernels[0].run("torch.cuda.is_available() and torch.cuda.get_device_name(), str(torch.__version__)"))
-        phases = {"before": take_turns(kernels, options.rounds, options.seconds)}
+        setup = f"import torch, workloads; steps = workloads.prepare({options.workloads})"
+        if "empty tracker" in modes:
+            setup += f"; empty_tracker = {str(build_empty_tracker())!r}"
+        print(*everywhere(kernels, [f"{setup}; workloads.describe_machine()"] * len(kernels))[:1])
+        phases = {"before": take_turns(kernels, options.workloads, options.seconds)}
         for kernel, key in zip(kernels, everywhere(kernels, [MODES[mode][0] for mode in modes]), strict=True):
             if isinstance(key, str):
                 kernel.open_widget(key)
-                while kernel.frames < 4:  # The screen is built once, which is not what is being timed.
-                    kernel.run("work.time(0.2)")
-        phases["watching"] = take_turns(kernels, options.rounds, options.seconds)
+        phases["watching"] = take_turns(kernels, options.workloads, options.seconds)
         everywhere(kernels, [MODES[mode][1] for mode in modes])
-        phases["stopped"] = take_turns(kernels, -(-options.rounds // 2), options.seconds)
+        phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2)
     finally:
         for kernel in kernels:
             kernel.close()
     if options.save:
         options.save.write_text(json.dumps({"modes": modes, "phases": phases}))
-    summarise(phases, modes)
+    summarise(phases, np.array(modes))
     print("Frames that each widget sent:", [kernel.frames for kernel in kernels if kernel.widget])
 
 

@@ -1,16 +1,20 @@
 """The jobs that overhead.py times. Each is launch-bound, so every microsecond on the host counts."""
 
+import contextlib
 import copy
 import functools
-import statistics
+import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Client
+from pathlib import Path
 
 import gpt
 import torch
 
-DEPTH = 40
+DEPTH = 40  # Python frames above each allocation of the `allocation` workload.
+ALLOCATIONS_PER_STEP = 2000
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # On a CPU the models are tiny, and only check the script.
 
 
@@ -40,7 +44,7 @@ def gpt2() -> Callable[[], object]:
 
 def generate() -> Callable[[], object]:
     model, prompt = _llama().eval(), torch.ones(1, 16, dtype=torch.long, device=DEVICE)
-    return lambda: model.generate(prompt, max_new_tokens=10, min_new_tokens=10, do_sample=False, pad_token_id=0)
+    return lambda: model.generate(prompt, max_new_tokens=5, min_new_tokens=5, do_sample=False, pad_token_id=0)
 
 
 def lora() -> Callable[[], object]:
@@ -61,10 +65,23 @@ def lora() -> Callable[[], object]:
     return step
 
 
+def allocation() -> Callable[[], object]:
+    device = torch.device(DEVICE)
+
+    def step(depth: int = DEPTH) -> None:
+        if depth > 1:
+            return step(depth - 1)
+        for _ in range(ALLOCATIONS_PER_STEP):
+            torch.empty(256, device=device)
+        return None
+
+    return lambda: step(DEPTH - len(traceback.extract_stack()))
+
+
 def time_steps(step: Callable[[], object], seconds: float) -> float:
-    """The mean time of a step. A median would leave out the pauses that a profiler's own thread causes."""
+    """Run at least one step, and go on for that long. Returns the mean time of a step."""
     steps, began = 0, time.perf_counter()
-    while time.perf_counter() - began < seconds:
+    while not steps or time.perf_counter() - began < seconds:
         step()
         steps += 1
     if DEVICE == "cuda":
@@ -72,24 +89,35 @@ def time_steps(step: Callable[[], object], seconds: float) -> float:
     return (time.perf_counter() - began) / steps
 
 
-def time_allocation(depth: int = DEPTH) -> float:
-    """The time to allocate and free one tensor, that many Python frames deep."""
-    if len(traceback.extract_stack()) < depth:
-        return time_allocation(depth)
-    device, batches = torch.device(DEVICE), []
-    for _ in range(15):
-        began = time.perf_counter()
-        for _ in range(500):
-            torch.empty(256, device=device)
-        batches.append(time.perf_counter() - began)
-    return statistics.median(batches) / 500
+@contextlib.contextmanager
+def _on_fixed_cores() -> Iterator[None]:
+    """A shared machine's cores differ in speed from second to second, so every kernel's job uses the same two."""
+    allowed = os.sched_getaffinity(0)
+    tasks = Path("/proc/self/task").iterdir()
+    backward = [int(task.name) for task in tasks if (task / "comm").read_text().startswith("pt_autograd")]
+    for thread in backward:
+        os.sched_setaffinity(thread, {sorted(allowed)[len(allowed) // 2]})
+    os.sched_setaffinity(0, {max(allowed)})
+    yield
+    os.sched_setaffinity(0, allowed)  # A profiler's threads would inherit the restriction.
 
 
-class Workloads:
-    def __init__(self, names: list[str]) -> None:
-        self._steps = {name: globals()[name]() for name in names}
+def serve(steps: dict[str, Callable[[], object]], address: str) -> None:
+    """Time one step whenever the benchmark asks. It all happens in one cell, since a new cell has new stacks."""
+    with Client(address) as benchmark:
+        while name := benchmark.recv():
+            with _on_fixed_cores():
+                seconds = time_steps(steps[name], 0)
+            benchmark.send(seconds)
 
-    def time(self, seconds: float) -> dict[str, float]:
-        return {"allocation": time_allocation()} | {
-            name: time_steps(step, seconds) for name, step in self._steps.items()
-        }
+
+def prepare(names: list[str]) -> dict[str, Callable[[], object]]:
+    """Build each workload, and run its first step, which is slow."""
+    steps = {name: globals()[name]() for name in names}
+    for step in steps.values():
+        step()
+    return steps
+
+
+def describe_machine() -> str:
+    return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'No GPU'}, torch {torch.__version__}"

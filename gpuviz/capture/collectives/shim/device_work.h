@@ -15,12 +15,15 @@
 namespace gpuviz {
 
 inline bool capturing(cudaStream_t stream) {
+  if (!stream) return false;  // The default stream cannot be captured.
   auto status = cudaStreamCaptureStatusNone;
   return cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
 }
 
 inline Stamp stamp(int device, cudaStream_t stream) {
-  c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too.
+  c10::OptionalDeviceGuard guard;
+  if (int current; cudaGetDevice(&current) != cudaSuccess || current != device)
+    guard.reset_device(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too.
   return poller->clock(device).record(stream);
 }
 
@@ -31,7 +34,7 @@ inline bool is_a(const c10d::Work& work, const char* mangled) { return strstr(ty
 inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls, bool ends, std::function<int()> nccl_error) {
   try {
     work->getFutureResult()->addCallback(
-        [=](c10::ivalue::Future& future) {
+        [calls, ends, nccl_error = std::move(nccl_error)](c10::ivalue::Future& future) {
           static constexpr const char* kNames[] = {"communicator error", "ncclUnhandledCudaError", "ncclSystemError",
               "ncclInternalError", "ncclInvalidArgument", "ncclInvalidUsage", "ncclRemoteError", "ncclInProgress"};
           auto result = future.hasError() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult(future.value().toInt());
@@ -52,7 +55,7 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
 // `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
 // Returns whether the backend did.
 inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
-  Timing timing{calls, device, std::move(ready)};
+  Timing timing{std::move(calls), device, std::move(ready)};
   uint64_t lane = uint64_t(stream);
   std::function<int()> nccl_error;
 #ifdef GPUVIZ_NCCL
@@ -83,12 +86,10 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
     timing.estimated = async;  // coalesced from C++: it is launched later, out of our sight
   }
   bool timed = timing.start && timing.end;
-  if (timed)
-    for (auto& call : calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
-  bool followed = work && follow_result(work, calls, !timed, nccl_error);
+  bool followed = work && follow_result(work, timing.calls, !timed, std::move(nccl_error));
   if (timed) poller->watch(std::move(timing), lane);
   else if (!followed)
-    for (auto& call : calls) call->end_now(kEstimated);
+    for (auto& call : timing.calls) call->end_now(kEstimated);
   return by_backend;
 }
 

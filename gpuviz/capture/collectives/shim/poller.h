@@ -17,6 +17,7 @@ struct Timing {
   Stamp start, end;
   bool estimated = false;
   bool after_previous = false;  // `start` is only when its inputs were ready: it also waits for its lane
+  bool announced = false;  // Whether its row has stopped saying that it started when it was issued.
   int64_t started_at = 0;
 };
 
@@ -116,6 +117,7 @@ class Poller {
     std::lock_guard<std::timed_mutex> guard(polling_);
     size_t done = 0;
     for (auto& [key, lane] : lanes_) {
+      announce_queued(lane);
       if (lane.timings.empty() || captures > 0 || cudaSetDevice(key.first) != cudaSuccess) continue;
       for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane); ++done) lane.timings.pop_front();
       for (auto& timing : lane.timings)
@@ -123,6 +125,13 @@ class Poller {
           if (!aborted.empty() && aborted.count(call->issued().group)) call->fail("aborted");
     }
     return done;
+  }
+
+  // A call counts as started while it is being launched, since that can block. Correcting its row is left to this
+  // thread, which spares the caller the work.
+  static void announce_queued(Lane& lane) {
+    for (auto timing = lane.timings.rbegin(); timing != lane.timings.rend() && !std::exchange(timing->announced, true); ++timing)
+      for (auto& call : timing->calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
   }
 
   bool settle(Timing& timing, Lane& lane) {

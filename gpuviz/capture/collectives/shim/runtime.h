@@ -13,6 +13,7 @@
 #define cudaEventElapsedTime hipEventElapsedTime
 #define cudaEventQuery hipEventQuery
 #define cudaEventRecord hipEventRecord
+#define cudaGetDevice hipGetDevice
 #define cudaGetErrorName hipGetErrorName
 #define cudaSetDevice hipSetDevice
 #define cudaStream_t hipStream_t

@@ -37,18 +37,78 @@ void* gpuviz_top_frame(void) {
   return thread ? TOP(thread) : NULL;
 }
 
+static uint64_t with_frame(uint64_t hash, _PyInterpreterFrame* frame) {
+#ifdef Py_GIL_DISABLED
+  hash ^= (uintptr_t)CODE(frame);  // Each thread runs its own copy of the bytecode.
+#endif
+  return ((hash << 29 | hash >> 35) ^ (uintptr_t)INSTRUCTION(frame)) * 0x9E3779B97F4A7C15ull;
+}
+
+// Following a linked list waits for one cache miss after another. So each thread keeps the stack that it saw last, and
+// checks that the outer frames are still the same. The CPU can load those all at once, since it knows their addresses.
+enum { kDeepest = 255 };
+struct GpuvizLastStack {
+  int depth;
+  uint8_t depth_by_address[256];  // A hint: where in `frames` a frame with such an address was put.
+  // These are outermost first, from index 1.
+  struct { _PyInterpreterFrame* frame; const void* instruction; } frames[kDeepest + 1];
+  struct { uint64_t hash; _PyInterpreterFrame* call; } so_far[kDeepest + 1];
+};
+#define HINT(last, frame) (last)->depth_by_address[(uintptr_t)(frame) * 0x9E3779B97F4A7C15ull >> 56]
+
+struct GpuvizLastStack* gpuviz_new_last_stack(void) { return calloc(1, sizeof(struct GpuvizLastStack)); }
+
+// Checks outward from a frame that is on the stack now. Returns the depth of the first that has changed, or else 0.
+static int first_changed(const struct GpuvizLastStack* last, int depth) {
+  while (depth && INSTRUCTION(last->frames[depth].frame) == last->frames[depth].instruction &&
+         last->frames[depth].frame->previous == last->frames[depth - 1].frame)
+    --depth;
+  return depth;
+}
+
+// Brings `last` up to date. Returns false if the stack is too deep for it.
+static int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame, const PyCodeObject* call_impl) {
+  _PyInterpreterFrame* fresh[2 * kDeepest];
+  int count = 0, depth = 0;
+  for (; frame && count < kDeepest; frame = frame->previous) {
+    int at = HINT(last, frame);
+    if (at <= last->depth && last->frames[at].frame == frame) {
+      int changed = first_changed(last, at);
+      if (!changed) {
+        depth = at;
+        break;
+      }
+      while (at > changed) fresh[count++] = last->frames[at--].frame;
+      frame = last->frames[changed].frame;
+    }
+    fresh[count++] = frame;
+  }
+  if (depth + count >= kDeepest) return 0;
+  while (count--) {
+    frame = fresh[count];
+    HINT(last, frame) = ++depth;
+    last->frames[depth].frame = frame;
+    last->frames[depth].instruction = INSTRUCTION(frame);
+    last->so_far[depth].hash = with_frame(last->so_far[depth - 1].hash, frame);
+    last->so_far[depth].call = CODE(frame) == call_impl ? frame : last->so_far[depth - 1].call;
+  }
+  last->depth = depth;
+  return 1;
+}
+
 // Hashes where each frame is executing. It returns zero if there are no frames.
 // `module` becomes `self` of the innermost Module._call_impl.
-uint64_t gpuviz_hash_frames(const PyCodeObject* call_impl, PyObject** module) {
+uint64_t gpuviz_hash_frames(struct GpuvizLastStack* last, const PyCodeObject* call_impl, PyObject** module) {
   uint64_t hash = 0;
-  _PyInterpreterFrame* call = NULL;
-  for (_PyInterpreterFrame* frame = gpuviz_top_frame(); frame; frame = frame->previous) {
-    hash = ((hash << 29 | hash >> 35) ^ (uintptr_t)INSTRUCTION(frame)) * 0x9E3779B97F4A7C15ull;
-    __builtin_prefetch((char*)frame - 512);  // Callers' frames lie just below this one.
-#ifdef Py_GIL_DISABLED
-    hash ^= (uintptr_t)CODE(frame);  // Each thread runs its own copy of the bytecode.
-#endif
-    if (__builtin_expect(CODE(frame) == call_impl, 0) && !call) call = frame;
+  _PyInterpreterFrame *frame = gpuviz_top_frame(), *call = NULL;
+  if (follow_stack(last, frame, call_impl)) {
+    hash = last->so_far[last->depth].hash;
+    call = last->so_far[last->depth].call;
+  } else {
+    for (; frame; frame = frame->previous) {
+      hash = with_frame(hash, frame);
+      if (CODE(frame) == call_impl && !call) call = frame;
+    }
   }
   *module = call && !_PyFrame_IsIncomplete(call) ? first_argument(call) : NULL;
   return hash;

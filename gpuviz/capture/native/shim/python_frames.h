@@ -10,7 +10,9 @@
 // Internal headers are C that need not be valid C++, so frames.c reads the layout for us.
 extern "C" {
 struct GpuvizFrame { PyCodeObject* code; int offset; PyObject* first_argument; };
-uint64_t gpuviz_hash_frames(const PyCodeObject* call_impl, PyObject** module);
+struct GpuvizLastStack;
+GpuvizLastStack* gpuviz_new_last_stack(void);  // Release it with free().
+uint64_t gpuviz_hash_frames(GpuvizLastStack* last, const PyCodeObject* call_impl, PyObject** module);
 void* gpuviz_top_frame(void);
 void* gpuviz_read_frame(void* frame, GpuvizFrame* out);
 }

@@ -108,7 +108,7 @@ class alignas(64) Thread {
   // Reads this thread's Python frames, so it needs a Walker.
   Caller& caller(Memo<Caller>& memo) {
     PyObject* module;
-    uint64_t hash = gpuviz_hash_frames(Modules::call_impl, &module);
+    uint64_t hash = gpuviz_hash_frames(last_stack_.get(), Modules::call_impl, &module);
     if (!hash) return no_frames_;
     Caller& caller = memo[mix(hash, uintptr_t(module))];
     if (uint32_t epoch = tracker->stacks.epoch + tracker->modules.epoch; caller.epoch != epoch)
@@ -135,6 +135,11 @@ class alignas(64) Thread {
   int optimizer_depth = 0, operators_to_watch = kOperatorsWatchedPerNewGap;
   Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
   int64_t step_began = 0;
+
+ private:
+  const std::unique_ptr<GpuvizLastStack, decltype(&free)> last_stack_{gpuviz_new_last_stack(), free};
+
+ public:
   Memo<Caller> allocation_callers;
   ForwardLines forward;
   BackwardLines backward_lines;
@@ -151,7 +156,9 @@ class alignas(64) Thread {
   Memo<KnownStack> stacks_;
 
   __attribute__((noinline)) static Thread& renew() {
-    delete std::exchange(current_, new Thread);
+    auto made = std::make_unique<Thread>();
+    if (!made->last_stack_) throw std::bad_alloc();
+    delete std::exchange(current_, made.release());
     pthread_setspecific(key_, current_);
     return *current_;
   }
