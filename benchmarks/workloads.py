@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import os
 import time
 import traceback
@@ -104,6 +105,7 @@ def _on_fixed_cores() -> Iterator[None]:
 
 def serve(steps: dict[str, Callable[[], object]], address: str) -> None:
     """Time one step whenever the benchmark asks. It all happens in one cell, since a new cell has new stacks."""
+    gc.collect()  # An import brings the next full collection forward, and one of those outweighs many steps.
     with Client(address) as benchmark:
         while name := benchmark.recv():
             with _on_fixed_cores():

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tarfile
 
 import pytest
@@ -11,6 +12,7 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, our processes would inherit SIG_IGN.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of our many processes would compile torch anew
 
 

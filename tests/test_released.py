@@ -100,7 +100,9 @@ def test_tables_keep_their_columns(session, table, released):
 
 def test_results_keep_their_keys(session):
     report = session.report()
-    assert has(report, "version mode devices pinned collectives findings processes warnings earlier_attempts")
+    assert has(
+        report, "version mode devices pinned collectives findings processes warnings earlier_attempts other_jobs"
+    )
     assert all(has(report[part][0], released) for part, released in KEYS.items())
     assert has(report["collectives"], "count groups") and has(
         report["devices"][0]["peak_parts"][0], "role bytes modules"

@@ -13,15 +13,14 @@ from . import rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 
-MOST_MARKS = 100_000
 MOST_TENSORS = 1 << 18
 _EVICTION_BATCH = 1000
 
 
 class Notes:
-    def __init__(self, most_marks: int = MOST_MARKS) -> None:
-        """Only about `most_marks` of the newest finished marks are kept, since a job can make any number."""
-        self._most_marks, self._evict_at = most_marks, most_marks + _EVICTION_BATCH
+    def __init__(self, most_marks: int | None = None) -> None:
+        """Inside the job, pass `most_marks`. Only about that many finished marks, the newest, are then kept."""
+        self._most_marks, self._evict_at = most_marks, (most_marks or 0) + _EVICTION_BATCH
         self.count = 0  # Notes applied so far.
         self.renames = 0  # Rises when a module or a cell is renamed, so that cached names can be dropped.
 
@@ -78,14 +77,16 @@ class Notes:
                 table[key] = note
             else:
                 table.append(note)
+        if self._most_marks is None:
+            return
         if len(self.ranges) > self._evict_at:
-            self._evict_marks()
+            self._evict_marks(self._most_marks)
         for address in list(itertools.islice(self.tensors, max(len(self.tensors) - MOST_TENSORS, 0))):
             del self.tensors[address]
 
-    def _evict_marks(self) -> None:
+    def _evict_marks(self, most: int) -> None:
         finished = [span for span in self.ranges.values() if span.kind == "mark" and span.end is not None]
-        evicted = finished[: max(len(finished) - self._most_marks, 0)]
+        evicted = finished[: max(len(finished) - most, 0)]
         for span in evicted:
             del self.ranges[span.number]
         if evicted:
@@ -94,7 +95,7 @@ class Notes:
                 *others,
                 rows.Thinned(evicted[-1].end or 0, "marks", self.removed("marks") + len(evicted)),
             ]
-        self._evict_at = max(len(self.ranges), self._most_marks) * 11 // 10 + _EVICTION_BATCH
+        self._evict_at = max(len(self.ranges), most) * 11 // 10 + _EVICTION_BATCH
 
     def removed(self, table: str) -> int:
         """How many `marks`, `steps` or `pauses` were left out."""

@@ -21,6 +21,7 @@ from .jobs import Job, jobs
 from .trace import Trace
 
 MAX_RANKS = 16_384
+MOST_MARKS_IN_A_JOB = 100_000
 SILENT_AFTER = 60 * SECOND  # Heartbeats come every second, but clocks differ and shared filesystems lag.
 
 
@@ -78,7 +79,7 @@ class Run:
     def recording_to(cls, path: Path, own_file: Path) -> Run:
         """Follow this process's own recording. Other files in its folder are not read until something is asked."""
         run = cls(path, follow=True, own_file=own_file)
-        run._opened[own_file] = Trace(own_file)
+        run._opened[own_file] = Trace(own_file, most_marks=MOST_MARKS_IN_A_JOB)
         run._arrange()
         return run
 

@@ -53,11 +53,13 @@ class _Track:
 
 
 class Trace:
-    def __init__(self, path: Path, name: str | None = None, extent: Extent | None = None) -> None:
+    def __init__(
+        self, path: Path, name: str | None = None, extent: Extent | None = None, *, most_marks: int | None = None
+    ) -> None:
         """For a recording that was unpacked or converted, `extent` says where it is and `name` what to call it."""
         self.path, self.name = path, name or str(path)
         self.rank = 0
-        self._extent = extent
+        self._extent, self._most_marks = extent, most_marks
         self._open()
 
     def _open(self) -> None:
@@ -67,7 +69,7 @@ class Trace:
         if first is None or first.kind != records.HEADER:
             raise GpuvizError(f"{self.name}: the header is cut off or damaged")
         self._file = file
-        self.notes = Notes()
+        self.notes = Notes(self._most_marks)
         self.cache = Cache()
         self.collectives = Collectives()
         self.python_stalled = 0  # How long our thread had been waiting for the GIL at the last heartbeat.

@@ -43,7 +43,8 @@ class Counters(Source):
             now, found = clock.now() // 1000 * 1000, memory_statistics(self._torch, device)
             counters = [found[f"{kind}_bytes"]["all"] for kind in ("allocated", "reserved")] if found else []
             levels, peaks = ([counter[key] for counter in counters] for key in ("current", "peak"))
-            if not any(peaks):  # This allocator keeps no statistics, so use the driver's figure for both.
+            # If the allocator keeps no statistics, use the driver's figure. cudaMallocAsync's are merely still zero.
+            if not any(peaks) and self._torch.cuda.get_allocator_backend() != "cudaMallocAsync":
                 usage = self._sampler.usage(device)
                 levels = peaks = [usage.own or usage.used or 0] * 2
             readings, earlier = self._readings.setdefault(device, [(now - 2000, 0, 0)]), self._peaks.get(device, peaks)

@@ -14,11 +14,12 @@ import sys
 import sysconfig
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from gpuviz.capture.torch_build import has_gpu_support, torch_folder
 from gpuviz.diagnostics import log
@@ -154,12 +155,11 @@ def _is_whole(library: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(file: Path) -> Iterator[None]:
-    """Keep other processes from doing the same build. Where locks do not work each does its own, which is safe."""
+    """Keep other processes from doing the same build. If the lock cannot be had, each does its own, which is safe."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(file, timeout=LONGEST_BUILD_S))  # A dead process's lock is released.
-        except Timeout:
-            raise
+            with warnings.catch_warnings(action="ignore"):  # filelock warns where there is no flock.
+                stack.enter_context(FileLock(file, timeout=LONGEST_BUILD_S))  # A dead process's lock is released.
         except (NotImplementedError, OSError) as error:
             log.debug("building without a lock: %s", error)
         yield
@@ -174,7 +174,7 @@ def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile)
             return library
         if not shutil.which(compiler()[0]):
             raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler()[0]} was not found; install g++")
-        say(f"building the {title} for torch {torch.__version__}; this happens once and takes up to half a minute ...")
+        say(f"building the {title} for torch {torch.__version__}; this happens once and takes about half a minute ...")
         began, output = time.monotonic(), library.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             try:
@@ -208,8 +208,6 @@ def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: C
     try:
         try:
             return _build_in(build_folder() / name, torch, title, compile_it)
-        except Timeout:
-            raise
         except OSError as error:
             say(f"cannot write to {build_folder()} ({error.strerror}); set GPUVIZ_CACHE to keep the {title}")
             return _build_in(Path(tempfile.mkdtemp(prefix="gpuviz-"), name), torch, title, compile_it)

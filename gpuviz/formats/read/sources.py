@@ -30,6 +30,8 @@ from gpuviz.units import MIB, format_size
 from . import limits
 from .limits import Budget, OverLimit
 
+OpenZip = Callable[[Path], zipfile.ZipFile]
+
 _DEEPEST_FOLDER, _MOST_OPEN_ARCHIVES = 3, 8
 _HEAD, _PIECE = 1 << 16, 8 * MIB
 _READ_BLINDLY = 128 * MIB  # Past this, a compressed file's size is checked before more is kept in memory.
@@ -153,10 +155,8 @@ def _is_hidden(name: str) -> bool:
     return any(part.startswith((".", "__MACOSX")) and part not in (".", "..") for part in name.split("/"))
 
 
-@contextlib.contextmanager
-def _zip_member(archive: Path, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(archive) as zipped, zipped.open(entry) as member:
-        yield member
+def _zip_member(open_zip: OpenZip, archive: Path, entry: zipfile.ZipInfo) -> IO[bytes]:
+    return open_zip(archive).open(entry)
 
 
 @contextlib.contextmanager
@@ -167,21 +167,15 @@ def _tar_member(archive: Path, entry: tarfile.TarInfo) -> Iterator[IO[bytes]]:
         yield member
 
 
-def _members(source: Source, keep: contextlib.ExitStack | None, scratch: str) -> list[Source]:
-    """The files in an archive. None is extracted under its own name, so a hostile path can do no harm.
-
-    A zip's index is slow to read again, so the zip stays open if there is a `keep` to close it later.
-    """
+def _members(source: Source, open_zip: OpenZip, scratch: str) -> list[Source]:
+    """The files in an archive. None is extracted under its own name, so a hostile path can do no harm."""
     path = source.path or source.copy_to(scratch)
     members: list[tuple[str, Any, int]] = []
     with source.blaming(), contextlib.ExitStack() as listing:
         if source.kind == "zip":
-            zipped = (keep or listing).enter_context(zipfile.ZipFile(path))
-            source.budget.spend(members=len(zipped.infolist()))
-            opener = zipped.open if keep else functools.partial(_zip_member, path)
-            members = [
-                (e.filename, functools.partial(opener, e), e.file_size) for e in zipped.infolist() if not e.is_dir()
-            ]
+            source.budget.spend(members=len(entries := open_zip(path).infolist()))
+            opener = functools.partial(_zip_member, open_zip, path)
+            members = [(e.filename, functools.partial(opener, e), e.file_size) for e in entries if not e.is_dir()]
         else:
             for entry in listing.enter_context(tarfile.open(path, "r:")):
                 source.budget.spend(members=1)
@@ -206,12 +200,14 @@ class Finder:
     def __init__(self) -> None:
         self.sources: list[Source] = []
         self.errors: dict[str, GpuvizError] = {}
-        self._archives = 0
-        self._keep = contextlib.ExitStack()
-        self.scratch = self._keep.enter_context(tempfile.TemporaryDirectory(prefix="gpuviz-"))  # noqa: SIM115
+        # A zip's index is slow to read again, so the latest few stay open. Each closes itself when it is dropped.
+        self._open_zip = functools.lru_cache(_MOST_OPEN_ARCHIVES)(zipfile.ZipFile)
+        self._scratch = tempfile.TemporaryDirectory(prefix="gpuviz-")
+        self.scratch = self._scratch.name
 
     def close(self) -> None:
-        self._keep.close()
+        self._open_zip.cache_clear()
+        self._scratch.cleanup()
 
     def search(self, path: Path) -> None:
         for file in _files_under(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path.is_dir can raise)
@@ -235,8 +231,7 @@ class Finder:
             if decompressor:
                 inner = [_decompressed(source, decompressor)]
             else:
-                self._archives += 1
-                inner = _members(source, self._keep if self._archives <= _MOST_OPEN_ARCHIVES else None, self.scratch)
+                inner = _members(source, self._open_zip, self.scratch)
         except OverLimit:
             raise
         except GpuvizError as error:

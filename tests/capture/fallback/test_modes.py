@@ -69,6 +69,8 @@ def record_counters():
     import torch
 
     with gpuviz.record() as session:
+        torch.cuda.synchronize()  # There is now a context, which the driver counts, but no tensor yet.
+        session.report()
         kept = empty(100 * MIB)
         session.report()
         empty(300 * MIB)

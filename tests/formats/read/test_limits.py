@@ -2,7 +2,6 @@
 
 import bz2
 import io
-import pickle
 import struct
 import zipfile
 
@@ -44,11 +43,8 @@ BOMBS = {
     "header": (huge_header, "over the limit"),
     "deep zips": (lambda: zipped(b"x", 5), "more than 4 archives"),
     "wide zips": (lambda: zipped(b"x", 3, 60), "more files than the limit"),
-    "many objects": (lambda: zstd(b'{"segments":[' + b"[[]]," * (6 << 20) + b"{}]}"), "not enough memory"),
-    "many pickled objects": (
-        lambda: zstd(pickle.dumps({"segments": 0}, 2)[:-4] + b"](" + b"}" * (20 << 20) + b"es."),
-        "not enough memory",
-    ),
+    "many objects": (lambda: zstd(b"\x80\x02](" + b"}" * (20 << 20) + b"e."), "expand past the limit"),
+    "too large for memory": (lambda: b"\x80\x02](" + b"}" * (20 << 20) + b"e.", "not enough memory"),
 }
 
 
@@ -58,5 +54,5 @@ def test_it_is_refused_in_one_line(tmp_path, name):
     (tmp_path / "small").write_bytes(make())
     python = Python(tmp_path, {})
     assert python.run("-c", CAPPED, "report", "small", status=2) == ""
-    (line,) = python.stderr.splitlines()
+    (line,) = [line for line in python.stderr.splitlines() if not line.startswith("gpuviz: reading ")]
     assert line.startswith(f"gpuviz: {tmp_path}/small") and cause in line

@@ -4,8 +4,8 @@
 // therefore stored in the order in which they were first seen, and each remembers which one came after it. In a loop,
 // a lookup then reads one entry that has already been prefetched, and does not touch the hash table.
 #pragma once
+#include <algorithm>
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
 
 namespace gpuviz {
@@ -31,13 +31,23 @@ class Memo {
   uint64_t last_key_ = 0;
   uint32_t last_ = 0, expected_ = 0;
   std::vector<Entry> entries_{1};  // The first entry matches no key.
-  std::unordered_map<uint64_t, uint32_t> index_;
+  // Positions in `entries_`, with 0 for an empty slot. A std::unordered_map would fragment the job's heap (stacks.h).
+  std::vector<uint32_t> index_;
+
+  uint32_t& slot_of(uint64_t key) {
+    for (size_t at = key * 0x9E3779B97F4A7C15ull >> 32;; ++at)
+      if (uint32_t& slot = index_[at & (index_.size() - 1)]; !slot || entries_[slot].key == key) return slot;
+  }
 
   __attribute__((noinline)) uint32_t look_up(uint64_t key) {
     if (entries_.size() == kMaxEntries) *this = Memo();
-    auto [found, added] = index_.try_emplace(key, entries_.size());
-    if (added) entries_.push_back({key});
-    return entries_[last_].next = found->second;
+    if (index_.size() < 2 * entries_.size()) {
+      index_.assign(std::max<size_t>(1024, 2 * index_.size()), 0);
+      for (uint32_t i = 1; i < entries_.size(); ++i) slot_of(entries_[i].key) = i;
+    }
+    uint32_t& slot = slot_of(key);
+    if (!slot) entries_.push_back({key}), slot = entries_.size() - 1;
+    return entries_[last_].next = slot;
   }
 };
 

@@ -1,6 +1,7 @@
 // Interns Python stacks as a tree of frames, and (stack, module, phase) as owners.
 #pragma once
 #include <atomic>
+#include <memory_resource>
 #include <unordered_map>
 #include <vector>
 
@@ -54,19 +55,22 @@ class Stacks {
 
   void clear() {
     std::lock_guard<std::mutex> guard(lock_);
-    frames_by_code_ = {};
-    frames_by_text_ = {};
-    nodes_ = {};
-    owners_ = {};
+    frames_by_code_.clear();
+    frames_by_text_.clear();
+    nodes_.clear();
+    owners_.clear();
     ++epoch;
   }
 
  private:
   Journal& journal_;
   std::mutex lock_;
-  std::unordered_map<PyCodeObject*, std::unordered_map<int, uint32_t>> frames_by_code_;
-  std::unordered_map<std::string, uint32_t> frames_by_text_;
-  std::unordered_map<uint64_t, uint32_t> nodes_, owners_;
+  // These tables grow in the middle of a training step. Taken from malloc one by one, their entries would stay among
+  // the step's short-lived objects and fragment the job's heap, which slows every later step by a few percent.
+  std::pmr::unsynchronized_pool_resource pool_;
+  std::pmr::unordered_map<PyCodeObject*, std::pmr::unordered_map<int, uint32_t>> frames_by_code_{&pool_};
+  std::pmr::unordered_map<std::pmr::string, uint32_t> frames_by_text_{&pool_};
+  std::pmr::unordered_map<uint64_t, uint32_t> nodes_{&pool_}, owners_{&pool_};
 
   template <class Table, class... Fields>
   uint32_t intern(Table& table, const typename Table::key_type& key, const char* name, const Fields&... fields) {
@@ -79,8 +83,8 @@ class Stacks {
   }
 
   uint32_t frame_id(const std::string& file, const std::string& function, int line) {
-    return intern(frames_by_text_, file + '"' + function + '"' + std::to_string(line), "frames", json_string(file), line,
-                  json_string(function));
+    std::pmr::string key(file + '"' + function + '"' + std::to_string(line));
+    return intern(frames_by_text_, key, "frames", json_string(file), line, json_string(function));
   }
 
   uint32_t frame_id(PyCodeObject* code, int offset) {
