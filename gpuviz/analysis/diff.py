@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +15,7 @@ from gpuviz.units import format_size
 
 from .blocks import live_at
 from .by_owner import OwnerTotal, by_owner
-from .owners import Line, Owner, owners_of
+from .owners import Line, Source, owners_of
 from .selection import highest_device
 
 _INT, _TEXT = pa.int64(), pa.string()
@@ -31,30 +33,59 @@ def owners_at_peak(run: Run) -> list[OwnerTotal]:
     return by_owner(owners_of(trace), blocks)
 
 
-def _identity(line: Line | None, by_text: bool) -> object:
-    """The key by which two runs' lines are matched. Source text is best, since edits and reruns change numbers."""
-    if line is None:
-        return None
-    file = "cell" if by_text and line.file.startswith("cell [") else line.file.replace("\\", "/").rpartition("/")[2]
-    return file, line.function, (by_text and line.text) or line.line
+def _file_name(line: Line) -> str:
+    """The user's own files count as one, since a script may be renamed and a cell gets a new number each time."""
+    return "" if line.source is Source.USER else line.file.replace("\\", "/").rpartition("/")[2]
+
+
+def _by_text(line: Line) -> object:
+    return _file_name(line), line.function, line.text or line.line
+
+
+def _by_text_without_numbers(line: Line) -> object:
+    return _file_name(line), line.function, re.sub(r"\b\d[\d_.e]*", "0", line.text) if line.text else line.line
+
+
+def _by_assigned_name(line: Line) -> object:
+    assigned = re.match(r"([\w.,\s]+)=[^=]", line.text or "")
+    return _file_name(line), line.function, assigned[1].strip() if assigned else line.line
+
+
+def _by_position(line: Line) -> object:
+    return _file_name(line), line.function, line.line
+
+
+# The ways to tell that two runs' lines are the same, surest first. Each is tried on what the others left unmatched.
+_IDENTITIES = (_by_text, _by_text_without_numbers, _by_assigned_name, _by_position)
+
+
+def _grouped(totals: list[OwnerTotal], identity: Callable[[Line], object]) -> dict[object, list[OwnerTotal]]:
+    groups: dict[object, list[OwnerTotal]] = {}
+    for total in totals:
+        owner = total.owner
+        lines = (line and identity(line) for line in (owner.site, owner.inner))
+        groups.setdefault((*lines, owner.folded_module, owner.phase), []).append(total)
+    return groups
+
+
+def _matched(before: list[OwnerTotal], after: list[OwnerTotal]) -> Iterator[tuple[list[OwnerTotal], list[OwnerTotal]]]:
+    """Each group of owners in one run with its counterpart in the other, which is empty if there is none."""
+    for identity in _IDENTITIES:
+        old, new = _grouped(before, identity), _grouped(after, identity)
+        yield from ((old.pop(key), new.pop(key)) for key in list(old) if key in new)
+        before, after = ([total for group in side.values() for total in group] for side in (old, new))
+    yield from ((group, []) for group in _grouped(before, _by_text).values())
+    yield from (([], group) for group in _grouped(after, _by_text).values())
 
 
 def diff(before: list[OwnerTotal], after: list[OwnerTotal]) -> pa.Table:
-    by_text = all(any(total.owner.code for total in side) for side in (before, after))
-    owners: dict[object, Owner] = {}
-    sizes: dict[object, list[int]] = {}
-    for side, totals in enumerate((before, after)):
-        for _, owner, size, _ in totals[::-1]:
-            key = _identity(owner.site, by_text), _identity(owner.inner, by_text), owner.folded_module, owner.phase
-            owners[key] = owner
-            sizes.setdefault(key, [0, 0])[side] += size
     rows = []
-    for name, (a, b) in sorted(sizes.items(), key=lambda item: (-abs(item[1][1] - item[1][0]), -item[1][1])):
-        owner, site = owners[name], owners[name].site
-        where = (site.file, site.line, site.function) if site else (None, None, None)
+    for old, new in _matched(before, after):
+        owner, (a, b) = (new or old)[0].owner, (sum(total.bytes for total in side) for side in (old, new))
+        where = (owner.site.file, owner.site.line, owner.site.function) if owner.site else (None, None, None)
         values = owner.place, *where, owner.folded_module, owner.phase, owner.code or None, a, b, b - a
         rows.append(dict(zip(SCHEMA.names, values, strict=True)))
-    return pa.Table.from_pylist(rows, SCHEMA)
+    return pa.Table.from_pylist(sorted(rows, key=lambda row: (-abs(row["change"]), -row["b"])), SCHEMA)
 
 
 def signed(size: int) -> str:
