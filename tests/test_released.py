@@ -50,9 +50,9 @@ FLAGS = {
 }
 COLUMNS = {
     "allocations": "rank device address size requested stream pool thread allocated_at free_requested_at freed_at "
-    "file line function module phase cell stack",
+    "file line function module phase cell stack role",
     "segments": "rank device segment segment_size expandable stream pool address size requested state file line "
-    "function module",
+    "function module role",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "
     "started_at ended_at estimated captured error file line function module phase stack",

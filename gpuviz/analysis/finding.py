@@ -65,6 +65,7 @@ class Finding:
     device: int | None = None
     details: Details = field(default_factory=lambda: Details())
     notes: list[str] = field(default_factory=list)  # The evidence, one line each.
+    culprit: int | None = None  # For a leak, the number of the owner that grows fastest.
 
     def __post_init__(self) -> None:
         self.message = self.message[:1].upper() + self.message[1:]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TypedDict
 
+import numpy as np
+
+from gpuviz.core import Rows
 from gpuviz.session.rows import DriverSample
 from gpuviz.session.trace import Trace
 
-from .blocks import FREE, LIVE, PENDING_FREE, Layout
+from .blocks import FREE, LIVE, PENDING_FREE, Layout, layout_at
 
 
 class Ledger(TypedDict):
@@ -38,3 +42,24 @@ def ledger(trace: Trace, device: int, time: int, layout: Layout) -> Ledger:
         allocated=layout.total(LIVE),
         requested=int(layout.blocks["requested"][layout.state == LIVE].sum()),
     )
+
+
+def private_pools(trace: Trace, device: int) -> list[int]:
+    """The reserved bytes of each CUDA graph's or MemPool's pool, at the end of the recording."""
+    pools = {number: origin.pool for number, origin in trace.notes.origins.items() if origin.is_private_pool}
+    layout = layout_at(trace, device, trace.end) if pools and trace.has_segments(device) else None
+    sizes = Counter[str]()
+    for origin, size in layout.segments[["origin", "size"]].tolist() if layout else ():
+        if origin in pools:
+            sizes[pools[origin]] += size
+    return list(sizes.values())
+
+
+def outside_torch(trace: Trace, device: int, times: Rows) -> Rows:
+    """The bytes outside PyTorch at each time, less other processes' if those are known. It is 0 before any sample."""
+    if not (series := trace.notes.driver.get(device)):
+        return np.zeros(len(times), np.int64)
+    index = np.searchsorted(series.rows["time"], times, "right") - 1
+    samples = series.rows[np.maximum(index, 0)]
+    held = samples["used"] - samples["reserved"] - samples["others"].clip(0)
+    return np.where((index >= 0) & (samples["reserved"] >= 0), held.clip(0), 0)

@@ -17,6 +17,8 @@ from gpuviz.session.rows import PHASES, Frame
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
+from .module_names import ModuleNames
+
 GROUPINGS = ("line", "module", "phase")
 UNKNOWN = "unknown or older than the recording"
 
@@ -56,16 +58,13 @@ class Owner:
     inner: Line | None = None  # The innermost line outside torch.
     module: str | None = None
     phase: str | None = None
+    folded_module: str | None = None
 
     @cached_property
     def place(self) -> str:
         if not self.site:
             return f"{self.phase}, with no Python stack" if self.phase else UNKNOWN
         return self.site.place if self.inner in (None, self.site) else f"{self.site.place} › {self.inner.place}"
-
-    @cached_property
-    def folded_module(self) -> str | None:
-        return self.module and fold(self.module)
 
     @property
     def row(self) -> tuple[str, str | None, str | None]:
@@ -93,11 +92,6 @@ class Owner:
         if grouping == "line" or not (self.stack or self.phase):
             return self.place
         return (self.folded_module or "outside modules") if grouping == "module" else self.phase or "set-up and data"
-
-
-def fold(module: str) -> str:
-    """Fold `h.3.mlp` into `h.*.mlp`. A number at the end is kept, since a Sequential's layers have no other name."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", re.sub(r"\.?_orig_mod$|_orig_mod\.", "", module) or "compiled model")
 
 
 def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
@@ -146,21 +140,37 @@ class Owners:
         self._lines: dict[int, Line] = {}
         self._stacks: dict[int, Owner] = {}
         self._owners: dict[int, Owner] = {}
+        self._names: ModuleNames | None = None
         self._groupings: dict[str, Grouping] = {}
 
     def __getitem__(self, number: int) -> Owner:
-        if self._renames != self._notes.renames:
-            self._renames, self._lines, self._stacks, self._owners = self._notes.renames, {}, {}, {}
+        self._forget_if_renamed()
         if number not in self._owners:
             row = self._notes.owners.get(number)
             if row is None:
                 return Owner()
             bare = self._stacks.get(row.stack) or self._stacks.setdefault(row.stack, self._describe_stack(row.stack))
             module, phase = self._notes.modules.get(row.module), PHASES[row.phase % len(PHASES)] or bare.phase
-            self._owners[number] = Owner(
-                bare.stack, bare.site, bare.inner, as_unicode(module.name) if module else None, phase
-            )
+            path = as_unicode(module.name) if module else None
+            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
         return self._owners[number]
+
+    def folded(self, path: str | None) -> str | None:
+        """A module's path as it is shown."""
+        self._forget_if_renamed()
+        self._names = self._names or ModuleNames(self._notes)
+        return self._names.folded(path) if path else None
+
+    def _forget_if_renamed(self) -> None:
+        if self._renames != self._notes.renames:
+            self._renames, self._lines, self._stacks, self._owners = self._notes.renames, {}, {}, {}
+            self._names = None
+
+    def held_by(self, number: int, since: int) -> str | None:
+        """The holders that the job first saved after that time, for this owner or one that shares its row."""
+        later = (row for row in self._notes.holders.values() if row.time >= since)
+        saved = [row for row in later if self[row.owner].row == self[number].row]
+        return as_unicode(" and ".join(map(str, min(saved, key=lambda row: row.time).names))) if saved else None
 
     def grouping(self, by: str) -> Grouping:
         grouping = self._groupings.setdefault(by, Grouping())

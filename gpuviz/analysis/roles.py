@@ -1,7 +1,8 @@
-"""Decides each block's role: a parameter, a gradient, optimizer state, an activation or a temporary.
+"""Decides each block's role, such as a parameter, a gradient or an activation.
 
-A live recording notes the addresses of parameters and optimizer state. Every other role is inferred from the phase in
-which a block was allocated and from how long it lived.
+A live recording notes the addresses of parameters and optimizer state. Every other role is inferred from the code and
+the phase that allocated a block, and from how long it lived.
+
 """
 
 from __future__ import annotations
@@ -13,15 +14,26 @@ import numpy as np
 from gpuviz.core import NEVER, Replay, Rows
 from gpuviz.session.rows import PHASES
 from gpuviz.session.trace import Trace
+from gpuviz.units import KIB, MIB
 
 from .owners import UNKNOWN, Grouping, Owner, owners_of
 
-ROLES = (UNKNOWN, "parameters", "gradients", "optimizer state", "activations", "temporaries", "data and other")
-OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER = range(len(ROLES))
+ROLES = (
+    *(UNKNOWN, "parameters", "gradients", "optimizer state", "activations", "temporaries", "data and other"),
+    *("kv cache", "communication", "workspace"),
+)
+OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER, KV_CACHE, COMMUNICATION, WORKSPACE = range(len(ROLES))
 _BY_PHASE = np.array([OTHER, ACTIVATION, GRADIENT, STATE], np.int32)
 _BUILDS_A_MODEL = re.compile(r"_apply|to_empty|from_pretrained|load_state_dict|fully_shard|reset_parameters")
 # Where no backward pass follows, a forward block is an activation if it outlives this many later allocations.
 _BRIEF = 4
+_LONGEST_PASS = 20_000  # In allocations.
+_DDP_FILE, _MAKES_BUCKETS = "/torch/nn/parallel/distributed.py", ("_ddp_init_helper", "_pre_forward")
+_FSDP_BUFFERS = re.compile(r"/torch/distributed/.*/(_fsdp_collectives|_fsdp_param|_flat_param)\.py$")
+_KV_FILE = re.compile(r"/(cache_utils|kv_?cache)\.py$")
+_KV_ASSIGNMENT = re.compile(r"[^=(]*\b((k|v|kv|key|value)_?cache|cache_(k|v|kv)|past_(key|value|kv))\w*[^=(]*=[^=]")
+# cuBLAS's workspace from Hopper on and before it, and cuBLASLt's. Each thread gets its own for each stream.
+_WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 
 
 def _first_guess(owner: Owner) -> int:
@@ -30,7 +42,20 @@ def _first_guess(owner: Owner) -> int:
     for line in owner.stack:
         if _BUILDS_A_MODEL.fullmatch(line.function) or (line.function == "__init__" and "/torch/nn/" in line.file):
             return PARAMETER
+    if any(line.function == "foreach_reduce" for line in owner.stack[-3:]):  # A snapshot gives FSDP's hooks no phase.
+        return GRADIENT
     return OTHER if owner.stack else OLDER
+
+
+def _purpose(owner: Owner) -> int:
+    """KV_CACHE or COMMUNICATION if the allocating code is known to make those, or else 0."""
+    if any(line.file.endswith(_DDP_FILE) and line.function in _MAKES_BUCKETS for line in owner.stack[-1:]):
+        return COMMUNICATION
+    if _first_guess(owner) != PARAMETER and any(_FSDP_BUFFERS.search(line.file) for line in owner.stack[-3:]):
+        return COMMUNICATION
+    if owner.phase in ("forward", None) and (line := owner.inner):
+        return KV_CACHE if _KV_FILE.search(line.file) or _KV_ASSIGNMENT.match(line.text or "") else 0
+    return 0
 
 
 def _next_of(times: Rows, after: Rows) -> Rows:
@@ -49,8 +74,31 @@ def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows, ooms: Rows) -> R
     return freed >= np.minimum(ends, _next_of(ooms, born))
 
 
-def _is_workspace(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
-    """A mask of the blocks that a pass allocated and that then stayed for several steps, as cuBLAS's workspace does.
+def _reaches_the_optimizer(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
+    """A mask of the blocks that were still live when the optimizer next ran, or after which it was not seen to run."""
+    born = blocks["allocated_at"]
+    runs_at = np.minimum(_next_of(born[guess == STATE], born), _next_of(steps["start"], born))
+    return (blocks["free_requested_at"] >= runs_at) | (runs_at == NEVER)
+
+
+def _workspaces(blocks: Rows, guess: Rows) -> Rows:
+    """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays.
+
+    Its line must have run again since, or much else have happened. Otherwise it could belong to the current pass.
+    """
+    stays = blocks["free_requested_at"] == NEVER
+    found = np.flatnonzero(stays & np.isin(blocks["requested"], _WORKSPACE_SIZES))
+    older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
+    found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
+    # A snapshot has no threads, but the phase tells the backward thread from the main one.
+    kinds = np.column_stack([blocks["origin"][found], blocks["requested"][found], guess[found]])
+    found = found[np.unique(kinds, axis=0, return_index=True)[1]]
+    ran_again = [(blocks["owner"][index + 1 :] == blocks["owner"][index]).any() for index in found.tolist()]
+    return found[np.array(ran_again, bool) | (len(blocks) - found > _LONGEST_PASS)]
+
+
+def _outlives_steps(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
+    """A mask of the blocks that a pass allocated and that then stayed for several steps, as a cached table does.
 
     Gradients can stay too, but then most of them do.
     """
@@ -67,6 +115,7 @@ class Roles(Grouping):
         super().__init__()
         self.names, self._trace = list(ROLES), trace
         self._guesses: Rows = np.zeros(1, np.int32)
+        self._purposes: Rows = np.zeros(1, np.int32)
         self._learnt: Rows = np.zeros(0, np.uint32)
         self._judged: list[tuple[object, Rows, Rows]] = []
 
@@ -74,8 +123,10 @@ class Roles(Grouping):
         """The role that each owner's phase and stack suggest, before lifetimes are looked at."""
         known, count = len(self._guesses), len(self._trace.notes.owners) + 1
         if known < count:
-            added = np.array([_first_guess(owners_of(self._trace)[n]) for n in range(known, count)], np.int32)
-            self._guesses, self.of_owner = np.append(self._guesses, added), np.append(self.of_owner, added)
+            added = [owners_of(self._trace)[number] for number in range(known, count)]
+            guesses, purposes = (np.array(list(map(judge, added)), np.int32) for judge in (_first_guess, _purpose))
+            self._guesses, self._purposes = np.append(self._guesses, guesses), np.append(self._purposes, purposes)
+            self.of_owner = np.append(self.of_owner, np.where(purposes > 0, purposes, guesses))
         return self._guesses[np.where(owners < len(self._guesses), owners, 0)]
 
     def labelled(self, blocks: Rows) -> dict[int, tuple[int, str]]:
@@ -98,7 +149,14 @@ class Roles(Grouping):
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
         steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
         roles = np.where(phased & ~_outlives_its_phase(blocks, guess, steps, np.sort(ooms)), TEMPORARY, guess)
-        roles[_is_workspace(blocks, roles, steps["time"])] = OTHER
+        purpose = self._purposes[np.where(blocks["owner"] < len(self._purposes), blocks["owner"], 0)]
+        # The output of FSDP's reduce-scatter is the gradient itself. Its other buffers are gone before the step.
+        is_gradient = (roles == GRADIENT) & _reaches_the_optimizer(blocks, guess, steps)
+        roles[(purpose == COMMUNICATION) & ~is_gradient] = COMMUNICATION
+        roles[(purpose == KV_CACHE) & (roles != TEMPORARY)] = KV_CACHE
+        roles[_outlives_steps(blocks, roles, steps["time"])] = OTHER
+        if replay.device >= 0:
+            roles[_workspaces(blocks, guess)] = WORKSPACE
         for index, (role, _) in self.labelled(blocks).items():
             roles[index] = role
         self._learn(blocks, roles, replay.now)
@@ -117,14 +175,15 @@ class Roles(Grouping):
         ended = np.unique(blocks["owner"][blocks["free_requested_at"] != NEVER])
         self._learnt = np.union1d(self._learnt, ended)
 
-    def of_blocks(self, blocks: Rows, device: int) -> Rows:
+    def of_blocks(self, blocks: Rows, device: int, *, most_chunks: int | None = 3) -> Rows:
+        """Blocks outside the last `most_chunks` get only their owner's first guess, which keeps a frame quick."""
         roles, (starts, chunks) = self.guesses(blocks["owner"]).copy(), self._trace.chunks(device)
         if not len(blocks) or not chunks:
             return roles
         # Each block is judged in the last chunk that holds it, because that one shows when it was freed.
         last_seen = np.minimum(blocks["freed_at"], max(blocks["allocated_at"].max(), starts[0]))
         holding = np.maximum(np.searchsorted(starts, last_seen, "right") - 1, 0)
-        for index in np.unique(holding)[-3:].tolist():
+        for index in np.unique(holding)[-(most_chunks or len(chunks)) :].tolist():
             if replay := self._trace.replay(chunks[index], device):
                 known, judged = self.of_replay(replay)
                 mine = np.flatnonzero(holding == index)

@@ -20,6 +20,7 @@ from gpuviz.session.trace import Trace
 from .blocks import FREE, STATES, blocks_between, layout_at
 from .owners import Owner, Owners, cells_at, owners_of
 from .ranks.clocks import offsets
+from .roles import ROLES, roles_of
 from .selection import on_own_clock, select_devices, span_arguments, time_argument
 
 _INT, _TEXT = pa.int64(), pa.string()
@@ -30,11 +31,11 @@ _SITE = {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT}
 ALLOCATIONS = pa.schema(
     _WHERE | {"address": _INT, "size": _INT, "requested": _INT, "stream": _INT, "pool": _TEXT, "thread": _INT}
     | dict.fromkeys(["allocated_at", "free_requested_at", "freed_at"], _INT)
-    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT}
+    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT, "role": _TEXT}
 )  # fmt: skip
 SEGMENTS = pa.schema(
     _WHERE | {"segment": _INT, "segment_size": _INT, "expandable": pa.bool_(), "stream": _INT, "pool": _TEXT}
-    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE
+    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE | {"role": _TEXT}
 )  # fmt: skip
 PINNED_HOST = pa.schema(
     dict.fromkeys(["rank", "time", "held", "in_use", "cached", "blocks", "pin_calls", "pin_ns"], _INT)
@@ -80,6 +81,14 @@ def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema)
     return looked_up(numbers, lambda number: origin_fields(notes.origins.get(number), device), schema)
 
 
+def _role_column(trace: Trace, device: int, blocks: Rows, held: Rows | bool = True) -> pa.Array:
+    roles = np.zeros(len(blocks), np.int32)
+    if device != PINNED:
+        held = np.flatnonzero(np.broadcast_to(held, len(blocks)))
+        roles[held] = roles_of(trace).of_blocks(blocks.take(held), device, most_chunks=None)
+    return pa.array([None, *ROLES[1:]], _TEXT).take(roles)
+
+
 def nullable(values: Rows, unknown: Rows) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), mask=unknown)
 
@@ -107,7 +116,7 @@ def allocations(run: Run, rank: int | None, device: Any, start: int | None, end:
             columns[name] = nullable(
                 blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER) | untimed
             )
-        columns["cell"] = nullable(cells, cells < 0)
+        columns["cell"], columns["role"] = nullable(cells, cells < 0), _role_column(trace, device, blocks)
         columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS)
         return _table(
             ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
@@ -134,6 +143,7 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
             "size": blocks["size"],
             "requested": nullable(blocks["requested"], layout.state == FREE),
             "state": pa.array(STATES).take(layout.state),
+            "role": _role_column(trace, device, blocks, layout.state != FREE),
         }
         columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS)
         return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))

@@ -12,12 +12,40 @@ from gpuviz.units import counted, format_duration, format_size
 
 from .blocks import live_at
 from .by_owner import by_owner, by_site
-from .memory.composition import largest_modules, peak_composition
+from .ledger import driver_at, private_pools
+from .memory.composition import Part, by_layer, largest_modules, peak_composition
 from .owners import owners_of
 from .selection import highest_device
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
+
+
+def _layers(parts: list[Part]) -> list[str]:
+    if len(layers := dict(list(by_layer(parts).items())[:MOST_OWNERS])) < 2:
+        return []
+    roles = [part.name for part in parts if any(part.name in sizes for sizes in layers.values())]
+    rows = [
+        (name, *(format_size(sizes[role]) if sizes[role] else "" for role in roles)) for name, sizes in layers.items()
+    ]
+    return ["", *table([("layer", *roles), *rows], "<" + ">" * len(roles))]
+
+
+def _beside_tensors(trace: Trace, device: int, *, is_only_device: bool) -> list[str]:
+    """What else holds the device's memory at the end: CUDA graphs' pools, other libraries and other processes."""
+    driver, lines = driver_at(trace, device, trace.end), []
+    if pooled := private_pools(trace, device):
+        pools = counted(len(pooled), "private pool")
+        lines.append(
+            f"Held by CUDA graphs or MemPools, and not free for other tensors: {format_size(sum(pooled))} in {pools}"
+        )
+    if driver.outside is not None and driver.others is None:
+        lines.append(f"Outside PyTorch, in this process or others: {format_size(driver.outside)}")
+    elif driver.outside is not None and driver.others is not None:
+        line = f"Outside PyTorch: {format_size(max(driver.outside - driver.others, 0))} in this process"
+        lines.append(f"{line}, {format_size(driver.others)} in others" if driver.others else line)
+    where = "" if is_only_device else f" (rank {trace.rank}, {device_name(device)})"
+    return ["", *(line + where for line in lines)] if lines else []
 
 
 def _peak_owners(trace: Trace, device: int) -> list[str]:
@@ -30,13 +58,12 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
         for _, owner, size, _ in by_site(by_owner(owners_of(trace), blocks))[:MOST_OWNERS]
     ]
     when = format_duration(totals.peak_at - trace.start)
-    parts = [
-        (format_size(part.bytes), part.name, largest_modules(part)) for part in peak_composition(trace, device) or []
-    ]
+    parts = peak_composition(trace, device) or []
     return [
         "",
         "The peak is made of:",
-        *table(parts, "><<"),
+        *table([(format_size(part.bytes), part.name, largest_modules(part)) for part in parts], "><<"),
+        *_layers(parts),
         "",
         f"Largest owners at the peak (rank {trace.rank}, {device_name(device)}, {when} in):",
         *table(rows, "><<<<"),
@@ -64,6 +91,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
     ]
     head = ("rank", "device", "allocated", "peak", "reserved", "peak", "events", "dropped")
     lines += ["", *table([head, *rows], "><>>>>>>")] if rows else ["", "No tensor was allocated during this recording."]
+    lines += _beside_tensors(*highest_device(run), is_only_device=len(devices) == 1) if devices else []
     if held := [entry for entry in data["pinned"] if entry["peak_held"]]:
         top = max(held, key=lambda entry: entry["peak_held"])
         lines += ["", f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]

@@ -55,6 +55,9 @@ class Client(Sink, Protocol):
     def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:
         """Called on the job's thread, once everything has been delivered, as the process is about to be replaced."""
 
+    def inspect_job(self, oom: BaseException | None) -> None:
+        """Called on the job's thread while its objects still exist: at an uncaught `oom`, or else before `finish`."""
+
     def after_uncaught_oom(self) -> None:
         """Called on the job's thread, once everything up to the error has been delivered."""
 
@@ -111,6 +114,12 @@ class Controller:
         self._request(finish)
         if self.closed and threading.current_thread() is not self._thread:
             self._thread.join(LONGEST_WAIT_S)
+
+    def inspect_job(self, clients: list[Client], oom: BaseException | None = None) -> None:
+        if not self.closed and threading.current_thread() is not self._thread:
+            self.flush()
+            for client in (each for each in clients if each in self.clients):
+                client.inspect_job(oom)
 
     def flush(self, *, urgent: bool = True) -> None:
         """Deliver everything that has happened so far. `urgent` also does the work that is otherwise throttled."""
@@ -260,6 +269,8 @@ class Connection:
     def close(self, error: BaseException | None = None) -> None:
         """Stop serving the client. Pass the `error` that is ending the watched code, if there is one."""
         report_failure(error)
+        if not outcome.is_out_of_memory(error):
+            self._controller.inspect_job([self._client])
         self._client.succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
         with _lifecycle:
             self._controller.remove(self._client)
@@ -297,6 +308,7 @@ def report_failure(error: BaseException | None) -> None:
     """Call this with an error that the job did not catch. If it is an OOM, it is noted and the clients are told."""
     if (controller := _current) and not controller.closed and outcome.is_out_of_memory(error):
         ranges.post(FatalRow(clock.now()))
+        controller.inspect_job(controller.clients.copy(), error)
         controller.flush()
         for client in controller.clients.copy():
             client.after_uncaught_oom()
@@ -305,7 +317,9 @@ def report_failure(error: BaseException | None) -> None:
 @atexit.register
 def finish_everything() -> None:
     if (controller := _current) and not controller.closed:
-        report_failure(outcome.uncaught_error())
+        report_failure(error := outcome.uncaught_error())
+        if not outcome.is_out_of_memory(error):
+            controller.inspect_job(controller.clients.copy())
         for client in controller.clients.copy():
             client.succeeded = not outcome.process_failed()
             controller.remove(client)

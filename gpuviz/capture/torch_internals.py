@@ -109,6 +109,13 @@ def storage_address(torch: ModuleType, tensor: Any) -> int | None:
         return None
 
 
+def seen_and_kept_bytes(torch: ModuleType, tensor: Any) -> tuple[int, int]:
+    """The size of a tensor's elements, and that of the storage which it keeps alive."""
+    base = torch._C.TensorBase
+    with torch._C.DisableTorchFunction():
+        return base.numel(tensor) * base.element_size(tensor), base.untyped_storage(tensor).nbytes()
+
+
 def autograd_links(torch: ModuleType, tensor: Any) -> tuple[Any, Any, Any]:
     """A tensor's `grad_fn`, its `grad` and the tensor that it is a view of, read without running a subclass's code."""
     with torch._C.DisableTorchFunction():

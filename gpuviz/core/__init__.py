@@ -92,6 +92,7 @@ class Replay:
     """Rebuilds the state of one device's allocator from its events. It is not thread-safe."""
 
     def __init__(self, device: int) -> None:
+        self.device = device
         self._native = _gpuviz_core.Replay(device)
 
     @property

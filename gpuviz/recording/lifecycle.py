@@ -43,7 +43,7 @@ class OwnJob:
         self._connection.flush(urgent=urgent)
 
     def holders(self, addresses: list[int]) -> list[Holder]:
-        return holders(sys.modules["torch"], set(addresses))
+        return holders(sys.modules["torch"], [set(addresses)])[0]
 
     def stop(self) -> None:
         """End the recording. If an error is on its way up the stack, it counts as having ended the watched code."""

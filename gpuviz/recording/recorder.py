@@ -24,7 +24,7 @@ from gpuviz.session.writer import Writer
 from gpuviz.terminal import say
 from gpuviz.units import GIB, MIB, format_size, parse_size
 
-from . import children, identity, oom_log, retention
+from . import children, identity, oom_log, retention, saved_holders
 from .hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
 
@@ -167,6 +167,9 @@ class Recording:
     def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:
         if not (self._is_resumed and RUN_VARIABLE in environment and Path(program).name.startswith("python")):
             say(f"recording ends here, since the process becomes {program}; {self.file} holds what came before")
+
+    def inspect_job(self, oom: BaseException | None) -> None:
+        saved_holders.save(self.file, oom)
 
     def after_uncaught_oom(self) -> None:
         oom_log.explain_latest_oom(self.file)

@@ -28,6 +28,7 @@ class Notes:
         self.source: dict[int, rows.SourceRow] = {}
         self.stacks: dict[int, rows.StackRow] = {}
         self.modules: dict[int, rows.ModuleRow] = {}
+        self.module_classes: dict[int, rows.ModuleRow] = {}  # Each module's first row, which names it by its class.
         self.owners: dict[int, rows.OwnerRow] = {}
         self.origins: dict[int, rows.Origin] = {}
         self.cell_files: dict[str, rows.CellFileRow] = {}
@@ -40,6 +41,7 @@ class Notes:
         self.progress: dict[str, rows.ProgressRow] = {}
         self.tensors: dict[int, rows.TensorRow] = {}
         self.fatal: dict[int, rows.FatalRow] = {}
+        self.holders: dict[int, rows.HoldersRow] = {}
         self.ranges: dict[int, rows.Range] = {}
         self._info: dict[str, Any] = {}
 
@@ -74,6 +76,8 @@ class Notes:
                 key = note[0]
                 if isinstance(note, (rows.ModuleRow, rows.CellFileRow)) and table.get(key, note) != note:
                     self.renames += 1
+                if isinstance(note, rows.ModuleRow):
+                    self.module_classes.setdefault(note.number, note)
                 table[key] = note
             else:
                 table.append(note)
@@ -104,7 +108,7 @@ class Notes:
     def _keyed_notes(self) -> list[Note]:
         tables = (table for kind, table in self._tables.items() if issubclass(kind, KeyedNote))
         names = [note for table in tables if table is not self._info for note in table.values()]
-        return [*names, *(rows.InfoRow(*fact) for fact in self._info.items())]
+        return [*self.module_classes.values(), *names, *(rows.InfoRow(*fact) for fact in self._info.items())]
 
     def for_new_recording(self) -> list[Note]:
         """What a recording that begins now must be told: every name, and the ranges that are still open."""

@@ -115,6 +115,7 @@ class Info(TypedDict, total=False):
     driver: str | None
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
     settings_variable: str
+    gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
     where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
     untimed: bool  # Whether an imported file held no times.
@@ -227,6 +228,14 @@ class Loss(NamedTuple):
     message: str
 
 
+class HoldersRow(NamedTuple):
+    """What kept an owner's blocks alive at `time`, most direct first."""
+
+    owner: int
+    time: int
+    names: list[str]
+
+
 class Thinned(NamedTuple):
     """Says that some `marks`, `steps` or `pauses` from before `time` were left out, to bound the recording's size."""
 
@@ -297,7 +306,7 @@ class DriverSample(NamedTuple):
 # In these tables the first field is a key, and a later row replaces an earlier one.
 KeyedNote = (
     FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
-    | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow
+    | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
 )  # fmt: skip
 Sample = Step | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
@@ -320,6 +329,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "progress": ProgressRow,
     "tensors": TensorRow,
     "fatal": FatalRow,
+    "holders": HoldersRow,
     "ranges": Range,
     "ooms": Oom,
     "gaps": Gap,

@@ -89,6 +89,7 @@ class TimelineFrame(TypedDict):
     on_gpu: bool
     allocated: Rows  # For each column.
     reserved: Rows
+    outside: Rows  # What this process holds outside PyTorch. It is 0 where the driver did not say.
     bands: list[Band]  # Lowest first. The rest of `allocated` is drawn on top of them, in grey.
     singles: Singles | None
     limit: int | None

@@ -97,7 +97,7 @@ def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch
     paths = {"gpt2": ROOT / "notebooks/gpt2-h100.gpuviz", "snapshot": h100 / "fragmented_oom-expandable.pickle"}
     screens = both(gpuviz.open(paths.get(source) or with_other_processes(tmp_path, monkeypatch)))
     assert_same(screens, lambda screen: (sorted(frame(screen, "timeline")), frame(screen, "timeline")["limit"]))
-    assert_same(screens, lambda screen: max(screen.column("timeline-columns", "allocated")))
+    assert_same(screens, lambda screen: [max(screen.column("timeline-columns", n)) for n in ("allocated", "outside")])
     for screen in screens:
         screen.press("Role")
     for tab, (panel, _, _) in TABS.items():

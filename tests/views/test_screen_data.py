@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import gpuviz
 from gpuviz.analysis import addresses, timeline
 from gpuviz.analysis.blocks import LIVE, layout_at
-from gpuviz.analysis.owners import fold, owners_of
+from gpuviz.analysis.module_names import fold
+from gpuviz.analysis.owners import owners_of
 from gpuviz.core import Action
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, parse_size

@@ -51,6 +51,14 @@ function singles(page, moments, shown) {
   }
 }
 
+// The bytes outside PyTorch at each column's left edge, less those of other processes.
+function outsideColumns({entry: {driver}, window: [start, end]}, count) {
+  return Float64Array.from({length: count}, (_, c) => {
+    const sample = driver.findLast(({time}) => time <= start + c * (end - start) / count)
+    return Math.max(sample ? sample.outside - sample.others : 0, 0)
+  })
+}
+
 // The part of the frame that does not depend on the cursor.
 function timelineColumns(page) {
   const {history, window: [start, end], entry: {extent: [first, last, latest]}} = page
@@ -59,7 +67,7 @@ function timelineColumns(page) {
   const {moments, allocated, reserved} = history.columns(start, end, count)
   return {
     start: start / 1e9, end: end / 1e9, latest: latest / 1e9, on_gpu: history.onGpu, zoomed: end - start < (last - first) * 0.99,
-    allocated: allocated.fill(0, shown), reserved: reserved.fill(0, shown),
+    allocated: allocated.fill(0, shown), reserved: reserved.fill(0, shown), outside: outsideColumns(page, count),
     bands: bands(page, moments, shown), singles: singles(page, moments, shown), prediction: null,
   }
 }

@@ -90,11 +90,14 @@ function ledgerEntries({total: device, outside, others, cached, pending, allocat
   ]
 }
 
+// The end of a module's path says the most, and the tooltip has all of it.
+const lastParts = (path) => path.length <= 20 ? path : `…${path.slice(-20).replace(/^[^.]*\./, "")}`
+
 function madeOf(roles) {
   const entries = roles.map((part) => ({...part, name: part.role})).sort(largestFirst).flatMap(({role, bytes, modules}) => [
     [0, role.replace("unknown or ", ""), bytes, role],
     ...modules.map(([name, held]) => ({name, bytes: held})).filter(({name}) => name).sort(largestFirst).slice(0, 3)
-      .map(({name, bytes: held}) => [1, name.slice(-24), held, name]),
+      .map(({name, bytes: held}) => [1, lastParts(name), held, name]),
   ])
   return tag("h4", "Made of") + breakdown(entries)
 }

@@ -1,6 +1,10 @@
 // Draws a TimelineFrame.
 
 const MOST_PIECES = 5000
+const USUAL_OUTSIDE = 2 ** 31  // A CUDA context and its libraries stay below this.
+
+// For a small job the CUDA context would take most of the plot, so its band is left out.
+const showsOutside = ({outside, reserved}) => highest(outside, 0) > USUAL_OUTSIDE || highest(outside, 0) < highest(reserved, 0) && outside.some(Boolean)
 
 // The rectangles of those single allocations. One moves down, and so starts a new rectangle, when one below it is freed.
 function piecesOf({singles, allocated}, chosen, edges) {
@@ -39,6 +43,10 @@ function drawBands(frame, bands, pieces, edges) {
   const data = {x: edges, next: edges.map((x, c) => edges[c + 1] ?? x), allocated: closed((c) => frame.allocated[c])}
   data.reserved = closed((c) => edges[c] <= frame.latest ? frame.reserved[c] : NaN)
   look.OWNERS.forEach((_, slot) => ["low", "high", "bytes"].forEach((name) => data[name + slot] = closed(() => 0)))
+  const drawn = showsOutside(frame)
+  data.outside = closed((c) => edges[c] <= frame.latest ? frame.outside[c] : 0)
+  data.outside_low = closed((c) => frame.reserved[c])
+  data.outside_high = closed((c) => frame.reserved[c] + (drawn ? data.outside[c] : 0))
   let floor = closed(() => 0)
   for (const {slot, bytes} of bands) {
     const rest = Float64Array.from(bytes)
@@ -46,7 +54,7 @@ function drawBands(frame, bands, pieces, edges) {
     Object.assign(data, {[`bytes${slot}`]: closed((c) => bytes[c]), [`low${slot}`]: floor})
     floor = data[`high${slot}`] = closed((c) => floor[c] + rest[c])
   }
-  data.hover = closed((c) => floor[c] < frame.allocated[c] ? floor[c] : data.reserved[c])
+  data.hover = closed((c) => floor[c] < frame.allocated[c] ? floor[c] : data.reserved[c] + (drawn ? data.outside[c] : 0))
   set(parts.columns, {data})
   return floor
 }
@@ -54,7 +62,7 @@ function drawBands(frame, bands, pieces, edges) {
 // Given a `floor`, the memory below it does not change on the screen, and is cut off to leave room for the rest.
 function fitHeight(frame, floor) {
   const peak = highest(frame.allocated, 1024)
-  const top = floor === null ? Math.max(highest(frame.reserved, peak), frame.prediction?.highest ?? 0) : peak
+  const top = floor === null ? Math.max(highest(parts.columns.data.outside_high, peak), frame.prediction?.highest ?? 0) : peak
   const start = floor === null ? 0 : Math.max(floor - (top - floor) * 0.12 - 1024, 0)
   const [end, shown] = [top + (top - start) * 0.22, parts.plot.y_range]
   // A small change is ignored, so that a live plot does not tremble.
@@ -91,6 +99,7 @@ const panel = {
     set(parts.legend, {text: items([
       ...shown.map(({slot, name}) => key(look.OWNERS[slot], name)),
       frame.on_gpu && key(look.INK, "reserved", "line"),
+      showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
       frame.limit !== null && key(look.ALARM, "limit", "line"),
       ...predictionKeys(frame.prediction),
     ])})

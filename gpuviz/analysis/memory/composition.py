@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.blocks import live_at
-from gpuviz.analysis.owners import fold, owners_of
+from gpuviz.analysis.module_names import layer_of
+from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.roles import ROLES, roles_of
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
@@ -31,7 +32,7 @@ def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
     role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()
     tally: dict[int, Counter[str | None]] = {}
     for index, (role, module) in roles.labelled(blocks).items():
-        tally.setdefault(role, Counter())[fold(module) if module else None] += int(sizes[index])
+        tally.setdefault(role, Counter())[owners.folded(module)] += int(sizes[index])
         sizes[index] = 0
     pairs, pair_of = np.unique(blocks["owner"].astype(np.int64) * len(ROLES) + role_of, return_inverse=True)
     for pair, size in zip(pairs.tolist(), np.bincount(pair_of, sizes, len(pairs)).tolist(), strict=True):
@@ -53,3 +54,13 @@ def peak_composition(trace: Trace, device: int) -> list[Part] | None:
 
 def largest_modules(part: Part, most: int = 3) -> str:
     return ", ".join(f"{module} {format_size(size)}" for module, size in part.modules[:most] if module)
+
+
+def by_layer(parts: list[Part]) -> dict[str, Counter[str]]:
+    """Each layer's bytes by role, largest layer first. What belongs to no module is left out."""
+    layers: dict[str, Counter[str]] = {}
+    for part in parts:
+        for module, size in part.modules:
+            if module:
+                layers.setdefault(layer_of(module), Counter())[part.name] += size
+    return dict(sorted(layers.items(), key=lambda entry: -entry[1].total()))

@@ -7,11 +7,12 @@ from dataclasses import replace
 from gpuviz.analysis.finding import Finding, at_place
 from gpuviz.analysis.ranks.clocks import offsets
 from gpuviz.analysis.selection import select_devices
+from gpuviz.core import NEVER
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_ranks
 
-from . import waste
+from . import outside_torch, waste
 from .leaks import leaks
 from .ooms import fatal_ooms, out_of_memory
 
@@ -24,6 +25,7 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
         # A notebook goes on after an OOM, so look for a leak before the OOM first, and then for a later one.
         growing = (leaks(trace, device, fatal[0].time) if fatal else []) or leaks(trace, device)
     found = out_of_memory(trace, device, fatal, next(iter(growing), None))
+    growing += outside_torch.leak(trace, device, fatal[0].time if fatal else NEVER - 1)
     if trace.has_segments(device):
         growing += [] if fatal else waste.over_reserved(trace, device)
         growing += [] if found else waste.churn(trace, device)

@@ -147,11 +147,14 @@ def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     elif left is not None:
         message += f" Memory runs out in about {counted(left, 'more step')}."
     notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
+    if holders := owners.held_by(group[0].owner, int(loop.moments[-1])):
+        advice = f"It is held by {holders}. {advice}"
     if loop.device >= 0 and not limit:
         notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
     details = Details(bytes_per_step=rate, held=held, steps=group[0].steps, steps_left=left)
     cause, time = "autograd_graph" if graph else None, int(loop.moments[-1])
-    return Finding("leak", f"{message} {advice}", [trace.rank], time, cause, rate, owner, loop.device, details, notes)
+    message, culprit = f"{message} {advice}", group[0].owner
+    return Finding("leak", message, [trace.rank], time, cause, rate, owner, loop.device, details, notes, culprit)
 
 
 def _matters(group: list[Growth]) -> bool:

@@ -20,9 +20,10 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import GIB, counted, format_size
 
 from .composition import Part, composition, largest_modules
+from .outside_torch import suspects
 from .unused_reserved import CURES, UnusedReserved, unused_reserved
 
-MOST_FATAL = 3
+MOST_FATAL = OWNERS_NAMED = 3
 _USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
 _NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
 
@@ -77,7 +78,8 @@ def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str
     """Sentences on how to need less memory: the practical one that saves most, and then all of them."""
     size = {part.role: part.bytes for part in parts}
     activations, state = size.get(roles.ACTIVATION, 0), size.get(roles.STATE, 0)
-    with_batch = activations + size.get(roles.TEMPORARY, 0) + oom.requested * (phase in ("forward", "backward"))
+    with_batch = activations + size.get(roles.TEMPORARY, 0) + size.get(roles.KV_CACHE, 0)
+    with_batch += oom.requested * (phase in ("forward", "backward"))
     weights = size.get(roles.PARAMETER, 0) + size.get(roles.GRADIENT, 0)
     state += oom.requested * (phase == "optimizer")
     ways = [
@@ -130,7 +132,7 @@ def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
     if others > outside / 2:
         theirs = format_size(min(others, outside))
         return _Words(f"{text}, {theirs} of it by other processes.", "Stop them, or use another GPU.")
-    return _Words(f"{text}, by something else in this process: NCCL, CuPy, JAX or TensorFlow, for example.")
+    return _Words(f"{text}, by something else in this process.", suspects(trace))
 
 
 def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
@@ -158,15 +160,22 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
         finding.notes.insert(
             0, f"{settings.line_to_paste(trace, fix)}  (replayed up to this request; what comes after is unknown)"
         )
-    owners = by_site(by_owner(owners_of(trace), live))[:3]
+    owners = by_site(by_owner(owners_of(trace), live))[:OWNERS_NAMED]
     finding.notes.append(
         f"{format_size(live['size'].sum())} allocated and {format_size(reserved)} reserved of "
         f"{format_size(limit.bytes)}; {format_size(missing)} was missing."
     )
     finding.notes += [
-        f"{p.name.capitalize()}: {format_size(p.bytes)} ({m})" for p in parts[:2] if (m := largest_modules(p))
+        f"{p.name.capitalize().replace('Kv', 'KV')}: {format_size(p.bytes)} ({m})"
+        for p in parts[:2]
+        if (m := largest_modules(p))
     ]
-    finding.notes += [f"Allocated at {each.owner.place}: {format_size(each.bytes)}" for each in owners]
+    for each in owners:
+        note, holders = (
+            f"Allocated at {each.owner.place}: {format_size(each.bytes)}",
+            owners_of(trace).held_by(each.number, oom.time),
+        )
+        finding.notes.append(f"{note}, held by {holders}" if holders else note)
     finding.notes += filter(None, [limit.caveat])
     size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
@@ -192,7 +201,8 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
 
     series = trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
-    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, len(trace.notes.tensors), trace.notes.renames))
+    known = len(trace.notes.tensors), trace.notes.renames, list(trace.notes.holders.values())
+    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, *known))
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:

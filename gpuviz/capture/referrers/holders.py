@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
+import math
 import re
 import sys
-from collections.abc import Container, Iterator
+import time
+import traceback
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpuviz.capture.ipython_internals import current_shell, output_cache
-from gpuviz.capture.torch_internals import storage_address
+from gpuviz.capture.torch_internals import seen_and_kept_bytes, storage_address
+from gpuviz.diagnostics import optional
 from gpuviz.paths import PACKAGE
 from gpuviz.session.run import Holder
+from gpuviz.units import format_size
 
 from .objects import instances, subclasses
-from .references import GRAPH, References, locals_of
+from .references import GRAPH, References, Routes, locals_of
 
 MOST_HOLDERS = 12
 _FARTHEST, _WIDEST = 12, 64  # These bound the backward search, each step of which scans the whole heap.
+_MANY = 3  # From this many items on, the container is named and not one of its items.
+_LRU_CACHE = type(functools.cache(len))
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
 _OURS = f"{PACKAGE}/"
 _RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
@@ -37,6 +46,19 @@ def is_ipythons(shell: Any, name: str, value: Any) -> bool:
     return name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
 
 
+def _is_the_jobs(frame: FrameType) -> bool:
+    """Whether it is a call of one of the job's functions, and so has local variables."""
+    code = frame.f_code
+    foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
+    return bool(code.co_flags & inspect.CO_OPTIMIZED) and not foreign
+
+
+def _local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
+    for frame in frames:
+        for name, value in locals_of(frame).items():
+            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value)
+
+
 def _job_frames() -> list[FrameType]:
     """The job's function frames, on all threads.
 
@@ -44,9 +66,7 @@ def _job_frames() -> list[FrameType]:
     """
     found, waiting = [], list(sys._current_frames().values())
     while waiting:
-        code = waiting[-1].f_code
-        foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
-        if code.co_flags & inspect.CO_OPTIMIZED and not foreign:
+        if _is_the_jobs(waiting[-1]):
             found.append(waiting[-1])
         waiting[-1:] = filter(None, [waiting[-1].f_back])
     return found
@@ -57,9 +77,7 @@ def user_roots(shell: Any) -> Iterator[Root]:
     for name, value in list(namespace.items()):
         if not name.startswith("__") and not (shell and is_ipythons(shell, name, value)):
             yield Root("variable", name, value)
-    for frame in _job_frames():
-        for name, value in locals_of(frame).items():
-            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value)
+    yield from _local_roots(_job_frames())
 
 
 def leftovers(shell: Any) -> Iterator[Root]:
@@ -73,17 +91,41 @@ def leftovers(shell: Any) -> Iterator[Root]:
     yield from (Root("traceback", "the traceback of the last error", getattr(sys, name, None)) for name in LAST_ERROR)
 
 
-def _describe(torch: ModuleType, root: Root, graph: References, routes: dict[int, Any]) -> Holder:
+def _as_view(torch: ModuleType, tensor: Any) -> str:
+    """Words to add if the tensor is only a small part of the block that it keeps alive."""
+    if issubclass(type(tensor), torch.Tensor):
+        with optional("measuring a view"):
+            seen, kept = seen_and_kept_bytes(torch, tensor)
+            return f" (a view of {format_size(seen)} that keeps {format_size(kept)})" if 4 * seen <= kept else ""
+    return ""
+
+
+def _many_items(container: Any, count: int) -> str | None:
+    """Words such as "all 30 items", if that many of a container's items hold blocks."""
+    base = next((base for base in (list, tuple, deque, dict, set) if issubclass(type(container), base)), None)
+    if base is None or count < _MANY:
+        return None
+    return f"all {length:,} items" if count >= (length := base.__len__(container)) else f"{count:,} of {length:,} items"
+
+
+def _describe(torch: ModuleType, root: Root, graph: References, routes: Routes) -> tuple[bool, Holder]:
+    """Returns whether it holds only one or two of the blocks, and the holder."""
     (name, _, where), kind, at = root.name.partition("\0"), root.kind, id(root.value)
-    while route := routes[at]:
+    whole = None  # Once this is set, it stands for the rest of the route.
+    while route := routes.next[at]:
+        thing = graph.objects[at]
         if route[1] == GRAPH and kind == "variable":
-            return Holder("autograd_graph", f"the autograd graph of {name}{where}")
+            return not whole, Holder("autograd_graph", f"the autograd graph of {whole or name}{where}")
         if route[1] == GRAPH:
-            return Holder(kind, f"{name}, through an autograd graph")
-        if route[1] == ".state" and isinstance(graph.objects[at], torch.optim.Optimizer) and kind == "variable":
+            return not whole, Holder(kind, f"{whole or name}, through an autograd graph")
+        if route[1] == ".state" and isinstance(thing, torch.optim.Optimizer) and kind == "variable":
             kind = "optimizer_state"
+        if not whole and type(thing) is _LRU_CACHE:
+            whole = f"the lru_cache of {name}"
+        elif not whole and (items := _many_items(thing, routes.branches[at])):
+            whole = f"{items} of {name}"
         at, name = route[0], name + route[1]
-    return Holder(kind, name + where)
+    return not whole, Holder(kind, (whole or name) + where + _as_view(torch, graph.objects[at]))
 
 
 def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) -> bool:
@@ -101,27 +143,43 @@ def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) 
     return any(onward.values())
 
 
-def _search(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
-    graph.explore(root.value for root in roots)
+def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
+    """The roots that lead to those blocks, the most direct first."""
     routes = graph.routes_to(thing for thing, address in graph.addresses.items() if address in addresses)
-    return [_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes]
+    found = {_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes.next}
+
+    def rank(described: tuple[bool, Holder]) -> tuple[object, ...]:
+        holds_few, holder = described  # A loop variable often holds the latest of the blocks in a list.
+        return holds_few, _KINDS.index(holder.kind), holder.name.count("["), len(holder.name), holder
+
+    ordered = [holder for _, holder in sorted(found, key=rank)]
+    errors = [each for each in ordered if each.kind == "traceback"]
+    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
 
 
-def holders(torch: ModuleType, addresses: Container[int]) -> list[Holder]:
-    """What holds the blocks that start at `addresses`, the most direct first. The job waits for the GIL meanwhile."""
-    shell, collecting = current_shell(), gc.isenabled()
+def holders(
+    torch: ModuleType, groups: Sequence[Container[int]], error: BaseException | None = None, seconds: float = math.inf
+) -> list[list[Holder]]:
+    """What holds each group of blocks, which are given by their addresses. The job waits for the GIL meanwhile.
+
+    The locals of the functions that `error` has just left are searched too. After `seconds`, the search gives up.
+    """
+    shell, collecting, deadline = current_shell(), gc.isenabled(), time.monotonic() + seconds
     gc.disable()  # Otherwise the search could trigger the collection of the very cycle that it looks for.
     try:
-        graph = References(torch)
+        left = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None) if _is_the_jobs(frame))
+        roots, graph = [*user_roots(shell), *_local_roots(left), *leftovers(shell)], References(torch)
         graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
-        found = _search(torch, graph, [*user_roots(shell), *leftovers(shell)], addresses)
-        found = found or [_elsewhere(torch, addresses)]
+        graph.explore((root.value for root in roots), deadline)
+        found = [_among(torch, graph, roots, addresses) for addresses in groups]
+        del roots, graph  # They refer to the tensors, and would mislead the backward search.
+        return [
+            each or ([_elsewhere(torch, addresses)] if time.monotonic() < deadline else [])
+            for each, addresses in zip(found, groups, strict=True)
+        ]
     finally:
         if collecting:
             gc.enable()
-    ordered = sorted(set(found), key=lambda each: (_KINDS.index(each.kind), each.name.count("["), len(each.name), each))
-    errors = [each for each in ordered if each.kind == "traceback"]
-    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
 
 
 def _ancestors(torch: ModuleType, addresses: Container[int]) -> dict[int, Any]:
@@ -144,11 +202,12 @@ def _elsewhere(torch: ModuleType, addresses: Container[int]) -> Holder:
     ancestors = _ancestors(torch, addresses)
     graph = References(torch, among=ancestors.keys())
     modules = [Root("variable", each.__name__, each) for each in ancestors.values() if isinstance(each, ModuleType)]
-    if found := _search(torch, graph, modules, addresses):
+    graph.explore(root.value for root in modules)
+    if found := _among(torch, graph, modules, addresses):
         return found[0]
     graph.explore(ancestors.values())
     targets = [thing for thing, address in graph.addresses.items() if address in addresses]
-    routes = graph.routes_to(targets)
+    routes = graph.routes_to(targets).next
     if _in_a_cycle(graph, routes, targets):
         plain = (dict, list, tuple)
         kinds = [type(graph.objects[thing]) for thing in routes if thing not in targets]

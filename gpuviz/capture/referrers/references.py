@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import gc
 import inspect
+import math
 import reprlib
 import sys
-from collections import defaultdict, deque
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuviz.capture import torch_internals
 from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES
@@ -36,6 +38,13 @@ def _key(key: object) -> str:
     return f"[{reprlib.repr(key)}]" if type(key) in (str, int, float, bool) else "[...]"
 
 
+class Routes(NamedTuple):
+    """The shortest ways from objects to some targets. Objects are given by their ids."""
+
+    next: dict[int, tuple[int, str] | None]  # The next object and the edge's label. It is None for a target.
+    branches: Counter[int]  # How many of an object's references lead to a target equally soon.
+
+
 class References:
     """Walks outward from some root objects, and records each object's referrers."""
 
@@ -47,9 +56,10 @@ class References:
         self.addresses: dict[int, int] = {}  # The address of each tensor's or storage's memory, by its id.
         self.avoided: set[int] = set()
 
-    def explore(self, roots: Iterable[Any]) -> None:
+    def explore(self, roots: Iterable[Any], deadline: float = math.inf) -> None:
+        """The nearest objects are visited first, so a search that stops at `deadline` is still of use."""
         waiting = deque(root for root in roots if self._is_new(root))
-        while waiting:
+        while waiting and time.monotonic() < deadline:
             thing = waiting.popleft()
             try:
                 edges = list(self._edges(thing))
@@ -97,8 +107,12 @@ class References:
             )
             if kind.__name__ == "AccumulateGrad" and not isinstance(thing.variable, torch.nn.Parameter):
                 yield GRAPH, thing.variable
-        elif not attributes(thing) or issubclass(kind, BaseException):
-            yield from ((HIDDEN, child) for child in gc.get_referents(thing))
+        elif not issubclass(kind, torch.nn.Module):  # This finds slots, and the contents of containers written in C.
+            named = attributes(thing)
+            known = set(map(id, named.values())) | (
+                {id(object.__getattribute__(thing, "__dict__"))} if named else set()
+            )
+            yield from ((HIDDEN, child) for child in gc.get_referents(thing) if id(child) not in known)
         own = attributes(thing)
         if issubclass(kind, torch.nn.Module):
             own = {name: value for table in _MODULE_TABLES for name, value in own.pop(table, {}).items()} | own
@@ -110,14 +124,14 @@ class References:
         grad_fn, grad, base = torch_internals.autograd_links(self._torch, tensor)
         yield from ((GRAPH, grad_fn), (".grad", grad), ("._base", base))
 
-    def routes_to(self, targets: Iterable[int]) -> dict[int, tuple[int, str] | None]:
-        """For each object that leads to a target, the next object on the shortest path and the edge's label."""
-        routes: dict[int, tuple[int, str] | None] = dict.fromkeys(targets)
-        waiting = deque(routes)
+    def routes_to(self, targets: Iterable[int]) -> Routes:
+        routes = Routes(dict.fromkeys(targets), Counter())
+        waiting, distances = deque(routes.next), dict.fromkeys(routes.next, 0)
         while waiting:
             child = waiting.popleft()
             for parent, step in self.referrers.get(child, ()):
-                if parent not in routes:
-                    routes[parent] = child, step
+                if parent not in distances:
+                    routes.next[parent], distances[parent] = (child, step), distances[child] + 1
                     waiting.append(parent)
+                routes.branches[parent] += distances[parent] == distances[child] + 1
         return routes

@@ -17,7 +17,7 @@ def _leftovers_with_tensors(torch: ModuleType, shell: Any) -> tuple[set[int], li
     roots, graph = list(leftovers(shell)), References(torch)
     graph.avoided = {id(shell), id(shell.user_ns)}
     graph.explore(root.value for root in roots)
-    routes = graph.routes_to(graph.addresses)
+    routes = graph.routes_to(graph.addresses).next
     holding = [root for root in roots if id(root.value) in routes]
     return {id(root.value) for root in holding}, list(dict.fromkeys(root.name for root in holding))
 

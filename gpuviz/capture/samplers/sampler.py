@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import sys
 import sysconfig
 from importlib import metadata
 from types import ModuleType
@@ -26,6 +27,17 @@ from .allocator import Allocator
 from .driver import AmdDriver, NvidiaDriver, Usage
 
 _DRIVER_PERIOD = SECOND
+# Libraries that take GPU memory for themselves, each by a module that shows it to be in use.
+_GPU_LIBRARIES = {
+    "cupy": "CuPy",
+    "jaxlib": "JAX",
+    "tensorflow": "TensorFlow",
+    "numba.cuda": "Numba",
+    "rmm": "RAPIDS",
+    "tensorrt": "TensorRT",
+    "onnxruntime": "ONNX Runtime",
+    "pycuda": "PyCUDA",
+}
 
 
 def _settings_variable(torch: ModuleType) -> str:
@@ -95,6 +107,8 @@ class Sampler(Source):
             notes += info_rows(saw_every_pin=self._saw_every_pin)
         if self._changed("settings", settings := self.allocator.settings()):
             notes.append(rows.SettingsRow(now, settings))
+        if self._changed("libraries", loaded := [name for key, name in _GPU_LIBRARIES.items() if key in sys.modules]):
+            notes += info_rows(gpu_libraries=loaded)
         due = urgent or now >= self._driver_due
         if due:
             self._driver_due = now + _DRIVER_PERIOD

@@ -65,6 +65,7 @@ class Redaction:
 
     def __call__(self, header: Header, notes: list[Note]) -> tuple[Header, list[Note]]:
         folders = {note.name: note.value for note in notes if isinstance(note, rows.InfoRow)}.get("folders", {})
-        kept = [self._note(note, folders) for note in notes if not isinstance(note, rows.SourceRow | rows.CellRow)]
+        from_source = rows.SourceRow | rows.CellRow | rows.HoldersRow
+        kept = [self._note(note, folders) for note in notes if not isinstance(note, from_source)]
         host, program = self._hosts.get(str(header.get("host"))), self._file(header.get("program") or "", {})
         return {**header, "host": host, "job": "job", "pid": None, "program": program}, kept

@@ -10,7 +10,7 @@ import numpy as np
 from gpuviz.analysis import timeline
 from gpuviz.analysis.by_owner import call_path
 from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.owners import GROUPINGS, fold, owners_of
+from gpuviz.analysis.owners import GROUPINGS, owners_of
 from gpuviz.analysis.ranks import buffers
 from gpuviz.analysis.roles import ROLES, roles_of
 from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Rows, select
@@ -151,7 +151,7 @@ def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[
     owners, owner = np.unique(blocks["owner"], return_inverse=True)
     labels, label = _Shared(), np.full(len(blocks), -1)
     for index, (_, module) in roles_of(trace).labelled(blocks).items():
-        label[index] = labels.number(fold(module) if module else None)
+        label[index] = labels.number(scene.owners.folded(module))
     starts, chunks = trace.chunks(device)
     bounds = zip(chunks, [zero, *starts[1:]], [*starts[1:], zero + _FAR_FUTURE], strict=False)
     trimmed = [[start - zero, end - zero] for chunk, start, end in bounds if not chunk.offset]

@@ -9,7 +9,7 @@ from bokeh import events, models
 from bokeh.transform import linear_cmap
 
 from gpuviz.analysis import timeline
-from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.ledger import driver_at, outside_torch
 from gpuviz.analysis.owners import GROUPINGS
 from gpuviz.analysis.timeline import Columns
 from gpuviz.core import BLOCK, NEVER, Rows
@@ -17,7 +17,7 @@ from gpuviz.units import SECOND
 from gpuviz.views import style
 from gpuviz.views.focus import Focus, Scene
 from gpuviz.views.frames import Band, Empty, Singles, TimelineFrame
-from gpuviz.views.palette import ALARM, INK, OWNERS
+from gpuviz.views.palette import ALARM, INK, OUTSIDE, OWNERS
 from gpuviz.views.renderer import Action, Renderer
 
 from .annotations import Annotations
@@ -28,6 +28,7 @@ HEIGHT = 240
 
 _COLUMN_TIP = """
     const lines = [`${row.x.toFixed(3)} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
+    if (row.outside > 0) lines.push(`${size(row.outside)}  outside PyTorch`)
     legend.data.slot.forEach((slot, i) => {
       const bytes = row[`bytes${slot}`]
       if (bytes > 0) lines.push(`${size(bytes)}  ${legend.data.name[i]}`)
@@ -63,9 +64,13 @@ def _singles(scene: Scene, found: timeline.Singles) -> Singles:
 def _add_glyphs(plot: Any) -> dict[str, Any]:
     """Returns the sources and the limit's line, as the parts that the script fills in."""
     by_slot = [f"{name}{slot}" for slot in range(len(OWNERS)) for name in ("low", "high", "bytes")]
-    columns = style.step_source("x", "next", "allocated", "reserved", "hover", *by_slot, name="timeline-columns")
+    by_slot += ["outside_low", "outside_high"]
+    columns = style.step_source(
+        "x", "next", "allocated", "reserved", "outside", "hover", *by_slot, name="timeline-columns"
+    )
     pieces = style.source(*style.SIDES, "slot", "alpha", "block", "life", "summary", name="timeline-singles")
     names = style.source("slot", "name", name="legend")
+    style.band(plot, columns, "outside_low", "outside_high", OUTSIDE)
     for slot, colour in enumerate(OWNERS):
         style.band(plot, columns, f"low{slot}", f"high{slot}", colour)
     drawn = style.boxes(plot, pieces, linear_cmap("slot", OWNERS, -0.5, len(OWNERS) - 0.5), None, fill_alpha="alpha")
@@ -115,6 +120,7 @@ class TimelinePanel:
         singles = timeline.singles(scene.trace, scene.device, scene.start, scene.end, columns)
         self._single_blocks = singles.blocks if singles else np.zeros(0, BLOCK)
         start, end = scene.seconds(scene.start), scene.seconds(scene.end)
+        offsets = np.linspace(0, scene.end - scene.start, len(columns.time), endpoint=False)
         return self._renderer.show(
             TimelineFrame(
                 start=start,
@@ -125,6 +131,7 @@ class TimelinePanel:
                 on_gpu=scene.device >= 0,
                 allocated=columns.allocated,
                 reserved=columns.reserved,
+                outside=outside_torch(scene.trace, scene.device, scene.start + offsets.astype(np.int64)),
                 bands=bands(scene, columns),
                 singles=_singles(scene, singles) if singles else None,
                 limit=driver_at(scene.trace, scene.device, scene.cursor).limit,

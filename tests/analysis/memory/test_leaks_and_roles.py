@@ -1,4 +1,5 @@
 import collections
+import re
 
 import planted
 import pytest
@@ -7,6 +8,8 @@ from planted import code_at
 from processes import Python
 
 import gpuviz
+from gpuviz.api import report_text
+from gpuviz.units import format_size
 
 pytestmark = pytest.mark.xdist_group("training")
 HEALTHY = [
@@ -92,3 +95,104 @@ def test_a_snapshots_peak_by_role(h100):
 def test_blocks_that_come_and_go_at_random_are_no_leak(tmp_path, seed):
     traces.write(tmp_path / "a.gpuviz", traces.random_rows(seed, 600 * (seed + 1)))
     assert gpuviz.open(tmp_path / "a.gpuviz").report()["findings"] == []
+
+
+def by_role(table):
+    sizes = collections.Counter()
+    for row in table.to_pylist():
+        sizes[row["role"]] += row["size"]
+    return sizes
+
+
+@pytest.mark.parametrize("name", ["train.pickle", "ddp-straggler/memory_0.pickle", "fsdp/memory_0.pickle"])
+def test_the_role_column_agrees_with_the_report(h100, name):
+    session = gpuviz.open(h100 / name)
+    (device,) = session.report()["devices"]
+    at_peak = session.segments(at=device["peak_at"])
+    roles = by_role(at_peak.filter([state == "live" for state in at_peak["state"].to_pylist()]))
+    assert {part["role"]: part["bytes"] for part in device["peak_parts"]} == roles
+    assert all(row["role"] is None for row in at_peak.to_pylist() if row["state"] == "free")
+    assert set(roles) <= set(session.allocations()["role"].to_pylist())
+    assert roles["workspace"] == (32 + 32 + 1) << 20  # cuBLAS has one for each of two threads, and cuBLASLt one.
+    assert ("communication" in by_role(session.allocations())) == (name != "train.pickle")
+
+
+def train_under_ddp():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(Block(512, 512) for _ in range(3))
+            self.head = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(512, 512))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return self.head(x)
+
+    with gpuviz.record() as session:
+        model = torch.nn.parallel.DistributedDataParallel(Model())
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(4, 512)).sum().backward()
+            optimizer.step()
+        session.report()
+    copy = gpuviz.open(session.export("copy.gpuviz"))
+    parts = [each.report()["devices"][0]["peak_parts"] for each in (session, copy)]
+    return parts, sum(each.nbytes for each in model.parameters()), report_text(session, session.report())
+
+
+def test_ddps_buckets_have_their_own_role_and_its_wrapper_is_folded_away(cpu, built_hooks):
+    (parts, copied), weights, text = cpu.call(train_under_ddp)
+    sizes = {part["role"]: part["bytes"] for part in parts}
+    for role in ("parameters", "gradients", "communication"):
+        assert sizes[role] == pytest.approx(weights, rel=0.01)
+    modules = next(part["modules"] for part in parts if part["role"] == "parameters")
+    assert [each["module"] for each in modules] == ["layers.*", "head.1 (Linear)"] and copied == parts
+    assert re.search(r"\nlayers\.\* +6\.01 MiB +3\.01 MiB +3\.01 MiB", text)
+
+
+def decode_with_a_cache():
+    import torch
+
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            self.k_cache = torch.cat([self.k_cache, x])
+            scores = self.k_cache @ x.T
+            return (scores.softmax(0).T @ self.k_cache).exp().log().exp().log()
+
+    with gpuviz.record() as session, torch.no_grad():
+        layer = Attention()
+        layer.k_cache, x = torch.zeros(0, 256), torch.zeros(1, 256)
+        for _ in range(20):
+            x = layer(x)
+    live = session.allocations().to_pylist()
+    return [row["size"] for row in live if row["role"] == "kv cache" and not row["freed_at"]], layer.k_cache.nbytes
+
+
+def test_a_kv_cache_has_its_own_role(cpu):
+    sizes, expected = cpu.call(decode_with_a_cache)
+    assert sizes == [expected]
+
+
+def test_the_report_names_graph_pools(h100):
+    session = gpuviz.open(h100 / "graphs-cpp-stacks.pickle")
+    pooled = sum(row["size"] for row in session.segments().to_pylist() if row["pool"] != "(0, 0)")
+    assert f"other tensors: {format_size(pooled)} in 2 private pools" in report_text(session, session.report())
+
+
+def test_fsdps_reduce_scatter_leaves_gradients_and_the_rest_is_communication(h100):
+    rows = gpuviz.open(h100 / "fsdp/memory_0.pickle").allocations()
+    sizes = by_role(rows.filter(["_fsdp_collectives.py" in (stack or "") for stack in rows["stack"].to_pylist()]))
+    # In each step, two ranks gather the weights twice into two buffers, and reduce one buffer to half of its size.
+    assert sizes.keys() == {"gradients", "communication"}
+    assert sizes["communication"] == pytest.approx(10 * sizes["gradients"], rel=0.01)

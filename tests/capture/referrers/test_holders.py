@@ -5,7 +5,7 @@ import pytest
 import gpuviz
 
 SET_UP = """
-import gc, sys, torch, gpuviz
+import functools, gc, sys, torch, gpuviz
 %load_ext gpuviz
 gc.disable()
 session, address = gpuviz.record(), {}
@@ -24,6 +24,11 @@ optimizer.step()
 address["weight"], address["grad"] = model.layer.weight.data_ptr(), model.layer.weight.grad.data_ptr()
 address["state"] = optimizer.state[model.layer.weight]["exp_avg"].data_ptr()
 loss = (made("graph") * model.layer.bias.sum()).sum()
+load = functools.lru_cache(made)
+load("cached")
+class Slotted: __slots__ = ("tensor", "__dict__")
+slotted = Slotted()
+slotted.tensor, slotted.name = made("slot"), "a"
 class Node: pass
 node = Node()
 node.itself, node.tensor = node, made("cycle")
@@ -35,7 +40,9 @@ def fail():
 """
 EXPECTED = {
     "variable": ("variable", "plain"),
-    "view": ("variable", "view"),
+    "view": ("variable", "view (a view of 40 B that keeps 1 MiB)"),
+    "cached": ("variable", "the lru_cache of load"),
+    "slot": ("variable", "slotted"),
     "list": ("variable", "history[3]"),
     "weight": ("variable", "model.layer.weight"),
     "grad": ("variable", "model.layer.weight.grad"),

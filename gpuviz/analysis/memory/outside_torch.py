@@ -1,0 +1,60 @@
+"""Finds GPU memory that grows from step to step in this process, but outside PyTorch's allocator."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuviz.analysis.finding import Details, Finding
+from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.timing import steps
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+from gpuviz.units import MIB, counted, format_size
+
+_FEWEST_RISES = 3
+_SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, which can add tens of MiB.
+
+
+def suspects(trace: Trace) -> str:
+    """A sentence on which library may hold the memory."""
+    if loaded := trace.notes.info.get("gpu_libraries"):
+        return f"The process has loaded {' and '.join(loaded)}, which PyTorch's allocator does not serve."
+    return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
+
+
+def _growth(samples: Rows, moments: Rows) -> tuple[int, int, int] | None:
+    """The bytes a step, the bytes in all and the steps that they took, if growth is steady and still going on."""
+    step_of = np.searchsorted(moments, samples["time"])
+    inside = (step_of > 0) & (step_of < len(moments))  # The first step sets libraries up.
+    held, step_of = (samples["own"] - samples["reserved"])[inside], step_of[inside]
+    changes = np.diff(held)
+    if len(rises := np.flatnonzero(changes > 0) + 1) < _FEWEST_RISES:
+        return None
+    middle, last = rises[(len(rises) - 1) // 2], rises[-1]
+    total, lately, span = held[-1] - held[0], held[last] - held[middle], step_of[last] - step_of[middle]
+    if total < max(_SMALLEST_GROWTH, 0.8 * changes.clip(0).sum()) or lately < total / 5 or not span:
+        return None
+    if step_of[last] < len(moments) * 0.6:  # It has stopped.
+        return None
+    return int(lately // span), int(total), int(step_of[last] - step_of[0])
+
+
+def leak(trace: Trace, device: int, until: int) -> list[Finding]:
+    """It needs the driver to give this process's own share, since other processes' memory may be growing too."""
+    if not (series := trace.notes.driver.get(device)):
+        return []
+    samples = series.rows[series.rows["own"] >= 0]
+    if len(samples) <= _FEWEST_RISES or np.ptp(samples["own"] - samples["reserved"]) < _SMALLEST_GROWTH:
+        return []
+    for moments, _ in steps.loops(trace, device, until):
+        if growth := _growth(samples, moments):
+            (rate, held, count), driver = growth, driver_at(trace, device, int(moments[-1]))
+            left = max(driver.total - driver.used, 0) // rate if driver.total and driver.used else None
+            pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(count, 'step')}"
+            message = f"GPU memory outside PyTorch grows by about {pace}."
+            if left is not None:
+                message += f" Memory runs out in about {counted(left, 'more step')}."
+            details = Details(bytes_per_step=rate, held=held, steps=count, steps_left=left)
+            message, time = f"{message} {suspects(trace)}", int(moments[-1])
+            return [Finding("leak", message, [trace.rank], time, "outside_torch", rate, None, device, details)]
+    return []

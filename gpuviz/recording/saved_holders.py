@@ -1,0 +1,52 @@
+"""Saves what holds the memory at a fatal OOM or at the end of a leaking job, since only the job's process can tell."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from gpuviz.analysis.blocks import live_at
+from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.memory.leaks import leaks
+from gpuviz.analysis.memory.ooms import OWNERS_NAMED
+from gpuviz.analysis.owners import owners_of
+from gpuviz.capture import clock, ranges
+from gpuviz.capture.referrers.holders import holders
+from gpuviz.core import NEVER
+from gpuviz.diagnostics import optional
+from gpuviz.session.rows import HoldersRow
+from gpuviz.session.trace import Trace
+
+LONGEST_SEARCH_S = 2
+_MOST_NAMES = 2
+
+
+def _suspects(trace: Trace, device: int, *, after_oom: bool) -> dict[int, set[int]]:
+    """The addresses of the live blocks of each owner that a finding will name."""
+    owners, live = owners_of(trace), live_at(trace, device, NEVER - 1)
+    ooms = [oom for oom in trace.notes.ooms[-1:] if after_oom and oom.device == device]
+    if live is None or not len(live) or (after_oom and not ooms):
+        return {}
+    numbers = [leak.culprit for leak in leaks(trace, device, ooms[0].time if ooms else NEVER - 1)]
+    if ooms and (then := live_at(trace, device, ooms[0].time)) is not None:
+        numbers += [total.number for total in by_site(by_owner(owners, then))[:OWNERS_NAMED]]
+    totals, found = by_owner(owners, live), {}
+    for number in filter(None, numbers):
+        alike = [total.number for total in totals if total.owner.row == owners[number].row]
+        if alike:
+            found[number] = set(live["address"][np.isin(live["owner"], alike)].tolist())
+    return found
+
+
+def save(file: Path, oom: BaseException | None = None) -> None:
+    """Call this on the job's thread, once the file has been flushed."""
+    with optional("saving holders"):
+        trace, wanted = Trace(file), dict[int, set[int]]()
+        for device in trace.devices if trace.mode != "counters" else ():
+            wanted |= _suspects(trace, device, after_oom=oom is not None)
+        found = holders(sys.modules["torch"], list(wanted.values()), oom, LONGEST_SEARCH_S) if wanted else []
+        for owner, each in zip(wanted, found, strict=True):
+            if names := [holder.name for holder in each if holder.kind != "unknown"][:_MOST_NAMES]:
+                ranges.post(HoldersRow(owner, clock.now(), names))

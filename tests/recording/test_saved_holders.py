@@ -1,0 +1,68 @@
+"""A failed or leaking job says what held its memory, to someone who reads its recording later."""
+
+import pytest
+
+import gpuviz
+
+LEAKS = """
+import torch
+
+class Trainer:
+    def __init__(self):
+        self.outputs = ["start"]
+
+trainer, history = Trainer(), []
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(30):
+    batch = torch.ones(100_000)
+    {keep}
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "holder"),
+    [
+        ("history.append(batch)", "all 30 items of history"),
+        ("trainer.outputs.append({'x': batch})", "30 of 31 items of trainer.outputs"),
+        ("history.append(batch[:2])", "all 30 items of history (a view of 8 B that keeps 391 KiB)"),
+    ],
+)
+def test_a_leaks_holder_is_saved_at_exit(cpu, keep, holder):
+    (cpu.folder / "job.py").write_text(LEAKS.format(keep=keep))
+    cpu.run("-m", "gpuviz", "run", "-o", "a.gpuviz", "job.py")
+    session = gpuviz.open(cpu.folder / "a.gpuviz")
+    (leak,) = session.report()["findings"]
+    assert f"It is held by {holder} and batch." in leak["message"]
+    (shared,) = gpuviz.open(session.export(cpu.folder / "b.gpuviz", redact=True)).report()["findings"]
+    assert "held by" not in shared["message"]
+
+
+def run_out_in_a_function():
+    import gc
+    import weakref
+
+    import torch
+
+    def evaluate():
+        logits = [torch.empty(100 << 20, dtype=torch.uint8, device="cuda") for _ in range(3)]
+        watchers.append(weakref.ref(logits[0]))
+        torch.empty(1 << 50, dtype=torch.uint8, device="cuda")
+
+    watchers = []
+    gc.disable()
+    try:
+        with gpuviz.record("a.gpuviz"):
+            evaluate()
+    except torch.OutOfMemoryError:
+        pass
+    return watchers[0]() is None
+
+
+def test_holders_at_a_fatal_oom_reach_the_log_and_the_file_and_keep_nothing_alive(cuda):
+    assert cuda.call(run_out_in_a_function)
+    expected = "300 MiB, held by all 3 items of logits, a local of evaluate()"
+    (finding,) = gpuviz.open(cuda.folder / "a.gpuviz").report()["findings"]
+    assert expected in cuda.stderr and any(note.endswith(expected) for note in finding["notes"])
