@@ -41,7 +41,7 @@ class Client(Sink, Protocol):
     """A recording or a hook. Its methods are called on the controller's thread, unless they say otherwise."""
 
     cpu: bool | None  # Whether it wants CPU tensors. None means only if there is no GPU.
-    succeeded: bool  # Whether the watched code ended without an error.
+    ending: outcome.Ending  # How the watched code ended. It is set before `finish`.
     latency: float  # The longest that events should wait for it, in seconds.
 
     def open(self) -> None:
@@ -271,7 +271,7 @@ class Connection:
         report_failure(error)
         if not outcome.is_out_of_memory(error):
             self._controller.inspect_job([self._client])
-        self._client.succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._client.ending = outcome.ending_with(error)
         with _lifecycle:
             self._controller.remove(self._client)
 
@@ -321,7 +321,7 @@ def finish_everything() -> None:
         if not outcome.is_out_of_memory(error):
             controller.inspect_job(controller.clients.copy())
         for client in controller.clients.copy():
-            client.succeeded = not outcome.process_failed()
+            client.ending = outcome.process_ending()
             controller.remove(client)
 
 

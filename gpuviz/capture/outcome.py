@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 import sys
+import traceback
+from typing import NamedTuple
 
 from .ipython_internals import current_shell
 
-exit_status: object = None  # The argument of sys.exit(). It is known only under `gpuviz run`.
+LONGEST_ERROR = 500
+exit_status: BaseException | None = None  # The job's failing sys.exit(). It is known only under `gpuviz run`.
+
+
+class Ending(NamedTuple):
+    succeeded: bool = False
+    error: str | None = None  # The last line of the traceback, such as "ValueError: bad sample".
+
+
+def ending_with(error: BaseException | None) -> Ending:
+    """How code ended, given the exception that left it."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return Ending(succeeded=True)
+    if isinstance(error, SystemExit):  # Launchers catch a worker's error, and then call sys.exit(1).
+        error = error.__context__ or error
+    lines = (line for line in traceback.format_exception_only(error) if not line.startswith(" "))
+    return Ending(error=next(lines, type(error).__name__).strip().partition("\n")[0][:LONGEST_ERROR])
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -25,5 +43,5 @@ def uncaught_error() -> BaseException | None:
     return None if current_shell() or hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def process_failed() -> bool:
-    return bool(uncaught_error() or exit_status)
+def process_ending() -> Ending:
+    return ending_with(uncaught_error() or exit_status)

@@ -9,6 +9,7 @@ from gpuviz.analysis.owners import Owners
 from gpuviz.analysis.tables import OWNER_FIELDS
 from gpuviz.capture import controller
 from gpuviz.capture.native.tracker import Tracker
+from gpuviz.capture.outcome import Ending
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.core import Rows
 from gpuviz.diagnostics import explain
@@ -28,7 +29,7 @@ class Hook:
 
     cpu: bool | None = None
     latency = 0.1
-    succeeded = False
+    ending = Ending()
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         if not callable(function):

@@ -68,12 +68,12 @@ def finish(ending: SystemExit | None) -> None:
     """`ending` is the job's call of sys.exit(), if it is known to have made one."""
     with boundary("the recording could not be finished"):
         if ending and ending.code:
-            outcome.exit_status = ending.code
+            outcome.exit_status = ending
             controller.report_failure(ending.__context__)
         if not _begun:  # The job never imported torch. No thread can be started now, and none is needed.
             recording = _resumed()
             recording.open()
             recording.notes(ranges.take())
-            recording.succeeded = not outcome.process_failed()
+            recording.ending = outcome.process_ending()
             recording.finish()
         lifecycle.finish()

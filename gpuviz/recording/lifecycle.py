@@ -95,7 +95,7 @@ def _after_fork() -> None:
 def finish() -> None:
     """End every recording, and remove those that were given no path and hold nothing of interest."""
     controller.finish_everything()
-    retention.clean_up(failed=outcome.process_failed())
+    retention.clean_up(failed=not outcome.process_ending().succeeded)
     if isinstance(outcome.uncaught_error(), KeyboardInterrupt):
         # After Ctrl-C, Python exits by SIGINT. But it forgets to if any source text is run meanwhile, as an import of
         # ours does for a namedtuple. Only this reminds it.

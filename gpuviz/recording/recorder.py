@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuviz.capture import clock
 from gpuviz.capture.native.tracker import Tracker
+from gpuviz.capture.outcome import Ending
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.core import CPU, Rows, select
 from gpuviz.diagnostics import optional
@@ -50,7 +51,7 @@ def _new_file(folder: Path, header: Header) -> Path:
 class Recording:
     latency = 0.4
     inherited = False  # Whether this process records only because an ancestor does.
-    succeeded = False
+    ending = Ending()
 
     def __init__(
         self,
@@ -188,7 +189,7 @@ class Recording:
     def finish(self) -> None:
         children.withdraw(self._offer)
         self._stop_heartbeat()
-        self.notes(info_rows(succeeded=self.succeeded))
+        self.notes(info_rows(succeeded=self.ending.succeeded, error=self.ending.error))
         self._keeper.check(final=True)
         self._writer.close(clock.now())
 

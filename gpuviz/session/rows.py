@@ -111,6 +111,7 @@ class Info(TypedDict, total=False):
     mode: tuple[str, str]  # A fallback capture mode, and why it was used.
     cpu: bool  # Whether CPU tensors are recorded.
     succeeded: bool  # Whether the watched code ended without an error.
+    error: str | None  # The last line of that error's traceback.
     versions: dict[str, str | None]
     driver: str | None
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.

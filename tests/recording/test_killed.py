@@ -7,6 +7,7 @@ from processes import wait_until
 from truth import MIB, empty
 
 import gpuviz
+from gpuviz.capture.outcome import ending_with
 
 
 def allocate_and_stall(holding_the_gil):
@@ -53,3 +54,17 @@ def stall_and_recover():
 
 def test_spilled_events_are_not_counted_twice(fake_gpus):
     assert fake_gpus.call(stall_and_recover) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (None, (True, None)),
+        (SystemExit(0), (True, None)),
+        (SystemExit(3), (False, "SystemExit: 3")),
+        (ValueError("bad sample\nat row 7"), (False, "ValueError: bad sample")),
+        (SyntaxError("no colon", ("a.py", 1, 1, "if x")), (False, "SyntaxError: no colon")),
+    ],
+)
+def test_the_ending_names_the_error(error, expected):
+    assert ending_with(error) == expected
