@@ -7,10 +7,10 @@ from .errors import GpuvizError
 
 if TYPE_CHECKING:
     from . import hooks
-    from .api import Session, diff, layout, open, record, serve, show
+    from .api import Session, diff, fit, layout, open, record, serve, show
     from .capture.ranges import mark
 
-__all__ = ["GpuvizError", "Session", "diff", "hooks", "layout", "mark", "open", "record", "serve", "show"]
+__all__ = ["GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "open", "record", "serve", "show"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from .analysis import diff as diffs
 from .analysis import report, tables, text
 from .analysis.blocks import live_block
 from .analysis.collectives_table import collectives
-from .analysis.prediction.what_if import what_if
+from .analysis.prediction import questions
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .errors import GpuvizError
 from .formats.read.opening import open_run
@@ -97,15 +97,30 @@ class Session:
         return [] if block is None else [holder._asdict() for holder in job.holders([block])]
 
     def what_if(
-        self, conf: str, *, capacity: int | str | None = None, rank: int | None = None, device: Any = None
+        self,
+        conf: str | None = None,
+        *,
+        capacity: int | str | None = None,
+        rank: int | None = None,
+        device: Any = None,
+        batch: int | None = None,
+        batch_scale: float | None = None,
+        checkpoint: str | Sequence[str] | None = None,
+        optimizer: str | None = None,
+        also: Session | StrPath | None = None,
     ) -> dict[str, Any]:
-        """The peaks under other allocator settings, and whether a request would be refused.
+        """The peaks under a change, with their range, and whether a request would be refused.
 
-        `conf` replaces all the recorded settings. `capacity` is how much PyTorch may reserve, by default the same as in
-        the recording.
+        `conf` replaces all the recorded allocator settings. `capacity` is how much PyTorch may reserve.
+        `batch` is another batch size, and `batch_scale` a multiple of the recorded one. `also` is the same job at
+        another batch, which makes both more exact.
+        `checkpoint` names the modules to checkpoint, such as "model.layers.*".
+        `optimizer` is "sgd", "adamw", "fused", "adamw8bit" or "adafactor".
         """
-        with self._run.reading() as run:
-            return what_if(run, [conf], capacity, rank, device)[0].as_data()
+        other = None if also is None else run_of(also if isinstance(also, Session) else open(also))
+        question = questions.Question([conf], capacity, rank, device, batch, batch_scale, checkpoint, optimizer, other)
+        with self._run.reading() as run, (other or run).reading():
+            return questions.answer(run, question)[0].as_data()
 
     def export(
         self,
@@ -130,18 +145,25 @@ class Session:
 
 
 def record(
-    path: StrPath | None = None, *, cpu: bool | None = None, max_disk: int | str | None = None, overwrite: bool = False
+    path: StrPath | None = None,
+    *,
+    cpu: bool | None = None,
+    max_disk: int | str | None = None,
+    overwrite: bool = False,
+    shapes: bool | None = None,
 ) -> Session:
     """Record this process's memory until `stop()` or the end of the `with` block.
 
     `path` is a file if it ends in .gpuviz, else a folder; by default a new folder under GPUVIZ_DIR.
     `cpu` records CPU tensors too; by default only where there is no GPU.
     `max_disk` limits the file, 1 GiB by default; past it the oldest detail is dropped and the overview kept.
+    `shapes` says how to find each block's operator, dtype and shape: None learns them while they are new, True watches
+    every operator, and False none.
     """
     from .recording.lifecycle import OwnJob
     from .recording.recorder import Recording
 
-    job = OwnJob(recording := Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite))
+    job = OwnJob(recording := Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes))
     try:
         return Session(Run.recording_to(recording.path, recording.file), job)
     except BaseException:
@@ -195,6 +217,16 @@ def diff(a: Session | StrPath, b: Session | StrPath) -> pa.Table:
         with run_of(side if isinstance(side, Session) else open(side)).reading() as run:
             sides.append(diffs.owners_at_peak(run))
     return diffs.diff(*sides)
+
+
+def fit(step: Callable[[int], object], *, capacity: int | str | None = None) -> dict[str, Any]:
+    """The largest batch that fits, found by calling `step(batch)` at two small sizes and then at the predicted one.
+
+    `capacity` is how much PyTorch may reserve, by default what the GPU has room for.
+    """
+    from .recording.fitting import fit_step
+
+    return fit_step(step, capacity)
 
 
 # What follows is for the command line and the magics. It is not part of the public API.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 PARENT_VARIABLE = "GPUVIZ_PARENT"
 RUN_VARIABLE = "GPUVIZ_RUN"  # Set by `gpuviz run` to the job's pid, a colon, and its settings as JSON.
@@ -19,8 +19,10 @@ class ParentRecording(TypedDict):
     pid: int
     rank: int | None
     cpu: bool | None
+    shapes: bool | None
     max_disk: int
     logs_hangs: bool
+    from_import: NotRequired[bool]  # Whether a child records as soon as it imports torch, even if it uses no GPU.
 
 
 def integer_variable(*names: str) -> int | None:

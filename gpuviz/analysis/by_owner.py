@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core import Rows, select
 
 from .owners import Owner, Owners, Source
 
@@ -37,6 +37,12 @@ def by_site(totals: list[OwnerTotal]) -> list[OwnerTotal]:
             first._replace(bytes=first.bytes + total.bytes, blocks=first.blocks + total.blocks) if first else total
         )
     return sorted(merged.values(), key=lambda total: -total.bytes)
+
+
+def blocks_of_row(owners: Owners, blocks: Rows, owner: Owner) -> Rows:
+    """The blocks that share this owner's row in a table."""
+    alike = [number for number in np.unique(blocks["owner"]).tolist() if owners[number].row == owner.row]
+    return select(blocks, np.isin(blocks["owner"], alike))
 
 
 def call_path(owner: Owner) -> list[tuple[str, str]]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from gpuviz.session.mirror import device_name
+
 from .owners import Owner
 
 # Most serious first.
 KINDS = (
-    *("oom", "mismatch", "hang", "leak", "straggler", "stall"),
-    *("pending_free", "fragmentation", "churn", "pinned_waste"),
+    *("oom", "mismatch", "hang", "leak", "wrong_device", "straggler", "stall"),
+    *("peak", "pending_free", "fragmentation", "churn", "pinned_waste"),
 )
+_PROBLEMS = KINDS[: KINDS.index("stall")]  # The other kinds are hints, which a healthy job can get.
 
 
 class OwnerBytes(TypedDict):
@@ -28,6 +31,12 @@ class Details(TypedDict, total=False):
     count: int
     free: int
     # oom:
+    operator: str | None
+    dtype: str | None
+    shape: list[int] | None
+    needs: int | None
+    needs_is_floor: bool | None
+    fixes: list[dict[str, Any]]
     missing: int
     limit: int
     limit_inferred: bool
@@ -39,6 +48,8 @@ class Details(TypedDict, total=False):
     held: int
     steps: int
     steps_left: int | None
+    # peak:
+    saving: int | None
     # Findings about collectives:
     group: str
     sequence: int
@@ -66,19 +77,25 @@ class Finding:
     details: Details = field(default_factory=lambda: Details())
     notes: list[str] = field(default_factory=list)  # The evidence, one line each.
     culprit: int | None = None  # For a leak, the number of the owner that grows fastest.
+    is_over: bool = False  # Whether the job survived it, or it has been mended since.
 
     def __post_init__(self) -> None:
         self.message = self.message[:1].upper() + self.message[1:]
+        self.notes = list(dict.fromkeys(self.notes))
 
     @property
     def seriousness(self) -> int:
         """The finding's place when sorted, with 0 for the most serious."""
-        return len(KINDS) if self.details.get("survived") else KINDS.index(self.kind)
+        return len(KINDS) if self.is_over else KINDS.index(self.kind)
+
+    @property
+    def is_problem(self) -> bool:
+        return self.kind in _PROBLEMS and not self.is_over
 
     @property
     def view(self) -> str:
         """The name of the view that shows this problem best."""
-        return {"leak": "owners", "pinned_waste": "pinned"}.get(
+        return {"leak": "owners", "peak": "owners", "wrong_device": "owners", "pinned_waste": "pinned"}.get(
             self.kind, "collectives" if "group" in self.details else "segments"
         )
 
@@ -86,9 +103,11 @@ class Finding:
         site = self.owner and self.owner.site
         return {
             "kind": self.kind,
+            "severity": "problem" if self.is_problem else "hint",
             "message": self.message,
             "cause": self.cause,
             "ranks": self.ranks,
+            "device": None if self.device is None else device_name(self.device),
             "bytes": self.bytes,
             "site": site and {"file": site.file, "line": site.line, "function": site.function},
             "time": self.time,

@@ -12,7 +12,7 @@ from gpuviz.session.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.units import format_ranks, format_size, parse_size
 
-from .finding import KINDS
+from .finding import KINDS, Finding
 from .findings import between_ranks
 from .memory.findings import memory_findings
 from .restarts import run_of_job
@@ -24,9 +24,11 @@ _ABOUT_RANKS = {"mismatch", "hang", "straggler", "stall"}
 class Gate:
     def __init__(self, fail_on: list[str], max_peak: str | None) -> None:
         self._named = {kind.strip() for kinds in fail_on for kind in kinds.split(",")} - {""}
-        if unknown := sorted(self._named - {*KINDS, "any"}):
-            raise GpuvizError(f"--fail-on: {unknown[0]!r} is not a kind; choose from {', '.join(KINDS)}, or any")
-        self._kinds = set(KINDS) if "any" in self._named else self._named
+        if unknown := sorted(self._named - {*KINDS, "any", "problems"}):
+            raise GpuvizError(
+                f"--fail-on: {unknown[0]!r} is not a kind; choose from {', '.join(KINDS)}, problems or any"
+            )
+        self._kinds = set(KINDS) if self._named & {"any", "problems"} else self._named
         self._max_peak = None if max_peak is None else parse_size(max_peak)
 
     def objections(self, run: Run, hang_after: float) -> list[str]:
@@ -41,7 +43,7 @@ class Gate:
     def _judge(self, run: Run, hang_after: float) -> Iterator[str]:
         found = between_ranks(run, hang_after) if self._kinds & _ABOUT_RANKS else []
         found += memory_findings(run, every_device=True) if self._kinds - _ABOUT_RANKS else []
-        kinds = {each.kind for each in found if not each.details.get("survived")} & self._kinds
+        kinds = {each.kind for each in found if self._counts(each)}
         yield from (f"found {kind}" for kind in KINDS if kind in kinds)
         if self._max_peak is not None and select_devices(run):
             trace, device = highest_device(run)
@@ -50,9 +52,14 @@ class Gate:
                 yield f"{where} peaked at {format_size(peak)} allocated, over {format_size(self._max_peak)}"
         yield from (f"not everything was seen: {reason}" for reason in self._blind_spots(run))
 
+    def _counts(self, finding: Finding) -> bool:
+        if finding.details.get("survived"):
+            return False
+        return bool(self._named & {"any", finding.kind}) or ("problems" in self._named and finding.is_problem)
+
     def _blind_spots(self, run: Run) -> Iterator[str]:
         yield from run.missing
-        named_for_memory = self._named - _ABOUT_RANKS - {"any"}
+        named_for_memory = self._named - _ABOUT_RANKS - {"any", "problems"}
         needs_memory = self._max_peak is not None or bool(self._kinds - _ABOUT_RANKS)
         has_calls = any(trace.collectives.count for trace in run.traces)
         ranked = [trace for trace in run.traces if trace.own_rank is not None]

@@ -12,10 +12,18 @@ _OUTER_WRAPPERS = re.compile(r"^(module(\.|$))?(base_model\.model(\.|$))?")
 _INNER_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 
 
+def is_outermost(name: str) -> bool:
+    """The outermost module has no path, and is named by its class."""
+    return name.isidentifier() and name.lstrip("_")[:1].isupper()
+
+
+def unwrapped(path: str) -> str:
+    return _OUTER_WRAPPERS.sub("", ".".join(part for part in path.split(".") if part not in _INNER_WRAPPERS))
+
+
 def fold(path: str) -> str:
     """Fold `module.h.3.mlp` into `h.*.mlp`. A number at the end is left to `ModuleNames`."""
-    unwrapped = _OUTER_WRAPPERS.sub("", ".".join(part for part in path.split(".") if part not in _INNER_WRAPPERS))
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", unwrapped) or ("compiled model" if "_orig_mod" in path else "model")
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", unwrapped(path)) or ("compiled model" if "_orig_mod" in path else "model")
 
 
 def layer_of(folded: str) -> str:

@@ -13,17 +13,18 @@ import numpy as np
 from gpuviz import core
 from gpuviz.core import Replay, Rows
 from gpuviz.session.notes import Notes
-from gpuviz.session.rows import PHASES, Frame
+from gpuviz.session.rows import PHASES, CompiledRow, Frame, OwnerRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
-from .module_names import ModuleNames
+from .module_names import ModuleNames, is_outermost
 
 GROUPINGS = ("line", "module", "phase")
 UNKNOWN = "unknown or older than the recording"
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+t?/")
-_TORCH = re.compile(r"-packages/(torch|triton)/|/torchinductor_|^<eval_with_key>|/\w\w/c[a-z2-7]{50,52}\.py$")
+_GENERATED = re.compile(r"^<eval_with_key>|/\w\w/c[a-z2-7]{50,52}\.py$")  # By torch.compile.
+_TORCH = re.compile(rf"-packages/(torch|triton)/|/torchinductor_|{_GENERATED.pattern}")
 _LAUNCHER = re.compile(r"^<frozen |/(runpy|threading)\.py$|/(IPython|ipykernel)/|/bin/(gpuviz|ipython3?)$")
 
 
@@ -70,6 +71,16 @@ class Owner:
     def row(self) -> tuple[str, str | None, str | None]:
         """The key of this owner's row in a table. Repeated layers, and different callers of one line, share a row."""
         return self.place, self.folded_module, self.phase
+
+    @cached_property
+    def generated_lines(self) -> list[Line]:
+        """Its frames in code that torch.compile generated."""
+        return [
+            line
+            for line in self.stack
+            if line.function in ("call", "forward") or line.function.startswith("partition_")
+            if _GENERATED.search(line.file)
+        ]
 
     @property
     def outside_torch(self) -> bool:
@@ -138,7 +149,7 @@ class Owners:
         self._notes = notes
         self._renames = notes.renames
         self._lines: dict[int, Line] = {}
-        self._stacks: dict[int, Owner] = {}
+        self._stacks: dict[tuple[int, bool], Owner] = {}
         self._owners: dict[int, Owner] = {}
         self._names: ModuleNames | None = None
         self._groupings: dict[str, Grouping] = {}
@@ -149,11 +160,28 @@ class Owners:
             row = self._notes.owners.get(number)
             if row is None:
                 return Owner()
-            bare = self._stacks.get(row.stack) or self._stacks.setdefault(row.stack, self._describe_stack(row.stack))
-            module, phase = self._notes.modules.get(row.module), PHASES[row.phase % len(PHASES)] or bare.phase
-            path = as_unicode(module.name) if module else None
+            compiled = self._compiled(row) if self._notes.compiled else None
+            bare = self._describe_stack(row.stack, compiled)
+            phase = PHASES[row.phase % len(PHASES)] or bare.phase
+            path = self._path(row.module, compiled)
             self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
         return self._owners[number]
+
+    def _compiled(self, owner: OwnerRow) -> CompiledRow | None:
+        """What the innermost frame of torch.compile's generated code stands for, if the stack has one."""
+        frames = {number: self._notes.frame(number) for number in self._notes.frames_of(owner.stack)}
+        generated = [number for number, frame in frames.items() if _GENERATED.search(frame.file)]
+        # A compiled graph is one autograd node, so its forward line says nothing about a block of its backward pass.
+        is_one_node = any(frame.function == "call_func_at_runtime_with_args" for frame in frames.values())
+        if not generated or (PHASES[owner.phase % len(PHASES)] == "backward" and is_one_node and len(generated) == 1):
+            return None
+        return self._notes.compiled.get(generated[-1])
+
+    def _path(self, module: int, compiled: CompiledRow | None) -> str | None:
+        row = self._notes.modules.get(module)
+        if not (compiled and compiled.module):
+            return as_unicode(row.name) if row else None
+        return as_unicode(compiled.module if not row or is_outermost(row.name) else f"{row.name}.{compiled.module}")
 
     def folded(self, path: str | None) -> str | None:
         """A module's path as it is shown."""
@@ -187,8 +215,12 @@ class Owners:
         """Describe a stack that the recording did not number. `frames` are outermost first."""
         return self._describe_lines([self._shown(frame, None) for frame in frames])
 
-    def _describe_stack(self, number: int) -> Owner:
-        return self._describe_lines([self._line(frame) for frame in self._notes.frames_of(number)])
+    def _describe_stack(self, number: int, compiled: CompiledRow | None) -> Owner:
+        if (key := (number, compiled is None)) not in self._stacks:
+            lines = [self._line(frame) for frame in self._notes.frames_of(number)]
+            lines += [self._shown(Frame(*frame[:3]), frame[3]) for frame in (compiled.stack if compiled else ())]
+            self._stacks[key] = self._describe_lines(lines)
+        return self._stacks[key]
 
     @staticmethod
     def _describe_lines(lines: list[Line]) -> Owner:

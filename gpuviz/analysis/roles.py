@@ -2,7 +2,6 @@
 
 A live recording notes the addresses of parameters and optimizer state. Every other role is inferred from the code and
 the phase that allocated a block, and from how long it lived.
-
 """
 
 from __future__ import annotations
@@ -12,22 +11,26 @@ import re
 import numpy as np
 
 from gpuviz.core import NEVER, Replay, Rows
-from gpuviz.session.rows import PHASES
+from gpuviz.session.notes import Notes
+from gpuviz.session.rows import DEFAULT_ORIGIN, PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
 
+from .blocks import blocks_between
+from .cast_weights import cast_weights
 from .owners import UNKNOWN, Grouping, Owner, owners_of
 
 ROLES = (
     *(UNKNOWN, "parameters", "gradients", "optimizer state", "activations", "temporaries", "data and other"),
-    *("kv cache", "communication", "workspace"),
+    *("kv cache", "communication", "workspace", "cast weights"),
 )
-OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER, KV_CACHE, COMMUNICATION, WORKSPACE = range(len(ROLES))
+OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER, KV_CACHE, COMMUNICATION, WORKSPACE, CAST = range(11)
 _BY_PHASE = np.array([OTHER, ACTIVATION, GRADIENT, STATE], np.int32)
 _BUILDS_A_MODEL = re.compile(r"_apply|to_empty|from_pretrained|load_state_dict|fully_shard|reset_parameters")
 # Where no backward pass follows, a forward block is an activation if it outlives this many later allocations.
 _BRIEF = 4
 _LONGEST_PASS = 20_000  # In allocations.
+_JUDGED_WHOLE = 400_000  # A recording with no more events than this is judged in one piece, and not chunk by chunk.
 _DDP_FILE, _MAKES_BUCKETS = "/torch/nn/parallel/distributed.py", ("_ddp_init_helper", "_pre_forward")
 _FSDP_BUFFERS = re.compile(r"/torch/distributed/.*/(_fsdp_collectives|_fsdp_param|_flat_param)\.py$")
 _KV_FILE = re.compile(r"/(cache_utils|kv_?cache)\.py$")
@@ -81,7 +84,7 @@ def _reaches_the_optimizer(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
     return (blocks["free_requested_at"] >= runs_at) | (runs_at == NEVER)
 
 
-def _workspaces(blocks: Rows, guess: Rows) -> Rows:
+def _workspaces(notes: Notes, blocks: Rows, guess: Rows) -> Rows:
     """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays.
 
     Its line must have run again since, or much else have happened. Otherwise it could belong to the current pass.
@@ -91,7 +94,9 @@ def _workspaces(blocks: Rows, guess: Rows) -> Rows:
     older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
     found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
     # A snapshot has no threads, but the phase tells the backward thread from the main one.
-    kinds = np.column_stack([blocks["origin"][found], blocks["requested"][found], guess[found]])
+    origins = [notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
+    lanes = np.array([hash((origin.thread, origin.stream, origin.pool_id)) for origin in origins], np.int64)
+    kinds = np.column_stack([lanes, blocks["requested"][found], guess[found]])
     found = found[np.unique(kinds, axis=0, return_index=True)[1]]
     ran_again = [(blocks["owner"][index + 1 :] == blocks["owner"][index]).any() for index in found.tolist()]
     return found[np.array(ran_again, bool) | (len(blocks) - found > _LONGEST_PASS)]
@@ -145,6 +150,13 @@ class Roles(Grouping):
             return cached[1:]
         blocks = replay.blocks()
         blocks = blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
+        roles = self.judge(blocks, replay.device)
+        self._learn(blocks, roles, replay.now)
+        self._judged = [*self._judged[-5:], (key, blocks, roles)]
+        return blocks, roles
+
+    def judge(self, blocks: Rows, device: int) -> Rows:
+        """The role of each block. `blocks` are all those of some span of time, oldest first."""
         guess = self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
         steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
@@ -155,13 +167,22 @@ class Roles(Grouping):
         roles[(purpose == COMMUNICATION) & ~is_gradient] = COMMUNICATION
         roles[(purpose == KV_CACHE) & (roles != TEMPORARY)] = KV_CACHE
         roles[_outlives_steps(blocks, roles, steps["time"])] = OTHER
-        if replay.device >= 0:
-            roles[_workspaces(blocks, guess)] = WORKSPACE
-        for index, (role, _) in self.labelled(blocks).items():
+        labelled = self.labelled(blocks)
+        parameters = {index: module for index, (role, module) in labelled.items() if role == PARAMETER}
+        roles[cast_weights(self._trace, blocks, parameters)] = CAST
+        if device >= 0:
+            roles[_workspaces(self._trace.notes, blocks, guess)] = WORKSPACE
+        for index, (role, _) in labelled.items():
             roles[index] = role
-        self._learn(blocks, roles, replay.now)
-        self._judged = [*self._judged[-5:], (key, blocks, roles)]
-        return blocks, roles
+        return roles
+
+    def _of_whole(self, device: int) -> tuple[Rows, Rows]:
+        def judge() -> tuple[Rows, Rows]:
+            blocks = blocks_between(self._trace, device, 0, NEVER - 1)
+            return blocks, self.judge(blocks, device)
+
+        state = self._trace.totals(device).events, self._trace.notes.count
+        return self._trace.cache.get((Roles, "whole"), judge, inputs=(device, *state))
 
     def _learn(self, blocks: Rows, roles: Rows, now: int) -> None:
         owners, index = np.unique(np.minimum(blocks["owner"], len(self.of_owner) - 1), return_inverse=True)
@@ -180,6 +201,8 @@ class Roles(Grouping):
         roles, (starts, chunks) = self.guesses(blocks["owner"]).copy(), self._trace.chunks(device)
         if not len(blocks) or not chunks:
             return roles
+        if most_chunks is None and len(chunks) > 1 and self._trace.totals(device).events <= _JUDGED_WHOLE:
+            return _looked_up(blocks, *self._of_whole(device), roles)
         # Each block is judged in the last chunk that holds it, because that one shows when it was freed.
         last_seen = np.minimum(blocks["freed_at"], max(blocks["allocated_at"].max(), starts[0]))
         holding = np.maximum(np.searchsorted(starts, last_seen, "right") - 1, 0)

@@ -22,20 +22,22 @@ from .owners import Owner, Owners, cells_at, owners_of
 from .ranks.clocks import offsets
 from .roles import ROLES, roles_of
 from .selection import on_own_clock, select_devices, span_arguments, time_argument
+from .shapes import tensors_of
 
 _INT, _TEXT = pa.int64(), pa.string()
 _REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
 _WHERE = {"rank": _INT, "device": _TEXT}
+_TENSOR = {"operator": _TEXT, "dtype": _TEXT, "shape": pa.list_(_INT)}
 _SITE = {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT}
 
 ALLOCATIONS = pa.schema(
     _WHERE | {"address": _INT, "size": _INT, "requested": _INT, "stream": _INT, "pool": _TEXT, "thread": _INT}
     | dict.fromkeys(["allocated_at", "free_requested_at", "freed_at"], _INT)
-    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT, "role": _TEXT}
+    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT, "role": _TEXT} | _TENSOR
 )  # fmt: skip
 SEGMENTS = pa.schema(
     _WHERE | {"segment": _INT, "segment_size": _INT, "expandable": pa.bool_(), "stream": _INT, "pool": _TEXT}
-    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE | {"role": _TEXT}
+    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE | {"role": _TEXT} | _TENSOR
 )  # fmt: skip
 PINNED_HOST = pa.schema(
     dict.fromkeys(["rank", "time", "held", "in_use", "cached", "blocks", "pin_calls", "pin_ns"], _INT)
@@ -89,6 +91,13 @@ def _role_column(trace: Trace, device: int, blocks: Rows, held: Rows | bool = Tr
     return pa.array([None, *ROLES[1:]], _TEXT).take(roles)
 
 
+def _tensor_columns(trace: Trace, blocks: Rows) -> dict[str, pa.Array]:
+    tensors, index = tensors_of(trace, blocks)
+    return {
+        name: pa.array([getattr(each, name) for each in tensors], kind).take(index) for name, kind in _TENSOR.items()
+    }
+
+
 def nullable(values: Rows, unknown: Rows) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), mask=unknown)
 
@@ -117,7 +126,7 @@ def allocations(run: Run, rank: int | None, device: Any, start: int | None, end:
                 blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER) | untimed
             )
         columns["cell"], columns["role"] = nullable(cells, cells < 0), _role_column(trace, device, blocks)
-        columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS)
+        columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS) | _tensor_columns(trace, blocks)
         return _table(
             ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
         )
@@ -145,7 +154,7 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
             "state": pa.array(STATES).take(layout.state),
             "role": _role_column(trace, device, blocks, layout.state != FREE),
         }
-        columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS)
+        columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS) | _tensor_columns(trace, blocks)
         return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
 
     return concatenated(

@@ -11,11 +11,12 @@ from gpuviz.terminal import printable, table
 from gpuviz.units import counted, format_duration, format_size
 
 from .blocks import live_at
-from .by_owner import by_owner, by_site
+from .by_owner import blocks_of_row, by_owner, by_site
 from .ledger import driver_at, private_pools
 from .memory.composition import Part, by_layer, largest_modules, peak_composition
 from .owners import owners_of
 from .selection import highest_device
+from .shapes import main_tensor
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
@@ -53,10 +54,12 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
     blocks = live_at(trace, device, totals.peak_at)
     if blocks is None or not len(blocks):
         return []
-    rows = [
-        (format_size(size), owner.place, owner.folded_module or "", owner.phase or "", owner.code[:60])
-        for _, owner, size, _ in by_site(by_owner(owners_of(trace), blocks))[:MOST_OWNERS]
-    ]
+    owners, rows = owners_of(trace), []
+    for _, owner, size, _ in by_site(by_owner(owners, blocks))[:MOST_OWNERS]:
+        tensor = main_tensor(trace, blocks_of_row(owners, blocks, owner))
+        rows.append(
+            (format_size(size), owner.place, owner.folded_module or "", owner.phase or "", tensor, owner.code[:60])
+        )
     when = format_duration(totals.peak_at - trace.start)
     parts = peak_composition(trace, device) or []
     return [
@@ -66,14 +69,13 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
         *_layers(parts),
         "",
         f"Largest owners at the peak (rank {trace.rank}, {device_name(device)}, {when} in):",
-        *table(rows, "><<<<"),
+        *table(rows, "><<<<<"),
     ]
 
 
 def finding_lines(finding: dict[str, Any]) -> list[str]:
-    return [
-        printable(line) for line in (f"{finding['kind']}: {finding['message']}", *(f"  {n}" for n in finding["notes"]))
-    ]
+    title = finding["kind"] if finding["severity"] == "problem" else f"{finding['kind']} (hint)"
+    return [printable(line) for line in (f"{title}: {finding['message']}", *(f"  {n}" for n in finding["notes"]))]
 
 
 def render(run: Run, data: dict[str, Any]) -> str:

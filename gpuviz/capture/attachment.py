@@ -14,10 +14,12 @@ from gpuviz.terminal import say
 
 from . import ranges, torch_internals
 from .collectives.groups import Groups
+from .compiled.source import CompiledCode
 from .fallback.counters import Counters, why_no_events
 from .fallback.history import History
 from .native.parameter_labels import ParameterLabels
 from .native.ring_reader import RingReader
+from .native.shape_budget import ShapeBudget
 from .native.thread_modules import ThreadModules
 from .native.tracker import Tracker, load_tracker
 from .pipeline import Pipeline
@@ -52,8 +54,8 @@ class Attachment(Source):
         # Sources are drained in this order. The samplers come last, because they read the state that events lead to.
         self._sources: list[Source] = []
         if tracker:
-            self._sources += [ThreadModules(torch, tracker), RingReader(tracker), ParameterLabels(torch, tracker)]
-            self._sources.insert(0, Groups(torch, tracker))
+            ring = [ThreadModules(torch, tracker), RingReader(tracker), ParameterLabels(torch, tracker)]
+            self._sources += [Groups(torch, tracker), *ring, ShapeBudget(tracker), CompiledCode(torch)]
         self.sampler = Sampler(torch, tracker or PythonAllocator(torch))
         self._sources.append(self.sampler)
         if torch_internals.is_initialising_cuda(torch):  # That is where a child process starts its recording.

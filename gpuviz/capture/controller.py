@@ -41,6 +41,7 @@ class Client(Sink, Protocol):
     """A recording or a hook. Its methods are called on the controller's thread, unless they say otherwise."""
 
     cpu: bool | None  # Whether it wants CPU tensors. None means only if there is no GPU.
+    shapes: bool | None  # As for `gpuviz.record`.
     ending: outcome.Ending  # How the watched code ended. It is set before `finish`.
     latency: float  # The longest that events should wait for it, in seconds.
 
@@ -96,20 +97,21 @@ class Controller:
     def add(self, client: Client) -> None:
         def begin() -> None:
             self.clients.append(client)
-            self._watch_cpu()
+            self._follow_clients()
             self._serve(client, lambda: client.begin(self.pipeline))
             if self._attachment:
                 self._attachment.sampler.forget()
             self._drain(urgent=True)
 
         self._request(begin)
+        self._watch_operators_here()
 
     def remove(self, client: Client) -> None:
         def finish() -> None:
             if client in self.clients:
                 self.clients.remove(client)
                 self._serve(client, client.finish)
-                self._watch_cpu()
+                self._follow_clients()
 
         self._request(finish)
         if self.closed and threading.current_thread() is not self._thread:
@@ -144,8 +146,9 @@ class Controller:
     def _attach_late(self, torch: ModuleType) -> None:
         if not self.closed:
             self._attach(torch)
-            self._request(self._watch_cpu)
+            self._request(self._follow_clients)
             self.flush()  # The job may now hold the GIL for good, and the file must already say what is watched.
+            self._watch_operators_here()
 
     def _exec(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with optional("preparing for exec"):
@@ -159,8 +162,17 @@ class Controller:
     def _fail(self, cause: str) -> None:
         self._failure = self._failure or cause
 
-    def _watch_cpu(self) -> None:
+    def _watch_operators_here(self) -> None:
+        if self._attachment and self._attachment.tracker:
+            with optional("watching operators"):
+                self._attachment.tracker.watch_operators()
+
+    def _follow_clients(self) -> None:
+        """Watch CPU tensors and shapes as far as any client wants them."""
         if self._attachment:
+            if tracker := self._attachment.tracker:
+                wishes = (client.shapes for client in self.clients)
+                tracker.set_shapes(max(wishes, key=(False, None, True).index, default=False))
             for client in self.clients:
                 client.cpu = not self._attachment.has_gpu if client.cpu is None else client.cpu
             wanted = any(client.cpu for client in self.clients)
@@ -223,7 +235,7 @@ class Controller:
             self._attachment.drain(self.pipeline, urgent=urgent)
         elif torch := imported_torch():  # Another thread was in the middle of importing it when we started.
             self._attach(torch)
-            self._watch_cpu()
+            self._follow_clients()
         for client in self.clients.copy():
             self._serve(client, functools.partial(client.after_drain, tracker))
 

@@ -16,6 +16,17 @@ START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 
 
+class Method(NamedTuple):
+    module: str
+    owner: str
+    name: str
+
+
+# Methods that gpuviz wraps to see the graphs that torch.compile makes.
+DYNAMO_GRAPH = Method("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
+INDUCTOR_GRAPH = Method("torch._inductor.graph", "GraphLowering", "run")
+
+
 def module_call_code(torch: ModuleType) -> CodeType:
     """The function that every call of a module passes through."""
     return torch.nn.Module._call_impl.__code__
@@ -107,6 +118,14 @@ def storage_address(torch: ModuleType, tensor: Any) -> int | None:
             return address - base.storage_offset(tensor) * base.element_size(tensor) if address else None
     except RuntimeError:
         return None
+
+
+def form_of(torch: ModuleType, tensor: Any) -> tuple[str, list[int] | None, bool]:
+    """A tensor's dtype, its shape if it fills its storage, and whether it requires a gradient."""
+    with torch._C.DisableTorchFunction():
+        trains, local = tensor.requires_grad, vars(tensor).get("_local_tensor", tensor)
+        seen, kept = seen_and_kept_bytes(torch, local)
+        return str(local.dtype).removeprefix("torch."), list(local.shape) if seen == kept else None, trains
 
 
 def seen_and_kept_bytes(torch: ModuleType, tensor: Any) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from gpuviz.diagnostics import explain
 from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say
 
-from . import demo, diff, doctor, export, listing, report, run, view, what_if
+from . import demo, diff, doctor, export, fit, listing, report, run, view, what_if
 
 app = typer.Typer(
     help="A live, per-allocation memory profiler for PyTorch.",
@@ -24,6 +24,7 @@ app.command("list")(listing.list_recordings)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
 app.command("what-if")(what_if.what_if)
+app.command(context_settings={"allow_interspersed_args": False})(fit.fit)
 app.command()(view.view)
 app.command()(export.export)
 app.command()(diff.diff)

@@ -17,7 +17,9 @@ def report(
     path: RecordingPath,
     as_json: AsJson = False,
     hang_after: Annotated[float, typer.Option(metavar="SECONDS", help="A longer wait is a hang.")] = DEFAULT_HANG_AFTER,
-    fail_on: Annotated[list[str] | None, typer.Option(metavar="KINDS", help="Exit with 1 on these: leak,oom.")] = None,
+    fail_on: Annotated[
+        list[str] | None, typer.Option(metavar="KINDS", help="Exit with 1 on: problems, or leak,oom")
+    ] = None,
     max_peak: Annotated[str | None, typer.Option(metavar="SIZE", help="Exit with 1 if more was allocated.")] = None,
 ) -> None:
     """Print totals, peaks, the largest owners and the findings."""

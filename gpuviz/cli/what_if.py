@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
-from gpuviz.analysis.prediction import what_if as model
+from gpuviz.analysis.prediction import optimizers, questions
 
 from .arguments import AsJson, RecordingPath
 
@@ -15,10 +15,19 @@ def what_if(
     path: RecordingPath,
     conf: Annotated[list[str] | None, typer.Option(metavar="SETTINGS", help="Default: several, best first.")] = None,
     capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="What PyTorch may reserve.")] = None,
+    batch: Annotated[int | None, typer.Option(metavar="N", help="Another batch size. It needs shapes.")] = None,
+    batch_scale: Annotated[float | None, typer.Option(metavar="X", help="A multiple of the recorded batch.")] = None,
+    checkpoint: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="For example model.layers.*")] = None,
+    optimizer: Annotated[str | None, typer.Option(metavar="NAME", help=", ".join(optimizers.NAMES))] = None,
+    also: Annotated[str | None, typer.Option(metavar="PATH", help="The same job at another batch.")] = None,
     rank: Annotated[int | None, typer.Option(help="Default: the one with the highest peak.")] = None,
     device: Annotated[str | None, typer.Option(help="For example cuda:1.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay the allocations under other allocator settings, or on a smaller or larger GPU."""
-    predictions = model.what_if(api.run_of(api.open(path)), conf or None, capacity, rank, device)
-    print(json.dumps([each.as_data() for each in predictions], indent=2) if as_json else model.render(predictions))
+    """Predict the peak under another batch, checkpointing, optimizer, allocator setting or GPU."""
+    run, other = api.run_of(api.open(path)), api.run_of(api.open(also)) if also else None
+    question = questions.Question(
+        conf or (), capacity, rank, device, batch, batch_scale, checkpoint or None, optimizer, other
+    )
+    predictions = questions.answer(run, question)
+    print(json.dumps([each.as_data() for each in predictions], indent=2) if as_json else questions.render(predictions))

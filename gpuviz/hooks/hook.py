@@ -28,6 +28,7 @@ class Hook:
     """A hook keeps its own copy of the recording's names, so that the delivery thread can read them with no lock."""
 
     cpu: bool | None = None
+    shapes: bool | None = False
     latency = 0.1
     ending = Ending()
 

@@ -10,7 +10,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gpuviz.capture.attachment import wanted_mode
 from gpuviz.environment import RUN_VARIABLE, world_size
@@ -42,9 +42,8 @@ def _interpreter_flags() -> list[str]:
     return [flag for flag in flags if flag not in ("-", "-c")]
 
 
-def run(
-    command: list[str], *, is_module: bool, output: str | None, cpu: bool | None, max_disk: str | None, overwrite: bool
-) -> NoReturn:
+def run(command: list[str], *, is_module: bool, output: str | None, **options: Any) -> NoReturn:
+    """`options` are those of `gpuviz.record`."""
     if output and as_path(output).suffix == SUFFIX and world_size() > 1:
         raise GpuvizError(f"{output}: {world_size()} ranks cannot share one file; give a folder")
     _check_target(command[0], is_module)
@@ -52,7 +51,7 @@ def run(
     python, job = [sys.executable, *_interpreter_flags()], ["-m", *command] if is_module else command
     sys.argv = command  # The recording's header names the program.
     try:
-        recording = Recording(output, cpu=cpu, max_disk=max_disk, overwrite=overwrite, logs_hangs=True)
+        recording = Recording(output, logs_hangs=True, **options)
         recording.open()
     except Unwritable as error:
         say(f"the job is not recorded: {error}")

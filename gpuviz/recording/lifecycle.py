@@ -58,7 +58,11 @@ def _join_parent() -> None:
     _has_recorded = True
     with boundary(f"process {os.getpid()} is not recorded"):
         recording = Recording(
-            parent["folder"], cpu=parent["cpu"], max_disk=parent["max_disk"], logs_hangs=parent["logs_hangs"]
+            parent["folder"],
+            cpu=parent["cpu"],
+            max_disk=parent["max_disk"],
+            shapes=parent.get("shapes"),
+            logs_hangs=parent["logs_hangs"],
         )
         recording.inherited = True
         # multiprocessing's children leave through os._exit, which skips atexit.
@@ -82,6 +86,14 @@ def stand_by(torch: ModuleType) -> None:
             patches.wrap(c10d, torch_internals.CREATE_GROUP, before_first_group)
         if has_gpu_support(torch):
             torch_internals.queue_for_cuda_start(torch, _join_parent)
+
+
+def in_new_process(torch: ModuleType) -> None:
+    """Called when a child that was not forked has imported torch."""
+    if (parent := parent_recording()) and parent.get("from_import"):
+        _join_parent()
+    else:
+        stand_by(torch)
 
 
 def _after_fork() -> None:

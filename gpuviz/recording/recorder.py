@@ -59,6 +59,7 @@ class Recording:
         *,
         cpu: bool | None,
         max_disk: int | str | None,
+        shapes: bool | None = None,
         overwrite: bool = False,
         logs_hangs: bool = False,
     ) -> None:
@@ -67,7 +68,7 @@ class Recording:
             raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
         self._unnamed = path is None
         self.path = self.file = as_path(retention.new_folder() if path is None else path)
-        self.cpu = cpu
+        self.cpu, self.shapes = cpu, None if shapes is None else bool(shapes)
         self.header: Header | None = None  # It is set before `open` only if the recording is being resumed.
         self._limit, self._overwrite, self._logs_hangs = limit, overwrite, logs_hangs
         self._offer: ParentRecording | None = None
@@ -79,7 +80,7 @@ class Recording:
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments of `resumed`, for the next program that this process runs."""
-        options = {"cpu": self.cpu, "max_disk": self._limit, "logs_hangs": self._logs_hangs}
+        options = {"cpu": self.cpu, "shapes": self.shapes, "max_disk": self._limit, "logs_hangs": self._logs_hangs}
         return {
             "file": str(self.file),
             "path": str(self.path),
@@ -113,6 +114,7 @@ class Recording:
                 pid=os.getpid(),
                 rank=rank_variable(),
                 cpu=self.cpu,
+                shapes=self.shapes,
                 max_disk=self._limit,
                 logs_hangs=self._logs_hangs,
             )

@@ -31,6 +31,11 @@ class Notes:
         self.module_classes: dict[int, rows.ModuleRow] = {}  # Each module's first row, which names it by its class.
         self.owners: dict[int, rows.OwnerRow] = {}
         self.origins: dict[int, rows.Origin] = {}
+        self.shapes: dict[int, rows.ShapeRow] = {}
+        self.shape_numbers: dict[tuple[int, int, int], int] = {}  # By owner, turn and size.
+        self.compiled: dict[int, rows.CompiledRow] = {}
+        self.models: dict[str, rows.ModelRow] = {}
+        self.optimizers: dict[str, rows.OptimizerRow] = {}
         self.cell_files: dict[str, rows.CellFileRow] = {}
         self.cells: dict[int, rows.CellRow] = {}
         self.devices: dict[int, rows.DeviceRow] = {}
@@ -76,8 +81,12 @@ class Notes:
                 key = note[0]
                 if isinstance(note, (rows.ModuleRow, rows.CellFileRow)) and table.get(key, note) != note:
                     self.renames += 1
-                if isinstance(note, rows.ModuleRow):
+                if isinstance(note, rows.CompiledRow):
+                    self.renames += 1
+                elif isinstance(note, rows.ModuleRow):
                     self.module_classes.setdefault(note.number, note)
+                elif isinstance(note, rows.ShapeRow):
+                    self.shape_numbers[note.owner, note.turn, note.requested] = note.number
                 table[key] = note
             else:
                 table.append(note)

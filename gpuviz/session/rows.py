@@ -60,6 +60,7 @@ class Origin(NamedTuple):
     stream: int
     pool_high: int
     pool_low: int
+    turn: int = 0  # The block's place, from 1, among its owner's allocations in a row. It is 0 without shapes.
 
     @property
     def pool_id(self) -> tuple[int, int]:
@@ -75,6 +76,38 @@ class Origin(NamedTuple):
 
 
 DEFAULT_ORIGIN = Origin(0, 0, 0, 0, 0)
+
+
+class ShapeRow(NamedTuple):
+    """Describes the blocks with this owner, turn and size. A field that was seen to vary among them is None."""
+
+    number: int
+    owner: int
+    turn: int
+    requested: int
+    operator: str | None
+    dtype: str | None
+    shape: list[int] | None
+
+
+class CompiledRow(NamedTuple):
+    """Says which module and line of the model a frame of torch.compile's generated code stands for."""
+
+    frame: int
+    module: str | None
+    stack: list[tuple[str, int, str, str]]  # Each frame's file, line, function and text, outermost first.
+
+
+class ModelRow(NamedTuple):
+    name: str  # The class of the outermost module.
+    modules: list[tuple[str, str]]  # The path and class of each module in it, in order.
+    training: bool  # False after `eval()`.
+
+
+class OptimizerRow(NamedTuple):
+    name: str  # Its class.
+    package: str
+    options: dict[str, Any]  # Those of its first parameter group, as far as they are plain values.
 
 
 class CellRow(NamedTuple):
@@ -180,6 +213,9 @@ class TensorRow(NamedTuple):
     time: int
     role: str
     module: str
+    dtype: str | None = None
+    shape: list[int] | None = None
+    trains: bool | None = None  # For a parameter, whether it requires a gradient.
 
 
 class FatalRow(NamedTuple):
@@ -308,6 +344,7 @@ class DriverSample(NamedTuple):
 KeyedNote = (
     FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
+    | ShapeRow | CompiledRow | ModelRow | OptimizerRow
 )  # fmt: skip
 Sample = Step | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
@@ -319,6 +356,10 @@ ROW_TYPES: dict[str, type[Note]] = {
     "modules": ModuleRow,
     "owners": OwnerRow,
     "origins": Origin,
+    "shapes": ShapeRow,
+    "compiled": CompiledRow,
+    "models": ModelRow,
+    "optimizers": OptimizerRow,
     "cell_files": CellFileRow,
     "cells": CellRow,
     "devices": DeviceRow,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuviz.analysis.finding import Finding, at_place
 from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.refusals import fatal_ooms
 from gpuviz.analysis.selection import select_devices
 from gpuviz.core import NEVER
 from gpuviz.session.run import Run
@@ -14,7 +15,9 @@ from gpuviz.units import SECOND, format_ranks
 
 from . import outside_torch, waste
 from .leaks import leaks
-from .ooms import fatal_ooms, out_of_memory
+from .ooms import out_of_memory
+from .peaks import peak_causes
+from .wrong_device import on_others_gpus
 
 MOST_DEVICES = 8
 
@@ -26,6 +29,8 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
         growing = (leaks(trace, device, fatal[0].time) if fatal else []) or leaks(trace, device)
     found = out_of_memory(trace, device, fatal, next(iter(growing), None))
     growing += outside_torch.leak(trace, device, fatal[0].time if fatal else NEVER - 1)
+    if trace.mode != "counters" and not fatal and not growing:  # Those findings say what to change already.
+        growing += peak_causes(trace, device)
     if trace.has_segments(device):
         growing += [] if fatal else waste.over_reserved(trace, device)
         growing += [] if found else waste.churn(trace, device)
@@ -38,12 +43,20 @@ def _cached(trace: Trace, device: int) -> list[Finding]:
         return trace.cache.get((memory_findings, device), lambda: _of_device(trace, device), inputs=state)
 
 
-def examined(run: Run) -> list[tuple[Trace, int]]:
-    """The devices to analyse: first those that ran out of memory, then those with the highest peaks."""
+def _keeps_rising(trace: Trace, device: int) -> bool:
+    """A quick sign of a leak. A healthy loop reaches its peak in its first steps, and a leaking one in its last."""
+    ends, peak_at = trace.notes.steps.rows["time"], trace.totals(device).peak_at
+    first, last = ends[[0, -1]] if len(ends) > 1 else (trace.start, trace.last_event)
+    return bool(peak_at - first > (last - first) * 0.7)
 
-    def urgency(pair: tuple[Trace, int]) -> tuple[bool, bool, int]:
+
+def examined(run: Run) -> list[tuple[Trace, int]]:
+    """The devices to analyse: first those that ran out of memory, then those that grew, then the highest."""
+
+    def urgency(pair: tuple[Trace, int]) -> tuple[bool, bool, bool, int]:
         trace, device = pair
-        return any(oom.device == device for oom in trace.notes.ooms), device >= 0, trace.totals(device).peak_allocated
+        ran_out = any(oom.device == device for oom in trace.notes.ooms)
+        return ran_out, device >= 0, _keeps_rising(trace, device), trace.totals(device).peak_allocated
 
     every = ((trace, device) for trace in run.traces for device in trace.devices)
     return sorted(every, key=urgency, reverse=True)[:MOST_DEVICES]
@@ -57,6 +70,7 @@ def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
         for trace in run.traces[: None if every_device else MOST_DEVICES]
         for finding in waste.pinned(trace)
     ]
+    found += on_others_gpus(run) if len(run.traces) > 1 else []
     merged: dict[object, Finding] = {}
     for trace, finding in found:
         device = finding.device if len(trace.devices) > 1 else None

@@ -14,12 +14,14 @@ import numpy as np
 from gpuviz.analysis import roles
 from gpuviz.analysis.blocks import allocated_after, blocks_between, live_at
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.owners import Owner, Source, owners_of
+from gpuviz.analysis.owners import Line, Owner, Source, cells_at, owners_of
 from gpuviz.analysis.prediction import limits
 from gpuviz.analysis.timing import steps
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB, counted, format_size
+
+from . import garbage
 
 MOST_LEAKS = 3
 _WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
@@ -34,11 +36,13 @@ class Growth(NamedTuple):
     per_step: float
     blocks_per_step: float
     steps: int
+    period: int = 1  # It grows once in this many steps.
 
 
 class _Loop:
-    def __init__(self, trace: Trace, device: int, moments: Rows) -> None:
-        self.trace, self.device, self.moments, self.last = trace, device, moments, len(moments) - 1
+    def __init__(self, trace: Trace, device: int, loop: steps.Loop) -> None:
+        self.trace, self.device, self.moments, self.trains = trace, device, loop.moments, loop.trains
+        self.last = len(self.moments) - 1
         self._held: dict[int, dict[int, int]] = {}
 
     def held(self, step: int, owner: int) -> int:
@@ -55,6 +59,14 @@ class _Loop:
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         born, freed = (np.searchsorted(self.moments, blocks[name]) for name in ("allocated_at", "free_requested_at"))
         return Counter(blocks["owner"][(freed - born > 1) & (freed <= self.last)].tolist())
+
+    def last_step(self) -> Rows:
+        start, end = self.moments[-2:].tolist()
+        blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
+        return select(blocks, blocks["allocated_at"] > start)
+
+    def calls_a_model(self) -> bool:
+        return any(owners_of(self.trace)[number].phase for number in set(self.last_step()["owner"].tolist()))
 
     def volume(self, step: int, without: int) -> int:
         """The bytes that other owners asked for in that step."""
@@ -80,15 +92,15 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
         period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # It stopped growing, as a full queue does.
             continue
-        if (
-            first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3
-        ):  # It is emptied regularly.
+        was_emptied = first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3
+        # A list that is emptied each epoch is no leak. But a loop that was run twice starts anew only once.
+        if was_emptied and (loop.trains or latest - first < 0.4 * loop.last):
             continue
-        if loop.late_frees[owner] > min(count, 64) / 3:  # Old blocks are replaced, as in a pool.
+        if not was_emptied and loop.late_frees[owner] > min(count, 64) / 3:  # Old blocks are replaced, as in a pool.
             continue
         mine = live["owner"] == owner
         size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)
-        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(span)))
+        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(span), round(span / count)))
     return found
 
 
@@ -107,12 +119,17 @@ def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
     return found
 
 
-def _was_released(loop: _Loop, growth: Growth, trains: bool) -> bool:
+def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     """Whether the memory was freed while the program still ran. Memory that is freed only at exit does not count."""
     trace, device, last = loop.trace, loop.device, int(loop.moments[-1])
     remaining = live_at(trace, device, NEVER - 1)
-    if trains or remaining is None or _bytes_by_owner(remaining).get(growth.owner, 0) > growth.bytes / 2:
+    if remaining is None or (loop.trains and is_last):
         return False
+    # If the cell has been run again, its owners may hold new blocks.
+    if _bytes_by_owner(select(remaining, remaining["allocated_at"] <= last)).get(growth.owner, 0) > growth.bytes / 2:
+        return False
+    if not is_last:
+        return True
     innermost = owners_of(trace)[growth.owner].stack[-2:]
     if any(_CACHE.search(f"{line.place} {line.function} {line.text}") for line in innermost):
         return True
@@ -128,17 +145,37 @@ def _model_caller(owner: Owner) -> Owner:
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
 
-def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
+def _called_back(owner: Owner) -> bool:
+    """Whether its line is in a function of the user's that a framework called, such as `training_step`."""
+    sources = [line.source for line in owner.stack]
+    return Source.LIBRARY in sources and Source.USER in sources[sources.index(Source.LIBRARY) :]
+
+
+def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | None:
+    """For a block that a framework made, the user's line that keeps something with it, or else that runs next."""
+    if _called_back(owner) or owner.site == owner.inner or steps.call_site(owner) is not None:
+        return None
+    others = (owners_of(loop.trace)[number] for number in [*growing, *loop.last_step()["owner"].tolist()])
+    return next((other.site for other in others if _called_back(other) and other.stack[0] == owner.stack[0]), None)
+
+
+def _finding(loop: _Loop, group: list[Growth], growing: list[int], *, graph: bool) -> Finding:
     trace, owners = loop.trace, owners_of(loop.trace)
     group = sorted(group, key=lambda growth: -growth.per_step)
     rate, held = max(round(sum(growth.per_step for growth in group)), 1), sum(growth.bytes for growth in group)
     owner = _model_caller(owners[group[0].owner]) if graph else owners[group[0].owner]
-    pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(group[0].steps, 'step')}"
+    period = group[0].period if len({growth.period for growth in group}) == 1 else 1
+    each = "a step" if period == 1 else f"every {period:,} steps"
+    added = format_size(period * sum(growth.per_step for growth in group))
+    pace = f"{added} {each}, {format_size(held)} after {counted(group[0].steps, 'step')}"
     if graph:
         message = f"The autograd graph built{at_place(owner)} is kept, and leaks {pace}."
         advice = "Store loss.item() or a detached tensor, and evaluate under torch.no_grad()."
     else:
         message = f"What is allocated{at_place(owner) or ' by an unknown line'} is never freed, and leaks {pace}."
+        if near := _nearest_own_line(loop, owner, growing):
+            message += f" The framework made it, so look for what keeps it in {near.function}, near {near.place}."
+            owner = replace(owner, site=near)
         advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
     limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
     left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
@@ -147,12 +184,14 @@ def _finding(loop: _Loop, group: list[Growth], *, graph: bool) -> Finding:
     elif left is not None:
         message += f" Memory runs out in about {counted(left, 'more step')}."
     notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
-    if holders := owners.held_by(group[0].owner, int(loop.moments[-1])):
-        advice = f"It is held by {holders}. {advice}"
+    holders = owners.held_by(group[0].owner, int(loop.moments[-1]))
+    is_view = not graph and "(a view of " in (holders or "")
+    if holders:
+        advice = f"It is held by {holders}. {'Keep a .clone() of the part that you need.' if is_view else advice}"
     if loop.device >= 0 and not limit:
         notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
     details = Details(bytes_per_step=rate, held=held, steps=group[0].steps, steps_left=left)
-    cause, time = "autograd_graph" if graph else None, int(loop.moments[-1])
+    cause, time = "autograd_graph" if graph else "view" if is_view else None, int(loop.moments[-1])
     message, culprit = f"{message} {advice}", group[0].owner
     return Finding("leak", message, [trace.rank], time, cause, rate, owner, loop.device, details, notes, culprit)
 
@@ -163,26 +202,42 @@ def _matters(group: list[Growth]) -> bool:
     return (fast and not scalars) or sum(growth.bytes for growth in group) >= _SMALLEST_TOTAL
 
 
-def _in_loop(loop: _Loop, trains: bool, until: int) -> list[Finding]:
+def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     trace, owners = loop.trace, owners_of(loop.trace)
     if (live := live_at(trace, loop.device, int(loop.moments[-1]))) is None:
         return []
     guesses = roles.roles_of(trace).guesses(live["owner"])
-    live = select(live, guesses != roles.STATE)  # Optimizer state also grows when parameters are unfrozen.
+    # Optimizer state also grows when parameters are unfrozen, and parameters while a model is built.
+    guesses[list(roles.roles_of(trace).labelled(live))] = roles.STATE
+    live = select(live, guesses != roles.STATE)
+    if not (is_last or loop.trains or loop.calls_a_model()):  # It prepared data for what came after it.
+        return []
     growing = {growth.owner: growth for growth in _swelling(loop, live) + _piling_up(loop, live)}
-    kept = [g for g in growing.values() if until < NEVER - 1 or not _was_released(loop, g, trains)]
+    collected = garbage.owners_collected(trace, loop.device, int(loop.moments[-1])) if growing else set()
+    kept = [growth for growth in growing.values() if growth.owner not in collected]
+    kept = [g for g in kept if (until < NEVER - 1 and is_last) or not _was_released(loop, g, is_last=is_last)]
     forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]
-    graph = len(forward) > 1 and sum(growth.blocks_per_step for growth in forward) > 2.5
+    # Outside a module, a block is in the forward phase only if autograd recorded it.
+    is_recorded = not loop.trains and any(steps.call_site(owners[growth.owner]) is None for growth in forward)
+    graph = len(forward) > 1 and (is_recorded or sum(growth.blocks_per_step for growth in forward) > 2.5)
     groups: dict[str, list[Growth]] = {}
     for growth in kept:  # A kept graph also holds its inputs, so they go in the same finding.
         groups.setdefault("" if graph else owners[growth.owner].place, []).append(growth)
-    return [_finding(loop, group, graph=graph) for group in groups.values() if _matters(group)]
+    return [_finding(loop, group, list(growing), graph=graph) for group in groups.values() if _matters(group)]
+
+
+def _is_last_to_train(trace: Trace, loop: steps.Loop, loops: list[steps.Loop]) -> bool:
+    """An evaluation after training mends nothing, unless it is in a later cell."""
+    later = [other for other in loops if other.moments[-1] > loop.moments[-1]]
+    cells = cells_at(trace.notes, np.array([loop.moments[-1], loops[-1].moments[-1]]))
+    return loop.trains and not any(other.trains for other in later) and cells[0] == cells[1]
 
 
 def leaks(trace: Trace, device: int, until: int = NEVER - 1) -> list[Finding]:
     """The largest leaks before `until`. Pass the time of a fatal OOM, since everything is freed after one."""
     found: dict[str, Finding] = {}
-    for moments, trains in steps.loops(trace, device, until):
-        for finding in _in_loop(_Loop(trace, device, moments), trains, until):
+    for loop in (loops := steps.loops(trace, device, until)):
+        is_last = loop is loops[-1] or _is_last_to_train(trace, loop, loops)
+        for finding in _in_loop(_Loop(trace, device, loop), until, is_last=is_last):
             found[at_place(finding.owner)] = finding
     return sorted(found.values(), key=lambda finding: -(finding.bytes or 0))[:MOST_LEAKS]

@@ -1,30 +1,34 @@
-"""Explains an out-of-memory error: why the request was refused, and what would have let it through."""
+"""Explains an out-of-memory error: what the whole step needs, why it did not get it, and what makes it fit."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.blocks import LIVE, Layout, allocated_after, layout_at
-from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis import refusals
+from gpuviz.analysis.blocks import LIVE, Layout, layout_at
+from gpuviz.analysis.by_owner import blocks_of_row, by_owner, by_site
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.ledger import driver_at
 from gpuviz.analysis.owners import owners_of
-from gpuviz.analysis.prediction import limits, settings, what_if
+from gpuviz.analysis.prediction import fixes, limits, settings
+from gpuviz.analysis.prediction.fixes import Fix
 from gpuviz.analysis.prediction.limits import Limit
-from gpuviz.core import select
+from gpuviz.analysis.prediction.whole_step import WholeStep, whole_step
+from gpuviz.analysis.shapes import main_tensor, tensor_of
+from gpuviz.core import Rows, select
 from gpuviz.core.simulation import segment_size
 from gpuviz.session.rows import Oom
 from gpuviz.session.trace import Trace
-from gpuviz.units import GIB, counted, format_size
+from gpuviz.units import GIB, SECOND, counted, format_size
 
-from .composition import Part, composition, largest_modules
+from .composition import composition, largest_modules
 from .outside_torch import suspects
-from .unused_reserved import CURES, UnusedReserved, unused_reserved
+from .unused_reserved import UnusedReserved, cure_for, unused_reserved
 
 MOST_FATAL = OWNERS_NAMED = 3
 _USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
+_SETTLES_WITHIN = 5 * SECOND
 _NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
 
 
@@ -35,81 +39,14 @@ class _Words(NamedTuple):
     advice: str = ""
 
 
-def _was_survived(trace: Trace, oom: Oom) -> bool:
-    notes = trace.notes
-    if notes.info.get("succeeded"):
-        return True
-    if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
-        return True
-    return allocated_after(trace, oom.device, oom.time)
-
-
-def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
-    """The OOMs that the program did not catch, latest first. An uncaught error belongs to the last OOM before it."""
-    every = trace.notes.ooms
-    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.fatal}
-    ooms = [oom for oom in every if oom.device == device][::-1]
-    fatal.update(last for last in ooms[:1] if not _was_survived(trace, last))
-    return [oom for oom in ooms if oom in fatal]
-
-
 def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) -> int:
-    """The bytes in use outside PyTorch, if they are unusually many and the request would have fitted without them."""
+    """The bytes in use outside PyTorch, if they are unusually many and the step would have fitted without them."""
     total = driver_at(trace, oom.device, oom.time).total
     if not total or limit.of_process:
         return 0
     outside = total - oom.device_free - reserved
     unusual = outside if outside >= total / 4 else outside - _USUAL_OUTSIDE if outside >= total / 10 else 0
     return outside if unusual > max(missing, 0) else 0
-
-
-def _setting_that_fits(trace: Trace, oom: Oom, limit: Limit) -> settings.Settings | None:
-    tried = what_if.candidates(settings.recorded(trace, oom.time), limit)
-    control, *predictions = what_if.predict(trace, oom.device, tried, limit, around=oom.time)
-    if oom.time - control.outcome.last_oom_at >= 1000:  # The model does not reproduce this OOM, so cannot test a fix.
-        return None
-    fitting = [each for each in predictions if oom.time - each.outcome.last_oom_at >= 1000]
-    fitting = [each for each in fitting if each.outcome.ooms < control.outcome.ooms]
-    best = min(fitting, key=lambda each: (each.outcome.ooms, not each.settings.expandable), default=None)
-    return best.settings if best else None
-
-
-def _ways_to_shrink(parts: list[Part], oom: Oom, phase: str | None) -> tuple[str, list[str]]:
-    """Sentences on how to need less memory: the practical one that saves most, and then all of them."""
-    size = {part.role: part.bytes for part in parts}
-    activations, state = size.get(roles.ACTIVATION, 0), size.get(roles.STATE, 0)
-    with_batch = activations + size.get(roles.TEMPORARY, 0) + size.get(roles.KV_CACHE, 0)
-    with_batch += oom.requested * (phase in ("forward", "backward"))
-    weights = size.get(roles.PARAMETER, 0) + size.get(roles.GRADIENT, 0)
-    state += oom.requested * (phase == "optimizer")
-    ways = [
-        (with_batch // 2, "half the batch"),
-        (activations, "activation checkpointing"),
-        (state * 3 // 4, "an 8-bit optimizer"),
-        (state, "an optimizer with no state (SGD)"),
-        (weights // 2, "16-bit parameters, if they are 32-bit,"),
-    ]
-    sentences = [
-        (saved, f"{name} would save at most {format_size(saved)}") for saved, name in ways if saved > oom.requested / 8
-    ]
-    practical = [entry for entry in sentences if "SGD" not in entry[1]]
-    return max(practical, default=(0, ""))[1], [sentence for _, sentence in sentences]
-
-
-def _does_not_fit(
-    parts: list[Part], oom: Oom, phase: str | None, limit: Limit, missing: int
-) -> tuple[_Words, list[str]]:
-    room = format_size(limit.bytes)
-    if oom.requested > limit.bytes:
-        return _Words(f"that alone is more than the {room} that PyTorch can have.", "Check its shape."), []
-    best, ways = _ways_to_shrink(parts, oom, phase)
-    advice = ""
-    if parts:
-        advice = f"The largest part is {parts[0].name} ({format_size(parts[0].bytes)})" + (
-            f"; {best}." if best else "."
-        )
-    words = _Words(f"it does not fit in {room}, by {format_size(missing)}.", advice)
-    return words, [f"{way[0].upper()}{way[1:]}." for way in ways if way != best]
 
 
 def _stranded(cause: str, unused: UnusedReserved) -> str:
@@ -123,86 +60,141 @@ def _stranded(cause: str, unused: UnusedReserved) -> str:
 
 
 def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
-    others = driver_at(trace, oom.device, oom.time).others
+    driver = driver_at(trace, oom.device, oom.time)
+    others, library = driver.others, suspects(trace, outside / (driver.total or outside))
     text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
     if others is None:
-        return _Words(
-            f"{text}.", "Look for other processes with nvidia-smi, and for libraries that allocate on their own."
-        )
+        return _Words(f"{text}.", f"Look for other processes with nvidia-smi. {library}")
     if others > outside / 2:
         theirs = format_size(min(others, outside))
         return _Words(f"{text}, {theirs} of it by other processes.", "Stop them, or use another GPU.")
-    return _Words(f"{text}, by something else in this process.", suspects(trace))
+    return _Words(f"{text}, by something else in this process.", library)
 
 
-def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
+def _still_growing(step: WholeStep, oom: Oom, limit: Limit, needs: int) -> _Words:
+    assert step.growth
+    rate, unit = format_size(step.growth.per_step), "token" if step.growth.is_kv_cache else "step"
+    what, advice = "memory", "Keep less from each step, or move it to the CPU."
+    if step.growth.is_kv_cache:
+        what, advice = "the KV cache", "Generate fewer sequences at once, or fewer tokens."
+    further = int(limit.bytes * (1 - _NEGLIGIBLE) - needs) // step.growth.peak_per_step
+    if further > 0 and (serving := fixes.settings_that_serve(step, oom, limit)):
+        advice += f" {serving[0].name} would get at most {counted(further, unit)} further."
+    return _Words(
+        f"{what} grows by {rate} a {unit}, and has filled the {format_size(limit.bytes)} that there is.", advice
+    )
+
+
+def _does_not_fit(step: WholeStep, oom: Oom, limit: Limit, needs: int, expected: int) -> str:
+    room = format_size(limit.bytes)
+    if oom.requested > limit.bytes and step.is_one_request:
+        return f"that alone is more than the {room} that PyTorch can have. Check its shape."
+    who, bound = "the job" if step.is_one_request else "this step", "at least" if step.is_floor else "about"
+    likely = f" (probably {format_size(expected)})" if expected > needs * 1.03 else ""
+    return f"{who} needs {bound} {format_size(needs)}{likely}, and has {room}."
+
+
+def _advice(step: WholeStep, found: list[Fix], otherwise: str) -> str:
+    if not found:
+        return otherwise
+    if step.is_one_request:
+        return f"With {found[0].words} it is served; what the job asks for next is unknown."
+    return found[0].sentence
+
+
+def _contents(trace: Trace, oom: Oom, live: Rows) -> list[str]:
+    """A line for each of the largest roles and owners at the refusal."""
+    owners, parts = owners_of(trace), composition(trace, oom.device, live)
+    lines = [
+        f"{part.name.capitalize().replace('Kv', 'KV')}: {format_size(part.bytes)} ({modules})"
+        for part in parts[:2]
+        if (modules := largest_modules(part))
+    ]
+    for each in by_site(by_owner(owners, live))[:OWNERS_NAMED]:
+        tensor, holders = (
+            main_tensor(trace, blocks_of_row(owners, live, each.owner)),
+            owners.held_by(each.number, oom.time),
+        )
+        line = f"Allocated at {each.owner.place}: {format_size(each.bytes)}"
+        lines.append(line + (f" of {tensor}" if tensor else "") + (f", held by {holders}" if holders else ""))
+    return lines
+
+
+def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding, *, survived: bool) -> _Words:
     """Fill in the finding's cause, notes and details. Returns the words for its message."""
     limit, unused = limits.at_oom(trace, oom), unused_reserved(trace.notes, layout, oom.origin)
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
-    lacking = int(live["size"].sum()) + oom.requested - limit.bytes
+    step, allocated = whole_step(trace, oom), int(live["size"].sum())
+    rounding = allocated - int(live["requested"].sum())
+    needs, expected = (max(each.peak(step.first)[0] + rounding, allocated + oom.requested) for each in step[:2])
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
-    missing = lacking if lacking > 0 else max(reserved + asked - limit.bytes, 1)
-    outside, parts = _outside(trace, oom, reserved, limit, lacking), composition(trace, oom.device, live)
-    fix = _setting_that_fits(trace, oom, limit) if lacking <= 0 else None
-    if lacking <= 0 and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
-        finding.cause = cause = unused.main_cause
-        no_fix = "No allocator setting would help; allocate what lives longest first, or free it sooner."
-        advice = f"{fix.name} would fit." if fix is not None else CURES.get(cause, no_fix)
-        words = _Words(_stranded(cause, unused), advice)
-        finding.notes += [CURES[cause]] if fix is not None and cause in CURES else []
+    missing = needs - limit.bytes if needs > limit.bytes else max(reserved + asked - limit.bytes, 1)
+    outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)
+    found = [] if survived and not step.is_one_request else search.fixes()
+    conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
+    would_fit = expected <= limit.bytes and not step.growth
+    if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
+        finding.cause = unused.main_cause
+        cure = cure_for(unused.main_cause, trace)
+        unhelped = "No allocator setting would help; allocate what lives longest first, or free it sooner."
+        otherwise = cure or (unhelped if step.is_known else "What the rest of the step needs is unknown.")
+        words = _Words(_stranded(unused.main_cause, unused), _advice(step, found, otherwise))
+        finding.notes += [cure] if found and cure else []
     elif outside:
         finding.cause, words = "outside_torch", _blame_outside(trace, oom, outside)
+    elif step.growth:
+        finding.cause, words = "capacity", _still_growing(step, oom, limit, needs)
     else:
+        parts = composition(trace, oom.device, live)[:1]
+        largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
         finding.cause = "capacity"
-        words, ways = _does_not_fit(parts, oom, owners_of(trace)[oom.owner].phase, limit, missing)
-        finding.notes += ways
-    if fix is not None:
-        finding.notes.insert(
-            0, f"{settings.line_to_paste(trace, fix)}  (replayed up to this request; what comes after is unknown)"
-        )
-    owners = by_site(by_owner(owners_of(trace), live))[:OWNERS_NAMED]
+        words = _Words(_does_not_fit(step, oom, limit, needs, expected), _advice(step, found, largest))
+    for number, fix in enumerate(found):
+        finding.notes += [fix.sentence] if number or fix.sentence != words.advice and not step.is_one_request else []
+        finding.notes += [f"  {line}" for line in fix.lines]
+    finding.notes += [fix.sentence for fix in search.too_little]
+    finding.notes += [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
     finding.notes.append(
-        f"{format_size(live['size'].sum())} allocated and {format_size(reserved)} reserved of "
-        f"{format_size(limit.bytes)}; {format_size(missing)} was missing."
+        f"At the refusal, {format_size(allocated)} was allocated and {format_size(reserved)} reserved, "
+        f"of {format_size(limit.bytes)}."
     )
-    finding.notes += [
-        f"{p.name.capitalize().replace('Kv', 'KV')}: {format_size(p.bytes)} ({m})"
-        for p in parts[:2]
-        if (m := largest_modules(p))
-    ]
-    for each in owners:
-        note, holders = (
-            f"Allocated at {each.owner.place}: {format_size(each.bytes)}",
-            owners_of(trace).held_by(each.number, oom.time),
-        )
-        finding.notes.append(f"{note}, held by {holders}" if holders else note)
-    finding.notes += filter(None, [limit.caveat])
+    finding.notes += [*_contents(trace, oom, live), *filter(None, [limit.caveat])]
     size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
         finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
-    finding.details = Details(
+    owners = by_site(by_owner(owners_of(trace), live))[:OWNERS_NAMED]
+    finding.details |= Details(
         missing=missing,
+        needs=needs,
+        needs_is_floor=step.is_floor or bool(step.growth),
+        fixes=[fix.as_data() for fix in found],
         limit=limit.bytes,
         limit_inferred=limit.bounds is not None or size_unknown,
-        conf=None if fix is None else str(fix),
+        conf=conf,
         spare=unused.by_cause,
         owners=[{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
     )
     return words
 
 
-def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
+def _diagnosis(trace: Trace, oom: Oom, *, survived: bool) -> tuple[Finding, _Words]:
     def diagnose() -> tuple[Finding, _Words]:
-        owner = owners_of(trace)[oom.owner]
-        finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device)
+        owner, tensor = owners_of(trace)[oom.owner], tensor_of(trace, oom.owner, oom.origin, oom.requested)
+        shape = None if tensor.shape is None else list(tensor.shape)
+        details = Details(
+            operator=tensor.operator, dtype=tensor.dtype, shape=shape, needs=None, needs_is_floor=None, fixes=[]
+        )
+        finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device, details)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
         unknown = _Words("the detail of that moment was not recorded.")
-        return finding, _explain(trace, oom, layout, finding) if layout else unknown
+        return finding, _explain(trace, oom, layout, finding, survived=survived) if layout else unknown
 
-    series = trace.notes.driver.get(oom.device)
+    notes, series = trace.notes, trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
-    known = len(trace.notes.tensors), trace.notes.renames, list(trace.notes.holders.values())
-    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, *known))
+    # What is learnt soon after the refusal still describes it. A later run in the same notebook does not.
+    is_recent = trace.last_event - oom.time < _SETTLES_WITHIN
+    known = (len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames) if is_recent else ()
+    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, survived, known, list(notes.holders.values())))
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
@@ -212,18 +204,23 @@ def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
 
 
 def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: Finding | None = None) -> Finding:
-    bare, (cause, advice) = _diagnosis(trace, oom)
+    bare, (cause, advice) = _diagnosis(trace, oom, survived=survived)
+    details: Details = {**bare.details, "survived": survived, "count": len(group)}
     if leak and _was_filled_by(leak, oom, bare):
         advice = f"A leak{at_place(leak.owner)} filled it; mend that first."
-    refusal = f"{at_place(bare.owner)}, asking for {format_size(oom.requested)}: {cause} {advice}".rstrip()
+        details |= Details(fixes=[], conf=None)
+    tensor = tensor_of(trace, oom.owner, oom.origin, oom.requested).text
+    request = format_size(oom.requested) + (f" ({tensor})" if tensor else "")
+    message = f"{at_place(bare.owner)}, asking for {request}: {cause} {advice}".rstrip()
     if not survived:
-        opening = f"Out of memory {len(group)} times, last" if len(group) > 1 else "Out of memory"
+        message = (f"Out of memory {len(group)} times, last" if len(group) > 1 else "Out of memory") + message
     elif len(group) > 1:
-        opening = f"The program caught and survived {len(group):,} out-of-memory errors, the last"
+        message = f"The program caught and survived {len(group):,} out-of-memory errors, the last{message}"
     else:
-        opening = "The program caught and survived an out-of-memory error"
-    details: Details = {**bare.details, "survived": survived, "count": len(group)}
-    return replace(bare, message=opening + refusal, details=details)
+        message = f"The program caught and survived an out-of-memory error{message}"
+    if mended := None if survived else refusals.mended_in(trace, oom):
+        message = f"Mended in {mended.title}. {message}"
+    return replace(bare, message=message, details=details, is_over=survived or bool(mended))
 
 
 def out_of_memory(trace: Trace, device: int, fatal: list[Oom], leak: Finding | None) -> list[Finding]:

@@ -12,11 +12,14 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
 
 _FEWEST_RISES = 3
+_JAX_SHARE = 0.75
 _SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, which can add tens of MiB.
 
 
-def suspects(trace: Trace) -> str:
-    """A sentence on which library may hold the memory."""
+def suspects(trace: Trace, share: float = 0) -> str:
+    """A sentence on which library may hold the memory, which is that share of the GPU."""
+    if _JAX_SHARE <= share < _JAX_SHARE + 0.06 and "JAX" in trace.notes.info.get("gpu_libraries", ["JAX"]):
+        return "JAX takes three quarters of a GPU when it starts; XLA_PYTHON_CLIENT_PREALLOCATE=false stops that."
     if loaded := trace.notes.info.get("gpu_libraries"):
         return f"The process has loaded {' and '.join(loaded)}, which PyTorch's allocator does not serve."
     return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
@@ -46,7 +49,9 @@ def leak(trace: Trace, device: int, until: int) -> list[Finding]:
     samples = series.rows[series.rows["own"] >= 0]
     if len(samples) <= _FEWEST_RISES or np.ptp(samples["own"] - samples["reserved"]) < _SMALLEST_GROWTH:
         return []
-    for moments, _ in steps.loops(trace, device, until):
+    # The driver is sampled seldom, so one loop may hold too few samples. Then all the training steps are taken as one.
+    trained = trace.notes.steps.rows["time"]
+    for moments in [*(loop.moments for loop in steps.loops(trace, device, until)), trained[trained <= until]]:
         if growth := _growth(samples, moments):
             (rate, held, count), driver = growth, driver_at(trace, device, int(moments[-1]))
             left = max(driver.total - driver.used, 0) // rate if driver.total and driver.used else None

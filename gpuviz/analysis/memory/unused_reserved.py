@@ -9,6 +9,7 @@ import numpy as np
 from gpuviz.analysis.blocks import FREE, PENDING_FREE, Layout
 from gpuviz.session.notes import Notes
 from gpuviz.session.rows import DEFAULT_ORIGIN
+from gpuviz.session.trace import Trace
 
 
 class UnusedReserved(NamedTuple):
@@ -45,8 +46,14 @@ def unused_reserved(notes: Notes, layout: Layout, requester: int) -> UnusedReser
     return UnusedReserved(by_cause, largest, len(pools))
 
 
-CURES = {
+_CURES = {
     "other_stream": "Allocate on one stream, or keep long-lived tensors off the side stream.",
     "graph_pool": "Let graphs share one pool (pool=graph.pool()), or delete graphs and MemPools that are done with.",
     "pending_free": "Have the allocating stream wait for the other (wait_stream) in place of record_stream.",
 }
+
+
+def cure_for(cause: str, trace: Trace) -> str | None:
+    """What the user can change in their code. The streams that FSDP uses are not theirs to change."""
+    uses_fsdp = any("/torch/distributed/fsdp/" in frame.file for frame in trace.notes.frames.values())
+    return None if uses_fsdp and cause in ("other_stream", "pending_free") else _CURES.get(cause)

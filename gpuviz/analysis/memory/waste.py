@@ -15,7 +15,7 @@ from gpuviz.session.chunk import Checkpoint
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_duration, format_size
 
-from .unused_reserved import CURES, unused_reserved
+from .unused_reserved import cure_for, unused_reserved
 
 _LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2
 _LEAST_PINNED = 64 * MIB
@@ -54,14 +54,14 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
             return None  # No setting helps, so there is nothing to advise.
         conf, notes = str(best.settings), [settings.line_to_paste(trace, best.settings)]
         text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
-    elif unused.by_cause[cause] < wasted / 2:
+    elif unused.by_cause[cause] < wasted / 2 or not (cure := cure_for(cause, trace)):
         return None
     elif cause == "pending_free":
         owner = by_owner(owners_of(trace), select(layout.blocks, layout.state == PENDING_FREE))[0].owner
-        text = f"{size} allocated{at_place(owner)} is freed, but waits for another stream. {CURES[cause]}"
+        text = f"{size} allocated{at_place(owner)} is freed, but waits for another stream. {cure}"
     else:
         where = "cached for another stream" if cause == "other_stream" else "free inside private pools"
-        text = f"{size} is {where}, where the request{at_place(owner)} cannot use it. {CURES[cause]}"
+        text = f"{size} is {where}, where the request{at_place(owner)} cannot use it. {cure}"
     kind = "pending_free" if cause == "pending_free" else "fragmentation"
     size_lost = wasted if cause == "fragmentation" else unused.by_cause[cause]
     details = Details(conf=conf, free=layout.total(FREE))

@@ -12,6 +12,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import MIB
 
 _OPTION = re.compile(r"(\w+):(\[[^\]]*\]|[^,\[\]]+)(?:,|$)")
+_RESET_BY_EACH_STRING = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
 _POWERS = 16  # roundup_power2_divisions has a value for each power of two from 1 MiB.
 # These settings are valid, but do not change the size or place of any block.
 _WITHOUT_EFFECT = re.compile(
@@ -112,9 +113,9 @@ def _with(settings: Settings, name: str, value: str) -> Settings:
         case "expandable_segments":
             raise ValueError("True or False")
         case "max_split_size_mb":
-            return replace(settings, max_split=_megabytes(value, 20))
+            return replace(settings, max_split=_megabytes(value, settings.large_segment // MIB))
         case "max_non_split_rounding_mb":
-            return replace(settings, max_non_split_rounding=_megabytes(value, 20))
+            return replace(settings, max_non_split_rounding=_megabytes(value, settings.large_segment // MIB))
         case "large_segment_size_mb":
             return replace(settings, large_segment=_megabytes(value, 11))
         case "roundup_power2_divisions":
@@ -139,7 +140,8 @@ def parse(text: str, *, strict: bool = True) -> Settings:
         raise GpuvizError(f"{text!r} is not a list of settings; write for example expandable_segments:True")
     options = dict(_OPTION.findall(bare))
     settings = Settings(tuple(options.items()))
-    for name, value in options.items():
+    # torch reads the segment size first, since it is the least that the split options may be.
+    for name, value in sorted(options.items(), key=lambda option: option[0] != "large_segment_size_mb"):
         try:
             settings = _with(settings, name, value)
         except (LookupError, ValueError) as error:
@@ -150,12 +152,15 @@ def parse(text: str, *, strict: bool = True) -> Settings:
 
 
 def recorded(trace: Trace, time: int) -> Settings:
-    """The settings in force at `time`. Before the first sample, they are taken to be that sample's."""
-    samples = trace.notes.settings
-    return parse(
-        next((each.text for each in samples[::-1] if each.time <= time), samples[0].text if samples else ""),
-        strict=False,
-    )
+    """The settings in force at `time`. Before the first sample, they are taken to be that sample's.
+
+    When a job sets new ones, torch resets only a few of the options that the new text leaves out.
+    """
+    samples, options = trace.notes.settings, dict[str, str]()
+    for sample in [each for each in samples if each.time <= time] or samples[:1]:
+        options = {name: value for name, value in options.items() if name not in _RESET_BY_EACH_STRING}
+        options |= parse(sample.text, strict=False).options
+    return Settings().changed(**options)
 
 
 def line_to_paste(trace: Trace, settings: Settings) -> str:

@@ -9,18 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.selection import highest_device
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import UNLIMITED, Outcome, Rules, Simulation
-from gpuviz.errors import GpuvizError
 from gpuviz.session.chunk import Checkpoint
 from gpuviz.session.mirror import device_name
-from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
-from gpuviz.terminal import printable, table
-from gpuviz.units import counted, format_size, parse_size
+from gpuviz.units import counted
 
-from . import limits, settings
+from . import settings
 from .limits import Limit
 from .settings import Settings
 
@@ -37,12 +33,17 @@ class Prediction:
     limit: Limit | None
     outcome: Outcome
     notes: list[str]  # What the prediction cannot know.
+    span: tuple[int, int] | None = None  # The peak of allocated bytes will lie between these.
+    basis: str = "The recorded requests are replayed through a model of the allocator."
+    change: str = ""  # In words. It is empty if only the settings or the capacity are changed.
 
     @property
     def is_current(self) -> bool:
         return dict(self.settings.options) == dict(settings.recorded(self.trace, NEVER).options)
 
     def as_data(self) -> dict[str, Any]:
+        peak = self.outcome.peak_allocated
+        low, high = self.span or (round(peak * (1 - _SAME_PEAK)), round(peak * (1 + _SAME_PEAK)))
         return {
             "conf": str(self.settings),
             "peak_reserved": self.outcome.peak_reserved,
@@ -54,6 +55,10 @@ class Prediction:
             "device": device_name(self.device),
             "export": settings.line_to_paste(self.trace, self.settings),
             "notes": self.notes,
+            "low": low,
+            "high": high,
+            "basis": self.basis,
+            "change": self.change,
         }
 
 
@@ -72,7 +77,7 @@ def candidates(current: Settings, limit: Limit | None) -> list[Settings]:
     return list(distinct.values())
 
 
-def _lanes(trace: Trace) -> list[int]:
+def lanes_of(trace: Trace) -> list[int]:
     """For each origin, a number for its stream and pool, which is odd for a private pool. Only these share blocks."""
     numbers = {(0, (0, 0)): 0}
     lanes = [0] * (len(trace.notes.origins) + 1)
@@ -83,7 +88,7 @@ def _lanes(trace: Trace) -> list[int]:
     return lanes
 
 
-def _limit_under(trace: Trace, device: int, wanted: Settings, limit: Limit | None) -> Limit | None:
+def limit_under(trace: Trace, device: int, wanted: Settings, limit: Limit | None) -> Limit | None:
     total = driver_at(trace, device, trace.end).total
     if wanted.fraction and total and (limit is None or wanted.fraction * total < limit.bytes):
         return Limit(int(wanted.fraction * total), True)
@@ -110,7 +115,7 @@ def _caveats(trace: Trace, device: int, wanted: Settings, limit: Limit | None, o
     if limit is None:
         notes.append("The file does not hold the GPU's size, so nothing is refused. Give a capacity to set one.")
     if not outcome.ooms and any(oom.device == device for oom in trace.notes.ooms):
-        notes.append("The refused request would fit. What the job would have asked for next is unknown.")
+        notes.append("The refused request is served. What the job would have asked for next is unknown.")
     if outcome.ooms:
         notes.append("The replay goes on past a refusal, without that block; the job itself would have failed there.")
     if wanted.collect_above:
@@ -129,7 +134,7 @@ def predict(
     starts, chunks = trace.chunks(device)
     last = len(chunks) if around is None else max(bisect_right(starts, around), 1)
     first = 0 if around is None else max(last - RECENT_CHUNKS, 0)
-    lanes, rooms = _lanes(trace), [_limit_under(trace, device, wanted, limit) for wanted in tried]
+    lanes, rooms = lanes_of(trace), [limit_under(trace, device, wanted, limit) for wanted in tried]
     simulations = [
         Simulation(rules_for(trace, device, wanted, room, starts[first]), lanes)
         for wanted, room in zip(tried, rooms, strict=True)
@@ -163,54 +168,8 @@ def ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
     return sorted(predictions, key=merit)
 
 
-def what_if(run: Run, confs: Sequence[str] | None, capacity: Any, rank: int | None, device: Any) -> list[Prediction]:
-    """A prediction for each of `confs`. If there are none, predictions for the usual candidates, best first."""
-    tried, size = [settings.parse(conf) for conf in confs or ()], 0 if capacity is None else parse_size(capacity)
-    if capacity is not None and not size:
-        raise GpuvizError("capacity must be more than 0")
-    trace, number = highest_device(run, rank, device)
-    if not trace.has_segments(number):
-        raise GpuvizError(f"{run.path}: a what-if needs a GPU's single allocations, and {device_name(number)} has none")
-    limit = limits.of_run(trace, number)
-    if size:
-        limit = Limit(size, bool(limit and limit.of_process) or any(wanted.collect_above for wanted in tried))
-    found = predict(trace, number, tried or candidates(settings.recorded(trace, NEVER), limit), limit)
-    return found if tried else ranked(found)
-
-
 def verdict(prediction: Prediction) -> str:
     ooms, retries = prediction.outcome.ooms, prediction.outcome.retries
     return (
         "out of memory" if ooms else f"fits, after emptying the cache {counted(retries, 'time')}" if retries else "fits"
     )
-
-
-def render(predictions: Sequence[Prediction]) -> str:
-    best, (first, *_) = ranked(predictions)[0], predictions
-    totals, room = first.trace.totals(first.device), first.limit
-    rows = [
-        (
-            (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
-            format_size(each.outcome.peak_reserved),
-            format_size(each.outcome.peak_allocated),
-            verdict(each) if each.limit else "",
-        )
-        for each in predictions
-    ]
-    lines = [
-        f"Rank {first.trace.rank}, {device_name(first.device)}: "
-        f"recorded peak {format_size(totals.peak_reserved)} reserved, "
-        f"{format_size(totals.peak_allocated)} allocated" + (f"; room for {format_size(room.bytes)}" if room else ""),
-        "",
-        *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
-        "",
-    ]
-    if best.outcome.ooms:
-        lines.append("None of these fits: the tensors themselves have to shrink.")
-    elif best.is_current:
-        lines.append("Keep the settings that you have.")
-    elif best.outcome.peak_reserved >= totals.peak_reserved and not first.trace.notes.ooms and len(predictions) == 1:
-        lines.append("That reserves no less than the recording did.")
-    else:
-        lines += ["Before starting Python:", f"  {printable(settings.line_to_paste(best.trace, best.settings))}"]
-    return "\n".join([*lines, *(f"Note: {note}" for note in best.notes)])

@@ -1,7 +1,8 @@
-"""Notes the address and module of each parameter and each piece of optimizer state, which no stack can tell."""
+"""Notes what no stack can tell: each model's modules, its parameters, and each optimizer's options and state."""
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -12,9 +13,10 @@ from gpuviz.capture import clock
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.referrers.objects import attributes, instances, subclasses
 from gpuviz.capture.source import Source
-from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES, storage_address
+from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES, form_of, storage_address
 from gpuviz.diagnostics import optional
-from gpuviz.session.rows import TensorRow
+from gpuviz.session.notes import Notes
+from gpuviz.session.rows import ModelRow, Note, OptimizerRow, TensorRow
 from gpuviz.throttle import Throttle
 
 from .tracker import Tracker
@@ -23,15 +25,25 @@ _BUDGET = 0.002  # The share of the job's time to spend on this.
 _DEEPEST = 200
 
 
-def _named_tensors(module: object, path: str, seen: set[int]) -> Iterator[tuple[Any, str]]:
-    if id(module) in seen or path.count(".") > _DEEPEST:
+def _named_modules(module: object, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
+    if module is None or id(module) in seen or path.count(".") > _DEEPEST:
         return
     seen.add(id(module))
-    own = attributes(module)
-    for tensor in (*own.get(PARAMETERS, {}).values(), *own.get(BUFFERS, {}).values()):
-        yield tensor, path or type(module).__name__
-    for name, child in list(own.get(SUBMODULES, {}).items()):
-        yield from _named_tensors(child, f"{path}.{name}" if path else name, seen)
+    yield path, module
+    for name, child in list(attributes(module).get(SUBMODULES, {}).items()):
+        yield from _named_modules(child, f"{path}.{name}" if path else name, seen)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return len(value) <= 4 and all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+
+
+def _describe_optimizer(optimizer: object) -> OptimizerRow:
+    group: dict[object, object] = next(iter(attributes(optimizer).get("param_groups", ())), {})
+    options = {str(name): value for name, value in list(group.items()) if _is_plain(value)}
+    return OptimizerRow(type(optimizer).__name__, type(optimizer).__module__.partition(".")[0], options)
 
 
 class _Optimizers:
@@ -59,11 +71,11 @@ class _Optimizers:
 
 
 class ParameterLabels(Source):
-    """Labels tensors when a new model has run, and again after the first step of a new model or optimizer."""
+    """Labels tensors when a new model has run, after the first step of a new model or optimizer, and at an OOM."""
 
     def __init__(self, torch: ModuleType, tracker: Tracker) -> None:
         self._torch, self._tracker = torch, tracker
-        self._modules_labelled = self._steps_seen = 0
+        self._modules_labelled = self._steps_seen = self._ooms_seen = 0
         self._awaits_step = False
         self._throttle = Throttle(_BUDGET)
         self._optimizers = _Optimizers(torch.optim.Optimizer)
@@ -74,23 +86,37 @@ class ParameterLabels(Source):
         modules = len(pipeline.names.modules)
         new_model, stepped = modules != self._modules_labelled, pipeline.steps != self._steps_seen
         self._modules_labelled, self._steps_seen = modules, pipeline.steps
-        if not new_model and not (stepped and (self._awaits_step or self._optimizers.may_have_changed)):
+        failed, self._ooms_seen = len(pipeline.names.fatal) != self._ooms_seen, len(pipeline.names.fatal)
+        if not new_model and not failed and not (stepped and (self._awaits_step or self._optimizers.may_have_changed)):
             return
         self._awaits_step = new_model
         # The job keeps running meanwhile, and may change a model or an optimizer while it is being read.
         with self._throttle.running(), optional("labelling parameters"):
-            found, now = self._labels(), clock.now()
-            pipeline.note([TensorRow(address, now, *label) for address, label in found.items() if address])
+            pipeline.note(self._labels(pipeline.names))
 
-    def _labels(self) -> dict[int | None, tuple[str, str]]:
-        """The role and module of each tensor, by its address."""
-        found: dict[int | None, tuple[str, str]] = {}
-        paths, seen = dict[int, str](), set[int]()
-        for tensor, path in (each for model in self._tracker.models() for each in _named_tensors(model, "", seen)):
-            found.setdefault(storage_address(self._torch, tensor), ("parameters", paths.setdefault(id(tensor), path)))
-        for optimizer in self._optimizers.current():
-            for parameter, state in list(attributes(optimizer).get("state", {}).items()):
-                label = "optimizer state", paths.get(id(parameter), "")
-                for tensor in list(state.values()) if isinstance(state, dict) else ():
-                    found.setdefault(storage_address(self._torch, tensor), label)
-        return found
+    def _labels(self, known: Notes) -> list[Note]:
+        rows: list[Note] = []
+        tensors: list[tuple[Any, str, str]] = []  # Each with its role and module.
+        seen = set[int]()
+        for model in self._tracker.models():
+            modules, name = list(_named_modules(model, "", seen)), type(model).__name__
+            row = ModelRow(
+                name,
+                [(path, type(module).__name__) for path, module in modules[1:]],
+                attributes(model).get("training") is True,
+            )
+            rows += [row] if row.modules and known.models.get(name) != row else []
+            for path, module in modules:
+                own = (attributes(module).get(kind, {}).values() for kind in (PARAMETERS, BUFFERS))
+                tensors += [(tensor, "parameters", path or name) for group in own for tensor in list(group)]
+        paths = {id(tensor): path for tensor, _, path in reversed(tensors)}
+        # A wrapper, such as accelerate's, has no state of its own.
+        for optimizer in (each for each in self._optimizers.current() if "state" in attributes(each)):
+            rows.append(_describe_optimizer(optimizer))
+            for parameter, state in list(attributes(optimizer)["state"].items()):
+                values = list(state.values()) if isinstance(state, dict) else ()
+                tensors += [(tensor, "optimizer state", paths.get(id(parameter), "")) for tensor in values]
+        found = {storage_address(self._torch, entry[0]): entry for entry in reversed(tensors)}
+        forms = [(at, role, path, form_of(self._torch, tensor)) for at, (tensor, role, path) in found.items() if at]
+        now = clock.now()
+        return [*rows, *(TensorRow(address, now, role, path, *form) for address, role, path, form in forms)]

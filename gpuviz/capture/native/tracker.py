@@ -38,6 +38,9 @@ _HOLDING_GIL: libraries.Signatures = {
     "forget_module": (None, c_void_p),
     "unnamed_modules": (c_size_t, c_void_p, c_size_t),
     "models": (py_object,),
+    "set_shape_mode": (None, c_int),
+    "top_up_shape_budget": (None, c_double),
+    "watch_operators": (ERROR,),
     "backlog": (c_uint64,),
     "dropping": (c_bool,),
     "failed": (c_bool,),
@@ -90,6 +93,17 @@ class Tracker:
     def watch_cpu(self, on: bool) -> bool:
         """Returns False if the job has its own CPU allocator, which cannot be wrapped."""
         return self._native.watch_cpu(on)
+
+    def set_shapes(self, shapes: bool | None) -> None:
+        """`shapes` is as for `gpuviz.record`."""
+        self._native.set_shape_mode((False, None, True).index(shapes))
+
+    def top_up_shape_budget(self, seconds: float) -> None:
+        self._native.top_up_shape_budget(seconds)
+
+    def watch_operators(self) -> None:
+        """Begin on the calling thread now. Any other thread begins when it first allocates, and misses that shape."""
+        self._native.watch_operators()
 
     def watch_pinned(self) -> bool:
         return self._native.watch_pinned(True)

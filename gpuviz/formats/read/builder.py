@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,14 +47,14 @@ class Names:
 
     def __init__(self) -> None:
         self.notes: list[Note] = []
-        self._numbers: dict[type[Note], dict[tuple[Any, ...], int]] = {}
+        self._numbers: dict[Callable[..., Note], dict[tuple[Any, ...], int]] = {}
 
-    def number(self, row_type: type[Note], *fields: Any) -> int:
+    def number(self, row_type: Callable[..., Note], *fields: Any) -> int:
         """The number of the row that has these fields after its number. A new row is added to `notes`."""
         known = self._numbers.setdefault(row_type, {})
         if fields not in known:
             known[fields] = len(known) + 1
-            self.notes.append(row_type._make((len(known), *fields)))
+            self.notes.append(row_type(len(known), *fields))
         return known[fields]
 
     def label(self, name: str | None) -> int:

@@ -97,7 +97,7 @@ class _Loader:
             if _is_launched():
                 _call("launched", "begin")
             elif "GPUVIZ_PARENT" in os.environ:
-                _call("lifecycle", "stand_by", torch)
+                _call("lifecycle", "in_new_process", torch)
 
 
 def _at_exit() -> None:

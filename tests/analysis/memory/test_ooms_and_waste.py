@@ -10,7 +10,6 @@ from truth import MIB, empty
 
 import gpuviz
 from gpuviz.core import Action
-from gpuviz.session.rows import TensorRow
 
 pytestmark = pytest.mark.xdist_group("planted")
 
@@ -140,7 +139,9 @@ def test_the_verdict_reaches_the_log_and_the_file_is_kept(fake_gpus):
     (fake_gpus.folder / "job.py").write_text("import allocator_jobs\nallocator_jobs.oom_fragmentation()")
     fake_gpus.run("-m", "gpuviz", "run", "job.py", status=1)
     after_the_traceback = fake_gpus.stderr.partition("OutOfMemoryError")[2]
-    assert after_the_traceback.count("expandable_segments:True would fit") == 1 and "kept" in fake_gpus.notices[-1]
+    assert (
+        after_the_traceback.count("With expandable_segments:True it is served") == 1 and "kept" in fake_gpus.notices[-1]
+    )
     assert gpuviz.open("last").report()["findings"][0]["cause"] == "fragmentation"
     (listed,) = json.loads(fake_gpus.run("-m", "gpuviz", "list", "--json"))
     assert (listed["state"], listed["program"]) == ("out of memory", "job.py")
@@ -149,7 +150,7 @@ def test_the_verdict_reaches_the_log_and_the_file_is_kept(fake_gpus):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("train", []),
+        ("train", [("peak", "logits", None)]),
         ("graphs-cpp-stacks", []),
         ("fragmented_oom-expandable", []),
         ("leak", [("leak", None, 51)]),
@@ -164,23 +165,3 @@ def test_snapshots_from_a_real_gpu(h100, name, expected):
     for finding, (kind, _, line) in zip(findings, expected, strict=True):
         assert line is None or finding["site"]["line"] == line
         assert kind != "oom" or (finding["limit_inferred"] and "inferred" in finding["notes"][-1])
-
-
-def test_each_way_to_shrink_is_sized_from_its_own_roles(tmp_path, monkeypatch):
-    """Parameters take 80 MiB, gradients 80, optimizer state 160 and activations 300, and 100 more are asked for."""
-    parameter, forward, backward, optimizer = 4, 1, 2, 3
-    label = TensorRow(100 * MIB, traces.START + 3000, "parameters", "h")
-    monkeypatch.setattr(traces, "names", lambda names=traces.names: [*names(), label])
-    rows, address = [(1, Action.SEGMENT_ALLOC, 100 * MIB, 620 * MIB, 0)], 100 * MIB
-    for time, (owner, mib) in enumerate([(parameter, 80), (backward, 80), (optimizer, 160), (forward, 300)], 2):
-        rows.append((time, Action.ALLOC, address, mib * MIB, owner))
-        address += mib * MIB
-    traces.write(tmp_path / "a.gpuviz", [*rows, (9, Action.OOM, 0, 100 * MIB, forward)])
-    (finding,) = gpuviz.open(tmp_path / "a.gpuviz").report()["findings"]
-    assert finding["message"].endswith("activations (300 MiB); activation checkpointing would save at most 300 MiB.")
-    assert finding["notes"][:4] == [
-        "Half the batch would save at most 200 MiB.",
-        "An 8-bit optimizer would save at most 120 MiB.",
-        "An optimizer with no state (SGD) would save at most 160 MiB.",
-        "16-bit parameters, if they are 32-bit, would save at most 80 MiB.",
-    ]

@@ -153,7 +153,8 @@ def test_the_command_ranks_settings_and_prints_the_line(h100, tmp_path):
         ("roundup_power2_divisions:3", {}, "power of two"),
         ("expandable_segments", {}, "not a list of settings"),
         ("backend:cudaMallocAsync", {}, "native"),
-        (None, {}, "must be text"),
+        (7, {}, "must be text"),
+        ("large_segment_size_mb:64,max_split_size_mb:32", {}, "at least 64"),
         ("", {"capacity": "0"}, "more than 0"),
         ("", {"device": "cuda:3"}, "no memory was recorded"),
     ],
@@ -161,3 +162,20 @@ def test_the_command_ranks_settings_and_prints_the_line(h100, tmp_path):
 def test_bad_questions(h100, conf, options, cause):
     with pytest.raises(gpuviz.GpuvizError, match=cause):
         gpuviz.open(h100 / "streams.pickle").what_if(conf, **options)
+
+
+def change_settings_twice():
+    import torch
+
+    change = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+    change("expandable_segments:True,max_split_size_mb:64")
+    change("garbage_collection_threshold:0.9")
+    with gpuviz.record() as session:
+        for mib in range(100, 400, 30):
+            empty(mib * MIB)
+    return session.what_if(), counters()["cuda:0"][2:]
+
+
+def test_an_option_that_outlives_a_later_string_is_kept(fake_gpus):
+    as_recorded, peaks = fake_gpus.call(change_settings_twice)
+    assert peaks_of(as_recorded) == peaks and "max_split" not in as_recorded["conf"]

@@ -9,6 +9,7 @@
 #endif
 
 #include "owners.h"
+#include "shape_watch.h"
 #include "snapshots.h"
 
 namespace gpuviz::device {
@@ -53,6 +54,7 @@ void on_entry(const Entry& entry) {
   if (action == kAlloc) note_policy(event);
   if (action == kAlloc || (action >= kSegmentAlloc && action <= kSegmentUnmap) || action == kOom)
     event.owner = owners::current(thread);
+  if (action == kAlloc || action == kOom) shape_watch::note(thread, event, action == kAlloc ? event.address : 0);
   if (action == kAlloc && (pool_high || pool_low)) note_private_pool(event);
   tracker->ring.push(event);
 }
@@ -113,6 +115,12 @@ inline std::pair<int64_t, int64_t> reserved_and_retries(int device) {
 }
 
 inline double memory_fraction(int device) { return caching::getMemoryFraction(device); }
-inline std::string settings() { return Config::last_allocator_settings(); }
+
+// torch keeps only the last text that it was given, but expandable segments stay on after one that leaves them out.
+inline std::string settings() {
+  std::string text = Config::last_allocator_settings();
+  if (!Config::expandable_segments() || text.find("expandable_segments") != text.npos) return text;
+  return text + (text.empty() ? "" : ",") + "expandable_segments:True";
+}
 
 }  // namespace gpuviz::device

@@ -7,6 +7,7 @@
 #endif
 
 #include "owners.h"
+#include "shape_watch.h"
 #include "snapshots.h"
 
 namespace gpuviz::host {
@@ -20,6 +21,7 @@ class Blocks {
   void allocated(void* context, void* address, int64_t requested, int64_t size) {
     Thread& thread = Thread::current();
     Event event{0, uint64_t(address), requested, size, owners::current(thread), thread.origin(0, 0, 0), 0, device_, kAlloc};
+    shape_watch::note(thread, event, event.address);
     std::lock_guard<std::mutex> guard(lock_);
     event.time = ticks();
     live_[context] = event;

@@ -104,7 +104,7 @@ inline uint32_t current(Thread& thread) {
   if (in_backward) {
     // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
     bool own_line = caller.module_is_innermost || !thread.backward_site.stack;
-    return own_line ? thread.owner(caller, kBackward) : thread.backward_owner();
+    return own_line ? thread.owner(caller, kBackward) : thread.backward_owner(caller.telling_frame);
   }
   if (caller.in_module || recorded_by_autograd) return thread.owner(caller, kForward);
   return thread.owner(caller, thread.optimizer_depth ? kOptimizer : kNoPhase);

@@ -49,10 +49,14 @@ PyObject* module_died(PyObject*, PyObject* weak) {
 PyObject* gc_phase(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   constexpr int64_t kShortestPauseNs = 1'000'000;
   static int64_t began;
+  static uint64_t events_before;
   guarded([&] {
     int64_t now = outbox->now();
-    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) began = now;
-    else if (began && now - began >= kShortestPauseNs) tracker->journal.add("pauses", now, std::exchange(began, 0));
+    uint64_t events = tracker->ring.head();
+    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) began = now, events_before = events;
+    // A short collection matters too if it freed tensors.
+    else if (began && (now - began >= kShortestPauseNs || events != events_before))
+      tracker->journal.add("pauses", now, std::exchange(began, 0));
   });
   Py_RETURN_NONE;
 }
@@ -113,6 +117,7 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
   return attempt([&] {
     tracker->stacks.clear();
     tracker->modules.clear();
+    tracker->shapes.clear();
     tracker->forward_tables.clear();
     snapshots->rows.clear();
     outbox->start(boot_to_unix);
@@ -124,7 +129,8 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
     tracker->failed = false;
     ++generation;
     recording = true;
-    owners::add_callbacks(Thread::current(), false);  // Other threads add theirs when they first allocate.
+    // Other threads add their callbacks when they first allocate.
+    owners::add_callbacks(Thread::current(), false);
   });
 }
 
@@ -173,6 +179,14 @@ size_t gpuviz_unnamed_modules(Modules::Unnamed* out, size_t room) {
 
 void gpuviz_forget_module(PyObject* address) {
   guarded([&] { tracker->modules.give_up_on(address); });
+}
+
+void gpuviz_set_shape_mode(int mode) { tracker->shapes.budget.mode = mode; }
+void gpuviz_top_up_shape_budget(double seconds) { tracker->shapes.budget.top_up(seconds); }
+const char* gpuviz_watch_operators() {
+  return attempt([] {
+    if (tracker->shapes.budget.watching()) shape_watch::begin();
+  });
 }
 
 uint64_t gpuviz_backlog() { return tracker->ring.head() - tracker->ring.tail(); }

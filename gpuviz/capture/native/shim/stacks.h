@@ -39,6 +39,22 @@ class Stacks {
     return node;
   }
 
+  // The innermost frame that says more about a block of a backward pass than its forward line does, or 0.
+  uint32_t telling_frame() {
+    uint32_t id = 0;
+    python::for_each_frame([&](const python::Frame& frame) {
+      if (id || !is_telling(escaped(frame.code->co_filename))) return;
+      std::lock_guard<std::mutex> guard(lock_);
+      id = frame_id(frame.code, frame.offset);
+    });
+    return id;
+  }
+
+  uint32_t extend(uint32_t stack, uint32_t frame) {
+    std::lock_guard<std::mutex> guard(lock_);
+    return intern(nodes_, uint64_t(stack) << 32 | frame, "stacks", stack, frame);
+  }
+
   static uint64_t owner_key(uint32_t stack, uint32_t module, Phase phase) {
     return uint64_t(stack) << 32 | module << 2 | phase;
   }
@@ -71,6 +87,14 @@ class Stacks {
   std::pmr::unordered_map<PyCodeObject*, std::pmr::unordered_map<int, uint32_t>> frames_by_code_{&pool_};
   std::pmr::unordered_map<std::pmr::string, uint32_t> frames_by_text_{&pool_};
   std::pmr::unordered_map<uint64_t, uint32_t> nodes_{&pool_}, owners_{&pool_};
+
+  // FSDP's hooks, or code that torch.compile generated. FX calls that <eval_with_key>.N, and Inductor uses a hash.
+  static bool is_telling(const std::string& file) {
+    constexpr size_t kHashLength = 52;
+    std::string name = file.substr(file.rfind('/') + 1);
+    bool is_hash = name[0] == 'c' && name.find_first_of("._") == kHashLength;
+    return is_hash || !file.rfind("<eval_with_key>", 0) || file.find("/torch/distributed/fsdp/") != file.npos;
+  }
 
   template <class Table, class... Fields>
   uint32_t intern(Table& table, const typename Table::key_type& key, const char* name, const Fields&... fields) {

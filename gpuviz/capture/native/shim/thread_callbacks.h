@@ -11,6 +11,7 @@
 namespace gpuviz::thread_callbacks {
 
 using Start = at::RecordFunctionCallback::StartCallback;
+using End = at::RecordFunctionCallback::EndCallback;
 
 // Changing a thread's own callbacks takes that mutex too, so it is never done while a fork is under way.
 inline std::atomic<int> changing{0}, forking{0};
@@ -39,9 +40,11 @@ inline at::CallbackHandle find(Start start) {
 }
 
 // Returns false if a fork is under way. The caller should then try again later.
-inline bool add(at::RecordScope scope, Start start, at::RecordFunctionCallback::EndCallback end = nullptr) {
-  return find(start) ||
-         unless_forking([&] { at::addThreadLocalCallback(at::RecordFunctionCallback(start, end).scopes({scope})); });
+inline bool add(at::RecordScope scope, Start start, End end = nullptr, bool with_tensors = false) {
+  return find(start) || unless_forking([&] {
+    at::RecordFunctionCallback callback(start, end);
+    at::addThreadLocalCallback(callback.scopes({scope}).needsInputs(with_tensors).needsOutputs(with_tensors));
+  });
 }
 
 inline void remove(Start start) {

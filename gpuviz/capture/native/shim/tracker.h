@@ -13,6 +13,7 @@
 #include "forward_lines.h"
 #include "memo.h"
 #include "modules.h"
+#include "operator_stack.h"
 #include "ring.h"
 #include "stacks.h"
 
@@ -27,18 +28,20 @@ struct Tracker {
   Journal journal;
   Stacks stacks{journal};
   Modules modules{journal};
+  Shapes shapes{journal};
   ForwardTables forward_tables;
   std::atomic<int> walkers{0};
   std::atomic<bool> adoption_queued{false}, failed{false};
   pthread_t main_thread = 0;
 
   std::mutex origins_lock;
-  std::map<std::array<uint64_t, 4>, uint32_t> origins;
+  std::pmr::unsynchronized_pool_resource origins_pool;
+  std::pmr::map<std::array<uint64_t, 5>, uint32_t> origins{&origins_pool};
 
-  uint32_t origin(uint64_t thread, uint64_t stream, uint64_t pool_high, uint64_t pool_low) {
+  uint32_t origin(uint64_t thread, uint64_t stream, uint64_t pool_high, uint64_t pool_low, uint32_t turn = 0) {
     std::lock_guard<std::mutex> guard(origins_lock);
-    auto [entry, added] = origins.try_emplace({thread, stream, pool_high, pool_low}, origins.size() + 1);
-    if (added) journal.add("origins", entry->second, thread, stream, pool_high, pool_low);
+    auto [entry, added] = origins.try_emplace({thread, stream, pool_high, pool_low, turn}, origins.size() + 1);
+    if (added) journal.add("origins", entry->second, thread, stream, pool_high, pool_low, turn);
     return entry->second;
   }
 };
@@ -78,8 +81,22 @@ struct Caller {
   Site site;
   uint32_t epoch = 0;  // The entry is stale unless this is the sum of the stacks' and the modules' epochs.
   uint32_t owner = 0;  // For `phase`, which is the one that it last allocated in.
+  uint32_t telling_frame = 0;
   uint8_t phase = kNoPhase;
   bool in_module = false, module_is_innermost = false;
+};
+
+// What one thread knows about a kind of allocation (shapes.h).
+struct KnownKind {
+  uint32_t origin = 0;  // With the kind's turn.
+  uint32_t digest = 0;  // Of the last observation that was reported.
+  uint8_t sightings = 0, requests = 0;
+  bool admitted = false;
+};
+
+struct Turns {
+  uint32_t owner = 0, turn = 0;
+  uint32_t next(uint32_t now) { return turn = std::exchange(owner, now) == now ? std::min(turn + 1, Kind::kLastTurn) : 1; }
 };
 
 // One thread's state and caches. With them, the usual allocation takes no shared lock but the ring's.
@@ -105,6 +122,11 @@ class alignas(64) Thread {
     return origin_;
   }
 
+  // The same as the last origin, but for an allocation with this turn.
+  uint32_t origin_with_turn(uint32_t turn) {
+    return tracker->origin(syscall_thread_id_, stream_, pool_high_, pool_low_, turn);
+  }
+
   // Reads this thread's Python frames, so it needs a Walker.
   Caller& caller(Memo<Caller>& memo) {
     PyObject* module;
@@ -121,7 +143,15 @@ class alignas(64) Thread {
     return caller.owner;
   }
 
-  uint32_t backward_owner() { return owner(backward_owners_, backward_site, kBackward); }
+  // The forward line, followed by the telling frame (stacks.h) if there is one.
+  uint32_t backward_owner(uint32_t telling_frame) {
+    Site site = backward_site;
+    if (telling_frame) {
+      uint32_t& extended = extended_stacks_[mix(site.stack, telling_frame)];
+      site.stack = extended ? extended : extended = tracker->stacks.extend(site.stack, telling_frame);
+    }
+    return owner(backward_owners_, site, kBackward);
+  }
 
  private:
   // What a free needs comes first, so that it touches one cache line.
@@ -141,18 +171,22 @@ class alignas(64) Thread {
 
  public:
   Memo<Caller> allocation_callers;
+  Turns turns[2];  // For the host and for GPUs, so that recording CPU tensors does not change a GPU's turns.
+  Memo<KnownKind> kinds;
+  OperatorStack operators;
+  Kind watched_since{};  // The allocation during which this thread last began to watch operators.
   ForwardLines forward;
   BackwardLines backward_lines;
   Memo<Caller> operator_callers;
 
  private:
-  struct KnownStack { uint32_t epoch = 0, id = 0; bool module_is_innermost = false; };
+  struct KnownStack { uint32_t epoch = 0, id = 0, telling_frame = 0; bool module_is_innermost = false; };
 
   static inline thread_local Thread* current_ = nullptr;
   static inline pthread_key_t key_;
   const uint64_t syscall_thread_id_ = syscall(SYS_gettid);
   Caller no_frames_;
-  Memo<uint32_t> backward_owners_, owners_;
+  Memo<uint32_t> backward_owners_, owners_, extended_stacks_;
   Memo<KnownStack> stacks_;
 
   __attribute__((noinline)) static Thread& renew() {
@@ -173,12 +207,12 @@ class alignas(64) Thread {
   __attribute__((noinline)) void describe(Caller& caller, uint64_t hash, PyObject* module) {
     KnownStack& stack = stacks_[hash];
     if (uint32_t epoch = tracker->stacks.epoch; stack.epoch != epoch)
-      stack = {epoch, tracker->stacks.intern_current(), module && is_module_innermost()};
+      stack = {epoch, tracker->stacks.intern_current(), tracker->stacks.telling_frame(), module && is_module_innermost()};
     bool unnamed = false;
     Site site{stack.id, module ? tracker->modules.identify(module, unnamed) : 0};
     if (unnamed) queue_adoption();
     uint32_t owner = site.key() == caller.site.key() ? caller.owner : 0;
-    caller = {site, 0, owner, caller.phase, module != nullptr, stack.module_is_innermost};
+    caller = {site, 0, owner, stack.telling_frame, caller.phase, module != nullptr, stack.module_is_innermost};
   }
 
   // Whether a module was called after the innermost backward pass began. A module's own code can start one too.

@@ -1,0 +1,107 @@
+"""Small and unlike jobs for checking predictions against real runs. They run on the GPU where there is one.
+
+`width` sets a model's size, so that tests can use the same jobs as the benchmark.
+"""
+
+import functools
+import itertools
+
+import torch
+from gpt import Block
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "fused": functools.partial(torch.optim.AdamW, fused=True),
+    "sgd": functools.partial(torch.optim.SGD, lr=1e-4),
+    "adafactor": torch.optim.Adafactor,
+}
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.first, self.second = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.Conv2d(outputs, outputs, 3, 1, 1)
+        self.norms = nn.ModuleList(nn.BatchNorm2d(outputs) for _ in range(2))
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        hidden = self.norms[0](self.first(x)).relu_()
+        return (self.norms[1](self.second(hidden)) + self.shortcut(x)).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        widths = [width, *(width << stage for stage in range(3) for _ in range(3))]
+        self.stem, self.head = nn.Conv2d(3, width, 3, 1, 1), nn.Linear(widths[-1], 10)
+        self.layers = nn.Sequential(*itertools.starmap(Residual, itertools.pairwise(widths)))
+
+    def forward(self, x):
+        return self.head(self.layers(self.stem(x)).mean((2, 3)))
+
+
+class Language(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.embedding, self.blocks = (
+            nn.Embedding(30 * width + 7, width),
+            nn.Sequential(*(Block(width, 4) for _ in range(6))),
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 30 * width + 7, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.embedding(tokens))))
+
+
+def _language(width, lengths=(1,), autocast=False):
+    model, turns = Language(width), itertools.cycle(lengths)
+
+    def loss(batch):
+        tokens = torch.randint(width, (batch, round(width * next(turns))), device=DEVICE)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            return functional.cross_entropy(model(tokens).flatten(0, 1).float(), tokens.flatten())
+
+    return model, "blocks", loss
+
+
+def _vision(width):
+    model = ResNet(width // 4)
+    return model, "layers", lambda batch: model(torch.randn(batch, 3, 48, 48, device=DEVICE)).square().mean()
+
+
+def _encoder(width):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+    return model, "layers", lambda batch: model(torch.randn(batch, 80, width, device=DEVICE)).square().mean()
+
+
+# Each gives a model, the name of its repeated layers, and a function from a batch size to the loss.
+JOBS = {
+    "language": _language,
+    "autocast": functools.partial(_language, autocast=True),
+    "changing lengths": functools.partial(_language, lengths=(0.6, 1.5, 1)),
+    "vision": _vision,
+    "encoder": _encoder,
+}
+
+
+def training_step(job, width, optimizer="adamw", checkpointed=False, accumulate=1):
+    """Build the job. Returns a function that runs one step at a batch size, and the pattern for its layers."""
+    with torch.device(DEVICE):
+        model, layers, loss = JOBS[job](width)
+    for layer in getattr(model, layers) if checkpointed else ():
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    updater = OPTIMIZERS[optimizer](model.parameters())
+
+    def step(batch):
+        for _ in range(accumulate):
+            loss(batch).backward()
+        updater.step()
+        updater.zero_grad()
+
+    return step, f"{layers}.*"

@@ -1,0 +1,125 @@
+"""Predictions against real runs: another batch, checkpointing, another optimizer, an OOM's first fix, and `fit`.
+
+    python benchmarks/predictions.py [--width N]
+
+With no GPU it measures CPU tensors, and leaves out the OOMs, since nothing then refuses a request.
+"""
+
+import argparse
+import contextlib
+import gc
+import tempfile
+import time
+from pathlib import Path
+
+import models
+import torch
+
+import gpuviz
+
+BATCH, STEPS = 3, 3
+# The recording to predict from, the arguments of what_if, and those of the run that checks it.
+CHANGES = {
+    "5x, from two": ({}, {"batch_scale": 5, "also": 2 * BATCH}, {"batch": 5 * BATCH}),
+    "5x, from one": ({}, {"batch": 5 * BATCH}, {"batch": 5 * BATCH}),
+    "5x, no shapes": ({"shapes": False}, {"batch_scale": 5}, {"batch": 5 * BATCH}),
+    "checkpointing": ({"batch": 5 * BATCH}, {"checkpoint": True}, {"batch": 5 * BATCH, "checkpointed": True}),
+    "sgd": ({}, {"optimizer": "sgd"}, {"optimizer": "sgd"}),
+    "fused": ({}, {"optimizer": "fused"}, {"optimizer": "fused"}),
+    "adafactor": ({}, {"optimizer": "adafactor"}, {"optimizer": "adafactor"}),
+    "accumulating, 5x": ({"accumulate": 2}, {"batch": 5 * BATCH}, {"batch": 5 * BATCH, "accumulate": 2}),
+}
+
+
+class Runs:
+    def __init__(self, folder, job, width):
+        self._folder, self._job, self._width, self._done = Path(folder), job, width, {}
+        self.pattern = ""
+
+    def session(self, batch=BATCH, shapes=None, limit=None, **options):
+        if (key := (batch, shapes, limit, *sorted(options.items()))) not in self._done:
+            path = self._folder / f"{self._job}-{len(self._done)}.gpuviz"
+            with limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record(path, shapes=shapes):
+                step, self.pattern = models.training_step(self._job, self._width, **options)
+                for _ in range(STEPS):
+                    step(batch)
+            self._done[key] = gpuviz.open(path)
+        return self._done[key]
+
+    def truth(self, **options):
+        return self.session(**options).report()["devices"][0]
+
+    def compare(self, change):
+        """The prediction, and the totals of the real run."""
+        start, asked, checked = CHANGES[change]
+        session, asked = self.session(**start), dict(asked)
+        asked |= {"also": self.session(asked["also"])} if "also" in asked else {}
+        asked |= {"checkpoint": self.pattern} if "checkpoint" in asked else {}
+        return session.what_if(**asked), self.truth(**checked)
+
+
+@contextlib.contextmanager
+def limited_to(limit):
+    gc.collect()
+    if models.DEVICE == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1] if limit else 1.0)
+    yield
+
+
+def follow_the_first_fix(runs, share):
+    needed = runs.truth(batch=8 * BATCH)["peak_allocated"]
+    limit = int(needed * share)
+    oom = runs.session(8 * BATCH, limit=limit).report()["findings"][0]
+    if not (fix := next(iter(oom["fixes"]), None)):
+        return f"needs {oom['needs'] / needed:.1%} of the truth; no fix"
+    options = {"checkpointed": bool(fix["checkpoint"]), "accumulate": fix["accumulate"] or 1}
+    torch._C._accelerator_setAllocatorSettings(fix["conf"] or "expandable_segments:False")
+    again = runs.truth(batch=fix["batch"] or 8 * BATCH, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: {'ran out' if again['ooms'] else 'ran'}"
+
+
+def fit_beside_a_search(runs, job, width):
+    """The search doubles the batch and then bisects, as Lightning's Tuner does."""
+    capacity = runs.truth(batch=10 * BATCH)["peak_allocated"]
+
+    def fits(batch):
+        totals = runs.truth(batch=batch, limit=capacity)
+        return not totals["ooms"] and totals["peak_allocated"] <= capacity
+
+    began, low, high, tries = time.perf_counter(), 1, None, 0
+    while high is None or high - low > 1:
+        middle, tries = 2 * low if high is None else (low + high) // 2, tries + 1
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    searched, began = time.perf_counter() - began, time.perf_counter()
+    with limited_to(capacity):
+        found = gpuviz.fit(models.training_step(job, width)[0], capacity=capacity)
+    ratio = (time.perf_counter() - began) / searched
+    return f"{found['batch']} in {found['runs']} runs; a search finds {low} in {tries}; x{ratio:.2f} of its time"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=512 if models.DEVICE == "cuda" else 96)
+    width = parser.parse_args().width
+    with tempfile.TemporaryDirectory() as folder:
+        for job in models.JOBS:
+            runs = Runs(folder, job, width)
+            print(job)
+            for change in CHANGES:
+                predicted, true = runs.compare(change)
+                errors = [
+                    f"{key} {predicted[key] / true[key] - 1:+.2%}"
+                    for key in ("peak_allocated", "peak_reserved")
+                    if true[key]
+                ]
+                inside = predicted["low"] <= true["peak_allocated"] <= predicted["high"]
+                print(f"  {change:<18}", *errors, "" if inside else "OUTSIDE THE RANGE", sep="  ")
+            for share in (0.4, 0.7, 0.93) if models.DEVICE == "cuda" else ():
+                print(f"  {f'OOM at {share:.0%}':<18} ", follow_the_first_fix(runs, share))
+            print(f"  {'fit':<18} ", fit_beside_a_search(runs, job, width))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Finds the 16-bit copies that autocast makes of 32-bit parameters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+
+from .owners import owners_of
+from .shapes import tensor_of
+
+_TIED = ""  # Stands for a module that shares the model's largest parameter, as a language model's head does.
+
+
+def cast_weights(trace: Trace, blocks: Rows, parameters: dict[int, str]) -> list[int]:
+    """The indexes of those copies among `blocks`. `parameters` has the module of each parameter, by its index."""
+    shapes: dict[tuple[str, int], list[list[int] | None]] = {}  # By the module, and the size of a copy.
+    largest = blocks["requested"][list(parameters)].max(initial=0)
+    for index, module in parameters.items():
+        label = trace.notes.tensors[int(blocks["address"][index])]
+        keys = [module, _TIED] if blocks["requested"][index] == largest else [module]
+        for key in keys if label.dtype in (None, "float32") else ():
+            shapes.setdefault((key, int(blocks["requested"][index]) // 2), []).append(label.shape)
+    owners, has_parameters = owners_of(trace), set(parameters.values())
+    # A copy is made just before its line's result, so the next block has the same owner.
+    followed = np.append(blocks["owner"][1:] == blocks["owner"][:-1], False)
+    candidates = np.flatnonzero(followed & np.isin(blocks["requested"], [size for _, size in shapes]))
+
+    def is_copy(number: int, origin: int, size: int) -> bool:
+        owner, tensor = owners[number], tensor_of(trace, number, origin, size)
+        is_tied = owner.module not in has_parameters and owner.stack and owner.stack[-1].file.endswith("/linear.py")
+        known = shapes.get((_TIED if is_tied else owner.module or "?", size), [])
+        if tensor.operator is None:
+            return bool(known) and owner.phase == "forward"
+        has_its_shape = tensor.shape is None or any(shape in (None, list(tensor.shape)) for shape in known)
+        return bool(known) and has_its_shape and tensor.operator == "aten::_to_copy"
+
+    keys = blocks[["owner", "origin", "requested"]][candidates].tolist()
+    verdicts = {key: is_copy(*key) for key in set(keys)}
+    return [index for index, key in zip(candidates.tolist(), keys, strict=True) if verdicts[key]]

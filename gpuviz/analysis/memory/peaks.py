@@ -1,0 +1,179 @@
+"""Names the common causes of a high peak, each with what its fix would save."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.owners import Owner, Source
+from gpuviz.analysis.prediction import checkpointing, optimizers, workload
+from gpuviz.analysis.prediction.parameters import layer_in
+from gpuviz.analysis.prediction.whole_step import saves_activations
+from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
+from gpuviz.analysis.timing.steps import call_site
+from gpuviz.core import Rows, select
+from gpuviz.session.trace import Trace
+from gpuviz.units import MIB, SECOND, format_size
+
+from . import garbage
+
+_LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1
+_CHUNKS_OF_LOGITS = 8
+
+
+class _Cause(NamedTuple):
+    name: str
+    saving: int
+    owner: Owner
+    words: str  # "{saving}" stands for the saving beside the peak.
+
+
+def _largest_owner(job: Workload, blocks: Rows) -> Owner:
+    owners, index = np.unique(blocks["owner"], return_inverse=True)
+    return job.owner(owners[np.bincount(index, blocks["requested"]).argmax()])
+
+
+def _saving(job: Workload, changed: Workload) -> int:
+    return job.peak()[0] - changed.peak()[0]
+
+
+def _foreach(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+    copies = select(at_peak, (at_peak["phase"] == OPTIMIZER) & (at_peak["role"] != roles.STATE))
+    owner = _largest_owner(job, copies) if len(copies) else Owner()
+    if any(line.function.startswith("_multi_tensor_") for line in owner.stack):
+        blocks = job.blocks
+        fused = job.with_blocks(select(blocks, (blocks["phase"] != OPTIMIZER) | (blocks["role"] == roles.STATE)))
+        option = "fused=True or foreach=False" if optimizers.can_be_fused(job) else "foreach=False"
+        size = format_size(copies["requested"].sum())
+        words = (
+            f"The optimizer's foreach step{at_place(owner)} takes {size} of copies at once. {option} saves {{saving}}."
+        )
+        yield _Cause("foreach", _saving(job, fused), owner, words)
+
+
+def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+    """The logits are the result of the last module that runs, and the loss makes more tensors of their shape."""
+    blocks = job.blocks
+    outside_layers = np.array([not layer_in(path) for path in job.modules])[blocks["module"]]
+    losses = [n for n in np.unique(blocks["owner"]).tolist() if _is_a_loss(job.owner(n))]
+    of_loss = np.isin(blocks["owner"], losses) & (blocks["phase"] == FORWARD)
+    if not of_loss.any():
+        return
+    size, owner = blocks["requested"][of_loss].max(), _largest_owner(job, select(blocks, of_loss))
+    # They may be in 16 bits before the loss, and a token longer.
+    alike = np.isclose(blocks["requested"], size, rtol=0.05) | np.isclose(blocks["requested"], size / 2, rtol=0.05)
+    alike &= outside_layers & np.isin(blocks["phase"], (FORWARD, BACKWARD))
+    alike &= np.isin(blocks["role"], (roles.ACTIVATION, roles.TEMPORARY))
+    held = select(blocks, alike & job.live_at(job.peak()[1]))
+    if held["requested"].sum() > at_peak["requested"].sum() * 0.4:
+        chunked = blocks.copy()
+        chunked["requested"][alike] //= _CHUNKS_OF_LOGITS
+        form = job.tensors[held["tensor"][held["requested"].argmax()]].form
+        words = (
+            f"The logits and the loss{at_place(owner)} take {format_size(held['requested'].sum())}"
+            f"{f' ({form})' if form else ''}. A loss that works in {_CHUNKS_OF_LOGITS} chunks, such as Liger's "
+            "FusedLinearCrossEntropy, saves about {saving}."
+        )
+        yield _Cause("logits", _saving(job, job.with_blocks(chunked)), owner, words)
+
+
+def _is_a_loss(owner: Owner) -> bool:
+    return any(line.function in ("cross_entropy", "log_softmax", "nll_loss") for line in owner.stack[-2:])
+
+
+def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+    """A call of the model that saves activations, where no backward pass ever starts from that call."""
+    blocks, by_call = job.blocks, defaultdict(list)
+    for number in np.unique(blocks["owner"][blocks["phase"] == FORWARD]).tolist():
+        by_call[call_site(job.owner(number))].append(number)
+    call = (
+        call_site(_largest_owner(job, forward))
+        if len(forward := select(at_peak, at_peak["phase"] == FORWARD))
+        else None
+    )
+    made, peak_at = np.isin(blocks["owner"], by_call[call]), job.peak()[1]
+    if not call or not made.any():
+        return
+    live = select(blocks, made & job.live_at(peak_at))
+    ends = live["end"][live["role"] != roles.CAST]
+    backward = blocks["start"][(blocks["phase"] == BACKWARD) & (blocks["start"] > live["start"].min())]
+    # Until the graph is freed, a backward pass may still come. A graph that is never freed is a leak.
+    if not len(ends) or np.median(ends) == FOREVER or (len(backward) and backward[0] < np.median(ends) + 1):
+        return
+    since = select(blocks, made & (blocks["start"] >= live["start"].min()) & (blocks["start"] <= peak_at))
+    own = [line for line in call if line.source is Source.USER] or list(call)
+    if saves_activations(since, peak_at):
+        owner = replace(job.owner(live["owner"][0]), site=own[-1], inner=own[-1])
+        words = (
+            f"The model's call{at_place(owner)} saves {format_size(live['requested'].sum())} for a backward pass that "
+            "never comes. Running it under torch.no_grad() saves about {saving}."
+        )
+        yield _Cause("unused_graph", _saving(job, checkpointing.without_graphs(job, made)), owner, words)
+
+
+def _garbage(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+    owners = list(garbage.owners_collected(job.trace, job.device, int(job.times[-1])))
+    waiting = select(at_peak, np.isin(at_peak["owner"], owners))
+    if len(waiting):
+        in_use = sum(waiting["requested"][waiting["owner"] == owner][-1] for owner in set(waiting["owner"].tolist()))
+        owner = _largest_owner(job, waiting)
+        words = (
+            f"Tensors allocated{at_place(owner)} are in a reference cycle, and stay until the garbage collector runs. "
+            "Breaking the cycle, or deleting them from it after each step, saves about {saving}."
+        )
+        yield _Cause("garbage", int(waiting["requested"].sum() - in_use), owner, words)
+
+
+def _kv_cache(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+    cached = select(at_peak, at_peak["role"] == roles.KV_CACHE)
+    blocks = select(job.blocks, (job.blocks["role"] == roles.KV_CACHE) & (job.blocks["start"] <= job.peak()[1]))
+    if cached["requested"].sum() < at_peak["requested"].sum() / 4:
+        return
+    # The first of its lines runs once for each token, or once for each layer where modules have no paths.
+    first = cached["owner"][0]
+    runs = blocks["start"][blocks["owner"] == first][:: -max(int((cached["owner"] == first).sum()), 1)][:9]
+    levels = [blocks["requested"][(blocks["start"] < at) & (blocks["end"] >= at)].sum() for at in runs.tolist()]
+    if len(levels) > 2 and (rate := np.median(-np.diff(levels))) > 0:
+        size, owner = int(cached["requested"].sum()), _largest_owner(job, cached)
+        words = (
+            f"The KV cache grows by {format_size(rate)} a token, and reached {format_size(size)}. "
+            "Half as many sequences at once, or half as many tokens, saves about {saving}."
+        )
+        yield _Cause("kv_cache", size // 2, owner, words)
+
+
+def _findings(trace: Trace, device: int) -> list[Finding]:
+    job, totals = workload.load(trace, device), trace.totals(device)
+    at_peak, found = select(job.blocks, job.live_at(job.peak()[1])), []
+    for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
+        for name, saving, owner, words in find(job, at_peak):
+            if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):
+                opening, _, closing = words.rpartition("{saving}")
+                message = f"{opening}{format_size(saving)} of the {format_size(totals.peak_allocated)} peak{closing}"
+                details = Details(saving=saving)
+                found.append(
+                    Finding("peak", message, [trace.rank], totals.peak_at, name, saving, owner, device, details)
+                )
+    return sorted(found, key=lambda finding: -(finding.bytes or 0))
+
+
+def peak_causes(trace: Trace, device: int) -> list[Finding]:
+    totals = trace.totals(device)
+    if totals.peak_allocated < _LEAST_BYTES or not totals.events or not trace.replay_at(device, totals.peak_at):
+        return []
+    # What follows the peak shows what its blocks were. After a while there is nothing more to learn from that.
+    state = (
+        totals.peak_allocated,
+        totals.events.bit_length(),
+        trace.finished,
+        len(trace.notes.tensors),
+        trace.notes.renames,
+    )
+    is_idle = trace.end - trace.last_event > SECOND
+    return trace.cache.get((peak_causes, device), lambda: _findings(trace, device), inputs=(*state, is_idle))

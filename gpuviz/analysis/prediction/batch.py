@@ -1,0 +1,180 @@
+"""Works out how each block grows with the batch, from one recording or from two, and scales a workload by that."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.core import Rows, select
+from gpuviz.errors import GpuvizError
+
+from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
+
+_FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
+# A block's share that grows, and the least and the most that it could be.
+_FIXED, _GROWS, _MAY_BE_FIXED, _MAY_GROW = (0, 0, 0), (1, 1, 1), (1, 0, 1), (0, 0, 1)
+
+
+class _Weights:
+    """Tells whether a block could be a parameter's gradient, copy or update, which does not grow with the batch."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._of_module: dict[str, set[tuple[int, tuple[int, ...] | None]]] = defaultdict(set)
+        for parameter in workload.parameters:
+            for module in (parameter.module, ""):
+                self._of_module[module].add((parameter.bytes, parameter.shape))
+        # A snapshot often begins after the model was built, but its gradients have the same sizes.
+        blocks = workload.blocks
+        if not workload.parameters:
+            self._of_module[""] = {
+                (size, None) for size in blocks["requested"][blocks["role"] == roles.GRADIENT].tolist()
+            }
+        self._tied = {max(self._of_module[""], key=lambda each: each[0], default=(0, None))}
+        self._has_modules = any(parameter.module for parameter in workload.parameters)
+
+    def matches(self, module: int, size: int, tensor: int) -> bool:
+        path = self._workload.modules[module] if self._has_modules else ""
+        shape = self._workload.tensors[tensor].shape
+        for weight, own_shape in self._of_module.get(path) or self._tied:
+            if shape is None or own_shape is None or len(shape) == 1:
+                if size in (weight, weight // 2, weight * 2):
+                    return True
+            elif sorted(n for n in shape if n != 1) == sorted(n for n in own_shape if n != 1):
+                return True
+        return False
+
+
+def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
+    """The first dimension of the input, if the activations have it too. `blocks` hold no weights."""
+    inputs, flat, deep = Counter[int](), Counter[int](), Counter[int]()
+    for size, phase, tensor in blocks[["requested", "phase", "tensor"]].tolist():
+        if (shape := workload.tensors[tensor].shape) and len(shape) >= 2 and phase in (NO_PHASE, FORWARD):
+            (inputs if phase == NO_PHASE else flat if len(shape) == 2 else deep)[shape[0]] += size
+    activations = deep or flat or inputs
+    confirmed = [first for first, _ in inputs.most_common() if activations[first] > activations.total() / 20]
+    usual = [first for first, size in activations.items() if size > activations.total() / 2]
+    return next(iter(confirmed + usual), None) or None
+
+
+def _by_shape(shape: tuple[int, ...], batch: int, *, lasts: bool) -> tuple[int, int, int]:
+    if not shape or (batch > 1 and shape[0] == 1 and batch not in shape):
+        return _FIXED
+    if lasts:  # It is either the one batch that every step uses, or a data set or a table.
+        return _GROWS if shape[0] == batch else _FIXED
+    if batch in shape:
+        return _GROWS if batch > 1 or shape[0] == 1 else _MAY_BE_FIXED
+    return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
+
+
+def with_growth(workload: Workload) -> Workload:
+    """Guess from one recording which blocks grow with the batch: those of a pass, unless they match a parameter."""
+    blocks, weights = workload.blocks.copy(), _Weights(workload)
+    free = ~np.isin(blocks["role"], _FIXED_ROLES) & (blocks["phase"] != OPTIMIZER)
+    starts = blocks["start"][workload.passes()]
+    lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
+    lasts = (blocks["phase"] == NO_PHASE) & (lasts | (blocks["end"] == FOREVER))
+    columns = [blocks["module"], blocks["requested"], blocks["tensor"], blocks["phase"], blocks["role"], lasts]
+    kinds, index = distinct_rows(*(column[free] for column in columns))
+    like_weight = np.array([weights.matches(*kind[:3]) for kind in kinds.tolist()], bool)
+    batch = _recorded_batch(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
+    activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & ~like_weight, 1].tolist())
+    saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
+    in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
+
+    def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
+        _, size, tensor, phase, role, lasting = kind
+        described = workload.tensors[tensor]
+        if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
+            return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
+        if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
+            return _GROWS if phase == FORWARD and size in activation_sizes else _MAY_BE_FIXED
+        if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
+            return _by_shape(described.shape, batch, lasts=bool(lasting))
+        if lasting:
+            return _MAY_BE_FIXED if size < in_a_pass / 10 and role != roles.OLDER else _MAY_GROW
+        return _GROWS
+
+    shares = [growth(kind, like) for kind, like in zip(kinds.tolist(), like_weight.tolist(), strict=True)]
+    for name, column in zip(("linear", "least", "most"), np.array(shares).reshape(-1, 3).T, strict=True):
+        blocks[name][free] = column[index]
+    return replace(workload, blocks=blocks, batch=batch)
+
+
+def _sizes_by_site(workload: Workload) -> dict[object, Rows]:
+    """The indexes of each site's blocks, in order. A site does not depend on how the recording numbered things."""
+    sites: dict[object, list[int]] = defaultdict(list)
+    keys = {}
+    for number in np.unique(workload.blocks["owner"]).tolist():
+        owner = workload.owner(number)
+        keys[number] = (
+            tuple((line.function, line.text or line.line) for line in owner.stack[-6:]),
+            owner.module,
+            owner.phase,
+        )
+    for index, number in enumerate(workload.blocks["owner"].tolist()):
+        sites[keys[number]].append(index)
+    return {site: np.array(indexes) for site, indexes in sites.items()}
+
+
+def _ratio(own: Rows, other: Rows) -> float | None:
+    """The ratio that most of the bytes which differ have."""
+    differ = own != other
+    ratios, index = np.unique(np.round(other[differ] / own[differ], 4), return_inverse=True)
+    weights = np.bincount(index, own[differ], len(ratios))
+    if not len(ratios) or weights.max() < own.sum() / 1000:
+        return None
+    chosen = np.flatnonzero(differ)[index == weights.argmax()]
+    return float(other[chosen].sum() / own[chosen].sum())
+
+
+def with_growth_from(workload: Workload, also: Workload, ratio: float | None = None) -> tuple[Workload, float]:
+    """Measure growth by pairing blocks with those of the same job at another batch. Also returns that one's ratio."""
+    theirs, pairs = _sizes_by_site(also), [np.zeros((3, 0), int)]
+    for site, mine in _sizes_by_site(workload).items():
+        if (other := theirs.get(site)) is not None and (count := min(len(mine), len(other))):
+            pairs.append(np.stack([mine[:count], other[:count], np.full(count, len(mine) == len(other))]))
+    index, other_index, same_count = np.concatenate(pairs, axis=1)
+    own, other = workload.blocks["requested"][index].clip(1), also.blocks["requested"][other_index]
+    if own.sum() < workload.blocks["requested"].sum() / 20:
+        raise GpuvizError(f"{also.trace.name} does not look like the same job: few of its lines are the same")
+    if not (ratio := ratio or _ratio(own, other)):
+        raise GpuvizError(f"{also.trace.name} has the same batch size; record the job at another one")
+    share = (other / own - 1) / (ratio - 1)
+    is_square = np.isclose(other / own, ratio**2, rtol=0.01) & (abs(ratio - 1) > 0.05)
+    # If a site's counts differ, a library chose another kernel there, and only a clear result is a true pair.
+    is_clear = (own == other) | np.isclose(share, 1, atol=0.001)
+    measured = is_clear | is_square | ((same_count == 1) & (share > 0) & (share < 1))
+    # The other recording may have run fewer steps, so a measurement also serves the same line's later blocks.
+    blocks, known = workload.blocks.copy(), dict[tuple[int, int], tuple[float, float]]()
+    keys = blocks[["owner", "requested"]].tolist()
+    shares = list(zip(np.where(is_square, 0, share.clip(0, 1)).tolist(), is_square.tolist(), strict=True))
+    exact = {int(index[n]): shares[n] for n in np.flatnonzero(measured).tolist()}
+    known.update((keys[at], found) for at, found in exact.items())
+    for at, key in enumerate(keys):
+        if found := exact.get(at) or known.get(key):
+            blocks["linear"][at] = blocks["least"][at] = blocks["most"][at] = found[0]
+            blocks["square"][at] = found[1]
+    return replace(workload, blocks=blocks), ratio
+
+
+def scaled(workload: Workload, scale: float, share: str = "linear") -> Workload:
+    """The workload at `scale` times the batch. `share` is "least" or "most" for the ends of a range."""
+    blocks = workload.blocks.copy()
+    factor = 1 + blocks[share] * (scale - 1) + blocks["square"] * (scale**2 - 1)
+    blocks["requested"] = np.ceil(np.minimum(blocks["requested"] * factor, 2**50) - 1e-6).clip(1)
+    return replace(workload, blocks=blocks)
+
+
+def smaller_batches(batch: int | None) -> list[float]:
+    """The scales worth trying, largest first. Divisors let gradient accumulation keep the same effective batch."""
+    if batch is None:
+        return [1 / 2**n for n in range(1, 5)]
+    divisors = {size for low in range(1, math.isqrt(batch) + 1) if batch % low == 0 for size in (low, batch // low)}
+    halves = {batch >> n for n in range(1, batch.bit_length())}
+    return [size / batch for size in sorted((divisors | halves) - {batch}, reverse=True)]

@@ -1,0 +1,166 @@
+"""Predicts the peak under a change to the job: another batch, checkpointing or another optimizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpuviz.analysis import refusals
+from gpuviz.core import select
+from gpuviz.session.trace import Trace
+from gpuviz.units import MIB, format_size, listed
+
+from . import batch, checkpointing, optimizers
+from .limits import Limit
+from .replay import replay
+from .settings import Settings
+from .what_if import Prediction, limit_under
+from .whole_step import WholeStep, whole_step
+from .workload import Workload, load
+
+# How far off a prediction may be, beyond what its doubtful blocks explain. These are shares of the peak.
+_BASE_ERROR, _CHECKPOINT_ERROR, _OPTIMIZER_ERROR = 0.005, 0.05, 0.025
+# These are shares of the bytes that the change adds or removes.
+_MEASURED_GROWTH_ERROR, _GUESSED_GROWTH_ERROR, _FIRST_STEP_ERROR = 0.015, 0.035, 0.03
+_OPTIMIZER_WORDS = {
+    "sgd": "SGD with no momentum",
+    "adamw": "AdamW",
+    "fused": "a fused optimizer",
+    "adamw8bit": "8-bit AdamW",
+    "adafactor": "Adafactor",
+}
+
+
+def _batch_in_words(scale: float, recorded: int | None) -> str:
+    if recorded:
+        return f"a batch of {round(recorded * scale):,}"
+    shares = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of", 1 / 16: "a sixteenth of"}
+    return f"{shares.get(scale, f'{scale:g} times')} the batch"
+
+
+class Change(NamedTuple):
+    scale: float = 1  # Of the batch.
+    checkpoint: tuple[str, ...] = ()
+    optimizer: str | None = None
+    accumulate: bool = False  # Whether gradients are accumulated over several passes.
+    no_grad: bool = False
+
+    def in_words(self, recorded_batch: int | None) -> str:
+        parts = [
+            "torch.no_grad()" if self.no_grad else "",
+            _batch_in_words(self.scale, recorded_batch) if self.scale != 1 else "",
+            f"checkpointing {', '.join(self.checkpoint)}" if self.checkpoint else "",
+            _OPTIMIZER_WORDS[self.optimizer] if self.optimizer else "",
+        ]
+        return listed(list(filter(None, parts)))
+
+
+@dataclass(frozen=True)
+class Job:
+    """What predictions start from: the recorded requests, with a failed step completed."""
+
+    workload: Workload
+    step: WholeStep | None = None
+    is_measured: bool = False  # Whether growth with the batch was read from two recordings.
+
+    def recent(self) -> Job:
+        """Only the failed step and what is live in it, which is quicker to change."""
+        if not (step := self.step):
+            return self
+        floor, expected = (
+            each.with_blocks(select(each.blocks, each.blocks["done"] >= step.first)) for each in step[:2]
+        )
+        return replace(self, workload=expected, step=step._replace(floor=floor, expected=expected))
+
+
+def unfinished_step(trace: Trace, device: int) -> WholeStep | None:
+    """The step that the job could not finish, unless it has been mended since."""
+    fatal = refusals.fatal_ooms(trace, device) if trace.has_segments(device) else []
+    return whole_step(trace, fatal[0]) if fatal and not refusals.mended_in(trace, fatal[0]) else None
+
+
+def job_on(trace: Trace, device: int) -> Job:
+    if step := unfinished_step(trace, device):
+        return Job(step.expected, step)
+    state = device, trace.totals(device), trace.notes.count
+    return Job(trace.cache.get(Job, lambda: batch.with_growth(load(trace, device)), inputs=state))
+
+
+def _applied(workload: Workload, change: Change, first: float) -> Workload:
+    """Every part of the change but the batch."""
+    if change.no_grad:
+        workload = checkpointing.without_graphs(workload, workload.blocks["start"] >= first)
+    if change.checkpoint:
+        workload = checkpointing.checkpointed(workload, change.checkpoint)
+    if change.optimizer is not None:
+        workload = optimizers.with_optimizer(workload, change.optimizer)
+    return optimizers.accumulating(workload) if change.accumulate else workload
+
+
+def _basis(job: Job, change: Change) -> str:
+    workload, parts = job.workload, ["The recorded requests are replayed through a model of the allocator"]
+    parts += [job.step.basis] if job.step else []
+    if change.scale != 1:
+        guessed = (
+            "read from its shape" if workload.batch else "guessed from its phase and size, since there are no shapes"
+        )
+        parts.append(
+            f"each block's growth with the batch is {'measured in two recordings' if job.is_measured else guessed}"
+        )
+    if change.checkpoint:
+        parts.append("each checkpointed call keeps only its result, and runs again before its backward pass")
+    if change.optimizer:
+        parts.append("the optimizer's blocks are replaced, by the sizes of the parameters that train")
+    return "; ".join(parts) + "."
+
+
+def _error(job: Job, change: Change, peak: int, unscaled: int) -> float:
+    error = peak * (_BASE_ERROR + _CHECKPOINT_ERROR * bool(change.checkpoint or change.no_grad))
+    error += peak * _OPTIMIZER_ERROR * bool(change.optimizer)
+    is_surer = job.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
+    error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
+    error += peak * _FIRST_STEP_ERROR * bool(job.step and job.step.is_floor)
+    # The allocator may hand out up to 1 MiB more than a large request asks for.
+    return error + (4 * MIB if job.workload.device >= 0 and change != Change() else 0)
+
+
+def _notes(job: Job, limit: Limit | None) -> list[str]:
+    notes = [limit.caveat] if limit and limit.caveat else []
+    if limit is None:
+        notes.append("The file does not hold the memory's size, so nothing is refused. Give a capacity to set one.")
+    if job.step and not job.step.is_known:
+        notes.append("The rest of the failed step is unknown, so this is only a floor.")
+    if job.step and job.step.growth:
+        notes.append(
+            f"Memory was still growing by {format_size(job.step.growth.per_step)} a step, so it runs out later."
+        )
+    return notes
+
+
+def predict(
+    job: Job, change: Change, settings: Settings, limit: Limit | None, *, with_margin: bool = False
+) -> Prediction:
+    """With `with_margin`, the job counts as fitting only if it would at the top of its range."""
+    trace, device, first = job.workload.trace, job.workload.device, job.step.first if job.step else 0
+    limit, unscaled = limit_under(trace, device, settings, limit), _applied(job.workload, change, first)
+    changed = batch.scaled(unscaled, change.scale)
+    requested, free_run = changed.peak()[0], replay(changed, settings, None)
+    # A floor may lack the backward pass or the optimizer that a change acts on, so it bounds only the batch.
+    lowest = job.step.floor if job.step and change._replace(scale=1) == Change() else unscaled
+    ends = [
+        batch.scaled(each, change.scale, share).peak()[0] for each in (lowest, unscaled) for share in ("least", "most")
+    ]
+    peak, error = free_run.peak_allocated, _error(job, change, requested, unscaled.peak()[0])
+    low, high = (
+        round(peak + min(*ends, requested) - requested - error),
+        round(peak + max(*ends, requested) - requested + error),
+    )
+    room = limit and with_margin and limit._replace(bytes=max(limit.bytes - (high - peak), 1)) or limit
+    outcome = replay(changed, settings, room) if room else free_run
+    if outcome.ooms:  # Then the peaks say what the job would need.
+        outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
+    elif job.step and job.step.growth and limit:
+        outcome = outcome._replace(ooms=1)
+    words = change.in_words(job.workload.batch)
+    span = min(max(low, 0), outcome.peak_allocated), max(high, outcome.peak_allocated)
+    return Prediction(trace, device, settings, limit, outcome, _notes(job, limit), span, _basis(job, change), words)

@@ -1,0 +1,102 @@
+"""Finishes a step that ran out of memory by continuing it as the step before it went on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.timing.steps import loop_with
+from gpuviz.core import Rows, select
+
+from .optimizers import optimizer_steps
+from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
+
+_MADE_ONCE = [roles.PARAMETER, roles.STATE, roles.WORKSPACE]
+
+
+def step_starts(workload: Workload) -> Rows:
+    """The index of the first block of each step in the loop that failed. There are none if no step came before."""
+    blocks, starts = workload.blocks, workload.passes()
+    owners, failed = blocks["owner"], blocks["owner"][-1]
+    if len(starts) > 1 and failed in owners[starts[-2] : starts[-1]]:
+        # An evaluation can come between two steps, so both are taken to begin at the first line that they share.
+        previous, current = owners[starts[-2] : starts[-1]], owners[starts[-1] :]
+        shared = np.flatnonzero(np.isin(current, previous) & (blocks["phase"][starts[-1] :] == FORWARD))
+        if len(shared):
+            first = starts[-2] + np.argmax(previous == current[shared[0]])
+            return np.append(starts[:-2], [first, starts[-1] + shared[0]])
+    first = np.flatnonzero(blocks["phase"] > FORWARD).max(initial=-1) + 1
+    found = first + loop_with(workload.trace, owners[first:], failed)
+    return found if len(found) > 1 and failed in owners[found[-2] : found[-1]] else found[:0]
+
+
+def _paired(blocks: Rows, new: Rows, old: Rows) -> dict[int, int]:
+    """Match each of the `new` indexes with the `old` one that has the same place among its owner's blocks."""
+    waiting: dict[int, list[int]] = defaultdict(list)
+    for index, owner in zip(old[::-1].tolist(), blocks["owner"][old[::-1]].tolist(), strict=True):
+        waiting[owner].append(index)
+    pairs = zip(new.tolist(), blocks["owner"][new].tolist(), strict=True)
+    return {index: waiting[owner].pop() for index, owner in pairs if waiting[owner]}
+
+
+def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
+    """The sizes of the earlier step's remaining blocks, changed as those that both steps have reached were changed."""
+    new, old = workload.blocks[list(pairs)], workload.blocks[list(pairs.values())]
+    grows = old["linear"] > 0
+    ratios, weights = new["requested"][grows] / old["requested"][grows].clip(1), old["requested"][grows]
+    order = np.argsort(ratios)
+    usual = ratios[order][np.searchsorted(weights[order].cumsum(), weights.sum() / 2)] if len(ratios) else 1
+    # The same line in an earlier layer shows a block that grows in another way, as attention scores do.
+    owners = workload.trace.notes.owners
+
+    def keys(blocks: Rows) -> list[tuple[int, int]]:
+        return [(owners[n].stack if n in owners else 0, size) for n, size in blocks[["owner", "requested"]].tolist()]
+
+    seen = dict(zip(keys(old[grows]), new["requested"][grows].tolist(), strict=True))
+    sizes = rest["requested"] * (1 + rest["linear"] * (usual - 1))
+    known = np.array([seen.get(key, -1) for key in keys(rest)])
+    return np.where((known >= 0) & (rest["linear"] > 0), known, np.round(sizes))
+
+
+def continued(workload: Workload, previous: int, current: int) -> Workload | None:
+    """The workload up to the end of the failed step. The two steps begin at those indexes."""
+    blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
+    repeats = np.flatnonzero(~np.isin(blocks["role"], _MADE_ONCE))
+    earlier = repeats[(repeats >= previous) & (repeats < current)]
+    pairs = _paired(blocks, np.union1d(repeats[repeats >= current], [failed]), earlier)
+    if failed not in pairs:
+        return None
+    began, turned, now = blocks["start"][[previous, current, failed]]
+    shift = now - blocks["start"][pairs[failed]]
+    original = workload.blocks
+
+    def ends_like(twin: int) -> float:
+        return max(original["end"][twin] + shift, now + 0.5) if original["end"][twin] < turned else FOREVER
+
+    # A block that the earlier step handed on ends as the one did that it had been handed.
+    handed_on, handed_in = (np.flatnonzero(workload.live_at(position - 0.01))[::-1] for position in (turned, began))
+    twins = _paired(blocks, handed_on[handed_on >= previous], handed_in)
+    for index, twin in (twins | pairs).items():
+        if blocks["end"][index] == FOREVER:
+            free_at(blocks, index, ends_like(twin))
+
+    later = earlier[earlier > pairs[failed]]
+    rest = original[later]
+    rest["requested"] = _resized(workload, rest, pairs)
+    rest["start"] += shift
+    free_at(rest, slice(None), np.where(rest["end"] < turned, rest["end"] + shift, FOREVER))
+    steps = optimizer_steps(workload)
+    steps = steps[(steps[:, 0] > original["start"][pairs[failed]]) & (steps[:, 1] < turned)]
+    # The first step was handed nothing. So that the result is never too high, its successors replace those blocks.
+    for index, copy in zip(later.tolist(), rest, strict=True):
+        if blocks["end"][index] != FOREVER or index in twins:
+            continue
+        if copy["role"] == roles.GRADIENT and not len(steps):  # Gradients are being accumulated.
+            copy["end"] = copy["done"] = copy["start"] + 0.1
+        else:
+            first = rest["start"][rest["phase"] == BACKWARD][0] if copy["role"] == roles.GRADIENT else copy["start"]
+            free_at(blocks, index, first - 0.1)
+    rest = select(rest, rest["end"] > rest["start"])
+    return workload.with_blocks(blocks, rest, steps=np.concatenate([optimizer_steps(workload), steps + shift]))

@@ -1,0 +1,245 @@
+"""Finishes a first step that ran out of memory, from the layers that ran and the parameters of those that did not."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.core import Rows, select
+from gpuviz.units import counted
+
+from . import optimizers
+from .checkpointing import recomputes
+from .parameters import Parameter, layer_in, module_classes, trainable
+from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, Workload, free_at
+
+
+def _activations_for(weights: float) -> float:
+    """A layer's activations as a share of another's, given that ratio of their parameters.
+
+    In a vision model, a layer of twice the width has four times the parameters and a quarter of the pixels.
+    """
+    return 1 / math.sqrt(weights) if weights > 1 else weights
+
+
+class Draft:
+    """The failed step, with its remaining parts added one after another.
+
+    With `as_floor`, only what must still come is added. Otherwise it is also what probably will.
+    """
+
+    def __init__(self, workload: Workload, first: int, *, as_floor: bool) -> None:
+        """The step's first block has the index `first`."""
+        self._workload, self._first, self._as_floor = workload, first, as_floor
+        self._blocks, self._steps = workload.blocks.copy(), workload.steps
+        self._now = workload.last_position + 1
+        self._origin = int(workload.blocks["origin"][-1])
+        self.assumptions: list[str] = []
+        # The Hugging Face Trainer drops the logits before the backward pass, and its AdamW is fused.
+        files = {frame.file for frame in workload.trace.notes.frames.values()}
+        self._under_trainer = any(file.endswith("/transformers/trainer.py") for file in files)
+
+    def finished(self) -> Workload:
+        return self._workload.with_blocks(self._blocks, steps=self._steps)
+
+    def _later(self, room: float = 1) -> float:
+        self._now += room
+        return self._now
+
+    def _append(self, blocks: Rows) -> None:
+        self._blocks = np.concatenate([self._blocks, blocks])
+
+    def _block(self, size: float, role: int, phase: int, module: int, *, grows: bool) -> Rows:
+        block = np.zeros(1, PLANNED)
+        block[["requested", "start", "end", "done"]] = size, self._later(), FOREVER, FOREVER
+        block[["role", "phase", "module", "origin"]] = role, phase, module, self._origin
+        block[["linear", "least", "most"]] = grows, grows, grows
+        return block
+
+    def _in_step(self, phase: int) -> Rows:
+        return (np.arange(len(self._blocks)) >= self._first) & (self._blocks["phase"] == phase)
+
+    def _layer_of_blocks(self) -> Rows:
+        return np.array([layer_in(path) for path in self._workload.modules], object)[self._blocks["module"]]
+
+    def add_remaining_layers(self) -> None:
+        """Each repeats a finished layer of its class."""
+        classes, weights = module_classes(self._workload.trace), Counter[str]()
+        for parameter in self._workload.parameters:
+            weights[layer_in(parameter.module)] += parameter.bytes
+        layer_of, forward = self._layer_of_blocks(), self._in_step(FORWARD)
+        failed = layer_of[-1]
+        finished = [layer for layer in dict.fromkeys(layer_of[forward]) if layer and layer != failed]
+        models = finished or [failed]  # Where even the first layer failed, each has at least the part of it that ran.
+        scale, added = 1.0, 0
+
+        def kind(layer: str) -> str:
+            return classes.get(layer) or layer.rpartition(".")[0]
+
+        for layer in (path for path in classes if path == layer_in(path) and path not in models):
+            if not (alike := [other for other in models if kind(other) == kind(layer)]):
+                continue
+            # The latest layer's result is still live even if it is not saved, so the one before is the better model.
+            source = [other for other in alike if weights[other] == weights[alike[-1]]][-2:][0]
+            made = self._workload.blocks[forward & (layer_of == source)]
+            if source == models[-1] and self._as_floor and len(made) > 1:
+                free_at(made, -1, made["start"][-1] + 0.5)
+            if layer == failed:
+                so_far = np.flatnonzero(forward & (layer_of == failed) & (self._workload.blocks["end"] == FOREVER))
+                free_at(self._blocks, so_far, self._later())
+            ratio = weights[layer] / weights[source] if weights[source] else 1
+            before, scale = scale, _activations_for(ratio) if weights[source] else scale
+            # The first layer of a stage still works partly at the size of the stage before.
+            self._repeat(made, source, layer, scale if self._as_floor else max(scale, before), ratio)
+            added += 1
+        self.assumptions += [f"{counted(added, 'more layer')} like those that ran"] if added else []
+
+    def _repeat(self, made: Rows, source: str, layer: str, of_activations: float, of_weights: float) -> None:
+        """Add the blocks that `source` made once more, for `layer`, with their sizes multiplied by those factors."""
+        copy, workload = select(made, made["role"] != roles.WORKSPACE), self._workload
+        first, last = made["start"][[0, -1]]
+        shift = self._later() - first
+        copy["start"] += shift
+        free_at(
+            copy, slice(None), np.where(copy["end"] == FOREVER, FOREVER, np.minimum(copy["end"], last + 0.5) + shift)
+        )
+        copy["requested"] = copy["requested"] * np.where(copy["linear"] > 0, of_activations, of_weights)
+        paths = [layer + workload.modules[number].removeprefix(source) for number in copy["module"].tolist()]
+        copy["module"], copy["tensor"] = list(map(workload.module_number, paths)), 0
+        self._append(copy)
+        self._later(last - first + 1)
+
+    def _logits(self) -> tuple[int, str] | None:
+        """For a language model, the number of logits and the module that makes them."""
+        classes, workload = module_classes(self._workload.trace), self._workload
+        described = {each: f"{each.module} {classes.get(each.module)}".lower() for each in workload.parameters}
+        tables = [each for each, words in described.items() if "embed" in words]
+        widths = Counter(each.bytes for each, words in described.items() if "norm" in words)
+        if not tables or not widths:
+            return None
+        table, row = max(tables, key=lambda each: each.bytes), widths.most_common(1)[0][0]
+        sizes = {each.module: each.bytes for each in workload.parameters if each.bytes > row * 64}
+        heads = [
+            path
+            for path, kind in classes.items()
+            if kind in ("Linear", "")
+            and not layer_in(path)
+            and sizes.get(path, table.bytes * ("head" in path)) == table.bytes
+        ]
+        looked_up = self._in_step(FORWARD) & (self._blocks["module"] == workload.module_number(table.module))
+        tokens = int(self._blocks["requested"][looked_up].max(initial=0)) // row
+        fuses_its_loss = any("liger" in line.file for line in workload.owner(workload.blocks["owner"][-1]).stack)
+        return (tokens * (table.bytes // row), heads[-1]) if heads and tokens and not fuses_its_loss else None
+
+    def add_logits_and_loss(self) -> None:
+        """Cross entropy's backward pass holds three tensors of the logits' shape at once."""
+        layer_of = self._layer_of_blocks()
+        if not (found := self._logits()) or (layer_of[self._in_step(BACKWARD)] != "").any():
+            return
+        (count, head), blocks = found, self._blocks
+        numbers = np.unique(blocks["owner"][self._in_step(FORWARD)]).tolist()
+        upcasts = any("/transformers/" in line.file for n in numbers for line in self._workload.owner(n).stack)
+        table = max(self._workload.parameters, key=lambda each: each.bytes)
+        is_32_bit = table.shape is not None and table.bytes == 4 * table.elements and roles.CAST not in blocks["role"]
+        width = 4 if upcasts or is_32_bit or not self._as_floor else 2
+        made = (np.arange(len(blocks)) >= self._first) & (blocks["end"] == FOREVER) & (layer_of == "")
+        free_at(blocks, made & (blocks["requested"] >= 1.8 * count) & (blocks["linear"] > 0), self._later())
+        module = self._workload.module_number(head)
+        held = (
+            []
+            if self._as_floor or self._under_trainer
+            else [self._block(count * (4 if is_32_bit else 2), roles.ACTIVATION, FORWARD, module, grows=True)]
+        )
+        parts = [self._block(count * width, roles.ACTIVATION, FORWARD, module, grows=True)]
+        parts += [self._block(count * width, roles.TEMPORARY, BACKWARD, module, grows=True) for _ in range(2)]
+        added = np.concatenate([*held, *parts])
+        free_at(added, slice(None), self._later())
+        self._append(added)
+        self.assumptions.append("the logits and their loss")
+
+    def _to_train(self) -> list[Parameter]:
+        parameters = self._workload.parameters
+        return [] if self._as_floor and all(each.trains is None for each in parameters) else trainable(parameters)
+
+    def add_backward(self) -> None:
+        """Saved blocks are freed from last to first, and each module's gradients are made as it is reached."""
+        blocks, workload = self._blocks, self._workload
+        live = blocks["end"] == FOREVER
+        is_gradient = self._in_step(BACKWARD) & (blocks["linear"] == 0)
+        free_at(blocks, live & self._in_step(BACKWARD) & ~is_gradient, self._later())
+        existing = Counter(
+            blocks["requested"][live & (blocks["role"] == roles.GRADIENT) & (blocks["linear"] == 0)].tolist()
+        )
+        waiting: dict[int, list[int]] = {}
+        for parameter in self._to_train()[::-1]:
+            existing[parameter.bytes] -= 1
+            if existing[parameter.bytes] < 0:
+                waiting.setdefault(workload.module_number(parameter.module), []).append(parameter.bytes)
+        forward = np.flatnonzero(self._in_step(FORWARD) & (blocks["role"] != roles.WORKSPACE))
+        layer_of, added = self._layer_of_blocks(), [blocks[:0]]
+        recomputed = (
+            0.5 if recomputes(workload) and not self._as_floor else 0
+        )  # About half of a layer's blocks are saved.
+        for layer, run in itertools.groupby(forward[::-1].tolist(), layer_of.__getitem__):
+            indexes = list(run)
+            if layer and recomputed:
+                size = recomputed * blocks["requested"][indexes].sum()
+                added.append(self._block(size, roles.TEMPORARY, BACKWARD, blocks["module"][indexes[0]], grows=True))
+                free_at(added[-1], 0, self._later())
+            for index in indexes:
+                size, module, grows = blocks[["requested", "module", "linear"]][index].tolist()
+                added += [
+                    self._block(each, roles.GRADIENT, BACKWARD, module, grows=False) for each in waiting.pop(module, ())
+                ]
+                if live[index] and grows:  # This stands for the gradient that flows back through it.
+                    added.append(self._block(size, roles.TEMPORARY, BACKWARD, module, grows=True))
+                    free_at(added[-1], 0, self._later())
+                if live[index]:
+                    free_at(blocks, index, self._later())
+        added += [
+            self._block(size, roles.GRADIENT, BACKWARD, module, grows=False)
+            for module, sizes in waiting.items()
+            for size in sizes
+        ]
+        self._append(np.concatenate(added))
+        if self._to_train():
+            self.assumptions.append("the gradients")
+
+    def add_optimizer_and_next_step(self) -> None:
+        """The second step is the first one that has the optimizer's state beside its activations."""
+        workload, blocks = self._workload, self._blocks
+        has_stepped = (
+            len(workload.steps) > 0
+            or (blocks["role"][: self._first] == roles.STATE).sum() > len(workload.parameters) / 2
+        )
+        in_optimizer = self._in_step(OPTIMIZER)
+        parameters = trainable(workload.parameters) if in_optimizer.any() else self._to_train()
+        if in_optimizer.any() and all(each.trains is None for each in workload.parameters):
+            gradients = (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER)
+            parameters = [Parameter(size) for size in blocks["requested"][gradients].tolist()]
+        needs = optimizers.recorded_needs(workload, parameters)
+        if needs is None and not self._as_floor and not has_stepped:
+            needs = optimizers.needs_of(
+                "fused" if self._under_trainer else "adamw", parameters, on_gpu=workload.device >= 0
+            )
+            self.assumptions.append("AdamW's state, since the recording does not name the optimizer")
+        elif needs and needs.state and not has_stepped:
+            self.assumptions.append(f"{optimizers.recorded_class(workload)}'s state")
+        free_at(blocks, in_optimizer & (blocks["end"] == FOREVER), self._later())
+        span = self._later(), self._later()
+        self._append(
+            optimizers.step_blocks(needs or optimizers.Needs([], []), *span, self._origin, with_state=not has_stepped)
+        )
+        blocks = self._blocks
+        free_at(blocks, (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER), self._later())
+        step = blocks[self._first :]
+        again = select(step, step["end"] != FOREVER)
+        shift = self._later() - step["start"].min()
+        for name in ("start", "end", "done"):
+            again[name] += shift
+        self._append(again)
+        self._steps = np.concatenate([self._steps, [span, np.add(span, shift)]])

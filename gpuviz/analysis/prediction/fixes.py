@@ -1,0 +1,178 @@
+"""Searches for the changes under which a step that ran out of memory fits, least invasive first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpuviz.errors import GpuvizError
+from gpuviz.session.rows import Oom
+from gpuviz.units import counted, format_size, listed
+
+from . import batch, changes, checkpointing, optimizers, settings, what_if
+from .changes import Change, Job
+from .limits import Limit
+from .settings import Settings
+from .what_if import Prediction
+from .whole_step import WholeStep
+
+MOST_FIXES = 4
+_SAME_REQUEST_NS = 1000
+
+
+class Fix(NamedTuple):
+    change: Change
+    prediction: Prediction
+    batch: int | None  # The recorded one.
+
+    @property
+    def fits(self) -> bool:
+        return not self.prediction.outcome.ooms
+
+    @property
+    def words(self) -> str:
+        setting = "" if self.prediction.is_current or not self.fits else self.prediction.settings.name
+        return " with ".join(filter(None, [self.prediction.change, setting]))
+
+    @property
+    def passes(self) -> int:
+        """How many passes to accumulate so that the effective batch stays the same."""
+        return round(1 / self.change.scale) if self.change.accumulate else 1
+
+    @property
+    def sentence(self) -> str:
+        peak, words = format_size(self.prediction.outcome.peak_allocated), self.words
+        # A setting's name and a function's keep their case.
+        opening = words if not self.prediction.change or self.change.no_grad else words[0].upper() + words[1:]
+        if not self.fits:
+            is_over = self.prediction.limit and self.prediction.outcome.peak_allocated > self.prediction.limit.bytes
+            return f"{opening} alone {'does not fit' if is_over else 'leaves too little room'} ({peak})."
+        kept = f"{self.batch:,}" if self.batch else "the same effective batch"
+        return f"{opening} fits ({peak})" + (
+            f"; accumulate {counted(self.passes, 'step')} to keep {kept}." if self.passes > 1 else "."
+        )
+
+    @property
+    def lines(self) -> list[str]:
+        """What to paste into the job, or into its shell."""
+        change, prediction = self.change, self.prediction
+        size = f"{round(self.batch * change.scale)}" if self.batch else f"batch_size // {round(1 / change.scale)}"
+        lines = {
+            "with torch.no_grad():  # around the evaluation": change.no_grad,
+            f"batch_size = {size}": change.scale != 1,
+            f"gradient_accumulation_steps = {self.passes}": self.passes > 1,
+            _checkpoint_line(prediction, change.checkpoint): change.checkpoint,
+            _OPTIMIZER_LINES.get(change.optimizer or "", ""): change.optimizer,
+            settings.line_to_paste(prediction.trace, prediction.settings): not prediction.is_current,
+        }
+        return [line for line, applies in lines.items() if applies]
+
+    def as_data(self) -> dict[str, Any]:
+        """A `what_if()` result, with the arguments that give it."""
+        change = self.change
+        return self.prediction.as_data() | {
+            "change": self.words,
+            "batch": round(self.batch * change.scale) if self.batch and change.scale != 1 else None,
+            "batch_scale": change.scale if change.scale != 1 else None,
+            "accumulate": self.passes if self.passes > 1 else None,
+            "checkpoint": ",".join(change.checkpoint) or None,
+            "optimizer": change.optimizer,
+            "lines": self.lines,
+        }
+
+
+_OPTIMIZER_LINES = {
+    "fused": "fused=True  # in the optimizer's arguments",
+    "adamw8bit": "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())",
+}
+
+
+def _checkpoint_line(prediction: Prediction, patterns: tuple[str, ...]) -> str:
+    if any(frame.file.endswith("/transformers/modeling_layers.py") for frame in prediction.trace.notes.frames.values()):
+        return "model.gradient_checkpointing_enable()"
+    return f"x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {listed(patterns)}"
+
+
+def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Settings]:
+    """The settings under which the refused request itself is served, best first."""
+    trace = step.floor.trace
+    tried = what_if.candidates(settings.recorded(trace, oom.time), limit)
+    control, *others = what_if.predict(trace, oom.device, tried, limit, around=oom.time)
+    if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
+        return []
+    serving = [each for each in others if oom.time - each.outcome.last_oom_at >= _SAME_REQUEST_NS]
+    serving = [each for each in serving if each.outcome.ooms < control.outcome.ooms]
+    return [
+        each.settings for each in sorted(serving, key=lambda each: (each.outcome.ooms, not each.settings.expandable))
+    ]
+
+
+class Search:
+    def __init__(self, step: WholeStep, oom: Oom, limit: Limit) -> None:
+        self._step, self._oom, self._limit = step, oom, limit
+        self._whole = Job(step.expected, step)
+        self._job = self._whole.recent()
+        self._recorded = settings.recorded(step.floor.trace, oom.time)
+        self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
+
+    def _tried(self, job: Job, change: Change, wanted: Settings) -> Fix:
+        return Fix(change, changes.predict(job, change, wanted, self._limit, with_margin=True), job.workload.batch)
+
+    def setting(self) -> Fix | None:
+        serving = settings_that_serve(self._step, self._oom, self._limit)
+        if self._step.is_one_request and serving:
+            trace, device = self._step.floor.trace, self._oom.device
+            return Fix(
+                Change(), what_if.predict(trace, device, serving[:1], self._limit, around=self._oom.time)[0], None
+            )
+        return next((fix for wanted in serving if (fix := self._tried(self._whole, Change(), wanted)).fits), None)
+
+    def _change(self, change: Change) -> Fix | None:
+        """The change with the recorded settings, or with expandable segments if it is too tight without them."""
+        try:
+            fix = self._tried(self._job, change, self._recorded)
+        except GpuvizError:  # It does not apply to this job.
+            return None
+        peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
+        # Holes are hard to foresee in a step that never ran, so a close fit gets the setting that leaves fewest.
+        if self._recorded.expandable or peak > room or (fix.fits and peak < 0.85 * room):
+            return fix
+        return self._tried(self._job, change, self._recorded.changed(expandable_segments="True"))
+
+    def _smaller_batch(self, besides: Change) -> Fix | None:
+        """The largest that fits. Accumulating keeps the gradients during the forward pass, which may not fit."""
+        for scale in batch.smaller_batches(self._job.workload.batch):
+            if (fix := self._change(besides._replace(scale=scale))) and fix.fits:
+                divides = abs(1 / scale - round(1 / scale)) < 1e-6
+                kept = self._change(fix.change._replace(accumulate=True)) if self._step.trains and divides else None
+                return kept if kept and kept.fits else fix
+        return None
+
+    def _changes(self) -> Iterator[Fix | None]:
+        step, workload = self._step, self._job.workload
+        if step.keeps_graph:
+            yield self._change(Change(no_grad=True))
+        if not step.trains:
+            yield self._smaller_batch(Change(no_grad=step.keeps_graph))
+            return
+        layers = () if checkpointing.recomputes(workload) else tuple(checkpointing.usual_patterns(workload))
+        is_adam = optimizers.recorded_class(workload) in ("Adam", "AdamW")
+        if is_adam and optimizers.makes_copies(workload):
+            yield self._change(Change(optimizer="fused"))
+        yield (smaller := self._smaller_batch(Change()))
+        if layers:
+            yield (alone := self._change(Change(checkpoint=layers)))
+            self.too_little += [alone] if alone and not alone.fits else []
+            larger = None if alone and alone.fits else self._smaller_batch(Change(checkpoint=layers))
+            yield larger if larger and (not smaller or larger.change.scale > smaller.change.scale) else None
+        if is_adam:
+            yield (alone := self._change(Change(optimizer="adamw8bit")))
+            if not smaller and not (alone and alone.fits):
+                yield self._smaller_batch(Change(checkpoint=layers, optimizer="adamw8bit"))
+
+    def fixes(self) -> list[Fix]:
+        """There are none if the rest of the step is unknown, or if memory was still growing."""
+        if not self._step.is_known or self._step.growth:
+            return []
+        found = [self.setting(), *(() if self._step.is_one_request else self._changes())]
+        return [fix for fix in found if fix and fix.fits][:MOST_FIXES]

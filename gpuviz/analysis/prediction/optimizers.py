@@ -1,0 +1,168 @@
+"""The memory that each optimizer takes, and a workload with another optimizer in place of the recorded one."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.core import Rows, select
+from gpuviz.errors import GpuvizError
+from gpuviz.units import listed
+
+from .parameters import Parameter, trainable
+from .workload import FOREVER, OPTIMIZER, PLANNED, Workload
+
+NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")
+_FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
+# bitsandbytes keeps a 32-bit scale for each block of elements, and leaves small tensors in 32 bits.
+_QUANTISED_BLOCK, _SMALLEST_QUANTISED = 256, 4096
+
+
+class Needs(NamedTuple):
+    """What an optimizer allocates."""
+
+    state: list[int]
+    temporaries: list[list[int]]  # Groups of blocks that are live together, one group after another.
+
+
+def _one_at_a_time(parameters: list[Parameter], copies: int) -> list[list[int]]:
+    """A Python loop over the parameters still holds one copy from the previous turn."""
+    sizes = [each.bytes for each in parameters]
+    return [[before, *[size] * copies] for before, size in zip([1, *sizes], sizes, strict=False)]
+
+
+def _moments(parameters: list[Parameter], count: int, *, foreach: bool, fused: bool = False) -> Needs:
+    sizes = [each.bytes for each in parameters]
+    return Needs(sizes * count, [] if fused else [sizes] if foreach else _one_at_a_time(parameters, 2))
+
+
+def _quantised(parameter: Parameter) -> list[int]:
+    count = parameter.elements
+    return [4 * count] if count < _SMALLEST_QUANTISED else [count, 4 * math.ceil(count / _QUANTISED_BLOCK)]
+
+
+def _factored(parameter: Parameter) -> list[int]:
+    """Adafactor keeps a mean for each row and each column. Without a shape, the parameter is taken to be square."""
+    shape = parameter.shape if parameter.shape is not None else (math.isqrt(parameter.elements),) * 2
+    return [parameter.bytes // max(length, 1) for length in shape[-2:]] if len(shape) > 1 else [parameter.bytes]
+
+
+def needs_of(name: str, parameters: list[Parameter], *, on_gpu: bool) -> Needs:
+    """For one of NAMES, with its default options. torch uses foreach only on a GPU."""
+    if name == "adamw8bit":
+        return Needs([size for each in parameters for size in _quantised(each) * 2], [])
+    if name == "adafactor":
+        return Needs([size for each in parameters for size in _factored(each)], _one_at_a_time(parameters, 1))
+    return Needs([], []) if name == "sgd" else _moments(parameters, 2, foreach=on_gpu, fused=name == "fused")
+
+
+def recorded_class(workload: Workload) -> str | None:
+    """The optimizer's class, as the job noted it or as the optimizer's own file shows it."""
+    if rows := workload.trace.notes.optimizers:
+        return str(next(reversed(rows.values())).name)
+    files = {f"/torch/optim/{name.lower()}.py": name for name in (*_FUSABLE, "RMSprop", "Adamax", "NAdam", "RAdam")}
+    numbers = np.unique(workload.blocks["owner"][workload.blocks["phase"] == OPTIMIZER]).tolist()
+    lines = (line for number in numbers for line in workload.owner(number).stack)
+    return next((name for line in lines for file, name in files.items() if line.file.endswith(file)), None)
+
+
+def can_be_fused(workload: Workload) -> bool:
+    return recorded_class(workload) in (None, *_FUSABLE)
+
+
+def recorded_needs(workload: Workload, parameters: list[Parameter]) -> Needs | None:
+    """What the job's own optimizer will allocate in its first step. None if it is not one that is known here."""
+    name, on_gpu = recorded_class(workload) or "", workload.device >= 0
+    row = workload.trace.notes.optimizers.get(name)
+    options = row.options if row else {"fused": True}  # The least that it could take.
+    fused = bool(options.get("fused")) or bool(row and row.package != "torch")
+    foreach = on_gpu if options.get("foreach") is None else bool(options["foreach"])
+    if "8bit" in name or name == "Adafactor":
+        return needs_of("adamw8bit" if "8bit" in name else "adafactor", parameters, on_gpu=on_gpu)
+    if name == "SGD":
+        return _moments(parameters, bool(options.get("momentum")), foreach=foreach, fused=True)
+    if name == "RMSprop":
+        count = 1 + bool(options.get("momentum")) + bool(options.get("centered"))
+        return _moments(parameters, count, foreach=foreach, fused=fused)
+    if name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "FusedAdam") and (
+        not row or row.package != "bitsandbytes"
+    ):
+        return _moments(parameters, 2 + bool(options.get("amsgrad")), foreach=foreach, fused=fused)
+    return None
+
+
+def makes_copies(workload: Workload) -> bool:
+    """Whether the optimizer's step takes memory besides its state, as a fused one does not."""
+    blocks = workload.blocks
+    copies = blocks["requested"][(blocks["phase"] == OPTIMIZER) & (blocks["role"] != roles.STATE)]
+    return bool(copies.sum() > sum(each.bytes for each in trainable(workload.parameters)) / 2)
+
+
+def step_blocks(needs: Needs, start: float, end: float, origin: int, *, with_state: bool) -> Rows:
+    """The blocks of one optimizer step between those positions."""
+    groups = [needs.state if with_state else [], *needs.temporaries]
+    blocks = np.zeros(sum(map(len, groups)), PLANNED)
+    group = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    blocks["requested"] = [max(size, 1) for sizes in groups for size in sizes]
+    blocks["start"] = start + (end - start) * group / len(groups)
+    blocks["end"] = blocks["done"] = np.where(group, start + (end - start) * (group + 0.5) / len(groups), FOREVER)
+    blocks["role"] = np.where(group, roles.TEMPORARY, roles.STATE)
+    blocks["phase"], blocks["origin"] = OPTIMIZER, origin
+    return blocks
+
+
+def optimizer_steps(workload: Workload) -> Rows:
+    """Where each step begins and ends. In a snapshot, those are the runs of the optimizer's blocks."""
+    if len(workload.steps):
+        return workload.steps
+    edges = np.flatnonzero(np.diff(np.concatenate([[0], workload.blocks["phase"] == OPTIMIZER, [0]]).astype(int)))
+    return workload.blocks["start"][edges.reshape(-1, 2) - np.arange(2)] + [-0.1, 0.1]
+
+
+def _updated(workload: Workload, step_at: float) -> list[Parameter]:
+    """The parameters that train. Where the recording does not say, the gradients at a step show their sizes."""
+    gradients = select(workload.blocks, workload.live_at(step_at) & (workload.blocks["role"] == roles.GRADIENT))
+    if any(each.trains is not None for each in workload.parameters) or not len(gradients):
+        return trainable(workload.parameters)
+    return [Parameter(size) for size in gradients["requested"][::-1].tolist()]
+
+
+def with_optimizer(workload: Workload, name: str) -> Workload:
+    if name not in NAMES:
+        raise GpuvizError(f"optimizer: {name!r} cannot be modelled; choose from {listed(NAMES)}")
+    blocks, steps, recorded = workload.blocks, optimizer_steps(workload), recorded_class(workload)
+    if not len(steps):
+        raise GpuvizError("optimizer: this recording holds no optimizer step")
+    is_state = blocks["role"] == roles.STATE
+    others = select(blocks, ~is_state & (blocks["phase"] != OPTIMIZER))
+    if name == "fused":
+        if not can_be_fused(workload):
+            raise GpuvizError(f"optimizer: {recorded} has no fused form")
+        return workload.with_blocks(others, select(blocks, is_state))
+    if not (parameters := _updated(workload, steps[-1, 0])):
+        raise GpuvizError("optimizer: this recording does not show which parameters train")
+    needs, origin = needs_of(name, parameters, on_gpu=workload.device >= 0), int(blocks["origin"][-1])
+    added = [step_blocks(needs, start, end, origin, with_state=not n) for n, (start, end) in enumerate(steps.tolist())]
+    # A later step than the recording holds, or one before it, would find the state there already.
+    if len(steps) == 1 or blocks["start"][is_state].min(initial=FOREVER) < steps[0, 0]:
+        added[0]["start"][added[0]["role"] == roles.STATE] = 0
+    return workload.with_blocks(others, *added)
+
+
+def accumulating(workload: Workload) -> Workload:
+    """With gradient accumulation, the gradients are there throughout a pass, and each new one is soon added to them."""
+    blocks, starts = workload.blocks.copy(), workload.passes()
+    in_backward = np.flatnonzero(blocks["role"] == roles.GRADIENT)
+    if not len(in_backward) or not len(starts):
+        return workload
+    first = starts[max(np.searchsorted(starts, in_backward[-1]) - 1, 0)]
+    gradients = in_backward[in_backward >= first]
+    kept = blocks[gradients]
+    kept["start"] = blocks["start"][first] - 0.01
+    blocks["end"][gradients] = blocks["done"][gradients] = blocks["start"][gradients] + 1e-4
+    older = in_backward[in_backward < first]
+    blocks["end"][older] = blocks["done"][older] = np.minimum(blocks["end"][older], blocks["start"][first] - 0.02)
+    return workload.with_blocks(blocks, kept)

@@ -1,0 +1,72 @@
+"""What a recording knows about a model's parameters and its repeated layers."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.module_names import is_outermost
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import as_unicode
+
+_NUMBERED = re.compile(r"(?:[^.]*\.)*?\d+(?![^.])")
+
+
+class Parameter(NamedTuple):
+    """A parameter or a buffer. Only `bytes` is known for every one."""
+
+    bytes: int
+    module: str = ""
+    shape: tuple[int, ...] | None = None
+    trains: bool | None = None
+
+    @property
+    def elements(self) -> int:
+        """Without a shape, it is taken to be 32-bit."""
+        return self.bytes // 4 if self.shape is None else math.prod(self.shape)
+
+
+def parameters_among(trace: Trace, blocks: Rows, role: Rows) -> list[Parameter]:
+    """The parameters that were live when the last of these blocks was allocated."""
+    latest = blocks["allocated_at"][role != roles.OTHER].max(initial=0)
+    live = blocks["free_requested_at"] > latest
+    labelled = roles.roles_of(trace).labelled(blocks)
+    found = []
+    for index in np.flatnonzero(live & (role == roles.PARAMETER)).tolist():
+        size = int(blocks["requested"][index])
+        if index in labelled:
+            label = trace.notes.tensors[int(blocks["address"][index])]
+            shape = None if label.shape is None else tuple(map(int, label.shape))
+            found.append(Parameter(size, as_unicode(str(label.module)), shape, label.trains))
+        elif not labelled:
+            found.append(Parameter(size))
+    return found
+
+
+def trainable(parameters: list[Parameter]) -> list[Parameter]:
+    """Where the recording does not say which parameters train, it is all of them, or else only LoRA's."""
+    if any(each.trains is not None for each in parameters):
+        return [each for each in parameters if each.trains]
+    return [each for each in parameters if "lora_" in each.module] or parameters
+
+
+def layer_in(path: str) -> str:
+    """The numbered layer that a module is a part of, as `h.3` is for `h.3.mlp`. It is empty if there is none."""
+    found = _NUMBERED.match(path)
+    return found[0] if found else ""
+
+
+def module_classes(trace: Trace) -> dict[str, str]:
+    """Each module's class by its path, in the model's own order. The class is empty where an old file lacks it."""
+    notes = trace.notes
+    named = [(row.name, notes.module_classes[number].name) for number, row in sorted(notes.modules.items())]
+    listed = [(path, kind) for model in notes.models.values() for path, kind in model.modules]
+    found = {path: "" if path == kind else kind for path, kind in [*listed, *named] if not is_outermost(path)} | dict(
+        listed
+    )
+    return {as_unicode(path): as_unicode(kind) for path, kind in found.items()}

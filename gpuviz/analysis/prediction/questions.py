@@ -1,0 +1,160 @@
+"""Checks a what-if question as the user asks it, answers it, and writes the answer for a terminal."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuviz.analysis.selection import highest_device
+from gpuviz.core import NEVER
+from gpuviz.errors import GpuvizError
+from gpuviz.session.mirror import device_name
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import printable, table
+from gpuviz.units import format_size, parse_size
+
+from . import batch, changes, limits, settings, what_if
+from .changes import Change, Job
+from .limits import Limit
+from .settings import Settings
+from .what_if import Prediction
+
+_LARGEST_FACTOR = 10**7
+
+
+@dataclass(frozen=True)
+class Question:
+    """The arguments of `Session.what_if`."""
+
+    confs: Sequence[str | None] = ()  # None keeps the recorded settings. If there are none, several are tried.
+    capacity: Any = None
+    rank: int | None = None
+    device: Any = None
+    batch: Any = None
+    batch_scale: Any = None
+    checkpoint: Any = None
+    optimizer: Any = None
+    also: Run | None = None
+
+    @property
+    def changes_the_job(self) -> bool:
+        return any(each is not None for each in (self.batch, self.batch_scale, self.checkpoint, self.optimizer))
+
+
+def parse_capacity(capacity: Any) -> int | None:
+    if capacity is not None and not parse_size(capacity):
+        raise GpuvizError("capacity must be more than 0")
+    return None if capacity is None else parse_size(capacity)
+
+
+def _positive(name: str, value: Any, kind: type) -> float:
+    if isinstance(value, bool) or not isinstance(value, kind) or not 0 < float(value) <= _LARGEST_FACTOR:  # type: ignore[arg-type]
+        wanted = "whole number" if kind is numbers.Integral else "number"
+        raise GpuvizError(f"{name} must be a positive {wanted} of at most {_LARGEST_FACTOR:,}, not {value!r}")
+    return float(value)  # type: ignore[arg-type]
+
+
+def _scale(question: Question, job: Job) -> float:
+    if question.batch is None:
+        return 1 if question.batch_scale is None else _positive("batch_scale", question.batch_scale, numbers.Real)
+    if question.batch_scale is not None:
+        raise GpuvizError("give batch or batch_scale, not both")
+    size = _positive("batch", question.batch, numbers.Integral)
+    if job.workload.batch is None:
+        raise GpuvizError("batch: this recording's shapes do not show its batch size; give a multiple with batch_scale")
+    return size / job.workload.batch
+
+
+def _patterns(checkpoint: Any) -> tuple[str, ...]:
+    if checkpoint is None:
+        return ()
+    given = list(checkpoint) if isinstance(checkpoint, list | tuple) else [checkpoint]
+    patterns = [part.strip() for each in given if isinstance(each, str) for part in each.split(",")]
+    if len(patterns) < len(given) or not patterns or not all(patterns):
+        raise GpuvizError(f"checkpoint must name modules, such as 'model.layers.*', not {checkpoint!r}")
+    return tuple(patterns)
+
+
+def _job(trace: Trace, device: int, also: Run | None) -> Job:
+    if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
+        raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
+    job = changes.job_on(trace, device)
+    if also is None:
+        return job
+    same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
+    other = changes.job_on(*highest_device(also, same_rank))
+    measured, ratio = batch.with_growth_from(job.workload, other.workload)
+    own, theirs = job.workload.batch, other.workload.batch
+    if own and theirs and not math.isclose(theirs / own, ratio, rel_tol=0.02):
+        measured = replace(measured, batch=None)  # The first dimension is not what was changed.
+    return replace(job, workload=measured, is_measured=True)
+
+
+def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Settings]) -> Limit | None:
+    limit = limits.of_run(trace, device) if device >= 0 else None
+    if not capacity:
+        return limit
+    return Limit(capacity, bool(limit and limit.of_process) or any(wanted.collect_above for wanted in tried))
+
+
+def answer(run: Run, question: Question) -> list[Prediction]:
+    """A prediction for each of the question's settings, or for the usual candidates, best first."""
+    parsed = [None if conf is None else settings.parse(conf) for conf in question.confs]
+    capacity, (trace, device) = parse_capacity(question.capacity), highest_device(run, question.rank, question.device)
+    if not trace.has_segments(device) and (
+        any(parsed) and any(question.confs) or not question.changes_the_job and device >= 0
+    ):
+        raise GpuvizError(f"{run.path}: a what-if needs a GPU's single allocations, and {device_name(device)} has none")
+    recorded = settings.recorded(trace, NEVER)
+    tried = [wanted or recorded for wanted in parsed]
+    limit = _limit(trace, device, capacity, tried)
+    tried = tried or ([recorded] if question.changes_the_job or device < 0 else what_if.candidates(recorded, limit))
+    step = changes.unfinished_step(trace, device)
+    if question.changes_the_job or device < 0 or (step and not step.is_one_request):
+        job = _job(trace, device, question.also)
+        change = Change(_scale(question, job), _patterns(question.checkpoint), question.optimizer)
+        found = [changes.predict(job, change, wanted, limit) for wanted in tried]
+    else:
+        found = what_if.predict(trace, device, tried, limit)
+    return found if question.confs else what_if.ranked(found)
+
+
+def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
+    recorded = best.trace.totals(best.device)
+    if best.change:
+        low, high = map(format_size, best.span or (0, 0))
+        return [printable(f"With {best.change}, the peak will be between {low} and {high} allocated."), best.basis]
+    if best.outcome.ooms:
+        return ["None of these fits: the tensors themselves have to shrink."]
+    if best.is_current:
+        return ["Keep the settings that you have."]
+    if best.outcome.peak_reserved >= recorded.peak_reserved and not best.trace.notes.ooms and len(predictions) == 1:
+        return ["That reserves no less than the recording did."]
+    return ["Before starting Python:", f"  {printable(settings.line_to_paste(best.trace, best.settings))}"]
+
+
+def render(predictions: Sequence[Prediction]) -> str:
+    best, (first, *_) = what_if.ranked(predictions)[0], predictions
+    totals, room = first.trace.totals(first.device), first.limit
+    rows = [
+        (
+            (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
+            format_size(each.outcome.peak_reserved),
+            format_size(each.outcome.peak_allocated),
+            what_if.verdict(each) if each.limit else "",
+        )
+        for each in predictions
+    ]
+    reserved = f"{format_size(totals.peak_reserved)} reserved, " if first.device >= 0 else ""
+    lines = [
+        f"Rank {first.trace.rank}, {device_name(first.device)}: recorded peak {reserved}"
+        f"{format_size(totals.peak_allocated)} allocated" + (f"; room for {format_size(room.bytes)}" if room else ""),
+        "",
+        *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
+        "",
+    ]
+    return "\n".join([*lines, *_advice(predictions, best), *(f"Note: {note}" for note in best.notes)])

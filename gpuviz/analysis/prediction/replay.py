@@ -1,0 +1,46 @@
+"""Replays a workload through the allocator model."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuviz.core import EVENT, LEVEL, NEVER, Action, Rows
+from gpuviz.core.simulation import Outcome, Simulation
+
+from .limits import Limit
+from .settings import Settings
+from .what_if import lanes_of, rules_for
+from .workload import FOREVER, Workload
+
+_NOBODY = 2**32 - 1  # The model takes a release for empty_cache() if no request has its owner.
+
+
+def _events(workload: Workload) -> Rows:
+    blocks, releases = workload.blocks, workload.releases
+    edges = {Action.ALLOC: "start", Action.FREE_REQUESTED: "end", Action.FREE_COMPLETED: "done"}
+    events = np.zeros(len(edges) * len(blocks) + len(releases), EVENT)
+    of_blocks = events[: len(edges) * len(blocks)].reshape(-1, len(edges))
+    events["action"], events["owner"], events["device"] = Action.SEGMENT_FREE, _NOBODY, workload.device
+    of_blocks["action"], of_blocks["address"] = list(edges), np.arange(1, len(blocks) + 1)[:, None]
+    for name in ("requested", "owner", "origin"):
+        of_blocks[name] = blocks[name][:, None]
+    positions = np.append(np.column_stack([blocks[name] for name in edges.values()]), releases)
+    order = np.argsort(positions, kind="stable")[: np.count_nonzero(positions != FOREVER)]
+    events = events.take(order)
+    events["time"] = workload.times[np.clip(positions[order], 0, len(workload.times) - 1).astype(int)]
+    return events
+
+
+def _on_the_host(workload: Workload, limit: Limit | None) -> Outcome:
+    """CPU tensors come straight from malloc, so nothing is rounded or cached."""
+    peak = workload.peak()[0]
+    return Outcome(peak, peak, 0, int(limit is not None and peak > limit.bytes), 0, np.zeros(0, LEVEL))
+
+
+def replay(workload: Workload, settings: Settings, limit: Limit | None) -> Outcome:
+    if workload.device < 0:
+        return _on_the_host(workload, limit)
+    trace, device = workload.trace, workload.device
+    simulation = Simulation(rules_for(trace, device, settings, limit, int(workload.times[0])), lanes_of(trace))
+    simulation.feed(_events(workload), device, NEVER)
+    return simulation.finish()

@@ -1,0 +1,169 @@
+"""Works out what the whole step needs when a request in it was refused."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.timing.steps import call_site
+from gpuviz.core import Rows
+from gpuviz.session.rows import Oom
+from gpuviz.session.trace import Trace
+from gpuviz.units import KIB, listed
+
+from . import batch, earlier_step
+from .checkpointing import recomputes
+from .first_step import Draft
+from .optimizers import optimizer_steps
+from .parameters import layer_in
+from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload, load
+
+_STEPS_COMPARED = 8
+_SLOWEST_GROWTH = 64 * KIB
+
+
+class Growth(NamedTuple):
+    per_step: int  # Of what is kept from step to step.
+    peak_per_step: int
+    is_kv_cache: bool
+
+
+class WholeStep(NamedTuple):
+    floor: Workload  # With only what must still come.
+    expected: Workload  # With what probably will, too.
+    basis: str
+    first: float  # The position at which the step began.
+    is_floor: bool = True
+    is_known: bool = True  # False if nothing can be said about the rest of the step.
+    trains: bool = False
+    keeps_graph: bool = False  # Whether it saves activations although no backward pass follows.
+    growth: Growth | None = None
+
+    @property
+    def is_one_request(self) -> bool:
+        """Whether the request was no part of any step, so that nothing is known to follow it."""
+        return self.is_known and self.is_floor and self.floor is self.expected
+
+
+def _growth(workload: Workload, starts: Rows) -> Growth | None:
+    """How fast memory rose over the last steps, if it rose in each. The first step always does."""
+    blocks = workload.blocks
+    edges = blocks["start"][starts[1:][-_STEPS_COMPARED:]]
+    kept = [workload.live_at(position - 0.01) for position in edges.tolist()]
+    levels = np.array([blocks["requested"][mask].sum() for mask in kept])
+    if len(edges) < 3 or np.diff(levels).min() < _SLOWEST_GROWTH:
+        return None
+    rate, peaks = int(np.median(np.diff(levels))), [workload.peak(*edges[:2])[0], workload.peak(*edges[-2:])[0]]
+    cached = [blocks["requested"][mask & (blocks["role"] == roles.KV_CACHE)].sum() for mask in (kept[0], kept[-1])]
+    is_kv_cache = bool(cached[1] - cached[0] > (levels[-1] - levels[0]) / 2)
+    rate = int(cached[1] - cached[0]) // (len(edges) - 1) if is_kv_cache else rate
+    return Growth(rate, max((peaks[1] - peaks[0]) // (len(edges) - 2), rate), is_kv_cache)
+
+
+def saves_activations(blocks: Rows, at: float) -> bool:
+    """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
+    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], (roles.CAST, roles.KV_CACHE, roles.WORKSPACE))
+    kept = blocks["requested"][made & (blocks["end"] > at)]
+    return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
+
+
+def _first_of_step(workload: Workload, oom: Oom) -> int:
+    """The index of the step's first forward block. An earlier cell or call of the model is no part of it."""
+    blocks, notes = workload.blocks, workload.trace.notes
+    earlier = [span.start for span in notes.ranges.values() if span.kind == "cell" and span.start < oom.time]
+    first = max(
+        int(np.searchsorted(blocks["start"], workload.position(max(earlier, default=0)))), *workload.passes()[-1:], 0
+    )
+    forward = first + np.flatnonzero(blocks["phase"][first:] == FORWARD)
+    layers = [
+        (index, layer) for index in forward.tolist() if (layer := layer_in(workload.modules[blocks["module"][index]]))
+    ]
+    restarts = [
+        before for (before, old), (_, new) in zip(layers, layers[1:], strict=False) if new == layers[0][1] != old
+    ]
+    return int(forward[forward > max(restarts, default=-1)][0]) if len(forward) else first
+
+
+def _trains(workload: Workload, first: int) -> bool:
+    blocks, notes = workload.blocks, workload.trace.notes
+    if (blocks["phase"][first:] > FORWARD).any():
+        return True
+    if not (
+        saves_activations(blocks[first:], blocks["start"][-1]) or recomputes(workload, np.arange(len(blocks)) >= first)
+    ):
+        return False
+    if notes.models:
+        return any(model.training for model in notes.models.values()) and bool(notes.optimizers)
+    return not (blocks["phase"] > FORWARD).any()  # After training, another call of the model is an evaluation.
+
+
+def _drafted(workload: Workload, first: int, *, trains: bool, as_floor: bool) -> Draft:
+    draft, phases = Draft(workload, first, as_floor=as_floor), workload.blocks["phase"][first:]
+    if phases.max() == FORWARD:
+        draft.add_remaining_layers()
+    if trains and phases.max() < OPTIMIZER:
+        draft.add_logits_and_loss()
+        draft.add_backward()
+    if trains:
+        draft.add_optimizer_and_next_step()
+    return draft
+
+
+def _from_earlier_step(workload: Workload) -> WholeStep | None:
+    starts = earlier_step.step_starts(workload)
+    if not len(starts) or not (done := earlier_step.continued(workload, *starts[-2:].tolist())):
+        return None
+    previous, current = starts[-2:].tolist()
+    began, step = float(workload.blocks["start"][current]), workload.blocks[previous:current]
+    trains, growth = bool((step["phase"] > FORWARD).any()), _growth(workload, starts)
+    basis = "the step is finished as the one before it went"
+    if (
+        trains
+        and not len(optimizer_steps(workload))
+        and (workload.trace.notes.optimizers or not workload.trace.notes.models)
+    ):
+        drafts = [Draft(done, current, as_floor=as_floor) for as_floor in (True, False)]
+        for draft in drafts:
+            draft.add_optimizer_and_next_step()
+        basis = ", with ".join([basis, *drafts[1].assumptions])
+        return WholeStep(drafts[0].finished(), drafts[1].finished(), basis, began, trains=True, growth=growth)
+    peak_at = workload.peak(step["start"][0], began)[1]
+    keeps_graph = not trains and saves_activations(step[step["start"] <= peak_at], peak_at)
+    return WholeStep(done, done, basis, began, is_floor=False, trains=trains, keeps_graph=keeps_graph, growth=growth)
+
+
+def complete(workload: Workload, oom: Oom) -> WholeStep:
+    """`workload` ends with the refused request."""
+    if known := _from_earlier_step(workload):
+        return known
+    blocks, first = workload.blocks, _first_of_step(workload, oom)
+    unfinished = (blocks["phase"][first:] == FORWARD) & (blocks["end"][first:] == FOREVER)
+    began, has_backward = float(blocks["start"][min(first, len(blocks) - 1)]), (blocks["phase"][first:] > FORWARD).any()
+    if (
+        blocks["phase"][-1] == NO_PHASE
+        and (has_backward or not unfinished.any())
+        and not call_site(workload.owner(oom.owner))
+    ):
+        return WholeStep(workload, workload, "the request is no part of a step that the recording shows", began)
+    trains = _trains(workload, first)
+    floor, expected = (_drafted(workload, first, trains=trains, as_floor=as_floor) for as_floor in (True, False))
+    is_known = any(parameter.module for parameter in workload.parameters) or blocks["phase"][-1] == OPTIMIZER
+    is_known |= not trains and bool(floor.assumptions)
+    basis = f"no step had finished, so it is completed with {listed(expected.assumptions)}"
+    if not expected.assumptions:
+        basis = "no step had finished, and the recording does not show what was still to come"
+    keeps_graph = not trains and saves_activations(blocks[first:], blocks["start"][-1])
+    return WholeStep(
+        floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains, keeps_graph=keeps_graph
+    )
+
+
+def whole_step(trace: Trace, oom: Oom) -> WholeStep:
+    def compute() -> WholeStep:
+        return complete(batch.with_growth(load(trace, oom.device, oom=oom)), oom)
+
+    notes = trace.notes
+    known = oom, len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames
+    return trace.cache.get(WholeStep, compute, inputs=known)

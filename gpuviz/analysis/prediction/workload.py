@@ -1,0 +1,170 @@
+"""A device's requests as a list of blocks with lifetimes, which a prediction can change and then replay.
+
+Lifetimes are positions in the order of events, not times. A change puts new events between old ones by using fractions.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.blocks import blocks_between
+from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.analysis.shapes import Tensor, tensors_of
+from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
+from gpuviz.errors import GpuvizError
+from gpuviz.session.rows import PHASES, Oom
+from gpuviz.session.trace import Trace
+
+from .parameters import Parameter, parameters_among
+
+NO_PHASE, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+FOREVER = math.inf
+CHUNKS_READ = 4  # A prediction reads this many chunks, so that it costs the same however long the run is.
+
+PLANNED = np.dtype(
+    [
+        ("requested", "i8"),
+        *((name, "f8") for name in ("start", "end", "done")),  # `end` is the free, and `done` its completion.
+        *((name, "i4") for name in ("owner", "origin", "role", "phase", "module", "tensor")),
+        # The shares of its size that grow with the batch and with its square, and the least and most of the first.
+        *((name, "f8") for name in ("linear", "square", "least", "most")),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    trace: Trace
+    device: int
+    blocks: Rows  # In order of `start`.
+    times: Rows  # The time of each whole position.
+    steps: Rows  # The positions at which each optimizer step began and ended.
+    releases: Rows  # The positions at which the job emptied the allocator's cache.
+    modules: list[str]  # Paths, by a block's `module`. The first is empty, and stands for none.
+    tensors: list[Tensor]  # By a block's `tensor`. The first stands for an unknown one.
+    parameters: list[Parameter]
+    batch: int | None = None  # The recorded batch size, if shapes show it.
+
+    def with_blocks(self, *parts: Rows, **changes: Any) -> Workload:
+        blocks = np.concatenate(parts)
+        return replace(self, blocks=blocks.take(np.argsort(blocks["start"], kind="stable")), **changes)
+
+    def owner(self, number: int) -> Owner:
+        return owners_of(self.trace)[int(number)]
+
+    def module_number(self, path: str) -> int:
+        if path not in self.modules:
+            self.modules.append(path)
+        return self.modules.index(path)
+
+    def position(self, time: int) -> float:
+        """A position after every event up to that time, and before the next."""
+        return float(np.searchsorted(self.times, time, "right")) - 0.5
+
+    @property
+    def last_position(self) -> float:
+        ends = self.blocks["done"][self.blocks["done"] != FOREVER]
+        return float(max(self.blocks["start"].max(initial=0), ends.max(initial=0), self.steps.max(initial=0)))
+
+    def live_at(self, position: float) -> Rows:
+        """A mask of the blocks that are allocated there."""
+        return (self.blocks["start"] <= position) & (self.blocks["end"] > position)
+
+    def peak(self, start: float = -FOREVER, end: float = FOREVER) -> tuple[int, float]:
+        """The most bytes that are requested at once in that span, and the position where that is."""
+        blocks = self.blocks
+        order = np.argsort(blocks["end"], kind="stable")
+        freed = np.append(0, blocks["requested"][order].cumsum())
+        levels = blocks["requested"].cumsum() - freed[np.searchsorted(blocks["end"][order], blocks["start"], "right")]
+        inside = np.flatnonzero((blocks["start"] >= start) & (blocks["start"] < end))
+        if not len(inside):
+            return 0, start
+        highest = inside[levels[inside].argmax()]
+        return int(levels[highest]), float(blocks["start"][highest])
+
+    def passes(self) -> Rows:
+        """The index of the first forward block of each pass. A pass includes its backward pass and optimizer."""
+        phased = np.flatnonzero(self.blocks["phase"] != NO_PHASE)
+        is_forward = self.blocks["phase"][phased] == FORWARD
+        return phased[is_forward & ~np.append(False, is_forward[:-1])]
+
+
+def free_at(blocks: Rows, chosen: Any, position: Any) -> None:
+    blocks["end"][chosen] = blocks["done"][chosen] = position
+
+
+def _span(trace: Trace, device: int, around: int) -> tuple[int, int]:
+    starts, chunks = trace.chunks(device)
+    middle = max(bisect_right(starts, around) - 1, 0)
+    if not chunks or not chunks[middle].offset:
+        raise GpuvizError(f"{trace.name}: the detail that a prediction needs was trimmed to keep within max_disk")
+    last = min(max(middle + 2, CHUNKS_READ), len(starts))
+    first = max(last - CHUNKS_READ, 0)
+    return starts[first] if first else 0, starts[last] - 1 if last < len(starts) else NEVER - 1
+
+
+def _releases(trace: Trace, device: int, start: int, end: int) -> Rows:
+    """When segments were given back. That is left out if the allocator may have done it to make room."""
+    replay = trace.replay_at(device, end)
+    if replay is None or len(trace.notes.retries) or trace.notes.ooms:
+        return np.zeros(0, np.int64)
+    ends = replay.spans()["end"]
+    return np.unique(ends[(ends >= start) & (ends <= end)])
+
+
+def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom: Oom | None = None) -> Workload:
+    """The blocks of a span, by default the one around the peak. With `oom`, it ends with that refused request."""
+    start, end = span or _span(trace, device, oom.time if oom else trace.totals(device).peak_at)
+    end = oom.time if oom else end
+    found = blocks_between(trace, device, start, end, to_their_ends=False)
+    role = roles.roles_of(trace).judge(found, device)
+    if oom:
+        refused = np.array([(0, oom.requested, oom.requested, oom.time, NEVER, NEVER, oom.owner, oom.origin)], BLOCK)
+        found, role = np.append(found, refused), np.append(role, roles.roles_of(trace).guesses(refused["owner"]))
+    moments = [np.maximum(found["allocated_at"], start), found["free_requested_at"], found["freed_at"]]
+    times = np.unique(np.concatenate([each[each <= end] for each in moments]))
+    blocks = np.zeros(len(found), PLANNED)
+    for name, column in zip(("start", "end", "done"), moments, strict=True):
+        blocks[name] = np.where(column <= end, np.searchsorted(times, column), FOREVER)
+    for name in ("requested", "owner", "origin"):
+        blocks[name] = found[name]
+    numbers, index = np.unique(found["owner"], return_inverse=True)
+    owners = [owners_of(trace)[number] for number in numbers.tolist()]
+    modules = {path: n for n, path in enumerate(dict.fromkeys(["", *(owner.module or "" for owner in owners)]))}
+    blocks["module"] = np.array([modules[owner.module or ""] for owner in owners], int)[index]
+    blocks["phase"] = np.array([PHASES.index(owner.phase) for owner in owners], int)[index]
+    blocks["phase"][blocks["start"] == 0] *= not start  # A pass that began before the span is not looked into.
+    tensors, tensor = tensors_of(trace, found)
+    blocks["role"], blocks["tensor"] = role, tensor + 1
+    steps = trace.notes.steps.rows
+    steps = steps[(steps["start"] >= start) & (steps["time"] <= end)]
+    edges = [np.searchsorted(times, steps[name], "right") - gap for name, gap in (("start", 0.6), ("time", 0.4))]
+    releases = np.searchsorted(times, _releases(trace, device, start, end)) - 0.5
+    parameters = parameters_among(trace, found, role)
+    kept = select(blocks, blocks["end"] > blocks["start"])
+    return Workload(
+        trace, device, kept, times, np.column_stack(edges), releases, list(modules), [Tensor(), *tensors], parameters
+    )
+
+
+def with_unseen_parameters(workload: Workload) -> Workload:
+    """CPU tensors that are older than the recording have no blocks, but the parameters among them were labelled."""
+    if workload.device != CPU:
+        return workload
+    seen = set(blocks_between(workload.trace, workload.device, 0, NEVER - 1)["address"].tolist())
+    labels = workload.trace.notes.tensors.values()
+    unseen = [label for label in labels if label.address not in seen and label.shape is not None]
+    blocks = np.zeros(len(unseen), PLANNED)
+    # A dtype's name holds its bits, as in bfloat16. Only bool's does not.
+    bits = [int(re.findall(r"\d+", f"{label.dtype} 8")[0]) for label in unseen]
+    blocks["requested"] = [math.prod(label.shape or ()) * each // 8 for label, each in zip(unseen, bits, strict=True)]
+    blocks["role"] = roles.PARAMETER
+    free_at(blocks, slice(None), FOREVER)
+    return workload.with_blocks(blocks, workload.blocks)

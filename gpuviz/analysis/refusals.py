@@ -1,0 +1,48 @@
+"""Tells which out-of-memory errors ended the code that met them, and which have been mended since."""
+
+from __future__ import annotations
+
+from gpuviz.core import NEVER
+from gpuviz.session.rows import Oom, Range
+from gpuviz.session.trace import Trace
+
+from .blocks import allocated_after, blocks_between
+from .owners import owners_of
+
+
+def _was_survived(trace: Trace, oom: Oom) -> bool:
+    notes = trace.notes
+    if notes.info.get("succeeded"):
+        return True
+    if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
+        return True
+    return allocated_after(trace, oom.device, oom.time)
+
+
+def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
+    """The OOMs that the program did not catch, latest first. An uncaught error belongs to the last OOM before it."""
+    every = trace.notes.ooms
+    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.fatal}
+    ooms = [oom for oom in every if oom.device == device][::-1]
+    fatal.update(last for last in ooms[:1] if not _was_survived(trace, last))
+    return [oom for oom in ooms if oom in fatal]
+
+
+def mended_in(trace: Trace, oom: Oom) -> Range | None:
+    """A later cell that ran the failed line or module again, and finished with no OOM since."""
+    owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
+    cells = [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end and span.start > latest]
+
+    def key(number: int) -> object:
+        """An edit moves a line to another cell, and may change its numbers, but seldom what it assigns to."""
+        owner = owners[number]
+        return owner.module, owner.phase, owner.code.partition("(")[0]
+
+    def ran_it(cell: Range) -> bool:
+        blocks = blocks_between(trace, oom.device, cell.start, cell.end or NEVER, to_their_ends=False, changing=True)
+        return key(oom.owner) in map(key, set(blocks["owner"][blocks["allocated_at"] > cell.start].tolist()))
+
+    def search() -> Range | None:
+        return next(filter(ran_it, cells), None)
+
+    return trace.cache.get((mended_in, oom), search, inputs=(len(cells), latest))

@@ -1,0 +1,91 @@
+"""Looks up the operator, dtype and shape of a block, and puts them into words."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.core import Rows
+from gpuviz.session.rows import DEFAULT_ORIGIN
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import as_unicode
+
+from .arrays import distinct_rows
+from .owners import owners_of
+
+_INDUCTOR_BUFFER = re.compile(r"\w+ = empty_strided_\w+\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)\)")
+
+
+class Tensor(NamedTuple):
+    """What a block holds. Each field is None if it is unknown."""
+
+    operator: str | None = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def form(self) -> str:
+        """For example `float32 [8, 1024]`. It is empty if neither part is known."""
+        return " ".join(filter(None, [self.dtype, None if self.shape is None else str(list(self.shape))]))
+
+    @property
+    def text(self) -> str:
+        return " from ".join(filter(None, [self.form, self.operator]))
+
+    @property
+    def elements(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
+
+
+def _tensor(operator: object, dtype: object, shape: Iterable[int] | None) -> Tensor:
+    names = (None if name is None else as_unicode(str(name)) for name in (operator, dtype))
+    return Tensor(next(names), next(names), None if shape is None else tuple(map(int, shape)))
+
+
+def _from_generated_code(trace: Trace, owner: int) -> Tensor:
+    """Inductor allocates without an operator, but its line spells out the shape."""
+    described = owners_of(trace)[owner]
+    lines = described.generated_lines
+    # Without a line of its own, a block of the backward pass has that of the forward pass.
+    if len(lines) > (described.phase == "backward") and (found := _INDUCTOR_BUFFER.match(lines[-1].text or "")):
+        return _tensor(None, found[2], map(int, re.findall(r"\d+", found[1])))
+    return Tensor()
+
+
+def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
+    """What the tracker learnt about the requests with these fields."""
+    notes = trace.notes
+    number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
+    if number is None:
+        return _from_generated_code(trace, owner)
+    row = notes.shapes[number]
+    return _tensor(row.operator, row.dtype, row.shape)
+
+
+def tensors_of(trace: Trace, blocks: Rows) -> tuple[list[Tensor], Rows]:
+    """The different tensors among these blocks, and each block's index into them."""
+    keys, index = distinct_rows(blocks["owner"], blocks["origin"], blocks["requested"])
+    tensors = [tensor_of(trace, *key) for key in keys.tolist()]
+    labels = trace.notes.tensors
+    for at in np.flatnonzero(np.isin(blocks["address"], list(labels))).tolist():
+        label, block = labels[int(blocks["address"][at])], blocks[at]
+        if label.shape is not None and block["allocated_at"] <= label.time < block["free_requested_at"]:
+            tensors.append(_tensor(tensors[index[at]].operator, label.dtype, label.shape))
+            index[at] = len(tensors) - 1
+    return tensors, index
+
+
+def main_tensor(trace: Trace, blocks: Rows) -> str:
+    """The dtype and shape that take most of these blocks' bytes, with a word if there are others too."""
+    tensors, index = tensors_of(trace, blocks)
+    sizes = Counter[str]()
+    for tensor, size in zip(tensors, np.bincount(index, blocks["size"], len(tensors)).tolist(), strict=True):
+        if size:
+            sizes[tensor.form] += size
+    form, size = next(iter(sizes.most_common(1)), ("", 0))
+    return f"{form} and others" if form and size < 0.95 * sizes.total() else form

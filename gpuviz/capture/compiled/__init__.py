@@ -1,0 +1,1 @@
+"""Traces the code that torch.compile generates back to the model's own modules and lines."""

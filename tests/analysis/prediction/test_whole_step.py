@@ -1,0 +1,154 @@
+"""What a failed step needs, against the peak of the same job when it runs to its end."""
+
+import functools
+
+import pytest
+import standin
+from processes import Python
+from truth import MIB
+
+import gpuviz
+from gpuviz.analysis.prediction.whole_step import whole_step
+from gpuviz.api import run_of
+from gpuviz.session.rows import Oom
+
+
+def record_three_steps(job, accumulate):
+    import models
+
+    with gpuviz.record("job.gpuviz"):
+        step, _ = models.training_step(job, 32, accumulate=accumulate)
+        for _ in range(3):
+            step(12)
+
+
+def as_if_refused(session, block, folder):
+    """The CPU refuses nothing, so the recording is cut off just before a request."""
+    (trace,) = run_of(gpuviz.open(session.export(folder / f"{block['time']}.gpuviz", end=block["time"] - 1))).traces
+    trace.notes.ooms.append(oom := Oom(block["time"], -1, block["requested"], 0, block["owner"], block["origin"]))
+    return whole_step(trace, oom)
+
+
+@pytest.mark.parametrize(("job", "accumulate"), [("language", 1), ("vision", 1), ("encoder", 2)])
+def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
+    from gpuviz.analysis.blocks import blocks_between
+
+    cpu.call(record_three_steps, job, accumulate)
+    session = gpuviz.open(tmp_path / "job.gpuviz")
+    (trace,), truth = run_of(session).traces, session.report()["devices"][0]["peak_allocated"]
+    blocks, rows = blocks_between(trace, -1, 0, 2**62), session.allocations().to_pylist()
+    first = next(n for n, row in enumerate(rows) if row["phase"] == "forward")
+    backward = next(n for n, row in enumerate(rows) if row["phase"] == "backward")
+    step_ends = trace.notes.steps.rows["time"]
+    last = int((blocks["allocated_at"] < step_ends[1]).sum())
+    for index in [*range((first + backward) // 2, backward, 17), *range(backward + 3, last, (last - backward) // 23)]:
+        block = dict(
+            zip(blocks.dtype.names, blocks[index].tolist(), strict=True), time=int(blocks["allocated_at"][index])
+        )
+        step, where = as_if_refused(session, block, tmp_path), (index, rows[index]["phase"], rows[index]["module"])
+        needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.expected))
+        assert 0.8 <= needs <= 1.02 or (needs < 0.8 and step.is_floor and accumulate > 1), where
+        if block["time"] > step_ends[0] and accumulate == 1 and rows[index]["phase"]:
+            assert needs >= 0.95 and not step.is_floor, where
+        assert expected >= needs and (accumulate > 1 or expected >= 0.9), where
+
+
+def train_until_refused(limit, batch, accumulate=1):
+    """The stand-in runs no kernels, so these modules and autograd functions only allocate."""
+    import torch
+
+    empty = functools.partial(torch.empty, device="cuda")
+
+    class Keeps(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(empty(len(x), 3, 256, 1024), weight)
+            return empty(x.shape)
+
+        @staticmethod
+        def backward(context, gradient):
+            return empty(gradient.shape), None
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(empty(2048, 1000))
+
+        def forward(self, x):
+            return Keeps.apply(x, self.weight)
+
+    torch.cuda.set_per_process_memory_fraction(limit * MIB / torch.cuda.mem_get_info()[1])
+    session = gpuviz.record()
+    try:
+        with session:
+            model = torch.nn.Sequential(*(Layer() for _ in range(12)))
+            for size in batch:
+                for _ in range(accumulate):
+                    result = model(empty(size, 1, 256, 1024))
+                    result.backward(empty(result.shape))
+                    del result
+    except torch.OutOfMemoryError:
+        pass
+    report = session.report()
+    return report["devices"][0]["peak_allocated"], [each for each in report["findings"] if each["kind"] == "oom"]
+
+
+@pytest.mark.parametrize("batches", [[16, 16], [2, 2, 16]])
+def test_the_first_fix_makes_the_job_run(tmp_path, standin_library, batches):
+    python = Python(tmp_path, standin.environment(standin_library))
+    truth, _ = python.call(train_until_refused, 4096, batches)
+    _, (oom,) = python.call(train_until_refused, 450, batches)
+    assert oom["cause"] == "capacity" and oom["conf"] is None and 0.85 * truth < oom["needs"] <= 1.02 * truth
+    assert oom["needs_is_floor"] == (len(batches) == 2) and "would fit" not in oom["message"]
+    fix = oom["fixes"][0]
+    peak, ooms = python.call(train_until_refused, 450, [fix["batch"]] * 3, PYTORCH_CUDA_ALLOC_CONF=fix["conf"])
+    assert not ooms and fix["low"] <= peak <= fix["high"] and f"batch_size = {fix['batch']}" in fix["lines"]
+
+
+def decode_until_refused(conf):
+    import torch
+
+    class Layer(torch.nn.Module):
+        def forward(self, tokens):
+            self.k_cache = torch.empty(tokens, 256, 1024, device="cuda")
+            return torch.empty(4, 256, 1024, device="cuda")
+
+    torch.cuda.set_per_process_memory_fraction(1024 * MIB / torch.cuda.mem_get_info()[1])
+    model, tokens = torch.nn.ModuleList(Layer() for _ in range(8)), 0
+    with pytest.raises(torch.OutOfMemoryError), gpuviz.record() as session:
+        while tokens := tokens + 1:
+            for layer in model:
+                layer(tokens)
+            torch.empty(100, 256, 1024, device="cuda")
+    return tokens, session.report()["findings"], session.what_if("expandable_segments:True")
+
+
+def test_a_growing_kv_cache_is_not_fragmentation(fake_gpus):
+    _, (oom, *others), what_if = fake_gpus.call(decode_until_refused, "")
+    assert "the KV cache grows by 8 MiB a token" in oom["message"] and not others
+    assert (oom["cause"], oom["conf"], oom["fixes"], what_if["oom"]) == ("capacity", None, [], True)
+
+
+def call_a_deep_model_once():
+    import torch
+
+    class Model(torch.nn.Module):
+        def forward(self):
+            saved = []
+            while True:
+                scratch = torch.empty(20 * MIB, device="cuda")
+                saved.append(torch.empty(300 * MIB, device="cuda"))
+                del scratch
+
+    torch.cuda.memory._record_memory_history(stacks="python")
+    with pytest.raises(torch.OutOfMemoryError):
+        Model()()
+    torch.cuda.memory._dump_snapshot("layers.pickle")
+
+
+def test_one_pass_through_layers_is_no_leak_and_its_need_is_a_floor(fake_gpus):
+    fake_gpus.call(call_a_deep_model_once)
+    (oom,) = gpuviz.open(fake_gpus.folder / "layers.pickle").report()["findings"]
+    assert (oom["cause"], oom["needs_is_floor"], oom["fixes"]) == ("capacity", True, []) and "at least" in oom[
+        "message"
+    ]

@@ -1,0 +1,104 @@
+"""Each block's operator, dtype and shape, against the tensors that a real job holds."""
+
+import pytest
+
+import gpuviz
+
+
+def described(session, tensors):
+    live = {row["address"]: row for row in session.allocations().to_pylist() if row["freed_at"] is None}
+    rows = [live[tensor.untyped_storage().data_ptr()] for tensor in tensors]
+    return [(row["operator"], row["dtype"], row["shape"]) for row in rows]
+
+
+def make_tensors(shapes):
+    import torch
+    from training_jobs import DEVICE
+
+    linear = torch.nn.Linear(64, 64, device=DEVICE)
+    with gpuviz.record(shapes=shapes) as session:
+        x = torch.randn(2, 32, 64, device=DEVICE)
+        y = linear(x)
+        first, second = x.half(), torch.zeros(64, 16, 4, dtype=torch.int16, device=DEVICE)  # one line, one size
+        values, indices = x.sort()
+        y.sum().backward()
+        return described(session, [x, y, first, second, values, indices, linear.weight.grad])
+
+
+@pytest.mark.parametrize("shapes", [None, True])
+def test_each_block_has_its_operator_dtype_and_shape(computing, shapes):
+    found = computing.call(make_tensors, shapes)
+    assert found[:4] == [
+        ["aten::randn", "float32", [2, 32, 64]],
+        ["aten::addmm", "float32", [2, 32, 64]],
+        ["aten::_to_copy", "float16", [2, 32, 64]],
+        ["aten::zeros", "int16", [64, 16, 4]],
+    ]
+    assert [row[1:] for row in found[4:]] == [["float32", [2, 32, 64]], ["int64", [2, 32, 64]], ["float32", [64, 64]]]
+
+
+def test_shapes_can_be_turned_off(cpu):
+    assert cpu.call(make_tensors, False) == [[None, None, None]] * 7
+
+
+def vary_at_one_size():
+    import torch
+
+    with gpuviz.record() as session:
+        kept = []
+        for shape, dtype in [((4, 256), torch.int32), ((8, 128), torch.int32), ((8, 128), torch.float32)]:
+            kept.append(torch.empty(shape, dtype=torch.float32))
+            kept.append(torch.empty(32, 32, dtype=dtype))
+        return described(session, kept)
+
+
+def test_what_varies_at_one_size_is_null(cpu):
+    assert cpu.call(vary_at_one_size) == [["aten::empty", "float32", None], ["aten::empty", None, [32, 32]]] * 3
+
+
+def train_past_the_first_watch(shapes):
+    import gpt
+    import torch
+
+    with gpuviz.record(shapes=shapes) as session:
+        model = gpt.GPT(vocabulary=500, width=64, heads=2, layers=2)
+        optimizer, idle = torch.optim.AdamW(model.parameters(), foreach=True), torch.zeros(1)
+        for length in (16, 16, 16, 48, 48, 48):
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = model(torch.randint(500, (4, length)))
+            logits.float().logsumexp(-1).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for _ in range(60_000 if length == 16 else 0):  # This uses up the watching that a recording begins with.
+                idle.zero_()
+        peak = session.report()["devices"][0]["peak_at"]
+    columns = ["module", "phase", "requested", "dtype", "shape", "role"]
+    weights = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    at_peak = session.allocations(start=peak, end=peak).select(columns).to_pylist()
+    return session.allocations().select(columns).to_pylist(), at_peak, weights
+
+
+def test_learnt_shapes_cover_the_peak_and_agree_with_watching_everything(cpu):
+    learnt, at_peak, weights = cpu.call(train_past_the_first_watch, None)
+    watched, _, _ = cpu.call(train_past_the_first_watch, True)
+    assert [row["requested"] for row in learnt] == [row["requested"] for row in watched]
+    pairs = [(a, b) for a, b in zip(learnt, watched, strict=True) if a["shape"] is not None]
+    assert all((a["dtype"], a["shape"]) == (b["dtype"], b["shape"]) for a, b in pairs)
+    known = sum(row["requested"] for row in at_peak if row["shape"] is not None and row["dtype"])
+    assert known >= 0.95 * sum(row["requested"] for row in at_peak)
+    casts = sum(row["requested"] for row in learnt if row["role"] == "cast weights" and row["phase"] == "forward")
+    assert casts == pytest.approx(6 * weights / 2, rel=0.02)
+
+
+def ask_for_too_much():
+    import torch
+
+    with pytest.raises(torch.OutOfMemoryError), gpuviz.record() as session:
+        torch.empty(1024, 1024, 200_000, dtype=torch.bfloat16, device="cuda")
+    return session.report()["findings"][0]
+
+
+def test_a_refused_request_has_its_shape(cuda):
+    oom = cuda.call(ask_for_too_much)
+    assert (oom["operator"], oom["dtype"], oom["shape"]) == ("aten::empty", "bfloat16", [1024, 1024, 200_000])
+    assert "bfloat16 [1024, 1024, 200000]" in oom["message"]

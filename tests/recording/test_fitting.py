@@ -1,0 +1,82 @@
+"""`fit`, against the peaks of real runs at its answer and just above."""
+
+import json
+
+import pytest
+from truth import MIB
+
+import gpuviz
+
+SCRIPT = """
+import sys, torch
+model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
+optimizer = torch.optim.Adam(model.parameters())
+while True:
+    model(torch.randn(int(sys.argv[1]), 16, 256)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def fit_and_check(job):
+    import models
+    import torch
+
+    def build():
+        if job != "cubic":
+            return models.training_step(job, 32)[0]
+        return lambda batch: torch.empty(batch, batch, batch + 1000)
+
+    def peak(batch):
+        with gpuviz.record() as session:
+            step = build()
+            step(batch), step(batch)
+        return session.report()["devices"][0]["peak_allocated"]
+
+    result = gpuviz.fit(build(), capacity="40MiB")
+    return result, peak(result["batch"]), peak(int(result["batch"] * 1.05) + 1)
+
+
+def test_a_function_takes_three_runs(cpu):
+    result, at_the_answer, above = cpu.call(fit_and_check, "language")
+    assert at_the_answer <= result["capacity"] == 40 * MIB < above
+    assert (result["runs"], result["verified"], result["notes"]) == (3, True, [])
+    assert result["peak_allocated"] == pytest.approx(at_the_answer, rel=0.01) and "run 3" in cpu.stderr
+
+
+def test_memory_that_is_not_linear_takes_more(cpu):
+    result, at_the_answer, above = cpu.call(fit_and_check, "cubic")
+    assert at_the_answer <= 40 * MIB < above and "not linear" in result["notes"][0]
+
+
+def fit_under_a_limit():
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(1000 * MIB / torch.cuda.mem_get_info()[1])
+    weights = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")  # noqa: F841
+
+    def step(batch):
+        extra = 100 * MIB if batch > 50 else 1  # as a library's workspace may appear
+        return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in (batch * 8 * MIB, extra)]
+
+    return gpuviz.fit(step)
+
+
+def test_a_run_that_runs_out_of_memory_is_survived(cuda):
+    result = cuda.call(fit_under_a_limit)
+    assert 83 <= result["batch"] <= 87 and result["capacity"] == pytest.approx(1000 * MIB, abs=2)
+
+
+def test_a_command_is_stopped_after_a_few_steps(cpu):
+    (cpu.folder / "train.py").write_text(SCRIPT)
+    result = json.loads(cpu.run("-m", "gpuviz", "fit", "--capacity", "30MiB", "--json", "--", "train.py", "{batch}"))
+    assert result["runs"] == 3 and 29 * MIB < result["peak_allocated"] <= 30 * MIB
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [(["train.py"], "put {batch}"), (["sh", "-c", "echo no data {batch}; exit 3"], "status 3: no data 2")],
+)
+def test_a_command_that_cannot_be_measured(cpu, command, cause):
+    cpu.run("-m", "gpuviz", "fit", "--", *command, status=2)
+    assert cause in cpu.notices[-1]
