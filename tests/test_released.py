@@ -15,7 +15,8 @@ from gpuviz.core import Action
 from gpuviz.views.screen import VIEWS
 
 SIGNATURES = {
-    "record": "path=None, *, cpu=None, max_disk=None, overwrite=False",
+    "record": "path=None, *, cpu=None, max_disk=None, overwrite=False, shapes=None",
+    "fit": "step, *, capacity=None",
     "open": "path, *, follow=False",
     "mark": "name",
     "show": "session, *, views=None",
@@ -28,7 +29,8 @@ SIGNATURES = {
     "Session.pinned": "self, *, rank=None, start=None, end=None",
     "Session.collectives": "self, *, rank=None, device=None, start=None, end=None",
     "Session.holders": "self, address",
-    "Session.what_if": "self, conf, *, capacity=None, rank=None, device=None",
+    "Session.what_if": "self, conf=None, *, capacity=None, rank=None, device=None, batch=None, batch_scale=None, "
+    "checkpoint=None, optimizer=None, also=None",
     "Session.export": "self, path, *, start=None, end=None, ranks=None, redact=False",
     "Session.stop": "self",
     "hooks.register_allocator_hook": "f, *, actions=None",
@@ -38,9 +40,10 @@ SIGNATURES = {
     "hooks.Handle.remove": "self",
 }
 FLAGS = {
-    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite",
+    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes",
+    "fit": "--capacity --json",
     "report": "--json --fail-on --max-peak --hang-after",
-    "what-if": "--conf --capacity --rank --device --json",
+    "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also",
     "view": "--host --port --token --prefix --allow-origin --browser --no-browser",
     "export": "--start --end --ranks --redact",
     "diff": "--json",
@@ -50,9 +53,9 @@ FLAGS = {
 }
 COLUMNS = {
     "allocations": "rank device address size requested stream pool thread allocated_at free_requested_at freed_at "
-    "file line function module phase cell stack role",
+    "file line function module phase cell stack role operator dtype shape",
     "segments": "rank device segment segment_size expandable stream pool address size requested state file line "
-    "function module role",
+    "function module role operator dtype shape",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "
     "started_at ended_at estimated captured error file line function module phase stack",
@@ -64,7 +67,7 @@ KEYS = {
     "processes": "rank job attempt host pid start end clock_offset collectives collectives_dropped gc_pauses "
     "gc_pause_ns mode mode_notice finished failure steps marks versions allocator_settings",
 }
-FINDING_KEYS = "kind message cause ranks bytes site time notes"
+FINDING_KEYS = "kind message cause ranks bytes site time notes severity device"
 MIB = traces.MIB
 
 
@@ -108,6 +111,7 @@ def test_results_keep_their_keys(session):
         report["devices"][0]["peak_parts"][0], "role bytes modules"
     )
     assert has(session.what_if(""), "conf peak_reserved peak_allocated oom retries capacity rank device export notes")
+    assert has(session.what_if(), "low high basis change")
     assert has(gpuviz.diff(session, session).column_names, "owner file line function module phase code a b change")
 
 
@@ -118,7 +122,9 @@ def test_findings_keep_their_keys(tmp_path):
         rows += [(10 * step + 3 + n, action, 199 * MIB, MIB, 8) for n, action in enumerate(list(Action)[:3])]
     traces.write(tmp_path / "a.gpuviz", [*rows, (200, Action.OOM, 0, 8 * MIB, 4)])
     oom, leak = gpuviz.open(tmp_path / "a.gpuviz").report()["findings"]
-    assert has(oom, f"{FINDING_KEYS} missing limit limit_inferred conf owners survived count")
+    assert has(
+        oom, f"{FINDING_KEYS} missing limit limit_inferred conf owners survived count needs needs_is_floor fixes"
+    )
     assert has(leak, f"{FINDING_KEYS} held steps steps_left") and has(leak["site"], "file line function")
 
 

@@ -171,11 +171,10 @@ class Owners:
         """What the innermost frame of torch.compile's generated code stands for, if the stack has one."""
         frames = {number: self._notes.frame(number) for number in self._notes.frames_of(owner.stack)}
         generated = [number for number, frame in frames.items() if _GENERATED.search(frame.file)]
+        row = self._notes.compiled.get(generated[-1]) if generated else None
         # A compiled graph is one autograd node, so its forward line says nothing about a block of its backward pass.
-        is_one_node = any(frame.function == "call_func_at_runtime_with_args" for frame in frames.values())
-        if not generated or (PHASES[owner.phase % len(PHASES)] == "backward" and is_one_node and len(generated) == 1):
-            return None
-        return self._notes.compiled.get(generated[-1])
+        is_one_node = any("/_aot_autograd/" in frame.file for frame in frames.values())
+        return None if row and is_one_node and row.backward != (owner.phase == PHASES.index("backward")) else row
 
     def _path(self, module: int, compiled: CompiledRow | None) -> str | None:
         row = self._notes.modules.get(module)

@@ -47,13 +47,20 @@ def _tensor(operator: object, dtype: object, shape: Iterable[int] | None) -> Ten
     return Tensor(next(names), next(names), None if shape is None else tuple(map(int, shape)))
 
 
-def _from_generated_code(trace: Trace, owner: int) -> Tensor:
+def size_of(dtype: str, shape: Iterable[int]) -> int:
+    """A dtype's name holds its bits, as in bfloat16. Only bool's does not."""
+    return math.prod(shape) * int(re.findall(r"\d+", f"{dtype} 8")[0]) // 8
+
+
+def _from_generated_code(trace: Trace, owner: int, requested: int) -> Tensor:
     """Inductor allocates without an operator, but its line spells out the shape."""
     described = owners_of(trace)[owner]
     lines = described.generated_lines
-    # Without a line of its own, a block of the backward pass has that of the forward pass.
-    if len(lines) > (described.phase == "backward") and (found := _INDUCTOR_BUFFER.match(lines[-1].text or "")):
-        return _tensor(None, found[2], map(int, re.findall(r"\d+", found[1])))
+    # In a file with no shapes, every block of a compiled backward pass has the forward pass's first line.
+    is_own_line = lines and (described.phase != "backward" or trace.notes.shapes)
+    if is_own_line and (found := _INDUCTOR_BUFFER.match(lines[-1].text or "")):
+        shape = list(map(int, re.findall(r"\d+", found[1])))
+        return _tensor(None, found[2], shape) if size_of(found[2], shape) == requested else Tensor()
     return Tensor()
 
 
@@ -62,7 +69,7 @@ def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
     notes = trace.notes
     number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
     if number is None:
-        return _from_generated_code(trace, owner)
+        return _from_generated_code(trace, owner, requested)
     row = notes.shapes[number]
     return _tensor(row.operator, row.dtype, row.shape)
 

@@ -96,6 +96,7 @@ class CompiledRow(NamedTuple):
     frame: int
     module: str | None
     stack: list[tuple[str, int, str, str]]  # Each frame's file, line, function and text, outermost first.
+    backward: bool  # Whether the code is a backward graph's.
 
 
 class ModelRow(NamedTuple):

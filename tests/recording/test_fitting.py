@@ -30,7 +30,8 @@ def fit_and_check(job):
     def peak(batch):
         with gpuviz.record() as session:
             step = build()
-            step(batch), step(batch)
+            for _ in range(2):
+                step(batch)
         return session.report()["devices"][0]["peak_allocated"]
 
     result = gpuviz.fit(build(), capacity="40MiB")

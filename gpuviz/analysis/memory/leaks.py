@@ -92,7 +92,8 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
         period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # It stopped growing, as a full queue does.
             continue
-        was_emptied = first > _WARM_UP and loop.held(first - 1, owner) - loop.held(first, owner) > now / 3
+        before = max(loop.held(first - back, owner) for back in (1, 2))
+        was_emptied = first > _WARM_UP and before - loop.held(first, owner) > now / 3
         # A list that is emptied each epoch is no leak. But a loop that was run twice starts anew only once.
         if was_emptied and (loop.trains or latest - first < 0.4 * loop.last):
             continue
@@ -126,7 +127,8 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     if remaining is None or (loop.trains and is_last):
         return False
     # If the cell has been run again, its owners may hold new blocks.
-    if _bytes_by_owner(select(remaining, remaining["allocated_at"] <= last)).get(growth.owner, 0) > growth.bytes / 2:
+    over = last + 2 * int(np.diff(loop.moments).max())
+    if _bytes_by_owner(select(remaining, remaining["allocated_at"] <= over)).get(growth.owner, 0) > growth.bytes / 2:
         return False
     if not is_last:
         return True
@@ -136,7 +138,7 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     then = live_at(trace, device, last)
     older = then["address"][then["allocated_at"] <= loop.moments[0]] if then is not None else remaining["address"]
     ending = len(older) and np.isin(older, remaining["address"]).mean() < 0.5
-    return not ending or allocated_after(trace, device, last + 2 * int(np.diff(loop.moments).max()))
+    return not ending or allocated_after(trace, device, over)
 
 
 def _model_caller(owner: Owner) -> Owner:

@@ -61,8 +61,7 @@ def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
     """The logits are the result of the last module that runs, and the loss makes more tensors of their shape."""
     blocks = job.blocks
     outside_layers = np.array([not layer_in(path) for path in job.modules])[blocks["module"]]
-    losses = [n for n in np.unique(blocks["owner"]).tolist() if _is_a_loss(job.owner(n))]
-    of_loss = np.isin(blocks["owner"], losses) & (blocks["phase"] == FORWARD)
+    of_loss = job.made_by_a_loss() & (blocks["phase"] == FORWARD)
     if not of_loss.any():
         return
     size, owner = blocks["requested"][of_loss].max(), _largest_owner(job, select(blocks, of_loss))
@@ -81,10 +80,6 @@ def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
             "FusedLinearCrossEntropy, saves about {saving}."
         )
         yield _Cause("logits", _saving(job, job.with_blocks(chunked)), owner, words)
-
-
-def _is_a_loss(owner: Owner) -> bool:
-    return any(line.function in ("cross_entropy", "log_softmax", "nll_loss") for line in owner.stack[-2:])
 
 
 def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:

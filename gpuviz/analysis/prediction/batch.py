@@ -62,12 +62,21 @@ def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
     return next(iter(confirmed + usual), None) or None
 
 
+def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
+    """An evaluation, or an earlier cell, may use another batch size."""
+    peak_at, starts = workload.peak()[1], workload.blocks["start"][workload.passes()]
+    began = starts[starts <= peak_at].max(initial=0)
+    return _recorded_batch(
+        workload, select(blocks, (blocks["end"] >= began) & (blocks["start"] <= max(peak_at, began)))
+    ) or _recorded_batch(workload, blocks)
+
+
 def _by_shape(shape: tuple[int, ...], batch: int, *, lasts: bool) -> tuple[int, int, int]:
     if not shape or (batch > 1 and shape[0] == 1 and batch not in shape):
         return _FIXED
     if lasts:  # It is either the one batch that every step uses, or a data set or a table.
         return _GROWS if shape[0] == batch else _FIXED
-    if batch in shape:
+    if batch in shape or len(shape) > 2 and shape[0] > 1:
         return _GROWS if batch > 1 or shape[0] == 1 else _MAY_BE_FIXED
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
 
@@ -80,20 +89,21 @@ def with_growth(workload: Workload) -> Workload:
     lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
     lasts = (blocks["phase"] == NO_PHASE) & (lasts | (blocks["end"] == FOREVER))
     columns = [blocks["module"], blocks["requested"], blocks["tensor"], blocks["phase"], blocks["role"], lasts]
+    columns.append(workload.made_by_a_loss())
     kinds, index = distinct_rows(*(column[free] for column in columns))
-    like_weight = np.array([weights.matches(*kind[:3]) for kind in kinds.tolist()], bool)
-    batch = _recorded_batch(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
+    like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
+    batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
     activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & ~like_weight, 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
     def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
-        _, size, tensor, phase, role, lasting = kind
+        _, size, tensor, phase, role, lasting, _ = kind
         described = workload.tensors[tensor]
         if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
             return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
         if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
-            return _GROWS if phase == FORWARD and size in activation_sizes else _MAY_BE_FIXED
+            return _GROWS if role == roles.ACTIVATION and described.shape is None else _MAY_BE_FIXED
         if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
             return _by_shape(described.shape, batch, lasts=bool(lasting))
         if lasting:
@@ -136,12 +146,15 @@ def _ratio(own: Rows, other: Rows) -> float | None:
 def with_growth_from(workload: Workload, also: Workload, ratio: float | None = None) -> tuple[Workload, float]:
     """Measure growth by pairing blocks with those of the same job at another batch. Also returns that one's ratio."""
     theirs, pairs = _sizes_by_site(also), [np.zeros((3, 0), int)]
+    growing = workload.blocks["requested"] * workload.blocks["most"]
+    unmatched = growing.sum()
     for site, mine in _sizes_by_site(workload).items():
         if (other := theirs.get(site)) is not None and (count := min(len(mine), len(other))):
+            unmatched -= growing[mine].sum()
             pairs.append(np.stack([mine[:count], other[:count], np.full(count, len(mine) == len(other))]))
     index, other_index, same_count = np.concatenate(pairs, axis=1)
     own, other = workload.blocks["requested"][index].clip(1), also.blocks["requested"][other_index]
-    if own.sum() < workload.blocks["requested"].sum() / 20:
+    if not len(own) or unmatched > growing.sum() / 2:
         raise GpuvizError(f"{also.trace.name} does not look like the same job: few of its lines are the same")
     if not (ratio := ratio or _ratio(own, other)):
         raise GpuvizError(f"{also.trace.name} has the same batch size; record the job at another one")

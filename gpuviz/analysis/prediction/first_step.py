@@ -222,11 +222,12 @@ class Draft:
             gradients = (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER)
             parameters = [Parameter(size) for size in blocks["requested"][gradients].tolist()]
         needs = optimizers.recorded_needs(workload, parameters)
-        if needs is None and not self._as_floor and not has_stepped:
+        may_have_one = workload.trace.notes.optimizers or not workload.trace.notes.models  # Old files note neither.
+        if needs is None and may_have_one and not self._as_floor and not has_stepped:
             needs = optimizers.needs_of(
                 "fused" if self._under_trainer else "adamw", parameters, on_gpu=workload.device >= 0
             )
-            self.assumptions.append("AdamW's state, since the recording does not name the optimizer")
+            self.assumptions.append("AdamW's state, since the optimizer's own is unknown")
         elif needs and needs.state and not has_stepped:
             self.assumptions.append(f"{optimizers.recorded_class(workload)}'s state")
         free_at(blocks, in_optimizer & (blocks["end"] == FOREVER), self._later())

@@ -95,7 +95,7 @@ def _trains(workload: Workload, first: int) -> bool:
     ):
         return False
     if notes.models:
-        return any(model.training for model in notes.models.values()) and bool(notes.optimizers)
+        return any(model.training for model in notes.models.values())
     return not (blocks["phase"] > FORWARD).any()  # After training, another call of the model is an evaluation.
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from gpuviz.analysis import roles
 from gpuviz.analysis.blocks import blocks_between
 from gpuviz.analysis.owners import Owner, owners_of
-from gpuviz.analysis.shapes import Tensor, tensors_of
+from gpuviz.analysis.shapes import Tensor, size_of, tensors_of
 from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import PHASES, Oom
@@ -27,6 +27,8 @@ from .parameters import Parameter, parameters_among
 NO_PHASE, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 FOREVER = math.inf
 CHUNKS_READ = 4  # A prediction reads this many chunks, so that it costs the same however long the run is.
+
+_LOSS = re.compile(r"cross_entropy|log_softmax|nll_loss|LMLoss")
 
 PLANNED = np.dtype(
     [
@@ -88,6 +90,12 @@ class Workload:
             return 0, start
         highest = inside[levels[inside].argmax()]
         return int(levels[highest]), float(blocks["start"][highest])
+
+    def made_by_a_loss(self) -> Rows:
+        """A mask of the blocks that a cross entropy made, going forward or backward."""
+        numbers = np.unique(self.blocks["owner"]).tolist()
+        losses = [n for n in numbers if any(_LOSS.search(line.function) for line in self.owner(n).stack[-2:])]
+        return np.isin(self.blocks["owner"], losses)
 
     def passes(self) -> Rows:
         """The index of the first forward block of each pass. A pass includes its backward pass and optimizer."""
@@ -162,9 +170,7 @@ def with_unseen_parameters(workload: Workload) -> Workload:
     labels = workload.trace.notes.tensors.values()
     unseen = [label for label in labels if label.address not in seen and label.shape is not None]
     blocks = np.zeros(len(unseen), PLANNED)
-    # A dtype's name holds its bits, as in bfloat16. Only bool's does not.
-    bits = [int(re.findall(r"\d+", f"{label.dtype} 8")[0]) for label in unseen]
-    blocks["requested"] = [math.prod(label.shape or ()) * each // 8 for label, each in zip(unseen, bits, strict=True)]
+    blocks["requested"] = [size_of(str(label.dtype), label.shape or ()) for label in unseen]
     blocks["role"] = roles.PARAMETER
     free_at(blocks, slice(None), FOREVER)
     return workload.with_blocks(blocks, workload.blocks)

@@ -17,13 +17,12 @@ _UNCOMMENTED_KERNEL = re.compile(r"\s*cpp_")
 
 
 class InductorCode:
-    def __init__(self, lines: list[str], forward: Iterable[Sources], backward: Iterable[Sources]) -> None:
-        """`forward` holds Dynamo's graphs, and `backward` the backward graphs that Inductor has compiled."""
+    def __init__(self, lines: list[str], graphs: Iterable[Sources]) -> None:
+        """`graphs` are those that the code may come from. The ones that have most of its nodes are used."""
         self._lines = lines
         self._comments = {n: found[1].split(", ") for n, line in enumerate(lines) if (found := _COMMENT.match(line))}
         names = {name for comment in self._comments.values() for name in comment}
-        is_backward = any("_backward'" in line for line in lines[:5] if line.startswith("# AOT ID"))
-        scored = [(len(names & graph.keys()), graph) for graph in (backward if is_backward else forward)]
+        scored = [(len(names & graph.keys()), graph) for graph in graphs]
         best = max((score for score, _ in scored), default=0)
         self._graphs = [graph for score, graph in scored if score == best and 3 * score > len(names)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from typing import Any, NamedTuple
 
@@ -26,6 +27,11 @@ class NodeSource(NamedTuple):
 
 
 Sources = dict[str, NodeSource]  # By the node's name.
+
+
+def is_backward(file: str) -> bool:
+    """Whether generated code is a backward graph's. Inductor's first lines say so, and FX's name the tangents."""
+    return any("_backward'" in line or "tangents_1" in line for line in linecache.getlines(file)[:10])
 
 
 def sources_in(graph: Any) -> Sources:

@@ -21,7 +21,7 @@ from gpuviz.diagnostics import optional
 from gpuviz.session.rows import CompiledRow, FrameRow
 
 from . import inductor_code
-from .nodes import NodeSource, Sources, sources_in
+from .nodes import NodeSource, Sources, is_backward, sources_in
 
 _MOST_GRAPHS = 256
 _FX_FILE, _ASSIGNED_NAME = "<eval_with_key>", re.compile(r"\s*(\w*)")
@@ -59,7 +59,9 @@ class CompiledCode(Source):
         """A function from a line number in this generated file to the source of its node."""
         lines = linecache.getlines(file)
         if not file.startswith(_FX_FILE):
-            return inductor_code.InductorCode(lines, list(self._forward), list(self._backward)).source_of
+            return inductor_code.InductorCode(
+                lines, list(self._backward if is_backward(file) else self._forward)
+            ).source_of
         # Other backends run a graph as Python code, with one line for each node.
         modules = instances(subclasses(self._torch.fx.GraphModule))
         graph = next((each.graph for each in modules if type(each).forward.__code__.co_filename == file), None)
@@ -71,7 +73,7 @@ class CompiledCode(Source):
         if frame.file.startswith(_FX_FILE) or inductor_code.FILE_NAME.search(frame.file):
             with optional("reading generated code"):
                 if source := self._lookup_in(frame.file)(frame.line):
-                    return CompiledRow(frame.number, source.module_path, source.frames)
+                    return CompiledRow(frame.number, source.module_path, source.frames, is_backward(frame.file))
         return None
 
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Names:
 
     def __init__(self) -> None:
         self.notes: list[Note] = []
+        self._shapes: dict[tuple[int, int], rows.ShapeRow] = {}
         self._numbers: dict[Callable[..., Note], dict[tuple[Any, ...], int]] = {}
 
     def number(self, row_type: Callable[..., Note], *fields: Any) -> int:
@@ -61,6 +62,20 @@ class Names:
         if len(self._numbers.get(rows.LabelRow, ())) >= 2**16 - 1:
             raise ValueError("too many names")
         return self.number(rows.LabelRow, name) if name else 0
+
+    def shape(
+        self, owner: int, size: int, operator: str | None, dtype: str | None, shape: Sequence[int] | None
+    ) -> None:
+        """Note what that owner's blocks of that size hold. Whatever differs among them becomes unknown."""
+        seen = rows.ShapeRow(
+            len(self._shapes) + 1, owner, 0, size, operator, dtype, None if shape is None else list(shape)
+        )
+        if known := self._shapes.get((owner, size)):
+            pairs = zip(known[1:], seen[1:], strict=True)
+            seen = rows.ShapeRow._make([known.number, *(old if old == new else None for old, new in pairs)])
+        if seen != known:
+            self._shapes[owner, size] = seen
+            self.notes.append(seen)
 
     def owner(self, frames: list[Frame], module: str | None = None, phase: str | None = None) -> int:
         """`frames` are outermost first."""

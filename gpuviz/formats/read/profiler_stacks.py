@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from gpuviz.session.rows import Frame
 
 from .builder import MOST_FRAMES, Names, text
+from .profiler_shapes import describe
 
 Event = dict[str, Any]
 _FUNCTION = re.compile(r"(.*)\((\d{1,9})\): (.*)")  # The line is the function's first, not the current one.
@@ -21,8 +23,9 @@ class Stacks:
             self._by_thread.setdefault(event.get("tid"), []).append(event)
         self._known: dict[tuple[str, ...], int] = {}
 
-    def owners(self, events: list[Event]) -> list[int]:
-        owners, threads = [0] * len(events), dict[Any, tuple[list[Event], list[int]]]()
+    def _enclosing(self, events: list[Event]) -> Iterator[tuple[int, list[Event]]]:
+        """Each event's index, with the ranges around it, outermost first."""
+        threads: dict[Any, tuple[list[Event], list[int]]] = {}
         for index in sorted(range(len(events)), key=lambda index: events[index]["ts"]):
             thread, time = events[index].get("tid"), events[index]["ts"]
             ranges, (enclosing, begun) = self._by_thread.get(thread, []), threads.setdefault(thread, ([], [0]))
@@ -30,6 +33,16 @@ class Stacks:
                 enclosing.append(ranges[begun[0]])
                 begun[0] += 1
             enclosing[:] = [event for event in enclosing if event["ts"] + event["dur"] >= time][-2 * MOST_FRAMES :]
+            yield index, enclosing
+
+    def note_shapes(self, reports: list[Event], owners: list[int], sizes: list[int], *, on_gpu: bool) -> None:
+        for index, enclosing in self._enclosing(reports):
+            if sizes[index] > 0 and owners[index]:
+                self._names.shape(owners[index], sizes[index], *describe(enclosing, sizes[index], on_gpu=on_gpu))
+
+    def owners(self, events: list[Event]) -> list[int]:
+        owners = [0] * len(events)
+        for index, enclosing in self._enclosing(events):
             if (names := tuple(text(event["name"]) for event in enclosing)) not in self._known:
                 self._known[names] = self._owner(names)
             owners[index] = self._known[names]

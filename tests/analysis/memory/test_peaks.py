@@ -4,9 +4,7 @@ import contextlib
 import types
 
 import pytest
-import standin
 import traces
-from processes import Python
 from truth import MIB
 
 import gpuviz
@@ -129,7 +127,6 @@ def dump_without_history():
     torch.cuda.memory._dump_snapshot("bare.pickle")
 
 
-def test_a_snapshot_without_history_says_so(tmp_path, standin_library):
-    python = Python(tmp_path, standin.environment(standin_library))
-    python.call(dump_without_history)
-    assert "torch.cuda.memory._record_memory_history()" in python.run("-m", "gpuviz", "report", "bare.pickle")
+def test_a_snapshot_without_history_says_so(fake_gpus):
+    fake_gpus.call(dump_without_history)
+    assert "torch.cuda.memory._record_memory_history()" in fake_gpus.run("-m", "gpuviz", "report", "bare.pickle")

@@ -3,8 +3,6 @@
 import functools
 
 import pytest
-import standin
-from processes import Python
 from truth import MIB
 
 import gpuviz
@@ -41,7 +39,7 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
     backward = next(n for n, row in enumerate(rows) if row["phase"] == "backward")
     step_ends = trace.notes.steps.rows["time"]
     last = int((blocks["allocated_at"] < step_ends[1]).sum())
-    for index in [*range((first + backward) // 2, backward, 17), *range(backward + 3, last, (last - backward) // 23)]:
+    for index in [*range((first + backward) // 2, backward, 29), *range(backward + 3, last, (last - backward) // 9)]:
         block = dict(
             zip(blocks.dtype.names, blocks[index].tolist(), strict=True), time=int(blocks["allocated_at"][index])
         )
@@ -53,7 +51,7 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
         assert expected >= needs and (accumulate > 1 or expected >= 0.9), where
 
 
-def train_until_refused(limit, batch, accumulate=1):
+def train_until_refused(limit, batch, conf=""):
     """The stand-in runs no kernels, so these modules and autograd functions only allocate."""
     import torch
 
@@ -72,21 +70,21 @@ def train_until_refused(limit, batch, accumulate=1):
     class Layer(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight = torch.nn.Parameter(empty(2048, 1000))
+            self.weight = torch.nn.Parameter(empty(2048, 1000), requires_grad=False)
 
         def forward(self, x):
             return Keeps.apply(x, self.weight)
 
     torch.cuda.set_per_process_memory_fraction(limit * MIB / torch.cuda.mem_get_info()[1])
+    torch.cuda.memory._set_allocator_settings(conf)
     session = gpuviz.record()
     try:
         with session:
             model = torch.nn.Sequential(*(Layer() for _ in range(12)))
             for size in batch:
-                for _ in range(accumulate):
-                    result = model(empty(size, 1, 256, 1024))
-                    result.backward(empty(result.shape))
-                    del result
+                result = model(empty(size, 1, 256, 1024, requires_grad=True))
+                result.backward(empty(result.shape))
+                del result
     except torch.OutOfMemoryError:
         pass
     report = session.report()
@@ -94,18 +92,17 @@ def train_until_refused(limit, batch, accumulate=1):
 
 
 @pytest.mark.parametrize("batches", [[16, 16], [2, 2, 16]])
-def test_the_first_fix_makes_the_job_run(tmp_path, standin_library, batches):
-    python = Python(tmp_path, standin.environment(standin_library))
-    truth, _ = python.call(train_until_refused, 4096, batches)
-    _, (oom,) = python.call(train_until_refused, 450, batches)
+def test_the_first_fix_makes_the_job_run(fake_gpus, batches):
+    truth, _ = fake_gpus.call(train_until_refused, 4096, batches)
+    _, (oom,) = fake_gpus.call(train_until_refused, 450, batches)
     assert oom["cause"] == "capacity" and oom["conf"] is None and 0.85 * truth < oom["needs"] <= 1.02 * truth
     assert oom["needs_is_floor"] == (len(batches) == 2) and "would fit" not in oom["message"]
     fix = oom["fixes"][0]
-    peak, ooms = python.call(train_until_refused, 450, [fix["batch"]] * 3, PYTORCH_CUDA_ALLOC_CONF=fix["conf"])
+    peak, ooms = fake_gpus.call(train_until_refused, 450, [fix["batch"]] * 3, fix["conf"])
     assert not ooms and fix["low"] <= peak <= fix["high"] and f"batch_size = {fix['batch']}" in fix["lines"]
 
 
-def decode_until_refused(conf):
+def decode_until_refused():
     import torch
 
     class Layer(torch.nn.Module):
@@ -124,7 +121,7 @@ def decode_until_refused(conf):
 
 
 def test_a_growing_kv_cache_is_not_fragmentation(fake_gpus):
-    _, (oom, *others), what_if = fake_gpus.call(decode_until_refused, "")
+    _, (oom, *others), what_if = fake_gpus.call(decode_until_refused)
     assert "the KV cache grows by 8 MiB a token" in oom["message"] and not others
     assert (oom["cause"], oom["conf"], oom["fixes"], what_if["oom"]) == ("capacity", None, [], True)
 

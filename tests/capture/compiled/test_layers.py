@@ -33,7 +33,7 @@ def train_compiled(backend):
 def share_with_a_layer(rows, role):
     rows = [row for row in rows if row["role"] == role]
     known = [row for row in rows if "self." in linecache.getline(row["file"], row["line"])]
-    known = [row for row in known if row["module"].split(".")[1:2] in (["0"], ["1"], ["2"])]
+    known = [row for row in known if (row["module"] or "").split(".")[0] in ("0", "1", "2")]
     return sum(row["size"] for row in known) / sum(row["size"] for row in rows)
 
 
@@ -41,7 +41,7 @@ def test_a_graph_that_runs_as_python(computing):
     rows = computing.call(train_compiled, "aot_eager")
     assert share_with_a_layer(rows, "activations") > 0.8 and share_with_a_layer(rows, "gradients") > 0.8
     weights = {row["module"] for row in rows if row["role"] == "gradients" and row["size"] == 64 * 256 * 4}
-    assert weights == {f"_orig_mod.{layer}.{name}" for layer in range(3) for name in ("up", "down")}
+    assert weights == {f"{layer}.{name}" for layer in range(3) for name in ("up", "down")}
 
 
 @pytest.mark.release
@@ -69,5 +69,5 @@ def test_graphs_that_disagree_about_a_name_give_no_source():
         "    extern_kernels.mm(a, b, out=buf0)",
     ]
     graphs = [{"norm": NodeSource("", ""), "linear": NodeSource(name, "")} for name in ("a", "b")]
-    assert InductorCode(lines, graphs[:1], []).source_of(1) == ("a", "")
-    assert InductorCode(lines, graphs, []).source_of(1) is None
+    assert InductorCode(lines, graphs[:1]).source_of(1) == ("a", "")
+    assert InductorCode(lines, graphs).source_of(1) is None

@@ -166,13 +166,16 @@ def profile_the_cpu():
     import torch
 
     model = torch.nn.Linear(256, 256)
-    with torch.profiler.profile(profile_memory=True, with_stack=True) as profile:
+    with torch.profiler.profile(profile_memory=True, with_stack=True, record_shapes=True) as profile:
         model(torch.ones(512, 256)).sum().backward()
     profile.export_chrome_trace("trace.json")
     with open("trace.json") as file:  # noqa: PTH123
         peak = max(e["args"]["Total Allocated"] for e in json.load(file)["traceEvents"] if e["name"] == "[memory]")
     session = gpuviz.open("trace.json")
     assert session.report()["devices"][0]["peak_allocated"] == peak
+    described = [(row["operator"], row["dtype"], row["shape"]) for row in session.allocations().to_pylist()]
+    assert described[:2] == [("aten::ones", "float32", [512, 256]), ("aten::addmm", "float32", [512, 256])]
+    assert ("aten::mm", "float32", [256, 256]) in described
     return sorted({(row["module"] or "", row["phase"]) for row in session.allocations().to_pylist() if row["phase"]})
 
 
