@@ -29,6 +29,7 @@ class Flag(IntFlag):
     UNAWAITED = 8  # It is a gloo send or receive that the program has not yet waited for.
     LATE_GROUP = 16  # Its group is older than the recording, so ranks may number it differently.
     UNTIMED = 32  # It finished, but the imported file does not say when. Its times all equal `issued_at`.
+    UNSIZED = 64  # The imported file does not give all its sizes, so a size of 0 is unknown.
 
 
 def has(rows: Rows, flags: Flag) -> Rows:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from typing import Any
 
 from gpuviz.session.collectives import Flag
@@ -14,8 +13,6 @@ from gpuviz.session.run import MAX_RANKS
 from . import nccl_names
 from .builder import Builder, Call, GroupFacts, integer, text
 from .snapshot_frames import StackReader
-
-_PEERS = re.compile(r" (\d{1,5})(?:->|<-)(\d{1,5})$")
 
 
 def recognises(document: Any) -> bool:
@@ -51,7 +48,7 @@ def possible_ranks(document: Any) -> set[int] | None:
     groups = {name: members for name, (members, _) in _groups(document).items() if members}
     for entry in document.get("entries") or []:
         members = groups.get(_group_of(entry), [])
-        if (peers := _PEERS.search(text(entry["profiling_name"]))) and int(peers[1]) < len(members):
+        if (peers := nccl_names.PEERS.search(text(entry["profiling_name"]))) and int(peers[1]) < len(members):
             return {members[int(peers[1])]}
     return set.intersection(*map(set, groups.values())) if groups else None
 
@@ -68,10 +65,12 @@ def _call(entry: Any, stacks: StackReader) -> Call:
     if call.operation != "barrier":
         call.dtype, call.bytes = dtype, _bytes(entry.get("input_sizes"), width)
         call.output_bytes = _bytes(entry.get("output_sizes"), width)
-    if peers := _PEERS.search(name):
+    if peers := nccl_names.PEERS.search(name):
         call.peer = int(peers[2])
     call.owner, call.record = stacks.owner(entry.get("frames")), integer(entry.get("record_id", 0))
     call.device, call.flags = -1 if backend == "gloo" else 0, Flag.ESTIMATED
+    if call.operation != "barrier" and not (width and "input_sizes" in entry):
+        call.flags |= Flag.UNSIZED
     return call
 
 

@@ -54,6 +54,7 @@ def _joined(builder: Builder, shifts: dict[str, int], dumped_groups: set[str]) -
                 replaced.add(id(twin))
                 call.owner, call.operation, call.dtype = twin.owner or call.owner, twin.operation, twin.dtype
                 call.bytes, call.output_bytes = twin.bytes, twin.output_bytes
+                call.flags = call.flags & ~Flag.UNSIZED | twin.flags & Flag.UNSIZED
         elif call.group in dumped_groups and call.flags & Flag.LATE_GROUP:  # The two cannot be aligned.
             builder.groups[f"{call.group} (profiled)"] = builder.groups.get(call.group, GroupFacts([]))
             call.group += " (profiled)"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+
+PEERS = re.compile(r" (\d{1,5})(?:->|<-)(\d{1,5})$")  # In `send 0->1`: this rank's place in the group, and its peer's.
 _OPERATIONS = {
     "barrier": "barrier", "allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all",
     "reducescatter": "reduce_scatter", "broadcast": "broadcast", "gather": "gather", "scatter": "scatter",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from bisect import bisect_right
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,9 @@ from gpuviz.core import CPU, Action, Rows
 from gpuviz.session.collectives import Flag
 from gpuviz.session.rows import DeviceProperties, DeviceRow, Frame, Loss, Range, Step, no_segments
 
-from . import nccl_names, totals
+from . import kineto_groups, nccl_names, totals
 from .builder import Builder, Call, GroupFacts, Memory, events_of, integer, text
 from .builder import address as as_address
-from .flight_recorder import rank_list
 from .profiler_stacks import Stacks
 from .snapshot import MOST_DEVICES
 
@@ -66,9 +66,35 @@ def _addresses(reports: list[Event], sizes: list[int]) -> list[int]:
     return found
 
 
+def _inputs(annotation: Event) -> Event:
+    """The dtype and size on a backend's annotation. They are there only if the profiler recorded shapes."""
+    arguments = annotation.get("args", {})
+    if not arguments.get("Input Dims"):
+        return {}
+    count = sum(math.prod(map(integer, shape[:64])) for shape in arguments["Input Dims"])
+    return {"dtype": (arguments.get("Input type") or [""])[0], "In msg nelems": count}
+
+
+class _Annotations:
+    """Finds the `nccl:` annotation above a kernel's launch. In an old trace, nothing else names the operation."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._by_thread: dict[tuple[Any, Any], list[Event]] = {}
+        for event in sorted((e for e in events if text(e["name"]).startswith("nccl:")), key=lambda e: e["ts"]):
+            self._by_thread.setdefault((event.get("pid"), event.get("tid")), []).append(event)
+
+    def above(self, launch: Event) -> Event | None:
+        events = self._by_thread.get((launch.get("pid"), launch.get("tid")), [])
+        index = bisect_right(events, launch["ts"], key=lambda event: event["ts"]) - 1
+        inside = index >= 0 and launch["ts"] <= events[index]["ts"] + events[index].get("dur", 0)
+        return events[index] if inside and events[index]["name"] != "nccl:coalesced" else None
+
+
 class _Reader:
     def __init__(self, document: Any, builder: Builder) -> None:
         self._builder, self._base = builder, integer(document.get("baseTimeNanoseconds", 0))
+        # Kineto gives a peer's global rank, but gpuviz's first exports gave its place in the group.
+        self._peers_are_global = document.get("gpuviz") != 1
         self._by_category: dict[str, list[Event]] = {}
         for event in document["traceEvents"]:
             if "ts" in event and event.get("ph") in ("X", "i", "I", "C"):
@@ -181,18 +207,30 @@ class _Reader:
             call.dtype = dtype
             call.bytes = integer(facts.get("bytes", integer(facts.get("In msg nelems", 0)) * width))
             call.output_bytes = integer(facts.get("output_bytes", integer(facts.get("Out msg nelems", 0)) * width))
-        call.peer = min(max(integer(facts.get("Dst Rank", facts.get("Src Rank", -1))), -1), 2**20)
+            if "bytes" not in facts and not (width and "Out msg nelems" in facts):
+                call.flags |= Flag.UNSIZED
         call.stream, call.device = (
             integer(facts.get("stream") or 0),
             min(max(integer(facts.get("device", 0)), CPU), MOST_DEVICES),
         )
-        if group not in self._builder.groups and "..." not in (ranks := facts.get("Process Group Ranks") or "[]"):
-            self._builder.groups[group] = GroupFacts(
-                rank_list(ranks),
-                "nccl",
-                text(facts.get("Process Group Description") or "") or None,
+        known = self._builder.groups.get(group)
+        if known is None or (not known.members and facts.get("Process Group Ranks")):
+            members = kineto_groups.members(facts.get("Process Group Ranks"), facts.get("Group size"))
+            description = text(facts.get("Process Group Description") or "") or None
+            known = self._builder.groups[group] = (known or GroupFacts([], "nccl", description))._replace(
+                members=members
             )
+        call.peer = self._peer(facts, name, known.members)
         return call
+
+    def _peer(self, facts: Event, name: str, members: list[int]) -> int:
+        """The peer's place in the group, or -1 if it is unknown."""
+        peer = facts.get("Dst Rank", facts.get("Src Rank"))
+        if peer is None:
+            return int(named[2]) if (named := nccl_names.PEERS.search(name)) else -1
+        if self._peers_are_global:
+            return members.index(peer) if peer in members else -1
+        return min(max(integer(peer), -1), 2**20)
 
     def read_collectives(self) -> None:
         launches = {
@@ -201,21 +239,21 @@ class _Reader:
         described = {
             e["args"].get("External id"): e["args"] for e in self._of("cpu_op") if e["name"] == "record_param_comms"
         }
-        calls, callers = [], []
+        calls, callers, annotations = [], [], _Annotations(self._of("user_annotation", "cpu_op"))
         for event in self._of("kernel", "collective"):
             if (kernel := _KERNEL.search(text(event["name"]))) or event["cat"] == "collective":
                 facts = described.get(event.get("args", {}).get("External id"), {}) | event.get("args", {})
-                calls.append(call := self._described(event, facts, kernel[1] if kernel else event["name"]))
                 callers.append(launches.get(facts.get("correlation"), event))
+                name = kernel[1] if kernel else event["name"]
+                if annotation := annotations.above(callers[-1]):
+                    name, facts = annotation["name"].removeprefix("nccl:"), _inputs(annotation) | facts
+                calls.append(call := self._described(event, facts, name))
                 call.issued_at = min(self._time(callers[-1]) - integer(facts.get("queued_ns", 0)), call.started_at)
                 if facts.get("in_flight"):
                     call.ended_at = 0
         for event in self._of("user_annotation", "cpu_op"):
             if text(event["name"]).startswith("gloo:"):
-                arguments = event.get("args", {})
-                count = sum(math.prod(map(integer, shape[:64])) for shape in arguments.get("Input Dims", []))
-                facts = {"dtype": (arguments.get("Input type") or [""])[0], "In msg nelems": count, "device": CPU}
-                calls.append(call := self._described(event, facts, event["name"][5:]))
+                calls.append(call := self._described(event, _inputs(event) | {"device": CPU}, event["name"][5:]))
                 call.flags |= Flag.ESTIMATED
                 callers.append(event)
         for call, owner in zip(calls, self._stacks.owners(callers), strict=True):
@@ -227,7 +265,7 @@ def read(document: Any, builder: Builder) -> None:
     information = document.get("distributedInfo") or {}
     for group in information.get("pg_config") or []:
         facts = GroupFacts(
-            rank_list(group.get("ranks") or []),
+            kineto_groups.members(group.get("ranks"), group.get("pg_size")),
             text(information.get("backend") or ""),
             text(group.get("pg_desc") or ""),
         )
