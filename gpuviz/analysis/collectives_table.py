@@ -16,7 +16,9 @@ from gpuviz.session.run import Run
 
 from . import tables
 from .owners import Owners, owners_of
+from .ranks.bandwidth import bandwidths
 from .ranks.clocks import offsets
+from .ranks.matching import matched_calls
 from .selection import device_filter, on_own_clock, span_arguments
 
 _INT, _TEXT = pa.int64(), pa.string()
@@ -28,6 +30,9 @@ SCHEMA = pa.schema(
     | {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT, "phase": _TEXT}
     | {"stack": pa.dictionary(pa.int32(), _TEXT)}
 )  # fmt: skip
+# These need every rank's calls, so a hook's events do not have them.
+_BANDWIDTHS = ("algorithm_bandwidth", "bus_bandwidth")
+_WHOLE_SCHEMA = pa.schema([*SCHEMA, *(pa.field(name, pa.float64()) for name in _BANDWIDTHS)])
 
 
 def members_of(notes: Notes, label: int) -> Sequence[int]:
@@ -43,7 +48,9 @@ def as_table(calls: Rows, notes: Notes, owners: Owners, rank: int, ahead: int) -
     def described(name: str, numbers: Rows, describe: Any) -> dict[str, pa.Array]:
         return tables.looked_up(numbers, lambda number: {name: describe(number)}, SCHEMA)
 
-    columns: dict[str, Any] = {name: calls[name] for name in ("sequence", "bytes", "output_bytes")}
+    columns: dict[str, Any] = {"sequence": calls["sequence"]}
+    for name in ("bytes", "output_bytes"):
+        columns[name] = tables.nullable(calls[name], (calls[name] == 0) & has(calls, Flag.UNSIZED))
     columns |= {name: tables.nullable(calls[name] - ahead, calls[name] == 0) for name in _TIMES}
     for name in _TIMES[1:] if has(calls, Flag.UNTIMED).any() else ():
         columns[name] = tables.nullable(calls[name] - ahead, (calls[name] == 0) | has(calls, Flag.UNTIMED))
@@ -60,10 +67,14 @@ def as_table(calls: Rows, notes: Notes, owners: Owners, rank: int, ahead: int) -
 
 def collectives(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
     span, wanted, ahead = span_arguments(start, end), device_filter(device), offsets(run)
-    parts = []
+    matched, parts = matched_calls(run), []
+    if not matched.complete and end is not None:
+        matched = matched_calls(run, span[1])
     for trace in run.select(rank):
         with trace.decoding():
             calls = trace.collectives.between(*(on_own_clock(time, ahead[trace.rank]) for time in span))
             calls = select(calls, np.isin(calls["device"], list(filter(wanted, np.unique(calls["device"]).tolist()))))
-            parts.append(as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank]))
-    return tables.concatenated(run, SCHEMA, parts)
+            table = as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank])
+            speeds = [pa.array(row, mask=np.isnan(row)) for row in bandwidths(matched, trace.rank, calls)]
+            parts.append(pa.table([*table.columns, *speeds], schema=_WHOLE_SCHEMA))
+    return tables.concatenated(run, _WHOLE_SCHEMA, parts)

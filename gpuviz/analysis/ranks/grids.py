@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
+from gpuviz.units import SECOND
 
 from .clocks import offsets
+from .hangs import DEFAULT_HANG_AFTER
 from .lateness import lateness_of
 from .matching import MatchedCalls
+from .outliers import NOTICEABLE
+from .stragglers import straggler_sets
 
 
 class LatenessGrid(NamedTuple):
     ranks: list[int]
     unit: str  # "step", or "collective" for a job with no optimizer
     ends: Rows  # When each column ends, on the run's clock.
-    late: Rows  # By rank and column, the longest that the rank kept the others waiting, in nanoseconds.
+    # By rank and column, how long the rank kept the others waiting, in nanoseconds. A straggler's row adds up to the
+    # figure in its finding.
+    late: Rows
 
 
-def lateness_grid(matched: MatchedCalls) -> LatenessGrid | None:
-    return matched.cache.get(LatenessGrid, lambda: _lateness_grid(matched))
+def lateness_grid(matched: MatchedCalls, patience: int = DEFAULT_HANG_AFTER * SECOND) -> LatenessGrid | None:
+    return matched.cache.get(LatenessGrid, lambda: _lateness_grid(matched, patience), inputs=patience)
 
 
-def _lateness_grid(matched: MatchedCalls) -> LatenessGrid | None:
+def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:
     lateness = lateness_of(matched)
     met = [arrivals for arrivals in lateness.arrivals.values() if len(arrivals.last)]
     if not met:
@@ -36,13 +42,36 @@ def _lateness_grid(matched: MatchedCalls) -> LatenessGrid | None:
     steps = matched.members[ranks[0]].trace.notes.steps.rows["time"] - offsets(matched.run)[ranks[0]]
     steps = steps[steps >= times[0]]
     unit, ends = ("step", steps) if len(steps) > 1 else ("collective", times)
-    late = np.zeros((len(ranks), len(ends)), np.float32)
-    for arrivals in met:
-        column = np.minimum(np.searchsorted(ends, np.maximum.accumulate(arrivals.last)), len(ends) - 1)
+    late = np.zeros((len(ranks), len(ends)))
+
+    def column_of(times: Rows) -> Rows:
+        return np.minimum(np.searchsorted(ends, times), len(ends) - 1)
+
+    # One delay makes a rank late in several calls in a row, so a cell holds the longest and not the sum.
+    for group, starts in lateness.own.items():
+        column = column_of(np.maximum.accumulate(lateness.arrivals[group].last[starts.columns]))
         firsts = np.flatnonzero(np.diff(column, prepend=-1))
-        cells = np.ix_(np.searchsorted(ranks, arrivals.group.ranks), column[firsts])
-        late[cells] = np.maximum(late[cells], np.maximum.reduceat(lateness.own[arrivals.group], firsts, axis=1))
+        cells = np.ix_(np.searchsorted(ranks, group.ranks), column[firsts])
+        late[cells] = np.maximum(late[cells], np.maximum.reduceat(starts.late, firsts, axis=1))
+    for found in straggler_sets(matched, patience):
+        for rank, delays, charges, _ in found.ranks:
+            row = late[bisect_left(ranks, rank)]
+            row *= row >= patience  # Stalls are not among a straggler's charges.
+            row += np.bincount(column_of(delays["end"]), charges if found.ranks[1:] else found.charges, len(ends))
     return LatenessGrid(ranks, unit, ends, late)
+
+
+def colour_limit(late: Rows) -> float:
+    """The lateness to draw in the strongest colour. It follows the usual delay, so a stall cannot wash out the rest."""
+    longest = late.max(axis=0, initial=0)
+    if not len(longest := np.sort(longest[longest >= NOTICEABLE])):
+        return NOTICEABLE
+    return float(longest[longest <= 3 * longest[(len(longest) - 1) // 2]][-1])
+
+
+def main_device(trace: Trace) -> int | None:
+    """The device that stands for a rank: its GPU with the highest peak, or else its CPU."""
+    return max(trace.devices, key=lambda device: (device >= 0, trace.totals(device).peak_allocated), default=None)
 
 
 def pooled(grid: Rows, rows: int, columns: int) -> tuple[Rows, Rows, Rows]:

@@ -9,9 +9,11 @@ import numpy as np
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.collectives import Flag, has
 
+from .bandwidth import bus_factor as bus_factor
 from .clocks import offsets
 from .lateness import covered_by, lateness_of, merged
 from .matching import Group, MatchedCalls
+from .waits import open_waits, wait_in
 
 STATES = ("queued", "waiting for others", "transferring", "failed")
 QUEUED, WAITING, TRANSFERRING, FAILED = range(4)
@@ -101,20 +103,27 @@ def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Rows, Rows]:
 
 
 def absent_ranks(group: Group, sequence: int) -> set[int]:
-    """The members that have not started this collective."""
-    calls = {rank: group.call(rank, sequence) for rank in group.ranks}
-    return set(group.members) - {rank for rank, call in calls.items() if call is not None and call["started_at"]}
+    """The members that this collective is waiting for. They are the ones that a finding about it names."""
+    matched = group.matched()
+    if matched and (wait := wait_in(matched, group, sequence)):
+        return wait.awaited
+    return {rank for rank in group.members if group.call(rank, sequence) is None}
+
+
+def every_lane(matched: MatchedCalls) -> list[tuple[int, Group]]:
+    """Each rank and group that has a lane. A rank that a group is waiting for has one, even if it made no call."""
+    lanes = [(rank, group) for group in matched.groups for rank in group.calls.keys() | group.messages.keys()]
+    awaited = [(rank, wait.group) for wait in open_waits(matched) for rank in wait.absent & matched.members.keys()]
+    return list(dict.fromkeys(lanes + awaited))
+
+
+def absences(matched: MatchedCalls, lane: Lane) -> list[tuple[int, int]]:
+    """The spans, on the run's clock, in which the lane's group is waiting for its rank to come."""
+    waits = (wait for wait in open_waits(matched) if wait.group is lane.group)
+    return [(wait.since, wait.until) for wait in waits if lane.rank in wait.awaited]
 
 
 def algorithm_bandwidth(calls: Rows, edges: Rows) -> Rows:
     """Bytes per second while transferring, as nccl-tests defines it. It is 0 where it is unknown."""
     moved, sound = edges[:, 3] - edges[:, 2], (calls["ended_at"] > 0) & (calls["error"] == 0)
     return np.maximum(calls["bytes"], calls["output_bytes"]) * 1e9 / np.maximum(moved, 1) * (sound & (moved > 0))
-
-
-def bus_factor(operation: str | None, members: int) -> float:
-    """The factor from algorithm bandwidth to bus bandwidth, which can be compared with the link's speed."""
-    others = (members - 1) / max(members, 1)
-    if operation == "all_reduce":
-        return 2 * others
-    return others if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter") else 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +14,19 @@ from gpuviz.units import MILLISECOND
 
 from .clocks import offsets
 from .matching import Group, MatchedCalls
+from .outliers import NOTICEABLE, beyond_chance, suspects, tally
+from .paths import parting
 
-NOTICEABLE = 15 * MILLISECOND  # A busy host's scheduler can cause any shorter delay.
 MESSAGE_WAITS = "sends and receives"
+_NO_TIMES = np.zeros(0, np.int64)
 
 
 def merged(starts: Rows, ends: Rows) -> tuple[Rows, Rows]:
     """The union of intervals, in order."""
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
-    begins = np.append(True, starts[1:] > reach[:-1])[: len(starts)]
-    return starts[begins], reach[np.roll(begins, -1)]
+    apart = starts[1:] > reach[:-1]
+    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]])
 
 
 def covered_by(times: Rows, starts: Rows, ends: Rows) -> Rows:
@@ -30,6 +34,12 @@ def covered_by(times: Rows, starts: Rows, ends: Rows) -> Rows:
     index = np.searchsorted(starts, times, "right")
     before = np.append(0, np.cumsum(ends - starts))[index]
     return before - np.maximum(np.append(0, ends)[index] - times, 0) * (index > 0)
+
+
+def _spans(calls: Rows, ahead: int) -> tuple[Rows, Rows]:
+    """When the calls that have ended began and ended, on the run's clock."""
+    ran = (calls["started_at"] > 0) & (calls["ended_at"] > calls["started_at"])
+    return calls["started_at"][ran] - ahead, calls["ended_at"][ran] - ahead
 
 
 def _lower_median(table: Rows) -> Rows:
@@ -42,37 +52,89 @@ def _only(table: Rows, columns: Rows) -> Rows:
     return table if columns.all() else table.compress(columns, axis=1)
 
 
+def _on_time(times: Rows) -> tuple[Rows, Rows | None]:
+    """When a punctual rank started each call, and the rows of the ranks that set that standard, unless all do.
+
+    It is the median rank's start. But if most ranks are slow, a few are often earlier, and then it is their median.
+    """
+    usual, rows, own = _lower_median(times), None, times
+    middle = usual
+    while len(own) > 2:
+        counts = tally(middle - own)
+        early = np.flatnonzero(beyond_chance([counts], [suspects(counts)]))
+        if not 0 < len(early) < len(own):
+            break
+        rows, own = early if rows is None else rows[early], own[early]
+        middle = _lower_median(own)
+        usual = np.minimum(usual, middle)
+    return usual, rows
+
+
 class Arrivals:
     """When each rank started a group's collectives, on the run's clock. It covers those that every rank started."""
 
     def __init__(self, matched: MatchedCalls, group: Group) -> None:
-        self.group = group
-        ahead = np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
+        self.group, ahead = group, offsets(matched.run)
+        self._ahead = np.array([ahead[rank] for rank in group.ranks])[:, None]
         started = group.column("started_at")
-        whole = np.asarray((started > 0).all(axis=0))
-        self.sequences = group.sequences[whole]
-        self.times = _only(started, whole)
-        self.times -= ahead
+        self.whole = np.asarray(started.min(axis=0) > 0)  # A mask of the group's columns.
+        self.sequences = group.sequences[self.whole]
+        self.times = _only(started, self.whole)
         hosts = {matched.members[rank].trace.header.get("host") for rank in group.ranks}
         if len(hosts) > 1 or any(has(calls, Flag.ESTIMATED).any() for calls in group.calls.values()):
-            ends = _only(group.column("ended_at"), whole)
-            ends -= ahead
-            self._count_back_from_the_end(ends, whole)
-        self.last = self.times.max(axis=0, initial=0)
-        self.usual = _lower_median(self.times)
+            self._count_back_from_the_end()
+        else:
+            self.times -= self._ahead
+        self.first, self.last = self.times.min(axis=0), self.times.max(axis=0)
 
-    def _count_back_from_the_end(self, ends: Rows, whole: Rows) -> None:
+    def _count_back_from_the_end(self) -> None:
         """Correct start times for clock drift, using the fact that a synchronising call ends on all ranks at once."""
-        group = self.group
-        sound = (group.synchronising[rank] & (group.calls[rank]["error"] == 0) for rank in group.ranks)
-        usable = _only(group.table(sound, bool), whole).all(axis=0) & (ends > self.times).all(axis=0)
-        ends -= ends[0].copy()
-        ends *= usable
+        group, ends = self.group, _only(self.group.column("ended_at"), self.whole)
+        usable = (group.all_synchronising & ~group.failed)[self.whole] & (ends > self.times).all(axis=0)
+        ends -= ends[0] - self._ahead[0]  # Each is now how far that rank's clock was ahead.
+        ends[:, ~usable] = self._ahead
         self.times -= ends
 
+    @cached_property
+    def _loose(self) -> tuple[Rows, Rows]:
+        """The columns that a rank may leave before all have come, such as broadcasts, and when each stopped waiting."""
+        group = self.group
+        columns = np.flatnonzero(~group.all_synchronising[self.whole])
+        if not len(columns):
+            return columns, self.times[:, :0]
+        timed = (calls["ended_at"] * ~has(calls, Flag.UNTIMED) for calls in map(group.calls.__getitem__, group.ranks))
+        ends, last = group.table(timed).take(np.flatnonzero(self.whole)[columns], axis=1), self.last[columns]
+        return columns, np.where(ends > 0, np.minimum(ends - self._ahead, last), last)
+
+    @cached_property
+    def longest_wait(self) -> Rows:
+        longest, (columns, until) = self.last - self.first, self._loose
+        longest[columns] = (until - self.times[:, columns]).max(axis=0).clip(0)
+        return longest
+
+    @cached_property
+    def all_stayed(self) -> Rows:
+        """A mask of the calls that no rank left much before the last one came."""
+        stayed, (columns, until) = np.ones(len(self.last), bool), self._loose
+        stayed[columns] = until.min(axis=0) > self.last[columns] - MILLISECOND
+        return stayed
+
     def waits(self, row: int) -> tuple[Rows, Rows]:
-        long = self.last - self.times[row] >= MILLISECOND
-        return self.times[row][long], self.last[long]
+        """When a rank waited for the others."""
+        until = self.last.copy()
+        until[self._loose[0]] = self._loose[1][row]
+        long = until - self.times[row] >= MILLISECOND
+        return self.times[row][long], until[long]
+
+
+class LateStarts(NamedTuple):
+    """The collectives of a group that some rank came late to. Tables have a row for each rank."""
+
+    columns: Rows  # Their places in the group's `Arrivals`.
+    since: Rows  # When the group's ranks had last met. Only what happened after that can have made one late.
+    behind: Rows  # How far each rank would have been behind a punctual one, had none of them waited elsewhere.
+    late: Rows  # The part of that for which a punctual rank really waited.
+    yardsticks: Rows | None  # The rows of the punctual ranks, if most are not.
 
 
 class Lateness:
@@ -85,52 +147,83 @@ class Lateness:
         """The intervals in which a rank waited for others, by group. Sends and receives are under MESSAGE_WAITS."""
         if rank not in self._waits:
             found: dict[object, tuple[Rows, Rows]] = {}
-            for group in self._groups_of.get(rank, []):
+            for group in self._matched.groups_of(rank):
                 if group in self.arrivals and rank in group.calls:
-                    found[group] = self.arrivals[group].waits(int(np.searchsorted(self._rows[group], rank)))
-            if messages := [g.messages[rank] for g in self._groups_of.get(rank, []) if rank in g.messages]:
-                calls, ahead = np.concatenate(messages), offsets(self._matched.run)[rank]
-                calls = calls[(calls["started_at"] > 0) & (calls["ended_at"] > calls["started_at"])]
-                found[MESSAGE_WAITS] = calls["started_at"] - ahead, calls["ended_at"] - ahead
+                    found[group] = self.arrivals[group].waits(bisect_left(group.ranks, rank))
+            if messages := [g.messages[rank] for g in self._matched.groups_of(rank) if rank in g.messages]:
+                found[MESSAGE_WAITS] = _spans(np.concatenate(messages), offsets(self._matched.run)[rank])
             self._waits[rank] = found
         return self._waits[rank]
 
     def all_waits(self, rank: int, *, but: object = None) -> tuple[Rows, Rows]:
         parts = [spans for group, spans in self.waits_of(rank).items() if group is not but]
-        starts, ends = (np.concatenate([np.zeros(0, np.int64), *(part[side] for part in parts)]) for side in (0, 1))
-        return merged(starts, ends)
+        if not (parts := [part for part in parts if len(part[0])]):
+            return _NO_TIMES, _NO_TIMES
+        return merged(np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts]))
 
     @cached_property
-    def _rows(self) -> dict[Group, Rows]:
-        return {group: np.array(group.ranks) for group in self.arrivals}
-
-    @cached_property
-    def _groups_of(self) -> dict[int, list[Group]]:
-        found: dict[int, list[Group]] = {}
-        for group in self._matched.groups:
-            for rank in group.calls.keys() | group.messages.keys():
-                found.setdefault(rank, []).append(group)
+    def own(self) -> dict[Group, LateStarts]:
+        """How late each rank came to each call through its own fault, compared with a punctual rank."""
+        found = {}
+        for group, arrivals in self.arrivals.items():
+            # A group's first collective is skipped, since it shows only which process started first.
+            columns = 1 + np.flatnonzero(arrivals.longest_wait[1:] >= NOTICEABLE // 4)
+            if len(columns) and (parted := parting(self._matched, group)) and parted.shifted:
+                columns = columns[arrivals.sequences[columns] < parted.sequence]
+            if len(columns):
+                since, times, unhindered = self._unhindered(arrivals, columns)
+                usual, yardsticks = _on_time(unhindered)
+                behind = np.maximum(unhindered - usual, 0)
+                late = behind if unhindered is times else np.clip(times - _on_time(times)[0], 0, behind)
+                late = np.minimum(late, arrivals.longest_wait[columns])
+                found[group] = LateStarts(columns, since, behind, late, yardsticks)
         return found
 
-    @cached_property
-    def own(self) -> dict[Group, Rows]:
-        """How long after the median rank each rank started each call, less the time that it waited in other groups."""
-        return {group: self._own(arrivals) for group, arrivals in self.arrivals.items()}
+    def behind_the_first(self, group: Group, columns: Rows) -> LateStarts:
+        """The same for these columns, but compared with the earliest rank."""
+        since, times, unhindered = self._unhindered(self.arrivals[group], columns)
+        behind = unhindered - unhindered.min(axis=0)
+        late = np.minimum(times - times.min(axis=0), self.arrivals[group].longest_wait[columns])
+        return LateStarts(columns, since, behind, np.minimum(late, behind), None)
 
-    def _own(self, arrivals: Arrivals) -> Rows:
-        group, late = arrivals.group, np.maximum(arrivals.times - arrivals.usual, 0)
-        doubtful = np.flatnonzero(arrivals.last - arrivals.usual >= NOTICEABLE // 4)
-        if not len(doubtful) or (len(self._matched.groups) == 1 and not group.messages):
-            return late
-        # Only the waits since this group's previous collective can have delayed this one.
-        together = np.maximum.accumulate(arrivals.last)
-        since = np.append(0, together)[np.searchsorted(together, arrivals.usual[doubtful], "left")]
-        unhindered = arrivals.times[:, doubtful]
+    def _unhindered(self, arrivals: Arrivals, columns: Rows) -> tuple[Rows, Rows, Rows]:
+        """When the ranks had last met, when each started, and when it would have if it had not waited elsewhere."""
+        group, times = arrivals.group, arrivals.times.take(columns, axis=1)
+        met = np.maximum.accumulate(arrivals.last * (arrivals.all_stayed & ~self._overlapped(arrivals)))
+        before = np.minimum(np.searchsorted(met, arrivals.first[columns], "right"), columns)
+        since = np.append(0, met)[before]
+        if len(self._matched.groups) == 1 and not group.messages:
+            return since, times, times
+        unhindered = times.copy()
         for row, rank in zip(unhindered, group.ranks, strict=True):
-            waits = self.all_waits(rank, but=group)
-            row -= covered_by(row, *waits) - covered_by(since, *waits)
-        late[:, doubtful] = np.clip(unhindered - _lower_median(unhindered), 0, late[:, doubtful])
-        return late
+            if len((waits := self._hindrances(rank, group))[0]):
+                covered = covered_by(np.append(row, since), *waits)
+                row -= covered[: len(row)] - covered[len(row) :]
+        return since, times, unhindered
+
+    def _hindrances(self, rank: int, group: Group) -> tuple[Rows, Rows]:
+        """When a rank may have been held up outside this group. With a member's file missing, a whole call counts."""
+        waits, ahead = self.all_waits(rank, but=group), offsets(self._matched.run)[rank]
+        for other in self._matched.groups_of(rank):
+            if other is not group and rank in other.calls and len(other.ranks) < len(other.members):
+                starts, ends = _spans(other.calls[rank], ahead)
+                waits = merged(np.append(waits[0], starts), np.append(waits[1], ends))
+        return waits
+
+    def _overlapped(self, arrivals: Arrivals) -> Rows:
+        """A mask of the calls that no rank stops for: all but the last of a backward pass's, such as DDP's buckets."""
+        group, rank = arrivals.group, arrivals.group.ranks[0]
+        member, calls = self._matched.members[rank], group.calls[rank]
+        overlapped = has(calls, Flag.ASYNC) | (not member.trace.has_heartbeats)
+        if not (len(steps := member.trace.notes.steps.rows["time"]) and overlapped.any()):
+            return np.zeros(len(arrivals.sequences), bool)
+        _, firsts, owner = np.unique(calls["owner"], return_index=True, return_inverse=True)
+        overlapped &= np.array([member.owner(call).phase == "backward" for call in calls[firsts]])[owner]
+        step = np.searchsorted(steps, calls["issued_at"])
+        followed = overlapped[1:] & (step[1:] == step[:-1]) & (calls["issued_at"][1:] <= steps[-1])
+        by_column = np.zeros(len(group.sequences), bool)
+        by_column[group.columns[rank]] = overlapped & np.append(followed, False)
+        return by_column[arrivals.whole]
 
 
 def lateness_of(matched: MatchedCalls) -> Lateness:

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.core import Rows
 from gpuviz.session.rows import Frame
 from gpuviz.session.run import SILENT_AFTER
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_duration
 
-from .matching import Member
+from .matching import Group, Member
 
-_MISSED_BEATS = 3 * SECOND
+MISSED_BEATS = 3 * SECOND
+_NOTED_WITHIN = SECOND  # The others can lose their connection to a rank just before it notes that it has left.
+Stack = Sequence[tuple[str, int, str]]
 
 
 class Liveness(NamedTuple):
     cause: str
     words: str
+    since: int | None = None  # When it ended or left the group, on its own clock.
 
 
 def _process_is_gone(trace: Trace) -> bool:
@@ -35,8 +40,25 @@ def _process_is_gone(trace: Trace) -> bool:
         return Path("/proc/self").is_dir()
 
 
-def liveness(member: Member | None, until: int, *, connection_lost: bool) -> Liveness:
-    """A rank's state at `until`, which is on that rank's clock."""
+def _departure(member: Member, group: Group, until: int, *, connection_lost: bool) -> Liveness | None:
+    """How a rank had taken its leave by then, if it had: by an exception, by exiting, or by destroying the group."""
+    trace = member.trace
+    info, until = trace.notes.info, until + _NOTED_WITHIN * connection_lost
+    destroyed = trace.notes.destroyed.get(group.name)
+    left = destroyed.time if destroyed and destroyed.time <= until else None
+    exited = trace.end if trace.finished and trace.end <= until else None
+    raised, error = info.get("raised") or (None, None)  # A rank that made another call afterwards had recovered.
+    if raised is not None and raised <= until and not (member.calls["issued_at"][-1:] > raised).any():
+        return Liveness("raised", f"raised {error}{', and left the group' if left else ''}", raised)
+    if info.get("error") and (since := left or exited):
+        return Liveness("raised", f"{'left the group, and ' if left else ''}raised {info['error']}", since)
+    if exited:
+        return Liveness("exited", "has exited", left or exited)
+    return Liveness("left", "has left the group (destroy_process_group)", left) if left else None
+
+
+def liveness(member: Member | None, group: Group, until: int, *, connection_lost: bool) -> Liveness:
+    """The state of a group's member at `until`, which is on that rank's clock."""
     if member is None:
         return Liveness("unrecorded", "left no recording")
     trace = member.trace
@@ -45,29 +67,42 @@ def liveness(member: Member | None, until: int, *, connection_lost: bool) -> Liv
     quiet = until - trace.end
     if trace.finished and trace.failure:
         return Liveness("unrecorded", "had stopped recording")
-    if trace.finished and (quiet >= 0 or connection_lost):
-        return Liveness("exited", "has exited")
-    gone = _process_is_gone(trace) or time.time_ns() - trace.end > SILENT_AFTER
-    if not trace.finished and gone and (quiet > _MISSED_BEATS or (connection_lost and quiet > -SECOND)):
-        return Liveness("dead", "is dead (killed or crashed)")
-    if quiet > _MISSED_BEATS:
+    if departure := _departure(member, group, until, connection_lost=connection_lost):
+        return departure
+    may_be_dead = not trace.finished and (quiet > MISSED_BEATS or (connection_lost and quiet > -SECOND))
+    if may_be_dead and (time.time_ns() - trace.end > SILENT_AFTER or _process_is_gone(trace)):
+        return Liveness("dead", "is dead (killed or crashed)", trace.end)
+    if quiet > MISSED_BEATS:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")
-    if trace.python_stalled > _MISSED_BEATS:
+    if trace.python_stalled > MISSED_BEATS:
         return Liveness("gil", f"is alive but absent, and has held the GIL for {format_duration(trace.python_stalled)}")
     return Liveness("alive", "is alive but absent")
 
 
-def last_seen(member: Member, until: int) -> Owner | None:
+def last_call(member: Member, until: int) -> Rows | None:
+    calls = np.flatnonzero(member.calls["issued_at"] <= until)
+    return member.calls[calls[-1]] if len(calls) else None
+
+
+def _sampled_stacks(trace: Trace, until: int) -> Iterator[tuple[int, Stack]]:
+    """The main thread's stacks that were sampled by then, each with the last moment that it is known to have held."""
+    info = trace.notes.info
+    stays = list(info.get("stays", []))
+    if where := info.get("where"):
+        stays.append((min(info.get("where_since", where[0]), where[0]), *where))
+    return ((min(last, until), stack) for first, last, stack in stays if first <= until)
+
+
+def last_seen(member: Member, until: int, *, has_ended: bool = True) -> Owner | None:
     """A rank's last known line: from its main thread's stack, its last allocation or its last collective.
 
-    A line outside torch is preferred to a later one inside it.
+    A line outside torch is preferred to a later one inside it. `has_ended` says that the wait for it is over.
     """
-    trace, owners = member.trace, owners_of(member.trace)
-    sightings = [
-        (int(call["issued_at"]), member.owner(call)) for call in member.calls[member.calls["issued_at"] <= until][-1:]
-    ]
-    if (where := trace.notes.info.get("where")) and where[0] <= until + 2 * SECOND:
-        sightings.append((where[0], owners.of_frames([Frame(*frame) for frame in where[1]])))
+    trace, owners, call = member.trace, owners_of(member.trace), last_call(member, until)
+    sightings = [] if call is None else [(int(call["issued_at"]), member.owner(call))]
+    # While a wait goes on, a rank's latest sample may be a little newer than the files of those that wait for it.
+    stacks = _sampled_stacks(trace, until + 2 * SECOND * (not has_ended))
+    sightings += [(time, owners.of_frames([Frame(*frame) for frame in stack])) for time, stack in stacks]
     for device in trace.devices:
         if (replay := trace.replay_at(device, until)) and len(blocks := replay.blocks(0, until)):
             newest = blocks[np.argsort(blocks["allocated_at"])[-1000:]][["allocated_at", "owner"]].tolist()

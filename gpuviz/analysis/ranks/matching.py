@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,12 +18,14 @@ from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.collectives import Flag, has
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
+from gpuviz.units import format_ranks
 
 # No rank can finish one of these before every rank has started it, so they end at the same moment on all ranks.
 SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 MESSAGES = ("send", "recv")
 MOST_CALLS, MOST_LIVE_CALLS = 1 << 24, 1 << 17  # For all ranks together.
 _FEWEST_CALLS = 256  # For each rank.
+_NO_DESCRIPTION = "undefined"  # What torch calls a group that was given none.
 
 
 @dataclass
@@ -37,9 +40,15 @@ class Member:
 
     def labelled(self, calls: Rows, column: str, names: Sequence[str]) -> Rows:
         """A mask of the calls whose label in `column` is one of `names`."""
-        table = np.zeros(1 << 16, bool)
-        table[[label.number for label in self.trace.notes.labels.values() if label.text in names]] = True
-        return table.take(calls[column])
+        return self.by_label(calls[column], lambda text: text in names, bool)
+
+    def by_label(self, numbers: Rows, value_of: Callable[[str], Any], dtype: Any) -> Rows:
+        """The value for each of these labels' texts. It is 0 for a number that names no label."""
+        labels = [label for label in self.trace.notes.labels.values() if 0 <= label.number < 1 << 16]
+        table = np.zeros(max((label.number for label in labels), default=0) + 2, dtype)
+        for label in labels:
+            table[label.number] = value_of(label.text)
+        return table.take(numbers, mode="clip")
 
     def owner(self, call: Rows) -> Owner:
         return owners_of(self.trace)[int(call["owner"])]
@@ -53,15 +62,17 @@ class Group:
     members: Sequence[int]
     description: str | None
     backend: str | None
+    matched: weakref.ref[MatchedCalls]  # It is weak, so that a run's calls are freed as soon as they are outdated.
     calls: dict[int, Rows] = field(default_factory=dict)  # By rank. Sends and receives are in `messages`.
     messages: dict[int, Rows] = field(default_factory=dict)
     synchronising: dict[int, Rows] = field(default_factory=dict)
+    is_renumbered: bool = False
 
     @property
     def title(self) -> str:
         if self.description == "default_pg":
             return "the default group"
-        return f"group {self.name}" + (f" ({self.description})" if self.description not in (None, "undefined") else "")
+        return f"group {self.name} ({self.description or format_ranks(self.members, 3)})"
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -95,6 +106,16 @@ class Group:
     def column(self, name: str) -> Rows:
         return self.table(self.calls[rank][name] for rank in self.ranks)
 
+    @cached_property
+    def all_synchronising(self) -> Rows:
+        """A mask of the columns in which every rank made a synchronising call."""
+        return np.asarray(self.table((self.synchronising[rank] for rank in self.ranks), bool).all(axis=0))
+
+    @cached_property
+    def failed(self) -> Rows:
+        """A mask of the columns in which some rank's call failed."""
+        return np.asarray(self.table((self.calls[rank]["error"] != 0 for rank in self.ranks), bool).any(axis=0))
+
     def call(self, rank: int, sequence: int) -> Rows | None:
         if (calls := self.calls.get(rank)) is None:
             return None
@@ -126,15 +147,22 @@ class MatchedCalls:
         self.complete = all(len(member.calls) < most for member in self.members.values())
         self._groups: dict[tuple[str, Sequence[int]], Group] = {}
         self._by_label: dict[tuple[int, int], Group] = {}
+        self._by_rank: dict[int, list[Group]] = {}
         for rank, member in self.members.items():
             with member.trace.decoding():
                 self._sort_into_groups(rank, member)
         self.groups = list(self._groups.values())
         for group in self.groups:
             self._renumber(group)
+            for rank in group.calls.keys() | group.messages.keys():
+                self._by_rank.setdefault(rank, []).append(group)
 
     def group_of(self, rank: int, call: Rows) -> Group:
         return self._by_label[rank, int(call["group"])]
+
+    def groups_of(self, rank: int) -> list[Group]:
+        """The groups in which a rank has made calls."""
+        return self._by_rank.get(rank, [])
 
     def _sort_into_groups(self, rank: int, member: Member) -> None:
         calls, known = member.calls, member.trace.notes.groups
@@ -145,8 +173,10 @@ class MatchedCalls:
             members, backend, description = (
                 (row.members, row.backend, row.description) if row else ((rank,), None, None)
             )
-            group = self._groups.setdefault((name, members), Group(name, members, description, backend))
-            self._by_label[rank, label] = group
+            if (name, members) not in self._groups:
+                description = None if description == _NO_DESCRIPTION else description or None
+                self._groups[name, members] = Group(name, members, description, backend, weakref.ref(self))
+            group = self._by_label[rank, label] = self._groups[name, members]
             mine = (labels == label) & ~has(calls, Flag.CAPTURED)
             is_message = member.labelled(calls, "operation", MESSAGES)
             for table, wanted in ((group.calls, mine & ~is_message), (group.messages, mine & is_message)):
@@ -177,7 +207,7 @@ class MatchedCalls:
             )
             shifts, votes = np.unique((nearby["sequence"] - sample["sequence"][:, None])[overlap], return_counts=True)
             if len(votes) and votes.max() > votes[shifts == 0].sum():
-                group.calls[rank] = calls.copy()
+                group.calls[rank], group.is_renumbered = calls.copy(), True
                 group.calls[rank]["sequence"] += shifts[votes.argmax()]
 
 

@@ -1,4 +1,4 @@
-"""Finds collectives in which the ranks disagree on the operation, the dtype or the size."""
+"""Finds collectives in which the ranks disagree on the operation, the dtype or the size, or are out of step."""
 
 from __future__ import annotations
 
@@ -14,23 +14,28 @@ from gpuviz.units import format_ranks, listed
 
 from .clocks import offsets
 from .matching import Group, MatchedCalls, Member
+from .paths import Parting, parting, where_it_parts
 
-
-def _agreed_bytes(member: Member, calls: Rows) -> Rows:
-    """The size that must be the same on every rank. The parts of an all-gather or an all-to-all may differ."""
-    size = calls["bytes"].copy()
-    np.copyto(size, calls["output_bytes"], where=member.labelled(calls, "operation", ["all_gather"]))
-    size[member.labelled(calls, "operation", ["all_to_all", "barrier", "gather", "scatter"])] = 0
-    return size
+_RULE = "Every rank must make the same calls in the same order."
 
 
 def _signatures(member: Member, calls: Rows) -> Rows:
-    """A hash of each call's operation, dtype and size. It hashes text, since label numbers differ between ranks."""
-    codes = np.zeros(1 << 16, np.int64)
-    for label in member.trace.notes.labels.values():
-        codes[label.number] = zlib.crc32(str(label.text).encode(errors="replace"))
-    kind = codes.take(calls["operation"]) * 0x1F123BB5 + codes.take(calls["dtype"])
-    return (kind * 0x2545F491 + _agreed_bytes(member, calls) * 2) | 1
+    """A hash of each call's operation, dtype and size. It hashes text, since label numbers differ between ranks.
+
+    Only a size that must be the same on every rank counts. The parts of an all-gather or an all-to-all may differ.
+    """
+    size = np.where(member.labelled(calls, "operation", ["all_gather"]), calls["output_bytes"], calls["bytes"])
+    size *= ~member.labelled(calls, "operation", ["all_to_all", "barrier", "gather", "scatter"])
+    operation, dtype = (member.by_label(calls[name], _checksum, np.int64) for name in ("operation", "dtype"))
+    return ((operation * 0x1F123BB5 + dtype) * 0x2545F491 + size * 2) | 1
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(str(text).encode(errors="replace"))
+
+
+def size_of(call: Rows) -> int | None:
+    return None if has(call, Flag.UNSIZED) and not call["bytes"] else int(call["bytes"])
 
 
 def _finding(
@@ -43,23 +48,39 @@ def _finding(
     )
     differ = len(set(operations)) > 1 and set(operations) != {"send", "recv"}
     cause = "operation" if differ else "dtype" if len(set(dtypes)) > 1 else "size"
+    owners = [member.owner(call) for member, call in zip(members, calls, strict=True)]
+    owners = [where_it_parts(owner, owners[0 if number else -1]) for number, owner in enumerate(owners)]
     told = [
         f"{format_ranks(side)} called {operation}"
-        + (f" on {int(call['bytes']):,} bytes of {dtype}" if dtype else "")
-        + at_place(member.owner(call))
-        for side, member, call, operation, dtype in zip(sides, members, calls, operations, dtypes, strict=True)
+        + (f" on {size_of(call):,} bytes of {dtype}" if dtype and size_of(call) is not None else "")
+        + at_place(owner)
+        for side, owner, call, operation, dtype in zip(sides, owners, calls, operations, dtypes, strict=True)
     ]
     sequence = int(calls[0]["sequence"])
     message = (
         f"Ranks disagree on the {cause} of collective {sequence:,} in {group.title}: "
-        f"{told[0]}, but {listed(told[1:3])}. "
-        "Every rank must make the same calls in the same order."
+        f"{told[0]}, but {listed(told[1:3])}. {_RULE}"
     )
     time = int(calls[0]["issued_at"]) - offsets(matched.run)[sides[0][0]]
     details = Details(group=group.name, sequence=sequence)
-    return Finding(
-        "mismatch", message, blamed, time, cause, int(calls[0]["bytes"]), members[0].owner(calls[0]), details=details
+    return Finding("mismatch", message, blamed, time, cause, size_of(calls[0]), owners[0], details=details)
+
+
+def out_of_step(matched: MatchedCalls, group: Group, parted: Parting) -> Finding:
+    stray, other = matched.members[parted.strays[0]], matched.members[parted.others[0]]
+    call, theirs = (group.call(member.trace.rank, parted.sequence) for member in (stray, other))
+    assert call is not None and theirs is not None
+    owner = where_it_parts(stray.owner(call), other.owner(theirs))
+    message = (
+        f"The ranks' paths part at collective {parted.sequence:,} of {group.title}: {format_ranks(parted.strays)} "
+        f"{'made an extra' if parted.extra else 'called'} {stray.label(call['operation'])}{at_place(owner)}, where "
+        f"{format_ranks(parted.others)} called {other.label(theirs['operation'])}"
+        f"{at_place(where_it_parts(other.owner(theirs), stray.owner(call)))}. "
+        f"From there on, calls are paired with the wrong ones. {_RULE}"
     )
+    time = int(call["issued_at"]) - offsets(matched.run)[parted.strays[0]]
+    details = Details(group=group.name, sequence=parted.sequence)
+    return Finding("mismatch", message, parted.strays, time, "path", size_of(call), owner, details=details)
 
 
 def _in_collectives(matched: MatchedCalls, group: Group) -> Finding | None:
@@ -67,16 +88,20 @@ def _in_collectives(matched: MatchedCalls, group: Group) -> Finding | None:
     present = table != 0
     anyone = table[present.argmax(axis=0), np.arange(table.shape[1])]
     disputed = np.flatnonzero(((table != anyone) & present).any(axis=0))
+    parted = parting(matched, group)
     if not len(disputed):
-        return None
+        return out_of_step(matched, group, parted) if parted and parted.certain else None
     column = int(disputed[0])  # Later mismatches are usually caused by the first.
+    if parted and parted.sequence < group.sequences[column]:
+        return out_of_step(matched, group, parted)
     by_signature: dict[int, list[int]] = {}
     for rank, signature in zip(group.ranks, table[:, column].tolist(), strict=True):
         if signature:
             by_signature.setdefault(signature, []).append(rank)
-    # The majority is taken to be right. On a tie, so is the side whose call the group has made before.
+    # The majority is taken to be right. On a tie, so is the side that kept to its path, or made its call before.
     history = Counter(anyone[:column].tolist())
-    standing = {signature: (len(ranks), history[signature]) for signature, ranks in by_signature.items()}
+    strays = parted.strays if parted and parted.sequence == group.sequences[column] else []
+    standing = {key: (len(ranks), ranks != strays, history[key]) for key, ranks in by_signature.items()}
     order = sorted(standing, key=standing.__getitem__)
     sides = [by_signature[signature] for signature in order]
     wrong = sides if standing[order[-1]] == standing[order[-2]] else sides[:-1]

@@ -10,108 +10,167 @@ from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.core import Rows
 from gpuviz.units import counted, format_duration, format_ranks
 
+from .causes import Cause, advice, why_late
+from .charges import MOST_FINDINGS, LateRank, charged, delays_of, late_ranks, late_together
 from .clocks import offsets
-from .lateness import MESSAGE_WAITS, NOTICEABLE, covered_by, lateness_of, merged
+from .hosts import hosts_of, shared_hosts
+from .lateness import covered_by, lateness_of, merged
 from .liveness import last_seen
 from .matching import Group, MatchedCalls
+from .outliers import FEWEST_DELAYS, NOTICEABLE, beyond_chance, suspects, tally
 
-FEWEST_DELAYS = 3
 SMALLEST_SHARE = 0.03  # Of the run's time.
-# Noise makes every rank late in turn. A straggler causes at least this many times as much waiting as it does itself.
-LOPSIDED = 3
-MOST_FINDINGS = 8
+_MOST_NOTES = 12
 
 
-class Delays(NamedTuple):
-    """One rank's late arrivals in one group."""
+class Stragglers(NamedTuple):
+    """Ranks that are late together, or for the same reason, with the most costly first."""
 
-    group: Group
-    sequences: Rows
-    starts: Rows
-    ends: Rows
+    ranks: list[LateRank]
+    causes: list[Cause]
+    charges: Rows  # For each of their delays, in the order of `ranks`. No other set is charged for the same wait.
 
 
-def _delays(matched: MatchedCalls, least: int, below: int, skipped: int) -> dict[int, list[Delays]]:
-    lateness, found = lateness_of(matched), dict[int, list[Delays]]()
-    for group, late in lateness.own.items():
-        arrivals, counts = lateness.arrivals[group], (late >= least) & (late < below)
-        counts[:, :skipped] = False
-        for row in np.flatnonzero(counts.any(axis=1)).tolist():
-            ends = arrivals.times[row][counts[row]]
-            delays = Delays(group, arrivals.sequences[counts[row]], ends - late[row][counts[row]], ends)
-            found.setdefault(group.ranks[row], []).append(delays)
+def _standing_out(matched: MatchedCalls, patience: int) -> set[int]:
+    """The ranks that are late far more often, or by far more, than their peers."""
+    lateness, alike = lateness_of(matched), dict[tuple[int, int], list[Group]]()
+    for group in lateness.own:  # Small groups tell little about noise, so those of one size and use are pooled.
+        alike.setdefault((len(group.ranks), len(group.sequences).bit_length()), []).append(group)
+    found = set()
+    for groups in alike.values():
+        starts = [lateness.own[group] for group in groups]
+        tallies = [tally(own.late * (own.late < patience)) for own in starts]
+        suspected = [suspects(counts, own.yardsticks) for counts, own in zip(tallies, starts, strict=True)]
+        found.update(np.concatenate([group.ranks for group in groups])[beyond_chance(tallies, suspected)].tolist())
     return found
 
 
-def _why_late(matched: MatchedCalls, rank: int, starts: Rows, ends: Rows) -> tuple[str, str]:
-    """The cause of a rank's delays, and a sentence about it. Each delay began after the rank's previous collective."""
-    member, ahead = matched.members[rank], offsets(matched.run)[rank]
-    notes, lengths = member.trace.notes, ends - starts
-    finished = np.sort(member.calls["ended_at"]) - ahead
-    since = np.append(starts[0], finished)[np.searchsorted(finished, starts, "right")]
-    since = np.where(since > 0, since, starts)
-    pauses = merged(notes.pauses.rows["start"] - ahead, notes.pauses.rows["time"] - ahead)
-    paused = np.minimum(covered_by(ends, *pauses) - covered_by(since, *pauses), lengths).sum()
-    if paused * 2 >= lengths.sum():
-        advice = "call gc.freeze() after set-up, or gc.disable() and collect on all ranks at once"
-        return "gc", f"{format_duration(paused)} of it was Python's garbage collector: {advice}."
-    retries = notes.retries.rows
-    if (count := int(retries["retries"][retries["time"] - ahead >= since[0]].sum())) * 2 >= len(starts):
-        advice = "it is short of memory"
-        return "allocator_retries", f"Its allocator emptied the cache and retried {counted(count, 'time')}: {advice}."
-    return "own_code", "The time went in its own code before that call: look at its data loading and what only it does."
+def _worst_group(matched: MatchedCalls, late: LateRank) -> Group:
+    return matched.groups[int(np.bincount(late.delays["group"], late.charges).argmax())]
+
+
+def _time_span(matched: MatchedCalls, late: LateRank) -> Rows:
+    """The first and the last use of the group that a rank delayed most."""
+    last = lateness_of(matched).arrivals[_worst_group(matched, late)].last
+    return np.array([last.min(), last.max()])
+
+
+def _stalled(matched: MatchedCalls, patience: int) -> tuple[Rows, Rows]:
+    """The intervals in which some group was stalled."""
+    starts, ends = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for arrivals in lateness_of(matched).arrivals.values():
+        long = arrivals.longest_wait >= patience
+        starts.append(arrivals.first[long])
+        ends.append(arrivals.last[long])
+    return merged(np.concatenate(starts), np.concatenate(ends))
+
+
+def _find_stragglers(matched: MatchedCalls, patience: int) -> list[Stragglers]:
+    unusual = _standing_out(matched, patience)
+    # Garbage collection is worth telling of even if it makes every rank late in turn.
+    wanted = unusual | {rank for rank, member in matched.members.items() if len(member.trace.notes.pauses)}
+    chosen = {}
+    for group, starts in lateness_of(matched).own.items():
+        if any(rows := [rank in wanted for rank in group.ranks]):
+            chosen[group] = starts, (starts.late >= NOTICEABLE) & (starts.late < patience) & np.array(rows)[:, None]
+    often = [late for late in late_ranks(matched, chosen) if late.times >= FEWEST_DELAYS]
+    causes = {late.rank: why_late(matched, late) for late in often}
+
+    stalled = _stalled(matched, patience) if often else ()
+
+    def is_costly(ranks: list[LateRank]) -> bool:
+        """Rare long waits, as for checkpoints, neither make a straggler nor hide one."""
+        charges, span = np.sort(charged(delays_of(ranks))), _time_span(matched, ranks[0])
+        recurring = np.minimum(charges, charges[-FEWEST_DELAYS]).sum()
+        return bool(recurring >= SMALLEST_SHARE * np.ptp(span - covered_by(span, *stalled)))
+
+    collecting = [late for late in often if causes[late.rank].name == "gc"]
+    sets = [collecting] if collecting and is_costly(collecting) else []
+    for cause in ("allocator_retries", "own_code"):
+        slow = [late for late in often if late.rank in unusual and causes[late.rank].name == cause]
+        sets += late_together([late for late in slow if is_costly([late])])
+    if not sets:
+        return []
+    ends = np.cumsum([sum(len(late.delays) for late in ranks) for ranks in sets])
+    charges = np.split(charged(delays_of(late for ranks in sets for late in ranks)), ends[:-1])
+    found = [
+        Stragglers(ranks, [causes[late.rank] for late in ranks], own) for ranks, own in zip(sets, charges, strict=True)
+    ]
+    return sorted(found, key=lambda stragglers: -stragglers.charges.sum())
+
+
+def straggler_sets(matched: MatchedCalls, patience: int) -> list[Stragglers]:
+    return matched.cache.get(Stragglers, lambda: _find_stragglers(matched, patience), inputs=patience)
+
+
+def _typical(late: LateRank) -> int:
+    return int(np.median(late.occasions))
+
+
+def _costliest_call(matched: MatchedCalls, late: LateRank, among: Rows) -> tuple[Group, Rows, Rows]:
+    """The group, the call and the delay that cost most, of those in the mask."""
+    delay = late.delays[np.argmax(late.charges * among)]
+    group = matched.groups[int(delay["group"])]
+    call = group.call(late.rank, delay["sequence"])
+    assert call is not None
+    return group, call, delay
+
+
+def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
+    worst, ranks, cost = found.ranks[0], sorted(late.rank for late in found.ranks), int(found.charges.sum())
+    in_worst_group = worst.delays["group"] == matched.groups.index(_worst_group(matched, worst))
+    group, call, delay = _costliest_call(matched, worst, in_worst_group)
+    member = matched.members[worst.rank]
+    owner, place = member.owner(call), at_place(member.owner(call))
+    if not owner.outside_torch and (seen := last_seen(member, int(call["issued_at"]))) and seen.outside_torch:
+        owner, place = seen, f" after {seen.place}"  # The call came from an autograd thread.
+    typical = [_typical(late) for late in found.ranks]
+    least, most = format_duration(min(typical)), format_duration(max(typical))
+    length = f"{least} to {most}" if max(typical) > 1.2 * min(typical) else f"about {format_duration(typical[0])}"
+    fewest, times = min(late.times for late in found.ranks), max(late.times for late in found.ranks)
+    delayed = (matched.groups[number] for number in np.unique(delays_of(found.ranks)["group"]).tolist())
+    others = {rank for each in delayed for rank in each.members}.difference(ranks)
+    losers = format_ranks(others).capitalize() if len(others) == 1 else counted(len(others), "other rank")
+    sentences = [
+        f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}, "
+        f"{'up to ' if fewest < times else ''}{times:,} times.",
+        f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
+        f"{cost / max(np.ptp(_time_span(matched, worst)), cost, 1):.0%} of the time.",
+        shared_hosts(matched.run, ranks),
+        advice(found.causes),
+    ]
+    notes = [
+        f"Rank {late.rank}: about {format_duration(usually)} late, {late.times:,} times, "
+        f"{format_duration(late.cost)} in all"
+        for late, usually in zip(found.ranks[:_MOST_NOTES], typical, strict=False)
+        if len(ranks) > 1
+    ]
+    details = Details(group=group.name, sequence=int(call["sequence"]), late_ns=typical[0], cost_ns=cost, times=times)
+    details["hosts"] = hosts_of(matched.run, ranks)
+    message, cause = " ".join(filter(None, sentences)), found.causes[0].name
+    return Finding("straggler", message, ranks, int(delay["end"]), cause, owner=owner, details=details, notes=notes)
 
 
 def stragglers(matched: MatchedCalls, patience: int) -> list[Finding]:
-    lateness, found = lateness_of(matched), list[tuple[int, Finding]]()
-    # A group's first collective is skipped, since it shows only which process started first.
-    for rank, delays in _delays(matched, NOTICEABLE, patience, skipped=1).items():
-        starts, ends = merged(np.concatenate([d.starts for d in delays]), np.concatenate([d.ends for d in delays]))
-        if len(starts) < FEWEST_DELAYS:
-            continue
-        cost, worst = int((ends - starts).sum()), max(delays, key=lambda d: (d.ends - d.starts).sum())
-        arrivals = lateness.arrivals[worst.group]
-        span = max(int(arrivals.last.max() - arrivals.last.min()), cost)
-        if cost < span * SMALLEST_SHARE:
-            continue
-        waited_from, waited_to = lateness.all_waits(rank, but=MESSAGE_WAITS)  # Pipeline stages wait by design.
-        waits = (waited_to - waited_from)[waited_from > arrivals.last[0]]
-        suffered = int(waits[(waits >= NOTICEABLE) & (waits < patience)].sum())
-        cause, doing = _why_late(matched, rank, starts, ends)
-        if cost < LOPSIDED * suffered and cause != "gc":
-            continue
-        typical, latest = int(np.median(ends - starts)), int(np.argmax(worst.ends - worst.starts))
-        member, call = matched.members[rank], worst.group.call(rank, worst.sequences[latest])
-        assert call is not None
-        owner, others = member.owner(call), len(worst.group.members) - 1
-        place = at_place(owner)
-        if not owner.outside_torch and (seen := last_seen(member, int(call["issued_at"]))) and seen.outside_torch:
-            owner, place = seen, f" after {seen.place}"  # The call came from an autograd thread.
-        message = (
-            f"rank {rank} came about {format_duration(typical)} late to {member.label(call['operation'])}"
-            f"{place}, {len(starts):,} times. {counted(others, 'other rank')} lost {format_duration(cost)}"
-            f"{' each' if others > 1 else ''}, {cost / span:.0%} of the time. {doing}"
-        )
-        details = Details(group=worst.group.name, late_ns=typical, cost_ns=cost, times=len(starts))
-        details["sequence"] = int(call["sequence"])
-        time = int(worst.ends[latest])
-        found.append((cost, Finding("straggler", message, [rank], time, cause, owner=owner, details=details)))
-    return [finding for _, finding in sorted(found, key=lambda entry: -entry[0])[:MOST_FINDINGS]]
+    return [_straggler(matched, found) for found in straggler_sets(matched, patience)]
 
 
 def _stall(
     matched: MatchedCalls, blamed: list[int], group: Group, call: Rows, span: tuple[int, int], times: int
 ) -> Finding:
+    """`call` is that of the first rank in `blamed`."""
     member, length = matched.members[blamed[0]], span[1] - span[0]
     owner = member.owner(call)
-    message = (
+    sentences = [
         f"{format_ranks(blamed)} kept {group.title} waiting for {format_duration(length)} before "
-        f"{member.label(call['operation'])}{at_place(owner)}, and then the job went on."
-    )
-    if times > 1:
-        message += f" That is the longest of {times:,} such waits."
+        f"{member.label(call['operation'])}{at_place(owner)}, and then the job went on.",
+        f"That is the longest of {times:,} such waits." if times > 1 else "",
+        shared_hosts(matched.run, blamed),
+    ]
     details = Details(group=group.name, sequence=int(call["sequence"]), late_ns=length, times=times)
-    return Finding("stall", message, blamed, span[1], "own_code", owner=owner, details=details)
+    details["hosts"] = hosts_of(matched.run, blamed)
+    message = " ".join(filter(None, sentences))
+    return Finding("stall", message, sorted(blamed), span[1], "own_code", owner=owner, details=details)
 
 
 def _stalled_messages(matched: MatchedCalls, patience: int) -> list[Finding]:
@@ -131,33 +190,16 @@ def _stalled_messages(matched: MatchedCalls, patience: int) -> list[Finding]:
 
 
 def stalls(matched: MatchedCalls, patience: int) -> list[Finding]:
-    by_collective: dict[tuple[Group, int], list[tuple[int, tuple[int, int], int]]] = {}
-    lateness = lateness_of(matched)
-    for rank, delays in _delays(matched, patience, 2**63 - 1, skipped=0).items():
-        worst = max(delays, key=lambda d: (d.ends - d.starts).max())
-        index, times = int(np.argmax(worst.ends - worst.starts)), len(merged(worst.starts, worst.ends)[0])
-        span = int(worst.starts[index]), int(worst.ends[index])
-        by_collective.setdefault((worst.group, int(worst.sequences[index])), []).append((rank, span, times))
-    # If most ranks were late then so was the median, so compare with the earliest rank as well.
+    lateness, chosen, found = lateness_of(matched), {}, []
     for group, arrivals in lateness.arrivals.items():
-        early = arrivals.times.min(axis=0, initial=2**63 - 1)
-        for column in np.flatnonzero(arrivals.usual - early >= patience)[-MOST_FINDINGS:].tolist():
-            for row in np.flatnonzero(arrivals.times[:, column] - early[column] >= patience).tolist():
-                span, rank = (int(early[column]), int(arrivals.times[row, column])), group.ranks[row]
-                if span[1] - span[0] - np.diff(covered_by(np.array(span), *lateness.all_waits(rank)))[0] >= patience:
-                    by_collective.setdefault((group, int(arrivals.sequences[column])), []).append((rank, span, 1))
-    found, told = [], list[tuple[list[int], tuple[int, int]]]()
-    for (group, sequence), late in by_collective.items():
-        calls = [group.call(rank, sequence) for rank in group.ranks]
-        if all(
-            call is not None and call["ended_at"] and not call["error"] for call in calls
-        ):  # Otherwise it is a hang.
-            first, span, times = min(late)
-            call = calls[group.ranks.index(first)]
-            assert call is not None
-            ranks = sorted({rank for rank, _, _ in late})
-            # One late rank holds up all of its groups at once, which is reported as one stall.
-            if not any(ranks == same and span[0] < other[1] and other[0] < span[1] for same, other in told):
-                told.append((ranks, span))
-                found.append(_stall(matched, ranks, group, call, span, times))
-    return (found + _stalled_messages(matched, patience))[:MOST_FINDINGS]
+        if (long := arrivals.longest_wait >= patience).any():
+            ended = (group.column("ended_at").min(axis=0) > 0) & ~group.failed  # Otherwise it is a hang.
+            starts = lateness.behind_the_first(group, np.flatnonzero(long & ended[arrivals.whole]))
+            chosen[group] = starts, starts.late >= patience
+    for ranks in late_together(late_ranks(matched, chosen)):
+        worst = ranks[0]
+        group, call, delay = _costliest_call(matched, worst, worst.charges > 0)
+        span, times = (int(delay["end"] - delay["late"]), int(delay["end"])), worst.times
+        found.append(_stall(matched, [late.rank for late in ranks], group, call, span, times))
+    told = {rank for finding in found for rank in finding.ranks}
+    return found + [each for each in _stalled_messages(matched, patience) if each.ranks[0] not in told][:MOST_FINDINGS]

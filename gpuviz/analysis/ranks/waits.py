@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core import Rows, select
 from gpuviz.session.collectives import in_flight
 
 from .clocks import offsets
+from .liveness import MISSED_BEATS, Liveness, liveness
 from .matching import MESSAGES, Group, MatchedCalls
 
 _MOST_OPEN = 8  # For each rank.
@@ -28,15 +29,40 @@ class Wait:
     since: int = 0
     until: int = 0  # The last moment at which some rank is known to have been in it.
     length: int = 0  # Measured on a waiting rank's own clock, so that a file that lags cannot stretch it.
-    error: str | None = None
+    error: str | None = None  # That of the call that failed first.
+    failed_at: int = 0
+    unsure: set[int] = field(default_factory=set)  # Those of `absent` whose files may only be behind.
+
+    @property
+    def awaited(self) -> set[int]:
+        """The absent ranks to tell of. Those that are known to be absent hide those that may not be."""
+        return self.absent - self.unsure or self.absent
+
+    @property
+    def timed_out(self) -> bool:
+        return "time" in (self.error or "").lower()
+
+    @property
+    def connection_lost(self) -> bool:
+        return self.error not in (None, "aborted") and not self.timed_out
+
+
+def state_of(matched: MatchedCalls, rank: int, wait: Wait) -> Liveness:
+    until = wait.until + offsets(matched.run).get(rank, 0)
+    return liveness(matched.members.get(rank), wait.group, until, connection_lost=wait.connection_lost)
 
 
 def _blocking_calls(calls: Rows) -> list[Rows]:
     """A rank's first failed call in each group, and its running calls. If none is running, its first queued call."""
-    open_calls = calls[np.flatnonzero(in_flight(calls) & (calls["error"] == 0))]
-    started, failed = open_calls[open_calls["started_at"] > 0], calls[np.flatnonzero(calls["error"])]
-    first_failures = failed[np.unique(failed["group"], return_index=True)[1]]
-    return [*first_failures, *(started if len(started) else open_calls[:1])[:_MOST_OPEN]]
+    calls = select(calls, (calls["ended_at"] == 0) | (calls["error"] != 0))
+    first_failures: dict[int, Rows] = {}
+    started, queued = list[Rows](), list[Rows]()
+    for call, is_open in zip(calls, in_flight(calls).tolist(), strict=True):
+        if call["error"]:
+            first_failures.setdefault(int(call["group"]), call)
+        elif is_open:
+            (started if call["started_at"] else queued).append(call)
+    return [*first_failures.values(), *(started[:_MOST_OPEN] or queued[:1])]
 
 
 def _progress(matched: MatchedCalls, group: Group, rank: int) -> tuple[int, int]:
@@ -71,16 +97,53 @@ def _settle_collective(matched: MatchedCalls, wait: Wait) -> bool:
             wait.absent.add(rank)
     # Nothing is known about ranks with no file, so they are blamed only if no recorded rank is absent.
     wait.absent = (wait.absent & matched.members.keys()) or wait.absent
-    if wait.error:  # A rank that arrived after the others had timed out counts as absent.
-        gave_up = min(int(call["ended_at"]) - ahead[rank] for rank, call in wait.calls.items() if call["error"])
-        for rank in [rank for rank, call in wait.calls.items() if call["issued_at"] - ahead[rank] > gave_up]:
+    if wait.error and not wait.connection_lost:  # A rank that arrived after the others had given up counts as absent.
+        for rank in [rank for rank, call in wait.calls.items() if call["issued_at"] - ahead[rank] > wait.failed_at]:
             del wait.calls[rank]
             wait.absent.add(rank)
     return bool(wait.calls)
 
 
+def _count_the_queued_as_absent(wait: Wait) -> None:
+    """A rank that has issued the call counts as absent until its GPU starts it."""
+    queued = {rank for rank, call in wait.calls.items() if not call["started_at"] and not call["error"]}
+    if queued and queued != wait.calls.keys() and not wait.absent:
+        wait.absent = queued
+
+
+def _last_meeting(matched: MatchedCalls, group: Group) -> int:
+    """The latest time at which every member is known to have been alive, since a collective that needs all ended."""
+    ahead, times = offsets(matched.run), [0]
+    for rank, calls in group.calls.items():
+        ended = calls["ended_at"][group.synchronising[rank] & (calls["error"] == 0) & (calls["ended_at"] > 0)]
+        times += (ended[-1:] - ahead[rank]).tolist()
+    return max(times)
+
+
+def may_be_behind(matched: MatchedCalls, rank: int, wait: Wait) -> bool:
+    """Whether a rank's file ends too early to show what it did about this wait, as on NFS, which holds writes back."""
+    if (cause := state_of(matched, rank, wait).cause) not in ("silent", "dead"):
+        return False
+    end = matched.members[rank].trace.end - offsets(matched.run)[rank]
+    if cause == "silent":
+        return end < wait.since + MISSED_BEATS
+    met = matched.cache.get((_last_meeting, wait.group), lambda: _last_meeting(matched, wait.group))
+    return end < met - MISSED_BEATS
+
+
 def open_waits(matched: MatchedCalls) -> list[Wait]:
+    return matched.cache.get(open_waits, lambda: _open_waits(matched), inputs=matched.run.version)
+
+
+def wait_in(matched: MatchedCalls, group: Group, sequence: int) -> Wait | None:
+    """The wait in this collective. There is none if every rank that issued it is still held up by an earlier call."""
+    waits = (wait for wait in open_waits(matched) if wait.group is group and wait.operation not in MESSAGES)
+    return next((wait for wait in waits if wait.sequence == sequence), None)
+
+
+def _open_waits(matched: MatchedCalls) -> list[Wait]:
     found: dict[tuple[Group, object], Wait] = {}
+    ahead = offsets(matched.run)
     for rank, member in matched.members.items():
         for call in _blocking_calls(member.calls):
             group, operation = matched.group_of(rank, call), member.label(call["operation"]) or "a collective"
@@ -89,13 +152,15 @@ def open_waits(matched: MatchedCalls) -> list[Wait]:
                 peer = group.peer(call)
                 key = (rank, peer) if operation == "send" else (peer, rank)
             else:
-                # The group's copy of the call has the aligned sequence number.
-                call = group.calls[rank][np.searchsorted(group.calls[rank]["id"], call["id"])]
+                if group.is_renumbered:  # The group's copy of the call has the aligned sequence number.
+                    call = group.calls[rank][np.searchsorted(group.calls[rank]["id"], call["id"])]
                 key = int(call["sequence"])
-            wait = found.setdefault((group, key), Wait(group, operation, int(call["sequence"])))
+            if (wait := found.get((group, key))) is None:
+                wait = found[group, key] = Wait(group, operation, int(call["sequence"]))
             wait.calls.setdefault(rank, call)
-            wait.error = wait.error or member.label(call["error"])
-    waits, ahead = [], offsets(matched.run)
+            if call["error"] and (not wait.error or call["ended_at"] - ahead[rank] < wait.failed_at):
+                wait.error, wait.failed_at = member.label(call["error"]), int(call["ended_at"]) - ahead[rank]
+    waits = []
     for (_, key), wait in sorted(found.items(), key=lambda item: item[1].sequence):
         if isinstance(key, tuple):
             wait.absent = {rank for rank in key if rank is not None} - wait.calls.keys()
@@ -112,5 +177,7 @@ def open_waits(matched: MatchedCalls) -> list[Wait]:
         wait.since = min(start - ahead[rank] for start, _, rank in spans)
         wait.until = max(end - ahead[rank] for _, end, rank in spans)
         wait.length = max(end - start for start, end, _ in spans)
+        _count_the_queued_as_absent(wait)
+        wait.unsure = {rank for rank in wait.absent if may_be_behind(matched, rank, wait)}
         waits.append(wait)
     return waits

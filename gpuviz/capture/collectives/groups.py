@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,26 +19,16 @@ from gpuviz.capture.source import Source
 from gpuviz.diagnostics import boundary, optional
 from gpuviz.session.members import pack_members
 from gpuviz.session.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
-from gpuviz.units import SECOND
 
 from . import library
+from .whereabouts import Whereabouts
 
-_FRAMES_KEPT = 40
-_LOCATE_EVERY = SECOND
+_LONGEST_WAIT_S = 0.6  # The controller drains more often than this.
 
 
 def _registers_every_segment() -> bool:
     names = (f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK" for prefix in ("TORCH_", ""))
     return any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in names)
-
-
-def _main_thread_stack(now: int) -> list[InfoRow]:
-    """If this rank later fails to join a collective, this note says what it was doing instead."""
-    frame, stack = sys._current_frames().get(threading.main_thread().ident or 0), list[tuple[str, int, str]]()
-    while frame and len(stack) < _FRAMES_KEPT:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return info_rows(where=(now, stack[::-1]))
 
 
 class Groups(Source):
@@ -51,7 +41,8 @@ class Groups(Source):
         # torch reuses the names of destroyed groups, so each group that exists now has a unique label too.
         self._labels: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
-        self._located_at = 0
+        self._whereabouts = Whereabouts()
+        self._last_words: deque[tuple[list[InfoRow], threading.Event]] = deque()
         if self._c10d:
             self._patches.wrap(self._c10d, torch_internals.CREATE_GROUP, self._create)
             for name in torch_internals.UNREGISTER_GROUPS:
@@ -59,13 +50,15 @@ class Groups(Source):
             self._find_existing()
 
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
+        while self._last_words:
+            notes, written = self._last_words.popleft()
+            pipeline.note(notes)
+            written.set()
         if not self._c10d or not self._find_existing():
             return
         if urgent and self._hooks:
             self._hooks.collectives_catch_up()
-        if (now := clock.now()) - self._located_at >= _LOCATE_EVERY:
-            self._located_at = now
-            pipeline.note(_main_thread_stack(now))
+        pipeline.note(self._whereabouts.sample(clock.now()))
 
     def close(self) -> None:
         self._patches.undo()
@@ -139,11 +132,19 @@ class Groups(Source):
         return label
 
     def _unregister(self, original: Callable[..., Any], *name: str) -> Any:
+        with optional("noting the error for which a group is destroyed"):
+            self._note_error(sys.exception())
         with self._lock:
             for gone in name or list(self._labels):
                 if label := self._labels.pop(gone, None):
                     self._tracker.note(DestroyedRow(label, clock.now()))
         return original(*name)
+
+    def _note_error(self, error: BaseException | None) -> None:
+        """Wait a moment for the note to be written. Once the group is gone the others fail, and this rank is killed."""
+        if self._labels and (notes := self._whereabouts.raised(clock.now(), error)):
+            self._last_words.append((notes, written := threading.Event()))
+            written.wait(_LONGEST_WAIT_S)
 
     def _start_coalescing(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         result = original(*arguments, **named)

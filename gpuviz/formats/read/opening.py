@@ -207,8 +207,11 @@ class _Opening:
             self._progress.show(f"replaying {items[0].source.name}", self._share)
             if builder := self._build_rank(rank, items):
                 builders[rank] = builder
-        traces = []
-        for rank, calls in merged_calls(builders).items():
+        traces, merged = [], merged_calls(builders)
+        latest = max((calls[-1].issued_at for calls in merged.values() if calls), default=0)
+        for rank, calls in merged.items():
+            if not calls and not builders[rank].memory:  # An empty dump has no time of its own, so it gets the others'.
+                builders[rank].seen_at = latest
             name, file = builders[rank].source, Path(self._finder.scratch, f"{rank}{SUFFIX}")
             try:
                 with _reading(name):
