@@ -24,7 +24,7 @@ class Rank:
     def __init__(
         self,
         folder: Path,
-        rank: int,
+        rank: int | None,
         groups: dict[str, Sequence[int]],
         ahead: int = 0,
         max_disk: int | None = None,
@@ -32,11 +32,15 @@ class Rank:
     ) -> None:
         self._origin, self._count, self._lines = START + ahead, 0, [7]
         self._labels = {text: number for number, text in enumerate([*WORDS, *groups], 1)}
-        identity = {"job": "j", "family": "f", "descendant": False, "attempt": 0, "host": f"node{rank // 8}", "pid": 1}
+        identity = {"job": "j", "family": "f", "descendant": False, "attempt": 0, "host": f"node{(rank or 0) // 8}"}
+        identity |= {"pid": 1}
         header = {"time": self._origin, "mode": "native", "rank": rank, **identity, **header}
         self.writer = Writer(folder / f"rank{rank}.gpuviz", header, max_disk=max_disk)
         labels = [LabelRow(number, text) for text, number in self._labels.items()]
-        made = [GroupRow(name, pack_members(list(ranks)), "nccl", None, self._origin) for name, ranks in groups.items()]
+        made = [
+            GroupRow(name, pack_members(list(ranks)), "nccl", "undefined", self._origin)
+            for name, ranks in groups.items()
+        ]
         self.writer.notes(
             [*labels, *made, FrameRow(1, "/train.py", 7, "step"), StackRow(1, 0, 1), OwnerRow(1, 1, 0, 0)]
         )

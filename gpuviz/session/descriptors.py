@@ -12,11 +12,14 @@ import fcntl
 import os
 import resource
 import threading
+import time
 import weakref
 from pathlib import Path
 
 MOST_READERS = 32
 _ROOM_AT_THE_TOP = 64
+_READ_AHEAD = 1 << 14
+_REOPEN_EVERY_S = 1
 
 
 def _moved_up(number: int) -> int:
@@ -78,27 +81,49 @@ class Reader(Descriptor):
     _lock = threading.RLock()
 
     def __init__(self, path: Path, *, keep_open: bool = False) -> None:
-        self._keep_open = keep_open
+        self._keep_open, self._opened_at = keep_open, time.monotonic()
+        self._ahead = 0, b""  # An offset and the bytes there, since records are small and are read in order.
         super().__init__(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would otherwise block.
-        self.size()
+        with Reader._lock:
+            self._note_use()
 
     def read(self, offset: int, length: int) -> bytes:
+        start, held = self._ahead
+        if start <= offset and offset + length <= start + len(held):
+            return held[offset - start : offset - start + length]
         with Reader._lock:
-            return os.pread(self._use(), length, offset)
+            if not 0 < length < _READ_AHEAD:
+                return os.pread(self._use(), length, offset)
+            self._ahead = offset, (held := os.pread(self._use(), _READ_AHEAD, offset))
+            return held[:length]
 
     def size(self) -> int:
+        """What is read after this call is at least as new as the size."""
         with Reader._lock:
+            self._ahead = 0, b""
+            # NFS can go on giving an open file's old size for a minute, but asks the server when it is opened.
+            if time.monotonic() - self._opened_at > _REOPEN_EVERY_S and not self._keep_open:
+                self._opened_at = time.monotonic()
+                with contextlib.suppress(OSError):
+                    os.close(os.open(self.path, self._flags))
             return os.fstat(self._use()).st_size
 
+    def close(self) -> None:
+        self._ahead = 0, b""
+        super().close()
+
     def _use(self) -> int:
+        self._note_use()
+        return self.fileno()
+
+    def _note_use(self) -> None:
         recent = Reader._recent
         recent.pop(id(self), None)
         recent[id(self)] = weakref.ref(self)
-        for key in list(recent)[:-MOST_READERS]:
+        while len(recent) > MOST_READERS:
             # A deleted file could not be opened again, so it is left open.
-            if (oldest := recent.pop(key)()) and oldest.is_at_path and not oldest._keep_open:
+            if (oldest := recent.pop(next(iter(recent)))()) and oldest.is_at_path and not oldest._keep_open:
                 oldest.close()
-        return self.fileno()
 
 
 def _renew_lock() -> None:

@@ -1,5 +1,6 @@
 """Jobs with planted faults, for torchrun: `gloo_jobs.py NAME [ARGUMENT]`. None of them knows of gpuviz."""
 
+import contextlib
 import ctypes
 import datetime
 import gc
@@ -29,8 +30,11 @@ def healthy():
     train(lambda step: time.sleep(0.05))
 
 
-def slow():
-    train(lambda step: time.sleep(0.15 * (RANK == 1)))
+def slow_with_checkpoints():
+    def load(step):
+        time.sleep(0.15 * (RANK == 1) + 0.8 * (RANK == 0 and step in (4, 9)))
+
+    train(load)
 
 
 def garbage():
@@ -49,11 +53,13 @@ def slow_behind_a_group():
 
 
 def hold_the_gil():
+    """Rank 2 holds it until the test writes to the pipe."""
     pair = dist.new_group([1, 2])
     dist.barrier()
     if RANK == 2:
+        pipe, byte = os.open("pipe", os.O_RDWR), ctypes.create_string_buffer(1)
         torch.ones(1000)  # the last sighting
-        ctypes.PyDLL(None).sleep(30)
+        ctypes.PyDLL(None).read(pipe, byte, 1)
     if RANK:
         dist.all_reduce(torch.ones(8), group=pair)
     dist.all_reduce(torch.ones(8))
@@ -75,15 +81,58 @@ def die():
     train(kill)
 
 
-def disagree(what):
-    dist.all_reduce(torch.ones(8))
-    if RANK == 0 or what != "operation":
-        odd = {"size": torch.ones(9), "dtype": torch.ones(8, dtype=torch.int32)}
-        dist.all_reduce(odd[what] if RANK else torch.ones(8), async_op=True)
+def wait_for(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.1)
+
+
+def disagree():
+    """Each group has its own fault. No rank ends before the test has seen them all."""
+    ones, names = torch.ones(8), ("size", "dtype", "operation", "path")
+    groups = {name: dist.new_group(group_desc=name) for name in names}
+    for group in groups.values():
+        dist.all_reduce(ones, group=group)
+
+    def log(value):
+        dist.all_reduce(torch.tensor(value), group=groups["path"], async_op=True)
+
+    for step in range(4):
+        log(1.0)
+        if RANK == 1 and step == 1:
+            log(5.0)
+        log(2.0)
+    dist.all_reduce(ones.int() if RANK else ones, group=groups["dtype"], async_op=True)
+    if RANK:
+        dist.barrier(groups["operation"], async_op=True)
     else:
-        dist.broadcast(torch.ones(8), 0, async_op=True)
-    time.sleep(1.5)
+        dist.broadcast(ones, 0, groups["operation"], async_op=True)
+    # A broadcast that is received into a larger tensor does no harm.
+    dist.broadcast(torch.ones(8), 0, groups["size"])
+    dist.broadcast(torch.ones(8 + RANK), 0, groups["size"], async_op=True)
+    wait_for("go")
     os._exit(0)
+
+
+def give_up():
+    """Rank 1 raises and destroys its group. It is still cleaning up when rank 0 fails, and the launcher kills it."""
+    dist.all_reduce(torch.ones(8))
+    try:
+        if RANK == 1:
+            raise ValueError("bad sample")
+        dist.all_reduce(torch.ones(8))
+    except ValueError:
+        dist.destroy_process_group()
+        time.sleep(100)
+
+
+def sleep_through_a_timeout():
+    pair = dist.new_group(timeout=datetime.timedelta(seconds=8))
+    for step in range(2):
+        if RANK == 1 and step == 1:
+            time.sleep(10)  # the long sleep
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(torch.ones(8), group=pair)
+    time.sleep(2)
 
 
 def every_operation():

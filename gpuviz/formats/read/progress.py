@@ -1,11 +1,14 @@
-"""Shows progress while a large file loads. A quick load prints nothing."""
+"""Shows progress while a large file loads or a large run is analysed. Quick work prints nothing."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from gpuviz.analysis.progress import listener
 from gpuviz.terminal import printable, say
 
 QUIET_S, LINE_EVERY_S = 1.5, 5
@@ -36,3 +39,14 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+@contextlib.contextmanager
+def showing_progress(*, wanted: bool = True) -> Iterator[None]:
+    """Show how far the analyses inside the `with` block have got."""
+    with contextlib.closing(Progress()) as progress:
+        token = listener.set(progress.show if wanted else None)
+        try:
+            yield
+        finally:
+            listener.reset(token)

@@ -1,5 +1,6 @@
 """Real gloo ranks under torchrun."""
 
+import os
 import time
 
 import pytest
@@ -53,7 +54,7 @@ def test_every_kind_of_call_is_seen(torchrun):
 
 @pytest.mark.parametrize(
     ("job", "ranks", "blamed", "cause"),
-    [("slow", 2, 1, "own_code"), ("garbage", 2, 1, "gc"), ("slow_behind_a_group", 3, 2, "own_code")],
+    [("slow_with_checkpoints", 2, 1, "own_code"), ("garbage", 2, 1, "gc"), ("slow_behind_a_group", 3, 2, "own_code")],
 )
 def test_stragglers(torchrun, job, ranks, blamed, cause):
     (finding,) = torchrun.run(ranks, job).report()["findings"]
@@ -62,10 +63,14 @@ def test_stragglers(torchrun, job, ranks, blamed, cause):
 
 
 def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
+    os.mkfifo(pipe := torchrun.python.folder / "pipe")
     with torchrun.running(3, "hold_the_gil") as follower:
         (finding,) = wait_until(lambda: of_kind(follower, "hang"), 150)
         assert (finding["ranks"], finding["cause"], finding["waiting"]) == ([2], "gil", [0, 1])
         assert "alive but absent" in finding["message"] and "the last sighting" in code_at(finding["site"])
+        wait_until(lambda: (torchrun.folder / ".hang-0").exists())
+        time.sleep(4)  # A rank has begun to work out what to log.
+        pipe.write_text("go")
     (line,) = [line for line in torchrun.log.splitlines() if line.startswith("gpuviz: hang")]
     assert "Rank 2 is alive but absent" in line
     assert [(f["kind"], f["ranks"]) for f in follower.report()["findings"]] == [("stall", [2])]
@@ -91,7 +96,25 @@ def test_a_killed_rank_keeps_its_history_and_the_restart_stands_beside_it(torchr
     assert killed.collectives()["operation"].to_pylist().count("all_reduce") == 5
 
 
-@pytest.mark.parametrize("what", ["size", "dtype", "operation"])
-def test_mismatches(torchrun, what):
-    (finding,) = of_kind(torchrun.run(2, "disagree", what, may_fail=True), "mismatch")
-    assert (finding["cause"], finding["ranks"], finding["sequence"]) == (what, [1], 2)
+def test_mismatches(torchrun):
+    with torchrun.running(2, "disagree") as follower:
+        wait_until(lambda: len(of_kind(follower, "mismatch")) == 4, 150)
+        (torchrun.python.folder / "go").touch()
+    found = {finding["cause"]: finding for finding in of_kind(follower, "mismatch")}
+    expected = {"size": 3, "dtype": 2, "operation": 2, "path": 5}
+    assert {cause: finding["sequence"] for cause, finding in found.items()} == expected
+    assert all(f"({cause})" in finding["message"] for cause, finding in found.items())
+    assert [found[cause]["ranks"] for cause in expected] == [[1], [1], [0, 1], [1]]
+    assert code_at(found["path"]["site"]) == "log(5.0)"
+
+
+def test_a_rank_that_raised_is_not_called_dead(torchrun):
+    (finding,) = of_kind(torchrun.run(2, "give_up", may_fail=True), "hang")
+    assert (finding["ranks"], finding["cause"]) == ([1], "raised")
+    assert "ValueError: bad sample" in finding["message"] and "raise ValueError" in code_at(finding["site"])
+
+
+@pytest.mark.release
+def test_a_rank_is_last_seen_where_it_was_when_the_others_timed_out(torchrun):
+    (finding,) = of_kind(torchrun.run(2, "sleep_through_a_timeout", may_fail=True), "hang")
+    assert finding["ranks"] == [1] and "the long sleep" in code_at(finding["site"])

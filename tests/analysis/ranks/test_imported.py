@@ -1,10 +1,13 @@
 """Collectives in other tools' files."""
 
 import json
+import pickle
 
 import pytest
 
 import gpuviz
+from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.ranks.matching import matched_calls
 
 HOST = {"ph": "X", "pid": 1, "tid": 1}
 
@@ -41,8 +44,8 @@ def test_an_old_trace_names_the_operation_only_above_the_launch(tmp_path, name, 
 def test_kinetos_peers_are_global_ranks(tmp_path):
     group = {"Process Group Name": "5", "Process Group Ranks": "[1, 3, 5, 7]"}
     events = [
-        kernel(100, **group, **{"Collective name": "send", "Dst Rank": 3}),
-        kernel(900, **group, **{"Collective name": "recv", "Src Rank": 7}),
+        kernel(2000, **group, **{"Collective name": "send", "Dst Rank": 3}),
+        kernel(3000, **group, **{"Collective name": "recv", "Src Rank": 7}),
     ]
     session = profiled(tmp_path, events, rank=1)
     assert session.collectives()["peer"].to_pylist() == [3, 7]
@@ -71,3 +74,25 @@ def test_a_list_of_ranks_that_kineto_cut(tmp_path, ranks, size, members, listed_
     groups = [{"pg_name": "5", "pg_size": size, "ranks": ranks}] * listed_first
     (group,) = profiled(tmp_path, events, groups=groups).report()["collectives"]["groups"]
     assert group["members"] == list(members)
+
+
+def test_the_screen_and_the_finding_agree_on_dumps_with_no_start_times(tmp_path):
+    """Rank 1's dump is empty, and rank 2 is stuck in an earlier call. Ranks 0 and 3 wait for them."""
+    for rank, pending in enumerate([[8, 9], [], [7, 8], [8, 9]]):
+        entries = [
+            {"process_group": ("1", "undefined"), "collective_seq_id": sequence, "profiling_name": "nccl:all_reduce"}
+            | {"record_id": sequence, "time_created_ns": 10**18 + sequence, "state": "scheduled"}
+            for sequence in pending
+        ]
+        status = {"0": {"last_enqueued_collective": 7, "last_completed_collective": 7}}
+        groups = {"1": {"ranks": "[0, 1, 2, 3]", "desc": "undefined"}}
+        dump = {"version": "2.9", "pg_config": groups, "pg_status": status, "entries": entries}
+        (tmp_path / f"rank{rank}").write_bytes(pickle.dumps(dump))
+    session = gpuviz.open(tmp_path)
+    run, (finding,) = gpuviz.api.run_of(session), session.report()["findings"]
+    (group,) = (matched := matched_calls(run)).groups
+    assert finding["ranks"] == sorted(lanes.absent_ranks(group, finding["sequence"])) == [1, 2]
+    assert "group 1 (ranks 0-3)" in finding["message"] and group.description is None
+    assert run.end - run.start < 10**9
+    drawn = {rank: lanes.lane(matched, rank, group, 0, 2**62) for rank, _ in lanes.every_lane(matched)}
+    assert [bool(lanes.absences(matched, drawn[rank])) for rank in range(4)] == [False, True, True, False]
