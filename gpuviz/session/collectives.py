@@ -10,7 +10,8 @@ import numpy as np
 
 from gpuviz.core import NEVER, Rows, select
 
-from . import columns
+from . import columns, records
+from .layouts import layout_of
 
 _WIDE = ("id", "sequence", "bytes", "output_bytes", "stream", "issued_at", "started_at", "ended_at", "input", "output")
 # `group`, `operation`, `dtype` and `error` are numbers of labels. Unknown is 0, or -1 for `peer` and `device`.
@@ -20,6 +21,8 @@ COLLECTIVE = np.dtype(
     + [("device", "i1"), ("flags", "u1")]
 )
 NONE = np.zeros(0, COLLECTIVE)
+_TYPES = {name: COLLECTIVE[name] for name in COLLECTIVE.names or ()}
+Columns = dict[str, Rows]  # The same fields, each in an array of its own.
 
 
 class Flag(IntFlag):
@@ -45,11 +48,16 @@ def unfinished(rows: Rows) -> Rows:
     return select(rows, (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED))
 
 
+def _last_places(ids: Rows) -> Rows | None:
+    """Where each call's last row is, in order of issue. It is None if that is every row in turn."""
+    if len(ids) < 2 or (ids[1:] > ids[:-1]).all():
+        return None
+    return len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+
+
 def latest(rows: Rows) -> Rows:
     """The last row of each call, in order of issue."""
-    if (np.diff(rows["id"]) > 0).all():
-        return rows
-    return rows.take(len(rows) - 1 - np.unique(rows["id"][::-1], return_index=True)[1])
+    return rows if (places := _last_places(rows["id"])) is None else rows.take(places)
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
@@ -72,12 +80,27 @@ def encode(rows: Rows) -> bytes:
     return columns.encode(stored | {name: np.diff(rows[name], prepend=0) for name in _WIDE})
 
 
-def decode(part: bytes) -> Rows:
-    stored = columns.decode(part)
-    rows = np.zeros(len(stored["id"]), COLLECTIVE)
-    for name in stored.keys() & set(COLLECTIVE.names or ()):
-        rows[name] = stored[name].cumsum() if name in _WIDE else stored[name]
+def _decode_columns(part: bytes) -> Columns:
+    if (layout := layout_of(data := records.decompress(part))) is None:
+        stored = columns.decode(part)
+    else:
+        stored = {name: np.frombuffer(data, kind, layout.rows, at) for name, (kind, at) in layout.columns.items()}
+    found, count = {}, len(stored["id"])
+    for name, kind in _TYPES.items():
+        column = stored[name].astype(kind, copy=False) if name in stored else np.zeros(count, kind)
+        found[name] = np.add.accumulate(column) if name in _WIDE else column
+    return found
+
+
+def as_rows(calls: Columns) -> Rows:
+    rows = np.zeros(len(calls["id"]), COLLECTIVE)
+    for name, column in calls.items():
+        rows[name] = column
     return rows
+
+
+def decode(part: bytes) -> Rows:
+    return as_rows(_decode_columns(part))
 
 
 class Stored(NamedTuple):
@@ -97,7 +120,8 @@ class Collectives:
         self.version = 0
         self._stored: list[Stored] = []
         self._counted = self._last_counted = 0
-        self._open: list[Rows] = []
+        self._open: list[Rows] = [NONE]
+        self._merged_at = self._new = 0  # The version at which `_open` was merged, and its calls that no chunk counts.
         self._latest_answer: tuple[object, Rows] = None, NONE
         self._waiting = 0, False
 
@@ -114,14 +138,24 @@ class Collectives:
         self.version += 1
 
     def _open_rows(self) -> Rows:
-        if len(self._open) != 1:
-            self._open = [joined(self._open)]
-        self._open[0] = latest(self._open[0])
+        if self._merged_at != self.version:
+            self._open = [latest(joined(self._open))]
+            self._merged_at, self._new = self.version, int(np.count_nonzero(self._open[0]["id"] > self._last_counted))
         return self._open[0]
+
+    def frozen(self) -> Collectives:
+        """A copy that stays as it is while this one grows."""
+        self._open_rows()
+        other = Collectives()
+        vars(other).update(
+            vars(self), _stored=self._stored.copy(), _open=self._open.copy(), _latest_answer=(None, NONE)
+        )
+        return other
 
     @property
     def count(self) -> int:
-        return self._counted + int(np.count_nonzero(self._open_rows()["id"] > self._last_counted))
+        self._open_rows()
+        return self._counted + self._new
 
     @property
     def any_in_flight(self) -> bool:
@@ -133,19 +167,32 @@ class Collectives:
     def between(self, start: int = 0, end: int = NEVER, most: int = NEVER) -> Rows:
         """The last `most` calls that overlap that span, in order of issue."""
         if self._latest_answer[0] != (question := (self.version, start, end, most)):
-            chosen, found = [], 0
-            for stored in reversed(self._stored):  # The last chunk repeats every call that is still unfinished.
-                if (
-                    stored.start <= end
-                    and (stored.end >= start or (stored.unfinished and stored is self._stored[-1]))
-                    and found < most
-                ):
-                    chosen.append(decode(stored.encoded))
-                    found += stored.calls * (stored.end <= end)
-            rows = latest(joined([*chosen[::-1], self._open_rows()]))
-            if start or end != NEVER:
-                open_ended = (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED)
-                reaches = open_ended | (np.maximum(rows["issued_at"], rows["ended_at"]) >= start)
-                rows = select(rows, reaches & (rows["issued_at"] <= end))
-            self._latest_answer = question, rows[-most:]
+            self._latest_answer = question, self.read(start, end, most)
         return self._latest_answer[1]
+
+    def read(self, start: int, end: int, most: int) -> Rows:
+        """The same, but the answer is not kept for next time."""
+        if not self._stored and not start and end == NEVER:
+            return self._open_rows()[-most:]
+        return as_rows(self.read_columns(start, end, most))
+
+    def read_columns(self, start: int, end: int, most: int) -> Columns:
+        """The same as columns, which are quicker to make from finished chunks. Do not change them."""
+        rows, found = self._open_rows(), 0
+        parts = [{name: rows[name] for name in _TYPES}]
+        for stored in reversed(self._stored):  # The last chunk repeats every call that is still unfinished.
+            reaches = stored.end >= start or (stored.unfinished and stored is self._stored[-1])
+            if stored.start <= end and reaches and found < most:
+                parts.append(_decode_columns(stored.encoded))
+                found += stored.calls * (stored.end <= end)
+        calls, *later = [part for part in parts[::-1] if len(part["id"])] or parts
+        if later:
+            calls = {name: np.concatenate([part[name] for part in (calls, *later)]) for name in _TYPES}
+        if (places := _last_places(calls["id"])) is not None:
+            calls = {name: column.take(places) for name, column in calls.items()}
+        if start or end != NEVER:
+            issued, ended = calls["issued_at"], calls["ended_at"]
+            open_ended = (ended == 0) & (calls["flags"] & int(Flag.CAPTURED) == 0)
+            wanted = (open_ended | (np.maximum(issued, ended) >= start)) & (issued <= end)
+            calls = {name: column[wanted] for name, column in calls.items()}
+        return {name: column[-most:] for name, column in calls.items()}

@@ -74,7 +74,7 @@ def plan(seed):
                 before += saving * (rank == saver and step in saves and place == len(steps[rank]) - 1)
                 program.append(Call(before, *call))
         job.programs.append(program)
-    job.cost = max(delays.values(), default=0) * count
+    job.cost = max(delays.values(), default=0) * count + 2 * saving * (saver in slow and saving < 8 * S)
     job.fault = choose.choice(FAULTS)
     _plant(job, choose, len(steps[0]), count)
     return job

@@ -6,11 +6,12 @@ import functools
 
 import numpy as np
 
-from gpuviz.core import NEVER, Rows
+from gpuviz.core import Rows
 from gpuviz.session.collectives import Flag, has
 
 from .clocks import offsets
-from .matching import MESSAGES, Group, MatchedCalls, Member
+from .digests import MESSAGES, Member
+from .matching import Group, MatchedCalls
 
 _SPREAD = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 _WHOLE = ("broadcast", "reduce", *MESSAGES)
@@ -37,26 +38,25 @@ def _sizes(member: Member, calls: Rows, members: int) -> Rows:
 
 
 def _is_timed(member: Member, calls: Rows) -> Rows:
+    return (calls["started_at"] > 0) & (calls["ended_at"] > 0) & (calls["error"] == 0) & ~has(calls, _guessed(member))
+
+
+def _guessed(member: Member) -> Flag:
     """A Flight Recorder dump's times are estimated, but each call's length in it is measured."""
-    guessed = Flag.UNTIMED | (Flag.ESTIMATED if member.trace.has_heartbeats else Flag(0))
-    return (calls["started_at"] > 0) & (calls["ended_at"] > 0) & (calls["error"] == 0) & ~has(calls, guessed)
+    return Flag.UNTIMED | (Flag.ESTIMATED if member.trace.has_heartbeats else Flag(0))
 
 
 def _collective_times(matched: MatchedCalls, group: Group) -> Rows:
     """For each of the group's columns, the time from the last rank's start to the end, or 0 if it is unknown."""
-    count, ahead = len(group.sequences), offsets(matched.run)
     if not 1 < len(group.members) == len(group.ranks):
-        return np.zeros(count, np.int64)
-    timed, shortest = np.zeros(count, np.int64), np.full(count, NEVER)
-    last_start, last_end = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    for rank, calls in group.calls.items():
-        columns = group.columns[rank]
-        timed[columns] += _is_timed(matched.members[rank], calls)
-        shortest[columns] = np.minimum(shortest[columns], calls["ended_at"] - calls["started_at"])
-        last_start[columns] = np.maximum(last_start[columns], calls["started_at"] - ahead[rank])
-        last_end[columns] = np.maximum(last_end[columns], calls["ended_at"] - ahead[rank])
+        return np.zeros(len(group.sequences), np.int64)
+    starts, ends, ahead = group.column("started_at"), group.column("ended_at"), offsets(matched.run)
+    guessed = group.column("flags") & int(_guessed(matched.members[group.ranks[0]])) != 0
+    timed = ((starts > 0) & (ends > 0) & ~guessed).all(axis=0) & ~group.failed
+    clocks = np.array([ahead[rank] for rank in group.ranks])[:, None]
+    whole = (ends - clocks).max(axis=0) - (starts - clocks).max(axis=0)
     # Where all ranks end together, the last to start has the shortest call, and no clocks need to be compared.
-    return np.where(group.all_synchronising, shortest, last_end - last_start) * (timed == len(group.ranks))
+    return np.where(group.all_synchronising, (ends - starts).min(axis=0), whole) * timed
 
 
 def _message_times(matched: MatchedCalls, group: Group, rank: int, calls: Rows) -> Rows:
@@ -89,7 +89,7 @@ def _speeds(member: Member, calls: Rows, members: int, times: Rows) -> Rows:
         (np.diff(calls["started_at"]) != 0) | (np.diff(calls["ended_at"]) != 0) | (np.diff(calls["operation"]) != 0)
     )
     batch = apart.cumsum() - 1
-    factor = member.by_label(calls["operation"], lambda operation: bus_factor(operation, members), float)
+    factor = member.by_label(calls["operation"], lambda operation: bus_factor(operation, members))
     known = (times > 0) & (sizes > 0) & (factor > 0)
     algorithm = np.where(known, np.bincount(batch, sizes)[batch] * 1e9 / np.maximum(times, 1), np.nan)
     return np.stack([algorithm, algorithm * factor])
@@ -106,7 +106,7 @@ def bandwidths(matched: MatchedCalls, rank: int, calls: Rows) -> Rows:
     for group in matched.groups_of(rank):
         if (own := group.calls.get(rank)) is not None:
             times = matched.cache.get((bandwidths, group), functools.partial(_collective_times, matched, group))
-            fill(own, _speeds(member, own, len(group.members), times[group.columns[rank]]))
+            fill(own, _speeds(member, own, len(group.members), times[group.columns_of(rank)]))
         if (own := group.messages.get(rank)) is not None:
             fill(own, _speeds(member, own, len(group.members), _message_times(matched, group, rank, own)))
     return found

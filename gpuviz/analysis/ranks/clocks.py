@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from gpuviz.core import Rows
-from gpuviz.session.collectives import Flag, has
+from gpuviz.core import NEVER
+from gpuviz.session.collectives import Flag
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
@@ -17,36 +19,43 @@ _SAME_HOST_SLACK = 20 * MILLISECOND  # Ranks on one host share a clock, so a sma
 _ESTIMATE_SLACK = 250 * MILLISECOND
 
 
-def _ends(group: Group, rank: int) -> tuple[Rows, Rows, bool]:
-    calls = group.calls[rank][-_SAMPLES:]
-    usable = group.synchronising[rank][-_SAMPLES:] & (calls["ended_at"] > 0) & (calls["error"] == 0)
-    usable &= ~has(calls, Flag.UNTIMED)
-    return calls["sequence"][usable], calls["ended_at"][usable], bool(has(calls, Flag.ESTIMATED)[usable].any())
+def _differences(group: Group, anchor: int) -> Iterator[tuple[int, int, int, int, bool]]:
+    """For each rank, how much later than on the anchor the group's latest calls ended.
+
+    That is how many calls tell, the three quartiles of the differences, and whether any of the times is estimated.
+    """
+    ends, flags = group.column("ended_at"), group.column("flags")
+    usable = group.column("synchronising") & (ends > 0) & ~group.column("failed") & (flags & int(Flag.UNTIMED) == 0)
+    # Some files may be behind the others, so the sample ends with the last call that all have.
+    stop = 1 + int(np.append(-1, np.flatnonzero(usable.all(axis=0)))[-1]) or usable.shape[1]
+    ends, flags, usable = (table[:, max(stop - _SAMPLES, 0) : stop] for table in (ends, flags, usable))
+    row = group.ranks.index(anchor)
+    estimated = (usable & (flags & int(Flag.ESTIMATED) != 0)).any(axis=1)
+    usable = usable & usable[row]
+    counts, differences = usable.sum(axis=1), np.sort(np.where(usable, ends - ends[row], NEVER), axis=1)
+    quartiles = np.take_along_axis(differences, np.maximum(counts - 1, 0)[:, None] * [1, 2, 3] // 4, axis=1)
+    return zip(counts.tolist(), *quartiles.T.tolist(), (estimated | estimated[row]).tolist(), strict=True)
 
 
 def _align(matched: MatchedCalls, settled: dict[Trace, int]) -> dict[int, int]:
     members = matched.members
     ahead = {rank: settled[member.trace] for rank, member in members.items() if member.trace in settled}
     waiting = sorted((group for group in matched.groups if len(group.ranks) > 1), key=lambda group: group.ranks[0])
-    while waiting:
+    while waiting and len(ahead) < len(members):
         group = next((group for group in waiting if not ahead.keys().isdisjoint(group.ranks)), waiting[0])
         waiting.remove(group)
         anchor = next((rank for rank in group.ranks if rank in ahead), group.ranks[0])
         ahead.setdefault(anchor, 0)
-        sequences, ends, estimated = _ends(group, anchor)
-        for rank in (rank for rank in group.ranks if rank not in ahead):
-            own_sequences, own_ends, own_estimated = _ends(group, rank)
-            _, theirs, mine = np.intersect1d(sequences, own_sequences, return_indices=True)
-            if not len(mine):
+        if all(rank in ahead for rank in group.ranks):
+            continue
+        for rank, (count, low, middle, high, estimated) in zip(group.ranks, _differences(group, anchor), strict=True):
+            if rank in ahead or not count:
                 continue
-            differences = np.sort(own_ends[mine] - ends[theirs])
-            low, middle, high = (int(differences[(len(mine) - 1) * share // 4]) for share in (1, 2, 3))
-            trace, hosts = members[rank].trace, {members[r].trace.header.get("host") for r in (rank, anchor)}
-            slack = _ESTIMATE_SLACK if estimated or own_estimated else 0
-            if len(hosts) == 1:
-                slack = max(slack, _SAME_HOST_SLACK * (1 if len(mine) >= 8 else 25), 4 * (high - low))
+            trace, slack = members[rank].trace, _ESTIMATE_SLACK if estimated else 0
+            if trace.header.get("host") == members[anchor].trace.header.get("host"):
+                slack = max(slack, _SAME_HOST_SLACK * (1 if count >= 8 else 25), 4 * (high - low))
             ahead[rank] = ahead[anchor] + (middle if abs(middle) > slack else 0)
-            if len(mine) >= _SETTLED_AFTER:  # Freeze the offset, so that times already shown stay valid.
+            if count >= _SETTLED_AFTER:  # Freeze the offset, so that times already shown stay valid.
                 settled[trace], settled[members[anchor].trace] = ahead[rank], ahead[anchor]
     by_host = {members[rank].trace.header.get("host"): offset for rank, offset in ahead.items()} | {None: 0}
     return {rank: ahead.get(rank, by_host.get(member.trace.header.get("host"), 0)) for rank, member in members.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Finding, at_place
 from gpuviz.units import SECOND, format_ranks
 
@@ -58,7 +59,7 @@ class _Waits:
                 self.blockers[wait] = {rank for rank in wait.absent if self._has_failed(rank)}
 
     def _has_failed(self, rank: int) -> bool:
-        return rank in self.matched.members and bool(self.matched.members[rank].calls["error"].any())
+        return rank in self.matched.members and bool(self.matched.members[rank].unsettled["error"].any())
 
     def _stuck_inside(self, wait: Wait) -> set[int]:
         """With nobody absent, the ranks that went silent in the call, or else those that the others left behind."""
@@ -186,6 +187,7 @@ def _blame_deadlock(matched: MatchedCalls, waits: list[Wait]) -> Finding:
 
 def hangs(matched: MatchedCalls, patience: int, mismatches: list[Finding]) -> list[Finding]:
     """The hangs, and any mismatch that only a hang confirms."""
+    progress.reached("following waits", 0.9)
     waits = _Waits(matched, patience)
     if not waits.lasted:
         return []

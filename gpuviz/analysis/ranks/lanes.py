@@ -89,7 +89,7 @@ def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Rows, Rows]:
     def by_collective() -> tuple[Rows, Rows]:
         started = group.column("started_at")
         came = started > 0
-        started -= np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
+        started = started - np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
         first, latest = started.min(axis=0, where=came, initial=NEVER), started.max(axis=0, where=came, initial=0)
         last_rank = np.array(group.ranks[::-1])[(came & (started == latest))[::-1].argmax(axis=0)]
         known = came.sum(axis=0) > 1

@@ -79,21 +79,21 @@ class Arrivals:
         started = group.column("started_at")
         self.whole = np.asarray(started.min(axis=0) > 0)  # A mask of the group's columns.
         self.sequences = group.sequences[self.whole]
-        self.times = _only(started, self.whole)
         hosts = {matched.members[rank].trace.header.get("host") for rank in group.ranks}
-        if len(hosts) > 1 or any(has(calls, Flag.ESTIMATED).any() for calls in group.calls.values()):
-            self._count_back_from_the_end()
+        if len(hosts) > 1 or (group.values("flags") & int(Flag.ESTIMATED)).any():
+            self.times = self._counted_back_from_the_end(_only(started, self.whole))
         else:
-            self.times -= self._ahead
+            self.times = _only(started, self.whole) - self._ahead
         self.first, self.last = self.times.min(axis=0), self.times.max(axis=0)
 
-    def _count_back_from_the_end(self) -> None:
+    def _counted_back_from_the_end(self, started: Rows) -> Rows:
         """Correct start times for clock drift, using the fact that a synchronising call ends on all ranks at once."""
         group, ends = self.group, _only(self.group.column("ended_at"), self.whole)
-        usable = (group.all_synchronising & ~group.failed)[self.whole] & (ends > self.times).all(axis=0)
-        ends -= ends[0] - self._ahead[0]  # Each is now how far that rank's clock was ahead.
-        ends[:, ~usable] = self._ahead
-        self.times -= ends
+        times = started - ends
+        unusable = ~(group.all_synchronising & ~group.failed)[self.whole] | (times.max(axis=0) >= 0)
+        times += ends[0] - self._ahead[0]
+        times[:, unusable] = started[:, unusable] - self._ahead
+        return times
 
     @cached_property
     def _loose(self) -> tuple[Rows, Rows]:
@@ -102,7 +102,7 @@ class Arrivals:
         columns = np.flatnonzero(~group.all_synchronising[self.whole])
         if not len(columns):
             return columns, self.times[:, :0]
-        timed = (calls["ended_at"] * ~has(calls, Flag.UNTIMED) for calls in map(group.calls.__getitem__, group.ranks))
+        timed = group.values("ended_at") * (group.values("flags") & int(Flag.UNTIMED) == 0)
         ends, last = group.table(timed).take(np.flatnonzero(self.whole)[columns], axis=1), self.last[columns]
         return columns, np.where(ends > 0, np.minimum(ends - self._ahead, last), last)
 
@@ -213,16 +213,17 @@ class Lateness:
     def _overlapped(self, arrivals: Arrivals) -> Rows:
         """A mask of the calls that no rank stops for: all but the last of a backward pass's, such as DDP's buckets."""
         group, rank = arrivals.group, arrivals.group.ranks[0]
-        member, calls = self._matched.members[rank], group.calls[rank]
-        overlapped = has(calls, Flag.ASYNC) | (not member.trace.has_heartbeats)
-        if not (len(steps := member.trace.notes.steps.rows["time"]) and overlapped.any()):
+        member = self._matched.members[rank]
+        if not len(steps := member.trace.notes.steps.rows["time"]):
             return np.zeros(len(arrivals.sequences), bool)
+        calls = group.calls[rank]
+        overlapped = has(calls, Flag.ASYNC) | (not member.trace.has_heartbeats)
         _, firsts, owner = np.unique(calls["owner"], return_index=True, return_inverse=True)
         overlapped &= np.array([member.owner(call).phase == "backward" for call in calls[firsts]])[owner]
         step = np.searchsorted(steps, calls["issued_at"])
         followed = overlapped[1:] & (step[1:] == step[:-1]) & (calls["issued_at"][1:] <= steps[-1])
         by_column = np.zeros(len(group.sequences), bool)
-        by_column[group.columns[rank]] = overlapped & np.append(followed, False)
+        by_column[group.columns_of(rank)] = overlapped & np.append(followed, False)
         return by_column[arrivals.whole]
 
 

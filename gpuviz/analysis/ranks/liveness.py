@@ -17,7 +17,8 @@ from gpuviz.session.run import SILENT_AFTER
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_duration
 
-from .matching import Group, Member
+from .digests import Member
+from .groups import Group
 
 MISSED_BEATS = 3 * SECOND
 _NOTED_WITHIN = SECOND  # The others can lose their connection to a rank just before it notes that it has left.

@@ -2,127 +2,23 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.analysis import progress
 from gpuviz.cache import Cache
 from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.collectives import Flag, has
+from gpuviz.session.collectives import Flag
 from gpuviz.session.run import Run
-from gpuviz.session.trace import Trace
-from gpuviz.units import format_ranks
 
-# No rank can finish one of these before every rank has started it, so they end at the same moment on all ranks.
-SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
-MESSAGES = ("send", "recv")
+from .digests import SYNCHRONISING, Member, digests
+from .groups import CallsByRank
+from .groups import Group as Group
+
 MOST_CALLS, MOST_LIVE_CALLS = 1 << 24, 1 << 17  # For all ranks together.
 _FEWEST_CALLS = 256  # For each rank.
-_NO_DESCRIPTION = "undefined"  # What torch calls a group that was given none.
-
-
-@dataclass
-class Member:
-    """One rank's calls."""
-
-    trace: Trace
-    calls: Rows
-
-    def label(self, number: Any) -> str | None:
-        return self.trace.notes.label(int(number))
-
-    def labelled(self, calls: Rows, column: str, names: Sequence[str]) -> Rows:
-        """A mask of the calls whose label in `column` is one of `names`."""
-        return self.by_label(calls[column], lambda text: text in names, bool)
-
-    def by_label(self, numbers: Rows, value_of: Callable[[str], Any], dtype: Any) -> Rows:
-        """The value for each of these labels' texts. It is 0 for a number that names no label."""
-        labels = [label for label in self.trace.notes.labels.values() if 0 <= label.number < 1 << 16]
-        table = np.zeros(max((label.number for label in labels), default=0) + 2, dtype)
-        for label in labels:
-            table[label.number] = value_of(label.text)
-        return table.take(numbers, mode="clip")
-
-    def owner(self, call: Rows) -> Owner:
-        return owners_of(self.trace)[int(call["owner"])]
-
-
-@dataclass(eq=False)
-class Group:
-    """A process group's calls. Its tables have a row for each recorded rank and a column for each collective."""
-
-    name: str
-    members: Sequence[int]
-    description: str | None
-    backend: str | None
-    matched: weakref.ref[MatchedCalls]  # It is weak, so that a run's calls are freed as soon as they are outdated.
-    calls: dict[int, Rows] = field(default_factory=dict)  # By rank. Sends and receives are in `messages`.
-    messages: dict[int, Rows] = field(default_factory=dict)
-    synchronising: dict[int, Rows] = field(default_factory=dict)
-    is_renumbered: bool = False
-
-    @property
-    def title(self) -> str:
-        if self.description == "default_pg":
-            return "the default group"
-        return f"group {self.name} ({self.description or format_ranks(self.members, 3)})"
-
-    @cached_property
-    def ranks(self) -> list[int]:
-        return sorted(self.calls)
-
-    @cached_property
-    def sequences(self) -> Rows:
-        every = [calls["sequence"] for calls in self.calls.values()]
-        first, last = min((int(s.min()) for s in every), default=0), max((int(s.max()) for s in every), default=-1)
-        dense = last - first < 2 * max(map(len, every), default=1)
-        return np.arange(first, last + 1) if dense else np.unique(np.concatenate(every))
-
-    @cached_property
-    def columns(self) -> dict[int, Rows | slice]:
-        """For each rank, the columns of a table that its calls belong in."""
-
-        def place(sequence: Rows) -> Rows | slice:
-            first = int(np.searchsorted(self.sequences, sequence[0]))
-            whole = slice(first, first + len(sequence))
-            return whole if np.array_equal(self.sequences[whole], sequence) else self.sequences.searchsorted(sequence)
-
-        return {rank: place(self.calls[rank]["sequence"]) for rank in self.ranks}
-
-    def table(self, rows: Iterator[Rows], dtype: Any = np.int64) -> Rows:
-        """Build a table from one array for each rank, with a value for each of its calls. Missing calls are 0."""
-        table = np.zeros((len(self.ranks), len(self.sequences)), dtype)
-        for row, rank, values in zip(table, self.ranks, rows, strict=True):
-            row[self.columns[rank]] = values
-        return table
-
-    def column(self, name: str) -> Rows:
-        return self.table(self.calls[rank][name] for rank in self.ranks)
-
-    @cached_property
-    def all_synchronising(self) -> Rows:
-        """A mask of the columns in which every rank made a synchronising call."""
-        return np.asarray(self.table((self.synchronising[rank] for rank in self.ranks), bool).all(axis=0))
-
-    @cached_property
-    def failed(self) -> Rows:
-        """A mask of the columns in which some rank's call failed."""
-        return np.asarray(self.table((self.calls[rank]["error"] != 0 for rank in self.ranks), bool).any(axis=0))
-
-    def call(self, rank: int, sequence: int) -> Rows | None:
-        if (calls := self.calls.get(rank)) is None:
-            return None
-        return calls[found[0]] if len(found := np.flatnonzero(calls["sequence"] == sequence)) else None
-
-    def peer(self, call: Rows) -> int | None:
-        return self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) else None
+SHARE_OF_ANALYSIS = 0.6  # Matching takes about this much of the time.
 
 
 class MatchedCalls:
@@ -132,71 +28,88 @@ class MatchedCalls:
         self.run = run
         self.cache = Cache()
         most = max((MOST_LIVE_CALLS if run.live else MOST_CALLS) // max(len(run.traces), 1), _FEWEST_CALLS)
-
-        def read(trace: Trace) -> Member:
-            with trace.decoding():
-                return Member(trace, trace.collectives.between(0, end, most))
-
-        # Decompressing and copying release the GIL. No pool can be used once Python has begun to exit.
-        if len(run.traces) > 16 and not run.live and threading.main_thread().is_alive():
-            with concurrent.futures.ThreadPoolExecutor(4) as pool:
-                members = list(pool.map(read, run.traces))
-        else:
-            members = list(map(read, run.traces))
-        self.members = {member.trace.rank: member for member in members}
-        self.complete = all(len(member.calls) < most for member in self.members.values())
-        self._groups: dict[tuple[str, Sequence[int]], Group] = {}
+        self.members = {t.rank: Member(t, end, most) for t in sorted(run.traces, key=lambda trace: trace.rank)}
+        self.columns: dict[str, Rows] = {}  # The digests of all calls, one rank after another.
+        self.groups: list[Group] = []
+        self._numbers: dict[tuple[str, Sequence[int]], int] = {}
         self._by_label: dict[tuple[int, int], Group] = {}
         self._by_rank: dict[int, list[Group]] = {}
-        for rank, member in self.members.items():
-            with member.trace.decoding():
-                self._sort_into_groups(rank, member)
-        self.groups = list(self._groups.values())
+        self._sort_into_groups(*self._gather(sum(min(trace.collectives.count, most) for trace in run.traces)))
+        self.complete = all(member.count < most for member in self.members.values())
         for group in self.groups:
             self._renumber(group)
-            for rank in group.calls.keys() | group.messages.keys():
+            for rank in {*group.calls, *group.messages}:
                 self._by_rank.setdefault(rank, []).append(group)
 
     def group_of(self, rank: int, call: Rows) -> Group:
-        return self._by_label[rank, int(call["group"])]
+        return self._by_label.get((rank, int(call["group"]))) or self._by_label[rank, -1]
 
     def groups_of(self, rank: int) -> list[Group]:
         """The groups in which a rank has made calls."""
         return self._by_rank.get(rank, [])
 
-    def _sort_into_groups(self, rank: int, member: Member) -> None:
-        calls, known = member.calls, member.trace.notes.groups
-        labels = calls["group"]
-        for label in labels[:1].tolist() if (labels == labels[:1]).all() else np.unique(labels).tolist():
-            name = member.label(label) or "?"
-            row = known.get(name)
-            members, backend, description = (
-                (row.members, row.backend, row.description) if row else ((rank,), None, None)
-            )
-            if (name, members) not in self._groups:
-                description = None if description == _NO_DESCRIPTION else description or None
-                self._groups[name, members] = Group(name, members, description, backend, weakref.ref(self))
-            group = self._by_label[rank, label] = self._groups[name, members]
-            mine = (labels == label) & ~has(calls, Flag.CAPTURED)
-            is_message = member.labelled(calls, "operation", MESSAGES)
-            for table, wanted in ((group.calls, mine & ~is_message), (group.messages, mine & is_message)):
-                if wanted.any():
-                    table[rank] = calls if wanted.all() else select(calls, wanted)
-            if rank in group.calls:
-                group.synchronising[rank] = member.labelled(group.calls[rank], "operation", SYNCHRONISING)
+    def _group_number(self, member: Member, label: int) -> int:
+        rank, name = member.trace.rank, member.label(label)
+        row = member.trace.notes.groups.get(name or "?")
+        key = name or "?", row.members if row else (rank,)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.groups)
+            self.groups.append(Group(*key, row.description if row else None, row.backend if row else None, self))
+        self._by_label[rank, label if name else -1] = self.groups[self._numbers[key]]
+        return self._numbers[key]
+
+    def _gather(self, expected: int) -> tuple[Rows, dict[int, list[tuple[Member, int]]]]:
+        """Fill `columns`. Returns each call's bucket, and each group's ranks with the places of their first calls.
+
+        A group has one bucket for its collectives, and the next for its messages. Captured calls are in bucket 0.
+        """
+        members, users = list(self.members.values()), dict[int, list[tuple[Member, int]]]()
+        filled = done = 0
+        for digest in digests(members, expected // max(len(members), 1), is_live=self.run.live):
+            firsts, numbers, start = {}, [], filled
+            for member in digest.members:
+                firsts[member], filled = filled, filled + member.count
+            for member, label in digest.groups:
+                with member.trace.decoding():
+                    numbers.append(self._group_number(member, label))
+                users.setdefault(numbers[-1], []).append((member, firsts[member]))
+            bucket = (2 * np.array(numbers, np.int32) + 1).take(digest.group) + digest.is_message
+            bucket *= digest.columns["flags"] & int(Flag.CAPTURED) == 0
+            for name, part in (digest.columns | {"bucket": bucket}).items():
+                if name not in self.columns:
+                    self.columns[name] = np.empty(max(expected, filled), part.dtype)
+                elif len(self.columns[name]) < filled:  # A damaged file can hold more calls than it counts.
+                    self.columns[name] = np.resize(self.columns[name], 2 * filled)
+                self.columns[name][start:filled] = part
+            done += len(digest.members)
+            progress.reached("matching collectives", SHARE_OF_ANALYSIS * done / len(members))
+        return self.columns.pop("bucket", np.zeros(0, np.int32))[:filled], users
+
+    def _sort_into_groups(self, buckets: Rows, users: dict[int, list[tuple[Member, int]]]) -> None:
+        if len(self.groups) == 1 and (buckets == 1).all():
+            self.groups[0].calls = CallsByRank(range(len(buckets)), users[0])
+            return
+        count = 2 * len(self.groups) + 1
+        order = np.argsort(buckets.astype(np.min_scalar_type(count)), kind="stable")  # Small numbers sort faster.
+        ends = np.bincount(buckets, minlength=count).cumsum().tolist()
+        for number, group in enumerate(self.groups):
+            start, middle, end = ends[2 * number : 2 * number + 3]
+            group.calls = CallsByRank(order[start:middle], users[number])
+            group.messages = CallsByRank(order[middle:end], users[number])
 
     def _renumber(self, group: Group) -> None:
         """Align the sequence numbers of a group that is older than the recording.
 
         They can differ between ranks, because gloo also counts sends and a profiler counts from when it was started.
         """
-        if not any(has(calls[:1], Flag.LATE_GROUP).any() for calls in group.calls.values()):
+        if not group.calls or not (group.values("flags")[group.starts] & int(Flag.LATE_GROUP)).any():
             return
         first, *others = group.ranks
         reference, host = group.calls[first], self.members[first].trace.header.get("host")
         for rank in others:
             calls, header = group.calls[rank], self.members[rank].trace.header
-            sample = select(calls, group.synchronising[rank] & (calls["ended_at"] > 0))[:32]
+            synchronising = self.members[rank].labelled(calls, "operation", SYNCHRONISING)
+            sample = select(calls, synchronising & (calls["ended_at"] > 0))[:32]
             on_gloo = "gloo" in (group.backend or "") and header.get("host") == host
             if not (len(calls) != len(reference) if header.get("imported") else on_gloo):
                 continue
@@ -207,8 +120,8 @@ class MatchedCalls:
             )
             shifts, votes = np.unique((nearby["sequence"] - sample["sequence"][:, None])[overlap], return_counts=True)
             if len(votes) and votes.max() > votes[shifts == 0].sum():
-                group.calls[rank], group.is_renumbered = calls.copy(), True
-                group.calls[rank]["sequence"] += shifts[votes.argmax()]
+                group.calls.shift(rank, self.columns["sequence"], shifts[votes.argmax()])
+                group.is_renumbered = True
 
 
 def matched_calls(run: Run, end: int = NEVER) -> MatchedCalls:

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter
 
 import numpy as np
 
+from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.core import Rows
 from gpuviz.session.collectives import Flag, has
 from gpuviz.units import format_ranks, listed
 
 from .clocks import offsets
-from .matching import Group, MatchedCalls, Member
+from .matching import Group, MatchedCalls
 from .paths import Parting, parting, where_it_parts
 
 _RULE = "Every rank must make the same calls in the same order."
-
-
-def _signatures(member: Member, calls: Rows) -> Rows:
-    """A hash of each call's operation, dtype and size. It hashes text, since label numbers differ between ranks.
-
-    Only a size that must be the same on every rank counts. The parts of an all-gather or an all-to-all may differ.
-    """
-    size = np.where(member.labelled(calls, "operation", ["all_gather"]), calls["output_bytes"], calls["bytes"])
-    size *= ~member.labelled(calls, "operation", ["all_to_all", "barrier", "gather", "scatter"])
-    operation, dtype = (member.by_label(calls[name], _checksum, np.int64) for name in ("operation", "dtype"))
-    return ((operation * 0x1F123BB5 + dtype) * 0x2545F491 + size * 2) | 1
-
-
-def _checksum(text: str) -> int:
-    return zlib.crc32(str(text).encode(errors="replace"))
 
 
 def size_of(call: Rows) -> int | None:
@@ -84,10 +69,9 @@ def out_of_step(matched: MatchedCalls, group: Group, parted: Parting) -> Finding
 
 
 def _in_collectives(matched: MatchedCalls, group: Group) -> Finding | None:
-    table = group.table(_signatures(matched.members[rank], group.calls[rank]) for rank in group.ranks)
-    present = table != 0
-    anyone = table[present.argmax(axis=0), np.arange(table.shape[1])]
-    disputed = np.flatnonzero(((table != anyone) & present).any(axis=0))
+    table = group.column("signature")
+    anyone = np.bitwise_or.reduce(table, axis=0)  # Where the ranks agree, this is their signature.
+    disputed = np.flatnonzero(((table != anyone) & (table != 0)).any(axis=0))
     parted = parting(matched, group)
     if not len(disputed):
         return out_of_step(matched, group, parted) if parted and parted.certain else None
@@ -111,8 +95,8 @@ def _in_collectives(matched: MatchedCalls, group: Group) -> Finding | None:
 
 def _in_messages(matched: MatchedCalls, group: Group) -> Finding | None:
     """Compare only the sends and receives that failed or hung, since tags let the others pair up out of order."""
-    for rank, calls in group.messages.items():
-        member = matched.members[rank]
+    for rank in (rank for rank in group.messages if len(matched.members[rank].unsettled)):
+        member, calls = matched.members[rank], group.messages[rank]
         harmed = ((calls["ended_at"] == 0) | (calls["error"] != 0)) & ~has(calls, Flag.LATE_GROUP | Flag.UNAWAITED)
         for call in calls[harmed][:4]:
             if (peer := group.peer(call)) is None or peer not in group.messages or rank not in group.members:
@@ -126,5 +110,6 @@ def _in_messages(matched: MatchedCalls, group: Group) -> Finding | None:
 
 
 def mismatches(matched: MatchedCalls) -> list[Finding]:
+    progress.reached("comparing collectives", 0.7)
     found = [_in_collectives(matched, group) for group in matched.groups if len(group.ranks) > 1]
     return list(filter(None, found + [_in_messages(matched, group) for group in matched.groups]))[:8]

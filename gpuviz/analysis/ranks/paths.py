@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.owners import Line, Owner, Source
+from gpuviz.analysis.owners import Line, Owner, Source, owners_of
 from gpuviz.core import Rows
 
-from .matching import Group, MatchedCalls, Member
+from .digests import Member
+from .matching import Group, MatchedCalls
 
 _COMPARED = 8  # So many calls must agree at an offset, unless the recording ends first.
 _MOST_TRIED = 32  # Of sets of ranks, of places, and of offsets.
@@ -42,10 +43,10 @@ def where_it_parts(owner: Owner, other: Owner) -> Owner:
     return replace(owner, site=line) if line and line.source is Source.USER else owner
 
 
-def _paths(member: Member, calls: Rows, numbers: dict[tuple[str, ...], int]) -> Rows:
+def _paths(member: Member, owners: Rows, numbers: dict[tuple[str, ...], int]) -> Rows:
     """A number for each call's stack, which is the same on every rank."""
-    _, firsts, owner = np.unique(calls["owner"], return_index=True, return_inverse=True)
-    places = (tuple(line.place for line in _lines(member.owner(call))) for call in calls[firsts])
+    distinct, owner = np.unique(owners, return_inverse=True)
+    places = (tuple(line.place for line in _lines(owners_of(member.trace)[each])) for each in distinct.tolist())
     return np.array([numbers.setdefault(each, len(numbers)) for each in places], np.int64)[owner]
 
 
@@ -56,18 +57,22 @@ def _pattern(owners: Rows) -> bytes:
 
 
 def _alike(group: Group, first: int) -> list[tuple[list[int], Rows]]:
-    """Sets of ranks whose stacks recur in the same order, each with one rank's calls. The largest comes first.
+    """Sets of ranks whose stacks recur in the same order, each with its first rank's owners. The largest comes first.
 
     Describing every rank's stacks would be slow, and ranks that are out of step cannot have the same order.
     """
-    patterns: dict[bytes, bytes] = {}
+    sequences, owners = group.values("sequence"), group.values("owner")
+    ends = np.append(group.starts[1:], len(owners))
+    starts = np.minimum(group.starts + first - sequences[group.starts], ends - 1)
+    whole = (sequences[starts] == first) & (sequences[ends - 1] == first + ends - starts - 1)  # No call is missing.
+    by_numbers: dict[bytes, list[int]] = {}
+    for rank, start, end, is_whole in zip(group.ranks, starts.tolist(), ends.tolist(), whole.tolist(), strict=True):
+        if is_whole:
+            by_numbers.setdefault(owners[start:end].tobytes(), []).append(rank)
     found: dict[bytes, tuple[list[int], Rows]] = {}
-    for rank in group.ranks:
-        calls = group.calls[rank][max(first - int(group.calls[rank]["sequence"][0]), 0) :]
-        if len(calls) and calls["sequence"][0] == first == calls["sequence"][-1] - len(calls) + 1:  # None is missing.
-            if (owners := calls["owner"].tobytes()) not in patterns:
-                patterns[owners] = _pattern(calls["owner"])
-            found.setdefault(patterns[owners], ([], calls))[0].append(rank)
+    for numbers, ranks in by_numbers.items() if len(by_numbers) > 1 else ():
+        own = np.frombuffer(numbers, owners.dtype)
+        found.setdefault(_pattern(own), ([], own))[0].extend(ranks)
     return sorted(found.values(), key=lambda entry: -len(entry[0]))
 
 
@@ -124,12 +129,12 @@ def habit(keys: Rows) -> int:
 
 
 def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
-    first = max(int(calls["sequence"][0]) for calls in group.calls.values())
+    first = int(group.values("sequence")[group.starts].max())
     if len(sets := _alike(group, first)) < 2:
         return None
     numbers: dict[tuple[str, ...], int] = {}
     tried = [sets[0], *sets[1:][-_MOST_TRIED:]]
-    common, *rest = (_paths(matched.members[ranks[0]], calls, numbers) for ranks, calls in tried)
+    common, *rest = (_paths(matched.members[ranks[0]], own, numbers) for ranks, own in tried)
     forks = [
         (fork, ranks, own) for (ranks, _), own in zip(tried[1:], rest, strict=True) if (fork := _fork(own, common))
     ]
@@ -137,7 +142,7 @@ def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
         return None
     fork, _, own = min(forks, key=lambda entry: entry[0].place)
     strays = sorted(rank for each, ranks, _ in forks if each.place == fork.place for rank in ranks)
-    others = sorted({rank for ranks, calls in sets if len(calls) > fork.place for rank in ranks}.difference(strays))
+    others = sorted({rank for ranks, owners in sets if len(owners) > fork.place for rank in ranks}.difference(strays))
     # The majority is taken to be right. On a tie, so is the side that made no new call, or that kept to its habit.
     if len(strays) != len(others):
         swapped = len(strays) > len(others)

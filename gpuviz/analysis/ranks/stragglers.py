@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.core import Rows
 from gpuviz.units import counted, format_duration, format_ranks
@@ -152,6 +153,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
 
 
 def stragglers(matched: MatchedCalls, patience: int) -> list[Finding]:
+    progress.reached("looking for stragglers", 0.75)
     return [_straggler(matched, found) for found in straggler_sets(matched, patience)]
 
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuviz.core import Rows, select
-from gpuviz.session.collectives import in_flight
+from gpuviz.core import Rows
+from gpuviz.session.collectives import Flag
 
 from .clocks import offsets
+from .digests import MESSAGES
 from .liveness import MISSED_BEATS, Liveness, liveness
-from .matching import MESSAGES, Group, MatchedCalls
+from .matching import Group, MatchedCalls
 
 _MOST_OPEN = 8  # For each rank.
+_NOT_AWAITED = int(Flag.CAPTURED | Flag.UNAWAITED)
 
 
 @dataclass(eq=False)
@@ -54,28 +56,29 @@ def state_of(matched: MatchedCalls, rank: int, wait: Wait) -> Liveness:
 
 def _blocking_calls(calls: Rows) -> list[Rows]:
     """A rank's first failed call in each group, and its running calls. If none is running, its first queued call."""
-    calls = select(calls, (calls["ended_at"] == 0) | (calls["error"] != 0))
-    first_failures: dict[int, Rows] = {}
-    started, queued = list[Rows](), list[Rows]()
-    for call, is_open in zip(calls, in_flight(calls).tolist(), strict=True):
-        if call["error"]:
-            first_failures.setdefault(int(call["group"]), call)
-        elif is_open:
-            (started if call["started_at"] else queued).append(call)
-    return [*first_failures.values(), *(started[:_MOST_OPEN] or queued[:1])]
+    first_failures, started, queued = dict[int, int](), list[int](), list[int]()
+    names = "group", "error", "started_at", "flags"
+    for place, (group, error, start, flags) in enumerate(zip(*(calls[name].tolist() for name in names), strict=True)):
+        if error:
+            first_failures.setdefault(group, place)
+        elif not flags & _NOT_AWAITED:
+            (started if start else queued).append(place)
+    return [calls[place] for place in (*first_failures.values(), *(started[:_MOST_OPEN] or queued[:1]))]
 
 
-def _progress(matched: MatchedCalls, group: Group, rank: int) -> tuple[int, int]:
-    """The last sequence numbers that a rank issued and finished in this group."""
-    member = matched.members.get(rank)
-    dumped = member.trace.notes.progress.get(group.name) if member else None
-    issued, finished = dumped.issued_and_finished if dumped else (0, 0)
-    if finished > group.sequences[-1]:  # The dump must have counted sends and receives too.
-        issued = finished = 0
-    if (calls := group.calls.get(rank)) is not None:
-        done = calls["sequence"][(calls["ended_at"] > 0) & (calls["error"] == 0)]
-        issued, finished = max(issued, int(calls["sequence"].max())), max(finished, int(done.max(initial=0)))
-    return issued, finished
+def _progress(matched: MatchedCalls, group: Group) -> dict[int, tuple[int, int]]:
+    """The last sequence numbers that each member issued and finished in this group."""
+    sequences = group.values("sequence")
+    done = sequences * ((group.values("ended_at") > 0) & ~group.values("failed"))
+    latest = (np.maximum.reduceat(numbers, group.starts).tolist() for numbers in (sequences, done))
+    recorded = dict(zip(group.ranks, zip(*latest, strict=True), strict=True))
+    found = {rank: recorded.get(rank, (0, 0)) for rank in group.members}
+    for rank in found.keys() & matched.members.keys():
+        if dumped := matched.members[rank].trace.notes.progress.get(group.name):
+            issued, finished = dumped.issued_and_finished
+            if finished <= group.sequences[-1]:  # Otherwise the dump must have counted sends and receives too.
+                found[rank] = max(issued, found[rank][0]), max(finished, found[rank][1])
+    return found
 
 
 def _settle_collective(matched: MatchedCalls, wait: Wait) -> bool:
@@ -84,9 +87,7 @@ def _settle_collective(matched: MatchedCalls, wait: Wait) -> bool:
     Returns False if the wait is not real, because the waiting ranks' files merely lag behind the others.
     """
     group, ahead = wait.group, offsets(matched.run)
-    progress = matched.cache.get(
-        (_progress, group), lambda: {rank: _progress(matched, group, rank) for rank in group.members}
-    )
+    progress = matched.cache.get((_progress, group), lambda: _progress(matched, group))
     furthest = max((finished for _, finished in progress.values()), default=0)
     if not wait.error and all(progress.get(rank, (0, 0))[0] < furthest for rank in wait.calls):
         return False
@@ -113,11 +114,11 @@ def _count_the_queued_as_absent(wait: Wait) -> None:
 
 def _last_meeting(matched: MatchedCalls, group: Group) -> int:
     """The latest time at which every member is known to have been alive, since a collective that needs all ended."""
-    ahead, times = offsets(matched.run), [0]
-    for rank, calls in group.calls.items():
-        ended = calls["ended_at"][group.synchronising[rank] & (calls["error"] == 0) & (calls["ended_at"] > 0)]
-        times += (ended[-1:] - ahead[rank]).tolist()
-    return max(times)
+    if not group.calls:
+        return 0
+    ends = group.values("ended_at") * (group.values("synchronising") & ~group.values("failed"))
+    ahead, latest = offsets(matched.run), np.maximum.reduceat(ends, group.starts).tolist()
+    return max((end - ahead[rank] for rank, end in zip(group.ranks, latest, strict=True) if end), default=0)
 
 
 def may_be_behind(matched: MatchedCalls, rank: int, wait: Wait) -> bool:
@@ -145,7 +146,7 @@ def _open_waits(matched: MatchedCalls) -> list[Wait]:
     found: dict[tuple[Group, object], Wait] = {}
     ahead = offsets(matched.run)
     for rank, member in matched.members.items():
-        for call in _blocking_calls(member.calls):
+        for call in _blocking_calls(member.unsettled):
             group, operation = matched.group_of(rank, call), member.label(call["operation"]) or "a collective"
             key: object
             if operation in MESSAGES:

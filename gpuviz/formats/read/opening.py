@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from gpuviz.terminal import say
 from . import documents, flight_recorder, profiler, snapshot
 from .builder import Builder
 from .documents import Refused
+from .garbage import without_garbage_collection
 from .merging import merged_calls
 from .progress import Progress
 from .rank_numbers import natural_order, ranks_of, skeleton
@@ -48,18 +49,6 @@ def _reading(name: str) -> Iterator[None]:
         raise GpuvizError(f"{name}: it is malformed ({cause[:200].partition(chr(10))[0]})") from error
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, whose passes over millions of new objects would take longer than the parsing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @dataclass
 class _Item:
     """One rank's part of one file."""
@@ -69,6 +58,29 @@ class _Item:
     possible: set[int] | None
     document: Any  # None for one of many snapshots. Those are parsed later, so that only one is in memory at a time.
     size: int
+
+
+def _keep_the_longest(traces: dict[object, Trace], trace: Trace) -> None:
+    """An export may be beside its original."""
+    key = tuple(str(trace.header.get(name)) for name in ("time", "family", "pid", "rank"))
+    if key not in traces or trace.end > traces[key].end:
+        traces[key] = trace
+
+
+def _plain_recordings(folder: Path, progress: Progress) -> list[Trace]:
+    """The traces of a folder that holds nothing else. This spares a large job the search through each of its files."""
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".")]
+    if not all(entry.name.endswith(SUFFIX) and entry.is_file() for entry in visible) or len(visible) > MAX_RANKS:
+        return []
+    traces: dict[object, Trace] = {}
+    for number, name in enumerate(sorted(entry.name for entry in visible)):
+        progress.show(f"reading {name}", number / len(visible))
+        try:
+            _keep_the_longest(traces, Trace(folder / name))
+        except GpuvizError:  # The search tells an archive from a damaged file.
+            return []
+    return list(traces.values())
 
 
 class _Opening:
@@ -94,9 +106,7 @@ class _Opening:
         with source.blaming():
             in_place = source.path and not source.path.is_relative_to(self._finder.scratch)
             trace = Trace(source.path) if source.path and in_place else self._spool.add(source.name, source.pieces())
-        key = tuple(str(trace.header.get(name)) for name in ("time", "family", "pid", "rank"))
-        if key not in self._traces or trace.end > self._traces[key].end:  # An export may be beside its original.
-            self._traces[key] = trace
+        _keep_the_longest(self._traces, trace)
 
     def _add(self, source: Source) -> None:
         if source.kind == "gpuviz":
@@ -257,8 +267,10 @@ def _open_run(path: Path, *, follow: bool) -> Run:
     with (
         contextlib.closing(Finder()) as finder,
         contextlib.closing(Progress()) as progress,
-        _without_garbage_collection(),
+        without_garbage_collection(),
     ):
+        if path.is_dir() and (traces := _plain_recordings(path, progress)):
+            return Run.of(path, traces)
         finder.search(path)
         opening = _Opening(path, finder, progress)
         traces = opening.traces()

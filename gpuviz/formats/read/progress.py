@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuviz.analysis.progress import listener
+from gpuviz.session.run import Run
 from gpuviz.terminal import printable, say
+
+from .garbage import without_garbage_collection
 
 QUIET_S, LINE_EVERY_S = 1.5, 5
 
@@ -42,11 +45,11 @@ class Progress:
 
 
 @contextlib.contextmanager
-def showing_progress(*, wanted: bool = True) -> Iterator[None]:
-    """Show how far the analyses inside the `with` block have got."""
-    with contextlib.closing(Progress()) as progress:
-        token = listener.set(progress.show if wanted else None)
-        try:
-            yield
-        finally:
-            listener.reset(token)
+def long_analysis(run: Run) -> Iterator[None]:
+    """Show how far the analysis in the `with` block has got, and speed it up. In the watched job, do neither."""
+    with contextlib.ExitStack() as stack:
+        if not run.job:
+            stack.enter_context(without_garbage_collection())
+            progress = stack.enter_context(contextlib.closing(Progress()))
+            stack.callback(listener.reset, listener.set(progress.show))
+        yield
