@@ -1,12 +1,18 @@
-"""Shows progress while a large file loads. A quick load prints nothing."""
+"""Shows progress while a large file loads or a large run is analysed. Quick work prints nothing."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from gpuviz.analysis.progress import listener
+from gpuviz.session.run import Run
 from gpuviz.terminal import printable, say
+
+from .garbage import without_garbage_collection
 
 QUIET_S, LINE_EVERY_S = 1.5, 5
 
@@ -36,3 +42,14 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+@contextlib.contextmanager
+def long_analysis(run: Run) -> Iterator[None]:
+    """Show how far the analysis in the `with` block has got, and speed it up. In the watched job, do neither."""
+    with contextlib.ExitStack() as stack:
+        if not run.job:
+            stack.enter_context(without_garbage_collection())
+            progress = stack.enter_context(contextlib.closing(Progress()))
+            stack.callback(listener.reset, listener.set(progress.show))
+        yield
