@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
 from gpuviz.terminal import table
 from gpuviz.units import format_size
 
@@ -17,20 +20,34 @@ from .blocks import live_at
 from .by_owner import OwnerTotal, by_owner
 from .owners import Line, Source, owners_of
 from .selection import highest_device
+from .shapes import main_tensor
 
 _INT, _TEXT = pa.int64(), pa.string()
 SCHEMA = pa.schema(
     {"owner": _TEXT, "file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT, "phase": _TEXT, "code": _TEXT}
-    | {"a": _INT, "b": _INT, "change": _INT}
+    | {"a": _INT, "b": _INT, "change": _INT, "tensor_a": _TEXT, "tensor_b": _TEXT}
 )
 MOST_SHOWN = 20
 
 
-def owners_at_peak(run: Run) -> list[OwnerTotal]:
+class Peak(NamedTuple):
+    trace: Trace
+    blocks: Rows
+
+    @property
+    def totals(self) -> list[OwnerTotal]:
+        return by_owner(owners_of(self.trace), self.blocks)
+
+    def tensor(self, totals: list[OwnerTotal]) -> str | None:
+        theirs = np.isin(self.blocks["owner"], [total.number for total in totals])
+        return main_tensor(self.trace, select(self.blocks, theirs)) or None
+
+
+def owners_at_peak(run: Run) -> Peak:
     trace, device = highest_device(run)
     if (blocks := live_at(trace, device, trace.totals(device).peak_at)) is None:
         raise GpuvizError(f"{run.path}: the detail at the peak was trimmed to keep within max_disk, or is damaged")
-    return by_owner(owners_of(trace), blocks)
+    return Peak(trace, blocks)
 
 
 def _file_name(line: Line) -> str:
@@ -78,18 +95,23 @@ def _matched(before: list[OwnerTotal], after: list[OwnerTotal]) -> Iterator[tupl
     yield from (([], group) for group in _grouped(after, _by_text).values())
 
 
-def diff(before: list[OwnerTotal], after: list[OwnerTotal]) -> pa.Table:
+def diff(before: Peak, after: Peak) -> pa.Table:
     rows = []
-    for old, new in _matched(before, after):
+    for old, new in _matched(before.totals, after.totals):
         owner, (a, b) = (new or old)[0].owner, (sum(total.bytes for total in side) for side in (old, new))
         where = (owner.site.file, owner.site.line, owner.site.function) if owner.site else (None, None, None)
         values = owner.place, *where, owner.folded_module, owner.phase, owner.code or None, a, b, b - a
-        rows.append(dict(zip(SCHEMA.names, values, strict=True)))
+        rows.append(dict(zip(SCHEMA.names, (*values, before.tensor(old), after.tensor(new)), strict=True)))
     return pa.Table.from_pylist(sorted(rows, key=lambda row: (-abs(row["change"]), -row["b"])), SCHEMA)
 
 
 def signed(size: int) -> str:
     return ("+" if size > 0 else "-" if size else "") + format_size(abs(size))
+
+
+def change_of_shape(row: dict[str, Any]) -> str:
+    a, b = row["tensor_a"], row["tensor_b"]
+    return f"{a} → {b}" if a and b and a != b else b or a or ""
 
 
 def headline(rows: list[dict[str, Any]]) -> str:
@@ -108,14 +130,15 @@ def render(changes: pa.Table) -> str:
             r["owner"],
             r["module"] or "",
             r["phase"] or "",
+            change_of_shape(r),
             (r["code"] or "")[:60],
         )
         for r in changed[:MOST_SHOWN]
     ]
     if rest := changed[MOST_SHOWN:]:
-        cells.append((signed(sum(row["change"] for row in rest)), "", "", f"{len(rest):,} smaller changes", "", "", ""))
+        cells.append((signed(sum(row["change"] for row in rest)), "", "", f"{len(rest):,} smaller changes", *[""] * 4))
     body = (
-        table([("change", "A", "B", "owner", "module", "phase", "code"), *cells], ">>><<<<")
+        table([("change", "A", "B", "owner", "module", "phase", "tensor", "code"), *cells], ">>><<<<<")
         if cells
         else ["No owner changed."]
     )

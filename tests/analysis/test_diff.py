@@ -5,8 +5,9 @@ import traces
 from traces import MIB, START
 
 import gpuviz
+from gpuviz.analysis import diff
 from gpuviz.core import Action
-from gpuviz.session.rows import FrameRow, OwnerRow, SourceRow, StackRow
+from gpuviz.session.rows import FrameRow, OwnerRow, ShapeRow, SourceRow, StackRow
 from gpuviz.session.writer import Writer
 
 BEFORE = {1: ("weights = torch.ones(100*M)", 100), 2: ("cache = torch.ones(400*M)", 400)}
@@ -16,6 +17,7 @@ def recording(path, script, lines):
     writer, rows = Writer(path, traces.header()), [(1, Action.SEGMENT_ALLOC, 1 << 40, 1 << 34, 0)]
     for n, (text, mib) in lines.items():
         writer.notes([FrameRow(n, script, n, "main"), SourceRow(n, text), StackRow(n, 0, n), OwnerRow(n, n, 0, 0)])
+        writer.notes([ShapeRow(n, n, 0, mib * MIB, "aten::ones", "int8", [mib, MIB])])
         rows.append((n + 1, Action.ALLOC, (1 << 40) + (n << 30), mib * MIB, n))
     writer.checkpoint(0, (events := traces.as_events(rows))[:0], START)
     writer.events(events)
@@ -39,3 +41,11 @@ def test_an_edit_shows_as_its_own_change(tmp_path, script, after, changes):
         recording(tmp_path / "a.gpuviz", "/a.py", BEFORE), recording(tmp_path / "b.gpuviz", script, after)
     )
     assert [(row["line"], row["change"] // MIB) for row in rows.to_pylist() if row["change"]] == changes
+
+
+def test_the_change_of_shape_is_shown(tmp_path):
+    after = {1: BEFORE[1], 2: ("cache = torch.ones(440*M)", 440)}
+    rows = gpuviz.diff(
+        recording(tmp_path / "a.gpuviz", "/a.py", BEFORE), recording(tmp_path / "b.gpuviz", "/a.py", after)
+    )
+    assert "int8 [400, 1048576] → int8 [440, 1048576]" in diff.render(rows)

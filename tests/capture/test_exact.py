@@ -38,7 +38,8 @@ def random_jobs(seeds):
 )
 def test_random_jobs_replay_exactly_without_torch(cuda, settings):
     seeds = [1, 2, 3]
-    expected = cuda.call(random_jobs, seeds, PYTORCH_CUDA_ALLOC_CONF=settings, STANDIN_MIB="900")
+    cuda.environment["STANDIN_MIB"] = "900"
+    expected = cuda.call(random_jobs, seeds, settings=settings)
     assert [totals(cuda.report_without_torch(f"{seed}.gpuviz")) for seed in seeds] == expected
     assert all(expected)
 

@@ -9,8 +9,15 @@ import pytest
 from processes import ROOT, missing
 
 
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-@pytest.mark.parametrize("program", ["ring_stress", "core_stress"])
+@pytest.mark.parametrize(
+    ("program", "sanitizer"),
+    [
+        ("ring_stress", "thread"),
+        ("ring_stress", "address,undefined"),
+        ("core_stress", "address,undefined"),
+        pytest.param("core_stress", "thread", marks=pytest.mark.release),
+    ],
+)
 def test_no_sanitizer_objects(tmp_path, program, sanitizer):
     if not shutil.which("g++"):
         missing("g++")

@@ -1,6 +1,7 @@
 """Each walk-through, run in a real kernel. Those that need a GPU get the stand-in."""
 
 import os
+import shutil
 
 import pytest
 from processes import ROOT
@@ -9,10 +10,10 @@ from processes import ROOT
 @pytest.mark.parametrize(
     ("name", "python", "expected"),
     [
-        ("out_of_memory", "fake_gpus", ["gpuviz: oom: Out of memory at cell [3], line 1", "fits: export PYTORCH_"]),
+        ("out_of_memory", "fake_gpus", ["gpuviz: oom: Out of memory at cell [3], line 1", "Half the batch fits", "served: "]),
         ("leak", "cpu", ["autograd graph built at cell [2], line 4", "graph of history[3]", "6 MiB allocated"]),
         ("pinned_memory", "fake_gpus", ["512 MiB of host memory is pinned for 260 MiB", "'pin_calls': 4"]),
-        ("straggler", "cpu", ["Rank 1 came about"]),
+        pytest.param("straggler", "cpu", ["Rank 1 came about"], marks=pytest.mark.release),
     ],
 )
 def test_a_walk_through(request, tmp_path, built_hooks, name, python, expected):
@@ -24,6 +25,7 @@ def test_a_walk_through(request, tmp_path, built_hooks, name, python, expected):
         expected = [words for words in expected if "history" not in words]
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     environment = os.environ | request.getfixturevalue(python).environment | {"IPYTHONDIR": str(tmp_path)}
+    shutil.copy(ROOT / "notebooks/gpt2-h100.gpuviz", tmp_path)
     NotebookClient(notebook, timeout=150, store_widget_state=False).execute(cwd=tmp_path, env=environment)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs)

@@ -84,9 +84,9 @@ class Python:
     def start_call(self, function, *arguments, **environment):
         return self.start("-c", _CALL, json.dumps([function.__module__, function.__name__, arguments]), **environment)
 
-    def call(self, function, *arguments, torch_imported=True, **environment):
-        """Returns the function's result. Its failed assertions fail the test."""
-        wanted = [function.__module__, function.__name__, arguments]
+    def call(self, function, *arguments, torch_imported=True, settings=None, **environment):
+        """Returns the function's result. Its failed assertions fail the test. `settings` are the allocator's."""
+        wanted = [function.__module__, function.__name__, arguments, settings]
         if torch_imported and not environment:  # torch reads some variables as it is imported
             self._call_in_a_fork(wanted)
         else:

@@ -120,7 +120,7 @@ def _contents(trace: Trace, oom: Oom, live: Rows) -> list[str]:
     return lines
 
 
-def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding, *, survived: bool) -> _Words:
+def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
     """Fill in the finding's cause, notes and details. Returns the words for its message."""
     limit, unused = limits.at_oom(trace, oom), unused_reserved(trace.notes, layout, oom.origin)
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
@@ -130,7 +130,7 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding, *, surviv
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
     missing = needs - limit.bytes if needs > limit.bytes else max(reserved + asked - limit.bytes, 1)
     outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)
-    found = [] if survived and not step.is_one_request else search.fixes()
+    found = search.fixes()
     conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
     would_fit = expected <= limit.bytes and not step.growth
     if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
@@ -177,7 +177,7 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding, *, surviv
     return words
 
 
-def _diagnosis(trace: Trace, oom: Oom, *, survived: bool) -> tuple[Finding, _Words]:
+def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
     def diagnose() -> tuple[Finding, _Words]:
         owner, tensor = owners_of(trace)[oom.owner], tensor_of(trace, oom.owner, oom.origin, oom.requested)
         shape = None if tensor.shape is None else list(tensor.shape)
@@ -187,14 +187,14 @@ def _diagnosis(trace: Trace, oom: Oom, *, survived: bool) -> tuple[Finding, _Wor
         finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device, details)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
         unknown = _Words("the detail of that moment was not recorded.")
-        return finding, _explain(trace, oom, layout, finding, survived=survived) if layout else unknown
+        return finding, _explain(trace, oom, layout, finding) if layout else unknown
 
     notes, series = trace.notes, trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
     # What is learnt soon after the refusal still describes it. A later run in the same notebook does not.
     is_recent = trace.last_event - oom.time < _SETTLES_WITHIN
     known = (len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames) if is_recent else ()
-    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, survived, known, list(notes.holders.values())))
+    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, known, list(notes.holders.values())))
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
@@ -204,7 +204,7 @@ def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
 
 
 def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: Finding | None = None) -> Finding:
-    bare, (cause, advice) = _diagnosis(trace, oom, survived=survived)
+    bare, (cause, advice) = _diagnosis(trace, oom)
     details: Details = {**bare.details, "survived": survived, "count": len(group)}
     if leak and _was_filled_by(leak, oom, bare):
         advice = f"A leak{at_place(leak.owner)} filled it; mend that first."

@@ -101,6 +101,8 @@ def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
     # Until the graph is freed, a backward pass may still come. A graph that is never freed is a leak.
     if not len(ends) or np.median(ends) == FOREVER or (len(backward) and backward[0] < np.median(ends) + 1):
         return
+    if any(live["start"].min() < job.position(oom.time) < np.median(ends) for oom in job.trace.notes.ooms):
+        return  # An error cut the pass short.
     since = select(blocks, made & (blocks["start"] >= live["start"].min()) & (blocks["start"] <= peak_at))
     own = [line for line in call if line.source is Source.USER] or list(call)
     if saves_activations(since, peak_at):

@@ -116,20 +116,11 @@ def with_growth(workload: Workload) -> Workload:
     return replace(workload, blocks=blocks, batch=batch)
 
 
-def _sizes_by_site(workload: Workload) -> dict[object, Rows]:
-    """The indexes of each site's blocks, in order. A site does not depend on how the recording numbered things."""
-    sites: dict[object, list[int]] = defaultdict(list)
-    keys = {}
-    for number in np.unique(workload.blocks["owner"]).tolist():
-        owner = workload.owner(number)
-        keys[number] = (
-            tuple((line.function, line.text or line.line) for line in owner.stack[-6:]),
-            owner.module,
-            owner.phase,
-        )
-    for index, number in enumerate(workload.blocks["owner"].tolist()):
-        sites[keys[number]].append(index)
-    return {site: np.array(indexes) for site, indexes in sites.items()}
+def _blocks_by_site(workload: Workload) -> dict[object, Rows]:
+    """The indexes of each site's blocks, in order."""
+    sites, index = workload.sites()
+    order = np.argsort(index, kind="stable")
+    return dict(zip(sites, np.split(order, np.flatnonzero(np.diff(index[order])) + 1), strict=False))
 
 
 def _ratio(own: Rows, other: Rows) -> float | None:
@@ -145,10 +136,10 @@ def _ratio(own: Rows, other: Rows) -> float | None:
 
 def with_growth_from(workload: Workload, also: Workload, ratio: float | None = None) -> tuple[Workload, float]:
     """Measure growth by pairing blocks with those of the same job at another batch. Also returns that one's ratio."""
-    theirs, pairs = _sizes_by_site(also), [np.zeros((3, 0), int)]
+    theirs, pairs = _blocks_by_site(also), [np.zeros((3, 0), int)]
     growing = workload.blocks["requested"] * workload.blocks["most"]
     unmatched = growing.sum()
-    for site, mine in _sizes_by_site(workload).items():
+    for site, mine in _blocks_by_site(workload).items():
         if (other := theirs.get(site)) is not None and (count := min(len(mine), len(other))):
             unmatched -= growing[mine].sum()
             pairs.append(np.stack([mine[:count], other[:count], np.full(count, len(mine) == len(other))]))

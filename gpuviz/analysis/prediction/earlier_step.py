@@ -16,29 +16,36 @@ from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 _MADE_ONCE = [roles.PARAMETER, roles.STATE, roles.WORKSPACE]
 
 
+def _start_within(workload: Workload, begins: Rows, first: int, end: int) -> int:
+    """Where the step in that span begins. An attempt that was refused, and then started again, is no part of it."""
+    found = first + np.flatnonzero(begins[first:end])
+    refused = np.array([workload.position(oom.time) for oom in workload.trace.notes.ooms])
+    starts = workload.blocks["start"][found]
+    return int(found[starts > refused[refused < starts[-1]].max(initial=-1)][0])
+
+
 def step_starts(workload: Workload) -> Rows:
     """The index of the first block of each step in the loop that failed. There are none if no step came before."""
-    blocks, starts = workload.blocks, workload.passes()
-    owners, failed = blocks["owner"], blocks["owner"][-1]
-    if len(starts) > 1 and failed in owners[starts[-2] : starts[-1]]:
+    blocks, starts, sites = workload.blocks, workload.passes(), workload.sites()[1]
+    if len(starts) > 1 and sites[-1] in (previous := sites[starts[-2] : starts[-1]]):
         # An evaluation can come between two steps, so both are taken to begin at the first line that they share.
-        previous, current = owners[starts[-2] : starts[-1]], owners[starts[-1] :]
-        shared = np.flatnonzero(np.isin(current, previous) & (blocks["phase"][starts[-1] :] == FORWARD))
+        current = slice(starts[-1], None)
+        shared = sites[current][np.isin(sites[current], previous) & (blocks["phase"][current] == FORWARD)]
         if len(shared):
-            first = starts[-2] + np.argmax(previous == current[shared[0]])
-            return np.append(starts[:-2], [first, starts[-1] + shared[0]])
-    first = np.flatnonzero(blocks["phase"] > FORWARD).max(initial=-1) + 1
-    found = first + loop_with(workload.trace, owners[first:], failed)
-    return found if len(found) > 1 and failed in owners[found[-2] : found[-1]] else found[:0]
+            spans = zip(starts[-2:], (starts[-1], len(blocks)), strict=True)
+            return np.append(starts[:-2], [_start_within(workload, sites == shared[0], *span) for span in spans])
+    first, owners = np.flatnonzero(blocks["phase"] > FORWARD).max(initial=-1) + 1, blocks["owner"]
+    found = first + loop_with(workload.trace, owners[first:], owners[-1])
+    return found if len(found) > 1 and owners[-1] in owners[found[-2] : found[-1]] else found[:0]
 
 
-def _paired(blocks: Rows, new: Rows, old: Rows) -> dict[int, int]:
-    """Match each of the `new` indexes with the `old` one that has the same place among its owner's blocks."""
+def _paired(sites: Rows, new: Rows, old: Rows) -> dict[int, int]:
+    """Match each of the `new` indexes with the `old` one that has the same place among its site's blocks."""
     waiting: dict[int, list[int]] = defaultdict(list)
-    for index, owner in zip(old[::-1].tolist(), blocks["owner"][old[::-1]].tolist(), strict=True):
-        waiting[owner].append(index)
-    pairs = zip(new.tolist(), blocks["owner"][new].tolist(), strict=True)
-    return {index: waiting[owner].pop() for index, owner in pairs if waiting[owner]}
+    for index, site in zip(old[::-1].tolist(), sites[old[::-1]].tolist(), strict=True):
+        waiting[site].append(index)
+    pairs = zip(new.tolist(), sites[new].tolist(), strict=True)
+    return {index: waiting[site].pop() for index, site in pairs if waiting[site]}
 
 
 def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
@@ -63,9 +70,10 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
 def continued(workload: Workload, previous: int, current: int) -> Workload | None:
     """The workload up to the end of the failed step. The two steps begin at those indexes."""
     blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
+    sites = workload.sites()[1]
     repeats = np.flatnonzero(~np.isin(blocks["role"], _MADE_ONCE))
     earlier = repeats[(repeats >= previous) & (repeats < current)]
-    pairs = _paired(blocks, np.union1d(repeats[repeats >= current], [failed]), earlier)
+    pairs = _paired(sites, np.union1d(repeats[repeats >= current], [failed]), earlier)
     if failed not in pairs:
         return None
     began, turned, now = blocks["start"][[previous, current, failed]]
@@ -77,7 +85,7 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
 
     # A block that the earlier step handed on ends as the one did that it had been handed.
     handed_on, handed_in = (np.flatnonzero(workload.live_at(position - 0.01))[::-1] for position in (turned, began))
-    twins = _paired(blocks, handed_on[handed_on >= previous], handed_in)
+    twins = _paired(sites, handed_on[handed_on >= previous], handed_in)
     for index, twin in (twins | pairs).items():
         if blocks["end"][index] == FOREVER:
             free_at(blocks, index, ends_like(twin))

@@ -15,8 +15,9 @@ import numpy as np
 
 from gpuviz.analysis import roles
 from gpuviz.analysis.blocks import blocks_between
-from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.analysis.owners import Owner, Source, owners_of
 from gpuviz.analysis.shapes import Tensor, size_of, tensors_of
+from gpuviz.analysis.timing.steps import call_site
 from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import PHASES, Oom
@@ -39,6 +40,16 @@ PLANNED = np.dtype(
         *((name, "f8") for name in ("linear", "square", "least", "most")),
     ]
 )
+
+
+def _site(owner: Owner) -> object:
+    """An owner without the user's outer calls or line numbers, so that it is the same in another cell or recording."""
+    callers = call_site(owner) or owner.stack
+    first = max((n for n, line in enumerate(callers) if line.source is Source.USER), default=0)
+    lines = tuple(
+        (line.function, re.sub(r"\b\d+\b", "0", line.text or "") or line.line) for line in owner.stack[first:]
+    )
+    return lines, owner.module, owner.phase
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,13 @@ class Workload:
             return 0, start
         highest = inside[levels[inside].argmax()]
         return int(levels[highest]), float(blocks["start"][highest])
+
+    def sites(self) -> tuple[list[object], Rows]:
+        """The different places that allocate, and each block's index into them."""
+        numbers, index = np.unique(self.blocks["owner"], return_inverse=True)
+        found: dict[object, int] = {}
+        of_owner = [found.setdefault(_site(self.owner(number)), len(found)) for number in numbers.tolist()]
+        return list(found), np.array(of_owner, int)[index]
 
     def made_by_a_loss(self) -> Rows:
         """A mask of the blocks that a cross entropy made, going forward or backward."""

@@ -145,6 +145,7 @@ class _Reader:
         rows, explained, live, older, seen = [], [], dict[int, int](), [], set()
         total, sizes = 0, _sizes(reports, "Bytes").tolist()
         addresses, owners = _addresses(reports, sizes), self._stacks.owners(reports)
+        self._stacks.note_shapes(reports, owners, sizes, on_gpu=device != CPU)
         for report, address, size, owner in zip(reports, addresses, sizes, owners, strict=True):
             if report["name"] == "[OutOfMemory]":
                 rows.append((Action.OOM, 0, size, size, owner, 0))

@@ -84,7 +84,7 @@ def run_jobs(name):
 @pytest.fixture(scope="module")
 def on_the_real_allocator(tmp_path_factory, standin_library):
     python = Python(tmp_path_factory.mktemp("what-if"), standin.environment(standin_library))
-    peaks = [python.call(run_jobs, index, PYTORCH_CUDA_ALLOC_CONF=conf) for index, conf in enumerate(SETTINGS)]
+    peaks = [python.call(run_jobs, index, settings=conf) for index, conf in enumerate(SETTINGS)]
     return python.folder, peaks
 
 

@@ -51,7 +51,7 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
         assert expected >= needs and (accumulate > 1 or expected >= 0.9), where
 
 
-def train_until_refused(limit, batch, conf=""):
+def train_until_refused(limit, batch):
     """The stand-in runs no kernels, so these modules and autograd functions only allocate."""
     import torch
 
@@ -76,7 +76,6 @@ def train_until_refused(limit, batch, conf=""):
             return Keeps.apply(x, self.weight)
 
     torch.cuda.set_per_process_memory_fraction(limit * MIB / torch.cuda.mem_get_info()[1])
-    torch.cuda.memory._set_allocator_settings(conf)
     session = gpuviz.record()
     try:
         with session:
@@ -98,7 +97,7 @@ def test_the_first_fix_makes_the_job_run(fake_gpus, batches):
     assert oom["cause"] == "capacity" and oom["conf"] is None and 0.85 * truth < oom["needs"] <= 1.02 * truth
     assert oom["needs_is_floor"] == (len(batches) == 2) and "would fit" not in oom["message"]
     fix = oom["fixes"][0]
-    peak, ooms = fake_gpus.call(train_until_refused, 450, [fix["batch"]] * 3, fix["conf"])
+    peak, ooms = fake_gpus.call(train_until_refused, 450, [fix["batch"]] * 3, settings=fix["conf"])
     assert not ooms and fix["low"] <= peak <= fix["high"] and f"batch_size = {fix['batch']}" in fix["lines"]
 
 

@@ -31,7 +31,12 @@ def start_eight_ranks():
     torch.multiprocessing.start_processes(record_one_tensor, nprocs=8, start_method="fork")
 
 
-def test_eight_ranks_starting_together_build_once(cpu, tmp_path, monkeypatch):
+def test_eight_ranks_starting_together_build_once(cpu, built_tracker, tmp_path, monkeypatch):
+    """The compiler here only copies a tracker that the real one built, which saves a minute."""
+    script = f'#!/bin/sh\nsleep 1\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && cp {built_tracker} "$2"; shift; done\nexit 0'
+    (compiler := tmp_path / "g++").write_text(script)
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("GPUVIZ_CACHE", str(tmp_path / "cache"))
     cpu.call(start_eight_ranks)
     assert cpu.stderr.count("building the tracker") == 1

@@ -142,7 +142,7 @@ def snapshot_a_random_job(seed):
     [(0, "roundup_power2_divisions:[4:2,16:8,>:4],max_split_size_mb:24"), (1, "expandable_segments:True"), (3, "")],
 )
 def test_snapshots_of_the_real_allocator(fake_gpus, seed, settings):
-    fake_gpus.call(snapshot_a_random_job, seed, PYTORCH_CUDA_ALLOC_CONF=settings)
+    fake_gpus.call(snapshot_a_random_job, seed, settings=settings)
 
 
 def snapshot_the_host():
