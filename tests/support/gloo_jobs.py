@@ -54,6 +54,7 @@ def slow_behind_a_group():
 
 def hold_the_gil():
     """Rank 2 holds it until the test writes to the pipe."""
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     pair = dist.new_group([1, 2])
     dist.barrier()
     if RANK == 2:
@@ -161,6 +162,14 @@ def every_operation():
 def worker(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     dist.all_reduce(torch.ones(100))
+
+
+def forked_rank(rank, store, size, job):
+    global RANK
+    RANK = rank
+    dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(seconds=120), size, rank)
+    globals()[job]()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""Real gloo ranks under torchrun."""
+"""Real gloo ranks under torchrun or forked."""
 
+import contextlib
 import os
+import pathlib
 import time
 
 import pytest
@@ -16,6 +18,26 @@ SOURCE = JOBS.read_text().splitlines()
 @pytest.fixture
 def torchrun(cpu, built_hooks):
     return Torchrun(cpu, JOBS)
+
+
+def fork_ranks(size, job):
+    """This is much quicker than torchrun, since torch has been imported already."""
+    import gloo_jobs
+    import torch
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    arguments = pathlib.Path("store").absolute(), size, job
+    with gpuviz.record("run"), contextlib.suppress(torch.multiprocessing.ProcessRaisedException):
+        torch.multiprocessing.start_processes(gloo_jobs.forked_rank, arguments, size, start_method="fork")
+
+
+@pytest.fixture
+def forked(cpu, built_hooks):
+    def run(size, job):
+        cpu.call(fork_ranks, size, job)
+        return gpuviz.open(cpu.folder / "run")
+
+    return run
 
 
 def code_at(site):
@@ -56,8 +78,8 @@ def test_every_kind_of_call_is_seen(torchrun):
     ("job", "ranks", "blamed", "cause"),
     [("slow_with_checkpoints", 2, 1, "own_code"), ("garbage", 2, 1, "gc"), ("slow_behind_a_group", 3, 2, "own_code")],
 )
-def test_stragglers(torchrun, job, ranks, blamed, cause):
-    (finding,) = torchrun.run(ranks, job).report()["findings"]
+def test_stragglers(forked, job, ranks, blamed, cause):
+    (finding,) = forked(ranks, job).report()["findings"]
     assert (finding["kind"], finding["ranks"], finding["cause"]) == ("straggler", [blamed], cause)
     assert finding["site"]["file"].endswith("jobs.py") and finding["times"] >= 8
 
@@ -68,10 +90,9 @@ def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
         (finding,) = wait_until(lambda: of_kind(follower, "hang"), 150)
         assert (finding["ranks"], finding["cause"], finding["waiting"]) == ([2], "gil", [0, 1])
         assert "alive but absent" in finding["message"] and "the last sighting" in code_at(finding["site"])
-        wait_until(lambda: (torchrun.folder / ".hang-0").exists())
-        time.sleep(4)  # A rank has begun to work out what to log.
+        wait_until(lambda: "gpuviz: hang" in pipe.with_name("log").read_text(), 60)
         pipe.write_text("go")
-    (line,) = [line for line in torchrun.log.splitlines() if line.startswith("gpuviz: hang")]
+    (line,) = [line for line in pipe.with_name("log").read_text().splitlines() if line.startswith("gpuviz: hang")]
     assert "Rank 2 is alive but absent" in line
     assert [(f["kind"], f["ranks"]) for f in follower.report()["findings"]] == [("stall", [2])]
 
@@ -108,13 +129,13 @@ def test_mismatches(torchrun):
     assert code_at(found["path"]["site"]) == "log(5.0)"
 
 
-def test_a_rank_that_raised_is_not_called_dead(torchrun):
-    (finding,) = of_kind(torchrun.run(2, "give_up", may_fail=True), "hang")
+def test_a_rank_that_raised_is_not_called_dead(forked):
+    (finding,) = of_kind(forked(2, "give_up"), "hang")
     assert (finding["ranks"], finding["cause"]) == ([1], "raised")
     assert "ValueError: bad sample" in finding["message"] and "raise ValueError" in code_at(finding["site"])
 
 
 @pytest.mark.release
-def test_a_rank_is_last_seen_where_it_was_when_the_others_timed_out(torchrun):
-    (finding,) = of_kind(torchrun.run(2, "sleep_through_a_timeout", may_fail=True), "hang")
+def test_a_rank_is_last_seen_where_it_was_when_the_others_timed_out(forked):
+    (finding,) = of_kind(forked(2, "sleep_through_a_timeout"), "hang")
     assert finding["ranks"] == [1] and "the long sleep" in code_at(finding["site"])
