@@ -17,6 +17,7 @@ from .analysis.prediction.what_if import what_if
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .errors import GpuvizError
 from .formats.read.opening import open_run
+from .formats.read.progress import long_analysis
 from .formats.write import exporting, parquet, perfetto, rewriting, snapshot
 from .paths import SUFFIX, StrPath, as_path, existing
 from .session.run import Run
@@ -58,7 +59,7 @@ class Session:
 
     def report(self, *, hang_after: float = DEFAULT_HANG_AFTER) -> dict[str, Any]:
         """Totals, peaks and findings, as plain data. A wait of `hang_after` seconds is a hang."""
-        with self._run.reading() as run:
+        with self._run.reading() as run, long_analysis(run):
             return report.report(run, hang_after)
 
     def allocations(

@@ -42,6 +42,7 @@ class Details(TypedDict, total=False):
     # Findings about collectives:
     group: str
     sequence: int
+    hosts: list[str]
     # hang:
     operation: str
     inside: list[int]

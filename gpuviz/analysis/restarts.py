@@ -36,7 +36,7 @@ def _describe(path: Path, traces: list[Trace], subject: str) -> dict[str, Any]:
         "failed": bool(failures or killed),
         "findings": [finding.as_data() for finding in failures],
         "files": [trace.name for trace in attempt.traces],
-        "message": f"{subject} ({when}, {counted(len(attempt.traces), 'rank')}) "
+        "message": f"{subject} ({when}, {counted(attempt.rank_count, 'rank')}) "
         + (f"failed. {failures[0].message}" if failures else ending),
     }
 

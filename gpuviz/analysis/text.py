@@ -77,7 +77,7 @@ def finding_lines(finding: dict[str, Any]) -> list[str]:
 
 
 def render(run: Run, data: dict[str, Any]) -> str:
-    ranks, processes = len(run.traces), data["processes"]
+    ranks, processes = run.rank_count, data["processes"]
     length = max((p["end"] for p in processes), default=0) - min((p["start"] for p in processes), default=0)
     lines = [printable(f"{run.path}: {format_duration(length)}, {counted(ranks, 'rank')}")]
     devices = data["devices"]

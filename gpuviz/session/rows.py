@@ -119,6 +119,9 @@ class Info(TypedDict, total=False):
     gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
     where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
+    where_since: int  # Since when the main thread had been at that line.
+    stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.
+    raised: tuple[int, str]  # A time and an error, seen as it destroyed a process group or began to exit.
     untimed: bool  # Whether an imported file held no times.
     ties: str  # How a snapshot's torch chose between equal free blocks.
 

@@ -103,6 +103,11 @@ class Run:
         return [*self.missing, *self.remarks, *marks]
 
     @property
+    def rank_count(self) -> int:
+        """A process that has no rank while others have, such as their launcher, is not counted."""
+        return sum(trace.own_rank is not None for trace in self.traces) or len(self.traces)
+
+    @property
     def live(self) -> bool:
         return self.follow and not (self.traces and all(trace.finished for trace in self.traces))
 

@@ -74,6 +74,7 @@ class Trace:
         self.collectives = Collectives()
         self.python_stalled = 0  # How long our thread had been waiting for the GIL at the last heartbeat.
         self.finished = False
+        self._has_events = False  # Until an event or a checkpoint has been read, the last chunk needs no replay.
         self.failure: str | None = None
         self._tracks: dict[int, _Track] = {}
         self._loaded: list[Chunk] = []
@@ -211,6 +212,7 @@ class Trace:
             meta = records.unpack(record.payload)[0]
             self.end = max(self.end, meta["time"])
             if record.kind != records.STOP:
+                self._has_events = True
                 self._note_event(meta["time"])
             self._position = meta.get("position", self._position)
             if record.kind == records.STOP:
@@ -286,6 +288,8 @@ class Trace:
             self._loaded.pop(0).unload()
 
     def _tail_starts(self) -> dict[int, int]:
+        if not (self._has_events or self._tail.spills):
+            return {}
         with self.decoding():
             return self._tail.starts(self._file)
 

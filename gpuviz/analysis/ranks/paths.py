@@ -18,6 +18,7 @@ from .digests import Member
 from .matching import Group, MatchedCalls
 
 _COMPARED = 8  # So many calls must agree at an offset, unless the recording ends first.
+_FURTHEST = 1024  # No more calls than this are compared.
 _MOST_TRIED = 32  # Of sets of ranks, of places, and of offsets.
 _LATEST = 64  # Ranks that agree on this many last calls are back in step.
 _LONGEST_HABIT = 256
@@ -76,14 +77,16 @@ def _alike(group: Group, first: int) -> list[tuple[list[int], Rows]]:
     return sorted(found.values(), key=lambda entry: -len(entry[0]))
 
 
-def _agree(one: Rows, other: Rows) -> bool:
-    length = min(len(one), len(other), _COMPARED)
-    return length > 0 and np.array_equal(one[:length], other[:length])
+def _fits(one: Rows, other: Rows, clashes: int) -> bool:
+    """Whether two paths start alike, and then explain at least half of that many clashes."""
+    length = min(len(one), len(other), _FURTHEST)
+    differ = one[:length] != other[:length]
+    return length > 0 and not differ[:_COMPARED].any() and 2 * int(differ.sum()) <= clashes
 
 
-def _agree_at_an_offset(longer: Rows, shorter: Rows) -> bool:
+def _fits_at_an_offset(longer: Rows, shorter: Rows, clashes: int) -> bool:
     offsets = np.flatnonzero(longer == shorter[0])[:_MOST_TRIED].tolist()
-    return any(_agree(longer[offset:], shorter) for offset in offsets)
+    return any(_fits(longer[offset:], shorter, clashes) for offset in offsets)
 
 
 class _Fork(NamedTuple):
@@ -105,16 +108,16 @@ def _fork(one: Rows, other: Rows) -> _Fork | None:
     firsts = np.unique(one[places] << 32 | other[places], return_index=True)[1]  # Each pair of stacks is tried once.
     for place in np.sort(places[firsts])[:_MOST_TRIED].tolist():
         rests = one[place:][shared[0][place:]], other[place:][shared[1][place:]]
+        later = int(((clashes > place) & (clashes < place + _FURTHEST)).sum()) if out_of_step else 0
         if not (shared[0][place] and shared[1][place]):
             extra = int(shared[0][place])
-            later = int((clashes > place).sum()) if out_of_step else 0
-            if _agree(*rests) and (later or len((one, other)[extra]) > length):
+            if _fits(*rests, later) and (later or len((one, other)[extra]) > length):
                 return _Fork(place, extra, later)
-        elif out_of_step:
+        elif later or place == length - 1:
             agreed = one[:place][~differ[:place]]  # Ranks that take turns at two lines have never agreed on both.
-            is_shifted = _agree_at_an_offset(*rests) or _agree_at_an_offset(*rests[::-1])
+            is_shifted = _fits_at_an_offset(*rests, later) or _fits_at_an_offset(rests[1], rests[0], later)
             if is_shifted and one[place] in agreed and other[place] in agreed:
-                return _Fork(place, None, len(clashes))
+                return _Fork(place, None, later + 1)
     return None
 
 

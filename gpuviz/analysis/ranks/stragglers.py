@@ -147,7 +147,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
         if len(ranks) > 1
     ]
     details = Details(group=group.name, sequence=int(call["sequence"]), late_ns=typical[0], cost_ns=cost, times=times)
-    details["hosts"] = hosts_of(matched.run, ranks)
+    details |= Details(rank=worst.rank, hosts=hosts_of(matched.run, ranks))
     message, cause = " ".join(filter(None, sentences)), found.causes[0].name
     return Finding("straggler", message, ranks, int(delay["end"]), cause, owner=owner, details=details, notes=notes)
 
@@ -170,7 +170,7 @@ def _stall(
         shared_hosts(matched.run, blamed),
     ]
     details = Details(group=group.name, sequence=int(call["sequence"]), late_ns=length, times=times)
-    details["hosts"] = hosts_of(matched.run, blamed)
+    details |= Details(rank=blamed[0], hosts=hosts_of(matched.run, blamed))
     message = " ".join(filter(None, sentences))
     return Finding("stall", message, sorted(blamed), span[1], "own_code", owner=owner, details=details)
 

@@ -130,7 +130,7 @@ class Builder:
         return Builder(**{name: value if name == "names" else copy.copy(value) for name, value in vars(self).items()})
 
     def write(self, path: Path, rank: int, calls: list[Call]) -> None:
-        times = [call.issued_at for call in calls] + [max(call.ended_at for call in calls)] if calls else []
+        times = [time for call in calls for time in (call.issued_at, call.ended_at) if time]
         spans = [
             int(t) for memory in self.memory.values() for t in memory.events["time"][[0, -1][: len(memory.events)]]
         ]

@@ -74,7 +74,7 @@ class _Process:
             }
             facts |= {"Process Group Name": row["group"], "Seq": row["sequence"], "queued_ns": start - row["issued_at"]}
             facts |= {"Process Group Ranks": str(members) if row["group"] not in by_group else None}
-            facts |= {"Dst Rank": members.index(row["peer"]) if row["peer"] in members else None}
+            facts |= {"Dst Rank": row["peer"]}
             facts |= {"in_flight": (row["ended_at"] is None and row["started_at"] is not None) or None}
             end = row["ended_at"] or (trace.end if facts["in_flight"] else start)
             by_group.setdefault(row["group"], []).append(
@@ -109,7 +109,7 @@ def write(run: Run, path: Path) -> None:
     ahead = offsets(run)
     base = run_start(run) // 1000 * 1000
     with path.open("w", encoding="utf-8") as file:
-        file.write(f'{{"gpuviz":1,"displayTimeUnit":"ms","baseTimeNanoseconds":{base},"traceEvents":[')
+        file.write(f'{{"gpuviz":2,"displayTimeUnit":"ms","baseTimeNanoseconds":{base},"traceEvents":[')
         processes = (_Process(trace, base + ahead[trace.rank], MOST_LEVELS // len(run.traces)) for trace in run.traces)
         for number, event in enumerate(event for process in processes for event in process.events()):
             file.write((",\n" if number else "") + json.dumps(event, separators=(",", ":")))

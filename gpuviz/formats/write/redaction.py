@@ -55,6 +55,13 @@ class Redaction:
                 return note._replace(value=_FOLDERS)
             case rows.InfoRow(name="where", value=(time, frames)):
                 return note._replace(value=(time, [(self._file(file, folders), *rest) for file, *rest in frames]))
+            case rows.InfoRow(name="stays", value=stays):
+                value = [(*times, [(self._file(f, folders), *rest) for f, *rest in stack]) for *times, stack in stays]
+                return note._replace(value=value)
+            case rows.InfoRow(name="raised", value=(time, error)):  # An error's message can hold anything.
+                return note._replace(value=(time, error.partition(":")[0]))
+            case rows.InfoRow(name="error", value=str(error)):
+                return note._replace(value=error.partition(":")[0])
             case rows.Loss():
                 return note._replace(message=self._text(note.message))
             case rows.LabelRow():

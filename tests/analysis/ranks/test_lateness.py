@@ -95,6 +95,18 @@ def test_ranks_may_make_one_call_from_different_lines(tmp_path, lines):
     assert train(tmp_path, np.zeros((len(lines), 39)), lines)[0] == []
 
 
+@pytest.mark.parametrize("line", [12, 99])
+def test_one_call_from_another_line_does_not_explain_a_later_hang(tmp_path, line):
+    """Rank 0 once makes a call from another line, and stays in step. Later it waits for rank 1."""
+    for rank, count in enumerate([60, 59]):
+        recording, lines, times = Rank(tmp_path, rank, {"0": range(2)}), ([11] * 14 + [12]) * 4, np.arange(1, count + 1)
+        lines[17] = 11 if rank else line
+        recording.calls("0", 1, times * MS, times * MS * (times < 60), owner=[*map(recording.line, lines[:count])])
+        recording.break_off(12 * S)
+    (finding,) = gpuviz.open(tmp_path).report()["findings"]
+    assert (finding["ranks"], finding["cause"]) == ([1], "alive")
+
+
 def test_an_extra_call_is_found_before_it_hangs_the_job(tmp_path):
     usual = [10, 11, 12] * 14
     lines = [usual[:40], [*usual[:7], 99, *usual[7:39]], usual[:40]]
