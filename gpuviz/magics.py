@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import time
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -16,11 +17,13 @@ from .capture import controller
 from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch
 from .errors import GpuvizError
+from .recording.lifecycle import OwnJob, latest_job
+from .session.run import Run
 from .terminal import printable
 from .units import format_size, listed
 
 USAGE = (
-    "%gpuviz [--cpu | stop | report | release | open PATH | export PATH [--redact] | diff A B], "
+    "%gpuviz [--cpu | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
     "or %%gpuviz [--cpu] for one cell"
 )
 
@@ -30,7 +33,8 @@ class GpuvizMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._recording: api.Session | None = None
-        self._latest: api.Session | None = None
+        self._job: OwnJob | None = None
+        self._opened: tuple[float, api.Session] | None = None  # The file that was opened last, and when.
         self._live_widget: Any = None
         self._widgets: list[Any] = []
 
@@ -41,10 +45,10 @@ class GpuvizMagics(Magics):
         %gpuviz              start recording, and show the live view
         %gpuviz --cpu        the same, with CPU tensors even where there is a GPU
         %gpuviz stop         end the recording
-        %gpuviz report       print totals, peaks and the largest owners
-        %gpuviz release      drop the tensors that only Out[] and the last traceback hold
+        %gpuviz report       print totals, peaks and the largest owners; a PATH or a variable may follow
+        %gpuviz release      drop the tensors that only Out[], tracebacks and garbage hold
         %gpuviz open PATH    show a file, a folder of ranks, or `last`
-        %gpuviz export PATH  write the latest session as .html, .gpuviz, .pickle, .json or .parquet
+        %gpuviz export PATH  write the recording as .html, .gpuviz, .pickle, .json or .parquet
         %gpuviz diff A B     show which owners account for the change in peak
         %%gpuviz             record and show this cell only
         """
@@ -62,12 +66,14 @@ class GpuvizMagics(Magics):
                     self._stop()
                 case ["report"] if cell is None:
                     print(api.report_text(self._session()))
+                case ["report", name] if cell is None:
+                    print(api.report_text(self._named(name)))
                 case ["release"] if cell is None:
                     self._release()
                 case ["open", path] if cell is None:
-                    self._latest = api.open(path)
-                    api.run_of(self._latest).follow_if_growing()
-                    self._show(self._latest)
+                    self._opened = time.monotonic(), (session := api.open(path))
+                    api.run_of(session).follow_if_growing()
+                    self._show(session)
                 case ["export", path] | ["export", path, "--redact"] if cell is None:
                     files = api.export_run(api.run_of(self._session()), path, redact=len(words) > 2)
                     print("Wrote", *map(printable, files))
@@ -79,9 +85,20 @@ class GpuvizMagics(Magics):
             raise UsageError(str(error)) from None
 
     def _session(self) -> api.Session:
-        if self._latest is None:
+        """The running recording, however it was started. With none, whatever was recorded or opened last."""
+        job, (opened_at, opened) = latest_job(), self._opened or (0.0, None)
+        if self._recording and job is self._job:
+            return self._recording
+        if job and (job.is_running or job.started_at > opened_at):
+            run = Run.recording_to(job.recording.path, job.recording.file)
+            return api.Session(run, job if job.is_running else None)
+        if opened is None:
             raise UsageError("there is no recording yet; start one with %gpuviz")
-        return self._latest
+        return opened
+
+    def _named(self, name: str) -> api.Session:
+        """The name is a variable that holds a session, or a path."""
+        return found if isinstance(found := self.shell.user_ns.get(name), api.Session) else api.open(name)
 
     def _show(self, session: api.Session) -> Any:
         if widget := api.display_session(session):
@@ -90,28 +107,36 @@ class GpuvizMagics(Magics):
 
     def _watch(self, cpu: bool | None) -> None:
         """Start recording, and show the live view. If a recording is running, only move its view to this cell."""
-        if self._recording and (cpu or self._recording.report()["processes"][0]["finished"]):
+        if self._recording and self._recording.report()["processes"][0]["finished"]:
             self._recording.stop()
             self._recording = None
-        self._latest = self._recording = self._recording or api.record(cpu=cpu)
+        if self._recording is None:
+            self._recording, self._job = api.record(cpu=cpu), latest_job()
+        elif cpu and self._job:
+            self._job.add_cpu()
         if self._live_widget:
             self._widgets.remove(self._live_widget)
             self._live_widget.close()
         self._live_widget = self._show(self._recording)
 
     def _profile(self, cell: str, cpu: bool | None) -> None:
-        with api.record(cpu=cpu) as self._latest:
-            self._show(self._latest)
+        session, error = api.record(cpu=cpu), None
+        job = latest_job()
+        try:
+            self._show(session)
             result = self.shell.run_cell("# %%gpuviz\n" + cell)  # The comment keeps line numbers right.
-        if error := result.error_before_exec or result.error_in_exec:
+            error = result.error_before_exec or result.error_in_exec
+        finally:
+            if job and error:
+                job.error = error
+            session.stop()
+        if error:
             raise _AlreadyShown(error)
 
     def _diff(self, *names: str) -> None:
-        """Each name is a path, or a variable that holds a session."""
         from .views.panels.diff import html
 
-        variables = self.shell.user_ns
-        changes = api.diff(*(variables[n] if isinstance(variables.get(n), api.Session) else n for n in names))
+        changes = api.diff(*map(self._named, names))
         display({"text/html": html(changes), "text/plain": render(changes)}, raw=True)
 
     def _allocated(self, torch: Any) -> int | None:
@@ -123,12 +148,16 @@ class GpuvizMagics(Magics):
     def _release(self) -> None:
         torch = imported_torch()
         before = self._allocated(torch) if torch else None
-        if not torch or not (names := release(torch, self.shell)):
+        names = release(torch, self.shell) if torch else []
+        freed = 0 if before is None else max(before - (self._allocated(torch) or 0), 0)
+        if not names and freed:
+            return print(f"Collected garbage, such as an earlier error's traceback: {format_size(freed)} came back.")
+        if not names:
             return print("Nothing to release: no tensor is held by the output cache or by a stored traceback.")
         dropped = f"Dropped {listed(names if len(names) < 9 else [*names[:6], f'{len(names) - 6} more'])}"
         if before is None:
             return print(f"{dropped}.")
-        if freed := max(before - (self._allocated(torch) or 0), 0):
+        if freed:
             return print(f"{dropped}: {format_size(freed)} came back.")
         return print(f"{dropped}, but no memory came back: your own variables still refer to those tensors.")
 

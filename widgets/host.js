@@ -15,6 +15,11 @@ async function evaluate(gzipped) {
   return namespace.Bokeh
 }
 
+function keepLibrary(model, message, buffers) {
+  const version = model.get("bokeh")
+  if (message.kind === "library" && !libraries.has(version)) libraries.set(version, evaluate(bytes(buffers[0])))
+}
+
 // Widget messages wait behind a running cell. The control channel has a thread of its own.
 function sendOnControlChannel(model, data) {
   const kernel = model.get("control") && model.widget_manager?.kernel
@@ -37,6 +42,10 @@ class View {
   constructor(model, element, siblings) {
     Object.assign(this, {model, element, siblings, id: randomId(), queue: Promise.resolve()})
     this.version = model.get("bokeh")
+    // The picture that is saved with the notebook is redundant while the widget is drawn.
+    const picture = `.gpuviz-picture-${model.get("key")}`
+    const textContent = `${picture}, .jp-OutputArea-child:has(${picture}) { display: none }`
+    this.hidePicture = Object.assign(document.createElement("style"), {textContent})
   }
 
   send(data) {
@@ -51,7 +60,7 @@ class View {
   }
 
   receive(message, buffers) {
-    if (message.kind === "library" && !libraries.has(this.version)) libraries.set(this.version, evaluate(bytes(buffers[0])))
+    keepLibrary(this.model, message, buffers)
     if (message.kind === "restart") this.greet()
     this.later(async () => {
       if (message.kind === "document" && (message.view === this.id || !this.document)) await this.show(message, buffers)
@@ -78,6 +87,12 @@ class View {
     for (const root of this.element.children) root.setAttribute("data-lm-suppress-shortcuts", "")
     this.element.gpuvizDocument = document
     this.element.classList.add("gpuviz-drawn")
+    window.document.head.append(this.hidePicture)
+  }
+
+  // The header shows at once that nothing more will come, without waiting to miss its pulse.
+  kernelEnded() {
+    this.document?.get_model_by_name("pulse")?.setv({data: {beat: [-1]}}, {sync: false})
   }
 
   patch(message, buffers) {
@@ -92,6 +107,7 @@ class View {
   changed(events) {
     const ours = events.filter((event) => event.sync)
     if (!ours.length) return
+    this.document._new_models?.clear()  // gpuviz/views/bokeh_internals.py says why.
     const patch = this.document.create_json_patch(ours)
     this.send({kind: "patch", patch})
     const shared = patch.events.filter((event) => event.kind === "ModelChanged" && !/^(inner|outer)_/.test(event.attr))
@@ -100,6 +116,7 @@ class View {
 
   clear() {
     if (!this.document) return
+    this.hidePicture.remove()
     this.views?.clear()
     const index = this.Bokeh.documents.indexOf(this.document)
     if (index >= 0) this.Bokeh.documents.splice(index, 1)
@@ -110,6 +127,11 @@ class View {
 export default () => {
   const views = new Set()
   return {
+    // The library may come before any view does.
+    initialize({model}) {
+      model.on("msg:custom", (message, buffers) => keepLibrary(model, message, buffers))
+    },
+
     render({model, el}) {
       el.classList.add("gpuviz")
       // This is never removed. anywidget's own style sheet would go when the first of several widgets closes.
@@ -119,12 +141,16 @@ export default () => {
       el.textContent = "gpuviz: starting …"
       const view = new View(model, el, views)
       const receive = (message, buffers) => view.receive(message, buffers)
+      const kernelStatus = model.widget_manager?.kernel?.statusChanged
+      const onStatus = (_, status) => /restarting|dead/.test(status) && view.kernelEnded()
+      kernelStatus?.connect(onStatus)
       views.add(view)
       model.on("msg:custom", receive)
       view.greet()
       return () => {
         view.closed = true
         model.off("msg:custom", receive)
+        kernelStatus?.disconnect(onStatus)
         views.delete(view)
         view.clear()
       }

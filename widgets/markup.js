@@ -18,7 +18,7 @@ function key(colour, name, shape = "") {
 // A table of names and values. A row with no value is left out.
 function facts(rows) {
   const cells = rows.filter(([, value]) => value).map(([name, value]) => `<tr><td>${escaped(name)}</td><td>${escaped(value)}</td></tr>`)
-  return `<table class="facts">${cells.join("")}</table>`
+  return `<table class="facts pairs">${cells.join("")}</table>`
 }
 
 function stackDetails({stack, place, phase}, heading = "Allocated at") {
@@ -32,7 +32,7 @@ function blockDetails(block) {
   const title = tag("h4", `${size(block.size)}, ${block.state}`)
   if (!block.owner) return title + facts([["Bytes", whole(block.size)], ["Address", block.address]])
   return title + facts([
-    ["Bytes", whole(block.size) + (block.requested === block.size ? "" : ` (${whole(block.requested)} asked)`)],
+    ["Bytes", whole(block.size)], ["Asked for", block.requested !== block.size && whole(block.requested)],
     ["Age", block.age === null ? "older than the recording" : duration(block.age)],
     ["Lived for", block.lived !== null && duration(block.lived)],
     ["Module", block.owner.module], ["Phase", block.owner.phase],
@@ -40,8 +40,12 @@ function blockDetails(block) {
   ]) + stackDetails(block.owner)
 }
 
+// Words to add to a result that the recording has moved on from.
+const asOf = (seconds) => seconds === null ? "" : `as of ${seconds.toFixed(1)} s`
+
 function holdersDetails(holders) {
   if (!holders) return ""
-  const names = `<div class="frame">${holders.map((name) => tag("code", name)).join("")}</div>`
-  return tag("h4", "Held now by") + (holders.length ? names : hint("It has been freed."))
+  if (!holders.names.length) return tag("h4", "It has been freed")
+  const names = `<div class="frame">${holders.names.map((name) => tag("code", name)).join("")}</div>`
+  return tag("h4", holders.as_of === null ? "Held now by" : `Held, ${asOf(holders.as_of)}, by`) + names
 }

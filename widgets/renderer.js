@@ -2,7 +2,7 @@
 // Bokeh models to fill in, and `look`, the palette.
 //
 // A script defines `panel`, with `draw(frame)` and the text for each of its `reasons` to be empty. It may also have a
-// method for each Bokeh event that is routed to it, and `changed` for a change of property.
+// method for each Bokeh event that is routed to it, `changed` for a change of property, and `input` (see input.js).
 
 const TRIMMED = "The events at the cursor were dropped to keep within max_disk, or are damaged. Click another moment on the timeline."
 
@@ -15,8 +15,8 @@ function setRows(source, rows) {
 }
 
 // Reports what the user did to whoever supplies the frames. The random number makes a repeated action a change too.
-function act(action) {
-  parts.frame.tags = [JSON.stringify(action), Math.random()]
+function act(action, source = parts.frame) {
+  source.tags = [JSON.stringify(action), Math.random()]
 }
 
 // The edges of `count` columns across the frame's span of time.
@@ -29,6 +29,7 @@ function respond(panel) {
     set(parts.reason, {text: tag("div", panel.reasons?.[frame.empty] ?? "", "empty"), visible: !!frame.empty})
     set(parts.content, {visible: !frame.empty})
     if (!frame.empty) panel.draw(frame)
+    listen(panel.input ?? {}, frame)
   } else if (!frame.empty) {
     panel[cb_obj.event_name ?? "changed"](frame, cb_obj)
   }

@@ -11,6 +11,8 @@ import numpy as np
 from gpuviz.core import Rows, select
 from gpuviz.session.trace import Trace
 
+from .folds import TimeScale
+
 UNRESERVED, FREE, PENDING, FIRST_COLOUR = range(4)
 MOST_CHUNKS = 3
 
@@ -41,6 +43,7 @@ def picture(
     around: int,
     shape: tuple[int, int],
     colours: Callable[[Rows], Rows],
+    scale: TimeScale | None = None,
 ) -> Picture | None:
     """Draw the span, or only a few chunks near `around` if it is long. Returns None if nothing was reserved."""
     starts, chunks = trace.chunks(device)
@@ -63,7 +66,7 @@ def picture(
     offsets = ((np.arange(height) + 0.5) * stacked[-1] / height).astype(np.int64)
     piece = np.searchsorted(stacked, offsets, "right") - 1
     addresses = lows[piece] + offsets - stacked[piece]
-    times = start + ((np.arange(width) + 0.5) * (end - start) / width).astype(np.int64)
+    times = (scale or TimeScale(start)).edges(start, end, 2 * width)[1::2]
 
     canvas = np.zeros((height + 1, width + 1), np.int16)
     for index, replay in replays:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz import core
-from gpuviz.core import LEVEL, Rows
+from gpuviz.core import LEVEL, PINNED, Replay, Rows, Totals
 from gpuviz.session.chunk import Chunk
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
 from gpuviz.session.writer import OVERVIEW_BINS
+from gpuviz.units import SECOND
 
 from .blocks import blocks_between
+from .folds import TimeScale
 from .owners import Grouping
 
 GROUPS_PER_CHUNK = 24
@@ -96,12 +98,29 @@ def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows
     return chosen, reserved
 
 
-def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int, count: int, bands: int) -> Columns:
-    """Sample the span into `count` columns, each split among the `bands` largest groups."""
-    starts, chunks = trace.chunks(device)
+def _sample(replay: Replay, pieces: list[tuple[int, int, int]]) -> Rows:
+    if len(pieces) == 1:
+        return replay.sample(*pieces[0])
+    # A piece's bins do not line up with the columns. With twice as many, each column still holds a whole one.
+    return np.concatenate([replay.sample(start, end, 2 * count) for start, end, count in pieces])
+
+
+def columns(
+    trace: Trace,
+    device: int,
+    grouping: Grouping,
+    start: int,
+    end: int,
+    count: int,
+    bands: int,
+    scale: TimeScale | None = None,
+) -> Columns:
+    """Sample the span into `count` columns of equal width on `scale`, each split among the `bands` largest groups."""
+    (starts, chunks), scale = trace.chunks(device), scale or TimeScale(start)
     first, last = max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)
+    left, density = scale.position(start), count / (scale.position(end) - scale.position(start) + 1)
     edges = np.clip(np.array([*starts[first:last], trace.end], np.int64), start, end)
-    widths = np.diff(edges) * (count / (end - start + 1))
+    widths = np.diff(scale.position(edges)) * density
     wide = {first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > _WIDEST_OVERVIEW}
 
     overviews = trace.cache.get((_Overviews, device), _Overviews)
@@ -119,7 +138,7 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
                 sources.append(low)
                 begin = index + 1
             if replay:
-                samples = replay.sample(start, end, count)
+                samples = _sample(replay, scale.pieces(start, end, count))
                 parts.append(samples.view(np.int64))
                 sources.append(grouping.stack(replay, samples, GROUPS_PER_CHUNK))
         levels = np.concatenate(parts).view(LEVEL)
@@ -127,7 +146,7 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
         if not len(levels):
             time, allocated, reserved = np.zeros((3, count), np.int64)
             return Columns(time, allocated, reserved, np.zeros(0, np.int64), np.zeros((count, 0), np.int64))
-        column = np.floor(np.maximum(levels["time"] - start, -1) * (count / (end - start + 1))).astype(np.int64)
+        column = np.floor(np.maximum(scale.position(levels["time"]) - left, -1) * density).astype(np.int64)
         chosen, reserved = _highest_in_each(column, levels, count)
 
         names, values = np.full((count, GROUPS_PER_CHUNK), -1), np.zeros((count, GROUPS_PER_CHUNK), np.int64)
@@ -149,6 +168,41 @@ def columns(trace: Trace, device: int, grouping: Grouping, start: int, end: int,
         stacked[:, band] = np.where(names == group, values, 0).sum(axis=1)
     picked, known = levels.take(chosen), chosen >= 0
     return Columns(picked["time"] * known, picked["allocated"] * known, reserved, groups, stacked)
+
+
+def first_activity(trace: Trace) -> int:
+    """Where the time axis starts. Importing torch and starting CUDA are left out, since they can dwarf the rest."""
+    starts = [start for device in (*trace.devices, PINNED) for start in trace.chunks(device)[0][:1]]
+    starts += [group.created_at for group in trace.notes.groups.values()]
+    pinned = trace.notes.pinned.rows
+    starts += pinned["time"][pinned["peak_held"] > 0][:1].tolist()
+    return max(min(starts, default=trace.end), trace.start)
+
+
+def last_activity(trace: Trace) -> int:
+    """Where the time axis ends. An idle kernel keeps recording, which would squeeze its work into a corner."""
+    notes = trace.notes
+    if any(span.end is None for span in notes.ranges.values()) or trace.collectives.any_in_flight:
+        return trace.end
+    times = [span.end or 0 for span in notes.ranges.values()] + notes.pinned.rows["time"][-1:].tolist()
+    return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
+
+
+def totals_until(trace: Trace, device: int, time: int | None) -> Totals:
+    """The totals as they stood at `time`, or at the end for None. Events are counted in whole chunks."""
+    if time is None or time >= trace.last_event + SECOND:
+        return trace.totals(device)
+    (starts, chunks), totals = trace.chunks(device), Totals(0, 0, 0, trace.start, 0, 0)
+    if not (begun := bisect_right(starts, time)):
+        return totals
+    for chunk in chunks[: begun - 1]:
+        totals = totals.then((chunk.overviews or {})[device].totals)
+    chunk, replay = chunks[begun - 1], trace.replay(chunks[begun - 1], device)
+    levels = replay.sample(starts[begun - 1], time, 1) if replay else (chunk.overviews or {})[device].levels
+    if not len(levels := levels[levels["time"] <= time]):
+        return totals
+    (_, allocated, reserved), (peak_at, peak, _) = levels[-1].tolist(), levels[levels["allocated"].argmax()].tolist()
+    return totals.then(Totals(0, allocated, reserved, peak_at, peak, int(levels["reserved"].max())))
 
 
 def chunks_spanned(trace: Trace, device: int, start: int, end: int) -> int:

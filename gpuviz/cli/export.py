@@ -20,7 +20,7 @@ def export(
     ] = None,
     end: Annotated[str | None, typer.Option(metavar="TIME", help="Likewise.")] = None,
     ranks: Annotated[str | None, typer.Option(metavar="LIST", help="For example 0,4-7.")] = None,
-    redact: Annotated[bool, typer.Option("--redact", help="Strip user names, host names and source text.")] = False,
+    redact: Annotated[bool, typer.Option("--redact", help="Keep only figures and the names of code.")] = False,
 ) -> None:
     """Write a session in another format, or a part of it."""
     run = api.run_of(api.open(path))

@@ -11,16 +11,19 @@ import contextlib
 import multiprocessing.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
 from gpuviz.capture import controller, outcome, torch_internals
 from gpuviz.capture.patches import Patches
+from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.referrers.holders import holders
 from gpuviz.capture.torch_build import has_gpu_support
+from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary
 from gpuviz.environment import parent_recording
 from gpuviz.session.run import Holder
@@ -29,6 +32,25 @@ from . import retention
 from .recorder import Recording
 
 _has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
+_started: list[OwnJob] = []  # The recordings that are running, oldest first, and the one that was started last.
+
+
+class _CpuSwitch:
+    """A client that turns on a running recording's CPU tensors. That must be done on the controller's thread."""
+
+    cpu, latency = True, 1.0
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def begin(self, pipeline: Pipeline) -> None:
+        self._recording.cpu = True
+        if replay := pipeline.mirror.get(CPU):  # Another recording watches them already.
+            self._recording.checkpoint(CPU, replay.checkpoint(), replay.now)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """It ignores everything else that a client is told."""
+        return lambda *arguments: None
 
 
 class OwnJob:
@@ -37,7 +59,15 @@ class OwnJob:
     def __init__(self, recording: Recording) -> None:
         global _has_recorded
         self._connection = controller.connect(recording)
+        self.recording, self.is_running, self.started_at = recording, True, time.monotonic()
+        self.error: BaseException | None = None  # Set it if the watched code failed and the error was caught.
         _has_recorded = True
+        _started[:] = [*(job for job in _started if job.is_running), self]
+
+    def add_cpu(self) -> None:
+        """Record CPU tensors too, from now on."""
+        if not self.recording.cpu:
+            controller.connect(cast(controller.Client, _CpuSwitch(self.recording))).close()
 
     def flush(self, *, urgent: bool) -> None:
         self._connection.flush(urgent=urgent)
@@ -47,7 +77,13 @@ class OwnJob:
 
     def stop(self) -> None:
         """End the recording. If an error is on its way up the stack, it counts as having ended the watched code."""
-        self._connection.close(sys.exception())
+        error, self.error, self.is_running = self.error or sys.exception(), None, False
+        self._connection.close(error)
+
+
+def latest_job() -> OwnJob | None:
+    """This process's newest recording that is still running, or else the one that it started last."""
+    return max(_started, key=lambda job: (job.is_running, job.started_at), default=None)
 
 
 def _join_parent() -> None:
@@ -87,6 +123,7 @@ def stand_by(torch: ModuleType) -> None:
 def _after_fork() -> None:
     global _has_recorded
     _has_recorded = False
+    _started.clear()
     if parent_recording():
         wrapt.register_post_import_hook(stand_by, "torch")
 

@@ -56,6 +56,7 @@ class Run:
         self.path = path
         self.follow = follow
         self.version = 0  # Rises whenever more has been read.
+        self.generation = 0  # Rises when another job, or another attempt, takes the place of the one in `traces`.
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
         self.earlier_attempts: list[list[Trace]] = []
@@ -66,13 +67,13 @@ class Run:
         self.unreadable: dict[str, str] = {}  # The error for each file that could not be read.
         self.cache = Cache()
         self._opened: dict[Path, Trace] = {}
-        self._ranks: list[int | None] = []
+        self._arranged: list[tuple[Trace, int | None]] = []
         _runs.add(self)
 
     @classmethod
     def open(cls, path: Path, *, follow: bool = False, own_file: Path | None = None) -> Run:
         run = cls(path, follow=follow, own_file=own_file)
-        run._discover()
+        run._discover(may_wait=False)
         return run
 
     @classmethod
@@ -107,6 +108,11 @@ class Run:
         return self.follow and not (self.traces and all(trace.finished for trace in self.traces))
 
     @property
+    def can_change(self) -> bool:
+        """Whether a viewer must keep looking. After a job has ended, another may be recorded to the same path."""
+        return self.live or (self.follow and self.own_file is None)
+
+    @property
     def waiting(self) -> bool:
         """Whether some rank has been in a collective, and done nothing else, for a while."""
         return any(
@@ -122,9 +128,10 @@ class Run:
         return max((trace.end for trace in self.traces), default=0)
 
     def follow_if_growing(self) -> None:
-        """Start following if some process has written recently and has not finished."""
-        recent = time.time_ns() - SILENT_AFTER
-        self.follow = any(not trace.finished and trace.end > recent and trace.path.exists() for trace in self.traces)
+        """Start following a folder of recordings, or a file that was written recently and has not finished."""
+        recent, files = time.time_ns() - SILENT_AFTER, [t for t in self.traces if t.name == str(t.path)]
+        growing = any(not trace.finished and trace.end > recent and trace.path.exists() for trace in files)
+        self.follow = growing or (files == self.traces and all(trace.path.parent == self.path for trace in files))
 
     def refresh(self) -> bool:
         """If following, read what is new. Returns whether there was anything."""
@@ -149,29 +156,34 @@ class Run:
         with self.lock:
             yield self
 
-    def _discover(self) -> bool:
+    def _discover(self, *, may_wait: bool = True) -> bool:
+        """With `may_wait`, a single file that is not there yet is no error."""
         folder = self.path.is_dir() or (self.follow and self.path.suffix != SUFFIX and not self.path.exists())
         files = sorted(self.path.glob(f"*{SUFFIX}")) if folder else [self.path]
         if len(files) > MAX_RANKS:
             raise GpuvizError(f"{self.path}: more than {MAX_RANKS:,} ranks")
         for file in files:
-            if file not in self._opened:
+            if file not in self._opened or (file != self.own_file and self._opened[file].was_replaced):
                 try:
                     self._opened[file] = Trace(file)
                     self.unreadable.pop(str(file), None)
                 except GpuvizError as error:
-                    if not folder:
+                    if not folder and not may_wait:
                         raise
                     if not _is_being_created(file):  # Either way, it is tried again at the next refresh.
                         self.unreadable[str(file)] = str(error)
+        for name in self.unreadable.keys() - map(str, files) if folder else ():
+            if name.endswith(SUFFIX) and not Path(name).exists():
+                del self.unreadable[name]
         return self._arrange()
 
     def _arrange(self) -> bool:
-        ranks = [trace.own_rank for trace in self._opened.values()]
-        if ranks == self._ranks:
+        ranks = [(trace, trace.own_rank) for trace in self._opened.values()]
+        if ranks == self._arranged:
             return False
-        self._ranks, found = ranks, jobs(list(self._opened.values()))
+        self._arranged, found = ranks, jobs(list(self._opened.values()))
         shown = next((job for job in found[::-1] if any(t.path == self.own_file for t in job.traces)), found[-1])
+        self.generation += not set(self.traces) <= set(shown.traces)
         self.traces, self.earlier_attempts = shown
         self.other_jobs = [job for job in found if job is not shown]
         ranked = [trace for trace in self.traces if trace.own_rank is not None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import struct
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from gpuviz.cache import Cache
 from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals, select
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
-from gpuviz.units import SECOND
+from gpuviz.units import SECOND, format_size
 
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
@@ -30,6 +31,7 @@ from .rows import Gap, KeyedNote, Loss, Note, Range, decode
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
+_RECENTLY = 10 * SECOND
 _MALFORMED = (
     ValueError,
     TypeError,
@@ -87,6 +89,8 @@ class Trace:
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
             self._read_tail(size)
+        self._size_read, self._refreshed_at = size, time.time_ns()
+        self.heard_at = min(self.end, time.time_ns())  # When the file was last known to grow, on this machine's clock.
 
     @contextlib.contextmanager
     def decoding(self, passing: Any = ()) -> Iterator[None]:
@@ -113,9 +117,22 @@ class Trace:
 
     @property
     def mode_notice(self) -> str | None:
-        """For a fallback mode, what it leaves out and how to get the native one."""
-        fallback = self.notes.info.get("mode")
-        return modes.explain_mode(str(fallback[0]), str(fallback[1])) if fallback else None
+        """What a fallback mode or a snapshot leaves out."""
+        if fallback := self.notes.info.get("mode"):
+            return modes.explain_mode(str(fallback[0]), str(fallback[1]))
+        return self._explain_snapshot() if self.mode == "snapshot" else None
+
+    def _explain_snapshot(self) -> str | None:
+        """A snapshot's history may cover only the end of the run."""
+        firsts = [(track.chunks[0].overviews or {})[device] for device, track in self._tracks.items() if device >= 0]
+        if not (held := sum(int(first.levels["allocated"][:1].sum()) for first in firsts)):
+            return None
+        if not any(first.totals.events > 1 for first in firsts):
+            return "This snapshot holds no history, only one moment. The run's peak is unknown."
+        return (
+            f"This snapshot is not the whole run: {format_size(held)} was already allocated when its history begins, "
+            "because that wrapped or was turned on late. Any earlier peak or error is unknown."
+        )
 
     @property
     def has_heartbeats(self) -> bool:
@@ -126,21 +143,40 @@ class Trace:
     def world_size(self) -> int:
         return max([self.header.get("world_size", 1), *(len(group.members) for group in self.notes.groups.values())])
 
+    @property
+    def has_unread_bytes(self) -> bool:
+        with contextlib.suppress(GpuvizError):
+            return self._file.size() > self._size_read
+        return False
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether another recording now has this one's path."""
+        with contextlib.suppress(OSError, GpuvizError), self.decoding():
+            return not self._extent and not self._file.is_at_path and self._header_at_path() not in (None, self.header)
+        return False
+
     def refresh(self) -> bool:
         """Read what is new. Returns whether there was anything."""
         with contextlib.suppress(OSError, GpuvizError):  # If the path is gone or unreadable, keep the open file.
-            if not self._extent and not self._file.is_at_path and self._is_trimmed_copy():
-                self._open()
+            if not self._extent and not self._file.is_at_path and self._header_at_path() == self.header:
+                self._open()  # It is a trimmed copy.
                 return True
         before = self._tail.end
         with self.decoding():
-            self._read_tail(self._file.size())
-        return self._tail.end != before
+            self._size_read = self._file.size()
+            self._read_tail(self._size_read)
+        if grew := self._tail.end != before:
+            # After a long time with no refresh, what was read may itself be old.
+            now = time.time_ns()
+            self.heard_at = now if now - self._refreshed_at < _RECENTLY else min(self.end, now)
+        self._refreshed_at = time.time_ns()
+        return grew
 
-    def _is_trimmed_copy(self) -> bool:
+    def _header_at_path(self) -> Header | None:
         other = RecordFile(self.path)
         first = other.record_at(records.PREAMBLE.size, other.size())
-        return first is not None and records.unpack(first.payload)[0] == self.header
+        return records.unpack(first.payload)[0] if first else None
 
     def _read_tail(self, size: int) -> None:
         while True:
@@ -199,8 +235,8 @@ class Trace:
         if record.kind == records.NOTES:
             self.notes.apply(decode(records.unpack(record.payload)[0]))
         elif record.kind == records.BEAT:
-            time, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
-            self.end = max(self.end, time)
+            beat, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
+            self.end = max(self.end, beat)
         elif record.kind == records.COLLECTIVES:
             meta, (part, *_) = records.unpack(record.payload)
             if not meta.get("repeated"):

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpuviz.core import Rows, survey
+from gpuviz.core import Replay, Rows, survey
 from gpuviz.errors import GpuvizError, Unwritable
 
 from . import collectives, columns, records
@@ -28,10 +28,20 @@ CHUNK_EVENTS = 1 << 17
 CHUNK_RECORDS = 2000  # This bounds what a reader must scan in the unfinished last chunk of a slow job.
 CHUNK_CALLS = CHUNK_NOTES = 1 << 15
 OVERVIEW_BINS = 64
+_FINEST_BIN = 100 * MICROSECOND
 
 
 def _create(path: Path) -> Descriptor:
     return Descriptor(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL)
+
+
+def _overview_levels(replay: Replay, start: int) -> Rows:
+    """A notebook's work is a few short bursts, so the bins are made finer until enough of them hold something."""
+    bins = OVERVIEW_BINS
+    while len(levels := replay.sample(start, replay.now, bins)) < min(OVERVIEW_BINS, replay.totals.events) // 2:
+        if (bins := 4 * bins) > min((replay.now - start) // _FINEST_BIN, 1 << 30):
+            break
+    return levels
 
 
 class Writer:
@@ -200,7 +210,7 @@ class Writer:
     def _summarise(self, time: int) -> None:
         overviews = {}
         for device, replay in self._mirror.items():
-            levels = replay.sample(self._starts[device], replay.now, OVERVIEW_BINS)
+            levels = _overview_levels(replay, self._starts[device])
             encoded = columns.encode_rows(levels), columns.encode_rows(replay.changes(levels))
             overviews[device] = Overview(self._starts[device], replay.now, replay.totals, *encoded)
         # Some facts change every few seconds, and the summary needs only the last value of each.

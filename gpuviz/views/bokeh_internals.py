@@ -11,13 +11,17 @@ import bokeh
 from bokeh.core.serialization import Serializer
 from bokeh.document import Document
 
-BUNDLES = ("bokeh", "bokeh-widgets", "bokeh-tables")
+BUNDLES = ("bokeh", "bokeh-widgets")
 
 # BokehJS treats a button that is held for 0.3 s as a long press, and then ignores the drag. It has no option for this.
 DISABLE_LONG_PRESS = """
     const gestures = cb_context.index.find_one(cb_obj.origin)?.canvas_view?.ui_event_bus?.ui_gestures
     if (gestures) gestures._pointer_timeout = () => {}
 """
+
+# BokehJS sends a model back whole if it first came in a patch, and Python then warns that it knows it already.
+# widgets/host.js does the same as this.
+FORGET_NEW_MODELS = "cb_obj.document?._new_models?.clear()"
 
 
 @functools.cache

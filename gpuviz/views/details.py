@@ -7,8 +7,8 @@ from gpuviz.core import NEVER, Rows, unsigned
 from gpuviz.session.rows import Origin
 from gpuviz.units import SECOND
 
-from .focus import Scene
 from .frames import BlockDetails, OwnerDetails, StackLine
+from .scene import Scene
 
 MOST_LINES = 24
 

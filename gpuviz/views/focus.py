@@ -1,23 +1,17 @@
-"""What one viewer is looking at. Controls change the `Focus`, and panels are drawn from the resulting `Scene`."""
+"""Everything that one viewer has chosen. Controls only write to the `Focus`, and are themselves drawn from it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from gpuviz.analysis.blocks import Layout, layout_at
 from gpuviz.analysis.finding import Finding
-from gpuviz.analysis.owners import Owners, owners_of
+from gpuviz.analysis.folds import TimeScale
 from gpuviz.core import Rows
-from gpuviz.session.run import Run
-from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
-from .palette import Palette
-
-Time = int | Rows
+NO_SELECTION: dict[str, Any] = {"block": None, "owner": None, "holders": None}
 
 
 class Call(NamedTuple):
@@ -29,71 +23,74 @@ class Call(NamedTuple):
     message: int | None = None  # Set to the call's id if it is a send or a receive.
 
 
-@dataclass
-class Focus:
-    """Times are on the selected rank's clock."""
+class MapZoom(NamedTuple):
+    """The part of the segment map that is on the screen. `left` and `right` are shares of a segment's width."""
 
-    origin: int = 0  # The time at which the axis reads zero.
+    left: float
+    right: float
+    segments: tuple[int, ...]
+
+
+class Holders(NamedTuple):
+    """The job's answer to "Who holds it?"."""
+
+    selection: object
+    names: list[str]
+    time: int  # The recording's last activity when the job was asked.
+
+
+@dataclass(eq=False)
+class Focus:
+    """Times are on the selected rank's clock. None leaves a choice to the recording."""
+
     rank: int | None = None
     device: int | None = None
     stack_by: str = "line"
+    what_if: str | None = None  # The name of a choice in the What if menu.
     window: tuple[int, int] | None = None  # None shows the whole recording.
-    cursor: int | None = None  # None follows the end of a live recording, or is the peak of a finished one.
+    cursor: int | None = None  # None follows the end of a running job, or is the peak of one that has ended.
     paused_at: int | None = None
-    block: Rows | None = field(default=None, compare=False)
+    block: Rows | None = None
     owner: int | None = None
+    holders: Holders | None = None
     call: Call | None = None
-    wanted: Finding | None = None  # A finding to go to in the next frame.
-    tab: str | None = None  # A tab to open in the next frame.
-    exporting: bool = False  # An exported page cannot ask for more, so it gets finer detail.
+    map_zoom: MapZoom | None = None
+    tabs: tuple[str, ...] = ()  # The tabs that were opened, the latest first.
+    panes: dict[str, int] = field(default_factory=dict)  # The chosen pane of each tab that has several.
     width: int = 900  # The timeline's width in pixels.
-    listener: Callable[[], None] | None = None
-    changed: bool = True
-    moved: bool = False  # Whether Python has set the window, so that the browser must follow.
+    exporting: bool = False  # An exported page cannot ask for more, so it gets finer detail.
+
+    # These are requests, which the next scene carries out.
+    wanted: Finding | None = None  # Go to this finding.
+    asking: bool = False  # Ask the job who holds the selection.
+
+    scale: TimeScale = TimeScale()  # That of the last scene, for reading the positions that the browser reports.
+    version: int = 0
+    drawing: bool = False
+    listeners: list[Callable[[], None]] = field(default_factory=list)
 
     def set(self, **changes: object) -> None:
-        vars(self).update(changes, changed=True)
-        if self.listener:
-            self.listener()
+        """Changes are ignored while the screen is drawn, since they are only the echo of a control being set."""
+        if not self.drawing:
+            vars(self).update(changes, version=self.version + 1)
+            for listener in self.listeners:
+                listener()
+
+    def select(self, **changes: object) -> None:
+        """Like `set`, but it first drops the selected block or owner."""
+        self.set(**NO_SELECTION | changes)
 
     def go_to(self, finding: Finding) -> None:
         self.set(wanted=finding)
 
-    def move_origin(self, origin: int) -> None:
-        """Shift every time along with the origin, so that switching to another rank's clock does not move the view."""
-        shift, self.origin = origin - self.origin, origin
-        self.window = self.window and (self.window[0] + shift, self.window[1] + shift)
-        self.cursor, self.paused_at = (time and time + shift for time in (self.cursor, self.paused_at))
+    def with_tab(self, name: str) -> tuple[str, ...]:
+        return name, *(other for other in self.tabs if other != name)
 
-    def time(self, seconds: float) -> int:
-        return self.origin + round(seconds * SECOND)
-
-
-@dataclass
-class Scene:
-    run: Run
-    findings: list[Finding]
-    ahead: int  # How far this rank's clock is ahead of the run's.
-    trace: Trace
-    device: int | None  # None until something is allocated.
-    origin: int
-    start: int
-    end: int
-    latest: int  # The last moment that there is anything to show for.
-    cursor: int
-    palette: Palette
-
-    def seconds(self, time: Time) -> Any:
-        """A time, or an array of times, as a position on the time axis."""
-        return (time - self.origin) / SECOND
-
-    def slots(self, blocks: Rows) -> Rows:
-        return self.palette.slots_of_blocks(blocks, self.device or 0)
+    def time(self, position: float) -> int:
+        """The time at a position on the axis, which is given in seconds."""
+        return self.scale.time(position * SECOND)
 
     @property
-    def owners(self) -> Owners:
-        return owners_of(self.trace)
-
-    @cached_property
-    def layout(self) -> Layout | None:
-        return None if self.device is None else layout_at(self.trace, self.device, self.cursor)
+    def selection(self) -> object:
+        """What identifies the selected block or owner, or None."""
+        return self.owner if self.block is None else (int(self.block["address"]), int(self.block["allocated_at"]))

@@ -1,8 +1,9 @@
 """The frames: everything that the browser needs in order to draw each panel, with no markup or layout in it.
 
 Python supplies them live, and the scripts in widgets/page supply the same ones in an exported page. Either way, the
-panel's file in widgets/panels draws them. Sizes are bytes. Times are seconds on the time axis, and durations seconds,
-unless a comment says otherwise. A `slot` is an index into the palette.
+panel's file in widgets/panels draws them. Sizes are bytes. Times are positions on the axis, which are seconds less
+folded idle time, and durations are seconds, unless a comment says otherwise.
+A `slot` is an index into the palette.
 """
 
 from __future__ import annotations
@@ -47,10 +48,18 @@ class BlockDetails(TypedDict):
     owner: OwnerDetails | None
 
 
+class HoldersAnswer(TypedDict):
+    names: list[str]  # It is empty if the selection has been freed.
+    as_of: float | None  # When the job was asked, if it has moved on since. Each `as_of` is in true seconds.
+
+
 class HeaderFrame(TypedDict):
-    state: str  # "live", "paused" or "recorded".
+    state: str  # A session.status.State, or "waiting" while there is no recording yet.
+    paused: bool
+    written_at: float | None  # For a recording with no end, the Unix time of its last record.
     waiting_for: str | None  # The path, while it holds no recording yet.
-    totals: list[tuple[str, int]]
+    totals: list[tuple[str, int]]  # At the end or at the pause, and never at the cursor.
+    problems: list[str]
     notices: list[str]
 
 
@@ -72,12 +81,13 @@ class Singles(TypedDict):
 
 
 class PredictionKey(TypedDict):
-    settings: str
+    change: str
     peak_reserved: int
     verdict: str | None
     command: str | None
     notes: list[str]
     highest: int  # The curve's highest point on the screen.
+    as_of: float | None
 
 
 class TimelineFrame(TypedDict):
@@ -85,6 +95,7 @@ class TimelineFrame(TypedDict):
     end: float
     latest: float  # Nothing is drawn after this.
     cursor: float
+    elapsed: float  # The cursor in true seconds, with the folded time.
     zoomed: bool
     on_gpu: bool
     allocated: Rows  # For each column.
@@ -149,7 +160,7 @@ class SegmentsFrame(TypedDict):
     thinned: bool  # Whether some blocks were left out, and so are drawn as free.
     selected_place: Place | None
     block: BlockDetails | None
-    holders: list[str] | None
+    holders: HoldersAnswer | None
     picture_narrowed: bool  # Whether the picture over time covers only a part of the span.
 
 
@@ -179,7 +190,7 @@ class OwnersFrame(TypedDict):
     made_of: list[Part] | None
     block: BlockDetails | None
     owner: OwnerDetails | None
-    holders: list[str] | None
+    holders: HoldersAnswer | None
 
 
 class PinnedCounters(TypedDict):
@@ -269,6 +280,7 @@ class FindingRow(TypedDict):
 class FindingsFrame(TypedDict):
     findings: list[FindingRow]
     more: int
+    as_of: float | None
     earlier_attempts: list[str]
 
 

@@ -35,9 +35,7 @@ class Renderer:
         self._source = models.ColumnDataSource({"json": [], "arrays": []}, name=f"{panel}-frame")
         self._sent: tuple[str, list[bytes]] | None = None
         reason = style.div(visible=False, height=empty_height)
-        scripts = "\n".join(
-            map(style.asset, ("format.js", "frames.js", "markup.js", "renderer.js", f"panels/{panel}.js"))
-        )
+        scripts = style.scripts("format.js", "frames.js", "markup.js", "input.js", "renderer.js", f"panels/{panel}.js")
         self.script = models.CustomJS(
             args={"parts": {**parts, "frame": self._source, "content": content, "reason": reason}, "look": _LOOK},
             code=f"{scripts}\nreturn respond(panel)",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from bokeh import models
@@ -11,8 +12,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 
 from . import style
-from .focus import Focus, Scene
-from .frame_builder import FrameBuilder, last_activity
+from .focus import Focus
 from .panels.collectives import CollectivesPanel
 from .panels.download import Export
 from .panels.findings import FindingsPanel
@@ -21,13 +21,18 @@ from .panels.owners import OwnersPanel
 from .panels.pinned import PinnedPanel
 from .panels.segments import SegmentsPanel
 from .panels.timeline import TimelinePanel
+from .scene import Scene
+from .time_axis import TimeAxis
+from .viewer import Viewer
 
 
 class Tab(Protocol):
+    """A tab keeps no state of its own. Its controls write to the focus, and `draw` shows the scene."""
+
     title: ClassVar[str]
     root: Any
 
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None: ...
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None: ...
 
     def draw(self, scene: Scene, *, everything: bool) -> None: ...
 
@@ -49,29 +54,36 @@ def chosen_views(views: Sequence[str] | None) -> list[str]:
     return names
 
 
+def _useful_tab(scene: Scene) -> str:
+    if scene.device is not None and scene.trace.has_segments(scene.device):
+        return "segments"
+    return "collectives" if scene.trace.collectives.count else "owners"
+
+
 class Screen:
-    def __init__(self, run: Run, views: Sequence[str] | None = None, export: Export | None = None) -> None:
-        """The screen has an Export menu only if it is given the function that exports."""
+    def __init__(
+        self, run: Run, views: Sequence[str] | None = None, export: Export | None = None, beside: Viewer | None = None
+    ) -> None:
+        """It has an Export menu only if it is given `export`. `beside` another screen's viewer, it has no header."""
         names = chosen_views(views)
-        self._run = run
-        self.focus = focus = Focus()
-        self._builder, self._axis, self._header = FrameBuilder(focus), style.TimeAxis(focus), Header(focus, export)
-        self._timeline = TimelinePanel(focus, self._axis) if "timeline" in names else None
+        self.viewer = beside or Viewer(run)
+        self.focus = focus = self.viewer.focus
+        self.scene: Scene | None = None
         self.tab_names = [name for name in names if name in TABS]
+        self._axis, self._header = TimeAxis(focus), None if beside else Header(focus, export)
+        self._timeline = TimelinePanel(focus, self._axis) if "timeline" in names else None
         self._panels: dict[int, Tab] = {}
         self._sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
-        self._tabs = models.Tabs(
-            tabs=[models.TabPanel(title=TABS[name].title, child=self._empty_panel()) for name in self.tab_names],
-            sizing_mode="stretch_width",
-            visible=bool(self.tab_names),
-            name="tabs",
+        self._places = [self._empty_panel() for _ in self.tab_names]
+        self._tabs = style.Switch(
+            [TABS[name].title for name in self.tab_names],
+            lambda index: focus.set(tabs=focus.with_tab(self.tab_names[index])),
+            self._places,
         )
-        self._tabs.on_change("active", lambda attr, old, new: focus.set())
-        self._tab_chosen = False
-        self.scene: Scene | None = None
-        self._drawn: object = None
-        parts = [self._header.root, *([self._timeline.root] if self._timeline else []), self._tabs]
-        self.root = self._styled(style.column(*parts, margin=(2, 4)))
+        self._tabs.root.update(name="tabs", css_classes=["tabs"], margin=0, sizing_mode="stretch_width")
+        self._drawn: tuple[int, bool] | None = None
+        parts = [part.root for part in (self._header, self._timeline, self._places and self._tabs) if part]
+        self.root = self._styled(style.column(*parts, *self._places, margin=(2, 4)))
 
     @staticmethod
     def _empty_panel() -> Any:
@@ -81,55 +93,59 @@ class Screen:
         waiting = [root]
         while waiting:
             (element := waiting.pop()).stylesheets = [self._sheet]
-            waiting += [*getattr(element, "children", ()), *(tab.child for tab in getattr(element, "tabs", ()))]
+            waiting += getattr(element, "children", ())
         return root
 
     def _panel(self, index: int) -> Tab:
         """A tab is built when it is first shown, since building them all takes longer than opening a large file."""
         if index not in self._panels:
             panel = self._panels[index] = TABS[self.tab_names[index]](self.focus, self._axis)
-            self._tabs.tabs[index].child.children = [self._styled(panel.root)]
+            self._places[index].children = [self._styled(panel.root)]
         return self._panels[index]
+
+    def save_large_exports_in(self, folder: Path) -> None:
+        if self._header:
+            self._header.export.folder = folder
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the viewer has done something since the last frame."""
+        return self._drawn is None or self._drawn[0] != self.focus.version
 
     def read_ahead(self) -> None:
         """Replay new events now, so that the time it takes is not counted as the cost of drawing."""
-        with self._run.lock:
+        with self.viewer.run.lock:
             if (scene := self.scene) and scene.device is not None:
                 scene.trace.totals(scene.device)
 
     def draw(self, *, everything: bool = False) -> None:
         """Send new frames if anything has changed: for the visible tab, or with `everything` for all tabs."""
-        run, focus = self._run, self.focus
+        run, focus = self.viewer.run, self.focus
         with run.lock:
-            progress = focus.paused_at or [(last_activity(t), t.notes.count) for t in run.traces]
-            state = everything, run.live, progress, [finding.message for finding in self._builder.findings(run)]
-            if state == self._drawn and not focus.changed:
-                return None
-            self._drawn, focus.changed = state, False
-            if not run.traces:
-                return self._header.draw(run, None)
-            scene, columns = self._builder.scene(run)
-            self.scene = scene
-            self._header.draw(run, scene)
-            self._axis.draw(scene)
-            if self._timeline:
-                self._timeline.draw(scene, columns)
-            self._open_a_useful_tab(scene)
-            for index in range(len(self.tab_names)):
-                if everything or index == self._tabs.active:
-                    self._panel(index).draw(scene, everything=everything)
-        return None
+            scene, wanted = self.viewer.scene(), (focus.version, everything)
+            changed = scene is not self.scene or wanted != self._drawn
+            self.scene, self._drawn, focus.drawing = scene, wanted, True
+            try:
+                if self._header:
+                    self._header.draw(run, scene) if changed or not scene else self._header.beat()
+                if changed and scene:
+                    self._draw_views(scene, everything)
+                style.assign(self._tabs.root, visible=scene is not None)
+                if not scene:
+                    self._tabs.draw(None)
+            finally:
+                focus.drawing = False
 
-    def _open_a_useful_tab(self, scene: Scene) -> None:
-        wanted, self.focus.tab = self.focus.tab, None
-        if not self._tab_chosen and (scene.device is not None or scene.trace.collectives.count):
-            self._tab_chosen = True
-            if self._tabs.active == 0 and (scene.device is None or not scene.trace.has_segments(scene.device)):
-                wanted = wanted or ("collectives" if scene.trace.collectives.count else "owners")
-        if wanted in self.tab_names:
-            self._tabs.active = self.tab_names.index(wanted)
-        if "findings" in self.tab_names:
-            count = len(scene.findings)
-            style.assign(
-                self._tabs.tabs[self.tab_names.index("findings")], title=f"Findings ({count})" if count else "Findings"
-            )
+    def _draw_views(self, scene: Scene, everything: bool) -> None:
+        self._axis.draw(scene)
+        if self._timeline:
+            self._timeline.draw(scene)
+        if not (names := self.tab_names):
+            return
+        shown = next(name for name in (*scene.focus.tabs, _useful_tab(scene), names[0]) if name in names)
+        counts = {"findings": f" ({len(scene.findings)})"} if scene.findings else {}
+        style.assign(self._tabs.root, labels=[TABS[name].title + counts.get(name, "") for name in names])
+        self._tabs.draw(names.index(shown))
+        for index, name in enumerate(names):
+            if everything or name == shown:
+                self._panel(index).draw(scene, everything=everything)

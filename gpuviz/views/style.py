@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from bokeh import events, models
 from bokeh.core.property.vectorization import value
 
 from gpuviz.paths import bundled
-from gpuviz.units import SECOND
 
 from .bokeh_internals import DISABLE_LONG_PRESS
-from .focus import Focus, Scene
-from .palette import CURSOR, INK
+from .palette import INK
 
 PANEL_HEIGHT = 290
-SIDE_WIDTH = 270
-AXIS_WIDTH = 72  # It is the same for every plot on the time axis, so that they line up.
-COLUMN_PX = 2  # A spike that is one pixel wide would be smoothed away.
+# Every plot over time has these margins and a side panel of this width, so that their cursors line up.
+AXIS_WIDTH, TOOLBAR_WIDTH = 72, 30
+SIDE_WIDTH = "clamp(180px, 26%, 320px)"
 SIDES = ("left", "right", "top", "bottom")
 FONT = {"text_font": value("system-ui, sans-serif"), "text_font_size": value("11px")}
 _TOOLTIP = (
@@ -33,6 +32,10 @@ def asset(name: str) -> str:
     return (bundled("widgets") / name).read_text(encoding="utf-8")
 
 
+def scripts(*names: str) -> str:
+    return "\n".join(map(asset, names))
+
+
 def assign(model: Any, **values: Any) -> None:
     """Set only the properties that differ. Bokeh would validate the others too, which is most of a frame's cost."""
     for name, new in values.items():
@@ -44,47 +47,73 @@ def div(**options: Any) -> Any:
     return models.Div(**{"disable_math": True, "margin": 0, "sizing_mode": "stretch_width", **options})
 
 
-def side_panel(name: str | None = None) -> Any:
-    styles = {"overflow-y": "auto", "flex": "none"}
-    return div(
-        sizing_mode="fixed", width=SIDE_WIDTH, height=PANEL_HEIGHT, margin=(6, 0, 0, 14), styles=styles, name=name
-    )
+def takes_input(label: str) -> dict[str, str]:
+    """The HTML attributes of an element whose keys and clicks go to its panel's script. See widgets/input.js."""
+    return {"data-gpuviz-input": "", "role": "group", "aria-label": label}
+
+
+def details(name: str | None = None) -> Any:
+    """Text for a side panel. It scrolls if it is too long."""
+    return div(styles={"overflow-y": "auto", "min-height": "0", "flex": "1 1 0"}, name=name)
 
 
 def row(*children: Any, **options: Any) -> Any:
-    styles = {"align-items": "center", **options.pop("styles", {})}
+    styles = {"align-items": "center", "gap": "6px", **options.pop("styles", {})}
     return models.Row(children=list(children), sizing_mode="stretch_width", styles=styles, **options)
+
+
+def controls(*children: Any, **options: Any) -> Any:
+    """A row that takes another line when the screen is too narrow for it."""
+    return row(*children, styles={"flex-wrap": "wrap", "gap": "4px 8px", "container-type": "inline-size"}, **options)
+
+
+def filler(name: str | None = None) -> Any:
+    """Text that takes the room that is left in `controls`."""
+    return div(name=name, styles={"flex": "1 1 120px"})
 
 
 def column(*children: Any, **options: Any) -> Any:
     return models.Column(children=list(children), sizing_mode="stretch_width", styles={"min-width": "0"}, **options)
 
 
-def beside(main: Any, *sides: Any) -> Any:
-    return row(main, *sides, styles={"align-items": "start"})
+def beside(main: Any, *side: Any) -> Any:
+    """Put a side panel to the right of `main`, and make it as tall."""
+    styles = {"width": SIDE_WIDTH, "flex": "none", "align-self": "stretch", "height": "auto", "padding-top": "6px"}
+    return row(main, models.Column(children=list(side), styles=styles), styles={"align-items": "start", "gap": "12px"})
 
 
 def button(label: str, on_click: Any, name: str | None = None) -> Any:
-    made = models.Button(label=label, margin=(0, 0, 0, 6), name=name)
+    made = models.Button(label=label, margin=0, name=name, styles={"flex": "none"})
     made.on_click(on_click)
     return made
 
 
-def switch(focus: Focus, labels: Sequence[str], *panes: Sequence[Any]) -> Any:
+def menu(label: str, name: str, on_choice: Callable[[str], None]) -> Any:
+    made = models.Select(margin=0, visible=False, name=name, html_attributes={"role": "group", "aria-label": label})
+    made.on_change("value", lambda attr, old, new: on_choice(new) if new in dict(made.options) else None)
+    return made
+
+
+class Switch:
     """Buttons that show one pane from each of `panes`. They work in the browser, even if the kernel is busy."""
-    buttons = models.RadioButtonGroup(labels=list(labels), active=0, margin=(0, 12, 0, 0))
 
-    def show(index: int) -> None:
-        for choices in panes:
-            for number, pane in enumerate(choices):
-                pane.visible = number == index
+    _SHOW = """
+        const show = (pane, index) => pane.setv({visible: index === cb_obj.active}, {sync: false})
+        for (const choices of panes) choices.forEach(show)
+    """
 
-    show(0)
-    code = "for (const choices of panes) choices.forEach((pane, index) => { pane.visible = index === cb_obj.active })"
-    buttons.js_on_change("active", models.CustomJS(args={"panes": [list(choices) for choices in panes]}, code=code))
-    buttons.on_change("active", lambda attr, old, new: show(new))
-    buttons.on_change("active", lambda attr, old, new: focus.set())
-    return buttons
+    def __init__(self, labels: Sequence[str], on_choice: Callable[[int], None], *panes: Sequence[Any]) -> None:
+        self._panes = [list(choices) for choices in panes]
+        self.root = models.RadioButtonGroup(labels=list(labels), margin=0, styles={"flex": "none"})
+        self.draw(0)
+        self.root.js_on_change("active", models.CustomJS(args={"panes": self._panes}, code=self._SHOW))
+        self.root.on_change("active", lambda attr, old, new: None if new is None else on_choice(new))
+
+    def draw(self, active: int | None) -> None:
+        assign(self.root, active=active)
+        for choices in self._panes:
+            for index, pane in enumerate(choices):
+                assign(pane, visible=index == active)
 
 
 def source(*columns: str, name: str | None = None) -> Any:
@@ -96,13 +125,13 @@ def step_source(*columns: str, name: str) -> Any:
     return models.ColumnDataSource({column: [0] for column in columns}, name=name)
 
 
-def set_data(source: Any, **columns: list[Any]) -> None:
-    """Fill a small source that seldom changes, sending it only when it does."""
-    if source.data != columns:
+def set_data(source: Any, **columns: Any) -> None:
+    """Fill a source with lists or arrays, sending them only if they have changed."""
+    if not all(np.array_equal(source.data[name], values) for name, values in columns.items()):
         source.data = columns
 
 
-def plot(height: int, **options: Any) -> Any:
+def plot(height: int, label: str, **options: Any) -> Any:
     """A bare plot. Bokeh's `figure` adds axes and extra glyphs, which would slow down the first picture."""
     made = models.Plot(
         **{"x_range": models.Range1d(0, 1), "y_range": models.Range1d(0, 1), "toolbar_location": None, **options},
@@ -114,13 +143,14 @@ def plot(height: int, **options: Any) -> Any:
         border_fill_color=None,
         outline_line_color=None,
         context_menu=None,
+        html_attributes=takes_input(label),
     )
     made.js_on_event(events.MouseEnter, models.CustomJS(code=DISABLE_LONG_PRESS))
     return made
 
 
 def with_axes(plot: Any) -> Any:
-    plot.update(min_border_left=AXIS_WIDTH, min_border_right=30, min_border_top=6)
+    plot.update(min_border_left=AXIS_WIDTH, min_border_right=TOOLBAR_WIDTH, min_border_top=6)
     for side in ("below", "left"):
         axis = models.LinearAxis(
             axis_line_color=None,
@@ -165,7 +195,7 @@ def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **a
         "const row = Object.fromEntries(Object.entries(source.data).map(([k, v]) => [k, v[special_vars.index]]))\n"
     )
     formatter = models.CustomJSHover(
-        args={"source": renderers[0].data_source, **arguments}, code=asset("format.js") + prelude + body
+        args={"source": renderers[0].data_source, **arguments}, code=scripts("format.js", "folds.js") + prelude + body
     )
     hover = models.HoverTool(
         renderers=renderers,
@@ -179,68 +209,3 @@ def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **a
         visible=False,
     )
     plot.add_tools(hover)
-
-
-def _ticks(expression: str) -> Any:
-    return models.CustomJSTickFormatter(code=f"{asset('format.js')}\nreturn tickLabel(tick, ticks, {expression})")
-
-
-class TimeAxis:
-    """The one time range and cursor that every plot shares."""
-
-    # The browser owns the range, so that a frame already on its way cannot undo a zoom.
-    _FOLLOW = """
-        const {start: [start], end: [end], moved: [moved]} = extent.data
-        if (moved) range.tags = []
-        if (!range.tags.length) range.setv({start, end})
-    """
-
-    def __init__(self, focus: Focus) -> None:
-        self._focus = focus
-        self.range = models.Range1d(0, 1, syncable=False, min_interval=1e-6)
-        self._extent = models.ColumnDataSource({"start": [0], "end": [1], "moved": [False]})
-        self._cursor = models.ColumnDataSource({"x": [0.0]}, name="cursor")
-        follow = models.CustomJS(args={"range": self.range, "extent": self._extent}, code=self._FOLLOW)
-        self._extent.js_on_change("data", follow)
-        self._shown: tuple[float, float] | None = None
-
-    def draw(self, scene: Scene) -> None:
-        focus = self._focus
-        start, end, cursor = ((time - scene.origin) / SECOND for time in (scene.start, scene.end, scene.cursor))
-        self.range.update(start=start, end=end)  # This is not sent, but a new view starts from it.
-        if focus.moved or (focus.window is None and self._shown != (start, end)):
-            self._extent.data = {"start": [start], "end": [end], "moved": [focus.moved]}
-        self._shown, focus.moved = (start, end), False
-        if self._cursor.data["x"][0] != cursor:
-            self._cursor.data = {"x": [cursor]}
-
-    def plot(self, height: int, *, sizes: bool = True, **options: Any) -> Any:
-        made = with_axes(plot(height, x_range=self.range, **options))
-        made.tags = [self._extent]
-        made.xaxis.formatter = _ticks('["s", 1]')
-        if sizes:
-            ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
-            made.yaxis[0].update(formatter=_ticks("sizeUnit(Math.max(...ticks))"), ticker=ticker)
-            made.add_layout(models.Grid(dimension=1, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18))
-        made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
-        wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
-        box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
-        made.add_tools(wheel, box, models.PanTool(dimensions="width", description="Drag to pan"))
-        made.toolbar.update(active_scroll=wheel, active_drag=box, logo=None)
-
-        made.js_on_event(events.RangesUpdate, models.CustomJS(args={"range": self.range}, code='range.tags = ["held"]'))
-        made.on_event(events.RangesUpdate, self._zoomed)
-        made.on_event(events.Tap, self._clicked)
-        made.on_event(events.DoubleTap, lambda event: self.show_everything())
-        return made
-
-    def show_everything(self) -> None:
-        self._focus.set(window=None, cursor=None, block=None, call=None, moved=True)
-
-    def _zoomed(self, event: Any) -> None:
-        start, end = self._focus.time(event.x0), self._focus.time(event.x1)
-        self._focus.set(window=(start, max(end, start + 1000)))
-
-    def _clicked(self, event: Any) -> None:
-        if event.x is not None:
-            self._focus.set(cursor=self._focus.time(event.x), block=None)

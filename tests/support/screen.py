@@ -94,4 +94,4 @@ class Screen:
         self.page.mouse.up()
 
     def press(self, label, index=-1):
-        self.widget(index).locator("button, .bk-tab").get_by_text(label, exact=True).filter(visible=True).first.click()
+        self.widget(index).locator("button").get_by_text(label, exact=True).filter(visible=True).first.click()

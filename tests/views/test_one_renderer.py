@@ -26,8 +26,8 @@ TABS = {
     ),
     "Owners": (
         "owners",
-        ["owner-details"],
-        {"owners": ["mib", "blocks", "place", "module", "phase"], "flame": ["name", "bytes", "left", "top"]},
+        ["owner-details", "owners"],
+        {"flame": ["name", "bytes", "left", "top"]},
     ),
     "Pinned host": ("pinned", ["pinned-details"], {}),
 }
@@ -106,7 +106,7 @@ def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch
             screen.press("Peak")
         for share in (None, 0.31, 0.83):
             if share:
-                click(screens, "timeline", share, 0.01)
+                click(screens, "timeline", share, 0.2)
                 wait_until(lambda: abs(cursor_share(screens[1]) - share) < 1e-3)  # noqa: B023
             assert_same(screens, lambda screen: figures(screen, tab))  # noqa: B023
         if plot := {"segments": "segment-map", "owners": "flame-graph"}.get(panel):
@@ -125,7 +125,7 @@ def cursor_share(screen):
 def test_the_ledger_adds_up_and_follows_the_cursor(visit, tmp_path, monkeypatch):
     screen = visit(gpuviz.open(with_other_processes(tmp_path, monkeypatch)).export(tmp_path / "a.html").as_uri())
     screen.point("timeline", 0.5, 0.5)
-    click([screen], "timeline", 0.5, 0.01)
+    click([screen], "timeline", 0.5, 0.2)
     wait_until(lambda: abs(cursor_share(screen) - 0.5) < 1e-3)
     sample = int(frame(screen, "timeline")["cursor"] * SECOND) // (10 * MS)
     expected = f"Device 1,000 MiB Free {436 - sample} MiB Other processes {7 * sample} MiB "

@@ -11,7 +11,8 @@ function allCalls({named}) {
 
 // The call in the clicked lane that is nearest in time.
 function callAt(page, {x, y}) {
-  const away = ({started, ended}) => Math.max(started - x, x - ended, 0)
+  const seconds = page.time(x) / 1e9
+  const away = ({started, ended}) => Math.max(started - seconds, seconds - ended, 0)
   return allCalls(page).filter(({figures}) => figures.row === Math.round(y)).sort((a, b) => away(a) - away(b) || a.ended - b.ended)[0]
 }
 
@@ -28,6 +29,6 @@ function collectivesFrame(page) {
   return {
     ...frame,
     selected: call ? {kind: call.kind, figures: call.figures} : null,
-    outlines: together.map(({figures: {row, issued}, ended}) => ({row, start: issued, end: ended})),
+    outlines: together.map(({figures: {row, issued}, ended}) => ({row, start: page.position(issued * 1e9), end: page.position(ended * 1e9)})),
   }
 }

@@ -117,10 +117,10 @@ class History {
   }
 
   // For each column, the moment at which allocated bytes were highest, those bytes, and the most that was reserved.
-  columns(start, end, count) {
-    const width = (end - start) / count
-    const column = (time) => Math.floor((time - start) / width)
-    const moments = Float64Array.from({length: count}, (_, c) => this.moment(start + c * width))
+  columns(edges) {
+    const [start, end, count] = [edges[0], edges.at(-1), edges.length - 1]
+    const column = (time) => after(edges, time) - 1
+    const moments = edges.slice(0, -1).map((time) => this.moment(time))
     const level = (moment) => this.allocated[moment] ?? 0
     for (let moment = this.moment(start) + 1; this.times[moment] < end; moment++) {
       const c = column(this.times[moment])
@@ -131,7 +131,7 @@ class History {
       .flatMap((i) => [[this.spans.start[i], this.spans.size[i]], [this.spans.end[i], -this.spans.size[i]]])
       .sort((a, b) => a[0] - b[0] || a[1] - b[1])
     for (let c = 0, next = 0, standing = 0; c < count; c++) {
-      for (; next < changes.length && changes[next][0] <= start + c * width; next++) standing += changes[next][1]
+      for (; next < changes.length && changes[next][0] <= edges[c]; next++) standing += changes[next][1]
       reserved[c] = standing
       for (; next < changes.length && column(changes[next][0]) <= c; next++) reserved[c] = Math.max(reserved[c], standing += changes[next][1])
     }

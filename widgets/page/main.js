@@ -25,6 +25,8 @@ class Page {
     Object.assign(this, content, {Bokeh, bokeh, bytes, named: (name) => models.get(name), slots: new Map(), grouping: 0})
     this.wanted = null  // Where the viewer has put the cursor. Until then, it is at the peak.
     this.range = this.named("timeline").x_range
+    this.position = (time) => toPosition(this.named("folds"), time / 1e9)
+    this.time = (position) => Math.round(toTime(this.named("folds"), position) * 1e9)
     this.ownerOf = (block) => this.history.owners[this.history.blocks.owner[block]]
     this.groupOf = (block) => this.grouping === BY_ROLE ? this.history.roles[this.history.blocks.role[block]] : this.ownerOf(block).groups[this.grouping]
     this.slotOf = (group) => this.slots.get(group) ?? this.bands
@@ -64,11 +66,17 @@ class Page {
     const {named, history, entry} = this
     const latest = entry.extent[2]
     this.cursor = Math.min(Math.max(this.wanted ?? entry.peak ?? latest, 0), latest)
-    this.window = [this.range.start, this.range.end].map((seconds) => Math.round(seconds * 1e9))
+    this.window = [this.range.start, this.range.end].map(this.time)
     this.segments = entry.noSegments || history.isTrimmedAt(this.cursor) ? [] : history.layout(this.cursor)
-    named("cursor").data = {x: [this.cursor / 1e9]}
+    named("cursor").data = {x: [this.position(this.cursor)]}
     for (const [panel, frameOf] of Object.entries(FRAMES)) writeFrame(named(`${panel}-frame`), frameOf(this))
     if (!entry.noSegments && named("address-picture").visible) drawAddressPicture(this)
+  }
+
+  // The times at the edges of `count` columns across the screen.
+  edges(count) {
+    const {start, end} = this.range
+    return Float64Array.from({length: count + 1}, (_, c) => this.time(start + (end - start) * c / count))
   }
 
   set(changes) {
@@ -77,13 +85,13 @@ class Page {
   }
 
   showAll() {
-    const [start, end] = this.entry.extent.map((time) => time / 1e9)
+    const [start, end] = this.entry.extent.map(this.position)
     this.range.setv({start, end})
     this.set({wanted: null, tile: null, call: null})
   }
 
   goToPeak() {
-    const [{start, end}, peak] = [this.range, this.entry.peak / 1e9]
+    const [{start, end}, peak] = [this.range, this.position(this.entry.peak)]
     if (peak < start || peak > end) this.range.setv({start: peak - (end - start) / 2, end: peak + (end - start) / 2})
     this.set({wanted: this.entry.peak, tile: null})
   }
@@ -103,12 +111,19 @@ class Page {
       ...model.js_event_callbacks, [event]: [{execute: react}, ...model.js_event_callbacks[event] ?? []],
     }
     const onChange = (model, property, react) => model.properties[property].change.connect(() => react(model[property]))
-    const onAction = (panel, react) => onChange(named(`${panel}-frame`), "tags", ([text]) => react(JSON.parse(text)))
+    const onTags = (name, react) => onChange(named(name), "tags", ([text]) => react(JSON.parse(text)))
+    const onAction = (panel, react) => onTags(`${panel}-frame`, react)
     for (const plot of this.bokeh.all_models) {
       if (plot.x_range !== this.range) continue
-      on(plot, "tap", ({x}) => this.set({wanted: Math.round(x * 1e9), tile: null}))
+      on(plot, "tap", ({x}) => this.set({wanted: this.time(x), tile: null}))
       on(plot, "doubletap", () => this.showAll())
     }
+    onTags("extent", ({everything, window, cursor}) => {
+      if (everything) this.showAll()
+      if (window) this.range.setv({start: window[0], end: window[1]})
+      if (cursor !== undefined) this.set({wanted: this.time(cursor), tile: null})
+    })
+    onAction("collectives", (place) => this.set({call: callAt(this, place)}))
     onAction("timeline", (action) => selectSingle(this, action))
     onAction("segments", ({zoom, block, cursor}) => zoom || this.set({tile: this.tiles[block] ?? null, owner: null, wanted: cursor}))
     onAction("owners", ({owner, cursor}) => this.set({owner, tile: null, wanted: cursor}))

@@ -1,11 +1,10 @@
 // Supplies the PinnedFrame, as gpuviz/views/panels/pinned.py does live.
 
 // For each column, the value of `standing` when it begins, or any higher value of `peaks` inside it.
-function highestByColumn({window: [start, end], pinnedColumns: count}, times, standing, peaks) {
-  const width = (end - start) / count
-  const values = Float64Array.from({length: count}, (_, c) => standing[after(times, start + c * width) - 1] ?? 0)
-  for (let i = after(times, start); times[i] <= end; i++) {
-    const c = Math.min(Math.ceil((times[i] - start) / width), count) - 1
+function highestByColumn(edges, times, standing, peaks) {
+  const values = edges.slice(0, -1).map((time) => standing[after(times, time) - 1] ?? 0)
+  for (let i = after(times, edges[0]); times[i] <= edges.at(-1); i++) {
+    const c = Math.min(after(edges, times[i] - 0.5), values.length) - 1
     values[c] = Math.max(values[c], peaks[i])
   }
   return values
@@ -34,15 +33,16 @@ function pinnedSites(history, live) {
 }
 
 function pinnedFrame(page) {
-  if (!page.pinned) return {empty: "nothing_pinned"}
+  if (!page.pinned) return {empty: page.entry.nothingPinned}
   const {pinned: {samples, history, sawEveryPin}, window: [start, end], cursor} = page
-  const held = highestByColumn(page, samples.time, samples.held, samples.peak_held)
-  const blocks = history?.columns(start, end, page.pinnedColumns).allocated
+  const edges = page.edges(page.pinnedColumns)
+  const held = highestByColumn(edges, samples.time, samples.held, samples.peak_held)
+  const blocks = history?.columns(edges).allocated
   const live = history && !history.isTrimmedAt(cursor) ? history.live(cursor) : null
   return {
-    start: start / 1e9, end: end / 1e9, latest: page.entry.extent[2] / 1e9,
+    start: page.position(start), end: page.position(end), latest: page.position(page.entry.extent[2]),
     held: held.map((bytes, c) => Math.max(bytes, blocks?.[c] ?? 0)),
-    in_use: blocks && sawEveryPin ? blocks : highestByColumn(page, samples.time, samples.in_use, samples.in_use),
+    in_use: blocks && sawEveryPin ? blocks : highestByColumn(edges, samples.time, samples.in_use, samples.in_use),
     counters: pinnedCounters(page, live),
     sites: live ? pinnedSites(history, live).slice(0, page.mostPinnedSites) : [],
     rounding: total((live ?? []).map((block) => history.blocks.size[block] - history.blocks.requested[block])),

@@ -75,8 +75,9 @@ function drawAddressPicture(page) {
     for (let at; (at = (addresses.length + 0.5) * bytes / height - below) < high - low && addresses.length < height;) addresses.push(low + at)
     below += high - low
   }
+  const [first, last] = [start, end].map(page.position)
   const pixels = new Uint8Array(height * width)
-  const column = (time) => Math.min(Math.max(Math.ceil((time - start) / (end - start) * width - 0.5), 0), width)
+  const column = (time) => Math.min(Math.max(Math.ceil((page.position(time) - first) / (last - first) * width - 0.5), 0), width)
   const paint = (address, size, from, to, colour) => {
     const [left, right] = [column(from), column(to)]
     if (left === right) return
@@ -88,7 +89,7 @@ function drawAddressPicture(page) {
     paint(blocks.address[i], blocks.size[i], times[blocks.freeing[i]], times[blocks.freed[i]], 2)
   }
   const image = new (page.Bokeh.require("core/util/ndarray").Uint8NDArray)(pixels, [height, width])
-  const columns = {image, x: start / 1e9, width: (end - start) / 1e9, height: bytes}
+  const columns = {image, x: first, width: last - first, height: bytes}
   named("addresses").data = Object.fromEntries(Object.entries(columns).map(([name, value]) => [name, bytes && end > start ? [value] : []]))
   named("address-picture").y_range.end = bytes || 1
 }

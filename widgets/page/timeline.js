@@ -52,9 +52,9 @@ function singles(page, moments, shown) {
 }
 
 // The bytes outside PyTorch at each column's left edge, less those of other processes.
-function outsideColumns({entry: {driver}, window: [start, end]}, count) {
-  return Float64Array.from({length: count}, (_, c) => {
-    const sample = driver.findLast(({time}) => time <= start + c * (end - start) / count)
+function outsideColumns({entry: {driver}}, edges) {
+  return edges.slice(0, -1).map((edge) => {
+    const sample = driver.findLast(({time}) => time <= edge)
     return Math.max(sample ? sample.outside - sample.others : 0, 0)
   })
 }
@@ -63,11 +63,13 @@ function outsideColumns({entry: {driver}, window: [start, end]}, count) {
 function timelineColumns(page) {
   const {history, window: [start, end], entry: {extent: [first, last, latest]}} = page
   const count = Math.floor(Math.min(Math.max(page.named("timeline").inner_width || 900, 200), 1600) / page.columnPixels)
-  const shown = Math.min(Math.max(Math.floor((latest - start) / (end - start) * count) + 1, 0), count)
-  const {moments, allocated, reserved} = history.columns(start, end, count)
+  const edges = page.edges(count)
+  const shown = Math.min(after(edges, latest), count)
+  const {moments, allocated, reserved} = history.columns(edges)
   return {
-    start: start / 1e9, end: end / 1e9, latest: latest / 1e9, on_gpu: history.onGpu, zoomed: end - start < (last - first) * 0.99,
-    allocated: allocated.fill(0, shown), reserved: reserved.fill(0, shown), outside: outsideColumns(page, count),
+    start: page.position(start), end: page.position(end), latest: page.position(latest), on_gpu: history.onGpu,
+    zoomed: page.position(end) - page.position(start) < (page.position(last) - page.position(first)) * 0.99,
+    allocated: allocated.fill(0, shown), reserved: reserved.fill(0, shown), outside: outsideColumns(page, edges),
     bands: bands(page, moments, shown), singles: singles(page, moments, shown), prediction: null,
   }
 }
@@ -76,13 +78,13 @@ function timelineFrame(page) {
   if (!page.history) return {empty: "no_memory"}
   const inputs = [page.devices.indexOf(page.entry), page.grouping, page.named("timeline").inner_width, ...page.window].join()
   if (page.timeline?.inputs !== inputs) page.timeline = {inputs, columns: timelineColumns(page)}
-  return {...page.timeline.columns, cursor: page.cursor / 1e9, limit: driverAt(page).limit}
+  return {...page.timeline.columns, cursor: page.position(page.cursor), elapsed: page.cursor / 1e9, limit: driverAt(page).limit}
 }
 
 // Selects the allocation that was clicked, and puts the cursor at the nearest moment of its life.
 function selectSingle(page, {single, x}) {
   const {blocks, times} = page.history
   const block = page.singleBlocks[single]
-  const wanted = Math.min(Math.max(Math.round(x * 1e9), times[blocks.born[block]]), times[blocks.freeing[block]] - 1)
+  const wanted = Math.min(Math.max(page.time(x), times[blocks.born[block]]), times[blocks.freeing[block]] - 1)
   page.set({wanted, tile: {block, address: blocks.address[block], size: blocks.size[block]}, owner: null})
 }

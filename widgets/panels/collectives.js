@@ -50,11 +50,22 @@ function memoryPane({memory}) {
   return [items([key(look.RANK_MEMORY, `allocated, up to ${size(memory.highest)}`)]), tag("h4", title) + peaks]
 }
 
+// Up and Down select the call at the cursor in another lane.
+function laneKeys({lanes_shown}, {key}, plot) {
+  const step = {ArrowUp: -1, ArrowDown: 1}[key]
+  if (!step && key !== "Escape") return false
+  plot.gpuvizLane = step ? Math.min(Math.max((plot.gpuvizLane ?? -1) + step, 0), lanes_shown - 1) : -1
+  act({x: cursorOf(plot), y: plot.gpuvizLane})
+  return true
+}
+
 const panel = {
   reasons: {
     no_collectives: "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
       "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
   },
+
+  input: {lanes: {key: (frame, event, plot) => laneKeys(frame, event, plot) || timeKeys(frame, event, plot)}, memory: {key: timeKeys}},
 
   draw(frame) {
     setRows(parts.outlines, frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})))

@@ -1,22 +1,65 @@
 // Draws an OwnersFrame: the table, the flame graph and the ledger.
 
-const MOST_ROWS = 1000
+const MOST_ROWS = 200
 const FLAME_ROWS = 12
 const NARROWEST_BOX = 0.002
 const CHARACTER_PX = 6.4
 const largestFirst = (a, b) => b.bytes - a.bytes || (a.name < b.name ? -1 : 1)
 
-function drawTable({owners}) {
+const byText = (name) => (a, b) => a[name].localeCompare(b[name], "en", {numeric: true}) || largestFirst(a, b)
+const ORDERS = {Size: largestFirst, Blocks: (a, b) => b.blocks - a.blocks || largestFirst(a, b), Line: byText("place"), Module: byText("module")}
+const rowName = (place, module, phase) => [place, module ?? "", phase ?? ""].join("\n")
+const sortedBy = () => parts.table.gpuvizOrder ?? "Size"
+
+// The rows that match the search, in order. Owners that share a line, a module and a phase are merged.
+function tableRows({owners, owner: selected}) {
   const sites = new Map()
   for (const owner of owners) {
-    const name = [owner.place, owner.module, owner.phase].join("\n")
+    const name = rowName(owner.place, owner.module, owner.phase)
     const site = sites.get(name) ?? {...owner, name, bytes: 0, blocks: 0}
     sites.set(name, {...site, bytes: site.bytes + owner.bytes, blocks: site.blocks + owner.blocks})
   }
-  setRows(parts.rows, [...sites.values()].sort(largestFirst).slice(0, MOST_ROWS).map((site) => ({
-    ...site, mib: site.bytes / 2 ** 20, colour: look.OWNERS[site.slot],
-    place: printable(site.place), module: printable(site.module), code: printable(site.code),
-  })))
+  const words = (parts.search.value_input ?? "").toLowerCase().split(/\s+/)
+  const lit = selected && rowName(selected.place, selected.folded_module, selected.phase)
+  return [...sites.values()].filter(({name, code}) => words.every((word) => `${name} ${code}`.toLowerCase().includes(word)))
+    .sort(ORDERS[sortedBy()]).map((site) => ({...site, selected: site.name === lit}))
+}
+
+// Text wraps, so that a line is never cut off however narrow the table is.
+function drawTable(frame) {
+  const rows = tableRows(frame)
+  const head = Object.keys(ORDERS).map((name) => `<th data-order="${name}" class="${name === sortedBy() ? "sorted" : ""}">${name}</th>`)
+  const body = rows.slice(0, MOST_ROWS).map(({number, selected, slot, bytes, blocks, place, code, module, phase}) =>
+    `<tr class="owner" data-owner="${number}" aria-selected="${selected}">` +
+    `<td><i class="swatch" style="background:${look.OWNERS[slot]}"></i>${size(bytes)}</td><td>${whole(blocks)}</td>` +
+    `<td>${escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td><td>${tag("code", code, "faint")}</td></tr>`)
+  const more = rows.length > MOST_ROWS ? hint(`${counted(rows.length - MOST_ROWS, "more row")}. Search to find them.`) : ""
+  set(parts.table, {text: `<table class="owners"><thead><tr>${head.join("")}<th>Code</th></tr></thead>${body.join("")}</table>${more}`})
+}
+
+function sortBy(frame, order) {
+  parts.table.gpuvizOrder = order
+  drawTable(frame)
+}
+
+// A click on the selected row clears the selection.
+function pressTable(frame, target) {
+  const [row, heading] = [target.closest("[data-owner]"), target.closest("[data-order]")]
+  if (row) act({owner: row.getAttribute("aria-selected") === "true" ? null : +row.dataset.owner, cursor: frame.cursor})
+  if (heading) sortBy(frame, heading.dataset.order)
+}
+
+function tableKeys(frame, {key}, table, element) {
+  const [rows, orders] = [tableRows(frame).slice(0, MOST_ROWS), Object.keys(ORDERS)]
+  const [down, right] = [{ArrowUp: -1, ArrowDown: 1}[key], {ArrowLeft: -1, ArrowRight: 1}[key]]
+  const next = rows.findIndex(({selected}) => selected) + down
+  if (rows[next]) {
+    element.shadowRoot.querySelectorAll(".owner")[next].scrollIntoView({block: "nearest"})
+    act({owner: rows[next].number, cursor: frame.cursor})
+  }
+  if (right) sortBy(frame, orders.at((orders.indexOf(sortedBy()) + right) % orders.length))
+  if (key === "Escape") act({owner: null, cursor: frame.cursor})
+  return Boolean(down || right || key === "Escape")
 }
 
 function callTree({owners, steps}) {
@@ -127,11 +170,9 @@ const panel = {
 
   rangesupdate: drawFlameGraph,
 
-  changed(frame, model) {
-    if (model === parts.flame) return drawFlameGraph(frame)
-    const owner = parts.rows.data.number[model.indices[0]]
-    if (owner !== undefined) act({owner, cursor: frame.cursor})
-  },
+  changed: (frame, model) => model === parts.flame ? drawFlameGraph(frame) : drawTable(frame),
+
+  input: {table: {key: tableKeys, press: pressTable}},
 
   tap({cursor}, {x, y}) {
     const {left, right, top, bottom, number} = parts.boxes.data

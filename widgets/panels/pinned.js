@@ -18,7 +18,11 @@ const panel = {
   reasons: {
     nothing_pinned: "No host memory has been pinned. It appears here once a GPU job uses pin_memory=True in a DataLoader, " +
       "or calls .pin_memory() on a tensor.",
+    pinned_unknown: "This file holds no data about pinned host memory, so whether any was pinned is unknown. " +
+      "A gpuviz recording shows it.",
   },
+
+  input: {plot: {key: timeKeys}},
 
   draw(frame) {
     const x = columnEdges(frame, frame.held.length)

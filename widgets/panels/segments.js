@@ -65,6 +65,20 @@ function overview({holes, pending}) {
   ]) + hint("Click a block for its size, age, module and stack. Scroll to zoom. The largest hole is outlined.")
 }
 
+// Left and Right go through the blocks in address order, and Up and Down through the rows.
+function mapKeys(frame, {key}) {
+  const {shapes, selected_place: selected, cursor} = frame
+  const {rows} = arrange(frame)
+  const place = (i) => rows[shapes.segment[i]].top
+  const order = [...shapes.block.keys()].sort((a, b) => place(a) - place(b) || a - b)
+  const at = order.findLastIndex((i) => shapes.segment[i] === selected?.segment && shapes.offset[i] <= selected.offset)
+  const rowStarts = order.filter((i) => shapes.offset[i] === 0)
+  const row = rowStarts.findIndex((i) => shapes.segment[i] === selected?.segment)
+  const choices = {ArrowRight: order[at + 1], ArrowLeft: order[at - 1], ArrowDown: rowStarts[row + 1], ArrowUp: rowStarts[row - 1], Escape: null}
+  if (choices[key] !== undefined) act({block: shapes.block[choices[key]] ?? null, cursor})
+  return key in choices
+}
+
 const panel = {
   reasons: {
     no_device: "Each GPU segment will be a row here.",
@@ -74,6 +88,8 @@ const panel = {
     nothing_reserved: "PyTorch had reserved nothing on this device at the cursor. Click a later moment on the timeline.",
     trimmed: TRIMMED,
   },
+
+  input: {map: {key: mapKeys}, picture: {key: timeKeys}},
 
   draw(frame) {
     drawMap(frame)

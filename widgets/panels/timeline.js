@@ -69,19 +69,36 @@ function fitHeight(frame, floor) {
   if (start !== shown.start || Math.abs((end - start) / (shown.end - shown.start) - 1) > 0.03) set(shown, {start, end})
 }
 
-function predictionKeys(prediction) {
-  if (!prediction) return []
-  if (typeof prediction === "string") return [tag("span", prediction, "faint")]
-  const {settings, peak_reserved, verdict, command, notes} = prediction
-  const text = `reserved under ${settings || "default settings"}: ${size(peak_reserved)} at most${verdict ? `, ${verdict}` : ""}`
-  return [key(look.PREDICTED, text, "line"), command && `<span title="${escaped(notes.join(" "))}">${tag("code", command)}</span>`]
+function verdictLine(prediction) {
+  if (typeof prediction === "string") return tag("span", prediction, "faint")
+  const {change, peak_reserved, verdict, command, notes, as_of} = prediction
+  const text = [`reserved under ${change}: ${size(peak_reserved)} at most`, verdict, asOf(as_of)].filter(Boolean).join(", ")
+  return items([key(look.PREDICTED, text, "line"), command && `<span title="${escaped(notes.join(" "))}">${tag("code", command)}</span>`], "wrapping")
+}
+
+// Zooms to the cell or mark with this index, and a little beyond it.
+function zoomToRange(index) {
+  const [left, right] = [parts.ranges.data.first[index], parts.ranges.data.last[index]]
+  const margin = (right - left) / 50
+  actOnAxis(parts.plot, {window: [left - margin, right + margin]})
+}
+
+// Enter zooms to the innermost cell or mark that holds the cursor.
+function rangeKeys({cursor}, {key}) {
+  const {left, right} = parts.ranges.data
+  const index = key === "Enter" ? left.findLastIndex((_, i) => left[i] <= cursor && cursor <= right[i]) : -1
+  if (index >= 0) zoomToRange(index)
+  return index >= 0
 }
 
 const panel = {
   reasons: {
     nothing_yet: "No tensor has been allocated since the recording began. Run some PyTorch code and it will appear here.",
     no_memory: "No memory was recorded.",
+    no_recording: "The job will appear here as soon as it starts to record.",
   },
+
+  input: {plot: {key: (frame, event, plot) => rangeKeys(frame, event) || timeKeys(frame, event, plot)}},
 
   draw(frame) {
     const edges = columnEdges(frame, frame.allocated.length)
@@ -101,13 +118,20 @@ const panel = {
       frame.on_gpu && key(look.INK, "reserved", "line"),
       showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
       frame.limit !== null && key(look.ALARM, "limit", "line"),
-      ...predictionKeys(frame.prediction),
-    ])})
-    const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag or scroll to zoom, click to set the cursor."
-    set(parts.hint, {text: items([figure(`${frame.cursor.toFixed(3)} s`, advice)])})
+      parts.folds.data.left.length && key(look.INK, "idle time, folded", "hatched"),
+    ], "listed wrapping")})
+    set(parts.verdict, {visible: !!frame.prediction, text: frame.prediction ? verdictLine(frame.prediction) : ""})
+    const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag to zoom, click to set the cursor."
+    set(parts.hint, {text: items([figure(`${frame.elapsed.toFixed(3)} s`, advice)], "wrapping")})
   },
 
   tap(frame, {x, y}) {
+    const [ranges, {start, end}] = [parts.ranges.data, parts.plot.y_range]
+    const [share, reach] = [(y - start) / (end - start), 2 * (frame.end - frame.start) / parts.plot.inner_width]
+    const inLane = [...ranges.left.keys()].filter((i) => ranges.bottom[i] <= share && share <= ranges.top[i])
+    const within = (slack) => inLane.find((i) => ranges.left[i] - slack <= x && x <= ranges.right[i] + slack)
+    const range = within(0) ?? within(reach)
+    if (range !== undefined) return zoomToRange(range)
     const {left, right, bottom, top, block} = parts.pieces.data
     const hit = left.findIndex((_, i) => left[i] <= x && x < right[i] && bottom[i] <= y && y < top[i])
     if (hit >= 0) act({single: block[hit], x})

@@ -49,12 +49,12 @@ def _drop_tracebacks(shell: Any) -> None:
 
 
 def release(torch: ModuleType, shell: Any) -> list[str]:
-    """Returns the names of what was dropped."""
+    """Returns the names of what was dropped. Garbage is collected too, even if there are none."""
     doomed, names = _leftovers_with_tensors(torch, shell)
     _drop_outputs(shell, doomed)
     if any("traceback" in name for name in names):
         _drop_tracebacks(shell)
     if names:
         shell.last_execution_result = None
-        gc.collect()  # A traceback is a reference cycle.
+    gc.collect()  # A traceback is a reference cycle, so an earlier error's tensors outlive it too.
     return names

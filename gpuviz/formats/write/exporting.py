@@ -37,7 +37,7 @@ def _narrowed(run: Run, traces: list[Trace], span: tuple[int, int], redact: bool
         with trace.decoding(passing=OSError):
             start, end = (on_own_clock(time, ahead[trace.rank]) for time in span)
             rewrite(trace, file, start, end, redaction)
-        copies.append(Trace(file))
+        copies.append(Trace(file, file.name if redact else trace.name))  # A name can end up in a warning.
     narrowed = Run.of(Path("redacted") if redact else run.path, copies)
     narrowed.unreadable = {} if redact else run.unreadable
     return narrowed

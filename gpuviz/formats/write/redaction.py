@@ -1,71 +1,95 @@
-"""Strips user names, host names and source text from a recording that is to be shared."""
+"""Makes a recording safe to share. Only what the allow-lists below name is kept.
+
+A table, a fact or a header key that is not listed is dropped. In a listed table, numbers are kept, and each field that
+holds text is blanked unless it is listed with a rule. So anything new is left out until someone adds it here.
+"""
 
 from __future__ import annotations
 
-import re
+from typing import Any, cast
 
 from gpuviz.session import rows
 from gpuviz.session.header import Header
 from gpuviz.session.rows import Note
+from gpuviz.session.status import COPIED_WHILE_RUNNING
 from gpuviz.session.trace import Trace
 
-_HOME = re.compile(r"/(?:home|Users)/([^/]+)/|/torchinductor_([^/]+)/")
-_ADDRESS = re.compile(r"\b\d{1,3}(?:\.\d{1,3}){3}\b|\[[\w:.%-]+\](?=:\d)")
-_KEPT_PART = re.compile(r".*(/(?:site|dist)-packages/.*)|.*(/lib/python3\.\d+t?/.*)")
-_FOLDERS = {"torch": "/site-packages/torch", "gpuviz": "/site-packages/gpuviz", "stdlib": "/lib/python3.0"}
+from . import redaction_rules as rule
+from .redaction_rules import Names, Rule
+
+KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
+    rows.FrameRow: {"file": rule.file, "function": rule.code_name},
+    rows.CellFileRow: {"file": rule.file},
+    rows.ModuleRow: {"name": rule.code_name},
+    rows.TensorRow: {"role": rule.role, "module": rule.code_name},
+    rows.DeviceRow: {"properties": rule.device_properties},
+    rows.LabelRow: {"text": rule.label},
+    rows.GroupRow: {
+        "name": rule.group,
+        "packed_members": rule.members,
+        "backend": rule.matching(r"(cpu:|cuda:|nccl|gloo|mpi|ucc|xccl|undefined|,)+"),
+        "description": rule.matching(r"default_pg|undefined|mesh_(dp|tp|pp|cp|ep|shard|replicate|dim|default|\d|_)+"),
+    },
+    rows.DestroyedRow: {"group": rule.group},
+    rows.ProgressRow: {"group": rule.group},
+    rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
+    rows.Range: {"kind": rule.matching("cell|mark", "mark"), "name": rule.numbered("mark ")},
+    rows.Loss: {"message": rule.replaced_by("a part of the recording is lost")},
+    rows.Thinned: {"table": rule.matching("marks|steps|pauses", "")},
+    rows.SettingsRow: {"text": rule.allocator_settings},
+    # These hold only numbers.
+    **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
+    **{kind: {} for kind in (rows.Step, rows.Pause, rows.Retries, rows.DroppedCalls)},
+    **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample)},
+}
+
+KEPT_FACTS: dict[str, Rule] = {
+    **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed", COPIED_WHILE_RUNNING), rule.numbers),
+    "mode": rule.fallback_mode,
+    "error": rule.error_type,
+    "versions": rule.versions,
+    "driver": rule.version,
+    "folders": rule.replaced_by(rule.FOLDERS),
+    "settings_variable": rule.matching(r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"),
+    "gpu_libraries": rule.gpu_libraries,
+    "where": rule.timed_stack,
+    "ties": rule.matching("LOWEST_ADDRESS|OLDEST_BLOCK|OLDEST_SEGMENT"),
+}
+
+KEPT_IN_HEADER: dict[str, Rule] = {
+    **dict.fromkeys(("time", "descendant", "attempt", "rank", "world_size", "imported"), rule.numbers),
+    "mode": rule.matching("native|history|counters|snapshot|profiler|flight_recorder|imported", "imported"),
+    "job": rule.numbered("job"),
+    "family": rule.numbered("family"),
+    "host": rule.numbered("host"),
+    "pid": rule.replaced_by(None),
+    "program": rule.file,
+}
 
 
 class Redaction:
-    """Use one for a whole run, so that ranks on the same host get the same replacement name."""
+    """Use one for a whole run, so that a host or a group gets the same new name on every rank."""
 
     def __init__(self, traces: list[Trace]) -> None:
-        hosts = dict.fromkeys(str(trace.header["host"]) for trace in traces if trace.header.get("host"))
-        self._hosts = {host: f"host{number}" for number, host in enumerate(hosts)}
-        files = {str(row.file).replace("\\", "/") for trace in traces for row in trace.notes.frames.values()}
-        users = {found[1] or found[2] for file in files if (found := _HOME.search(file))}
-        self._replacements = (
-            dict.fromkeys(users, "user") | {h.partition(".")[0]: n for h, n in self._hosts.items()} | self._hosts
-        )
-        words = sorted(filter(None, self._replacements), key=len, reverse=True)
-        self._secret = re.compile(rf"(?<![^\W_])({'|'.join(map(re.escape, words)) or '$^'})(?![^\W_])")
+        self._names = Names(traces)
 
-    def _text(self, text: str) -> str:
-        return _ADDRESS.sub("address", self._secret.sub(lambda found: self._replacements.get(found[1], ""), text))
+    def header(self, header: Header) -> Header:
+        kept = {key: KEPT_IN_HEADER[key](self._names, value) for key, value in header.items() if key in KEPT_IN_HEADER}
+        return cast(Header, kept)
 
-    def _file(self, file: str, folders: dict[str, str]) -> str:
-        """Keep only the file's name, and the part of its path that shows it to be a library's."""
-        file = file.replace("\\", "/")
-        if kept := _KEPT_PART.fullmatch(file):
-            return kept[1] or kept[2]
-        for name, folder in folders.items():
-            if name in _FOLDERS and file.startswith(folder + "/"):
-                return _FOLDERS[name] + file.removeprefix(folder)
-        name = self._text(file.rpartition("/")[2])
-        return f"/torchinductor_/{name}" if "/torchinductor_" in file else name
+    def failure(self, cause: str | None) -> str | None:
+        return cause and rule.LEFT_OUT
 
-    def _note(self, note: Note, folders: dict[str, str]) -> Note:
-        match note:
-            case rows.FrameRow() | rows.CellFileRow():
-                return note._replace(file=self._file(note.file, folders))
-            case rows.DeviceRow():
-                properties = note.properties.copy()
-                properties.pop("uuid", None)
-                return note._replace(properties=properties)
-            case rows.InfoRow(name="folders"):
-                return note._replace(value=_FOLDERS)
-            case rows.InfoRow(name="where", value=(time, frames)):
-                return note._replace(value=(time, [(self._file(file, folders), *rest) for file, *rest in frames]))
-            case rows.Loss():
-                return note._replace(message=self._text(note.message))
-            case rows.LabelRow():
-                return note._replace(text=self._text(note.text))
-            case rows.Range(kind="mark"):
-                return note._replace(name=self._text(str(note.name)))
-        return note
+    def notes(self, trace: Trace, notes: list[Note]) -> list[Note]:
+        self._names.folders = trace.notes.info.get("folders", {})
+        without_segments = {rows.no_segments(device) for device in trace.devices if not trace.has_segments(device)}
+        return [*filter(None, map(self._note, notes)), *without_segments]
 
-    def __call__(self, header: Header, notes: list[Note]) -> tuple[Header, list[Note]]:
-        folders = {note.name: note.value for note in notes if isinstance(note, rows.InfoRow)}.get("folders", {})
-        from_source = rows.SourceRow | rows.CellRow | rows.HoldersRow
-        kept = [self._note(note, folders) for note in notes if not isinstance(note, from_source)]
-        host, program = self._hosts.get(str(header.get("host"))), self._file(header.get("program") or "", {})
-        return {**header, "host": host, "job": "job", "pid": None, "program": program}, kept
+    def _note(self, note: Note) -> Note | None:
+        if isinstance(note, rows.InfoRow):
+            keep = KEPT_FACTS.get(note.name)
+            return keep and note._replace(value=keep(self._names, note.value))
+        if (rules := KEPT_TABLES.get(type(note))) is None:
+            return None
+        fields: list[Any] = [rules.get(name, rule.numbers)(self._names, getattr(note, name)) for name in note._fields]
+        return type(note)(*fields)

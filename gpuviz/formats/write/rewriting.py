@@ -1,10 +1,9 @@
-"""Writes a run as a .gpuviz file, optionally cut to a span of time and with its names filtered."""
+"""Writes a run as a .gpuviz file, optionally cut to a span of time and redacted."""
 
 from __future__ import annotations
 
 import tempfile
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 
 from gpuviz.core import NEVER, Rows, select
@@ -12,12 +11,13 @@ from gpuviz.paths import SUFFIX
 from gpuviz.session.chunk import Checkpoint
 from gpuviz.session.header import Header
 from gpuviz.session.mirror import Mirror
-from gpuviz.session.rows import Note
+from gpuviz.session.rows import InfoRow
 from gpuviz.session.run import Run
+from gpuviz.session.status import COPIED_WHILE_RUNNING, State, process_status
 from gpuviz.session.trace import Trace
 from gpuviz.session.writer import CHUNK_CALLS, Writer
 
-Filter = Callable[[Header, list[Note]], tuple[Header, list[Note]]]
+from .redaction import Redaction
 
 
 def _calls_as_at(calls: Rows, end: int) -> Rows:
@@ -65,14 +65,18 @@ class _Copier:
             self._writer.stream(inside)
 
 
-def rewrite(trace: Trace, path: Path, start: int, end: int, filtered: Filter | None) -> None:
+def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction | None) -> None:
     """Copy one trace to `path`. `start` and `end` are on the trace's own clock."""
     first, last = min(max(start, trace.start), trace.end), max(min(end, trace.end), trace.start)
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
     notes = trace.notes.between(start, end)
     notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
-    if filtered:
-        header, notes = filtered(header, notes)
+    # Otherwise the copy would pass for a job that was killed.
+    if not trace.finished and process_status(trace, followed=False).state is State.UNFINISHED:
+        notes.append(InfoRow(COPIED_WHILE_RUNNING, True))
+    failure = trace.failure
+    if redaction:
+        notes, header, failure = redaction.notes(trace, notes), redaction.header(header), redaction.failure(failure)
     writer = Writer(path, header)
     try:
         writer.notes(notes)
@@ -92,7 +96,7 @@ def rewrite(trace: Trace, path: Path, start: int, end: int, filtered: Filter | N
             for content in trace.contents(chunk):
                 copier.checkpoint(*content) if isinstance(content, Checkpoint) else copier.events(content)
         copier.begin()
-        writer.close_like(last, trace.finished, trace.failure, trace.python_stalled if last == trace.end else 0)
+        writer.close_like(last, trace.finished, failure, trace.python_stalled if last == trace.end else 0)
     finally:
         writer.abandon()
 

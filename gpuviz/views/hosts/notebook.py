@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import secrets
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,14 +25,26 @@ from gpuviz.views.screen import Screen, chosen_views
 from gpuviz.views.sync import control
 from gpuviz.views.sync.link import Link
 from gpuviz.views.sync.render_client import RemoteLink
+from gpuviz.views.viewer import Viewer
 
 from . import thumbnail
 
 _PICTURE_TEXT = "gpuviz: memory over time"
+# This is saved with the picture. It hides JupyterLab's error about a widget whose kernel is gone.
+_HIDE_DEAD_WIDGET = (
+    "<style>.jp-OutputArea-child:has(+ * .gpuviz-picture):not(:has(.gpuviz, .jupyter-widgets-error-widget))"
+    "{display:none}</style>"
+)
+_latest_partial: weakref.ref[Widget] | None = None
 
 
 def current_kernel() -> Any:
     return getattr(get_ipython(), "kernel", None)
+
+
+def _running_cell() -> object:
+    shell = get_ipython()
+    return shell and shell.execution_count
 
 
 class Widget(anywidget.AnyWidget):
@@ -46,6 +59,9 @@ class Widget(anywidget.AnyWidget):
         self._pictures: list[Any] = []
         self._run, self._views, self._export = run, chosen_views(views), export
         self._shown: dict[str, Any] = {}
+        self._viewer: Viewer | None = None  # It is set only if the frames are made in this process.
+        self._cell, self._group_views = _running_cell(), set(self._views)
+        self._leader = self._join_group()
         key = secrets.token_hex(8)
         if current_kernel() and run.job:
             with contextlib.suppress(OSError):
@@ -53,11 +69,26 @@ class Widget(anywidget.AnyWidget):
         self._link = self._link or self._own_link()
         super().__init__(key=key, control=control.listen(current_kernel(), key, lambda data: self._receive(data, True)))
         self.on_msg(lambda widget, data, buffers: widget._receive(data, False))
-        if current_kernel():
+        if isinstance(self._link, RemoteLink):
+            self._link.start(self._leader and self._leader.key)
+        elif current_kernel():
             self._link.start()
 
+    def _join_group(self) -> Widget | None:
+        """Different views of a session that one cell makes share a cursor. Returns the first, which has the header."""
+        global _latest_partial
+        first = _latest_partial and _latest_partial()
+        same_layout = first and first._link and (first._run, first._cell) == (self._run, self._cell)
+        if first and same_layout and first._group_views.isdisjoint(self._views):
+            first._group_views.update(self._views)
+            return first
+        _latest_partial = weakref.ref(self)
+        return None
+
     def _own_link(self) -> Link:
-        return Link(self._run, Screen(self._run, self._views, self._export), self.send)
+        screen = Screen(self._run, self._views, self._export, self._leader and self._leader._viewer)
+        self._viewer = screen.viewer
+        return Link(self._run, screen, self.send)
 
     def _draw_here(self) -> None:
         """Take over from a render process that has died."""
@@ -81,7 +112,12 @@ class Widget(anywidget.AnyWidget):
     def _picture(self) -> dict[str, Any]:
         self._run.catch_up(urgent=False)
         data = base64.b64encode(thumbnail.png(self._run)).decode()
-        image = f'<img class="gpuviz-picture" alt="{_PICTURE_TEXT}" src="data:image/png;base64,{data}">'
+        # widgets/host.js finds the picture by this class, and hides it while the widget is drawn.
+        image = (
+            f'<div class="gpuviz-picture gpuviz-picture-{self.key}">{_HIDE_DEAD_WIDGET}'
+            f'<img alt="{_PICTURE_TEXT}" style="max-width:100%" src="data:image/png;base64,{data}">'
+            "<br><small>This is a saved picture. Run the cell for the interactive view.</small></div>"
+        )
         return {"text/html": image, "image/png": data, "text/plain": _PICTURE_TEXT}
 
     def _ipython_display_(self) -> None:

@@ -23,13 +23,14 @@ from gpuviz.views.bokeh_internals import bokeh_js
 from gpuviz.views.panels import pinned, segments
 from gpuviz.views.panels.header import device_label, process_label
 from gpuviz.views.screen import Screen
+from gpuviz.views.viewer import COLUMN_PX
 
 from .page_data import Packer, device_data, pinned_data
 
 LARGEST = 9_500_000  # In bytes.
 MOST_DEVICES, MOST_BLOCKS = 16, 400_000
 SCRIPTS = ("history", "details", "timeline", "segments", "owners", "pinned", "collectives", "main")
-_SUPPLIED_BY_THE_PAGE = {"timeline-frame", "segments-frame", "owners-frame", "pinned-frame", "addresses"}
+_SUPPLIED_BY_THE_PAGE = {"timeline-frame", "segments-frame", "owners-frame", "pinned-frame", "addresses", "extent"}
 
 _PAGE = """<!doctype html>
 <html lang="en" class="gpuviz-page">
@@ -80,6 +81,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
     pinned_of: dict[Trace, object] = {}
     screen.focus.set(exporting=True, width=1600)
     screen.draw(everything=True)
+    screen.focus.set(tabs=(screen.tab_names[screen.root.select_one({"name": "tabs"}).active or 0],))
     (document := Document()).add_root(screen.root)
     findings = screen.scene.findings if screen.scene else []
     chosen = _chosen_devices(run, {rank for finding in findings for rank in finding.ranks[:4]})
@@ -117,7 +119,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
         ],
         "tabs": screen.tab_names,
         "bands": palette.BANDS,
-        "columnPixels": style.COLUMN_PX,
+        "columnPixels": COLUMN_PX,
         "pictureShape": segments.PICTURE_SHAPE,
         "pinnedColumns": pinned.COLUMNS,
         "mostPinnedSites": pinned.MOST_SITES,
@@ -136,7 +138,7 @@ def write(run: Run, path: Path) -> None:
     if len(blobs) + recording.stat().st_size * 4 / 3 < LARGEST:
         blobs += _blob("recording", recording.read_bytes())
     recording.unlink()
-    script = "\n".join(map(style.asset, ("format.js", "frames.js", *(f"page/{name}.js" for name in SCRIPTS))))
+    script = style.scripts("format.js", "folds.js", "frames.js", *(f"page/{name}.js" for name in SCRIPTS))
     title = html.escape(printable(f"gpuviz: {run.path.name}"))
     path.write_text(
         _PAGE.format(title=title, css=style.asset("page.css"), blobs=blobs, script=script), encoding="utf-8"

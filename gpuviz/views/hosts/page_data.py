@@ -17,9 +17,10 @@ from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Rows, select
 from gpuviz.session.collectives import Flag, has
 from gpuviz.session.trace import Trace
 from gpuviz.views.details import owner_details, private_pool, stream_name
-from gpuviz.views.focus import Scene
+from gpuviz.views.panels.pinned import why_nothing_pinned
 from gpuviz.views.panels.segment_shapes import heading
 from gpuviz.views.panels.segments import why_no_segments
+from gpuviz.views.scene import Scene
 
 ENVELOPE_BINS = 4096
 MOST_SAMPLES = MOST_CALLS = 20_000
@@ -156,7 +157,8 @@ def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[
     bounds = zip(chunks, [zero, *starts[1:]], [*starts[1:], zero + _FAR_FUTURE], strict=False)
     trimmed = [[start - zero, end - zero] for chunk, start, end in bounds if not chunk.offset]
     bins = ENVELOPE_BINS if left_out or trimmed else 1
-    exact = timeline.columns(trace, device, owners_of(trace).grouping("line"), scene.start, scene.end, bins, 0)
+    by_line = owners_of(trace).grouping("line")
+    exact = timeline.columns(trace, device, by_line, scene.start, scene.end, bins, 0, scene.scale)
     origins = {n: trace.notes.origins.get(n) for n in np.unique(np.append(blocks["origin"], spans["origin"])).tolist()}
     lives = {"born": pack(born, running=True), "lived": pack(freeing - born), "pended": pack(freed - freeing)}
     return {
@@ -212,6 +214,7 @@ def device_data(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any]:
     data = {
         "extent": [scene.start - zero, scene.end - zero, scene.latest - zero],
         "noSegments": why_no_segments(trace, device),
+        "nothingPinned": why_nothing_pinned(trace),
     }
     if device is None:
         return data
@@ -238,7 +241,7 @@ def device_data(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any]:
 
 def pinned_data(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any] | None:
     trace = scene.trace
-    if not trace.notes.pinned.rows["peak_held"].any():
+    if why_nothing_pinned(trace):
         return None
     samples = _kept_samples(scene, trace.notes.pinned.rows)
     samples["time"] -= scene.origin

@@ -12,23 +12,22 @@ from gpuviz.session.run import Run
 from gpuviz.terminal import printable
 from gpuviz.units import format_duration, format_size
 from gpuviz.views.focus import Focus
-from gpuviz.views.frame_builder import FrameBuilder
 from gpuviz.views.palette import ALARM, INK, OTHER, OWNERS
 from gpuviz.views.panels.header import device_label
 from gpuviz.views.panels.timeline import bands
-from gpuviz.views.style import COLUMN_PX
+from gpuviz.views.viewer import COLUMN_PX, Viewer
 
 WIDTH, HEIGHT = 900, 290
 LEFT, TOP, RIGHT, BOTTOM = 70, 36, 890, 216
-_TEXT = "#1f2328"
+_TEXT, _FOLD = "#1f2328", "#e4e7ea"
 
 
 def png(run: Run) -> bytes:
     image = Image.new("RGB", (WIDTH, HEIGHT), "white")
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
     with run.lock:
-        scene, columns = FrameBuilder(Focus(width=RIGHT - LEFT)).scene(run) if run.traces else (None, None)
-        if scene is None or columns is None or scene.device is None:
+        scene = Viewer(run, Focus(width=RIGHT - LEFT)).scene(with_findings=False)
+        if scene is None or (columns := scene.columns) is None or scene.device is None:
             image = image.crop((0, 0, WIDTH, TOP))
             ImageDraw.Draw(image).text((8, 8), "gpuviz: no tensor had been allocated yet.", _TEXT, font)
             return _encoded(image)
@@ -40,6 +39,8 @@ def png(run: Run) -> bytes:
         title += f", {format_size(totals.peak_reserved)} reserved"
     if ooms:
         title += ", out of memory"
+    if scene.scale.folds:
+        title += ". Idle time is folded into the pale strips."
     draw.text((8, 8), title, _TEXT, ImageFont.load_default(14))
 
     highest = max(int(columns.reserved.max()), 1)
@@ -58,12 +59,18 @@ def png(run: Run) -> bytes:
         draw.rectangle((x, y + 3, x + 9, y + 12), colour)
         draw.text((x + 14, y), printable(name).replace("›", ">")[:34], _TEXT, font)
     draw.line(outline(np.trim_zeros(columns.reserved, "b")), INK)
+    left, right = scene.seconds(scene.start), scene.seconds(scene.end)
+
+    def x_of(time: int) -> float:
+        return LEFT + (scene.seconds(time) - left) / (right - left) * (RIGHT - LEFT)
+
+    for start, end in scene.scale.folds:
+        draw.rectangle((x_of(start), TOP, x_of(end), BOTTOM), _FOLD)
     for oom in ooms[-100:]:
-        x = LEFT + (oom.time - scene.start) * (RIGHT - LEFT) // (scene.end - scene.start)
-        draw.line((x, TOP, x, BOTTOM), ALARM, 2)
+        draw.line((x_of(oom.time), TOP, x_of(oom.time), BOTTOM), ALARM, 2)
     for share in (0, 0.5, 1):
         draw.text((LEFT - 6, BOTTOM - share * (BOTTOM - TOP)), format_size(highest * share), INK, font, anchor="rm")
-        label = format_duration((scene.end - scene.start) * share).replace("µ", "u") if share else "0"
+        label = format_duration(scene.edges(2)[int(share * 2)] - scene.start).replace("µ", "u") if share else "0"
         draw.text((LEFT + share * (RIGHT - LEFT), BOTTOM + 6), label, INK, font, anchor="lmr"[int(share * 2)] + "a")
     return _encoded(image)
 

@@ -8,9 +8,11 @@ from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.matching import MatchedCalls, matched_calls
 from gpuviz.units import format_ranks
 from gpuviz.views import style
-from gpuviz.views.focus import Call, Focus, Scene
+from gpuviz.views.focus import Call, Focus
 from gpuviz.views.frames import CollectivesFrame, Empty, SelectedCall
 from gpuviz.views.renderer import Renderer
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 from .call_table import call_table
 from .lanes import Lanes, part_of
@@ -34,29 +36,33 @@ def _selected(scene: Scene, matched: MatchedCalls, call: Call) -> SelectedCall |
 class CollectivesPanel:
     title: ClassVar[str] = "Collectives"
 
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
-        self._focus = focus
-        self._pane_chosen = False
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._lanes, self._lateness, self._memory = Lanes(focus, axis), LatenessMap(focus), MemoryByRank(focus, axis)
         plots = [self._lanes.root, self._lateness.root, self._memory.root]
-        legends, sides = [style.div() for _ in plots], [style.side_panel(name) for name in ("call-details", None, None)]
-        self._switch = style.switch(focus, ["Lanes", "Lateness", "Memory"], plots, legends, sides)
-        main = style.column(style.row(self._switch, *legends, margin=(6, 0, 4, 0)), *plots)
+        legends, sides = [style.filler() for _ in plots], [style.details(name) for name in ("call-details", None, None)]
+        self._switch = style.Switch(
+            ["Lanes", "Lateness", "Memory"],
+            lambda index: focus.set(panes=focus.panes | {"collectives": index}),
+            *(plots, legends, sides),
+        )
+        main = style.column(style.controls(self._switch.root, *legends, margin=(6, 0, 4, 0)), *plots)
         parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
-        self._renderer = Renderer("collectives", style.beside(main, *sides), parts)
+        parts |= {"lanes": self._lanes.root, "memory": self._memory.root}
+        self._renderer = Renderer(
+            "collectives", style.beside(main, *sides), parts, lambda place: self._lanes.select(place["x"], place["y"])
+        )
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
-        focus, matched = self._focus, matched_calls(scene.run)
+        focus, matched = scene.focus, matched_calls(scene.run)
         if not matched.groups and len(scene.run.traces) < 2:
             return self._renderer.show(Empty(empty="no_collectives"))
         if not matched.complete and focus.window and scene.end < scene.latest:
             matched = matched_calls(scene.run, scene.end)
-        if not self._pane_chosen and not matched.groups and not scene.run.live:
-            self._switch.active = MEMORY
-        self._pane_chosen = True
-        panes = (LANES, LATENESS, MEMORY) if everything else (self._switch.active,)
-        if matched.groups and LANES in panes:
+        shown = focus.panes.get("collectives", LANES if matched.groups else MEMORY)
+        self._switch.draw(shown)
+        panes = (LANES, LATENESS, MEMORY) if everything else (shown,)
+        if LANES in panes:
             self._lanes.draw(scene, matched, MOST_EXPORTED_CALLS if focus.exporting else MOST_CALLS)
         return self._renderer.show(
             CollectivesFrame(
@@ -66,11 +72,11 @@ class CollectivesPanel:
                     (group.name, f"{group.description or 'group'}, {format_ranks(group.members, 3)}")
                     for group in matched.groups[:6]
                 ],
-                lanes_shown=self._lanes.shown,
-                lanes=self._lanes.total,
+                lanes_shown=self._lanes.shown if LANES in panes else 0,
+                lanes=self._lanes.total if LANES in panes else 0,
                 complete=matched.complete,
                 selected=_selected(scene, matched, focus.call) if focus.call else None,
-                outlines=self._lanes.selected_outlines(scene),
+                outlines=self._lanes.selected_outlines(scene) if LANES in panes else [],
                 lateness=self._lateness.draw(scene, matched) if LATENESS in panes else None,
                 memory=self._memory.draw(scene, focus.width // 3) if MEMORY in panes else None,
             )

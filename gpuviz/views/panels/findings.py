@@ -8,9 +8,11 @@ from typing import ClassVar
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.restarts import earlier_attempts
 from gpuviz.views import style
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus
 from gpuviz.views.frames import Empty, FindingRow, FindingsFrame
 from gpuviz.views.renderer import Renderer
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 MOST_SHOWN = 12
 
@@ -23,7 +25,7 @@ def _row(finding: Finding) -> FindingRow:
 class FindingsPanel:
     title: ClassVar[str] = "Findings"
 
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
         self._findings: list[Finding] = []
         texts, footer = [style.div() for _ in range(MOST_SHOWN)], style.div(styles={"flex": "none"})
@@ -46,7 +48,8 @@ class FindingsPanel:
         self._findings = scene.findings
         failed = [attempt["message"] for attempt in earlier_attempts(scene.run) if attempt["failed"]]
         rows = list(map(_row, scene.findings[:MOST_SHOWN]))
-        frame = FindingsFrame(findings=rows, more=len(scene.findings) - len(rows), earlier_attempts=failed)
+        more, as_of = len(scene.findings) - len(rows), scene.elapsed(scene.dated.findings)
+        frame = FindingsFrame(findings=rows, more=more, as_of=as_of, earlier_attempts=failed)
         self._renderer.show(frame if rows or failed else Empty(empty="no_findings"))
 
     def _show(self, index: int, event: object = None) -> None:

@@ -1,22 +1,31 @@
-"""The top of the screen: the recording's state, the choice of device and rank, totals, Pause, and notices."""
+"""The top of the screen: the job's state, the choice of device and rank, totals, Pause, and notices."""
 
 from __future__ import annotations
 
+import time
+
 from bokeh import models
 
-from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ledger import driver_at
 from gpuviz.analysis.restarts import earlier_attempts
 from gpuviz.session.mirror import device_name
 from gpuviz.session.run import Run
+from gpuviz.session.status import State
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
+from gpuviz.units import SECOND, format_ranks
 from gpuviz.views import style
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus
 from gpuviz.views.frames import HeaderFrame
 from gpuviz.views.renderer import Renderer
+from gpuviz.views.scene import Scene
 
 from .download import Export, ExportMenu
+
+PULSE_S = 3  # widgets/panels/header.js says "disconnected" when it has missed a few.
+MOST_WARNINGS = 3
+_LONGEST_ERROR = 200
+_ENDINGS = {State.FAILED: "failed", State.KILLED: "was killed", State.DISCONNECTED: "stopped writing"}
 
 
 def device_label(trace: Trace, device: int) -> str:
@@ -31,91 +40,122 @@ def process_label(trace: Trace) -> str:
 
 
 def _totals(scene: Scene) -> list[tuple[str, int]]:
-    if scene.device is None:
+    if scene.device is None or (totals := scene.totals) is None:
         return []
-    totals, driver = scene.trace.totals(scene.device), driver_at(scene.trace, scene.device, scene.trace.end)
+    driver = driver_at(scene.trace, scene.device, scene.focus.paused_at or scene.trace.end)
     figures: dict[str, int | None] = {"allocated": totals.allocated, "peak": totals.peak_allocated}
     if scene.device >= 0:
         figures |= {"reserved": totals.reserved, "limit": driver.limit, "total": driver.total}
     return [(name, size) for name, size in figures.items() if size is not None]
 
 
-def _notices(scene: Scene) -> list[str]:
-    trace, warnings = scene.trace, scene.run.warnings
+def _endings(scene: Scene) -> list[str]:
+    """A sentence for each way in which processes have ended badly."""
+    sentences, traces = [], scene.run.traces
+    for state, words in _ENDINGS.items():
+        ended = [(trace, status) for trace, status in zip(traces, scene.statuses, strict=True) if status.state is state]
+        ended = [pair for pair in ended if pair[0].own_rank is not None or not pair[0].header.get("descendant")]
+        if not ended or (state is State.DISCONNECTED and len(ended) == len(traces)):
+            continue
+        first, status = min(ended, key=lambda pair: pair[0].end)  # The first to fail usually took the others down.
+        who = process_label(first) if len(traces) > 1 else "the job"
+        error = (
+            f": {status.error[:_LONGEST_ERROR]}{' …' * (len(status.error) > _LONGEST_ERROR)}" if status.error else "."
+        )
+        others = [trace.rank for trace, _ in ended if trace is not first]
+        also = f" (and then {format_ranks(others)})" if others else ""
+        sentences.append(f"{who.capitalize()}{also} {words}{error}")
+    return sentences
+
+
+def _problems(scene: Scene) -> list[str]:
     failed = [attempt["message"] for attempt in earlier_attempts(scene.run) if attempt["failed"]]
-    notices = [finding.message for finding in scene.findings[:1]] or failed[-1:]
-    if trace.failure:
-        notices.append(f"Recording stopped: {trace.failure}.")
+    problems = [*([finding.message for finding in scene.findings[:1]] or failed[-1:]), *_endings(scene)]
+    return [*problems, f"Recording stopped: {scene.trace.failure}."] if scene.trace.failure else problems
+
+
+def _warnings(run: Run) -> list[str]:
+    warnings = [f"{warning}." for warning in run.warnings]
+    more = len(warnings) - MOST_WARNINGS
+    return [*warnings[:MOST_WARNINGS], f"The report lists {more:,} more."] if more > 0 else warnings
+
+
+def _notices(scene: Scene) -> list[str]:
+    """What the recording does not know."""
+    trace, notices = scene.trace, []
     if trace.notes.info.get("untimed") and trace.totals(scene.device or 0).events:
         notices.append("This snapshot holds no times, so each event is drawn as a millisecond.")
-    if warnings:
-        more = f" (and {len(warnings) - 1} more in the report)" if len(warnings) > 1 else ""
-        notices.append(f"{warnings[0]}{more}.")
     if trace.mode_notice:
         notices.append(trace.mode_notice)
     if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.losses]:
-        notices.append(
-            f"Totals are inexact in the hatched spans ({sum(gap.dropped for gap in gaps):,} events dropped)."
-        )
+        dropped = sum(gap.dropped for gap in gaps)
+        notices.append(f"Totals are inexact in the spans that are hatched in red ({dropped:,} events dropped).")
     return notices
+
+
+def _state(scene: Scene) -> State:
+    state = scene.status.state
+    return State.UNFINISHED if state is State.RUNNING and scene.focus.exporting else state
 
 
 class Header:
     def __init__(self, focus: Focus, export: Export | None) -> None:
+        self._scene: Scene | None = None
         self._focus = focus
-        self._latest = 0
-        self._finding: Finding | None = None
-        self._totals: list[tuple[str, int]] = []
-        self._drawing = False
-        self._device, self._rank = (
-            models.Select(margin=(0, 6, 0, 0), visible=False, name=name) for name in ("device", "rank")
-        )
-        self._device.on_change("value", lambda attr, old, new: self._choose("device", new))
-        self._rank.on_change("value", lambda attr, old, new: self._choose("rank", new))
-        self._pause = models.Toggle(label="Pause", margin=(0, 0, 0, 6), width=68)
-        self._pause.on_change("active", lambda attr, old, new: focus.set(paused_at=self._latest if new else None))
-        self._export = ExportMenu(focus, export)
+        self._device = style.menu("Device", "device", lambda value: focus.set(device=int(value)))
+        self._rank = style.menu("Rank", "rank", lambda value: focus.set(rank=int(value)))
+        self._pause = models.Toggle(label="Pause", margin=0, width=68, name="pause", visible=False)
+        self._pause.on_change("active", lambda attr, old, new: self._set_paused(new))
+        self.export = ExportMenu(focus, export)
         self._show = style.button("Show", self._go_to_finding, "show-finding")
-        state = style.div(sizing_mode=None, margin=(0, 10, 0, 0), styles={"flex": "none"})
-        totals, notices = style.div(margin=(0, 0, 0, 6), name="totals"), style.div(name="notice")
-        banner = style.row(notices, self._show, visible=False, margin=(6, 0, 0, 0))
+        self._pulse = models.ColumnDataSource({"beat": [0]}, name="pulse")
+        state = style.div(sizing_mode=None, styles={"flex": "none"}, name="state")
+        totals, notices = style.div(name="totals", css_classes=["totals"]), style.div(name="notice")
+        banner = style.row(notices, self._show, visible=False, margin=(6, 0, 0, 0), styles={"align-items": "start"})
         content = style.column(
-            style.row(state, self._device, self._rank, totals, self._pause, self._export.root), banner
+            style.controls(state, self._device, self._rank, totals, style.div(), self._pause, self.export.root), banner
         )
-        parts = {"state": state, "totals": totals, "notices": notices, "banner": banner}
+        parts = {"state": state, "totals": totals, "notices": notices, "banner": banner, "pulse": self._pulse}
         self._renderer = Renderer("header", content, parts)
+        self._pulse.js_on_change("data", self._renderer.script)
         self.root = self._renderer.root
 
+    def beat(self) -> None:
+        """Tell the browser that what it shows of a running job is still true."""
+        if self._scene and self._scene.status.state is State.RUNNING:
+            style.set_data(self._pulse, beat=[int(time.monotonic() / PULSE_S) + 1])
+
     def draw(self, run: Run, scene: Scene | None) -> None:
-        paused, live = self._focus.paused_at is not None, run.live and not self._focus.exporting
-        self._export.draw(run)
-        style.assign(self._pause, visible=live or paused, label="Resume" if paused else "Pause")
+        self._scene = scene
+        self.export.draw(run)
+        state, paused = _state(scene) if scene else None, self._focus.paused_at is not None
+        can_pause = paused or (
+            run.follow and state in (State.RUNNING, State.DISCONNECTED) and not self._focus.exporting
+        )
+        style.assign(self._pause, visible=can_pause, active=paused, label="Resume" if paused else "Pause")
+        style.assign(self._show, visible=bool(scene and scene.findings))
         if scene:
-            self._draw_controls(scene)
-            self._totals = self._totals if paused else _totals(scene)
+            trace = scene.trace
+            devices = [(str(device), device_label(trace, device)) for device in trace.devices]
+            style.assign(self._device, options=devices, value=str(scene.device), visible=bool(devices))
+            ranks = [(str(other.rank), process_label(other)) for other in run.traces]
+            style.assign(self._rank, options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
+        self.beat()
         self._renderer.show(
             HeaderFrame(
-                state="paused" if paused else "live" if live else "recorded",
+                state=state or "waiting",
+                paused=paused,
+                written_at=run.end / SECOND if state in (State.DISCONNECTED, State.UNFINISHED) else None,
                 waiting_for=None if scene else str(run.path),
-                totals=self._totals,
-                notices=[*(_notices(scene) if scene else []), *filter(None, [self._export.problem])],
+                totals=_totals(scene) if scene else [],
+                problems=_problems(scene) if scene else [],
+                notices=[*_warnings(run), *(_notices(scene) if scene else []), *filter(None, [self.export.outcome])],
             )
         )
 
-    def _draw_controls(self, scene: Scene) -> None:
-        self._latest, self._finding, trace = scene.latest, next(iter(scene.findings), None), scene.trace
-        self._drawing = True  # Setting a menu's value must not count as the user's choice.
-        devices = [(str(device), device_label(trace, device)) for device in trace.devices]
-        style.assign(self._device, options=devices, value=str(scene.device), visible=bool(devices))
-        ranks = [(str(other.rank), process_label(other)) for other in scene.run.traces]
-        style.assign(self._rank, options=ranks, value=str(trace.rank), visible=len(ranks) > 1)
-        self._drawing = False
-        style.assign(self._show, visible=self._finding is not None)
-
-    def _choose(self, what: str, value: str) -> None:
-        if not self._drawing and value.lstrip("-").isdecimal():
-            self._focus.set(**{what: int(value)}, block=None, owner=None)
+    def _set_paused(self, paused: bool) -> None:
+        self._focus.set(paused_at=self._scene.latest if paused and self._scene else None)
 
     def _go_to_finding(self) -> None:
-        if self._finding:
-            self._focus.go_to(self._finding)
+        if self._scene and self._scene.findings:
+            self._focus.go_to(self._scene.findings[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 import numpy as np
 from bokeh import events, models
@@ -17,13 +16,16 @@ from gpuviz.core import Rows
 from gpuviz.terminal import printable
 from gpuviz.units import SECOND
 from gpuviz.views import palette, style
-from gpuviz.views.focus import Call, Focus, Scene
+from gpuviz.views.focus import Call, Focus
 from gpuviz.views.frames import Outline
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 from .call_table import FIELDS, call_table
 
 HEIGHT = style.PANEL_HEIGHT - 28
 MOST_LANES = 20
+_LABEL = "Collectives over time. Up and Down select the call at the cursor in each lane"
 
 _TIP = """
     if (row.call < 0) return "Many collectives\\nZoom in to tell them apart"
@@ -54,10 +56,9 @@ def part_of(call: Call, lane: Lane) -> Rows:
 
 
 class Lanes:
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
-        self.root = plot = axis.plot(HEIGHT, sizes=False, name="lanes-plot")
-        plot.min_border_right = 8
+        self.root = plot = axis.plot(HEIGHT, _LABEL, sizes=False, name="lanes-plot")
         self._spans = style.source(*style.SIDES, "state", "alpha", "call", name="lanes")
         self._calls, self._kinds = style.source(*FIELDS, name="calls"), style.source("json", name="call-kinds")
         self._pauses = style.source(*style.SIDES, name="pauses")
@@ -70,7 +71,7 @@ class Lanes:
         style.tooltip(plot, [pauses], "return `Python's garbage collector: ${duration(row.right - row.left)}`")
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
-        plot.on_event(events.Tap, self._clicked)
+        plot.on_event(events.Tap, lambda event: self.select(event.x, event.y))
         self._lanes: list[Lane] = []
         self._ahead = 0
         self.shown = self.total = 0
@@ -82,26 +83,36 @@ class Lanes:
         start, end, origin = (time - scene.ahead for time in (scene.start, scene.end, scene.origin))
         self._lanes = [lanes.lane(matched, rank, group, start, end) for rank, group in chosen]
         singly = sum(len(lane.calls) for lane in self._lanes) <= most_calls
-        parts, first = [], 0
+        parts, first, scale = [tuple(np.zeros((len(self._spans.data), 0)))], 0, scene.scale.shifted(-scene.ahead)
         for row, lane in enumerate(self._lanes):
             if singly:
                 left, right, state, call = lanes.spans(lane)
                 alpha, call, first = np.ones(len(call)), call + first, first + len(lane.calls)
             else:
-                left, right, state, alpha = lanes.binned_spans(lane, start, end, max(self._focus.width // 5, 50))
+                pieces = scale.pieces(start, end, max(scene.focus.width // 5, 50))
+                binned = [lanes.binned_spans(lane, *piece) for piece in pieces if piece[:2] not in scale.folds]
+                left, right, state, alpha = map(np.concatenate, zip(*binned or [(np.zeros(0),) * 4], strict=True))
                 call = np.full(len(left), -1)
             half = np.where(state == lanes.QUEUED, 0.12, 0.38)
             parts.append(
-                ((left - origin) / SECOND, (right - origin) / SECOND, row - half, row + half, state, alpha, call)
+                (
+                    scale.position(left) / SECOND,
+                    scale.position(right) / SECOND,
+                    row - half,
+                    row + half,
+                    state,
+                    alpha,
+                    call,
+                )
             )
         kinds = (float, float, np.float32, np.float32, np.uint8, np.float32, np.int32)
         columns = zip(self._spans.data, zip(*parts, strict=True), kinds, strict=True)
-        self._spans.data = {name: np.concatenate(values).astype(kind) for name, values, kind in columns}
+        style.set_data(self._spans, **{name: np.concatenate(values).astype(kind) for name, values, kind in columns})
         # An exported page cannot ask for a call's details later, so it gets them all now.
         table = call_table(matched, self._lanes if singly else [], origin, detailed=self._focus.exporting)
-        self._calls.data = table.columns
+        style.set_data(self._calls, **table.columns)
         style.set_data(self._kinds, json=list(map(json.dumps, table.kinds)))
-        self._draw_pauses(matched, start, end, origin)
+        self._draw_pauses(scene, matched, start, end)
         several = len({group for _, group in chosen}) > 1
         labels = {
             row: f"{rank} · g{group.name[:5]}" if several else f"rank {rank}"
@@ -111,16 +122,14 @@ class Lanes:
         self.root.yaxis[0].ticker.ticks = list(labels)
         self.root.yaxis[0].formatter.args = {"labels": [printable(label) for label in labels.values()]}
 
-    def _draw_pauses(self, matched: MatchedCalls, start: int, end: int, origin: int) -> None:
+    def _draw_pauses(self, scene: Scene, matched: MatchedCalls, start: int, end: int) -> None:
         boxes: list[tuple[float, ...]] = []
         for row, lane in enumerate(self._lanes):
             ahead = offsets(matched.run)[lane.rank]
             pauses = matched.members[lane.rank].trace.notes.pauses.between(start + ahead, end + ahead + SECOND)
             longest = pauses[np.sort(np.argsort(pauses["start"] - pauses["time"])[:100])].tolist()
-            boxes += [
-                ((a - ahead - origin) / SECOND, (b - ahead - origin) / SECOND, row - 0.25, row + 0.25)
-                for b, a in longest
-            ]
+            shift = scene.ahead - ahead
+            boxes += [(scene.seconds(a + shift), scene.seconds(b + shift), row - 0.25, row + 0.25) for b, a in longest]
         style.set_data(self._pauses, **{name: [box[i] for box in boxes] for i, name in enumerate(style.SIDES)})
 
     def selected_outlines(self, scene: Scene) -> list[Outline]:
@@ -132,11 +141,12 @@ class Lanes:
                 outlines += [Outline(row=row, start=issued, end=ended) for issued, _, _, ended in edges]
         return outlines
 
-    def _clicked(self, event: Any) -> None:
-        row = -1 if event.x is None or event.y is None else round(event.y)
+    def select(self, x: float | None, y: float | None) -> None:
+        """Select the call that is nearest to that place on the plot."""
+        row = -1 if x is None or y is None else round(y)
         if not 0 <= row < len(self._lanes) or not len((lane := self._lanes[row]).calls):
             return self._focus.set(call=None)
-        time = self._focus.time(event.x) - self._ahead
+        time = self._focus.time(x or 0) - self._ahead
         away = np.maximum(np.maximum(lane.edges[:, 1] - time, time - lane.edges[:, 3]), 0)
         index = int(np.lexsort((lane.edges[:, 3], away))[0])
         call = lane.calls[index]

@@ -11,11 +11,14 @@ from gpuviz.analysis.blocks import live_at
 from gpuviz.analysis.by_owner import by_owner, by_site
 from gpuviz.core import BLOCK, PINNED, Rows
 from gpuviz.session.rows import PinnedSample
+from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 from gpuviz.views import palette, style
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus
 from gpuviz.views.frames import Empty, PinnedCounters, PinnedFrame, PinnedSite
 from gpuviz.views.renderer import Renderer
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 MOST_SITES = 6
 COLUMNS = 320
@@ -34,13 +37,14 @@ def _highest_by_column(rows: Rows, standing: str, highest: str, edges: Rows) -> 
 def _curves(scene: Scene) -> tuple[Rows, Rows]:
     """The bytes held and the bytes in use, for each column."""
     trace, series = scene.trace, scene.trace.notes.pinned
-    edges = scene.start + np.linspace(0, scene.end - scene.start, COLUMNS + 1).astype(np.int64)
+    edges = scene.edges(COLUMNS)
     rows = series.between(scene.start, scene.end) if series.rows["time"][0] <= scene.end else series.rows[:1]
     held, in_use = (_highest_by_column(rows, *names, edges) for names in (("held", "peak_held"), ("in_use", "in_use")))
     if not trace.has(PINNED):
         return held, in_use
     # Blocks are recorded as they happen, while the counters are only sampled.
-    blocks = timeline.columns(trace, PINNED, scene.palette.grouping, scene.start, scene.end, COLUMNS, 0).allocated
+    span = scene.start, scene.end
+    blocks = timeline.columns(trace, PINNED, scene.palette.grouping, *span, COLUMNS, 0, scene.scale).allocated
     return np.maximum(held, blocks), blocks if trace.notes.info.get("saw_every_pin") else in_use
 
 
@@ -62,9 +66,16 @@ def _counters(scene: Scene, live: Rows | None) -> PinnedCounters:
     )
 
 
+def why_nothing_pinned(trace: Trace) -> str | None:
+    """The reason that there is nothing to draw, if there is one. Another tool's file may just not say."""
+    if trace.notes.pinned.rows["peak_held"].any():
+        return None
+    return "nothing_pinned" if trace.has_heartbeats else "pinned_unknown"
+
+
 def _frame(scene: Scene) -> PinnedFrame | Empty:
-    if not scene.trace.notes.pinned.rows["peak_held"].any():
-        return Empty(empty="nothing_pinned")
+    if reason := why_nothing_pinned(scene.trace):
+        return Empty(empty=reason)
     (held, in_use), live = _curves(scene), live_at(scene.trace, PINNED, scene.cursor)
     blocks = np.zeros(0, BLOCK) if live is None else live
     sites = by_site(by_owner(scene.owners, blocks))[:MOST_SITES]
@@ -83,16 +94,15 @@ def _frame(scene: Scene) -> PinnedFrame | Empty:
 class PinnedPanel:
     title: ClassVar[str] = "Pinned host"
 
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
-        plot = axis.plot(style.PANEL_HEIGHT - 28, name="pinned-plot")
-        plot.min_border_right = 8
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
+        plot = axis.plot(style.PANEL_HEIGHT - 28, "Pinned host memory over time", name="pinned-plot")
         columns = style.step_source("x", "next", "held", "in_use", name="pinned")
         style.band(plot, columns, 0, "held", palette.PINNED_HELD, 0.3)
         style.band(plot, columns, 0, "in_use", palette.PINNED_IN_USE)
         style.tooltip(
             plot, [style.boxes(plot, columns, None, None, left="x", right="next", top="held", bottom=0)], _TIP
         )
-        legend, side = style.div(margin=(9, 0, 6, style.AXIS_WIDTH)), style.side_panel("pinned-details")
+        legend, side = style.div(margin=(9, 0, 6, style.AXIS_WIDTH)), style.details("pinned-details")
         parts = {"plot": plot, "columns": columns, "legend": legend, "side": side}
         self._renderer = Renderer("pinned", style.beside(style.column(legend, plot), side), parts)
         self.root = self._renderer.root

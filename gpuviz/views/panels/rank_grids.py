@@ -7,15 +7,21 @@ from typing import Any
 import numpy as np
 from bokeh import events, models
 
+from gpuviz.analysis import timeline
+from gpuviz.analysis.folds import TimeScale
+from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.ranks import grids
 from gpuviz.analysis.ranks.clocks import offsets
 from gpuviz.analysis.ranks.lateness import NOTICEABLE
 from gpuviz.analysis.ranks.matching import MatchedCalls
 from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 from gpuviz.views import palette, style
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus
 from gpuviz.views.frames import LatenessSummary, RankMemorySummary
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 from .lanes import HEIGHT
 
@@ -36,6 +42,16 @@ def _shades(colour: str) -> list[str]:
     return [f"{colour}{alpha:02x}" for alpha in range(15, 256, 8)]
 
 
+def _highest_allocated(
+    trace: Trace, device: int, scale: TimeScale, span_from_origin: tuple[int, int], count: int, *, exact: bool
+) -> Rows:
+    start, end = (scale.origin + time for time in span_from_origin)
+    if not scale.folds:
+        return grids.highest_allocated(trace, device, start, end, count, exact=exact)
+    columns = timeline.columns(trace, device, owners_of(trace).grouping("phase"), start, end, count, 0, scale)
+    return columns.allocated * (scale.edges(start, end, count)[:-1] <= trace.end)
+
+
 class RankGrid:
     def __init__(self, focus: Focus, plot: Any, name: str, colour: str, tip: str) -> None:
         self._focus, self.root = focus, plot
@@ -50,7 +66,7 @@ class RankGrid:
         plot.yaxis.formatter = models.CustomJSTickFormatter(
             args={"ranks": self._ranks}, code="return `rank ${ranks.data.first[tick] ?? ''}`"
         )
-        plot.update(min_border_right=8, min_border_bottom=20)
+        plot.update(min_border_bottom=20)
         plot.on_event(events.Tap, self._clicked)
         self._drawn: tuple[list[int], Rows, Rows] | None = None
 
@@ -78,12 +94,12 @@ class RankGrid:
             column = int((event.x - self._image.data["x"][0]) / self._image.data["width"][0] * values.shape[1])
             reach = -(-values.shape[1] // MOST_COLUMNS)
             near = values[first:last, max(column - reach + 1, 0) : max(column + reach, 1)]
-            self._focus.set(rank=ranks[first + int(near.max(axis=1, initial=0).argmax())], block=None, owner=None)
+            self._focus.set(rank=ranks[first + int(near.max(axis=1, initial=0).argmax())])
 
 
 class LatenessMap(RankGrid):
     def __init__(self, focus: Focus) -> None:
-        plot = style.with_axes(style.plot(HEIGHT, name="lateness-plot"))
+        plot = style.with_axes(style.plot(HEIGHT, "Lateness of each rank", name="lateness-plot"))
         plot.xaxis.ticker = models.AdaptiveTicker(min_interval=1)
         super().__init__(
             focus,
@@ -98,6 +114,7 @@ class LatenessMap(RankGrid):
     def draw(self, scene: Scene, matched: MatchedCalls) -> LatenessSummary | None:
         grid = grids.lateness_grid(matched)
         if grid is None:
+            self._image.data, self._drawn = {key: [] for key in self._image.data}, None
             return None
         first, last = np.searchsorted(grid.ends, [scene.start - scene.ahead, scene.end - scene.ahead]).clip(
             0, len(grid.ends) - 1
@@ -118,8 +135,8 @@ class LatenessMap(RankGrid):
 
 
 class MemoryByRank(RankGrid):
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
-        plot = axis.plot(HEIGHT, sizes=False, name="rank-memory-plot")
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
+        plot = axis.plot(HEIGHT, "Memory of each rank over time", sizes=False, name="rank-memory-plot")
         super().__init__(focus, plot, "rank-memory", palette.RANK_MEMORY, "return `${who}: ${size(cell)} allocated`")
         self._curves = models.ColumnDataSource({"xs": [], "ys": []}, name="rank-curves")
         colours = {"fill_color": palette.RANK_MEMORY, "line_color": palette.RANK_MEMORY}
@@ -132,10 +149,11 @@ class MemoryByRank(RankGrid):
             return None
         few, ahead = len(shown) <= MOST_PROFILES, offsets(scene.run)
         count, end = count if few else MOST_COLUMNS, max(min(scene.end, scene.latest), scene.start + 1)
-        shifts = (ahead[trace.rank] - scene.ahead for trace, _ in shown)
+        scales = (scene.scale.shifted(ahead[trace.rank] - scene.ahead) for trace, _ in shown)
+        span_from_origin = scene.start - scene.origin, end - scene.origin
         values = np.array([
-            grids.highest_allocated(trace, device, scene.start + shift, end + shift, count, exact=few)
-            for (trace, device), shift in zip(shown, shifts, strict=True)
+            _highest_allocated(trace, device, scale, span_from_origin, count, exact=few)
+            for (trace, device), scale in zip(shown, scales, strict=True)
         ])  # fmt: skip
         high, span = max(float(values.max()), 1), (float(scene.seconds(scene.start)), float(scene.seconds(end)))
         self.show([trace.rank for trace, _ in shown], values, *span, high, count)

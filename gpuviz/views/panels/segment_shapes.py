@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gpuviz.analysis.blocks import FREE, Layout
 from gpuviz.core import Rows, unsigned
 from gpuviz.session.notes import Notes
 from gpuviz.units import SECOND
-from gpuviz.views.focus import Scene
+from gpuviz.views.focus import MapZoom
 from gpuviz.views.frames import Holes, Place, Shapes
+from gpuviz.views.scene import Scene
 
 MOST_SHAPES = 4000
-
-
-class Zoom(NamedTuple):
-    """The part of the map that is on the screen. `left` and `right` are shares of a segment's width."""
-
-    left: float
-    right: float
-    segments: tuple[int, ...]
 
 
 def heading(notes: Notes, origin_number: int) -> str:
@@ -58,7 +49,7 @@ def _shape_starts(position: Rows, width: Rows) -> Rows:
     return np.flatnonzero((np.diff(np.floor(position * cells), prepend=-1) != 0) | (width * cells >= 1))
 
 
-def shapes(scene: Scene, layout: Layout, zoom: Zoom | None) -> tuple[Shapes, list[str]]:
+def shapes(scene: Scene, layout: Layout, zoom: MapZoom | None) -> tuple[Shapes, list[str]]:
     """The shapes, and the summaries of their owners. The part under a zoom gets finer shapes than the rest."""
     blocks, segment = layout.blocks, layout.segment_of
     sizes, segment_sizes = blocks["size"].copy(), layout.segments["size"].astype(float)[segment]

@@ -13,15 +13,16 @@ from gpuviz.analysis.blocks import PENDING_FREE, Layout, layout_at
 from gpuviz.analysis.ranks import buffers
 from gpuviz.cache import Cache
 from gpuviz.session.trace import Trace
-from gpuviz.units import SECOND
 from gpuviz.views import palette, style
 from gpuviz.views.details import block_details
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus, MapZoom
 from gpuviz.views.frames import Buffer, Empty, Segments, SegmentsFrame
 from gpuviz.views.renderer import Action, Renderer
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 from .holders import HoldersButton
-from .segment_shapes import Zoom, heading, holes, place_of, shapes
+from .segment_shapes import heading, holes, place_of, shapes
 
 HEIGHT = style.PANEL_HEIGHT - 28
 PICTURE_SHAPE = (HEIGHT - 24, 500)
@@ -55,7 +56,8 @@ def _segment_map() -> dict[str, Any]:
     """The map's plot and sources, as the parts that the script fills in."""
     x_range = models.Range1d(0, 1, bounds="auto", syncable=False)
     y_range = models.Range1d(HEIGHT, 0, bounds=(0, HEIGHT), syncable=False)
-    plot = style.plot(HEIGHT, x_range=x_range, y_range=y_range, name="segment-map")
+    label = "Segments at the cursor. Arrow keys select a block, and Escape clears the selection."
+    plot = style.plot(HEIGHT, label, x_range=x_range, y_range=y_range, name="segment-map")
     described = ("colour", "size", "state", "segment_size", "count", "summary", "age", "registered")
     blocks = style.source(*style.SIDES, *described, name="segment-blocks")
     in_use = style.source(*style.SIDES, "call", name="segment-buffers")
@@ -87,44 +89,48 @@ def _segment_map() -> dict[str, Any]:
 class SegmentsPanel:
     title: ClassVar[str] = "Segments"
 
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
-        self._zoom: Zoom | None = None
         self._scene: Scene | None = None
         self._cache = Cache()
         parts = _segment_map()
-        self._picture = axis.plot(HEIGHT, name="address-picture")
-        self._picture.min_border_right = 8
+        self._picture = axis.plot(HEIGHT, "Addresses over time", name="address-picture")
         self._image = style.source("image", "x", "width", "height", name="addresses")
         colours = ["#00000000", palette.FREE, palette.PENDING, *palette.OWNERS]
         style.image(self._picture, self._image, models.LinearColorMapper(colours, low=-0.5, high=len(colours) - 0.5), 0)
-        self._switch = style.switch(focus, ["At the cursor", "Over time"], [parts["map"], self._picture])
-        parts |= {"summary": style.div(name="segment-summary"), "side": style.side_panel("segment-details")}
+        self._switch = style.Switch(
+            ["At the cursor", "Over time"],
+            lambda index: focus.set(panes=focus.panes | {"segments": index}),
+            [parts["map"], self._picture],
+        )
+        parts |= {"summary": style.filler("segment-summary"), "side": style.details("segment-details")}
+        parts["picture"] = self._picture
         self._holders = HoldersButton(focus, "block-holders")
-        controls = style.row(self._switch, parts["summary"], self._holders.button, margin=(6, 0, 4, 0))
-        content = style.beside(style.column(controls, parts["map"], self._picture), parts["side"])
+        controls = style.controls(self._switch.root, parts["summary"], margin=(6, 0, 4, 0))
+        content = style.beside(style.column(controls, parts["map"], self._picture), self._holders.button, parts["side"])
         self._renderer = Renderer("segments", content, parts, self._act)
         for event in (events.Tap, events.RangesUpdate):
             parts["map"].js_on_event(event, self._renderer.script)
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
-        self._scene = scene
+        self._scene, pane = scene, scene.focus.panes.get("segments", 0)
+        self._switch.draw(pane)
         if reason := why_no_segments(scene.trace, scene.device):
             self._renderer.show(Empty(empty=reason))
         elif scene.layout is None or not len(scene.layout.segments):
             self._renderer.show(Empty(empty="trimmed" if scene.layout is None else "nothing_reserved"))
         else:
-            narrowed = (everything or self._switch.active == 1) and self._draw_picture(scene)
+            narrowed = (everything or pane == 1) and self._draw_picture(scene)
             self._renderer.show(self._frame(scene, scene.layout, picture_narrowed=narrowed))
 
     def _frame(self, scene: Scene, layout: Layout, *, picture_narrowed: bool) -> SegmentsFrame:
-        trace, grouping, block = scene.trace, scene.palette.grouping, self._focus.block
+        trace, grouping, block, zoom = scene.trace, scene.palette.grouping, scene.focus.block, scene.focus.map_zoom
         # Zooming the timeline changes none of these inputs, and so does not go through every block again.
-        inputs = trace, scene.device, scene.cursor, self._zoom, trace.notes.count, len(layout.blocks), grouping
+        inputs = trace, scene.device, scene.cursor, zoom, trace.notes.count, len(layout.blocks), grouping
         drawn, summaries = self._cache.get(
             shapes,
-            lambda: shapes(scene, layout, self._zoom),
+            lambda: shapes(scene, layout, zoom),
             inputs=(*inputs, grouping.version, scene.palette.slots.copy()),
         )
         origins, heading_of = np.unique(layout.segments["origin"], return_inverse=True)
@@ -146,7 +152,7 @@ class SegmentsPanel:
             thinned=False,
             selected_place=place_of(layout, selected[0]) if selected else None,
             block=block_details(scene, block),
-            holders=self._holders.answer(scene),
+            holders=self._holders.draw(scene),
             picture_narrowed=picture_narrowed,
         )
 
@@ -154,7 +160,9 @@ class SegmentsPanel:
         """Returns whether the span was too long to draw whole."""
         assert scene.device is not None
         span = scene.start, min(scene.end, scene.latest)
-        picture = addresses.picture(scene.trace, scene.device, *span, scene.cursor, PICTURE_SHAPE, scene.slots)
+        picture = addresses.picture(
+            scene.trace, scene.device, *span, scene.cursor, PICTURE_SHAPE, scene.slots, scene.scale
+        )
         if picture is None:
             self._image.data = {name: [] for name in self._image.data}
             return False
@@ -162,19 +170,18 @@ class SegmentsPanel:
         self._image.data = {
             "image": [picture.pixels],
             "x": [scene.seconds(picture.start)],
-            "width": [(picture.end - picture.start) / SECOND],
+            "width": [scene.seconds(picture.end) - scene.seconds(picture.start)],
             "height": [picture.bytes],
         }
         return (picture.start, picture.end) != span
 
     def _act(self, action: Action) -> None:
         if zoom := action.get("zoom"):
-            self._zoom = Zoom(zoom["left"], zoom["right"], tuple(zoom["segments"]))
-            self._focus.set()
+            self._focus.set(map_zoom=MapZoom(zoom["left"], zoom["right"], tuple(zoom["segments"])))
         elif (scene := self._scene) and scene.device is not None:
             # The cursor is pinned to the frame that was clicked, which in a live view may not be the latest.
-            cursor, index = self._focus.origin + action["cursor"], action["block"]
+            cursor, index = scene.origin + action["cursor"], action["block"]
             with scene.run.lock:
                 layout = layout_at(scene.trace, scene.device, cursor)
             block = layout.blocks[index] if layout and index is not None and index < len(layout.blocks) else None
-            self._focus.set(block=block, owner=None, cursor=cursor)
+            self._focus.select(block=block, cursor=cursor)

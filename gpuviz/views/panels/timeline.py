@@ -15,19 +15,22 @@ from gpuviz.analysis.timeline import Columns
 from gpuviz.core import BLOCK, NEVER, Rows
 from gpuviz.units import SECOND
 from gpuviz.views import style
-from gpuviz.views.focus import Focus, Scene
+from gpuviz.views.focus import Focus
 from gpuviz.views.frames import Band, Empty, Singles, TimelineFrame
 from gpuviz.views.palette import ALARM, INK, OUTSIDE, OWNERS
 from gpuviz.views.renderer import Action, Renderer
+from gpuviz.views.scene import Scene
+from gpuviz.views.time_axis import TimeAxis
 
 from .annotations import Annotations
 from .what_if import WhatIf
 
 STACKINGS = (*GROUPINGS, "role")
-HEIGHT = 240
+HEIGHT = 250
 
 _COLUMN_TIP = """
-    const lines = [`${row.x.toFixed(3)} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
+    const when = toTime(folds, row.x).toFixed(3)
+    const lines = [`${when} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
     if (row.outside > 0) lines.push(`${size(row.outside)}  outside PyTorch`)
     legend.data.slot.forEach((slot, i) => {
       const bytes = row[`bytes${slot}`]
@@ -61,7 +64,7 @@ def _singles(scene: Scene, found: timeline.Singles) -> Singles:
     )
 
 
-def _add_glyphs(plot: Any) -> dict[str, Any]:
+def _add_glyphs(plot: Any, folds: Any) -> dict[str, Any]:
     """Returns the sources and the limit's line, as the parts that the script fills in."""
     by_slot = [f"{name}{slot}" for slot in range(len(OWNERS)) for name in ("low", "high", "bytes")]
     by_slot += ["outside_low", "outside_high"]
@@ -79,75 +82,79 @@ def _add_glyphs(plot: Any) -> dict[str, Any]:
     )
     plot.add_glyph(columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
     cover = style.boxes(plot, columns, None, None, left="x", right="next", top="hover", bottom=0)
-    style.tooltip(plot, [cover], _COLUMN_TIP, legend=names)
+    style.tooltip(plot, [cover], _COLUMN_TIP, legend=names, folds=folds)
     style.tooltip(plot, [drawn], _SINGLE_TIP)
     plot.add_layout(limit := models.Span(dimension="width", line_color=ALARM, line_dash="dashed", visible=False))
     return {"columns": columns, "pieces": pieces, "names": names, "limit": limit}
 
 
 class TimelinePanel:
-    def __init__(self, focus: Focus, axis: style.TimeAxis) -> None:
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
-        self._peak_at = 0
+        self._scene: Scene | None = None
         self._single_blocks: Rows = np.zeros(0, BLOCK)
-        plot = axis.plot(HEIGHT, toolbar_location="right", name="timeline")
-        plot.on_change("inner_width", lambda attr, old, new: focus.set(width=min(max(new, 200), 1600)))
-        parts = _add_glyphs(plot)
+        plot = axis.plot(HEIGHT, "Memory over time", toolbar_location="right", name="timeline")
+        # A plot that is hidden has no width.
+        plot.on_change("inner_width", lambda attr, old, new: focus.set(width=min(max(new, 200), 1600)) if new else None)
+        parts = _add_glyphs(plot, axis.folds)
         self._annotations, self._what_if = Annotations(plot), WhatIf(focus, plot)
-        labels = [name.title() for name in STACKINGS]
-        stack_by = models.RadioButtonGroup(labels=labels, active=0, margin=(0, 0, 0, 6), name="stack-by")
-        stack_by.on_change("active", lambda attr, old, new: focus.set(stack_by=STACKINGS[new]))
-        hint = style.div(name="timeline-hint")
-        legend = style.div(name="timeline-legend", margin=(2, 30, 4, style.AXIS_WIDTH), min_height=36)
-        controls = style.row(
+        self._stack_by = style.Switch([name.title() for name in STACKINGS], lambda i: focus.set(stack_by=STACKINGS[i]))
+        self._stack_by.root.name = "stack-by"
+        hint, legend = style.filler("timeline-hint"), style.details("timeline-legend")
+        verdict = style.div(name="what-if-verdict", visible=False, margin=(0, 0, 2, style.AXIS_WIDTH))
+        controls = style.controls(
             hint,
             self._what_if.menu,
-            stack_by,
+            self._stack_by.root,
             style.button("Peak", self._go_to_peak, "peak"),
             style.button("Show all", axis.show_everything, "show-all"),
-            margin=(4, 0, 0, 0),
+            margin=(6, 0, 0, 0),
         )
-        parts |= {"plot": plot, "hint": hint, "legend": legend}
-        self._renderer = Renderer("timeline", style.column(controls, plot, legend), parts, self._select, HEIGHT - 80)
+        parts |= {"plot": plot, "hint": hint, "legend": legend, "verdict": verdict}
+        parts |= {"ranges": self._annotations.ranges, "folds": axis.folds}
+        content = style.column(controls, style.beside(plot, legend), verdict)
+        self._renderer = Renderer("timeline", content, parts, self._select, HEIGHT - 80)
         plot.js_on_event(events.Tap, self._renderer.script)
         self.root = self._renderer.root
+        self._renderer.show(Empty(empty="no_recording"))
 
-    def draw(self, scene: Scene, columns: Columns | None) -> None:
+    def draw(self, scene: Scene) -> None:
+        self._scene, columns = scene, scene.columns
         if columns is None or scene.device is None:
             return self._renderer.show(Empty(empty="nothing_yet" if scene.run.live else "no_memory"))
-        self._peak_at = scene.trace.totals(scene.device).peak_at
-        self._annotations.draw(scene, self._focus.width)
-        singles = timeline.singles(scene.trace, scene.device, scene.start, scene.end, columns)
+        self._stack_by.draw(STACKINGS.index(scene.focus.stack_by))
+        self._annotations.draw(scene, scene.focus.width)
+        singles = timeline.singles(scene.trace, scene.device, scene.start, min(scene.end, scene.latest), columns)
         self._single_blocks = singles.blocks if singles else np.zeros(0, BLOCK)
-        start, end = scene.seconds(scene.start), scene.seconds(scene.end)
-        offsets = np.linspace(0, scene.end - scene.start, len(columns.time), endpoint=False)
         return self._renderer.show(
             TimelineFrame(
-                start=start,
-                end=end,
+                start=scene.seconds(scene.start),
+                end=scene.seconds(scene.end),
                 latest=scene.seconds(scene.latest),
                 cursor=scene.seconds(scene.cursor),
-                zoomed=self._focus.window is not None,
+                elapsed=(scene.cursor - scene.origin) / SECOND,
+                zoomed=scene.focus.window is not None,
                 on_gpu=scene.device >= 0,
                 allocated=columns.allocated,
                 reserved=columns.reserved,
-                outside=outside_torch(scene.trace, scene.device, scene.start + offsets.astype(np.int64)),
+                outside=outside_torch(scene.trace, scene.device, scene.edges(len(columns.time))[:-1]),
                 bands=bands(scene, columns),
                 singles=_singles(scene, singles) if singles else None,
                 limit=driver_at(scene.trace, scene.device, scene.cursor).limit,
-                prediction=self._what_if.draw(scene, np.linspace(start, end, len(columns.time) + 1)),
+                prediction=self._what_if.draw(scene, len(columns.time)),
             )
         )
 
     def _go_to_peak(self) -> None:
-        focus, peak = self._focus, self._peak_at
-        focus.set(cursor=peak, block=None)
-        if focus.window and not focus.window[0] <= peak <= focus.window[1]:
-            half = (focus.window[1] - focus.window[0]) // 2
-            focus.set(window=(peak - half, peak + half), moved=True)
+        if self._scene and self._scene.totals:
+            peak, window = self._scene.totals.peak_at, self._focus.window
+            if window and not window[0] <= peak <= window[1]:
+                half = (window[1] - window[0]) // 2
+                window = peak - half, peak + half
+            self._focus.set(cursor=peak, block=None, window=window)
 
     def _select(self, action: Action) -> None:
         """Select the allocation that was clicked, and put the cursor at the nearest moment of its life."""
         for block in self._single_blocks[action["single"] :][:1]:
             cursor = max(self._focus.time(action["x"]), int(block["allocated_at"]))
-            self._focus.set(block=block, owner=None, cursor=min(cursor, int(block["free_requested_at"]) - 1))
+            self._focus.select(block=block, cursor=min(cursor, int(block["free_requested_at"]) - 1))

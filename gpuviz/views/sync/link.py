@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from bokeh.core.serialization import Serialized
@@ -23,7 +25,9 @@ from .scheduler import scheduler
 BUDGET = 0.02  # The share of one core for drawing in the job's own process, where it takes the GIL from training.
 VIEWER_BUDGET = 0.25  # The share in a process that runs no job.
 SHORTEST_FRAME_S, LONGEST_FRAME_S = 0.42, 5.0
-UNGREETED_PUSHES_S = (1, 3, 9)
+# A busy cell can hold up all of the browser's messages, so a view that is new may be unable to ask for the document.
+# It is therefore sent unasked while the browser is silent: at first this often, and later more rarely.
+SHORTEST_PUSH_S, LONGEST_PUSH_S = 1.5, 60.0
 
 Send = Callable[[dict[str, Any], list[Any]], None]
 
@@ -42,6 +46,8 @@ class Link:
         self.closed = False
         self._throttle = frame_throttle(budget)
         self._run, self._screen, self._send = run, screen, send
+        with contextlib.suppress(OSError):  # The folder may have been deleted.
+            screen.save_large_exports_in(Path.cwd())
         self._inbox: deque[tuple[dict[str, Any], bool]] = deque()
         self._document, self._changes = Document(), list[Any]()
         self._document.on_change(self._changed)
@@ -49,7 +55,7 @@ class Link:
         self._on_control = False
         self._greetings: deque[str] = deque(maxlen=32)
         self._drawn_at = 0.0
-        self._pushes = [time.monotonic() + delay for delay in UNGREETED_PUSHES_S]
+        self._heard_at = self._pushed_at = time.monotonic()
         self._finished = self._sent_a_document = False
 
     def post(self, message: dict[str, Any], on_control: bool) -> None:
@@ -57,7 +63,12 @@ class Link:
         scheduler.wake(self)
 
     def start(self) -> None:
-        scheduler.wake(self)
+        self._screen.focus.listeners.append(self._wake)  # Another screen may share the focus.
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self.closed:
+            scheduler.wake(self)
 
     def close(self) -> None:
         self.closed = True
@@ -78,18 +89,19 @@ class Link:
         self.closed = True
 
     def _advance(self, now: float) -> float | None:
-        if self._pushes and now >= self._pushes[0]:  # A busy cell may be holding up the browser's greeting.
-            self._pushes.pop(0)
-            self._send_document({"library": True})
-        waits = [self._pushes[0] - now] if self._pushes else []
-        unacknowledged = self._frame - self._acknowledged
+        unacknowledged, waits = self._frame - self._acknowledged, []
         if unacknowledged and self._on_control:
             return None
         # With no control channel, acknowledgements arrive only when the cell ends. Keep sending, ever more rarely.
         interval = self._throttle.interval
         if unacknowledged:
-            interval = min(max(interval, 1 + unacknowledged / 30), 10)
-        if self._screen.focus.changed or (not self._finished and now >= self._drawn_at + interval):
+            interval = min(max(interval, 1 + unacknowledged / 30), LONGEST_FRAME_S)
+        if not self._greetings or unacknowledged > 2:
+            gap = min(SHORTEST_PUSH_S + (now - self._heard_at) / 4, LONGEST_PUSH_S)
+            if now >= self._pushed_at + gap:
+                self._send_document({"library": not self._greetings})
+            waits.append(self._pushed_at + gap - now)
+        if self._screen.is_behind or (not self._finished and now >= self._drawn_at + interval):
             self._draw()
             self._send_changes()
         if not self._finished:
@@ -100,11 +112,12 @@ class Link:
         self._drawn_at = time.monotonic()
         self._run.catch_up(urgent=False)
         self._screen.read_ahead()  # This is outside the budget, since doing it less often would not make it cheaper.
-        self._finished = not self._run.live
+        self._finished = not self._run.can_change
         with self._throttle.running():
             self._screen.draw(everything=not self._on_control)
 
     def _receive(self, message: dict[str, Any], on_control: bool) -> None:
+        self._heard_at = time.monotonic()
         if message["kind"] == "ack":
             self._acknowledged = max(self._acknowledged, message["frame"])
         elif message["kind"] == "patch":
@@ -113,8 +126,9 @@ class Link:
             first = message["greeting"] not in self._greetings
             self._greetings.append(message["greeting"])
             if first or on_control:
-                self._on_control, self._pushes = on_control, []
+                self._on_control = on_control
                 self._send_document(message)
+                self._acknowledged = self._frame
 
     def _changed(self, event: Any) -> None:
         if getattr(event, "setter", None) is not self and getattr(getattr(event, "model", None), "syncable", True):
@@ -122,9 +136,8 @@ class Link:
 
     def _send_document(self, hello: dict[str, Any]) -> None:
         self._draw()
-        if (
-            not self._document.roots
-        ):  # Added after the first drawing, since Bokeh walks the whole document for each change.
+        # It is added after the first drawing, since Bokeh walks the whole document for each change.
+        if not self._document.roots:
             self._document.add_root(self._screen.root)
         self._send_changes()  # Other views of this widget need these.
         if hello["library"]:
@@ -133,7 +146,7 @@ class Link:
         self._send_frame(
             "document", document.content, document.buffers, view=hello.get("view"), control=self._on_control
         )
-        self._acknowledged = self._frame
+        self._pushed_at = time.monotonic()
 
     def _send_changes(self) -> None:
         changes, self._changes = self._changes, []

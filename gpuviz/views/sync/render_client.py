@@ -101,8 +101,8 @@ class RemoteLink:
             self._process = _process = _process or _Process()
             _process.links[key] = self
 
-    def start(self) -> None:
-        self._process.tell("open", self._key, self.run.path, self.run.own_file, self._views, self._export)
+    def start(self, beside: str | None) -> None:
+        self._process.tell("open", self._key, self.run.path, self.run.own_file, self._views, self._export, beside)
 
     def post(self, message: dict[str, Any], on_control: bool) -> None:
         self._process.tell("post", self._key, message, on_control)

@@ -18,6 +18,7 @@ from typing import Any
 from gpuviz.session.run import Holder, Run
 from gpuviz.views.panels.download import Export
 from gpuviz.views.screen import Screen
+from gpuviz.views.viewer import Viewer
 
 from .link import VIEWER_BUDGET, Link
 
@@ -31,6 +32,7 @@ class RenderServer:
         self._connection = connection
         self._sending = threading.Lock()
         self._links: dict[str, Link] = {}
+        self._viewers: dict[str, Viewer] = {}
         self._answers: queue.SimpleQueue[list[Holder]] = queue.SimpleQueue()
 
     def serve(self) -> None:
@@ -40,12 +42,13 @@ class RenderServer:
                 name, *arguments = self._connection.recv()
                 getattr(self, name)(*arguments)
 
-    def open(self, key: str, path: Path, own_file: Path, views: list[str], export: Export) -> None:
-        run = Run.open(path, follow=True, own_file=own_file)
-        run.job = self
-        self._links[key] = Link(
-            run, Screen(run, views, export), functools.partial(self._send_frame, key), VIEWER_BUDGET
-        )
+    def open(self, key: str, path: Path, own_file: Path, views: list[str], export: Export, beside: str | None) -> None:
+        """`beside` is the key of a widget whose cursor this one shares."""
+        viewer = self._viewers.get(beside or "")
+        run = viewer.run if viewer else Run.open(path, follow=True, own_file=own_file)
+        run.job, screen = self, Screen(run, views, export, viewer)
+        self._viewers[key] = screen.viewer
+        self._links[key] = Link(run, screen, functools.partial(self._send_frame, key), VIEWER_BUDGET)
         self._links[key].start()
 
     def post(self, key: str, message: dict[str, Any], on_control: bool) -> None:
@@ -54,6 +57,7 @@ class RenderServer:
 
     def close(self, key: str) -> None:
         self._links.pop(key).close()
+        del self._viewers[key]
 
     def answer(self, holders: list[Holder]) -> None:
         self._answers.put(holders)

@@ -45,7 +45,7 @@ def test_names_stay_text_and_every_control_works(visit, evil, tmp_path, host):
         screen.press("Over time")
         wait_until(lambda: screen.model("addresses", "m.data.image[0]?.some((pixel) => pixel > 2)"))
         screen.press("Owners")
-        expect(screen.widget().locator(".slick-row").first).to_contain_text(EVIL)
+        expect(screen.widget().locator(".owner").first).to_contain_text(EVIL)
         screen.press("Module")
         wait_until(lambda: EVIL in screen.column("legend", "name"))
         screen.press("Findings")

@@ -88,10 +88,10 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
 
     page.press("Owners")
     expect(widget).to_contain_text("Other processes")
-    rows = widget.locator(".slick-row")
+    rows = widget.locator(".owner")
     expect(rows).to_have_count(2)
-    expect(rows.first).to_contain_text("400.00")
-    widget.locator(".slick-header-column", has_text="Blocks").click()
+    expect(rows.first).to_contain_text("400 MiB")
+    widget.locator("th", has_text="Blocks").click()
     expect(rows.first).to_contain_text(EVIL)
     widget.get_by_placeholder("Search").press_sequentially("onerror")
     expect(rows).to_have_count(1)
@@ -119,7 +119,7 @@ def test_updates_go_on_without_the_control_channel(notebook, fake_gpus):
     first = end_of(page)
     wait_until(lambda: end_of(page) > first + 1)
     page.press("Owners")
-    expect(page.widget().locator(".slick-row").first).to_contain_text("400.00")
+    expect(page.widget().locator(".owner").first).to_contain_text("400 MiB")
     assert page.busy
     finish(page)
 
@@ -132,7 +132,7 @@ def test_in_notebook_7(browser, tmp_path, fake_gpus):
         page.start(0, 1)
         expect(page.widget()).to_contain_text("550 MiB peak")
         page.press("Owners")
-        expect(page.widget().locator(".slick-row").first).to_contain_text("400.00")
+        expect(page.widget().locator(".owner").first).to_contain_text("400 MiB")
         assert page.busy and not [error for error in page.errors if "notebook_core" not in error]  # its own
         finish(page)
         page.close()
@@ -191,10 +191,10 @@ torch.empty(128 << 20, device="cuda")"""
     page.press("Who holds it?")
     expect(page.widget().locator("code", has_text="kept[")).to_be_visible()
     page.press("Owners")
-    expect(page.widget().locator(".slick-row")).to_contain_text(["448.00"])
+    expect(page.widget().locator(".owner")).to_contain_text(["448 MiB"])
     page.run(2)
     page.press("Show all")
-    expect(page.widget().locator(".slick-row")).to_contain_text(["384.00"])
+    expect(page.widget().locator(".owner")).to_contain_text(["384 MiB"])
 
 
 def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook):

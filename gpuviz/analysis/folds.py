@@ -1,0 +1,107 @@
+"""Folds a notebook's idle time, so that its work fills the time axis."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpuviz.core import Rows
+from gpuviz.session.trace import Trace
+from gpuviz.units import MILLISECOND, SECOND
+
+SHORTEST_FOLD = SECOND
+MOST_FOLDS = 200
+_ONE_FOLD, _ALL_FOLDS = 0.03, 0.25  # The most that they may take of the axis, as shares of the unfolded time.
+_MOST_TRACES, _BINS = 16, 256
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class TimeScale:
+    """Maps times to positions on the axis, which are nanoseconds from `origin` with each fold cut to `fold_width`."""
+
+    origin: int = 0
+    folds: tuple[Span, ...] = ()
+    fold_width: int = 0
+
+    @cached_property
+    def knots(self) -> tuple[Rows, Rows]:
+        """The start and end of each fold, as nanoseconds from `origin` and as positions."""
+        edges = np.array(self.folds, np.int64).reshape(-1, 2) - self.origin
+        removed = np.cumsum(np.maximum(edges[:, 1] - edges[:, 0] - self.fold_width, 0))
+        return edges.ravel(), edges.ravel() - np.append(0, removed.repeat(2))[:-1]
+
+    def position(self, time: Any) -> Any:
+        elapsed, (times, positions) = time - self.origin, self.knots
+        return elapsed - np.interp(elapsed, times, times - positions) if self.folds else elapsed
+
+    def time(self, position: Any) -> Any:
+        times, positions = self.knots
+        elapsed = position + np.interp(position, positions, times - positions) if self.folds else position
+        return self.origin + (np.round(elapsed).astype(np.int64) if np.ndim(elapsed) else round(elapsed))
+
+    def edges(self, start: int, end: int, count: int) -> Rows:
+        """The times at which `count` columns of equal width begin, and then `end`."""
+        return self.time(np.linspace(self.position(start), self.position(end), count + 1))
+
+    def pieces(self, start: int, end: int, count: int) -> list[tuple[int, int, int]]:
+        """Cut a span of `count` columns at each fold's edges. Returns each piece's start, end and columns."""
+        cuts = [start, *(time for fold in self.folds for time in fold if start < time < end), end]
+        widths = np.diff(self.position(np.array(cuts)))
+        columns = np.ceil(widths / max(widths.sum(), 1) * count).astype(int).clip(1).tolist()
+        return [(*span, each) for span, each in zip(itertools.pairwise(cuts), columns, strict=True)]
+
+    def shifted(self, shift: int) -> TimeScale:
+        """The same scale, for a clock that is `shift` ahead."""
+        return TimeScale(self.origin + shift, tuple((a + shift, b + shift) for a, b in self.folds), self.fold_width)
+
+
+def _changes(trace: Trace, start: int, end: int) -> Rows:
+    """Some of the times in that span at which the process did something. Finished chunks are not replayed."""
+    found = [trace.collectives.between(start, end, _BINS)["issued_at"]]
+    for device in trace.devices:
+        starts, chunks = trace.chunks(device)
+        for chunk in chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)]:
+            replay = None if chunk.overviews else trace.replay(chunk, device)
+            levels = replay.sample(start, end, _BINS) if replay else (chunk.overviews or {})[device].levels
+            found.append(levels["time"][1:][np.diff(levels["allocated"]) != 0])
+    times = np.concatenate(found)
+    return times[(times > start) & (times < end)]
+
+
+def _idle_part(clocks: list[tuple[Trace, int]], start: int, end: int) -> Span | None:
+    """The longest part of a pause in which nothing happened. There is none if a thread or a worker went on working."""
+    times = [_changes(trace, start - shift, end - shift) + shift for trace, shift in clocks]
+    cuts = np.sort(np.concatenate([[start, end], *times]))
+    longest = int(np.diff(cuts).argmax())
+    first, last = cuts[longest : longest + 2].tolist()
+    return (first, last) if last - first >= max(SHORTEST_FOLD, (end - start) // 3) else None
+
+
+def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
+    """Only the pauses between cells are looked at. In a script, a long silence may be the hang that is looked for."""
+    for notebook, shift in (pair for pair in clocks if pair[0].notes.cells or pair[0].notes.cell_files):
+        cells = sorted((s.start, s.end or notebook.end) for s in notebook.notes.ranges.values() if s.kind == "cell")
+        pauses = [(a[1] + shift, b[0] + shift) for a, b in itertools.pairwise(cells) if b[0] - a[1] >= SHORTEST_FOLD]
+        longest = sorted(pauses, key=lambda pause: pause[0] - pause[1])[:MOST_FOLDS]
+        known: dict[Span, Span | None] = notebook.cache.get(_idle_spans, dict, inputs=clocks)
+        with notebook.decoding():
+            known.update({pause: _idle_part(clocks[:_MOST_TRACES], *pause) for pause in longest if pause not in known})
+        return sorted(filter(None, map(known.get, longest)))
+    return []
+
+
+def time_scale(clocks: list[tuple[Trace, int]], origin: int, first: int, last: int) -> TimeScale:
+    """The scale for activity from `first` to `last`. With each trace comes what to add to its times."""
+    folds = tuple(span for span in _idle_spans(clocks) if first <= span[0] and span[1] <= last)
+    if not folds:
+        return TimeScale(origin)
+    work = max(last - first - sum(end - start for start, end in folds), MILLISECOND)
+    # A power of two changes seldom as the recording grows, so that the axis holds still.
+    width = 2 ** int(np.log2(work * min(_ONE_FOLD, _ALL_FOLDS / len(folds))))
+    return TimeScale(origin, tuple(fold for fold in folds if fold[1] - fold[0] > 2 * width), width)

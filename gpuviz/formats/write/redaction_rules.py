@@ -1,0 +1,171 @@
+"""The rules that redaction.py's allow-lists use. Each takes one value, and returns the part that is safe to share."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import getpass
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gpuviz.analysis.prediction import settings
+from gpuviz.analysis.roles import ROLES
+from gpuviz.errors import GpuvizError
+from gpuviz.session.trace import Trace
+
+FOLDERS = {"torch": "/site-packages/torch", "gpuviz": "/site-packages/gpuviz", "stdlib": "/lib/python3.0"}
+LEFT_OUT = "the reason is left out of this redacted copy"
+_SHORTEST_NAME = 3  # A shorter name, such as "h", says nothing, and would match parts of the model.
+
+_HOME = re.compile(r"/(?:home\w*|[Uu]sers?)/([^/]+)/|/torchinductor_([^/]+)/")
+_IN_A_LIBRARY = re.compile(r".*(/(?:site|dist)-packages/.*)|.*(/lib/python3\.\d+t?/.*)")
+_COLLECTIVE_WORDS = re.compile(
+    r"all_(reduce|gather|to_all)|reduce(_scatter)?|broadcast|gather|scatter|barrier|send|recv|send_recv|coalesced"
+    r"|(b?float|u?int|complex)\d+(_e\d+m\d+(fn|uz|u)*)?|bool|aborted"
+)
+_VERSION = re.compile(r"\d+(\.\d+){0,2}((a|b|rc|\.dev)\d+)?(\+(cpu|cu\d+|rocm[\d.]+)$)?")
+_VERSIONED = ("python", "torch", "cuda", "hip", "nccl", "gpuviz")
+_GPU_LIBRARIES = ("CuPy", "JAX", "TensorFlow", "Numba", "RAPIDS", "TensorRT", "ONNX Runtime", "PyCUDA")
+_TORCH_ERRORS = ("OutOfMemoryError", "AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
+
+
+class Names:
+    """What the rules remember about one run."""
+
+    def __init__(self, traces: list[Trace]) -> None:
+        self.folders: dict[str, str] = {}  # Where the current trace's libraries are installed.
+        self._numbers: dict[str, dict[str, int]] = {}
+        self.groups = {name for trace in traces for name in trace.notes.groups}
+        hosts = {str(trace.header["host"]) for trace in traces if trace.header.get("host")}
+        files = {str(row.file).replace("\\", "/") for trace in traces for row in trace.notes.frames.values()}
+        users = {found[1] or found[2] for file in files if (found := _HOME.search(file))}
+        with contextlib.suppress(OSError, KeyError):
+            users |= {getpass.getuser()} - {"root"}
+        words = sorted(users | hosts | {host.partition(".")[0] for host in hosts}, key=len, reverse=True)
+        pattern = "|".join(re.escape(word) for word in words if len(word) >= _SHORTEST_NAME) or "(?!)"
+        self.personal = re.compile(rf"(?<![^\W_])({pattern})(?![^\W_])", re.IGNORECASE)
+
+    def number(self, kind: str, name: str) -> str:
+        """The same name always gets the same number."""
+        known = self._numbers.setdefault(kind, {})
+        return f"{kind}{known.setdefault(name, len(known))}"
+
+
+Rule = Callable[[Names, Any], Any]
+
+
+def numbers(names: Names, value: Any) -> Any:
+    """Keeps numbers and lists of them. Anything else is blanked."""
+    if isinstance(value, list | tuple):
+        return [numbers(names, each) for each in value]
+    if isinstance(value, dict):
+        return {}
+    return "" if isinstance(value, str) else value
+
+
+def replaced_by(replacement: Any) -> Rule:
+    return lambda names, value: replacement
+
+
+def matching(pattern: str, otherwise: Any = None) -> Rule:
+    return lambda names, value: value if isinstance(value, str) and re.fullmatch(pattern, value) else otherwise
+
+
+def numbered(kind: str) -> Rule:
+    return lambda names, value: names.number(kind, value) if isinstance(value, str) else numbers(names, value)
+
+
+def code_name(names: Names, name: Any) -> str:
+    """Keeps the name of a function, a module or a file, less any user or host in it. Other text gets a number."""
+    if not re.fullmatch(r"[\w.<>*?-]*|<frozen [\w.]+>", text := str(name)):
+        return names.number("name", text)
+    return names.personal.sub("redacted", text)
+
+
+def file(names: Names, path: Any) -> str:
+    """Keeps a file's name, and the part of its path that lies inside a library."""
+    path = str(path or "").replace("\\", "/")
+    inside = (
+        FOLDERS[n] + path[len(at) :] for n, at in names.folders.items() if n in FOLDERS and path.startswith(f"{at}/")
+    )
+    if library := ((found := _IN_A_LIBRARY.fullmatch(path)) and (found[1] or found[2])) or next(inside, None):
+        return names.personal.sub("redacted", library)
+    if re.fullmatch(r"cell \[\d+\]", path):
+        return path
+    name = code_name(names, path.rpartition("/")[2])
+    return f"/torchinductor_/{name}" if "/torchinductor_" in path else name
+
+
+def timed_stack(names: Names, where: Any) -> Any:
+    time, frames = where
+    return numbers(names, time), [(file(names, f), numbers(names, n), code_name(names, name)) for f, n, name in frames]
+
+
+def role(names: Names, text: Any) -> str:
+    return text if text in ROLES else ""
+
+
+def group(names: Names, name: Any) -> str:
+    return name if re.fullmatch(r"\d{1,5}", str(name)) else names.number("g", str(name))
+
+
+def members(names: Names, packed: Any) -> Any:
+    if isinstance(packed, dict):
+        return {key: numbers(names, packed[key]) for key in ("first", "step", "count")}
+    return numbers(names, packed)
+
+
+def label(names: Names, text: Any) -> str:
+    """A label is a group, an operation, a dtype or an error. Of an error, only whether it was a timeout is kept."""
+    if text not in names.groups and _COLLECTIVE_WORDS.fullmatch(str(text)):
+        return text
+    if text not in names.groups and " " in str(text):
+        return "timed out" if "time" in text.lower() else "an error"
+    return group(names, text)
+
+
+def version(names: Names, text: Any) -> str | None:
+    """A local build's suffix is dropped, since it can name its builder."""
+    return found[0] if (found := _VERSION.match(str(text))) else None
+
+
+def versions(names: Names, known: Any) -> dict[str, str | None]:
+    return {name: version(names, known[name]) for name in _VERSIONED if name in known}
+
+
+def gpu_libraries(names: Names, found: Any) -> list[str]:
+    return [name for name in found if name in _GPU_LIBRARIES]
+
+
+def device_properties(names: Names, properties: Any) -> dict[str, Any]:
+    rules = {
+        "name": matching(r"(NVIDIA|Tesla|Quadro|GeForce|AMD|Radeon)( ([A-Z\d][\w-]*|with|\d+g\.\d+gb))+", ""),
+        "capability": matching(r"\d+\.\d+", ""),
+        "total_memory": numbers,
+        "multiprocessors": numbers,
+    }
+    return {key: keep(names, properties[key]) for key, keep in rules.items() if key in properties}
+
+
+def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:
+    return matching("history|counters", "history")(names, mode_and_cause[0]), LEFT_OUT
+
+
+def error_type(names: Names, line: Any) -> str | None:
+    """Keeps the type of an exception, if it is Python's or torch's."""
+    name = str(line).partition(":")[0].rpartition(".")[2]
+    known = name in _TORCH_ERRORS or isinstance(getattr(builtins, name, None), type)
+    return line and (name if known else "an exception")
+
+
+def allocator_settings(names: Names, text: Any) -> str:
+    """Keeps the options that gpuviz knows, if their values are valid and hold no words."""
+    kept = []
+    for name, value in settings.parse(str(text), strict=False).options:
+        with contextlib.suppress(GpuvizError):
+            if (name, value) != ("backend", "cudaMallocAsync"):
+                settings.parse(f"{name}:{value}")
+            if re.fullmatch(r"[\d.\[\]:,>]+|True|False|native|cudaMallocAsync", value):
+                kept.append(f"{name}:{value}")
+    return ",".join(kept)

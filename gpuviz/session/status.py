@@ -1,0 +1,78 @@
+"""Tells whether a recorded job is running, and if it is not, how it ended."""
+
+from __future__ import annotations
+
+import socket
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuviz.units import SECOND
+
+from .run import Run
+from .trace import Trace
+
+# A heartbeat comes every second. A process in a container can look gone while it runs, so it must be silent too.
+KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
+COPIED_WHILE_RUNNING = "copied_while_running"  # The name of a fact that an export adds.
+
+
+class State(StrEnum):
+    """A job is in the first of these states that any of its processes is in."""
+
+    RUNNING = "running"
+    FAILED = "failed"
+    KILLED = "killed"
+    DISCONNECTED = "disconnected"  # Nothing has been written for a while, and the reason is unknown.
+    UNFINISHED = "unfinished"  # The job went on, but the rest of it is not in this recording.
+    FINISHED = "finished"
+    IMPORTED = "imported"  # Another tool's file does not say how the job ended.
+
+
+class Status(NamedTuple):
+    state: State
+    error: str | None = None  # The exception that a failed job ended with.
+
+
+def _is_gone(trace: Trace) -> bool:
+    """Whether /proc shows that the process has ended. About another machine's process it shows nothing."""
+    if trace.header.get("host") != socket.gethostname() or not isinstance(pid := trace.header.get("pid"), int):
+        return False
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"Z"]
+    except OSError:
+        return Path("/proc/self").is_dir()
+
+
+def process_status(trace: Trace, *, followed: bool) -> Status:
+    info = trace.notes.info
+    if not trace.has_heartbeats:
+        return Status(State.IMPORTED)
+    if trace.failure or info.get(COPIED_WHILE_RUNNING):
+        return Status(State.UNFINISHED)
+    if trace.finished and info.get("succeeded") is False:
+        return Status(State.FAILED, str(error) if (error := info.get("error")) else None)
+    if trace.finished:
+        return Status(State.FINISHED)
+    silence = time.time_ns() - trace.heard_at
+    if not followed and trace.has_unread_bytes:
+        return Status(State.UNFINISHED)
+    if silence > KILLED_AFTER and _is_gone(trace):
+        return Status(State.KILLED)
+    if silence > DISCONNECTED_AFTER:
+        return Status(State.DISCONNECTED)
+    return Status(State.RUNNING if followed else State.UNFINISHED)
+
+
+def process_statuses(run: Run) -> list[Status]:
+    """The status of each of `run.traces`."""
+    return [process_status(trace, followed=run.follow) for trace in run.traces]
+
+
+def job_status(run: Run, statuses: list[Status]) -> Status:
+    """A helper process with no rank does not count, since a job that ends well often kills its helpers."""
+    pairs = zip(run.traces, statuses, strict=True)
+    main = [status for trace, status in pairs if trace.own_rank is not None or not trace.header.get("descendant")]
+    running = [status for status in statuses if status.state is State.RUNNING]
+    return min(running or main or statuses, key=lambda status: list(State).index(status.state))

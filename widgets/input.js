@@ -1,0 +1,45 @@
+// Passes keys and clicks to a panel's script. Bokeh has no events for keys, nor for clicks inside text.
+//
+// A panel's `input` names parts, each with a `key` handler that returns whether it used the key, a `press` handler, or
+// both. The part needs the attributes from style.takes_input.
+
+function listen(input, frame) {
+  for (const [name, handlers] of Object.entries(input)) parts[name].gpuvizInput = {...handlers, frame}
+  const {index} = cb_context
+  const listening = (globalThis.gpuvizListening ??= new WeakSet())
+  if (listening.has(index)) return
+  listening.add(index)
+  // A live frame can replace a row between a press and its release, and then there is no click.
+  for (const type of ["keydown", "pointerdown"]) document.addEventListener(type, (event) => dispatch(index, event), true)
+}
+
+function dispatch(index, event) {
+  const path = event.composedPath()
+  const element = path.find((each) => each.hasAttribute?.("data-gpuviz-input"))
+  const model = element && [...index.all_views()].find((view) => view.el === element)?.model
+  const {key, press, frame} = model?.gpuvizInput ?? {}
+  if (!frame || frame.empty || event.ctrlKey || event.metaKey || event.altKey) return
+  if (event.type === "pointerdown") return event.button === 0 && press?.(frame, path[0])
+  if (path[0].closest(".bk-tool-icon, .bk-OnOffButton") || !key?.(frame, event, model, element)) return
+  event.preventDefault()
+  event.stopPropagation()
+}
+
+// gpuviz/views/time_axis.py gives each plot over time the axis's sources as its tags.
+const cursorOf = ({tags: [, cursor]}) => cursor.data.x[0]
+const actOnAxis = ({tags: [extent]}, action) => act(action, extent)
+
+// The keys that work in every plot over time.
+function timeKeys(frame, {key, shiftKey}, plot) {
+  const {start, end} = plot.x_range
+  const [span, cursor] = [end - start, Math.min(Math.max(cursorOf(plot), start), end)]
+  const zoom = (factor) => ({window: [cursor + (start - cursor) * factor, cursor + (end - cursor) * factor]})
+  const pan = (share) => ({window: [start + span * share, end + span * share], cursor: cursor + span * share})
+  const move = (share) => ({cursor: Math.min(Math.max(cursor + span * share * (shiftKey ? 10 : 1), start), end)})
+  const action = {
+    ArrowLeft: move(-0.01), ArrowRight: move(0.01), PageUp: pan(-0.5), PageDown: pan(0.5),
+    "+": zoom(0.5), "=": zoom(0.5), "-": zoom(2), Home: {everything: true},
+  }[key]
+  if (action) actOnAxis(plot, action)
+  return Boolean(action)
+}
