@@ -16,8 +16,8 @@ NOTEBOOK = "jupyterapp.shell.currentWidget"
 
 
 class Server:
-    def __init__(self, folder, command=("jupyterlab",)):
-        self.folder, self.token = folder, secrets.token_hex(16)
+    def __init__(self, folder, command=("jupyterlab",), python=sys.executable):
+        self.folder, self.token, self._python = folder, secrets.token_hex(16), str(python)
         self.root = folder / "root"
         self.root.mkdir()
         self._write("settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings", {"fetchNews": "false"})
@@ -33,7 +33,7 @@ class Server:
         self.is_notebook = command == ("notebook",)
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", *command, *options],
+                [self._python, "-m", *command, *options],
                 cwd=self.root,
                 env=os.environ | environment,
                 stdout=log,
@@ -69,7 +69,7 @@ class Server:
 
     def add_notebook(self, cells, environment):
         name = f"n{secrets.token_hex(3)}"
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         kernel = {"display_name": "Python 3", "language": "python"}
         self._write(f"JUPYTER_DATA_DIR/kernels/{name}/kernel.json", {**kernel, "argv": command, "env": environment})
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
@@ -125,6 +125,11 @@ class Notebook(Screen):
 
     def outputs(self, cell):
         return self.page.evaluate(f"{NOTEBOOK}.model.toJSON().cells[{cell}].outputs")
+
+    def stderr(self):
+        return (
+            "" if self.page.is_closed() else "\n".join(self.page.locator("[data-mime-type$=stderr]").all_inner_texts())
+        )
 
     def printed(self, cell):
         return "".join("".join(output.get("text", output.get("evalue", ""))) for output in self.outputs(cell))

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import traces
 from lab import Notebook, Server
@@ -36,9 +38,10 @@ def notebook(browser, server):
 
     yield make
     for one in opened:
-        problems = one.errors + one.outside
+        problems = one.errors + one.outside + re.findall(r"\w*Warning.*", one.stderr())
         one.close()
         assert not problems
+    assert "BokehUserWarning" not in (server.folder / "log").read_text()
 
 
 @pytest.fixture
@@ -46,8 +49,8 @@ def visit(browser):
     """Opens a page or a dashboard, on the same terms."""
     opened = []
 
-    def make(url):
-        opened.append(Screen(browser, "/".join(url.split("/")[:3])))
+    def make(url, size=(1280, 900)):
+        opened.append(Screen(browser, "/".join(url.split("/")[:3]), size))
         opened[-1].page.goto(url)
         return opened[-1]
 

@@ -17,6 +17,7 @@ from gpuviz.analysis.owners import owners_of
 from gpuviz.core import Action
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, parse_size
+from gpuviz.views.panels import download
 from gpuviz.views.panels.timeline import STACKINGS
 from gpuviz.views.screen import Screen
 
@@ -93,6 +94,18 @@ def test_the_map_is_drawn_again_only_when_it_must_be(recording):
         assert shapes["size"].tolist() == layout.blocks["size"].tolist()
         assert (shapes["slot"] == screen.scene.slots(layout.blocks))[layout.state == LIVE].all()
     assert ("window", False) in redrawn
+
+
+def test_in_a_notebook_a_large_export_is_saved_and_not_sent(recording, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "LARGEST_IN_A_NOTEBOOK", 1000)
+    screen = Screen(gpuviz.open(recording[0].path)._run, ["findings"], gpuviz.api.export_run)
+    screen.save_large_exports_in(tmp_path)
+    (menu := screen.root.select_one({"name": "export"})).value = ".gpuviz"
+    screen.draw()
+    assert (
+        f"saved as {tmp_path}/a-1.gpuviz" in frame_of(screen, "header")["notices"][0] and not menu.tags[0].data["name"]
+    )
+    assert gpuviz.open(tmp_path / "a-1.gpuviz").report()["devices"][0]["events"] == 6000
 
 
 def test_unknown_views_are_refused(recording):

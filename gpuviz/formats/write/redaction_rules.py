@@ -160,12 +160,14 @@ def error_type(names: Names, line: Any) -> str | None:
 
 
 def allocator_settings(names: Names, text: Any) -> str:
-    """Keeps the options that gpuviz knows, if their values are valid and hold no words."""
+    """Keeps the options that shape device memory, if their values are valid and hold no words."""
     kept = []
     for name, value in settings.parse(str(text), strict=False).options:
         with contextlib.suppress(GpuvizError):
             if (name, value) != ("backend", "cudaMallocAsync"):
                 settings.parse(f"{name}:{value}")
-            if re.fullmatch(r"[\d.\[\]:,>]+|True|False|native|cudaMallocAsync", value):
+            if re.fullmatch(r"[\d.\[\]:,>]+|True|False|native|cudaMallocAsync", value) and not name.startswith(
+                "pinned_"
+            ):
                 kept.append(f"{name}:{value}")
     return ",".join(kept)

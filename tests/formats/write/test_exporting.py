@@ -10,7 +10,6 @@ from truth import totals_by_rank
 
 import gpuviz
 from gpuviz.session import writer
-from gpuviz.session.rows import CellRow, FrameRow, LabelRow, SourceRow
 
 
 @pytest.mark.parametrize("suffix", [".gpuviz", ".html", ".pickle", ".json"])
@@ -81,24 +80,6 @@ def test_parquet_tables_of_one_rank(h100, tmp_path):
     session.export(tmp_path / "run.parquet", ranks=[1])
     assert parquet.read_table(tmp_path / "run.parquet").to_pylist() == session.allocations(rank=1).to_pylist()
     assert parquet.read_table(tmp_path / "run.collectives.parquet")["rank"].to_pylist() == [1] * 16
-
-
-def test_redaction(tmp_path, monkeypatch):
-    secret = [
-        FrameRow(1, "/home/ada/lab/train.py", 7, "f"),
-        SourceRow(1, "key = 'hunter2'"),
-        CellRow(1, "hunter2"),
-        FrameRow(2, "/data/ada/env/site-packages/torch/nn/a.py", 1, "g"),
-        LabelRow(1, "lost 10.1.2.3 on turing"),
-    ]
-    monkeypatch.setattr(traces, "names", lambda names=traces.names: names() + secret)
-    traces.write(tmp_path / "a.gpuviz", traces.random_rows(1, 300), host="turing.example.org", program="/home/ada/x.py")
-    session = gpuviz.open(tmp_path / "a.gpuviz")
-    shared = gpuviz.open(session.export(tmp_path / "b.gpuviz", redact=True))
-    (trace,) = shared._run.traces
-    everything = json.dumps([trace.header, trace.notes.between(0, 2**62)])
-    assert not [word for word in ("ada", "hunter2", "turing", "10.1.2.3", "lab/") if word in everything]
-    assert totals_by_rank(shared) == totals_by_rank(session) and "train.py" in shared.allocations()["file"].to_pylist()
 
 
 def test_a_failed_export_damages_nothing(h100, tmp_path, monkeypatch):

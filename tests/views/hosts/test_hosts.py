@@ -90,12 +90,23 @@ def test_viewers_follow_a_growing_file_each_with_their_own_zoom(visit, tmp_path)
         first, second = visit(dashboard.url), visit(dashboard.url)
         end = wait_until(lambda: second.column("timeline-columns", "x"))[-1]
         first.drag("timeline", 0.2, 0.4)
-        writer.events(events[2000:])
+        writer.events(events[2000:3700])
         wait_until(
             lambda: second.column("timeline-columns", "x")[-1] > end > 2 * first.column("timeline-columns", "x")[-1]
         )
+        # A browser that has stopped painting is sent one frame, however much is recorded meanwhile.
+        first.press("Show all")
+        wait_until(lambda: first.column("timeline-columns", "x")[-1] > end)
+        first.page.evaluate("() => { window.requestAnimationFrame = () => 0 }")
+        sent = first.column("frames", "frame")[0]
+        for part in range(3):
+            end = second.column("timeline-columns", "x")[-1]
+            writer.events(events[3700 + 100 * part :][:100])
+            wait_until(lambda: second.column("timeline-columns", "x")[-1] > end)  # noqa: B023
+        assert first.column("frames", "frame")[0] <= sent + 1
         with second.page.expect_download() as download:
-            second.widget().locator("select", has_text="Export").select_option(label="Recording (.gpuviz)")
+            second.widget().locator("select", has_text="Export").select_option(label="Redacted: Recording (.gpuviz)")
+        assert download.value.suggested_filename == "redacted.gpuviz"
         assert gpuviz.open(download.value.path()).report()["devices"][0]["events"] == 4000
 
 

@@ -5,12 +5,14 @@ import re
 import time
 
 import pytest
+import traces
 from lab import NOTEBOOK, Notebook, Server
 from playwright.sync_api import expect
 from processes import ROOT, wait_until
 from screen import EVIL
 
 import gpuviz
+from gpuviz.core import Action
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("lab")]  # on one worker, to start one server
 
@@ -81,7 +83,7 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     expect(page.page.get_by_text("400 MiB, live, in a segment of 400 MiB")).to_be_visible()
     page.page.mouse.click(*page.point("segment-map", 0.5, 0.95))
     expect(widget).to_contain_text("31,457,280")
-    expect(widget.locator("td", has_text=EVIL)).to_be_visible()
+    expect(widget.locator(".facts td", has_text=EVIL)).to_be_visible()
     expect(page.page.get_by_text("30 MiB, live, in a segment")).to_contain_text(EVIL)
     page.press("Over time")
     wait_until(lambda: page.model("addresses", "m.data.image.length"))
@@ -162,6 +164,7 @@ def test_a_frozen_tab_an_interrupt_a_dead_render_process_a_reload_and_a_closed_t
     page.run(3)
     expect(page.widget()).to_contain_text(re.compile("(0 B|150 MiB) allocated"))
     assert "stopped" not in page.printed(3)
+    expect(page.page.get_by_alt_text("gpuviz: memory over time")).to_be_hidden()
     page.start(4)
     expect(page.widget()).to_contain_text(re.compile("(400|550|700) MiB allocated"))
     page.page.close()
@@ -190,11 +193,22 @@ torch.empty(128 << 20, device="cuda")"""
     page.page.mouse.click(*page.point("segment-map", 0.1, 0.12))
     page.press("Who holds it?")
     expect(page.widget().locator("code", has_text="kept[")).to_be_visible()
+    expect(page.widget().get_by_text("Held now by")).to_be_visible()
+    page.press("Findings (1)")
     page.press("Owners")
     expect(page.widget().locator(".owner")).to_contain_text(["448 MiB"])
     page.run(2)
+    expect(page.widget().get_by_text(re.compile("Held, as of|It has been freed")).filter(visible=True)).to_be_visible()
     page.press("Show all")
     expect(page.widget().locator(".owner")).to_contain_text(["384 MiB"])
+
+    page.page.evaluate(f"{NOTEBOOK}.sessionContext.session.kernel.restart()")
+    expect(page.widget()).to_contain_text(re.compile("disconnected|finished"))
+    page.command("docmanager:save")
+    page.page.reload()
+    expect(page.page.get_by_alt_text("gpuviz: memory over time")).to_be_visible()
+    expect(page.page.get_by_text("Error displaying widget")).to_be_attached()
+    expect(page.page.get_by_text("Error displaying widget")).to_be_hidden()
 
 
 def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook):
@@ -229,14 +243,20 @@ def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook)
 
 
 def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h100):
+    traces.write(evil.path.with_name("oom.gpuviz"), [*traces.random_rows(0, 3000), (10**6, Action.OOM, 0, 1 << 30, 1)])
+    evil = gpuviz.open(evil.path.with_name("oom.gpuviz"))
     diff = f"%load_ext gpuviz\n%gpuviz diff {h100}/train.pickle session"
     page = notebook([f"%run {ROOT}/examples/notebook_layout.py {evil.path}", diff])
     page.run(0, 1)
     expect(page.widget(0)).to_contain_text(EVIL[10:])
-    expect(page.widget(1)).to_contain_text("Nothing to report")
+    expect(page.widget(1)).to_contain_text("out-of-memory")
+    expect(page.page.get_by_text("■ finished")).to_have_count(1)
+    before = page.column("cursor", "x", 0)
+    page.press("Show", 1)
+    wait_until(lambda: page.column("cursor", "x", 0) != before)
     with page.page.expect_download() as download:
         page.widget(0).locator("select", has_text="Export").select_option(label="Web page (.html)")
-    assert download.value.suggested_filename == "evil.html"
+    assert download.value.suggested_filename == "oom.html"
     assert gpuviz.open(download.value.path()).report()["devices"] == evil.report()["devices"]
     expect(page.page.locator(".gpuviz-diff")).to_contain_text(EVIL)
     assert not page.page.evaluate("window.pwned")
@@ -247,12 +267,11 @@ def test_the_demo_trains_on_the_cpu_and_shows_the_bundled_gpu(browser, tmp_path,
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with Server(tmp_path, ("gpuviz", "demo")) as server:
         page = Notebook(browser, server, "quickstart.ipynb", size=(900, 900))
-        page.start(1, 2, 3, 5, 7)
-        wait_until(lambda: page.page.locator(".gpuviz-drawn").count() and len(page.column("steps", "x", 0)) > 3, 120)
-        assert page.busy
-        page.wait("window.finished")
-        expect(page.widget(1)).to_contain_text("H100")
-        assert "backward" in page.printed(5) or "forward" in page.printed(5)
-        assert not page.page.evaluate(f"{NOTEBOOK}.node.querySelector('[data-mime-type$=stderr]')")
+        page.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
+        wait_until(lambda: page.page.locator(".gpuviz-drawn").count() == 2 and len(page.column("steps", "x")) > 3, 120)
+        expect(page.widget(0)).to_contain_text("H100")
+        expect(page.widget(1)).to_contain_text("running")
+        expect(page.widget(1).locator(".bk-Canvas").first).to_be_in_viewport(ratio=0.9)
+        assert "forward" in page.printed(5) and not page.stderr()
         assert page.errors + page.outside == []
         page.close()

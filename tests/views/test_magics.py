@@ -1,0 +1,41 @@
+"""Which recording the magics mean, and what they keep."""
+
+import gpuviz
+
+
+def in_a_shell(bundled):
+    from IPython.core.interactiveshell import InteractiveShell
+    from IPython.utils.capture import capture_output
+
+    shell = InteractiveShell.instance()
+
+    def run(cell):
+        with capture_output() as printed:
+            shell.run_cell(cell, store_history=True)
+        return printed.stdout
+
+    run("import gc, gpuviz, torch\n%load_ext gpuviz\ngc.disable()\nmine = gpuviz.record('mine.gpuviz')")
+    assert "mine.gpuviz: " in run("%gpuviz report")
+    run("mine.stop()\n%gpuviz\nearly = torch.empty(1 << 20, device='cuda')\ndel early")
+    running = run("%gpuviz report").partition(": ")[0]
+    run(f"%gpuviz open {bundled}")
+    assert run("%gpuviz report").startswith(running) and run("%gpuviz report mine").count("mine.gpuviz: ") == 1
+
+    run("%gpuviz --cpu\nhost = torch.empty(2 << 20)")
+    devices = gpuviz.open(running).report()["devices"] if run("%gpuviz report").startswith(running) else []
+    assert [(each["device"], each["peak_allocated"]) for each in devices] == [("cuda:0", 4 << 20), ("cpu", 8 << 20)]
+
+    run("def fail():\n    local = torch.empty(3 << 20, device='cuda')\n    raise ValueError\nfail()")
+    run("1 / 0")
+    assert "12 MiB came back" in run("%gpuviz release") and "Nothing to release" in run("%gpuviz release")
+
+    run("%gpuviz stop")
+    run("%%gpuviz\nint('ten')")
+    run("%gpuviz export cell.gpuviz")
+    assert gpuviz.open("cell.gpuviz")._run.traces[0].notes.info["error"].startswith("ValueError: invalid literal")
+    run(f"%gpuviz open {bundled}")
+    return run("%gpuviz report").startswith(bundled)
+
+
+def test_report_cpu_release_and_a_cell_that_fails(fake_gpus):
+    assert fake_gpus.call(in_a_shell, str(gpuviz.paths.bundled("notebooks") / "gpt2-h100.gpuviz"))
