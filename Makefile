@@ -28,8 +28,10 @@ matrix: .venv/installed
 	$(PIP) uv
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
 
+# The front ends' checks also need npm and Firefox. Set FIREFOX if it is not on the PATH.
 release-checks: .venv/installed .venv/browser
-	$(BIN)/pytest -m release
+	$(PIP) uv
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -10,17 +10,25 @@ function listen(input, frame) {
   if (listening.has(index)) return
   listening.add(index)
   // A live frame can replace a row between a press and its release, and then there is no click.
-  for (const type of ["keydown", "pointerdown"]) document.addEventListener(type, (event) => dispatch(index, event), true)
+  for (const type of ["keydown", "keyup", "pointerdown"]) document.addEventListener(type, (event) => dispatch(index, event), true)
+}
+
+// Bokeh's own outline around a plot that has the focus is too faint to find.
+function showFocus(element) {
+  element.toggleAttribute("data-tabbed-to", true)
+  element.addEventListener("focusout", () => element.removeAttribute("data-tabbed-to"), {once: true})
 }
 
 function dispatch(index, event) {
   const path = event.composedPath()
   const element = path.find((each) => each.hasAttribute?.("data-gpuviz-input"))
+  if (event.type === "keyup") return event.key === "Tab" && element && showFocus(element)
   const model = element && [...index.all_views()].find((view) => view.el === element)?.model
   const {key, press, frame} = model?.gpuvizInput ?? {}
   if (!frame || frame.empty || event.ctrlKey || event.metaKey || event.altKey) return
   if (event.type === "pointerdown") return event.button === 0 && press?.(frame, path[0])
-  if (path[0].closest(".bk-tool-icon, .bk-OnOffButton") || !key?.(frame, event, model, element)) return
+  const pressesATool = event.key === "Enter" && path.some((each) => each.classList?.contains("bk-Toolbar"))
+  if (pressesATool || !key?.(frame, event, model, element)) return
   event.preventDefault()
   event.stopPropagation()
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuviz import core
 from gpuviz.core import LEVEL, PINNED, Replay, Rows, Totals
-from gpuviz.session.chunk import Chunk
+from gpuviz.session.chunk import Chunk, Overview
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
 from gpuviz.session.writer import OVERVIEW_BINS
 from gpuviz.units import SECOND
@@ -21,6 +21,8 @@ from .owners import Grouping
 GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
 _LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
+# Where a chunk's rows are: its two from the totals, its own levels, and which of those is its peak.
+_PLACE = np.dtype([(name, np.int64) for name in ("outline", "first", "count", "peak")])
 _WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # A chunk that spans more columns than this is replayed.
 
 
@@ -50,36 +52,76 @@ def _with_room(rows: Rows, length: int) -> Rows:
 
 
 class _Overviews:
-    """The overviews of one device's finished chunks, joined so that drawing need not visit each chunk."""
+    """The overviews of one device's finished chunks, joined in one table so that drawing need not visit each chunk.
+
+    Each chunk has two rows that come from its totals: its peak and its end. Its own levels are added on first use.
+    """
 
     def __init__(self) -> None:
         self.levels: Rows = np.zeros((0, _LEVEL_FIELDS), np.int64)
-        self.offsets = [0]
-        self._stacks: dict[Grouping, tuple[int, Rows, Rows, Rows]] = {}
+        self._chunk_of: Rows = np.zeros(0, np.int64)
+        self._rows = 0
+        self._overviews: list[Overview] = []
+        self._places: Rows = np.zeros(0, _PLACE)
+        self._stacks: dict[Grouping, tuple[int, dict[int, tuple[Rows, Rows]]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._overviews)
+
+    def _add(self, levels: Rows, chunks: Rows | int) -> int:
+        at, self._rows = self._rows, self._rows + len(levels)
+        self.levels, self._chunk_of = (_with_room(each, self._rows) for each in (self.levels, self._chunk_of))
+        self.levels[at : self._rows], self._chunk_of[at : self._rows] = levels, chunks
+        return at
 
     def extend(self, chunks: list[Chunk], device: int) -> None:
-        for chunk in chunks[len(self.offsets) - 1 :]:
-            if chunk.overviews is not None:
-                levels, at = chunk.overviews[device].levels, self.offsets[-1]
-                self.levels = _with_room(self.levels, at + len(levels))
-                self.levels[at : at + len(levels)] = levels.view(np.int64).reshape(-1, _LEVEL_FIELDS)
-                self.offsets.append(at + len(levels))
+        if not (new := [chunk.overviews[device] for chunk in chunks[len(self) :] if chunk.overviews is not None]):
+            return
+        rows = [
+            (max(t.peak_at, o.start), t.peak_allocated, t.peak_reserved, o.end, t.allocated, t.reserved)
+            for o in new
+            for t in [o.totals]
+        ]
+        at = self._add(np.array(rows, np.int64).reshape(-1, _LEVEL_FIELDS), len(self) + np.arange(len(new)).repeat(2))
+        self._places = _with_room(self._places, len(self) + len(new))
+        self._places["outline"][len(self) :][: len(new)] = at + 2 * np.arange(len(new))
+        self._overviews += new
 
-    def stacked(self, chunks: list[Chunk], device: int, grouping: Grouping, rows: Rows) -> tuple[Rows, Rows]:
-        """The groups and their bytes at those rows of `levels`. A chunk is split into groups on first use."""
+    def _load(self, chunks: Rows) -> None:
+        for index in np.unique(chunks[self._places["count"][chunks] == 0]).tolist():
+            levels = self._overviews[index].levels
+            at = self._add(levels.view(np.int64).reshape(-1, _LEVEL_FIELDS), index)
+            self._places[index] = self._places["outline"][index], at, len(levels), levels["allocated"].argmax()
+
+    def rows_of(self, chunks: Rows, in_detail: Rows) -> Rows:
+        """The rows of these chunks in `levels`: all of them where `in_detail`, and otherwise just the two."""
+        self._load(chunks[in_detail])
+        places = self._places[chunks]
+        firsts, counts = (
+            np.where(in_detail, places["first"], places["outline"]),
+            np.where(in_detail, places["count"], 2),
+        )
+        return np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+    def stacked(self, grouping: Grouping, rows: Rows) -> tuple[Rows, Rows]:
+        """The groups and their bytes at those rows. A chunk is split into groups on first use."""
         if self._stacks.get(grouping, [None])[0] != grouping.version:
-            nothing = np.zeros((0, GROUPS_PER_CHUNK), np.int64)
-            self._stacks[grouping] = grouping.version, np.zeros(0, bool), nothing, nothing.copy()
-        _, done, names, values = self._stacks[grouping]
-        done, names = (_with_room(each, len(self.offsets)) for each in (done, names))
-        values = _with_room(values, self.offsets[-1])
-        self._stacks[grouping] = grouping.version, done, names, values
-        holding = np.searchsorted(self.offsets, rows, "right") - 1
-        for index in np.unique(holding[~done[holding]]).tolist():
-            overview, begin, end = (chunks[index].overviews or {})[device], *self.offsets[index : index + 2]
-            stack = core.stack(overview.changes(), grouping.of_owner, end - begin, GROUPS_PER_CHUNK)
-            (names[index], values[begin:end]), done[index] = stack, True
-        return names[holding], values[rows]
+            self._stacks[grouping] = grouping.version, {}
+        known, chunks = self._stacks[grouping][1], self._chunk_of[rows]
+        self._load(chunks)
+        places = self._places[chunks]
+        own = np.select(
+            [rows == places["outline"], rows == places["outline"] + 1],
+            [places["peak"], places["count"] - 1],
+            rows - places["first"],
+        )
+        for index in set(chunks.tolist()) - known.keys():
+            changes, count = self._overviews[index].changes(), int(self._places["count"][index])
+            known[index] = core.stack(changes, grouping.of_owner, count, GROUPS_PER_CHUNK)
+        found = [known[index] for index in chunks.tolist()]
+        return np.array([names for names, _ in found]), np.array(
+            [each[1][row] for each, row in zip(found, own.tolist(), strict=True)]
+        )
 
 
 def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows]:
@@ -125,17 +167,20 @@ def columns(
 
     overviews = trace.cache.get((_Overviews, device), _Overviews)
     parts: list[Rows] = []
-    # For each part: its offset among the overviews or, if it was replayed, its groups and their bytes.
-    sources: list[int | tuple[Rows, Rows]] = []
+    # For each part: its rows among the overviews or, if it was replayed, its groups and their bytes.
+    sources: list[Rows | tuple[Rows, Rows]] = []
+    # Where several chunks share each column, only their peaks can be seen. The two at the edges may be cut, though.
+    in_detail = (widths >= 1) | (last - first <= count)
+    in_detail[:1] = in_detail[-1:] = True
     with trace.decoding():
         overviews.extend(chunks, device)
-        finished, begin = len(overviews.offsets) - 1, first
+        finished, begin = len(overviews), first
         for index in [*sorted(wide | set(range(max(finished, first), last))), last]:
             replay = trace.replay(chunks[index], device) if index < last else None
             if replay or index == last:
-                low, high = (overviews.offsets[min(bound, finished)] for bound in (begin, index))
-                parts.append(overviews.levels[low:high].ravel())
-                sources.append(low)
+                passed = np.arange(begin, min(index, finished))
+                sources.append(rows := overviews.rows_of(passed, in_detail[passed - first]))
+                parts.append(overviews.levels[rows].ravel())
                 begin = index + 1
             if replay:
                 samples = _sample(replay, scale.pieces(start, end, count))
@@ -155,10 +200,10 @@ def columns(
         for part in np.flatnonzero(np.diff(bounds)).tolist():
             source, shown = sources[part], slice(bounds[part], bounds[part + 1])
             rows = chosen[shown] - offsets[part]
-            if isinstance(source, int):
-                names[shown], values[shown] = overviews.stacked(chunks, device, grouping, source + rows)
-            else:
+            if isinstance(source, tuple):
                 names[shown], values[shown] = source[0], source[1][rows]
+            else:
+                names[shown], values[shown] = overviews.stacked(grouping, source[rows])
 
     # Sizes are squared so that a group with a brief, tall spike still gets a colour.
     weight = np.bincount(names.ravel() + 1, np.square(values.ravel(), dtype=float))[1:]

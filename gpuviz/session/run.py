@@ -94,14 +94,28 @@ class Run:
     @property
     def missing(self) -> list[str]:
         """A sentence for each file that could not be read, and for each span that is lost."""
-        left_out = [f"{error}; it is left out" for error in self.unreadable.values()]
-        return left_out + [f"{trace.name}: {loss.message}" for trace in self.traces for loss in trace.losses]
+        self._check_for_damage()
+        return self._known_missing()
 
     @property
     def warnings(self) -> list[str]:
+        self._check_for_damage()
+        return self.known_warnings
+
+    @property
+    def known_warnings(self) -> list[str]:
+        """The warnings, less any about damage in those parts of a large file that have not been read."""
         thinned = [(trace.name, trace.notes.removed("marks")) for trace in self.traces]
         marks = [f"{name}: {count:,} marks were left out, to bound its size" for name, count in thinned if count]
-        return [*self.missing, *self.remarks, *marks]
+        return [*self._known_missing(), *self.remarks, *marks]
+
+    def _known_missing(self) -> list[str]:
+        left_out = [f"{error}; it is left out" for error in self.unreadable.values()]
+        return left_out + [f"{trace.name}: {loss.message}" for trace in self.traces for loss in trace.known_losses]
+
+    def _check_for_damage(self) -> None:
+        for trace in self.traces:
+            trace.check_for_damage()
 
     @property
     def live(self) -> bool:
@@ -154,6 +168,7 @@ class Run:
         """Catch up, and hold the lock inside the `with` block."""
         self.catch_up()
         with self.lock:
+            self._check_for_damage()
             yield self
 
     def _discover(self, *, may_wait: bool = True) -> bool:

@@ -19,7 +19,7 @@ from gpuviz.cache import Cache
 from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals, select
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
-from gpuviz.units import SECOND, format_size
+from gpuviz.units import MIB, SECOND, format_size
 
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
@@ -31,6 +31,7 @@ from .rows import Gap, KeyedNote, Loss, Note, Range, decode
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
+CHECKED_AT_ONCE = 64 * MIB  # In a larger file, a chunk is checked for damage only when it is needed.
 _RECENTLY = 10 * SECOND
 _MALFORMED = (
     ValueError,
@@ -83,11 +84,14 @@ class Trace:
         self._tail = Chunk(first.end, first.end)
         self._position = self._searched_to = 0
         self._damaged_tail: Loss | None = None
+        self._unchecked: dict[Chunk, tuple[int, int]] = {}  # With the span of time that each covers.
         with self.decoding():
             self.header: Header = records.unpack(first.payload)[0]
             self.start = self.end = self.last_event = self._summarised_to = int(self.header["time"])
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
+            if size <= CHECKED_AT_ONCE:
+                self.check_for_damage()
             self._read_tail(size)
         self._size_read, self._refreshed_at = size, time.time_ns()
         self.heard_at = min(self.end, time.time_ns())  # When the file was last known to grow, on this machine's clock.
@@ -216,6 +220,22 @@ class Trace:
     @property
     def losses(self) -> list[Loss]:
         """The spans that this recording should cover, but does not."""
+        self.check_for_damage()
+        return self.known_losses
+
+    def check_for_damage(self) -> None:
+        """Read every chunk that has not been checked yet."""
+        for chunk in list(self._unchecked):
+            self._check(chunk)
+
+    def _check(self, chunk: Chunk) -> None:
+        if (span := self._unchecked.pop(chunk, None)) and (at := self._file.first_damage(chunk.offset, chunk.end)):
+            with self.decoding():
+                self._note_damage(chunk, at, *span)
+
+    @property
+    def known_losses(self) -> list[Loss]:
+        """The losses found so far. The screen uses these, so that it need not read all of a large file."""
         return [*self.notes.losses, *filter(None, [self._damaged_tail])]
 
     def _note_damage(self, chunk: Chunk, offset: int, start: int, end: int) -> None:
@@ -283,14 +303,15 @@ class Trace:
             self.notes.apply(note for note in notes if isinstance(note, KeyedNote | Range) or self._is_later(note))
         elif not notes_read:
             self.notes.apply(notes)
-            damaged_at = self._file.first_damage(chunk.offset, chunk.end) if chunk.offset else None
         if calls := meta.get("collectives"):
             record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
             self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
             self._note_event(calls["end"])
+        span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
         if damaged_at is not None:
-            end = max([meta["time"], *(overview.end for overview in (chunk.overviews or {}).values())])
-            self._note_damage(chunk, damaged_at, self._summarised_to, end)
+            self._note_damage(chunk, damaged_at, *span)
+        elif not notes_read and chunk.offset:
+            self._unchecked[chunk] = span
         self._summarised_to = meta["time"]
         self.end, self._position = max(self.end, meta["time"]), meta["position"]
         for device, overview in (chunk.overviews or {}).items():
@@ -348,11 +369,13 @@ class Trace:
         return [*self._finished_chunks, self._tail]
 
     def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Rows]:
+        self._check(chunk)
         with self.decoding():
             yield from chunk.contents(self._file)
 
     def replay(self, chunk: Chunk, device: int, *, needed_until: int = NEVER) -> Replay | None:
         """Replay one device through a chunk. None if its events were trimmed, or are damaged before that time."""
+        self._check(chunk)
         if not chunk.offset or (chunk.readable_until is not None and chunk.readable_until < needed_until):
             return None
         if chunk is not self._tail:

@@ -115,7 +115,7 @@ class Writer:
     def room(self) -> int:
         """How many more events fit in this chunk. It grows with the live blocks, or checkpoints would fill the file."""
         wanted = CHUNK_EVENTS if self._max_disk is None else min(CHUNK_EVENTS, self._max_disk // 64)
-        return max(wanted, 2 * self._mirror.live_blocks) - self._mirror.events
+        return max(wanted, self._mirror.live_blocks) - self._mirror.events
 
     def end_chunk_if_full(self, time: int) -> None:
         self._chunk_records += 1  # An idle job's calls count too, since its heartbeats add up.

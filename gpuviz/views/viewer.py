@@ -87,7 +87,17 @@ class Viewer:
             (trace, device, focus.what_if), progress, lambda: forecast(trace, device, focus.what_if)
         )
         dated = Dated(findings_until, forecast_until)
-        inputs = focus.version, clocks, now, progress.detail, statuses, run.warnings, dated, id(found), id(predicted)
+        inputs = (
+            focus.version,
+            clocks,
+            now,
+            progress.detail,
+            statuses,
+            run.known_warnings,
+            dated,
+            id(found),
+            id(predicted),
+        )
         if self._latest is None or self._latest[0] != inputs:
             self._latest = inputs, self._build(trace, device, clocks, now, statuses, found, predicted, dated)
         return self._latest[1]

@@ -30,17 +30,18 @@ _POINT = """async ([name, x, y]) => {{
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(playwright=None):
     from playwright.sync_api import sync_playwright
 
     program = os.environ.get("CHROMIUM") or next(
         filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
     )
-    with sync_playwright() as playwright:
+    with contextlib.nullcontext(playwright) if playwright else sync_playwright() as playwright:
         if not program and not shutil.which(playwright.chromium.executable_path):
             missing("Chromium")
         options = [*QUIET, *OFFLINE, "--disable-gpu"]  # emulating one is slower than drawing without
-        yield playwright.chromium.launch(executable_path=program, args=options)
+        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=options)) as browser:
+            yield browser
 
 
 class Screen:

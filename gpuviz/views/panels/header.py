@@ -75,7 +75,7 @@ def _problems(scene: Scene) -> list[str]:
 
 
 def _warnings(run: Run) -> list[str]:
-    warnings = [f"{warning}." for warning in run.warnings]
+    warnings = [f"{warning}." for warning in run.known_warnings]
     more = len(warnings) - MOST_WARNINGS
     return [*warnings[:MOST_WARNINGS], f"The report lists {more:,} more."] if more > 0 else warnings
 
@@ -87,7 +87,7 @@ def _notices(scene: Scene) -> list[str]:
         notices.append("This snapshot holds no times, so each event is drawn as a millisecond.")
     if trace.mode_notice:
         notices.append(trace.mode_notice)
-    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.losses]:
+    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.known_losses]:
         dropped = sum(gap.dropped for gap in gaps)
         notices.append(f"Totals are inexact in the spans that are hatched in red ({dropped:,} events dropped).")
     return notices

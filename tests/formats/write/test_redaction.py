@@ -41,7 +41,7 @@ def planted(kind):
         return {SECRET: planted(arguments[1])}
     if origin in (list, typing.get_origin(typing.Sequence[int])):
         return [planted(arguments[0])]
-    return planted(str if str in arguments else arguments[0]) if arguments else 1
+    return planted(str if str in arguments else arguments[0]) if arguments else kind is not bool and 1
 
 
 def every_table():

@@ -249,7 +249,7 @@ def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h10
     page = notebook([f"%run {ROOT}/examples/notebook_layout.py {evil.path}", diff])
     page.run(0, 1)
     expect(page.widget(0)).to_contain_text(EVIL[10:])
-    expect(page.widget(1)).to_contain_text("out-of-memory")
+    expect(page.widget(1)).to_contain_text("Out of memory")
     expect(page.page.get_by_text("■ finished")).to_have_count(1)
     before = page.column("cursor", "x", 0)
     page.press("Show", 1)
