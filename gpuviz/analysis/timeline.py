@@ -11,7 +11,7 @@ from gpuviz import core
 from gpuviz.core import LEVEL, PINNED, Replay, Rows, Totals
 from gpuviz.session.chunk import Chunk, Overview
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
-from gpuviz.session.writer import OVERVIEW_BINS
+from gpuviz.session.writer import CHUNK_EVENTS, OVERVIEW_BINS
 from gpuviz.units import SECOND
 
 from .blocks import blocks_between
@@ -23,7 +23,9 @@ MOST_SINGLES = 400
 _LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
 # Where a chunk's rows are: its two from the totals, its own levels, and which of those is its peak.
 _PLACE = np.dtype([(name, np.int64) for name in ("outline", "first", "count", "peak")])
-_WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # A chunk that spans more columns than this is replayed.
+_WIDEST_OVERVIEW = 3 * OVERVIEW_BINS  # A chunk that fills more columns than this is replayed, unless that is slow.
+_TOO_COARSE = 12 * OVERVIEW_BINS
+_CROWDED = CHUNK_EVENTS * 5 // 4
 
 
 class Columns(NamedTuple):
@@ -140,6 +142,16 @@ def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows
     return chosen, reserved
 
 
+def _is_crowded(chunk: Chunk, device: int) -> bool:
+    """Whether a finished chunk is longer than usual, as it is when very many blocks are live."""
+    return chunk.overviews is not None and chunk.overviews[device].totals.events > _CROWDED
+
+
+def _needs_replay(chunk: Chunk, device: int, shown: float, whole: float) -> bool:
+    """Whether its overview is too coarse for a chunk that is `whole` columns wide, of which some are `shown`."""
+    return whole > _TOO_COARSE or (shown > _WIDEST_OVERVIEW and not _is_crowded(chunk, device))
+
+
 def _sample(replay: Replay, pieces: list[tuple[int, int, int]]) -> Rows:
     if len(pieces) == 1:
         return replay.sample(*pieces[0])
@@ -161,9 +173,10 @@ def columns(
     (starts, chunks), scale = trace.chunks(device), scale or TimeScale(start)
     first, last = max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)
     left, density = scale.position(start), count / (scale.position(end) - scale.position(start) + 1)
-    edges = np.clip(np.array([*starts[first:last], trace.end], np.int64), start, end)
-    widths = np.diff(scale.position(edges)) * density
-    wide = {first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > _WIDEST_OVERVIEW}
+    bounds = scale.position(np.array([*starts, trace.end][first : last + 1], np.int64))
+    whole, widths = (np.diff(each) * density for each in (bounds, bounds.clip(left, scale.position(end))))
+    widest = (first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > 0)
+    wide = {i for i in widest if _needs_replay(chunks[i], device, widths[i - first], whole[i - first])}
 
     overviews = trace.cache.get((_Overviews, device), _Overviews)
     parts: list[Rows] = []
@@ -196,9 +209,9 @@ def columns(
 
         names, values = np.full((count, GROUPS_PER_CHUNK), -1), np.zeros((count, GROUPS_PER_CHUNK), np.int64)
         offsets = np.cumsum([0, *map(len, parts)]) // _LEVEL_FIELDS
-        bounds = np.searchsorted(chosen, offsets)
-        for part in np.flatnonzero(np.diff(bounds)).tolist():
-            source, shown = sources[part], slice(bounds[part], bounds[part + 1])
+        cuts = np.searchsorted(chosen, offsets)
+        for part in np.flatnonzero(np.diff(cuts)).tolist():
+            source, shown = sources[part], slice(cuts[part], cuts[part + 1])
             rows = chosen[shown] - offsets[part]
             if isinstance(source, tuple):
                 names[shown], values[shown] = source[0], source[1][rows]
@@ -259,6 +272,11 @@ def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> 
     """The allocations to draw as separate shapes. None if the span holds too many to tell apart."""
     if chunks_spanned(trace, device, start, end) > 2 or len(np.unique(shown.time)) > len(shown.time) * 0.9:
         return None
+    starts, chunks = trace.chunks(device)
+    for chunk in chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)]:
+        times = (chunk.overviews or {})[device].levels["time"] if _is_crowded(chunk, device) else np.zeros(0)
+        if np.count_nonzero((start < times) & (times < end)) > OVERVIEW_BINS // 8:
+            return None  # So much of it is on the screen that a replay would be wasted.
     blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
     if len(blocks) > 3 * MOST_SINGLES:
         return None

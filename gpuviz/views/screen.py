@@ -126,10 +126,10 @@ class Screen:
             changed = scene is not self.scene or wanted != self._drawn
             self.scene, self._drawn, focus.drawing = scene, wanted, True
             try:
-                if self._header:
-                    self._header.draw(run, scene) if changed or not scene else self._header.beat()
                 if changed and scene:
                     self._draw_views(scene, everything)
+                if self._header:  # It comes last, since drawing the views can find damage in the file.
+                    self._header.draw(run, scene) if changed or not scene else self._header.beat()
                 style.assign(self._tabs.root, visible=scene is not None)
                 if not scene:
                     self._tabs.draw(None)

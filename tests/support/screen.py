@@ -49,7 +49,10 @@ class Screen:
 
     def __init__(self, browser, inside, size=(1280, 900)):
         self.errors, self.outside, self._inside = [], [], inside
-        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
+        # A stock Firefox cannot emulate media features.
+        media = ("color_scheme", "reduced_motion", "forced_colors", "contrast")
+        plain = dict.fromkeys(media if browser.browser_type.name == "firefox" else (), "null")
+        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]}, **plain)
         page.set_default_timeout(45_000)
         page.on("request", self._note_request)
         page.on(

@@ -1,5 +1,7 @@
 """Which recording the magics mean, and what they keep."""
 
+from processes import ROOT
+
 import gpuviz
 
 
@@ -38,4 +40,4 @@ def in_a_shell(bundled):
 
 
 def test_report_cpu_release_and_a_cell_that_fails(fake_gpus):
-    assert fake_gpus.call(in_a_shell, str(gpuviz.paths.bundled("notebooks") / "gpt2-h100.gpuviz"))
+    assert fake_gpus.call(in_a_shell, str(ROOT / "notebooks/gpt2-h100.gpuviz"))

@@ -14,6 +14,7 @@ from gpuviz.analysis import addresses, timeline
 from gpuviz.analysis.blocks import LIVE, layout_at
 from gpuviz.analysis.module_names import fold
 from gpuviz.analysis.owners import owners_of
+from gpuviz.api import export_run
 from gpuviz.core import Action
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, parse_size
@@ -54,6 +55,41 @@ def test_the_whole_run_shows_its_exact_peak(recording):
     columns = timeline.columns(trace, 0, owners_of(trace).grouping("phase"), trace.start, int(times[-1]), 30, 7)
     assert columns.allocated.max() == by_owner.sum(axis=1).max()
     assert (columns.stacked.sum(axis=1) == columns.allocated).all()
+
+
+def test_chunks_that_share_a_column_are_drawn_from_their_peaks(recording):
+    trace, _, times, by_owner = recording
+    columns = timeline.columns(
+        trace, 0, grouping := owners_of(trace).grouping("line"), trace.start, int(times[-1]), 5, 7
+    )
+    true = by_owner[np.searchsorted(times, columns.time, "right") - 1]
+    owners = [int(grouping.names[group].partition(":")[2]) for group in columns.groups]
+    assert (columns.stacked == true[:, owners]).all() and columns.allocated.max() == by_owner.sum(axis=1).max()
+
+
+def test_a_close_zoom_across_two_chunks_is_exact_on_both_sides(recording):
+    trace, _, times, by_owner = recording
+    edge = int(np.searchsorted(times, trace.chunks(0)[0][3]))
+    start, end = int(times[edge - 8]), int(times[edge + 25])
+    columns = timeline.columns(trace, 0, owners_of(trace).grouping("line"), start, end, 400, 7)
+    column_of = (times - start) * 400 // (end - start + 1)
+    for index in range(edge - 8, edge + 25):
+        assert (
+            columns.allocated[column_of[index] :][:2].max()
+            >= by_owner[np.searchsorted(times, times[index], "right") - 1].sum()
+        )
+
+
+def test_damage_in_a_large_file_is_found_when_that_part_is_needed(recording, monkeypatch):
+    monkeypatch.setattr("gpuviz.session.trace.CHECKED_AT_ONCE", 0)
+    (starts, chunks), data = recording[0].chunks(0), bytearray(recording[0].path.read_bytes())
+    data[chunks[5].end - 20] ^= 1
+    (path := recording[0].path.with_name("damaged.gpuviz")).write_bytes(data)
+    assert "is damaged" in gpuviz.open(path).report()["warnings"][0]
+    screen = Screen(gpuviz.open(path)._run, ["segments"])
+    screen.focus.set(cursor=starts[5] + 1)
+    screen.draw()
+    assert "is damaged" in frame_of(screen, "header")["notices"][0]
 
 
 def test_the_address_picture_agrees_with_the_map(recording):
@@ -98,7 +134,7 @@ def test_the_map_is_drawn_again_only_when_it_must_be(recording):
 
 def test_in_a_notebook_a_large_export_is_saved_and_not_sent(recording, tmp_path, monkeypatch):
     monkeypatch.setattr(download, "LARGEST_IN_A_NOTEBOOK", 1000)
-    screen = Screen(gpuviz.open(recording[0].path)._run, ["findings"], gpuviz.api.export_run)
+    screen = Screen(gpuviz.open(recording[0].path)._run, ["findings"], export_run)
     screen.save_large_exports_in(tmp_path)
     (menu := screen.root.select_one({"name": "export"})).value = ".gpuviz"
     screen.draw()

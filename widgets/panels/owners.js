@@ -49,12 +49,12 @@ function pressTable(frame, target) {
   if (heading) sortBy(frame, heading.dataset.order)
 }
 
-function tableKeys(frame, {key}, table, element) {
+function tableKeys(frame, {key}, around, element) {
   const [rows, orders] = [tableRows(frame).slice(0, MOST_ROWS), Object.keys(ORDERS)]
   const [down, right] = [{ArrowUp: -1, ArrowDown: 1}[key], {ArrowLeft: -1, ArrowRight: 1}[key]]
   const next = rows.findIndex(({selected}) => selected) + down
   if (rows[next]) {
-    element.shadowRoot.querySelectorAll(".owner")[next].scrollIntoView({block: "nearest"})
+    element.shadowRoot.querySelector(".bk-Div").shadowRoot.querySelectorAll(".owner")[next].scrollIntoView({block: "nearest"})
     act({owner: rows[next].number, cursor: frame.cursor})
   }
   if (right) sortBy(frame, orders.at((orders.indexOf(sortedBy()) + right) % orders.length))
@@ -172,7 +172,7 @@ const panel = {
 
   changed: (frame, model) => model === parts.flame ? drawFlameGraph(frame) : drawTable(frame),
 
-  input: {table: {key: tableKeys, press: pressTable}},
+  input: {around: {key: tableKeys, press: pressTable}},
 
   tap({cursor}, {x, y}) {
     const {left, right, top, bottom, number} = parts.boxes.data

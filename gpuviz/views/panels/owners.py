@@ -70,15 +70,16 @@ class OwnersPanel:
         search = models.TextInput(placeholder="Search", margin=0, width=170)
         keys = style.takes_input("Owners. Up and Down select a row, and Left and Right change the order.")
         table = style.div(name="owners", height=HEIGHT, styles={"overflow-y": "auto", "container-type": "inline-size"})
-        table.html_attributes = keys | {"tabindex": "0"}
+        # The table would lose the focus each time that it is drawn, so a frame around it takes the keys.
+        around = style.column(table, html_attributes=keys | {"tabindex": "0"})
         flame, side = _flame_graph(boxes), style.details("owner-details")
         self._switch = style.Switch(
-            ["Table", "Flame graph"], lambda i: focus.set(panes=focus.panes | {"owners": i}), [table, flame], [search]
+            ["Table", "Flame graph"], lambda i: focus.set(panes=focus.panes | {"owners": i}), [around, flame], [search]
         )
         self._holders = HoldersButton(focus, "owner-holders")
         controls = style.controls(self._switch.root, search, margin=(6, 0, 4, 0))
-        content = style.beside(style.column(controls, table, flame), self._holders.button, side)
-        parts = {"table": table, "search": search, "boxes": boxes, "flame": flame, "side": side}
+        content = style.beside(style.column(controls, around, flame), self._holders.button, side)
+        parts = {"table": table, "around": around, "search": search, "boxes": boxes, "flame": flame, "side": side}
         self._renderer = Renderer("owners", content, parts, self._select)
         for event in (events.Tap, events.RangesUpdate):
             flame.js_on_event(event, self._renderer.script)

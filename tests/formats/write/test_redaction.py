@@ -16,6 +16,7 @@ from pyarrow import parquet
 from truth import totals_by_rank
 
 import gpuviz
+from gpuviz.api import WRITERS, export_run
 from gpuviz.core import Action
 from gpuviz.session import rows
 from gpuviz.session.collectives import COLLECTIVE
@@ -115,10 +116,10 @@ def contents(data, scratch):
     return data.decode() + "".join(contents(base64.b64decode(blob), scratch) for blob in blobs)
 
 
-@pytest.mark.parametrize("suffix", gpuviz.api.WRITERS)
+@pytest.mark.parametrize("suffix", WRITERS)
 def test_no_export_holds_the_secret(session, tmp_path, suffix):
     def exported(redact):
-        files = gpuviz.api.export_run(session._run, tmp_path / f"{SECRET}-out/a{suffix}", redact=redact)
+        files = export_run(session._run, tmp_path / f"{SECRET}-out/a{suffix}", redact=redact)
         return "".join(contents(file.read_bytes(), tmp_path / "scratch") for file in files)
 
     assert suffix == ".html" or SECRET in exported(False)  # The search can find it. A page is too slow to make twice.
