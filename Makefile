@@ -28,9 +28,9 @@ matrix: .venv/installed
 	$(PIP) uv
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
 
-# The front ends' checks also need npm and Firefox. Set FIREFOX if it is not on the PATH.
+# The front ends' checks also need npm, firefox and geckodriver on the PATH.
 release-checks: .venv/installed .venv/browser
-	$(PIP) uv
+	$(PIP) uv selenium
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)

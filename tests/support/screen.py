@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 from processes import missing, wait_until
@@ -30,18 +31,17 @@ _POINT = """async ([name, x, y]) => {{
 
 
 @contextlib.contextmanager
-def chromium(playwright=None):
+def chromium():
     from playwright.sync_api import sync_playwright
 
     program = os.environ.get("CHROMIUM") or next(
         filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
     )
-    with contextlib.nullcontext(playwright) if playwright else sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         if not program and not shutil.which(playwright.chromium.executable_path):
             missing("Chromium")
         options = [*QUIET, *OFFLINE, "--disable-gpu"]  # emulating one is slower than drawing without
-        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=options)) as browser:
-            yield browser
+        yield playwright.chromium.launch(executable_path=program, args=options)
 
 
 class Screen:
@@ -49,10 +49,7 @@ class Screen:
 
     def __init__(self, browser, inside, size=(1280, 900)):
         self.errors, self.outside, self._inside = [], [], inside
-        # A stock Firefox cannot emulate media features.
-        media = ("color_scheme", "reduced_motion", "forced_colors", "contrast")
-        plain = dict.fromkeys(media if browser.browser_type.name == "firefox" else (), "null")
-        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]}, **plain)
+        self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(45_000)
         page.on("request", self._note_request)
         page.on(
@@ -67,7 +64,8 @@ class Screen:
             self.outside.append(request.url)
 
     def _note_error(self, error):
-        if "Failed to initialize model" not in str(error):  # anywidget's, for a widget that was replaced at once
+        # These are anywidget's, for a widget that was replaced at once, and Bokeh's, for a dashboard that was stopped.
+        if not re.search("Failed to initialize model|Still in CONNECTING state", str(error)):
             self.errors.append(error.stack or str(error))
 
     def close(self):

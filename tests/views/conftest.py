@@ -3,7 +3,7 @@ import re
 import pytest
 import traces
 from lab import Notebook, Server
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from screen import EVIL, Screen, chromium
 
 import gpuviz
@@ -13,14 +13,8 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def playwright():
-    with sync_playwright() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def browser(playwright):
-    with chromium(playwright) as started:
+def browser():
+    with chromium() as started:
         yield started
 
 

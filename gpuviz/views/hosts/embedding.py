@@ -18,6 +18,7 @@ from gpuviz.views.panels.download import Export
 from gpuviz.views.screen import Screen
 from gpuviz.views.sync.link import BUDGET, SHORTEST_FRAME_S, VIEWER_BUDGET, frame_throttle
 
+_LOST_AFTER_S = 60  # A connection that drops and comes back can lose an acknowledgement.
 # Two animation frames after a change, the browser has painted it.
 _ACKNOWLEDGE = f"""
     {FORGET_NEW_MODELS}
@@ -68,7 +69,7 @@ class Embedding:
     def _draw(self) -> None:
         self._queued = self._changed = False
         (sent,), (painted,) = self._frames.data["frame"], self._frames.tags
-        if painted != sent:
+        if painted != sent and time.monotonic() < self._throttle.last_run + _LOST_AFTER_S:
             return
         with boundary(self._fail), self._throttle.running():
             self._run.catch_up(urgent=False)

@@ -3,7 +3,7 @@
 Neither Colab's own page nor VS Code itself is run.
 """
 
-import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -15,7 +15,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from lab import Notebook, Server
+from lab import NOTEBOOK, Notebook, Server
 from packaging.requirements import Requirement
 from playwright.sync_api import expect
 from processes import ROOT, missing, wait_until
@@ -29,6 +29,10 @@ while not os.path.exists("stop"):
     batch = torch.empty(10 << 20, dtype=torch.uint8)
     time.sleep(0.1)
     del batch
+"""
+DEEP_SEARCH = """
+const all = (root) => [...root.querySelectorAll("*")].flatMap((e) => e.shadowRoot ? [e, ...all(e.shadowRoot)] : [e])
+const find = (selector, text) => all(document).find((e) => e.matches(selector) && e.textContent.includes(text))
 """
 
 
@@ -56,15 +60,6 @@ def works_while_the_cell_runs(page, folder):
     page.page.wait_for_function("window.finished")
 
 
-def in_jupyterlab(browser, folder, **options):
-    with Server(folder, **options) as server:
-        page = Notebook(browser, server, server.add_notebook([START + WORK], {"CUDA_VISIBLE_DEVICES": ""}))
-        page.start(0)
-        works_while_the_cell_runs(page, server.root)
-        assert page.errors + page.outside == [] and "Warning" not in page.stderr()
-        page.close()
-
-
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run([*map(str, command)], cwd=cwd, env=environment, capture_output=True, text=True)
@@ -87,7 +82,12 @@ def test_on_colabs_versions_installing_changes_none_of_them(browser, tmp_path, m
     # JupyterLab stands in for Colab's page, which cannot be run outside Google.
     run(uv, "pip", "install", "--python", python, "--constraint", COLAB, "jupyterlab", cwd=tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    in_jupyterlab(browser, tmp_path, python=python)
+    with Server(tmp_path, python=python) as server:
+        page = Notebook(browser, server, server.add_notebook([START + WORK], {"CUDA_VISIBLE_DEVICES": ""}))
+        page.start(0)
+        works_while_the_cell_runs(page, server.root)
+        assert page.errors + page.outside == [] and "Warning" not in page.stderr()
+        page.close()
 
 
 def from_npm(package, file, folder):
@@ -122,13 +122,51 @@ def test_through_vs_codes_widget_manager(browser, tmp_path, built_tracker):
 
 
 @pytest.mark.release
-def test_in_firefox(playwright, tmp_path, built_tracker):
-    if not (program := os.environ.get("FIREFOX") or shutil.which("firefox") or shutil.which("firefox-esr")):
-        missing("Firefox")
-    # Firefox's own background requests are sent to a proxy of ours that never answers.
-    with socket.create_server(("127.0.0.1", 0)) as sink:
-        offline = {"network.proxy.type": 1, "network.proxy.socks": "127.0.0.1", "network.proxy.socks_remote_dns": True}
-        offline["network.proxy.socks_port"] = sink.getsockname()[1]
-        options = {"channel": "moz-firefox", "executable_path": program, "firefox_user_prefs": offline}
-        with contextlib.closing(playwright.firefox.launch(**options)) as firefox:
-            in_jupyterlab(firefox, tmp_path)
+def test_in_firefox(tmp_path, built_tracker):
+    """Playwright cannot drive a stock Firefox, so this uses Selenium."""
+    program, driver = shutil.which("firefox") or shutil.which("firefox-esr"), shutil.which("geckodriver")
+    if not (program and driver and importlib.util.find_spec("selenium")):
+        missing("Firefox, geckodriver and selenium")
+    from selenium import webdriver
+
+    options = webdriver.FirefoxOptions()
+    options.binary_location = str(Path(program).resolve())
+    for argument in ("-headless", "--width=1280", "--height=1200"):
+        options.add_argument(argument)
+    # Firefox's own background requests go to a proxy of ours that never answers.
+    with socket.create_server(("127.0.0.1", 0)) as sink, Server(tmp_path) as server:
+        for name, value in {"type": 1, "socks": "127.0.0.1", "socks_port": sink.getsockname()[1]}.items():
+            options.set_preference(f"network.proxy.{name}", value)
+        with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as firefox:
+            drive_firefox(firefox, server)
+
+
+def drive_firefox(firefox, server):
+    from selenium.webdriver import ActionChains
+
+    def evaluate(expression):
+        return firefox.execute_script(f"{DEEP_SEARCH}\nreturn {expression}")
+
+    def frame():
+        source = "document.querySelector('.gpuviz-drawn')?.gpuvizDocument?.get_model_by_name('timeline-frame')"
+        return json.loads(evaluate(f"{source}?.data.json[0]") or "{}")
+
+    name = server.add_notebook([START + WORK], {"CUDA_VISIBLE_DEVICES": ""})
+    firefox.get(f"{server.url}lab/tree/{name}?token={server.token}")
+    wait_until(
+        lambda: evaluate(f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status") == "idle", 90
+    )
+    evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    wait_until(lambda: evaluate("find('.status', '110 MiB peak')"), 90)
+    first = wait_until(lambda: frame().get("end"))
+    wait_until(lambda: frame()["end"] > first + 1)
+    ActionChains(firefox).click(wait_until(lambda: evaluate("find('.owner', '100 MiB')"))).perform()
+    wait_until(lambda: evaluate("find('h4', 'Allocated at')"))
+    plot = evaluate("find('.bk-events', '')")
+    ActionChains(firefox).click_and_hold(plot).move_by_offset(40, 0).move_by_offset(40, 0).release().perform()
+    wait_until(lambda: frame()["zoomed"])
+    ActionChains(firefox).send_keys("\ue011").perform()  # Home
+    wait_until(lambda: not frame()["zoomed"])
+    assert evaluate("document.querySelector('.gpuviz-picture').checkVisibility()") is False
+    assert evaluate(f"{NOTEBOOK}.sessionContext.session.kernel.status") == "busy"
+    (server.root / "stop").touch()
