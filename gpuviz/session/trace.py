@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import struct
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from gpuviz.cache import Cache
 from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals, select
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
-from gpuviz.units import SECOND
+from gpuviz.units import MIB, SECOND, format_size
 
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
@@ -30,6 +31,8 @@ from .rows import Gap, KeyedNote, Loss, Note, Range, decode
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
+CHECKED_AT_ONCE = 64 * MIB  # In a larger file, a chunk is checked for damage only when it is needed.
+_RECENTLY = 10 * SECOND
 _MALFORMED = (
     ValueError,
     TypeError,
@@ -82,12 +85,17 @@ class Trace:
         self._tail = Chunk(first.end, first.end)
         self._position = self._searched_to = 0
         self._damaged_tail: Loss | None = None
+        self._unchecked: dict[Chunk, tuple[int, int]] = {}  # With the span of time that each covers.
         with self.decoding():
             self.header: Header = records.unpack(first.payload)[0]
             self.start = self.end = self.last_event = self._summarised_to = int(self.header["time"])
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
+            if size <= CHECKED_AT_ONCE:
+                self.check_for_damage()
             self._read_tail(size)
+        self._size_read, self._refreshed_at = size, time.time_ns()
+        self.heard_at = min(self.end, time.time_ns())  # When the file was last known to grow, on this machine's clock.
 
     @contextlib.contextmanager
     def decoding(self, passing: Any = ()) -> Iterator[None]:
@@ -114,9 +122,22 @@ class Trace:
 
     @property
     def mode_notice(self) -> str | None:
-        """For a fallback mode, what it leaves out and how to get the native one."""
-        fallback = self.notes.info.get("mode")
-        return modes.explain_mode(str(fallback[0]), str(fallback[1])) if fallback else None
+        """What a fallback mode or a snapshot leaves out."""
+        if fallback := self.notes.info.get("mode"):
+            return modes.explain_mode(str(fallback[0]), str(fallback[1]))
+        return self._explain_snapshot() if self.mode == "snapshot" else None
+
+    def _explain_snapshot(self) -> str | None:
+        """A snapshot's history may cover only the end of the run."""
+        firsts = [(track.chunks[0].overviews or {})[device] for device, track in self._tracks.items() if device >= 0]
+        if not (held := sum(int(first.levels["allocated"][:1].sum()) for first in firsts)):
+            return None
+        if not any(first.totals.events > 1 for first in firsts):
+            return "This snapshot holds no history, only one moment. The run's peak is unknown."
+        return (
+            f"This snapshot is not the whole run: {format_size(held)} was already allocated when its history begins, "
+            "because that wrapped or was turned on late. Any earlier peak or error is unknown."
+        )
 
     @property
     def has_heartbeats(self) -> bool:
@@ -127,21 +148,40 @@ class Trace:
     def world_size(self) -> int:
         return max([self.header.get("world_size", 1), *(len(group.members) for group in self.notes.groups.values())])
 
+    @property
+    def has_unread_bytes(self) -> bool:
+        with contextlib.suppress(GpuvizError):
+            return self._file.size() > self._size_read
+        return False
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether another recording now has this one's path."""
+        with contextlib.suppress(OSError, GpuvizError), self.decoding():
+            return not self._extent and not self._file.is_at_path and self._header_at_path() not in (None, self.header)
+        return False
+
     def refresh(self) -> bool:
         """Read what is new. Returns whether there was anything."""
         with contextlib.suppress(OSError, GpuvizError):  # If the path is gone or unreadable, keep the open file.
-            if not self._extent and not self._file.is_at_path and self._is_trimmed_copy():
-                self._open()
+            if not self._extent and not self._file.is_at_path and self._header_at_path() == self.header:
+                self._open()  # It is a trimmed copy.
                 return True
         before = self._tail.end
         with self.decoding():
-            self._read_tail(self._file.size())
-        return self._tail.end != before
+            self._size_read = self._file.size()
+            self._read_tail(self._size_read)
+        if grew := self._tail.end != before:
+            # After a long time with no refresh, what was read may itself be old.
+            now = time.time_ns()
+            self.heard_at = now if now - self._refreshed_at < _RECENTLY else min(self.end, now)
+        self._refreshed_at = time.time_ns()
+        return grew
 
-    def _is_trimmed_copy(self) -> bool:
+    def _header_at_path(self) -> Header | None:
         other = RecordFile(self.path)
         first = other.record_at(records.PREAMBLE.size, other.size())
-        return first is not None and records.unpack(first.payload)[0] == self.header
+        return records.unpack(first.payload)[0] if first else None
 
     def _read_tail(self, size: int) -> None:
         while True:
@@ -181,6 +221,22 @@ class Trace:
     @property
     def losses(self) -> list[Loss]:
         """The spans that this recording should cover, but does not."""
+        self.check_for_damage()
+        return self.known_losses
+
+    def check_for_damage(self) -> None:
+        """Read every chunk that has not been checked yet."""
+        for chunk in list(self._unchecked):
+            self._check(chunk)
+
+    def _check(self, chunk: Chunk) -> None:
+        if (span := self._unchecked.pop(chunk, None)) and (at := self._file.first_damage(chunk.offset, chunk.end)):
+            with self.decoding():
+                self._note_damage(chunk, at, *span)
+
+    @property
+    def known_losses(self) -> list[Loss]:
+        """The losses found so far. The screen uses these, so that it need not read all of a large file."""
         return [*self.notes.losses, *filter(None, [self._damaged_tail])]
 
     def _note_damage(self, chunk: Chunk, offset: int, start: int, end: int) -> None:
@@ -200,8 +256,8 @@ class Trace:
         if record.kind == records.NOTES:
             self.notes.apply(decode(records.unpack(record.payload)[0]))
         elif record.kind == records.BEAT:
-            time, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
-            self.end = max(self.end, time)
+            beat, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
+            self.end = max(self.end, beat)
         elif record.kind == records.COLLECTIVES:
             meta, (part, *_) = records.unpack(record.payload)
             if not meta.get("repeated"):
@@ -249,14 +305,15 @@ class Trace:
             self.notes.apply(note for note in notes if isinstance(note, KeyedNote | Range) or self._is_later(note))
         elif not notes_read:
             self.notes.apply(notes)
-            damaged_at = self._file.first_damage(chunk.offset, chunk.end) if chunk.offset else None
         if calls := meta.get("collectives"):
             record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
             self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
             self._note_event(calls["end"])
+        span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
         if damaged_at is not None:
-            end = max([meta["time"], *(overview.end for overview in (chunk.overviews or {}).values())])
-            self._note_damage(chunk, damaged_at, self._summarised_to, end)
+            self._note_damage(chunk, damaged_at, *span)
+        elif not notes_read and chunk.offset:
+            self._unchecked[chunk] = span
         self._summarised_to = meta["time"]
         self.end, self._position = max(self.end, meta["time"]), meta["position"]
         for device, overview in (chunk.overviews or {}).items():
@@ -316,11 +373,13 @@ class Trace:
         return [*self._finished_chunks, self._tail]
 
     def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Rows]:
+        self._check(chunk)
         with self.decoding():
             yield from chunk.contents(self._file)
 
     def replay(self, chunk: Chunk, device: int, *, needed_until: int = NEVER) -> Replay | None:
         """Replay one device through a chunk. None if its events were trimmed, or are damaged before that time."""
+        self._check(chunk)
         if not chunk.offset or (chunk.readable_until is not None and chunk.readable_until < needed_until):
             return None
         if chunk is not self._tail:

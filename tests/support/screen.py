@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 from processes import missing, wait_until
@@ -63,7 +64,8 @@ class Screen:
             self.outside.append(request.url)
 
     def _note_error(self, error):
-        if "Failed to initialize model" not in str(error):  # anywidget's, for a widget that was replaced at once
+        # These are anywidget's, for a widget that was replaced at once, and Bokeh's, for a dashboard that was stopped.
+        if not re.search("Failed to initialize model|Still in CONNECTING state", str(error)):
             self.errors.append(error.stack or str(error))
 
     def close(self):
@@ -94,4 +96,4 @@ class Screen:
         self.page.mouse.up()
 
     def press(self, label, index=-1):
-        self.widget(index).locator("button, .bk-tab").get_by_text(label, exact=True).filter(visible=True).first.click()
+        self.widget(index).locator("button").get_by_text(label, exact=True).filter(visible=True).first.click()
