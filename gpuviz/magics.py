@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import shlex
 import time
@@ -13,6 +14,7 @@ from IPython.display import display
 
 from . import api
 from .analysis.diff import render
+from .analysis.prediction import largest_batch
 from .capture import controller
 from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch
@@ -24,7 +26,7 @@ from .units import format_size, listed
 
 USAGE = (
     "%gpuviz [--cpu | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
-    "or %%gpuviz [--cpu] for one cell"
+    "or %%gpuviz [--cpu | fit NAME [--capacity SIZE]] for one cell"
 )
 
 
@@ -51,6 +53,7 @@ class GpuvizMagics(Magics):
         %gpuviz export PATH  write the recording as .html, .gpuviz, .pickle, .json or .parquet
         %gpuviz diff A B     show which owners account for the change in peak
         %%gpuviz             record and show this cell only
+        %%gpuviz fit NAME    find the largest batch, by running this cell as one step with the variable NAME set
         """
         try:
             words = shlex.split(line, comments=True)
@@ -62,6 +65,8 @@ class GpuvizMagics(Magics):
                     self._profile(cell, cpu=True if words else None)
                 case [] | ["--cpu"]:
                     self._watch(cpu=True if words else None)
+                case ["fit", name] | ["fit", name, "--capacity", _] if cell is not None and name.isidentifier():
+                    self._fit(cell, name, capacity=words[3] if len(words) > 2 else None)
                 case ["stop"] if cell is None:
                     self._stop()
                 case ["report"] if cell is None:
@@ -132,6 +137,20 @@ class GpuvizMagics(Magics):
             session.stop()
         if error:
             raise _AlreadyShown(error)
+
+    def _fit(self, cell: str, name: str, capacity: str | None) -> None:
+        """The cell runs as a function's body, so that a failed run's tensors do not stay in the notebook's variables."""
+        try:
+            body = ast.parse(self.shell.transform_cell(cell)).body
+        except SyntaxError as error:
+            raise UsageError(f"the cell is not valid Python: {error}") from None
+        definition: Any = ast.parse(f"def step({name}): pass")
+        definition.body[0].body += body
+        found: dict[str, Any] = {}
+        exec(compile(definition, self.shell.compile.cache(cell), "exec"), self.shell.user_ns, found)
+        result = api.fit(found["step"], capacity=capacity)
+        self.shell.user_ns[name] = result["batch"]
+        print(largest_batch.render(result))
 
     def _diff(self, *names: str) -> None:
         from .views.panels.diff import html

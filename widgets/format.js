@@ -9,6 +9,7 @@ const whole = (value) => numberFormats.whole.format(value)
 const short = (value) => numberFormats.short.format(value.toPrecision(30))
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`
 const total = (values) => values.reduce((sum, value) => sum + value, 0)
+const addTo = (sums, name, value) => sums.set(name, (sums.get(name) ?? 0) + value)
 const highest = (values, least = 0) => values.reduce((most, value) => value > most ? value : most, least)
 
 function sizeUnit(bytes) {

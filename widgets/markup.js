@@ -11,8 +11,8 @@ const hint = (text) => tag("p", text, "faint")
 const items = (spans, kind = "") => `<div class="items ${kind}">${spans.filter(Boolean).join("")}</div>`
 const figure = (value, name) => `<span><b>${escaped(value)}</b> ${tag("span", name, "faint")}</span>`
 
-function key(colour, name, shape = "") {
-  return `<span title="${escaped(name)}"><i class="swatch ${shape}" style="background:${colour}"></i>${escaped(name)}</span>`
+function key(colour, name, shape = "", tooltip = name) {
+  return `<span title="${escaped(tooltip)}"><i class="swatch ${shape}" style="background:${colour}"></i>${escaped(name)}</span>`
 }
 
 // A table of names and values. A row with no value is left out.
@@ -32,6 +32,7 @@ function blockDetails(block) {
   const title = tag("h4", `${size(block.size)}, ${block.state}`)
   if (!block.owner) return title + facts([["Bytes", whole(block.size)], ["Address", block.address]])
   return title + facts([
+    ["Tensor", block.tensor], ["Operator", block.operator],
     ["Bytes", whole(block.size)], ["Asked for", block.requested !== block.size && whole(block.requested)],
     ["Age", block.age === null ? "older than the recording" : duration(block.age)],
     ["Lived for", block.lived !== null && duration(block.lived)],

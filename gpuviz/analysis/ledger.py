@@ -19,6 +19,7 @@ class Ledger(TypedDict):
     outside: int | None  # In use outside PyTorch's segments, by this process or by others.
     others: int | None  # The part of that which belongs to other processes.
     cached: int
+    pooled: int  # The part of that which lies in a CUDA graph's or a MemPool's pool, and so is free only for it.
     pending: int
     allocated: int
     requested: int
@@ -32,12 +33,15 @@ def driver_at(trace: Trace, device: int, time: int) -> DriverSample:
 
 
 def ledger(trace: Trace, device: int, time: int, layout: Layout) -> Ledger:
-    driver = driver_at(trace, device, time)
+    driver, free = driver_at(trace, device, time), layout.state == FREE
+    private = [number for number, origin in trace.notes.origins.items() if origin.is_private_pool]
+    in_pool = np.isin(layout.segments["origin"], private)[layout.segment_of]
     return Ledger(
         total=driver.total,
         outside=driver.outside,
         others=driver.others,
         cached=layout.total(FREE),
+        pooled=int(layout.blocks["size"][free & in_pool].sum()),
         pending=layout.total(PENDING_FREE),
         allocated=layout.total(LIVE),
         requested=int(layout.blocks["requested"][layout.state == LIVE].sum()),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -85,6 +85,18 @@ def tensors_of(trace: Trace, blocks: Rows) -> tuple[list[Tensor], Rows]:
             tensors.append(_tensor(tensors[index[at]].operator, label.dtype, label.shape))
             index[at] = len(tensors) - 1
     return tensors, index
+
+
+def forms_by_owner(trace: Trace, blocks: Rows) -> dict[int, Counter[str]]:
+    """Each owner's bytes by dtype and shape. Blocks whose form is unknown are left out."""
+    found = defaultdict[int, Counter[str]](Counter)
+    if trace.notes.shapes or trace.notes.tensors or trace.notes.compiled:
+        tensors, index = tensors_of(trace, blocks)
+        pairs, pair_of = np.unique(blocks["owner"].astype(np.int64) * len(tensors) + index, return_inverse=True)
+        for pair, size in zip(pairs.tolist(), np.bincount(pair_of, blocks["size"]).tolist(), strict=True):
+            if form := tensors[pair % len(tensors)].form:
+                found[pair // len(tensors)][form] += int(size)
+    return found
 
 
 def main_tensor(trace: Trace, blocks: Rows) -> str:

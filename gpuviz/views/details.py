@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gpuviz.analysis.owners import Owner, Source
+from gpuviz.analysis.shapes import Tensor, tensors_of
 from gpuviz.core import NEVER, Rows, unsigned
 from gpuviz.session.rows import Origin
 from gpuviz.units import SECOND
@@ -45,6 +48,8 @@ def block_details(scene: Scene, block: Rows | None) -> BlockDetails | None:
     )
     origin = scene.trace.notes.origins.get(int(block["origin"]))
     state = "live" if scene.cursor < freeing else "pending free" if scene.cursor < freed else "freed"
+    tensors, (index,) = tensors_of(scene.trace, np.atleast_1d(block))
+    tensor = tensors[index] if requested else Tensor()
     return BlockDetails(
         address=f"{unsigned(int(block['address'])):#x}",
         size=int(block["size"]),
@@ -54,5 +59,7 @@ def block_details(scene: Scene, block: Rows | None) -> BlockDetails | None:
         lived=(freeing - born) / SECOND if born and freeing != NEVER else None,
         stream=stream_name(origin, scene.device),
         pool=private_pool(origin),
+        tensor=tensor.form,
+        operator=tensor.operator,
         owner=owner_details(scene.owners[int(block["owner"])]) if requested else None,
     )

@@ -45,6 +45,8 @@ class BlockDetails(TypedDict):
     lived: float | None
     stream: str | None
     pool: str | None
+    tensor: str  # Its dtype and shape. It is empty if they are unknown.
+    operator: str | None
     owner: OwnerDetails | None
 
 
@@ -83,6 +85,7 @@ class Singles(TypedDict):
 class PredictionKey(TypedDict):
     change: str
     peak_reserved: int
+    peak_allocated: tuple[int, int] | None  # Its range, if the job itself is changed.
     verdict: str | None
     command: str | None
     notes: list[str]
@@ -173,6 +176,7 @@ class OwnerRow(TypedDict):
     module: str
     phase: str
     code: str
+    tensors: dict[str, int]  # Bytes by dtype and shape, where those are known.
     path: list[int]  # Its boxes in the flame graph, as indices into the frame's `steps`.
 
 
@@ -188,6 +192,7 @@ class OwnersFrame(TypedDict):
     steps: list[tuple[str, str]]  # A name and its source text.
     ledger: Ledger | None
     made_of: list[Part] | None
+    layers: list[tuple[str, str, int]] | None  # A layer, a role and their bytes. None unless that table is shown.
     block: BlockDetails | None
     owner: OwnerDetails | None
     holders: HoldersAnswer | None
@@ -272,6 +277,7 @@ class CollectivesFrame(TypedDict):
 
 class FindingRow(TypedDict):
     kind: str
+    is_problem: bool
     message: str
     code: str | None
     notes: list[str]

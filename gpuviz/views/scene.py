@@ -76,6 +76,11 @@ class Scene:
         return self.palette.slots_of_blocks(blocks, self.device or 0)
 
     @property
+    def problem(self) -> Finding | None:
+        """The most serious finding, unless it is only a hint."""
+        return next((finding for finding in self.findings[:1] if finding.is_problem), None)
+
+    @property
     def owners(self) -> Owners:
         return owners_of(self.trace)
 

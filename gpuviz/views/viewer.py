@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.analysis import timeline
+from gpuviz.analysis import refusals, timeline
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
 from gpuviz.analysis.folds import time_scale
@@ -40,6 +40,22 @@ def _clocks(run: Run, trace: Trace) -> Clocks:
         for t, shift in every
         if t.start + shift - _APART < trace.end and trace.start < t.end + shift + _APART
     ]
+
+
+def _ran_out(trace: Trace) -> int | None:
+    """The device of the last out-of-memory error that the job did not survive."""
+    devices = dict.fromkeys(oom.device for oom in reversed(trace.notes.ooms) if oom.device in trace.devices)
+    return next((device for device in devices if refusals.fatal_ooms(trace, device)), None)
+
+
+def _usual_trace(run: Run) -> Trace:
+    """The rank that ran out of memory, or else the first that has allocated. A process that only spawns has not."""
+    failed = (trace for trace in run.traces if _ran_out(trace) is not None)
+    return next(failed, None) or next((trace for trace in run.traces if trace.devices), run.traces[0])
+
+
+def _usual_device(trace: Trace) -> int | None:
+    return next(iter(trace.devices), None) if (device := _ran_out(trace)) is None else device
 
 
 def _progress(run: Run, statuses: list[Status], now: int) -> Progress:
@@ -110,10 +126,8 @@ class Viewer:
             vars(focus).update(NO_SELECTION, window=None, cursor=None, paused_at=None, call=None, wanted=None)
         if focus.wanted:
             self._go_to(focus.wanted)
-        # With no choice, it is the first rank that has allocated anything. A process that only spawns has not.
-        trace = next((each for each in run.traces if each.rank == focus.rank), None)
-        trace = trace or next((each for each in run.traces if each.devices), run.traces[0])
-        device = focus.device if focus.device in trace.devices else next(iter(trace.devices), None)
+        trace = next((each for each in run.traces if each.rank == focus.rank), None) or _usual_trace(run)
+        device = focus.device if focus.device in trace.devices else _usual_device(trace)
         if self._subject not in (None, (trace, device)):
             vars(focus).update(NO_SELECTION, map_zoom=None)
         ahead = offsets(run)[trace.rank]

@@ -1,6 +1,7 @@
 """gpuviz's screen in headless Chromium, in any host, with every request to the outside blocked."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -28,6 +29,12 @@ _POINT = """async ([name, x, y]) => {{
     for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame)
     return String(place()) === String(before) ? before : null
 }}"""
+
+
+def frame_of(screen, panel):
+    """The frame that Python last gave a panel of a gpuviz.views.screen.Screen. This needs no browser."""
+    data = screen.root.select_one({"name": f"{panel}-frame"}).data
+    return json.loads(data["json"][0], object_hook=lambda d: data["arrays"][0][d["$array"]] if "$array" in d else d)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,21 @@ import pytest
 import traces
 from lab import Notebook, Server
 from playwright.sync_api import expect
+from processes import Python
 from screen import EVIL, Screen, chromium
 
 import gpuviz
 from gpuviz.session.rows import CellRow, FrameRow, ModuleRow, Range, SourceRow
 
 expect.set_options(timeout=30_000)
+
+TRAINING = """
+import gpuviz, models
+with gpuviz.record("a.gpuviz"):
+    step = models.training_step("language", 32)[0]
+    for _ in range(4):
+        step(8)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +67,14 @@ def visit(browser):
     for one in opened:
         one.close()
         assert not one.errors + one.outside
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, built_tracker):
+    """A few steps of a small language model on the CPU, with shapes."""
+    folder = tmp_path_factory.mktemp("trained")
+    Python(folder, {"CUDA_VISIBLE_DEVICES": ""}, device="cpu").run(TRAINING)
+    return gpuviz.open(folder / "a.gpuviz")
 
 
 @pytest.fixture

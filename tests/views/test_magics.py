@@ -41,3 +41,17 @@ def in_a_shell(bundled):
 
 def test_report_cpu_release_and_a_cell_that_fails(fake_gpus):
     assert fake_gpus.call(in_a_shell, str(ROOT / "notebooks/gpt2-h100.gpuviz"))
+
+
+def fitting_a_cell():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance()
+    shell.run_cell("import torch\n%load_ext gpuviz").raise_error()
+    shell.run_cell("%%gpuviz fit rows --capacity 100MiB\nx = torch.empty(rows, 2**18)\ny = x + 1").raise_error()
+    return shell.user_ns["rows"], "x" in shell.user_ns
+
+
+def test_fit_runs_the_cell_as_a_step_and_sets_the_variable(cpu):
+    rows, leaves_tensors = cpu.call(fitting_a_cell)
+    assert 48 <= rows <= 50 and not leaves_tensors

@@ -92,9 +92,11 @@ def with_other_processes(tmp_path, monkeypatch):
     return tmp_path / "a.gpuviz"
 
 
-@pytest.mark.parametrize("source", ["gpt2", "snapshot", "shared GPU"])
-def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch, small_chunks, source):
+@pytest.mark.parametrize("source", ["gpt2", "snapshot", "shared GPU", "shapes"])
+def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch, small_chunks, source, request):
     paths = {"gpt2": ROOT / "notebooks/gpt2-h100.gpuviz", "snapshot": h100 / "fragmented_oom-expandable.pickle"}
+    if source == "shapes":
+        paths[source] = request.getfixturevalue("trained").path
     screens = both(gpuviz.open(paths.get(source) or with_other_processes(tmp_path, monkeypatch)))
     assert_same(screens, lambda screen: (sorted(frame(screen, "timeline")), frame(screen, "timeline")["limit"]))
     assert_same(screens, lambda screen: [max(screen.column("timeline-columns", n)) for n in ("allocated", "outside")])
@@ -113,6 +115,11 @@ def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch
             click(screens, plot, 0.01, 0.04 if panel == "owners" else 0.15)
             wait_until(lambda: any(frame(screens[1], panel).get(name) for name in ("block", "owner")))  # noqa: B023
             assert_same(screens, lambda screen: figures(screen, tab))  # noqa: B023
+    for screen in screens:
+        screen.press("Owners")
+        screen.press("Layers")
+    wait_until(lambda: frame(screens[1], "owners")["layers"] is not None)
+    assert_same(screens, lambda screen: screen.model("layers", TEXT))
     for panel, kind in (("timeline", frames.TimelineFrame), ("owners", frames.OwnersFrame)):
         assert frame(screens[0], panel).keys() == typing.get_type_hints(kind).keys()
 

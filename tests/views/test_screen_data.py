@@ -1,6 +1,5 @@
 """What the views draw, against the slow and obvious way."""
 
-import json
 import random
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import traces
 from hypothesis import given
 from hypothesis import strategies as st
+from screen import frame_of
 
 import gpuviz
 from gpuviz.analysis import addresses, timeline
@@ -21,11 +21,6 @@ from gpuviz.units import format_size, parse_size
 from gpuviz.views.panels import download
 from gpuviz.views.panels.timeline import STACKINGS
 from gpuviz.views.screen import Screen
-
-
-def frame_of(screen, panel):
-    data = screen.root.select_one({"name": f"{panel}-frame"}).data
-    return json.loads(data["json"][0], object_hook=lambda d: data["arrays"][0][d["$array"]] if "$array" in d else d)
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ const ownerDetails = ({place, module, folded_module, phase, stack}) => ({place, 
 function blockDetails({history, cursor, tile}) {
   if (!tile) return null
   const where = {address: `0x${tile.address.toString(16)}`, size: tile.size}
-  if (tile.block === undefined) return {...where, requested: 0, state: "free", age: null, lived: null, stream: null, pool: null, owner: null}
+  const hole = {requested: 0, state: "free", age: null, lived: null, stream: null, pool: null, tensor: "", operator: null, owner: null}
+  if (tile.block === undefined) return {...where, ...hole}
   const block = Object.fromEntries(Object.entries(history.blocks).map(([name, column]) => [name, column[tile.block]]))
   const [born, freeing, freed] = [block.born, block.freeing, block.freed].map((moment) => history.times[moment])
-  const {stream, pool} = history.origins[block.origin]
+  const [{stream, pool}, [tensor, operator]] = [history.origins[block.origin], history.tensors[block.tensor]]
   return {
-    ...where, stream, pool,
+    ...where, stream, pool, tensor, operator,
     requested: block.requested,
     state: cursor < freeing ? "live" : cursor < freed ? "pending free" : "freed",
     age: block.older ? null : Math.max(cursor - born, 0) / 1e9,

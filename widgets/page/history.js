@@ -112,7 +112,8 @@ class History {
         at = blocks.address[block] + blocks.size[block]
       }
       holeUntil(address + size)
-      return {address, size, tiles, heading: this.origins[spans.origin[span]].heading, registered: spans.registered[span]}
+      const {heading, pool} = this.origins[spans.origin[span]]
+      return {address, size, tiles, heading, pool, registered: spans.registered[span]}
     })
   }
 

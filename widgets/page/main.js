@@ -30,7 +30,7 @@ class Page {
     this.ownerOf = (block) => this.history.owners[this.history.blocks.owner[block]]
     this.groupOf = (block) => this.grouping === BY_ROLE ? this.history.roles[this.history.blocks.role[block]] : this.ownerOf(block).groups[this.grouping]
     this.slotOf = (group) => this.slots.get(group) ?? this.bands
-    this.choose(this.devices[0])
+    this.choose(this.devices[this.opensOn])
     this.listen()
   }
 
@@ -135,7 +135,7 @@ class Page {
     })
     for (const side of ["start", "end"]) onChange(this.range, side, () => this.redraw())
     onChange(named("timeline"), "inner_width", () => this.redraw())
-    onChange(named("address-picture"), "visible", () => this.redraw())
+    for (const pane of ["address-picture", "layers"]) onChange(named(pane), "visible", () => this.redraw())
     onChange(named("stack-by"), "active", (grouping) => this.set({grouping, slots: new Map()}))
     const pick = (wanted) => (entry => entry && entry !== this.entry && this.choose(entry))(this.devices.find(wanted))
     onChange(named("rank"), "value", (rank) => +rank === this.entry.rank || pick((entry) => entry.rank === +rank))

@@ -1,9 +1,10 @@
 // Draws a FindingsFrame.
 
-function findingDetails({kind, message, code, notes}) {
+function findingDetails({kind, is_problem, message, code, notes}) {
   const line = code ? `<div class="frame own">${tag("code", code)}</div>` : ""
   const evidence = notes.map((note) => tag("div", note, "faint")).join("")
-  return `<div class="finding">${tag("b", kind.replace("_", " "), "kind")} ${escaped(message)}${line}${evidence}</div>`
+  const title = kind.replace("_", " ") + (is_problem ? "" : " (hint)")
+  return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${line}${evidence}</div>`
 }
 
 const panel = {

@@ -1,4 +1,4 @@
-// Draws an OwnersFrame: the table, the flame graph and the ledger.
+// Draws an OwnersFrame: the table, the flame graph, the layers and the ledger.
 
 const MOST_ROWS = 200
 const FLAME_ROWS = 12
@@ -16,25 +16,50 @@ function tableRows({owners, owner: selected}) {
   const sites = new Map()
   for (const owner of owners) {
     const name = rowName(owner.place, owner.module, owner.phase)
-    const site = sites.get(name) ?? {...owner, name, bytes: 0, blocks: 0}
+    const site = sites.get(name) ?? {...owner, name, bytes: 0, blocks: 0, tensors: new Map()}
+    for (const [form, bytes] of Object.entries(owner.tensors)) addTo(site.tensors, form, bytes)
     sites.set(name, {...site, bytes: site.bytes + owner.bytes, blocks: site.blocks + owner.blocks})
   }
   const words = (parts.search.value_input ?? "").toLowerCase().split(/\s+/)
   const lit = selected && rowName(selected.place, selected.folded_module, selected.phase)
-  return [...sites.values()].filter(({name, code}) => words.every((word) => `${name} ${code}`.toLowerCase().includes(word)))
+  return [...sites.values()].filter(({name, code, tensors}) => words.every((word) => [name, code, ...tensors.keys()].join(" ").toLowerCase().includes(word)))
     .sort(ORDERS[sortedBy()]).map((site) => ({...site, selected: site.name === lit}))
+}
+
+// The dtype and shape that hold most of a row's bytes. The tooltip lists the next ones.
+function mainTensor(tensors, bytes) {
+  const forms = [...tensors].map(([name, held]) => ({name, bytes: held})).sort(largestFirst)
+  if (!forms.length) return ""
+  const tooltip = forms.slice(0, 8).map((form) => escaped(`${size(form.bytes)}  ${form.name}`)).join("&#10;")
+  return `<span class="tensor" title="${tooltip}">${escaped(forms[0].name)}${forms[0].bytes < bytes ? ", …" : ""}</span> `
 }
 
 // Text wraps, so that a line is never cut off however narrow the table is.
 function drawTable(frame) {
   const rows = tableRows(frame)
   const head = Object.keys(ORDERS).map((name) => `<th data-order="${name}" class="${name === sortedBy() ? "sorted" : ""}">${name}</th>`)
-  const body = rows.slice(0, MOST_ROWS).map(({number, selected, slot, bytes, blocks, place, code, module, phase}) =>
+  const body = rows.slice(0, MOST_ROWS).map(({number, selected, slot, bytes, blocks, place, code, module, phase, tensors}) =>
     `<tr class="owner" data-owner="${number}" aria-selected="${selected}">` +
     `<td><i class="swatch" style="background:${look.OWNERS[slot]}"></i>${size(bytes)}</td><td>${whole(blocks)}</td>` +
-    `<td>${escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td><td>${tag("code", code, "faint")}</td></tr>`)
+    `<td>${escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td>` +
+    `<td>${mainTensor(tensors, bytes)}${tag("code", code, "faint")}</td></tr>`)
   const more = rows.length > MOST_ROWS ? hint(`${counted(rows.length - MOST_ROWS, "more row")}. Search to find them.`) : ""
-  set(parts.table, {text: `<table class="owners"><thead><tr>${head.join("")}<th>Code</th></tr></thead>${body.join("")}</table>${more}`})
+  set(parts.table, {text: `<table class="owners"><thead><tr>${head.join("")}<th>Tensor and code</th></tr></thead>${body.join("")}</table>${more}`})
+}
+
+function layersTable(entries) {
+  const [layers, roles] = [new Map(), new Map()]
+  for (const [layer, role, bytes] of entries) {
+    addTo(layers.get(layer) ?? layers.set(layer, new Map()).get(layer), role, bytes)
+    addTo(roles, role, bytes)
+  }
+  if (!layers.size) return hint("Nothing that is live at the cursor belongs to a module.")
+  const columns = [...roles].map(([name, bytes]) => ({name, bytes})).sort(largestFirst).map(({name}) => name)
+  const rows = [...layers].map(([name, sizes]) => ({name, sizes, bytes: total([...sizes.values()])})).sort(largestFirst)
+  const line = (cell, texts) => `<tr>${texts.map((text) => tag(cell, text)).join("")}</tr>`
+  const body = rows.slice(0, MOST_ROWS).map(({name, sizes, bytes}) =>
+    line("td", [name, size(bytes), ...columns.map((role) => sizes.has(role) ? size(sizes.get(role)) : "")]))
+  return `<table class="figures">${line("th", ["Layer", "Total", ...columns])}${body.join("")}</table>`
 }
 
 function sortBy(frame, order) {
@@ -114,7 +139,7 @@ function breakdown(entries) {
 }
 
 // Each entry is the sum of those one level below it.
-function ledgerEntries({total: device, outside, others, cached, pending, allocated, requested}) {
+function ledgerEntries({total: device, outside, others, cached, pooled, pending, allocated, requested}) {
   const reserved = cached + pending + allocated
   const theirs = Math.min(others, outside)
   const outsideEntries = outside === null || others === null
@@ -125,7 +150,8 @@ function ledgerEntries({total: device, outside, others, cached, pending, allocat
     [1, "Free", device === null || outside === null ? null : Math.max(device - outside - reserved, 0), "No process holds it"],
     ...outsideEntries,
     [1, "Reserved", reserved, "PyTorch's segments"],
-    [2, "Cached", cached, "Free blocks that PyTorch keeps for reuse"],
+    [2, "Cached", cached - pooled, "Free blocks that PyTorch keeps for reuse"],
+    ...pooled ? [[2, "Held by graphs", pooled, "Unused now, but kept for a CUDA graph or a MemPool"]] : [],
     [2, "Pending free", pending, "Freed, but another stream may still use it"],
     [2, "Allocated", allocated],
     [3, "Rounding", allocated - requested, "Blocks are larger than what was asked for"],
@@ -165,6 +191,7 @@ const panel = {
   draw(frame) {
     drawTable(frame)
     drawFlameGraph(frame)
+    set(parts.layers, {text: frame.layers ? layersTable(frame.layers) : hint("Drawing …")})
     set(parts.side, {text: side(frame)})
   },
 

@@ -69,11 +69,14 @@ function fitHeight(frame, floor) {
   if (start !== shown.start || Math.abs((end - start) / (shown.end - shown.start) - 1) > 0.03) set(shown, {start, end})
 }
 
-function verdictLine(prediction) {
+function verdictLine({prediction, on_gpu}) {
   if (typeof prediction === "string") return tag("span", prediction, "faint")
-  const {change, peak_reserved, verdict, command, notes, as_of} = prediction
-  const text = [`reserved under ${change}: ${size(peak_reserved)} at most`, verdict, asOf(as_of)].filter(Boolean).join(", ")
-  return items([key(look.PREDICTED, text, "line"), command && `<span title="${escaped(notes.join(" "))}">${tag("code", command)}</span>`], "wrapping")
+  const {change, peak_reserved, peak_allocated, verdict, command, notes, as_of} = prediction
+  const peaks = peak_allocated
+    ? [`with ${change}: a peak of ${peak_allocated.map(size).join(" to ")} allocated`, on_gpu && `${size(peak_reserved)} reserved`]
+    : [`reserved under ${change}: ${size(peak_reserved)} at most`]
+  const text = [...peaks, verdict, asOf(as_of)].filter(Boolean).join(", ")
+  return items([key(look.PREDICTED, text, "line", notes.join(" ")), command && `<span>${tag("code", command)}</span>`], "wrapping")
 }
 
 // Zooms to the cell or mark with this index, and a little beyond it.
@@ -120,7 +123,7 @@ const panel = {
       frame.limit !== null && key(look.ALARM, "limit", "line"),
       parts.folds.data.left.length && key(look.INK, "idle time, folded", "hatched"),
     ], "listed wrapping")})
-    set(parts.verdict, {visible: !!frame.prediction, text: frame.prediction ? verdictLine(frame.prediction) : ""})
+    set(parts.verdict, {visible: !!frame.prediction, text: frame.prediction ? verdictLine(frame) : ""})
     const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag to zoom, click to set the cursor."
     set(parts.hint, {text: items([figure(`${frame.elapsed.toFixed(3)} s`, advice)], "wrapping")})
   },

@@ -163,4 +163,5 @@ def predict(
         outcome = outcome._replace(ooms=1)
     words = change.in_words(job.workload.batch)
     span = min(max(low, 0), outcome.peak_allocated), max(high, outcome.peak_allocated)
-    return Prediction(trace, device, settings, limit, outcome, _notes(job, limit), span, _basis(job, change), words)
+    notes, covers = _notes(job, limit), (int(changed.times[0]), int(changed.times[-1]))
+    return Prediction(trace, device, settings, limit, outcome, notes, span, _basis(job, change), words, covers)

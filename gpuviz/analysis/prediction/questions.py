@@ -103,13 +103,15 @@ def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Sett
 
 def answer(run: Run, question: Question) -> list[Prediction]:
     """A prediction for each of the question's settings, or for the usual candidates, best first."""
-    parsed = [None if conf is None else settings.parse(conf) for conf in question.confs]
-    capacity, (trace, device) = parse_capacity(question.capacity), highest_device(run, question.rank, question.device)
-    if not trace.has_segments(device) and (
-        any(parsed) and any(question.confs) or not question.changes_the_job and device >= 0
-    ):
+    trace, device = highest_device(run, question.rank, question.device)
+    if not trace.has_segments(device) and (any(question.confs) or not question.changes_the_job and device >= 0):
         raise GpuvizError(f"{run.path}: a what-if needs a GPU's single allocations, and {device_name(device)} has none")
-    recorded = settings.recorded(trace, NEVER)
+    return answer_on(trace, device, question)
+
+
+def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]:
+    parsed = [None if conf is None else settings.parse(conf) for conf in question.confs]
+    capacity, recorded = parse_capacity(question.capacity), settings.recorded(trace, NEVER)
     tried = [wanted or recorded for wanted in parsed]
     limit = _limit(trace, device, capacity, tried)
     tried = tried or ([recorded] if question.changes_the_job or device < 0 else what_if.candidates(recorded, limit))

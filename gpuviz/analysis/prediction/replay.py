@@ -33,8 +33,12 @@ def _events(workload: Workload) -> Rows:
 
 def _on_the_host(workload: Workload, limit: Limit | None) -> Outcome:
     """CPU tensors come straight from malloc, so nothing is rounded or cached."""
-    peak = workload.peak()[0]
-    return Outcome(peak, peak, 0, int(limit is not None and peak > limit.bytes), 0, np.zeros(0, LEVEL))
+    events, peak = _events(workload), workload.peak()[0]
+    signs = (events["action"] == Action.ALLOC).astype(np.int64) - (events["action"] == Action.FREE_REQUESTED)
+    levels = np.zeros(len(events), LEVEL)
+    levels["time"] = events["time"]
+    levels["allocated"] = levels["reserved"] = np.cumsum(signs * events["requested"])
+    return Outcome(peak, peak, 0, int(limit is not None and peak > limit.bytes), 0, levels)
 
 
 def replay(workload: Workload, settings: Settings, limit: Limit | None) -> Outcome:

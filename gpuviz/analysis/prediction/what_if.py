@@ -36,6 +36,7 @@ class Prediction:
     span: tuple[int, int] | None = None  # The peak of allocated bytes will lie between these.
     basis: str = "The recorded requests are replayed through a model of the allocator."
     change: str = ""  # In words. It is empty if only the settings or the capacity are changed.
+    covers: tuple[int, int] = (0, NEVER)  # The times of the first and the last request that were replayed.
 
     @property
     def is_current(self) -> bool:

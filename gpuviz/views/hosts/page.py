@@ -85,6 +85,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
     (document := Document()).add_root(screen.root)
     findings = screen.scene.findings if screen.scene else []
     chosen = _chosen_devices(run, {rank for finding in findings for rank in finding.ranks[:4]})
+    usual = screen.scene and (screen.scene.trace, screen.scene.device)
     events = sum(trace.totals(device).events + 1 for trace, device in chosen if device is not None)
     for trace, device in chosen:
         screen.focus.set(rank=trace.rank, device=device)
@@ -104,6 +105,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
         "devices": [
             entry | {"patch": [state[i] for i in sorted(varying)]} for entry, state in zip(devices, states, strict=True)
         ],
+        "opensOn": chosen.index(usual) if usual in chosen else 0,
         "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(chosen),
         "findings": [
             {

@@ -10,9 +10,11 @@ import numpy as np
 from gpuviz.analysis import timeline
 from gpuviz.analysis.by_owner import call_path
 from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.module_names import layer_of
 from gpuviz.analysis.owners import GROUPINGS, owners_of
 from gpuviz.analysis.ranks import buffers
 from gpuviz.analysis.roles import ROLES, roles_of
+from gpuviz.analysis.shapes import tensors_of
 from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Rows, select
 from gpuviz.session.collectives import Flag, has
 from gpuviz.session.trace import Trace
@@ -153,6 +155,9 @@ def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[
     labels, label = _Shared(), np.full(len(blocks), -1)
     for index, (_, module) in roles_of(trace).labelled(blocks).items():
         label[index] = labels.number(scene.owners.folded(module))
+    modules = [*labels.in_order(), *(scene.owners[number].folded_module for number in owners.tolist())]
+    (tensors, tensor), forms = tensors_of(trace, blocks), _Shared()
+    form_numbers = np.array([forms.number([each.form, each.operator]) for each in tensors], int)
     starts, chunks = trace.chunks(device)
     bounds = zip(chunks, [zero, *starts[1:]], [*starts[1:], zero + _FAR_FUTURE], strict=False)
     trimmed = [[start - zero, end - zero] for chunk, start, end in bounds if not chunk.offset]
@@ -170,6 +175,7 @@ def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[
                 "owner": pack(owner),
                 "role": pack(roles),
                 "label": pack(label),
+                "tensor": pack(form_numbers[tensor]),
                 "older": pack(blocks["allocated_at"] == 0),
             },
         },
@@ -187,6 +193,8 @@ def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[
         "roles": ROLES,
         "earlierRoles": _earlier_roles(scene, device, blocks, roles),
         "labels": labels.in_order(),
+        "layers": list({module: layer_of(module) for module in modules if module}.items()),
+        "tensors": forms.in_order(),
         "origins": {
             n: {"heading": heading(trace.notes, n), "stream": stream_name(origin, device), "pool": private_pool(origin)}
             for n, origin in origins.items()

@@ -19,7 +19,13 @@ MOST_SHOWN = 12
 
 def _row(finding: Finding) -> FindingRow:
     site = finding.owner.site if finding.owner else None
-    return FindingRow(kind=finding.kind, message=finding.message, code=site.text if site else None, notes=finding.notes)
+    return FindingRow(
+        kind=finding.kind,
+        is_problem=finding.is_problem,
+        message=finding.message,
+        code=site.text if site else None,
+        notes=finding.notes,
+    )
 
 
 class FindingsPanel:

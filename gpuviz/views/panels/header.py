@@ -70,7 +70,7 @@ def _endings(scene: Scene) -> list[str]:
 
 def _problems(scene: Scene) -> list[str]:
     failed = [attempt["message"] for attempt in earlier_attempts(scene.run) if attempt["failed"]]
-    problems = [*([finding.message for finding in scene.findings[:1]] or failed[-1:]), *_endings(scene)]
+    problems = [*([scene.problem.message] if scene.problem else failed[-1:]), *_endings(scene)]
     return [*problems, f"Recording stopped: {scene.trace.failure}."] if scene.trace.failure else problems
 
 
@@ -133,7 +133,7 @@ class Header:
             run.follow and state in (State.RUNNING, State.DISCONNECTED) and not self._focus.exporting
         )
         style.assign(self._pause, visible=can_pause, active=paused, label="Resume" if paused else "Pause")
-        style.assign(self._show, visible=bool(scene and scene.findings))
+        style.assign(self._show, visible=bool(scene and scene.problem))
         if scene:
             trace = scene.trace
             devices = [(str(device), device_label(trace, device)) for device in trace.devices]
@@ -157,5 +157,5 @@ class Header:
         self._focus.set(paused_at=self._scene.latest if paused and self._scene else None)
 
     def _go_to_finding(self) -> None:
-        if self._scene and self._scene.findings:
-            self._focus.go_to(self._scene.findings[0])
+        if self._scene and self._scene.problem:
+            self._focus.go_to(self._scene.problem)

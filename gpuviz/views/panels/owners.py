@@ -1,7 +1,8 @@
-"""The Owners tab: who holds what is live at the cursor, as a table or a flame graph, beside the device's ledger."""
+"""The Owners tab: who holds what is live at the cursor, by line, as a flame graph or by layer, beside the device's ledger."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,8 @@ from bokeh import events, models
 from gpuviz.analysis.blocks import live_at
 from gpuviz.analysis.by_owner import by_owner, call_path
 from gpuviz.analysis.ledger import ledger
-from gpuviz.analysis.memory.composition import composition
+from gpuviz.analysis.memory.composition import by_layer, composition
+from gpuviz.analysis.shapes import forms_by_owner
 from gpuviz.core import Rows
 from gpuviz.views import style
 from gpuviz.views.details import block_details, owner_details
@@ -23,6 +25,7 @@ from gpuviz.views.time_axis import TimeAxis
 from .holders import HoldersButton
 
 HEIGHT = style.PANEL_HEIGHT - 28
+LAYERS_PANE = 2
 MOST_PATHS = 2000  # Smaller owners are still in the table, but they would be too thin to see in the flame graph.
 
 
@@ -30,11 +33,13 @@ def _owner_rows(scene: Scene, blocks: Rows) -> tuple[list[OwnerRow], list[tuple[
     """The frame's rows and steps. Owners that differ only in their layer's number are merged, to keep it small."""
     totals, rows, steps = by_owner(scene.owners, blocks), dict[object, OwnerRow](), dict[tuple[str, str], int]()
     slots = scene.palette.slots_of(np.array([total.number for total in totals], int)).tolist()
+    forms = forms_by_owner(scene.trace, blocks)
     for (number, owner, size, count), slot in zip(totals, slots, strict=True):
         path = [steps.setdefault(step, len(steps)) for step in call_path(owner)] if len(rows) < MOST_PATHS else []
         if row := rows.get(key := (owner.row, *path)):
             row["bytes"] += size
             row["blocks"] += count
+            row["tensors"] = Counter(row["tensors"]) + forms[number]
         else:
             rows[key] = OwnerRow(
                 number=number,
@@ -45,6 +50,7 @@ def _owner_rows(scene: Scene, blocks: Rows) -> tuple[list[OwnerRow], list[tuple[
                 module=owner.folded_module or "",
                 phase=owner.phase or "",
                 code=owner.code,
+                tensors=forms[number],
                 path=path,
             )
     return list(rows.values()), list(steps)
@@ -73,13 +79,18 @@ class OwnersPanel:
         # The table would lose the focus each time that it is drawn, so a frame around it takes the keys.
         around = style.column(table, html_attributes=keys | {"tabindex": "0"})
         flame, side = _flame_graph(boxes), style.details("owner-details")
+        layers = style.div(name="layers", height=HEIGHT, styles={"overflow": "auto"})
         self._switch = style.Switch(
-            ["Table", "Flame graph"], lambda i: focus.set(panes=focus.panes | {"owners": i}), [around, flame], [search]
+            ["Table", "Flame graph", "Layers"],
+            lambda pane: focus.set(panes=focus.panes | {"owners": pane}),
+            [around, flame, layers],
+            [search],
         )
         self._holders = HoldersButton(focus, "owner-holders")
         controls = style.controls(self._switch.root, search, margin=(6, 0, 4, 0))
-        content = style.beside(style.column(controls, around, flame), self._holders.button, side)
+        content = style.beside(style.column(controls, around, flame, layers), self._holders.button, side)
         parts = {"table": table, "around": around, "search": search, "boxes": boxes, "flame": flame, "side": side}
+        parts["layers"] = layers
         self._renderer = Renderer("owners", content, parts, self._select)
         for event in (events.Tap, events.RangesUpdate):
             flame.js_on_event(event, self._renderer.script)
@@ -99,13 +110,17 @@ class OwnersPanel:
             return Empty(empty="trimmed")
         owners, steps = _owner_rows(scene, blocks)
         layout = scene.layout if trace.has_segments(device) else None
-        parts = composition(trace, device, blocks) if focus.stack_by == "role" else []
+        by_role, shows_layers = focus.stack_by == "role", focus.panes.get("owners") == LAYERS_PANE
+        parts = composition(trace, device, blocks) if by_role or shows_layers else []
+        made_of = [Part(role=part.name, bytes=part.bytes, modules=part.modules) for part in parts]
+        layers = [(layer, *entry) for layer, roles in by_layer(parts).items() for entry in roles.items()]
         return OwnersFrame(
             cursor=scene.cursor - scene.origin,
             owners=owners,
             steps=steps,
             ledger=ledger(trace, device, scene.cursor, layout) if layout else None,
-            made_of=[Part(role=part.name, bytes=part.bytes, modules=part.modules) for part in parts] or None,
+            made_of=made_of if by_role and made_of else None,
+            layers=layers if shows_layers else None,
             block=block_details(scene, focus.block),
             owner=None if focus.owner is None else owner_details(scene.owners[focus.owner]),
             holders=self._holders.draw(scene),

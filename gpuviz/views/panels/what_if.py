@@ -42,11 +42,14 @@ class WhatIf:
         reserved = np.append(0, levels["reserved"])[standing].astype(float)
         inside = levels[standing[0] : standing[-1]]
         np.maximum.at(reserved, np.searchsorted(edges, inside["time"]) - 1, inside["reserved"])
-        known = edges <= min(scene.dated.forecast or scene.latest, scene.latest)
+        known = (edges <= min(scene.dated.forecast or scene.latest, scene.latest)) & (edges <= forecast.span[1])
+        known[:-1] &= edges[1:] >= forecast.span[0]
+        known[1:] |= known[:-1]  # The last column needs its right edge too.
         style.set_data(self._curve, x=scene.seconds(edges[known]), reserved=reserved[known])
         return PredictionKey(
             change=forecast.change,
             peak_reserved=forecast.peak_reserved,
+            peak_allocated=forecast.peak_allocated,
             verdict=forecast.verdict,
             command=forecast.command,
             notes=forecast.notes,
