@@ -8,9 +8,11 @@ from .errors import GpuvizError
 if TYPE_CHECKING:
     from . import hooks
     from .api import Session, diff, fit, layout, open, record, serve, show
-    from .capture.ranges import mark
+    from .capture.ranges import mark, step
 
-__all__ = ["GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "open", "record", "serve", "show"]
+__all__ = [
+    "GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "open", "record", "serve", "show", "step",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
@@ -19,7 +21,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "hooks":
         return importlib.import_module(".hooks", __name__)
-    module = importlib.import_module(".capture.ranges" if name == "mark" else ".api", __name__)
+    module = importlib.import_module(".capture.ranges" if name in ("mark", "step") else ".api", __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

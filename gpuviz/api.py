@@ -15,6 +15,7 @@ from .analysis.blocks import live_block
 from .analysis.collectives_table import collectives
 from .analysis.prediction import questions
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
+from .analysis.timing.table import steps
 from .errors import GpuvizError
 from .formats.read.opening import open_run
 from .formats.read.progress import long_analysis
@@ -85,6 +86,11 @@ class Session:
         """One row for each rank's call of a collective, a send or a receive."""
         with self._run.reading() as run:
             return collectives(run, rank, device, start, end)
+
+    def steps(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
+        """One row for each rank's step, with its peak and where its time went."""
+        with self._run.reading() as run:
+            return steps(run, rank, start, end)
 
     def holders(self, address: int) -> list[dict[str, str]]:
         """What keeps the block at `address` alive, as a `kind` and a `name` each. It works only while recording."""

@@ -139,7 +139,7 @@ class GpuvizMagics(Magics):
             raise _AlreadyShown(error)
 
     def _fit(self, cell: str, name: str, capacity: str | None) -> None:
-        """The cell runs as a function's body, so that a failed run's tensors do not stay in the notebook's variables."""
+        """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
         try:
             body = ast.parse(self.shell.transform_cell(cell)).body
         except SyntaxError as error:

@@ -136,7 +136,7 @@ def render(changes: pa.Table) -> str:
         for r in changed[:MOST_SHOWN]
     ]
     if rest := changed[MOST_SHOWN:]:
-        cells.append((signed(sum(row["change"] for row in rest)), "", "", f"{len(rest):,} smaller changes", *[""] * 4))
+        cells.append((signed(sum(r["change"] for r in rest)), "", "", f"{len(rest):,} smaller changes", "", "", "", ""))
     body = (
         table([("change", "A", "B", "owner", "module", "phase", "tensor", "code"), *cells], ">>><<<<<")
         if cells

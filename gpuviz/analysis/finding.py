@@ -12,9 +12,11 @@ from .owners import Owner
 # Most serious first.
 KINDS = (
     *("oom", "mismatch", "hang", "leak", "wrong_device", "straggler", "stall"),
-    *("peak", "pending_free", "fragmentation", "churn", "pinned_waste"),
+    *("peak", "slow_step", "pending_free", "fragmentation", "churn", "pinned_waste"),
 )
 _PROBLEMS = KINDS[: KINDS.index("stall")]  # The other kinds are hints, which a healthy job can get.
+
+_VIEWS = {"leak": "owners", "peak": "owners", "wrong_device": "owners", "pinned_waste": "pinned", "slow_step": "steps"}
 
 
 class OwnerBytes(TypedDict):
@@ -63,6 +65,7 @@ class Details(TypedDict, total=False):
     late_ns: int
     cost_ns: int
     times: int
+    part: str | None
 
 
 @dataclass
@@ -96,9 +99,7 @@ class Finding:
     @property
     def view(self) -> str:
         """The name of the view that shows this problem best."""
-        return {"leak": "owners", "peak": "owners", "wrong_device": "owners", "pinned_waste": "pinned"}.get(
-            self.kind, "collectives" if "group" in self.details else "segments"
-        )
+        return _VIEWS.get(self.kind, "collectives" if "group" in self.details else "segments")
 
     def as_data(self) -> dict[str, Any]:
         site = self.owner and self.owner.site

@@ -14,6 +14,7 @@ from .ranks.hangs import DEFAULT_HANG_AFTER, hangs
 from .ranks.matching import matched_calls
 from .ranks.mismatches import mismatches
 from .ranks.stragglers import stalls, stragglers
+from .timing.findings import slow_steps, with_late_part
 
 
 def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
@@ -31,4 +32,7 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
 
 def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     """All findings, most serious first."""
-    return sorted(between_ranks(run, hang_after) + memory_findings(run), key=lambda finding: finding.seriousness)
+    found = [with_late_part(run, each) if each.kind == "straggler" else each for each in between_ranks(run, hang_after)]
+    if not any(each.kind == "straggler" for each in found):  # A straggler is the reason that the step is slow.
+        found += slow_steps(run)
+    return sorted(found + memory_findings(run), key=lambda finding: finding.seriousness)

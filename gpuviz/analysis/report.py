@@ -15,6 +15,7 @@ from .memory.findings import examined
 from .ranks.clocks import offsets
 from .ranks.matching import matched_calls
 from .restarts import earlier_attempts, other_jobs
+from .timing.typical_step import first_with_steps, typical_step
 
 VERSION = 1
 
@@ -91,6 +92,12 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
     }
 
 
+def _typical_step(run: Run) -> dict[str, Any] | None:
+    if not (trace := first_with_steps(run)) or not (step := typical_step(run, trace)):
+        return None
+    return {"rank": trace.rank, "steps": step.steps, "length": step.length, **step.times}
+
+
 def report(run: Run, hang_after: float) -> dict[str, Any]:
     ahead, closest = offsets(run), examined(run)
     every = [(trace, device) for trace in run.traces for device in trace.devices]
@@ -109,6 +116,7 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
         "devices": [_device(trace, device, ahead[trace.rank], (trace, device) in closest) for trace, device in every],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
         "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
+        "typical_step": _typical_step(run),
         "findings": [finding.as_data() for finding in findings(run, hang_after)],
         "processes": [_process(trace, ahead[trace.rank]) for trace in run.traces],
         "warnings": run.warnings,

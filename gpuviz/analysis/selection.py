@@ -38,6 +38,13 @@ def highest_device(run: Run, rank: int | None = None, device: Any = None) -> tup
     return max(selected, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated))
 
 
+def main_device(trace: Trace) -> int | None:
+    """The device that stands for a rank: its GPU with the highest peak, or else its CPU."""
+    if len(trace.devices) < 2:
+        return next(iter(trace.devices), None)
+    return max(trace.devices, key=lambda device: (device >= 0, trace.totals(device).peak_allocated))
+
+
 def time_argument(name: str, time: Any, default: int) -> int:
     if time is None:
         return default

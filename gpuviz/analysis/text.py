@@ -17,6 +17,7 @@ from .memory.composition import Part, by_layer, largest_modules, peak_compositio
 from .owners import owners_of
 from .selection import highest_device
 from .shapes import main_tensor
+from .timing.typical_step import first_with_steps, typical_step
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
@@ -73,6 +74,11 @@ def _peak_owners(trace: Trace, device: int) -> list[str]:
     ]
 
 
+def step_lines(run: Run) -> list[str]:
+    step = (trace := first_with_steps(run)) and typical_step(run, trace)
+    return [f"A typical step takes {step.in_words}"] if step else []
+
+
 def finding_lines(finding: dict[str, Any]) -> list[str]:
     title = finding["kind"] if finding["severity"] == "problem" else f"{finding['kind']} (hint)"
     return [printable(line) for line in (f"{title}: {finding['message']}", *(f"  {n}" for n in finding["notes"]))]
@@ -104,6 +110,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
             "",
             f"Collectives: {counted(count, 'call')} in {counted(len(data['collectives']['groups']), 'group')}",
         ]
+    lines += ["", *timed] if (timed := step_lines(run)) else []
     notices = [
         f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"
         for d in devices

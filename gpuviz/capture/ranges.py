@@ -1,4 +1,4 @@
-"""Named spans of time: `gpuviz.mark`, and notebook cells."""
+"""Spans of time that the job names: `gpuviz.mark`, `gpuviz.step` and notebook cells."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import itertools
 import sys
 from collections import deque
+from collections.abc import Callable
 
 from gpuviz.environment import is_launched
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import Note, Range, Thinned
+from gpuviz.session.rows import Note, Range, Step, Thinned
 
 from . import clock
 
@@ -21,6 +22,8 @@ LONGEST_NAME = 500
 outbox: deque[Note] | None = deque() if is_launched() else None
 dropped = 0  # Marks that came while the outbox was full.
 _numbers = itertools.count()
+# The tracker's own way to end a step, while it runs. It keeps these steps in order with an optimizer's.
+end_step: Callable[[], None] | None = None
 
 
 def begin(kind: str, name: int | str) -> Range:
@@ -50,6 +53,16 @@ def take() -> list[Note]:
 def _is_compiling() -> bool:
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_compiling()
+
+
+def step() -> None:
+    """End a step, in a loop that has no optimizer. It does nothing with no recording."""
+    if _is_compiling():
+        return
+    if through_tracker := end_step:
+        through_tracker()
+    elif len(outbox or ()) < MOST_WAITING:
+        post(Step(now := clock.now(), now))
 
 
 class mark(contextlib.ContextDecorator):

@@ -20,7 +20,7 @@ from gpuviz.analysis.prediction.largest_batch import largest_batch
 from gpuviz.analysis.prediction.questions import parse_capacity
 from gpuviz.analysis.prediction.workload import Workload
 from gpuviz.analysis.refusals import fatal_ooms
-from gpuviz.analysis.timing.steps import loops
+from gpuviz.analysis.timing.loops import loops
 from gpuviz.capture import clock, outcome
 from gpuviz.core import NEVER
 from gpuviz.environment import PARENT_VARIABLE, ParentRecording

@@ -291,7 +291,7 @@ class SettingsRow(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An optimizer step, which ended at `time`."""
+    """An optimizer step, which ended at `time`. If it has no length, it is a call of `gpuviz.step()`."""
 
     time: int
     start: int

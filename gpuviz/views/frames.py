@@ -275,6 +275,14 @@ class CollectivesFrame(TypedDict):
     memory: RankMemorySummary | None
 
 
+class StepsFrame(TypedDict):
+    cursor: float
+    steps: dict[str, Rows]  # The columns of `session.steps()`, with each bar's `left`, `right` and `length`.
+    steps_in_a_bar: int
+    typical: dict[str, float]  # The same durations. In both, unknown is -1.
+    on_gpu: bool
+
+
 class FindingRow(TypedDict):
     kind: str
     is_problem: bool
@@ -291,5 +299,6 @@ class FindingsFrame(TypedDict):
 
 
 Frame = (
-    Empty | HeaderFrame | TimelineFrame | SegmentsFrame | OwnersFrame | PinnedFrame | CollectivesFrame | FindingsFrame
-)
+    Empty | HeaderFrame | TimelineFrame | SegmentsFrame | OwnersFrame | PinnedFrame | CollectivesFrame | StepsFrame
+    | FindingsFrame
+)  # fmt: skip

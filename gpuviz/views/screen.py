@@ -20,6 +20,7 @@ from .panels.header import Header
 from .panels.owners import OwnersPanel
 from .panels.pinned import PinnedPanel
 from .panels.segments import SegmentsPanel
+from .panels.steps import StepsPanel
 from .panels.timeline import TimelinePanel
 from .scene import Scene
 from .time_axis import TimeAxis
@@ -42,6 +43,7 @@ TABS: dict[str, type[Tab]] = {
     "owners": OwnersPanel,
     "pinned": PinnedPanel,
     "collectives": CollectivesPanel,
+    "steps": StepsPanel,
     "findings": FindingsPanel,
 }
 VIEWS = ("timeline", *TABS)

@@ -17,7 +17,8 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
 from . import holders
-from .focus import NO_SELECTION, Call, Focus
+from .calls_in_view import call_of, ranks_in, span_around
+from .focus import NO_SELECTION, Focus
 from .forecasts import Forecast, forecast
 from .palette import BANDS, Palette
 from .refreshing import Progress, Refreshed
@@ -136,6 +137,8 @@ class Viewer:
         focus.cursor, focus.paused_at = (time and time + shift for time in (focus.cursor, focus.paused_at))
         if focus.wanted:
             focus.cursor = focus.wanted.time + ahead
+            if span := focus.call and span_around(run, focus.call, focus.wanted):
+                focus.window = span[0] + ahead, span[1] + ahead
         clocks = _clocks(run, trace)
         if self._subject and self._subject[0] not in dict(clocks):
             focus.window = focus.cursor = focus.paused_at = None
@@ -143,15 +146,13 @@ class Viewer:
         return trace, device, clocks
 
     def _go_to(self, finding: Finding) -> None:
-        focus, known = self.focus, {trace.rank for trace in self.run.traces}
-        involved = finding.details.get("rank"), *finding.ranks, *finding.details.get("waiting", [])
-        ranks = [rank for rank in involved if rank in known]
-        vars(focus).update(NO_SELECTION, call=None, window=None, tabs=focus.with_tab(finding.view))
-        focus.rank = ranks[0] if ranks else focus.rank
+        focus = self.focus
+        vars(focus).update(
+            NO_SELECTION, call=call_of(self.run, finding), window=None, tabs=focus.with_tab(finding.view)
+        )
+        focus.rank = next(iter(ranks_in(self.run, finding)), focus.rank)
         focus.device = focus.device if finding.device is None else finding.device
-        if "sequence" in finding.details and ranks:
-            present = finding.details.get("inside", ranks)[0]
-            focus.call = Call(present, finding.details["group"], finding.details["sequence"])
+        focus.panes = {tab: pane for tab, pane in focus.panes.items() if tab != finding.view}
 
     def _palette(self, trace: Trace) -> Palette:
         by = self.focus.stack_by

@@ -73,7 +73,7 @@ def visit(browser):
 def trained(tmp_path_factory, built_tracker):
     """A few steps of a small language model on the CPU, with shapes."""
     folder = tmp_path_factory.mktemp("trained")
-    Python(folder, {"CUDA_VISIBLE_DEVICES": ""}, device="cpu").run(TRAINING)
+    Python(folder, {"CUDA_VISIBLE_DEVICES": ""}, device="cpu").run("-c", TRAINING)
     return gpuviz.open(folder / "a.gpuviz")
 
 

@@ -41,7 +41,7 @@ def test_owners_blocks_and_layers_agree_with_the_tables(trained):
     [
         ("twice the batch", {"batch_scale": 2}),
         ("SGD", {"optimizer": "sgd"}),
-        ("checkpoint the layers", {"checkpoint": "layers.*"}),
+        ("checkpoint the layers", {"checkpoint": "blocks.*"}),
     ],
 )
 def test_the_menu_draws_what_the_api_predicts(trained, name, change):

@@ -16,7 +16,7 @@ function callAt(page, {x, y}) {
   return allCalls(page).filter(({figures}) => figures.row === Math.round(y)).sort((a, b) => away(a) - away(b) || a.ended - b.ended)[0]
 }
 
-function callOfFinding(page, {group, sequence, present: [rank]}) {
+function callOfFinding(page, {group, sequence, rank}) {
   const calls = allCalls(page).filter(({kind, figures}) => kind.group === group && figures.sequence === sequence)
   return calls.find(({figures}) => figures.rank === rank) ?? calls[0]
 }

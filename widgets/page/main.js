@@ -2,7 +2,9 @@
 // gpuviz/views/hosts/page.py joins this folder's scripts into one.
 
 const BY_ROLE = 3
-const FRAMES = {timeline: timelineFrame, segments: segmentsFrame, owners: ownersFrame, pinned: pinnedFrame, collectives: collectivesFrame}
+const FRAMES = {
+  timeline: timelineFrame, segments: segmentsFrame, owners: ownersFrame, pinned: pinnedFrame, collectives: collectivesFrame, steps: stepsFrame,
+}
 
 async function unzipped(name) {
   const text = atob(document.getElementById(`gpuviz-${name}`).textContent)
@@ -101,7 +103,9 @@ class Page {
     this.choose(blamed.find(({device}) => device === finding.device) ?? blamed[0] ?? this.entry)
     this.named("tabs").active = this.tabs.indexOf(finding.view)
     this.showAll()
-    this.set({wanted: finding.time, call: finding.group && callOfFinding(this, finding)})
+    if (finding.call) this.named("collectives-panes").active = 0
+    if (finding.span) this.range.setv({start: this.position(finding.span[0]), end: this.position(finding.span[1])})
+    this.set({wanted: finding.time, call: finding.call && callOfFinding(this, finding.call)})
   }
 
   listen() {

@@ -32,8 +32,9 @@ function overview({calls, group_count, groups, lanes_shown, lanes, complete}) {
 // Each of these returns a plot's legend and its side panel.
 
 function lanesPane(frame) {
-  const keys = ["queued", "waiting", "transferring"].map((state, i) => key(look.LANE_STATES[i], state))
-  return [items([...keys, key(look.PENDING, "GC")]), frame.selected ? callDetails(frame.selected) : overview(frame)]
+  const keys = ["queued", "waiting", "transferring", "failed"].map((state, i) => key(look.LANE_STATES[i], state))
+  const legend = items([...keys, key(look.ALARM, "absent", "hatched"), key(look.PENDING, "GC")])
+  return [legend, frame.selected ? callDetails(frame.selected) : overview(frame)]
 }
 
 function latenessPane({lateness}) {

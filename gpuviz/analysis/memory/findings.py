@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuviz.analysis.finding import Finding, at_place
 from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.grids import highest_allocated
 from gpuviz.analysis.refusals import fatal_ooms
 from gpuviz.analysis.selection import select_devices
 from gpuviz.core import NEVER
@@ -20,6 +21,7 @@ from .peaks import peak_causes
 from .wrong_device import on_others_gpus
 
 MOST_DEVICES = 8
+_MOST_CHECKED_FOR_LEAKS = 64
 
 
 def _of_device(trace: Trace, device: int) -> list[Finding]:
@@ -43,28 +45,43 @@ def _cached(trace: Trace, device: int) -> list[Finding]:
         return trace.cache.get((memory_findings, device), lambda: _of_device(trace, device), inputs=state)
 
 
-def _keeps_rising(trace: Trace, device: int) -> bool:
-    """A quick sign of a leak. A healthy loop reaches its peak in its first steps, and a leaking one in its last."""
-    ends, peak_at = trace.notes.steps.rows["time"], trace.totals(device).peak_at
-    first, last = ends[[0, -1]] if len(ends) > 1 else (trace.start, trace.last_event)
-    return bool(peak_at - first > (last - first) * 0.7)
+def _rise(trace: Trace, device: int) -> int:
+    """A quick sign of a leak: how much higher memory went in the last third of the steps than in the middle third."""
+    ends = trace.notes.steps.rows["time"]
+    first, last = ends[[0, -1]].tolist() if len(ends) > 1 else (trace.start, trace.last_event)
+    _, middle, late = highest_allocated(trace, device, first, max(last, first + 3), 3, exact=False)
+    return int(late - middle)
+
+
+def _by_urgency(run: Run) -> list[tuple[Trace, int]]:
+    """First the devices that ran out of memory, then those that grew most, then the highest."""
+
+    def urgency(pair: tuple[Trace, int]) -> tuple[bool, int, bool, int]:
+        trace, device = pair
+        ran_out = any(oom.device == device for oom in trace.notes.ooms)
+        rise = max(_rise(trace, device), 0) if len(every) > MOST_DEVICES else 0
+        return ran_out, rise, device >= 0, trace.totals(device).peak_allocated
+
+    every = select_devices(run)
+    return run.cache.get(_by_urgency, lambda: sorted(every, key=urgency, reverse=True), inputs=run.version)
 
 
 def examined(run: Run) -> list[tuple[Trace, int]]:
-    """The devices to analyse: first those that ran out of memory, then those that grew, then the highest."""
+    """The devices that are analysed in full."""
+    return _by_urgency(run)[:MOST_DEVICES]
 
-    def urgency(pair: tuple[Trace, int]) -> tuple[bool, bool, bool, int]:
-        trace, device = pair
-        ran_out = any(oom.device == device for oom in trace.notes.ooms)
-        return ran_out, device >= 0, _keeps_rising(trace, device), trace.totals(device).peak_allocated
 
-    every = ((trace, device) for trace in run.traces for device in trace.devices)
-    return sorted(every, key=urgency, reverse=True)[:MOST_DEVICES]
+def _leaks_only(trace: Trace, device: int) -> list[Finding]:
+    state = trace.totals(device).events, trace.notes.count, trace.rank
+    with trace.decoding():
+        return trace.cache.get((leaks, device), lambda: leaks(trace, device), inputs=state)
 
 
 def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
     devices = select_devices(run) if every_device else examined(run)
     found = [(trace, finding) for trace, device in devices for finding in _cached(trace, device)]
+    for trace, device in _by_urgency(run)[len(devices) : _MOST_CHECKED_FOR_LEAKS]:
+        found += [(trace, finding) for finding in _leaks_only(trace, device)] if trace.mode != "counters" else []
     found += [
         (trace, finding)
         for trace in run.traces[: None if every_device else MOST_DEVICES]
@@ -73,8 +90,8 @@ def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
     found += on_others_gpus(run) if len(run.traces) > 1 else []
     merged: dict[object, Finding] = {}
     for trace, finding in found:
-        device = finding.device if len(trace.devices) > 1 else None
-        key = finding.kind, finding.cause, at_place(finding.owner), finding.details.get("survived"), device
+        which = finding.device if len(trace.devices) > 1 else None
+        key = finding.kind, finding.cause, at_place(finding.owner), finding.details.get("survived"), which
         if key not in merged:
             merged[key] = replace(finding, ranks=[], time=finding.time - offsets(run)[trace.rank])
             merged[key].details = {**finding.details, "rank": trace.rank}

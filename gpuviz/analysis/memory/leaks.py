@@ -16,7 +16,7 @@ from gpuviz.analysis.blocks import allocated_after, blocks_between, live_at
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.owners import Line, Owner, Source, cells_at, owners_of
 from gpuviz.analysis.prediction import limits
-from gpuviz.analysis.timing import steps
+from gpuviz.analysis.timing.loops import Loop, call_site, loops
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB, counted, format_size
@@ -40,7 +40,7 @@ class Growth(NamedTuple):
 
 
 class _Loop:
-    def __init__(self, trace: Trace, device: int, loop: steps.Loop) -> None:
+    def __init__(self, trace: Trace, device: int, loop: Loop) -> None:
         self.trace, self.device, self.moments, self.trains = trace, device, loop.moments, loop.trains
         self.last = len(self.moments) - 1
         self._held: dict[int, dict[int, int]] = {}
@@ -109,7 +109,7 @@ def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
     """The owners that replace a block with a larger one in each step, as torch.cat does, at a constant batch size."""
     first, found = max(loop.last - _WATCHED, _WARM_UP), []
     for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.moments[-2])):
-        if not owner or steps.call_site(owners_of(loop.trace)[owner]) is not None:  # In a model, it is a KV cache.
+        if not owner or call_site(owners_of(loop.trace)[owner]) is not None:  # In a model, it is a KV cache.
             continue
         if not all(loop.held(step, owner) > loop.held(step - 1, owner) for step in range(loop.last, first, -1)):
             continue
@@ -143,7 +143,7 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
 
 def _model_caller(owner: Owner) -> Owner:
     """The same owner, placed at the user's line that called the model."""
-    own = [line for line in steps.call_site(owner) or () if line.source is Source.USER]
+    own = [line for line in call_site(owner) or () if line.source is Source.USER]
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
 
@@ -155,7 +155,7 @@ def _called_back(owner: Owner) -> bool:
 
 def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | None:
     """For a block that a framework made, the user's line that keeps something with it, or else that runs next."""
-    if _called_back(owner) or owner.site == owner.inner or steps.call_site(owner) is not None:
+    if _called_back(owner) or owner.site == owner.inner or call_site(owner) is not None:
         return None
     others = (owners_of(loop.trace)[number] for number in [*growing, *loop.last_step()["owner"].tolist()])
     return next((other.site for other in others if _called_back(other) and other.stack[0] == owner.stack[0]), None)
@@ -220,7 +220,7 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     kept = [g for g in kept if (until < NEVER - 1 and is_last) or not _was_released(loop, g, is_last=is_last)]
     forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]
     # Outside a module, a block is in the forward phase only if autograd recorded it.
-    is_recorded = not loop.trains and any(steps.call_site(owners[growth.owner]) is None for growth in forward)
+    is_recorded = not loop.trains and any(call_site(owners[growth.owner]) is None for growth in forward)
     graph = len(forward) > 1 and (is_recorded or sum(growth.blocks_per_step for growth in forward) > 2.5)
     groups: dict[str, list[Growth]] = {}
     for growth in kept:  # A kept graph also holds its inputs, so they go in the same finding.
@@ -228,18 +228,18 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     return [_finding(loop, group, list(growing), graph=graph) for group in groups.values() if _matters(group)]
 
 
-def _is_last_to_train(trace: Trace, loop: steps.Loop, loops: list[steps.Loop]) -> bool:
+def _is_last_to_train(trace: Trace, loop: Loop, every: list[Loop]) -> bool:
     """An evaluation after training mends nothing, unless it is in a later cell."""
-    later = [other for other in loops if other.moments[-1] > loop.moments[-1]]
-    cells = cells_at(trace.notes, np.array([loop.moments[-1], loops[-1].moments[-1]]))
+    later = [other for other in every if other.moments[-1] > loop.moments[-1]]
+    cells = cells_at(trace.notes, np.array([loop.moments[-1], every[-1].moments[-1]]))
     return loop.trains and not any(other.trains for other in later) and cells[0] == cells[1]
 
 
 def leaks(trace: Trace, device: int, until: int = NEVER - 1) -> list[Finding]:
     """The largest leaks before `until`. Pass the time of a fatal OOM, since everything is freed after one."""
     found: dict[str, Finding] = {}
-    for loop in (loops := steps.loops(trace, device, until)):
-        is_last = loop is loops[-1] or _is_last_to_train(trace, loop, loops)
+    for loop in (every := loops(trace, device, until)):
+        is_last = loop is every[-1] or _is_last_to_train(trace, loop, every)
         for finding in _in_loop(_Loop(trace, device, loop), until, is_last=is_last):
             found[at_place(finding.owner)] = finding
     return sorted(found.values(), key=lambda finding: -(finding.bytes or 0))[:MOST_LEAKS]

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.timing import steps
+from gpuviz.analysis.timing.loops import loops
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
@@ -51,7 +51,7 @@ def leak(trace: Trace, device: int, until: int) -> list[Finding]:
         return []
     # The driver is sampled seldom, so one loop may hold too few samples. Then all the training steps are taken as one.
     trained = trace.notes.steps.rows["time"]
-    for moments in [*(loop.moments for loop in steps.loops(trace, device, until)), trained[trained <= until]]:
+    for moments in [*(loop.moments for loop in loops(trace, device, until)), trained[trained <= until]]:
         if growth := _growth(samples, moments):
             (rate, held, count), driver = growth, driver_at(trace, device, int(moments[-1]))
             left = max(driver.total - driver.used, 0) // rate if driver.total and driver.used else None

@@ -16,7 +16,7 @@ from gpuviz.analysis.prediction import checkpointing, optimizers, workload
 from gpuviz.analysis.prediction.parameters import layer_in
 from gpuviz.analysis.prediction.whole_step import saves_activations
 from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
-from gpuviz.analysis.timing.steps import call_site
+from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import Rows, select
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_size

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 from gpuviz.analysis import roles
-from gpuviz.analysis.timing.steps import loop_with
+from gpuviz.analysis.timing.loops import loop_with
 from gpuviz.core import Rows, select
 
 from .optimizers import optimizer_steps

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis import roles
-from gpuviz.analysis.timing.steps import call_site
+from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import Rows
 from gpuviz.session.rows import Oom
 from gpuviz.session.trace import Trace

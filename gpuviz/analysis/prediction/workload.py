@@ -17,7 +17,7 @@ from gpuviz.analysis import roles
 from gpuviz.analysis.blocks import blocks_between
 from gpuviz.analysis.owners import Owner, Source, owners_of
 from gpuviz.analysis.shapes import Tensor, size_of, tensors_of
-from gpuviz.analysis.timing.steps import call_site
+from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import PHASES, Oom
@@ -170,7 +170,7 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     tensors, tensor = tensors_of(trace, found)
     blocks["role"], blocks["tensor"] = role, tensor + 1
     steps = trace.notes.steps.rows
-    steps = steps[(steps["start"] >= start) & (steps["time"] <= end)]
+    steps = steps[(steps["start"] >= start) & (steps["time"] <= end) & (steps["start"] < steps["time"])]
     edges = [np.searchsorted(times, steps[name], "right") - gap for name, gap in (("start", 0.6), ("time", 0.4))]
     releases = np.searchsorted(times, _releases(trace, device, start, end)) - 0.5
     parameters = parameters_among(trace, found, role)

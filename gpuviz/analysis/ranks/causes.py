@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.units import counted, format_duration
 
 from .charges import LateRank
 from .clocks import offsets
-from .lateness import covered_by, merged
 from .matching import MatchedCalls
 
 

@@ -69,11 +69,6 @@ def colour_limit(late: Rows) -> float:
     return float(longest[longest <= 3 * longest[(len(longest) - 1) // 2]][-1])
 
 
-def main_device(trace: Trace) -> int | None:
-    """The device that stands for a rank: its GPU with the highest peak, or else its CPU."""
-    return max(trace.devices, key=lambda device: (device >= 0, trace.totals(device).peak_allocated), default=None)
-
-
 def pooled(grid: Rows, rows: int, columns: int) -> tuple[Rows, Rows, Rows]:
     """Max-pool a grid down to that shape. Also returns the first row and the first column that each cell covers."""
     firsts = [np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True)]

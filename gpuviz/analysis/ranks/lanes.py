@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.collectives import Flag, has
 
-from .bandwidth import bus_factor as bus_factor
 from .clocks import offsets
-from .lateness import covered_by, lateness_of, merged
+from .lateness import lateness_of
 from .matching import Group, MatchedCalls
 from .waits import open_waits, wait_in
 
@@ -121,9 +121,3 @@ def absences(matched: MatchedCalls, lane: Lane) -> list[tuple[int, int]]:
     """The spans, on the run's clock, in which the lane's group is waiting for its rank to come."""
     waits = (wait for wait in open_waits(matched) if wait.group is lane.group)
     return [(wait.since, wait.until) for wait in waits if lane.rank in wait.awaited]
-
-
-def algorithm_bandwidth(calls: Rows, edges: Rows) -> Rows:
-    """Bytes per second while transferring, as nccl-tests defines it. It is 0 where it is unknown."""
-    moved, sound = edges[:, 3] - edges[:, 2], (calls["ended_at"] > 0) & (calls["error"] == 0)
-    return np.maximum(calls["bytes"], calls["output_bytes"]) * 1e9 / np.maximum(moved, 1) * (sound & (moved > 0))

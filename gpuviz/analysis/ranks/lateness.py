@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.core import Rows
 from gpuviz.session.collectives import Flag, has
 from gpuviz.units import MILLISECOND
@@ -19,21 +20,6 @@ from .paths import parting
 
 MESSAGE_WAITS = "sends and receives"
 _NO_TIMES = np.zeros(0, np.int64)
-
-
-def merged(starts: Rows, ends: Rows) -> tuple[Rows, Rows]:
-    """The union of intervals, in order."""
-    order = np.argsort(starts, kind="stable")
-    starts, reach = starts[order], np.maximum.accumulate(ends[order])
-    apart = starts[1:] > reach[:-1]
-    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]])
-
-
-def covered_by(times: Rows, starts: Rows, ends: Rows) -> Rows:
-    """For each time, the length of the merged intervals that lies before it."""
-    index = np.searchsorted(starts, times, "right")
-    before = np.append(0, np.cumsum(ends - starts))[index]
-    return before - np.maximum(np.append(0, ends)[index] - times, 0) * (index > 0)
 
 
 def _spans(calls: Rows, ahead: int) -> tuple[Rows, Rows]:

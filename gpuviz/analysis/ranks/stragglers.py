@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.core import Rows
 from gpuviz.units import counted, format_duration, format_ranks
 
@@ -15,7 +16,7 @@ from .causes import Cause, advice, why_late
 from .charges import MOST_FINDINGS, LateRank, charged, delays_of, late_ranks, late_together
 from .clocks import offsets
 from .hosts import hosts_of, shared_hosts
-from .lateness import covered_by, lateness_of, merged
+from .lateness import lateness_of
 from .liveness import last_seen
 from .matching import Group, MatchedCalls
 from .outliers import FEWEST_DELAYS, NOTICEABLE, beyond_chance, suspects, tally

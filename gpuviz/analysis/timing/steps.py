@@ -1,156 +1,156 @@
-"""Finds a job's loops and the ends of their steps: from optimizer steps or marks, or else from its allocations."""
+"""Works out where each step's time went. The table, the report, the hints and the Steps view all use these figures."""
 
 from __future__ import annotations
 
-import re
+import functools
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.analysis.blocks import blocks_between
-from gpuviz.analysis.module_names import is_outermost
-from gpuviz.analysis.owners import Line, Owner, Source, cells_at, owners_of
-from gpuviz.core import Rows, select
+from gpuviz.analysis.intervals import overlap
+from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.lateness import lateness_of
+from gpuviz.analysis.ranks.matching import matched_calls
+from gpuviz.analysis.selection import main_device
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.session.collectives import Flag, has
+from gpuviz.session.run import Run
+from gpuviz.session.series import UNKNOWN
 from gpuviz.session.trace import Trace
 
-FEWEST = 6
-MOST_LOOPS = 12
-_CHUNKS_READ = 3
+from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
+
+PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
+OVERLAPPING = ("communication", "waiting", "exposed", "gc")
+COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
+# Times are on the rank's own clock. `passes` counts the forward and backward passes.
+STEP = np.dtype([(name, "<i8") for name in (*COLUMNS, "passes")])
 
 
-class Loop(NamedTuple):
-    moments: Rows  # The times at which its steps end.
-    trains: bool
+def _bare_steps(trace: Trace) -> Rows:
+    """A row for each optimizer step, with only its number and times. A cell's first step starts with the cell."""
+    notes = trace.notes
+    ends, steps = notes.steps.rows["time"], np.full(len(notes.steps), UNKNOWN, STEP)
+    cells = np.sort([trace.start, *(span.start for span in notes.ranges.values() if span.kind == "cell")])
+    began = cells[np.maximum(np.searchsorted(cells, ends) - 1, 0)]
+    steps["step"], steps["ended_at"] = np.arange(len(ends)) + notes.removed("steps"), ends
+    steps["started_at"] = np.minimum(np.maximum(np.append(0, ends[:-1]), began), ends)
+    # Where steps were thinned out, the rows that are left no longer follow each other.
+    return steps[ends > max((row.time for row in notes.thinned if row.table == "steps"), default=0)]
 
 
-def call_site(owner: Owner) -> tuple[Line, ...] | None:
-    """The stack that leads to the outermost module call, if there is one."""
-    entered = (i for i, line in enumerate(owner.stack) if line.function in ("_wrapped_call_impl", "_call_impl"))
-    return None if (index := next(entered, None)) is None else owner.stack[:index]
+def _timed_calls(trace: Trace, start: int, end: int) -> Rows:
+    calls = trace.collectives.between(start, end)
+    return select(calls, (calls["started_at"] > 0) & (calls["ended_at"] > 0) & ~has(calls, Flag.UNTIMED))
 
 
-def _repeated_marks(trace: Trace, start: int, end: int) -> Rows:
-    ends: dict[str, list[int]] = {}
-    for span in trace.notes.ranges.values():
-        if span.kind == "mark" and span.end and span.start <= end and span.end >= start:
-            ends.setdefault(re.sub(r"\d+", "", str(span.name)), []).append(span.end)
-    steps = [times for name, times in ends.items() if re.search(r"step|iter|batch|epoch", name, re.IGNORECASE)]
-    return np.sort(np.array(max(steps, key=len, default=[]), np.int64))
+def _peaks(blocks: Rows, steps: Rows) -> Rows:
+    times = np.append(blocks["allocated_at"], blocks["free_requested_at"])
+    order = np.argsort(times, kind="stable")
+    levels = np.concatenate([[0], np.append(blocks["size"], -blocks["size"])[order].cumsum(), [0]])
+    first, last = (np.searchsorted(times[order], steps[name], "right") for name in ("started_at", "ended_at"))
+    return np.maximum.reduceat(levels, np.column_stack([first, last + 1]).ravel())[::2]
 
 
-def _between_passes(blocks: Rows, guesses: Rows) -> Rows:
-    """Ends each step just before the first allocation that follows a backward pass and its optimizer."""
-    closing = (guesses == roles.GRADIENT) | (guesses == roles.STATE)
-    return blocks["allocated_at"][1:][closing[:-1] & ~closing[1:]] - 1
+def _exposed_on_a_gpu(trace: Trace, blocks: Rows, calls: Rows) -> tuple[Rows, Rows] | None:
+    """A blocking call on the stream that computes hides behind nothing. Of any other call, that cannot be told."""
+    origins = np.unique(blocks["origin"][phases_of(trace, blocks["owner"]) == FORWARD]).tolist()
+    streams = {trace.notes.origins[number].stream for number in origins if number in trace.notes.origins}
+    is_plain = len(streams) == 1 and (calls["stream"] == min(streams)).all() and not has(calls, Flag.ASYNC).any()
+    return (calls["started_at"], calls["ended_at"]) if is_plain or not len(calls) else None
 
 
-def _stretches(keys: Rows, fewest: int) -> Iterator[tuple[int, int]]:
-    """The spans of indexes in which keys recur. Keys whose spans overlap belong to one loop."""
-    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-    lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
-    begin, end = 0, -1
-    for first, last in sorted(np.column_stack([firsts, lasts])[counts >= fewest].tolist()):
-        if first > end >= 0:
-            yield begin, end + 1
-        begin, end = first if first > end else begin, max(end, last)
-    if end >= 0:
-        yield begin, end + 1
+def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
+    """Fill in what the allocations of these steps show."""
+    steps, start, end = steps.copy(), int(steps["started_at"][0]), int(steps["ended_at"][-1])
+    if any(trace.replay_at(device, time) is None for time in (start, end)):
+        return steps
+    held = blocks_between(trace, device, start, end, to_their_ends=False)
+    made, calls = select(held, held["allocated_at"] > start), _timed_calls(trace, start, end)
+    every = trace.notes.steps.rows
+    stops = every["start"][np.searchsorted(every["time"], steps["ended_at"])]
+    found = passes(trace, made, calls, stops)
+
+    # What comes before the first pass of a run or a cell is set-up, and no part of a step.
+    first_pass = np.append(found.starts, NEVER)[np.searchsorted(found.starts, steps["started_at"])]
+    has_set_up = ~np.isin(steps["started_at"], every["time"]) & (first_pass < steps["ended_at"])
+    steps["started_at"][has_set_up] = first_pass[has_set_up]
+    spans = steps["started_at"], steps["ended_at"]
+    steps["passes"] = np.searchsorted(found.starts, spans[1]) - np.searchsorted(found.starts, spans[0])
+    steps["peak_allocated"] = _peaks(held, steps)
+    if exposed := held_up(held, calls) if device < 0 else _exposed_on_a_gpu(trace, made, calls):
+        steps["exposed"] = overlap(spans, *exposed)
+    if device < 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
+        steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
+        steps["optimizer"] = spans[1] - np.maximum(stops, spans[0])
+        steps["between"] = spans[1] - spans[0] - sum(steps[name] for name in PARTS[1:])
+    return steps
 
 
-def _once_a_step(owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
-    """Whether a line that recurs does so with the job's loop, and not with a loop over a model's layers."""
-    if (call := call_site(owner)) is None:
-        return True
-    if owner.module and not is_outermost(owner.module):  # Each layer has a path of its own.
-        return True
-    has_own_code = any(line.source is not Source.TORCH for line in owner.stack[len(call) :])
-    return is_first_of_its_call and (has_lines_outside or not has_own_code)
+def _by_chunk(trace: Trace, device: int, steps: Rows, wanted: slice, most_chunks: int | None) -> Rows:
+    """Each chunk's steps are worked out together, and kept."""
+    starts, found = trace.chunks(device)[0], steps[wanted].copy()
+    chunk_of = np.searchsorted(starts, steps["ended_at"], "right")
+    for chunk in np.unique(chunk_of[wanted])[-(most_chunks or len(steps)) :].tolist():
+        first, last = np.searchsorted(chunk_of, [chunk, chunk + 1]).tolist()
+        # A step's calls and events can reach the file after the step itself.
+        growth = chunk >= len(starts) - 1 and (trace.collectives.version, trace.last_event)
+        work_out = functools.partial(_from_allocations, trace, device, steps[first:last])
+        known = trace.cache.get((_by_chunk, device, chunk), work_out, inputs=(first, last, growth))
+        begin, end = max(first, wanted.start), min(last, wanted.stop)
+        found[begin - wanted.start : end - wanted.start] = known[begin - first : end - first]
+    return found
 
 
-def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Rows:
-    """The indexes at which a line that allocates once in each iteration does so."""
-    turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))  # One line can allocate several times in a row.
-    turns = turns if len(turns) > 1 else np.arange(len(keys))
-    distinct, firsts, counts = np.unique(keys[turns], return_index=True, return_counts=True)
-    order = [index for index in np.argsort(firsts).tolist() if counts[index] >= fewest]
-    described = [owners_of(trace)[int(owners[turns[firsts[index]]])] for index in order]
-    outside, candidates, calls_seen = any(call_site(owner) is None for owner in described), list[int](), set()
-    for index, owner in zip(order, described, strict=True):
-        is_first = (call := call_site(owner)) not in calls_seen
-        calls_seen.add(call)
-        if len(candidates) < 200 and _once_a_step(owner, is_first_of_its_call=is_first, has_lines_outside=outside):
-            candidates.append(index)
-    votes = Counter(counts[candidates].tolist())
-    count = min((count for count, voters in votes.items() if voters * 5 >= max(votes.values())), default=0)
-    # A line that runs only now and then does not make the step, so the loop's first line comes before it.
-    count = (
-        counts[candidates[0]]
-        if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= votes[count]
-        else count
-    )
-    anchor = next((index for index in candidates if counts[index] == count), None)
-    return turns[:0] if anchor is None else turns[keys[turns] == distinct[anchor]]
+def _one_for_each_iteration(steps: Rows) -> Rows:
+    """Join each step that has no pass to the one just before it, as when a loop has two optimizers."""
+    lengths = steps["ended_at"] - steps["started_at"]
+    leader = np.maximum.accumulate(np.where(steps["passes"] != 0, np.arange(len(steps)), 0))
+    follows = (steps["passes"] == 0) & (steps["passes"][leader] > 0)
+    firsts = np.flatnonzero(~(follows & (steps["ended_at"] - steps["ended_at"][leader] < lengths[leader])))
+    joined = steps[firsts]
+    for name in ("ended_at", "peak_allocated"):
+        joined[name] = np.maximum.reduceat(steps[name], firsts)
+    for name in (*PARTS, "exposed"):
+        joined[name] = np.where(joined[name] == UNKNOWN, UNKNOWN, np.add.reduceat(steps[name].clip(0), firsts))
+    return joined
 
 
-def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
-    """The indexes at which steps begin, in the loop where the last of these owners recurs. Two steps are enough."""
-    usable = np.flatnonzero(~np.isin(roles.roles_of(trace).guesses(owners), (roles.PARAMETER, roles.STATE)))
-    first, end = [(0, 0), *_stretches(owners[usable], 2)][-1]
-    inside = usable[first:end]
-    if end < len(usable) or not wanted or len(set(owners[inside].tolist())) < 2:
-        return usable[:0]
-    return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
+def _waiting(run: Run, trace: Trace, spans: tuple[Rows, Rows]) -> Rows | int:
+    matched, ahead = matched_calls(run), offsets(run)[trace.rank]
+    if any(len(group.ranks) < len(group.members) and group.calls for group in matched.groups_of(trace.rank)):
+        return UNKNOWN
+    waited = overlap((spans[0] - ahead, spans[1] - ahead), *lateness_of(matched).all_waits(trace.rank))
+    known_since = 0 if matched.complete else matched.members[trace.rank].calls["issued_at"][0]
+    return np.where(spans[0] < known_since, UNKNOWN, waited)
 
 
-def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
-    guesses = roles.roles_of(trace).guesses(blocks["owner"])
-    if (guesses == roles.GRADIENT).any():
-        yield Loop(_between_passes(blocks, guesses), True)
-        last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
-        blocks, guesses = blocks[last:], guesses[last:]
-    usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
-    keys = usable["owner"] if usable["owner"].any() else usable["requested"]
-    for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
-        inside = usable[first:end]
-        moments = _repeated_marks(trace, *inside["allocated_at"][[0, -1]].tolist())
-        if len(moments) < FEWEST:
-            moments = inside["allocated_at"][_starts_of_steps(trace, inside["owner"], keys[first:end], FEWEST)] - 1
-            # A loop that frees nothing is building something, such as a model or a data set.
-            busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
-            moments = moments if len(busy) > len(moments) / 2 else moments[:0]
-        yield Loop(moments, False)
+def _add_overlapping(run: Run, trace: Trace, steps: Rows) -> None:
+    spans, pauses = (steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
+    if trace.mode == "native":
+        steps["gc"] = overlap(spans, pauses["start"], pauses["time"])
+    if trace.mode == "native" or trace.collectives.count:
+        calls = _timed_calls(trace, int(spans[0][0]), int(spans[1][-1]))
+        steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
+        steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0
+    steps["exposed"] = np.minimum(steps["exposed"], steps["communication"])
 
 
-def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> list[Rows]:
-    """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
-    cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
-    backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)
-    step_of = np.searchsorted(ends, backward["allocated_at"])
-    cuts.update(int(step_of[first]) for first, _ in list(_stretches(backward["owner"], 2))[1:])
-    return np.split(ends, sorted(cuts))
+def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None) -> Rows:
+    """The rank's steps that overlap the span, as STEP. Unknown is -1.
 
-
-def loops(trace: Trace, device: int, until: int) -> list[Loop]:
-    """The last loops before `until`, in order. Each cell has its own."""
-    ends, starts = trace.notes.steps.rows["time"], trace.chunks(device)[0]
-    ends, begin = ends[ends <= until], starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)]
-    blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
-    blocks = select(blocks, blocks["allocated_at"] > begin)
-    found = [Loop(moments, True) for moments in _training_loops(trace, ends, blocks)]
-    # Other loops lie between two optimizer steps, and use lines that the steps do not.
-    gap_of = np.searchsorted(ends, blocks["allocated_at"])
-    owners, gaps = np.unique(distinct_rows(blocks["owner"], gap_of)[0][:, 0], return_counts=True)
-    is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, len(np.unique(gap_of)) / 4)])
-    is_other &= (gap_of == len(ends)) | ~np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.GRADIENT,))
-    others, gap_of = select(blocks, is_other), gap_of[is_other]
-    pieces = np.flatnonzero((np.diff(gap_of) != 0) | (np.diff(cells_at(trace.notes, others["allocated_at"])) != 0)) + 1
-    for piece in [piece for piece in np.split(others, pieces) if len(piece) >= FEWEST][-MOST_LOOPS:]:
-        found += _without_training(trace, piece)
-    return sorted((loop for loop in found if len(loop.moments) >= FEWEST), key=lambda loop: loop.moments[-1])[
-        -MOST_LOOPS:
-    ]
+    With `most_chunks`, only the steps in that many of the last chunks get a peak and parts, which need a replay.
+    """
+    inputs = len(trace.notes.steps), len(trace.notes.thinned)
+    steps, device = trace.cache.get(_bare_steps, lambda: _bare_steps(trace), inputs=inputs), main_device(trace)
+    first = int(np.searchsorted(steps["ended_at"], start))
+    wanted = slice(first, max(bisect_right(steps["started_at"], end), first))
+    if wanted.start == wanted.stop:
+        return steps[:0]
+    with trace.decoding():
+        found = steps[wanted]
+        if device is not None and trace.mode != "counters":
+            found = _by_chunk(trace, device, steps, wanted, most_chunks)
+        _add_overlapping(run, trace, found := _one_for_each_iteration(found))
+    return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuviz.capture import clock
+from gpuviz.capture import clock, ranges
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.core import Action, survey
@@ -17,8 +17,10 @@ class RingReader(Source):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         tracker.start()
+        ranges.end_step = tracker.end_step
 
     def close(self) -> None:
+        ranges.end_step = None
         self._tracker.stop()
 
     def is_filling_up(self) -> bool:

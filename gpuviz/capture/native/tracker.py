@@ -34,6 +34,7 @@ _HOLDING_GIL: libraries.Signatures = {
     "services": (c_void_p,),
     "note": (None, c_char_p),
     "dropped_notes": (c_uint64,),
+    "end_step": (None,),
     "name_module": (None, py_object),
     "forget_module": (None, c_void_p),
     "unnamed_modules": (c_size_t, c_void_p, c_size_t),
@@ -147,6 +148,10 @@ class Tracker:
         """Add notes to the tracker's journal, which reaches the file even if Python gets stuck right afterwards."""
         for row in encode(notes):
             self._native.note(json.dumps(row).encode())
+
+    def end_step(self) -> None:
+        """It is ignored if an optimizer has ended the step already."""
+        self._native.end_step()
 
     def dropped_notes(self) -> int:
         """How many rows did not fit in the journal since this was last called."""

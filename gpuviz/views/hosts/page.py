@@ -13,6 +13,7 @@ from bokeh import models
 from bokeh.core.serialization import Serializer
 from bokeh.document import Document
 
+from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks.clocks import run_start
 from gpuviz.formats.write import rewriting
 from gpuviz.session.run import Run
@@ -20,6 +21,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.views import palette, style
 from gpuviz.views.bokeh_internals import bokeh_js
+from gpuviz.views.calls_in_view import call_of, span_around
 from gpuviz.views.panels import pinned, segments
 from gpuviz.views.panels.header import device_label, process_label
 from gpuviz.views.screen import Screen
@@ -29,7 +31,7 @@ from .page_data import Packer, device_data, pinned_data
 
 LARGEST = 9_500_000  # In bytes.
 MOST_DEVICES, MOST_BLOCKS = 16, 400_000
-SCRIPTS = ("history", "details", "timeline", "segments", "owners", "pinned", "collectives", "main")
+SCRIPTS = ("history", "details", "timeline", "segments", "owners", "pinned", "collectives", "steps", "main")
 _SUPPLIED_BY_THE_PAGE = {"timeline-frame", "segments-frame", "owners-frame", "pinned-frame", "addresses", "extent"}
 
 _PAGE = """<!doctype html>
@@ -76,6 +78,20 @@ def _state(screen: Screen) -> list[dict[str, Any]]:
     return changes
 
 
+def _place_of(run: Run, finding: Finding) -> dict[str, Any]:
+    """Where a finding's Show button leads."""
+    zero, call = run_start(run), call_of(run, finding)
+    span = call and span_around(run, call, finding)
+    return {
+        "ranks": [finding.details["rank"]] if "rank" in finding.details else finding.ranks,
+        "device": finding.device,
+        "time": finding.time - zero,
+        "view": finding.view,
+        "call": call and call._asdict(),
+        "span": span and [time - zero for time in span],
+    }
+
+
 def _payload(run: Run, most_blocks: int) -> bytes:
     screen, pack, devices, states = Screen(run), Packer(), [], []
     pinned_of: dict[Trace, object] = {}
@@ -99,7 +115,6 @@ def _payload(run: Run, most_blocks: int) -> bytes:
         devices.append(entry | device_data(screen.scene, share + 1, pack) | {"pinned": pinned_of[trace]})
         states.append(_state(screen))
     varying = {i for state in states for i, change in enumerate(state) if change != states[0][i]}
-    zero = run_start(run)
     content = {
         "document": document.to_json(deferred=False),
         "devices": [
@@ -107,18 +122,7 @@ def _payload(run: Run, most_blocks: int) -> bytes:
         ],
         "opensOn": chosen.index(usual) if usual in chosen else 0,
         "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(chosen),
-        "findings": [
-            {
-                "ranks": [f.details["rank"]] if "rank" in f.details else f.ranks,
-                "device": f.device,
-                "time": f.time - zero,
-                "view": f.view,
-                "present": f.details.get("inside", f.ranks)[:1],
-                "group": f.details.get("group"),
-                "sequence": f.details.get("sequence"),
-            }
-            for f in findings
-        ],
+        "findings": [_place_of(run, finding) for finding in findings],
         "tabs": screen.tab_names,
         "bands": palette.BANDS,
         "columnPixels": COLUMN_PX,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.ranks.bandwidth import bandwidths
 from gpuviz.analysis.ranks.lanes import Lane
 from gpuviz.analysis.ranks.matching import MatchedCalls
 from gpuviz.core import Rows
@@ -49,7 +50,7 @@ def _kind(matched: MatchedCalls, lane: Lane, index: int, *, detailed: bool) -> C
 
 
 def call_table(matched: MatchedCalls, shown: list[Lane], origin: int, *, detailed: bool) -> CallTable:
-    """Describe every call in these lanes. Stacks, skews and absent ranks are worked out only if `detailed`."""
+    """Describe every call in these lanes. Stacks, speeds, skews and absent ranks need `detailed`."""
     kinds: list[CallKind] = []
     parts: list[tuple[Rows, ...]] = [tuple(np.zeros(0) for _ in FIELDS)]
     for row, lane in enumerate(shown):
@@ -63,23 +64,12 @@ def call_table(matched: MatchedCalls, shown: list[Lane], origin: int, *, detaile
         collective = np.where(
             lane.is_message, -1, calls["sequence"] * len(matched.groups) + matched.groups.index(group)
         )
-        speed = lanes.algorithm_bandwidth(calls, lane.edges)
-        factor = np.array([lanes.bus_factor(kind["operation"], kind["members"]) for kind in own])[kind_of]
+        speeds = np.nan_to_num(bandwidths(matched, lane.rank, calls)) if detailed else (unknown, unknown)
         skew, last_rank = lanes.arrival_skew(matched, lane) if detailed else (unknown, unknown)
         identity = kind_of + len(kinds), np.full(len(calls), row), np.full(len(calls), lane.rank), collective
         times = np.diff(lane.edges, axis=1, prepend=origin).T / SECOND
         parts.append(
-            (
-                *identity,
-                calls["sequence"],
-                calls["bytes"],
-                finished,
-                *times,
-                speed,
-                speed * factor,
-                skew / SECOND,
-                last_rank,
-            )
+            (*identity, calls["sequence"], calls["bytes"], finished, *times, *speeds, skew / SECOND, last_rank)
         )
         kinds += own
     columns = zip(FIELDS, zip(*parts, strict=True), strict=True)

@@ -45,6 +45,7 @@ class CollectivesPanel:
             lambda index: focus.set(panes=focus.panes | {"collectives": index}),
             *(plots, legends, sides),
         )
+        self._switch.root.name = "collectives-panes"
         main = style.column(style.controls(self._switch.root, *legends, margin=(6, 0, 4, 0)), *plots)
         parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
         parts |= {"lanes": self._lanes.root, "memory": self._memory.root}

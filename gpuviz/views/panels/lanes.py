@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from bokeh import events, models
@@ -40,11 +42,17 @@ _TIP = """
 
 
 def _chosen_lanes(scene: Scene, matched: MatchedCalls) -> tuple[list[tuple[int, Group]], int]:
-    """The lanes to draw, and how many exist. Blamed ranks, the selected rank and its neighbours come first."""
-    every = [(rank, group) for group in matched.groups for rank in group.calls.keys() | group.messages.keys()]
+    """The lanes to draw, and how many exist. The selected call, blamed ranks and the selected rank come first."""
+    every, call, own = lanes.every_lane(matched), scene.focus.call, scene.trace.rank
     blamed = {rank for finding in scene.findings for rank in finding.ranks[: MOST_LANES // 4]}
-    own = scene.trace.rank
-    kept = sorted(every, key=lambda lane: (lane[0] != own and lane[0] not in blamed, abs(lane[0] - own)))[:MOST_LANES]
+    named = {finding.details.get("group") for finding in scene.findings}
+
+    def precedence(lane: tuple[int, Group]) -> tuple[bool, bool, bool, int]:
+        rank, group, is_near = lane[0], lane[1].name, lane[0] == own or lane[0] in blamed
+        is_selected = call is not None and group == call.group and (is_near or rank == call.rank)
+        return not is_selected, not (is_near and group in named), not is_near, abs(rank - own)
+
+    kept = sorted(every, key=precedence)[:MOST_LANES]
     return sorted(kept, key=lambda lane: (lane[0], len(lane[1].name), lane[1].name)), len(every)
 
 
@@ -55,6 +63,10 @@ def part_of(call: Call, lane: Lane) -> Rows:
     return (lane.calls["id"] == call.message) & (lane.rank == call.rank)
 
 
+def _set_boxes(source: Any, boxes: Sequence[tuple[float, ...]]) -> None:
+    style.set_data(source, **{name: [box[i] for box in boxes] for i, name in enumerate(style.SIDES)})
+
+
 class Lanes:
     def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
@@ -62,13 +74,17 @@ class Lanes:
         self._spans = style.source(*style.SIDES, "state", "alpha", "call", name="lanes")
         self._calls, self._kinds = style.source(*FIELDS, name="calls"), style.source("json", name="call-kinds")
         self._pauses = style.source(*style.SIDES, name="pauses")
+        self._absences = style.source(*style.SIDES, name="absences")
         self.outlines = style.source(*style.SIDES, name="highlight")
         colour = linear_cmap("state", palette.LANE_STATES, -0.5, len(palette.LANE_STATES) - 0.5)
         pauses = style.boxes(plot, self._pauses, palette.PENDING, palette.PENDING, fill_alpha=0.55, line_alpha=0.55)
+        hatching: dict[str, Any] = {"hatch_pattern": "/", "hatch_color": palette.ALARM, "hatch_scale": 7}
+        absences = style.boxes(plot, self._absences, None, palette.ALARM, **hatching)
         spans = style.boxes(plot, self._spans, colour, colour, fill_alpha="alpha", line_alpha="alpha", line_width=0.7)
         style.boxes(plot, self.outlines, None, palette.CURSOR, line_width=2)
         style.tooltip(plot, [spans], _TIP, calls=self._calls, kinds=self._kinds)
         style.tooltip(plot, [pauses], "return `Python's garbage collector: ${duration(row.right - row.left)}`")
+        style.tooltip(plot, [absences], "return 'The other ranks are waiting for this one'")
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
         plot.on_event(events.Tap, lambda event: self.select(event.x, event.y))
@@ -113,6 +129,7 @@ class Lanes:
         style.set_data(self._calls, **table.columns)
         style.set_data(self._kinds, json=list(map(json.dumps, table.kinds)))
         self._draw_pauses(scene, matched, start, end)
+        self._draw_absences(scene, matched)
         several = len({group for _, group in chosen}) > 1
         labels = {
             row: f"{rank} · g{group.name[:5]}" if several else f"rank {rank}"
@@ -130,7 +147,16 @@ class Lanes:
             longest = pauses[np.sort(np.argsort(pauses["start"] - pauses["time"])[:100])].tolist()
             shift = scene.ahead - ahead
             boxes += [(scene.seconds(a + shift), scene.seconds(b + shift), row - 0.25, row + 0.25) for b, a in longest]
-        style.set_data(self._pauses, **{name: [box[i] for box in boxes] for i, name in enumerate(style.SIDES)})
+        _set_boxes(self._pauses, boxes)
+
+    def _draw_absences(self, scene: Scene, matched: MatchedCalls) -> None:
+        """A wait is drawn only once it is a finding, since a running job is nearly always waiting for some rank."""
+        boxes = [
+            (scene.seconds(since + scene.ahead), scene.seconds(until + scene.ahead), row - 0.38, row + 0.38)
+            for row, lane in enumerate(self._lanes if any(each.kind == "hang" for each in scene.findings) else ())
+            for since, until in lanes.absences(matched, lane)
+        ]
+        _set_boxes(self._absences, boxes)
 
     def selected_outlines(self, scene: Scene) -> list[Outline]:
         """Where the selected collective lies in each lane."""

@@ -1,4 +1,4 @@
-"""The Owners tab: who holds what is live at the cursor, by line, as a flame graph or by layer, beside the device's ledger."""
+"""The Owners tab: who holds what is live at the cursor, by line, as a flame graph or by layer, beside the ledger."""
 
 from __future__ import annotations
 

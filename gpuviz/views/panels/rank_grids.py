@@ -12,8 +12,8 @@ from gpuviz.analysis.folds import TimeScale
 from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.ranks import grids
 from gpuviz.analysis.ranks.clocks import offsets
-from gpuviz.analysis.ranks.lateness import NOTICEABLE
 from gpuviz.analysis.ranks.matching import MatchedCalls
+from gpuviz.analysis.selection import main_device
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
@@ -120,8 +120,7 @@ class LatenessMap(RankGrid):
             0, len(grid.ends) - 1
         )
         late, self._ends, self._ahead = grid.late[:, first : last + 1], grid.ends, scene.ahead
-        # The first column is left out of the colour scale, since start-up delays would wash out the rest.
-        high = max(float(late[:, int(first == 0) :].max(initial=0)), NOTICEABLE)
+        high = grids.colour_limit(late)
         self.show(grid.ranks, late / SECOND, first + 0.5, last + 1.5, high / SECOND, MOST_COLUMNS)
         self.root.x_range.update(start=first + 0.5, end=last + 1.5)
         totals = late.sum(axis=1, dtype=float)
@@ -143,7 +142,8 @@ class MemoryByRank(RankGrid):
         plot.add_glyph(self._curves, models.Patches(xs="xs", ys="ys", fill_alpha=0.7, line_width=0.5, **colours))
 
     def draw(self, scene: Scene, count: int) -> RankMemorySummary | None:
-        shown = [(trace, trace.devices[0]) for trace in sorted(scene.run.traces, key=lambda t: t.rank) if trace.devices]
+        traces = sorted(scene.run.traces, key=lambda trace: trace.rank)
+        shown = [(trace, device) for trace in traces if (device := main_device(trace)) is not None]
         if not shown:
             self._image.data, self._curves.data = {key: [] for key in self._image.data}, {"xs": [], "ys": []}
             return None

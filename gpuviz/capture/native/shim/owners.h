@@ -58,6 +58,7 @@ inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
   guarded([&] {
     Thread& thread = Thread::current();
     if (!is_step(range) || !thread.optimizer_depth || --thread.optimizer_depth) return;
+    thread.optimizer_stepped = true;
     tracker->ring.push({ticks(), 0, boot_ns() - thread.step_began, 0, 0, 0, 0, kNoDevice, kStep});
   });
 }

@@ -161,6 +161,13 @@ const Services* gpuviz_services() {
 void gpuviz_note(const char* row) { kServices.note(row, strlen(row)); }
 uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
 
+void gpuviz_end_step() {
+  guarded([] {
+    if (!std::exchange(Thread::current().optimizer_stepped, false))
+      tracker->ring.push({ticks(), 0, 0, 0, 0, 0, 0, kNoDevice, kStep});
+  });
+}
+
 void gpuviz_name_module(PyObject* module) {
   guarded([&] { tracker->modules.adopt(module); });
 }

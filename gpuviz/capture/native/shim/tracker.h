@@ -161,7 +161,7 @@ class alignas(64) Thread {
 
  public:
   const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);
-  bool in_backward = false, watches_steps = false;
+  bool in_backward = false, watches_steps = false, optimizer_stepped = false;
   int optimizer_depth = 0, operators_to_watch = kOperatorsWatchedPerNewGap;
   Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
   int64_t step_began = 0;

@@ -1,0 +1,28 @@
+"""Sets of intervals of time, each given as an array of starts and an array of ends."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuviz.core import Rows
+
+
+def merged(starts: Rows, ends: Rows) -> tuple[Rows, Rows]:
+    """The union of intervals, in order."""
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    apart = starts[1:] > reach[:-1]
+    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]])
+
+
+def covered_by(times: Rows, starts: Rows, ends: Rows) -> Rows:
+    """For each time, the length of the merged intervals that lies before it."""
+    index = np.searchsorted(starts, times, "right")
+    before = np.append(0, np.cumsum(ends - starts))[index]
+    return before - np.maximum(np.append(0, ends)[index] - times, 0) * (index > 0)
+
+
+def overlap(spans: tuple[Rows, Rows], starts: Rows, ends: Rows) -> Rows:
+    """For each of the spans, how much of it these intervals cover. They may overlap each other."""
+    union = merged(starts, ends)
+    return covered_by(spans[1], *union) - covered_by(spans[0], *union)

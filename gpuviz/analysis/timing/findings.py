@@ -1,0 +1,72 @@
+"""Hints that data or communication dominates the step, and says in which part of it a straggler was late."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuviz.analysis.finding import Details, Finding
+from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.units import MILLISECOND, format_duration
+
+from .steps import PARTS
+from .typical_step import TypicalStep, first_with_steps, latest_steps, mean_of, typical_step
+
+FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND
+# These are shares of the step. Collectives that may be hidden behind compute have to fill nearly all of it.
+_DOMINANT, _NEARLY_ALL = 0.5, 0.9
+_WHERE = {"between": "between steps, where data is loaded", "optimizer": "in the optimizer"}
+
+
+def _data(step: TypicalStep) -> str | None:
+    if step.share("between") - step.share("exposed") - step.share("gc") < _DOMINANT:
+        return None
+    spent, length = format_duration(step.times["between"] or 0), format_duration(step.length)
+    return (
+        f"{spent} of a {length} step goes outside the model and the optimizer, most often in waiting for data. "
+        "Give the DataLoader more workers, or prepare the data once."
+    )
+
+
+def _communication(step: TypicalStep) -> str | None:
+    is_known = step.times["exposed"] is not None
+    if step.share(name := "exposed" if is_known else "communication") < (_DOMINANT if is_known else _NEARLY_ALL):
+        return None
+    hidden = "that no compute hides" if is_known else "(the recording does not show how much of that compute hides)"
+    advice = "Accumulate gradients under no_sync(), give each rank a larger batch, or check the links' bus bandwidth."
+    if step.share("waiting") > step.share(name) / 2:
+        advice = "Most of that is waiting for other ranks, so look at the lateness map."
+    spent, length = format_duration(step.times[name] or 0), format_duration(step.length)
+    return f"{spent} of a {length} step goes in collectives {hidden}. {advice}"
+
+
+def slow_steps(run: Run) -> list[Finding]:
+    """Ranks keep in step with each other, so one stands for all."""
+    step = (trace := first_with_steps(run)) and typical_step(run, trace)
+    if not trace or not step or step.steps < FEWEST_STEPS or step.length < SHORTEST_STEP:
+        return []
+    time, notes = step.ended_at - offsets(run)[trace.rank], [f"A typical step takes {step.in_words}."]
+    return [
+        Finding("slow_step", message, [], time, cause, details=Details(rank=trace.rank), notes=notes)
+        for cause, message in (("data", _data(step)), ("communication", _communication(step)))
+        if message
+    ]
+
+
+def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str | None:
+    """The part that is longer on the late rank. If none is, the others waited in the very part where it was late."""
+    steps = [latest_steps(run, trace) for trace in (late, punctual)]
+    if not all(map(len, steps)) or any(mean_of(each).times["between"] is None for each in steps):
+        return None
+    longer = {name: steps[0][name].mean() - steps[1][name].mean() for name in PARTS}
+    part, per_step = max(longer, key=longer.__getitem__), finding.details["cost_ns"] / len(late.notes.steps)
+    return part if longer[part] > per_step / 2 else (finding.owner and finding.owner.phase) or "between"
+
+
+def with_late_part(run: Run, straggler: Finding) -> Finding:
+    late = next(trace for trace in run.traces if trace.rank == straggler.details["rank"])
+    punctual = next((t for t in run.traces if t.rank not in straggler.ranks and len(t.notes.steps)), None)
+    part = _late_part(run, straggler, late, punctual) if punctual else None
+    said = f" The delay arose {_WHERE.get(part, f'in the {part} pass')}." if part else ""
+    return replace(straggler, message=straggler.message + said, details={**straggler.details, "part": part})

@@ -1,0 +1,157 @@
+"""Finds a job's loops and the ends of their steps: from optimizer steps or marks, or else from its allocations."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis import roles
+from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.blocks import blocks_between
+from gpuviz.analysis.module_names import is_outermost
+from gpuviz.analysis.owners import Line, Owner, Source, cells_at, owners_of
+from gpuviz.core import Rows, select
+from gpuviz.session.trace import Trace
+
+FEWEST = 6
+MOST_LOOPS = 12
+_CHUNKS_READ = 3
+
+
+class Loop(NamedTuple):
+    moments: Rows  # The times at which its steps end.
+    trains: bool
+
+
+def call_site(owner: Owner) -> tuple[Line, ...] | None:
+    """The stack that leads to the outermost module call, if there is one."""
+    entered = (i for i, line in enumerate(owner.stack) if line.function in ("_wrapped_call_impl", "_call_impl"))
+    return None if (index := next(entered, None)) is None else owner.stack[:index]
+
+
+def _repeated_marks(trace: Trace, start: int, end: int) -> Rows:
+    ends: dict[str, list[int]] = {}
+    for span in trace.notes.ranges.values():
+        if span.kind == "mark" and span.end and span.start <= end and span.end >= start:
+            ends.setdefault(re.sub(r"\d+", "", str(span.name)), []).append(span.end)
+    steps = [times for name, times in ends.items() if re.search(r"step|iter|batch|epoch", name, re.IGNORECASE)]
+    return np.sort(np.array(max(steps, key=len, default=[]), np.int64))
+
+
+def _between_passes(blocks: Rows, guesses: Rows) -> Rows:
+    """Ends each step just before the first allocation that follows a backward pass and its optimizer."""
+    closing = (guesses == roles.GRADIENT) | (guesses == roles.STATE)
+    return blocks["allocated_at"][1:][closing[:-1] & ~closing[1:]] - 1
+
+
+def _stretches(keys: Rows, fewest: int) -> Iterator[tuple[int, int]]:
+    """The spans of indexes in which keys recur. Keys whose spans overlap belong to one loop."""
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+    begin, end = 0, -1
+    for first, last in sorted(np.column_stack([firsts, lasts])[counts >= fewest].tolist()):
+        if first > end >= 0:
+            yield begin, end + 1
+        begin, end = first if first > end else begin, max(end, last)
+    if end >= 0:
+        yield begin, end + 1
+
+
+def _once_a_step(owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
+    """Whether a line that recurs does so with the job's loop, and not with a loop over a model's layers."""
+    if (call := call_site(owner)) is None:
+        return True
+    if owner.module and not is_outermost(owner.module):  # Each layer has a path of its own.
+        return True
+    has_own_code = any(line.source is not Source.TORCH for line in owner.stack[len(call) :])
+    return is_first_of_its_call and (has_lines_outside or not has_own_code)
+
+
+def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Rows:
+    """The indexes at which a line that allocates once in each iteration does so."""
+    turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))  # One line can allocate several times in a row.
+    turns = turns if len(turns) > 1 else np.arange(len(keys))
+    distinct, firsts, counts = np.unique(keys[turns], return_index=True, return_counts=True)
+    order = [index for index in np.argsort(firsts).tolist() if counts[index] >= fewest]
+    described = [owners_of(trace)[int(owners[turns[firsts[index]]])] for index in order]
+    outside, candidates, calls_seen = any(call_site(owner) is None for owner in described), list[int](), set()
+    for index, owner in zip(order, described, strict=True):
+        is_first = (call := call_site(owner)) not in calls_seen
+        calls_seen.add(call)
+        if len(candidates) < 200 and _once_a_step(owner, is_first_of_its_call=is_first, has_lines_outside=outside):
+            candidates.append(index)
+    votes = Counter(counts[candidates].tolist())
+    count = min((count for count, voters in votes.items() if voters * 5 >= max(votes.values())), default=0)
+    # A line that runs only now and then does not make the step, so the loop's first line comes before it.
+    count = (
+        counts[candidates[0]]
+        if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= votes[count]
+        else count
+    )
+    anchor = next((index for index in candidates if counts[index] == count), None)
+    return turns[:0] if anchor is None else turns[keys[turns] == distinct[anchor]]
+
+
+def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
+    """The indexes at which steps begin, in the loop where the last of these owners recurs. Two steps are enough."""
+    usable = np.flatnonzero(~np.isin(roles.roles_of(trace).guesses(owners), (roles.PARAMETER, roles.STATE)))
+    first, end = [(0, 0), *_stretches(owners[usable], 2)][-1]
+    inside = usable[first:end]
+    if end < len(usable) or not wanted or len(set(owners[inside].tolist())) < 2:
+        return usable[:0]
+    return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
+
+
+def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
+    guesses = roles.roles_of(trace).guesses(blocks["owner"])
+    if (guesses == roles.GRADIENT).any():
+        yield Loop(_between_passes(blocks, guesses), True)
+        last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
+        blocks, guesses = blocks[last:], guesses[last:]
+    usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
+    keys = usable["owner"] if usable["owner"].any() else usable["requested"]
+    for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
+        inside = usable[first:end]
+        moments = _repeated_marks(trace, *inside["allocated_at"][[0, -1]].tolist())
+        if len(moments) < FEWEST:
+            moments = inside["allocated_at"][_starts_of_steps(trace, inside["owner"], keys[first:end], FEWEST)] - 1
+            # A loop that frees nothing is building something, such as a model or a data set.
+            busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
+            moments = moments if len(busy) > len(moments) / 2 else moments[:0]
+        yield Loop(moments, False)
+
+
+def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> list[Rows]:
+    """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
+    cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
+    backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)
+    step_of = np.searchsorted(ends, backward["allocated_at"])
+    cuts.update(int(step_of[first]) for first, _ in list(_stretches(backward["owner"], 2))[1:])
+    return np.split(ends, sorted(cuts))
+
+
+def loops(trace: Trace, device: int, until: int) -> list[Loop]:
+    """The last loops before `until`, in order. Each cell has its own."""
+    ends, starts = trace.notes.steps.rows["time"], trace.chunks(device)[0]
+    ends, begin = ends[ends <= until], starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)]
+    blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
+    blocks = select(blocks, blocks["allocated_at"] > begin)
+    optimized = trace.notes.steps.rows["time"][trace.notes.steps.rows["start"] < trace.notes.steps.rows["time"]]
+    found = [Loop(each, bool(np.isin(each, optimized).any())) for each in _training_loops(trace, ends, blocks)]
+    # Other loops lie between two optimizer steps, and use lines that the steps do not.
+    gap_of = np.searchsorted(ends, blocks["allocated_at"])
+    owners, gaps = np.unique(distinct_rows(blocks["owner"], gap_of)[0][:, 0], return_counts=True)
+    is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, len(np.unique(gap_of)) / 4)])
+    is_other &= (gap_of == len(ends)) | ~np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.GRADIENT,))
+    others, gap_of = select(blocks, is_other), gap_of[is_other]
+    pieces = np.flatnonzero((np.diff(gap_of) != 0) | (np.diff(cells_at(trace.notes, others["allocated_at"])) != 0)) + 1
+    for piece in [piece for piece in np.split(others, pieces) if len(piece) >= FEWEST][-MOST_LOOPS:]:
+        found += _without_training(trace, piece)
+    return sorted((loop for loop in found if len(loop.moments) >= FEWEST), key=lambda loop: loop.moments[-1])[
+        -MOST_LOOPS:
+    ]

@@ -1,0 +1,72 @@
+"""Finds when a job on the CPU was in its passes, and when it was held up by a collective, from its allocations."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis.intervals import merged
+from gpuviz.analysis.owners import owners_of
+from gpuviz.core import NEVER, Rows, select
+from gpuviz.session.collectives import Flag, has
+from gpuviz.session.rows import PHASES
+from gpuviz.session.trace import Trace
+from gpuviz.units import MILLISECOND
+
+FORWARD, BACKWARD = PHASES.index("forward"), PHASES.index("backward")
+_PROMPTLY = 5 * MILLISECOND
+
+
+class Passes(NamedTuple):
+    """Forward and backward passes, in order."""
+
+    starts: Rows
+    ends: Rows
+    phases: Rows
+
+    def of(self, phase: int) -> tuple[Rows, Rows]:
+        return self.starts[self.phases == phase], self.ends[self.phases == phase]
+
+
+def phases_of(trace: Trace, owners: Rows) -> Rows:
+    numbers, index = np.unique(owners, return_inverse=True)
+    return np.array([PHASES.index(owners_of(trace)[number].phase) for number in numbers.tolist()], int)[index]
+
+
+def _last_by(times: Rows, limits: Rows) -> Rows:
+    """For each limit, the latest of the sorted times that is not after it, or 0."""
+    return np.append(0, times)[np.searchsorted(times, limits, "right")]
+
+
+def passes(trace: Trace, blocks: Rows, calls: Rows, stops: Rows) -> Passes:
+    """`blocks` are oldest first. No pass goes on past one of `stops`, which are where the optimizer begins.
+
+    A forward pass lasts until its backward pass. Any other pass lasts until its last allocation, free or collective.
+    """
+    phases = phases_of(trace, blocks["owner"])
+    blocks, phases = select(blocks, in_pass := np.isin(phases, (FORWARD, BACKWARD))), phases[in_pass]
+    born = blocks["allocated_at"]
+    step = np.searchsorted(stops, born)
+    firsts = np.flatnonzero((np.diff(phases, prepend=-1) != 0) | (np.diff(step, prepend=-1) != 0))
+    starts, stop = born[firsts], np.append(stops, NEVER)[step[firsts]]
+    following = np.append(starts, NEVER)[1:]
+    awaited = calls["ended_at"][np.isin(phases_of(trace, calls["owner"]), (FORWARD, BACKWARD))]
+    activity = np.sort(np.concatenate([born, blocks["free_requested_at"], awaited]))
+    ends = _last_by(activity, np.minimum(following, stop) - 1)
+    leads_on = (phases[firsts] == FORWARD) & (following < stop)
+    return Passes(starts, np.where(leads_on, following, np.maximum(ends, starts)), phases[firsts])
+
+
+def held_up(blocks: Rows, calls: Rows) -> tuple[Rows, Rows]:
+    """The intervals in which the job waited for one of these calls, which have all ended.
+
+    It waited for an asynchronous call from its last allocation or free, if the next one came as soon as the call ended.
+    """
+    own = select(blocks, blocks["owner"] != 0)  # The backend's threads run no Python, so their blocks have no owner.
+    activity = np.sort(np.append(own["allocated_at"], own["free_requested_at"]))
+    blocking, (starts, ends) = select(calls, ~has(calls, Flag.ASYNC)), merged(calls["started_at"], calls["ended_at"])
+    since = np.maximum(_last_by(activity, ends - np.minimum(_PROMPTLY, (ends - starts) // 10)), starts)
+    resumed = np.append(activity, NEVER)[np.searchsorted(activity, since, "right")]
+    waited = resumed - ends <= np.maximum(_PROMPTLY, (ends - since) // 4)
+    return np.append(blocking["started_at"], since[waited]), np.append(blocking["ended_at"], ends[waited])
