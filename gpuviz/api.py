@@ -17,10 +17,11 @@ from .analysis.prediction import questions
 from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
 from .analysis.timing.table import steps
 from .errors import GpuvizError
+from .formats.read.download import open_url
 from .formats.read.opening import open_run
 from .formats.read.progress import long_analysis
 from .formats.write import exporting, parquet, perfetto, rewriting, snapshot
-from .paths import SUFFIX, StrPath, as_path, existing
+from .paths import SUFFIX, StrPath, as_path, existing, is_url
 from .session.run import Run
 from .units import listed
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ipywidgets import DOMWidget
 
     from .recording.lifecycle import OwnJob
+    from .recording.live_metrics import LiveMetrics
     from .views.hosts.dashboard import Dashboard
     from .views.hosts.notebook import Widget
 
@@ -40,17 +42,20 @@ class Session:
     def __init__(self, run: Run, job: OwnJob | None = None) -> None:
         self._run = run
         self._job = run.job = job
+        self._live: LiveMetrics | None = None
 
     @property
-    def path(self) -> Path:
-        """The file or folder, which `gpuviz.open` takes."""
-        return self._run.path
+    def path(self) -> Path | str:
+        """The file, folder or URL, which `gpuviz.open` takes. Only a URL is a string."""
+        return self._run.location
 
     def stop(self) -> None:
         """End the recording and write what is left. The session stays readable."""
         if job := self._job:
             job.stop()
             self._job = self._run.job = None
+            if self._live:
+                self._live.update()
 
     def __enter__(self) -> Session:
         return self
@@ -91,6 +96,10 @@ class Session:
         """One row for each rank's step, with its peak and where its time went."""
         with self._run.reading() as run:
             return steps(run, rank, start, end)
+
+    def metrics(self) -> dict[str, int]:
+        """A few numbers for a logger. After the first call, it is cheap enough for every step."""
+        return live_metrics_of(self).current(self._job)
 
     def holders(self, address: int) -> list[dict[str, str]]:
         """What keeps the block at `address` alive, as a `kind` and a `name` each. It works only while recording."""
@@ -161,7 +170,7 @@ def record(
 ) -> Session:
     """Record this process's memory until `stop()` or the end of the `with` block.
 
-    `path` is a file if it ends in .gpuviz, else a folder; by default a new folder under GPUVIZ_DIR.
+    `path` is a file if it ends in .gpuviz, else a folder or an s3:// or gs:// URL. The default is under GPUVIZ_DIR.
     `cpu` records CPU tensors too; by default only where there is no GPU.
     `max_disk` limits the file, 1 GiB by default; past it the oldest detail is dropped and the overview kept.
     `shapes` says how to find each block's operator, dtype and shape: None learns them while they are new, True watches
@@ -170,17 +179,17 @@ def record(
     from .recording.lifecycle import OwnJob
     from .recording.recorder import Recording
 
-    job = OwnJob(recording := Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes))
+    job = OwnJob(Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes))
     try:
-        return Session(Run.recording_to(recording.path, recording.file), job)
+        return session_of(job)
     except BaseException:
         job.stop()
         raise
 
 
 def open(path: StrPath, *, follow: bool = False) -> Session:
-    """Open a recording, another tool's file, a folder of them, or "last". With `follow`, keep reading as it grows."""
-    return Session(open_run(existing(path), follow=follow))
+    """Open a recording, another tool's file, a folder or URL of them, or "last". With `follow`, keep reading it."""
+    return Session(open_url(path, follow=follow) if is_url(path) else open_run(existing(path), follow=follow))
 
 
 def show(session: Session | pa.Table, *, views: Sequence[str] | None = None) -> DOMWidget:
@@ -236,13 +245,28 @@ def fit(step: Callable[[int], object], *, capacity: int | str | None = None) -> 
     return fit_step(step, capacity)
 
 
-# What follows is for the command line and the magics. It is not part of the public API.
+# What follows is for the command line, the magics and the integrations. It is not part of the public API.
 
 
 def run_of(session: Session) -> Run:
     if not isinstance(session, Session):
         raise GpuvizError(f"expected a session from gpuviz.record or gpuviz.open, not {type(session).__name__}")
     return session._run
+
+
+def session_of(job: OwnJob) -> Session:
+    run = Run.recording_to(job.recording.path, job.recording.file)
+    run.url = job.recording.url
+    return Session(run, job if job.is_running else None)
+
+
+def live_metrics_of(session: Session) -> LiveMetrics:
+    if session._live is None:
+        from .recording.live_metrics import LiveMetrics
+
+        session._run.catch_up()
+        session._live = LiveMetrics(session._run)
+    return session._live
 
 
 def report_text(session: Session, data: dict[str, Any] | None = None) -> str:

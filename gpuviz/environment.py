@@ -22,7 +22,8 @@ class ParentRecording(TypedDict):
     shapes: bool | None
     max_disk: int
     logs_hangs: bool
-    from_import: NotRequired[bool]  # Whether a child records as soon as it imports torch, even if it uses no GPU.
+    from_import: NotRequired[bool]  # Whether a child that uses only CPU tensors records too.
+    by_command: NotRequired[bool]  # Whether the ancestor only runs a command, and records nothing itself.
 
 
 def integer_variable(*names: str) -> int | None:

@@ -20,7 +20,6 @@ from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch
 from .errors import GpuvizError
 from .recording.lifecycle import OwnJob, latest_job
-from .session.run import Run
 from .terminal import printable
 from .units import format_size, listed
 
@@ -95,8 +94,7 @@ class GpuvizMagics(Magics):
         if self._recording and job is self._job:
             return self._recording
         if job and (job.is_running or job.started_at > opened_at):
-            run = Run.recording_to(job.recording.path, job.recording.file)
-            return api.Session(run, job if job.is_running else None)
+            return api.session_of(job)
         if opened is None:
             raise UsageError("there is no recording yet; start one with %gpuviz")
         return opened

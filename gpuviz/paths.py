@@ -1,8 +1,10 @@
 """Where gpuviz keeps its files, and how it reads the paths that users give."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
+from typing import TypeGuard
 
 from .errors import GpuvizError, Unwritable
 
@@ -57,6 +59,10 @@ def bundled(name: str) -> Path:
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
+def is_url(path: object) -> TypeGuard[str]:
+    return isinstance(path, str) and path.startswith(("s3://", "gs://"))
+
+
 def as_path(path: StrPath) -> Path:
     try:
         text = os.fspath(path)
@@ -64,6 +70,8 @@ def as_path(path: StrPath) -> Path:
         raise GpuvizError(f"expected a path, not {type(path).__name__}") from None
     if not text or "\0" in text:
         raise GpuvizError(f"{text!r} is not a path")
+    if scheme := re.match(r"\w+://", text):
+        raise GpuvizError(f"{scheme[0]} cannot be used here; only recording and opening take s3:// and gs://")
     return _expanded(text).absolute()  # The job may change its working directory later.
 
 

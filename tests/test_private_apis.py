@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 from truth import MIB, empty
 
 from gpuviz.capture import ipython_internals, torch_internals
@@ -31,6 +32,22 @@ def use_torchs_allocator_internals():
 
 def test_torchs_allocator(cuda):
     assert cuda.call(use_torchs_allocator_internals)
+
+
+def use_torchs_compiler_internals():
+    import importlib
+
+    import torch
+
+    methods = torch_internals.DYNAMO_GRAPH, torch_internals.INDUCTOR_GRAPH
+    assert all(hasattr(getattr(importlib.import_module(m.module), m.owner), m.name) for m in methods)
+    assert all(hasattr(torch, name) for name in torch_internals.COMPILE_WRAPPERS)
+    return torch_internals.form_of(torch, torch.ones(2, 3, requires_grad=True))
+
+
+@pytest.mark.release
+def test_torchs_compiler(cpu):
+    assert cpu.call(use_torchs_compiler_internals) == ["float32", [2, 3], True]
 
 
 def use_torchs_module_and_group_internals():

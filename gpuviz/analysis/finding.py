@@ -97,6 +97,11 @@ class Finding:
         return self.kind in _PROBLEMS and not self.is_over
 
     @property
+    def identity(self) -> object:
+        """What stays the same while the job runs and the figures in the message change."""
+        return self.kind, self.cause, self.device, tuple(self.ranks), at_place(self.owner)
+
+    @property
     def view(self) -> str:
         """The name of the view that shows this problem best."""
         return _VIEWS.get(self.kind, "collectives" if "group" in self.details else "segments")

@@ -17,6 +17,7 @@ from .findings import between_ranks
 from .memory.findings import memory_findings
 from .restarts import run_of_job
 from .selection import highest_device, select_devices
+from .timing.findings import slow_steps
 
 _ABOUT_RANKS = {"mismatch", "hang", "straggler", "stall"}
 
@@ -43,6 +44,7 @@ class Gate:
     def _judge(self, run: Run, hang_after: float) -> Iterator[str]:
         found = between_ranks(run, hang_after) if self._kinds & _ABOUT_RANKS else []
         found += memory_findings(run, every_device=True) if self._kinds - _ABOUT_RANKS else []
+        found += slow_steps(run) if self._named & {"slow_step", "any"} else []
         kinds = {each.kind for each in found if self._counts(each)}
         yield from (f"found {kind}" for kind in KINDS if kind in kinds)
         if self._max_peak is not None and select_devices(run):

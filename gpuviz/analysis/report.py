@@ -55,16 +55,6 @@ def _pinned(trace: Trace) -> dict[str, Any]:
     return {"rank": trace.rank, "held": int(rows["held"][-1]), "peak_held": int(rows["peak_held"].max())}
 
 
-def _without_history(trace: Trace) -> str | None:
-    totals = [trace.totals(device) for device in trace.devices]
-    if trace.mode != "snapshot" or not totals or any(each.events > 1 for each in totals):
-        return None
-    return (
-        "This snapshot was taken with PyTorch's history off, so it shows neither a timeline nor who allocated what. "
-        "Call torch.cuda.memory._record_memory_history() before the job allocates, or record with gpuviz."
-    )
-
-
 def _process(trace: Trace, ahead: int) -> dict[str, Any]:
     notes = trace.notes
     return {
@@ -78,7 +68,7 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "gc_pauses": len(pauses := notes.pauses.rows) + notes.removed("pauses"),
         "gc_pause_ns": int((pauses["time"] - pauses["start"]).sum()),
         "mode": trace.mode,
-        "mode_notice": trace.mode_notice or _without_history(trace),
+        "mode_notice": trace.mode_notice,
         "finished": trace.finished,
         "failure": trace.failure,
         "steps": len(notes.steps) + notes.removed("steps"),

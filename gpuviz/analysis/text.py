@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpuviz.core import Rows
 from gpuviz.session.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
@@ -50,28 +51,30 @@ def _beside_tensors(trace: Trace, device: int, *, is_only_device: bool) -> list[
     return ["", *(line + where for line in lines)] if lines else []
 
 
-def _peak_owners(trace: Trace, device: int) -> list[str]:
-    totals = trace.totals(device)
-    blocks = live_at(trace, device, totals.peak_at)
-    if blocks is None or not len(blocks):
-        return []
+def owner_lines(trace: Trace, blocks: Rows, most: int = MOST_OWNERS) -> list[str]:
+    """A table of the largest owners among these blocks."""
     owners, rows = owners_of(trace), []
-    for _, owner, size, _ in by_site(by_owner(owners, blocks))[:MOST_OWNERS]:
+    for _, owner, size, _ in by_site(by_owner(owners, blocks))[:most]:
         tensor = main_tensor(trace, blocks_of_row(owners, blocks, owner))
         rows.append(
             (format_size(size), owner.place, owner.folded_module or "", owner.phase or "", tensor, owner.code[:60])
         )
-    when = format_duration(totals.peak_at - trace.start)
-    parts = peak_composition(trace, device) or []
-    return [
-        "",
-        "The peak is made of:",
-        *table([(format_size(part.bytes), part.name, largest_modules(part)) for part in parts], "><<"),
-        *_layers(parts),
-        "",
-        f"Largest owners at the peak (rank {trace.rank}, {device_name(device)}, {when} in):",
-        *table(rows, "><<<<<"),
-    ]
+    return table(rows, "><<<<<")
+
+
+def largest_owners(trace: Trace, device: int, most: int = MOST_OWNERS) -> list[str]:
+    peak_at = trace.totals(device).peak_at
+    if (blocks := live_at(trace, device, peak_at)) is None or not len(blocks):
+        return []
+    where = f"rank {trace.rank}, {device_name(device)}, {format_duration(peak_at - trace.start)} in"
+    return [f"Largest owners at the peak ({where}):", *owner_lines(trace, blocks, most)]
+
+
+def _peak(trace: Trace, device: int) -> list[str]:
+    if not (parts := peak_composition(trace, device)):
+        return []
+    made_of = table([(format_size(part.bytes), part.name, largest_modules(part)) for part in parts], "><<")
+    return ["", "The peak is made of:", *made_of, *_layers(parts), "", *largest_owners(trace, device)]
 
 
 def step_lines(run: Run) -> list[str]:
@@ -87,7 +90,7 @@ def finding_lines(finding: dict[str, Any]) -> list[str]:
 def render(run: Run, data: dict[str, Any]) -> str:
     ranks, processes = run.rank_count, data["processes"]
     length = max((p["end"] for p in processes), default=0) - min((p["start"] for p in processes), default=0)
-    lines = [printable(f"{run.path}: {format_duration(length)}, {counted(ranks, 'rank')}")]
+    lines = [printable(f"{run.location}: {format_duration(length)}, {counted(ranks, 'rank')}")]
     devices = data["devices"]
     if len(devices) > MOST_DEVICES:
         lines.append(f"The {MOST_DEVICES} highest peaks of {len(devices):,} devices:")
@@ -126,7 +129,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
     notices += [printable(f"Warning: {warning}") for warning in run.missing[:MOST_DEVICES]]
     lines += ["", *notices] if notices else []
     if devices:
-        lines += _peak_owners(*highest_device(run))
+        lines += _peak(*highest_device(run))
     for finding in data["findings"]:
         lines += ["", *finding_lines(finding)]
     return "\n".join(lines if data["findings"] else [*lines, "", "No findings."])

@@ -243,6 +243,7 @@ def last_activity(trace: Trace) -> int:
     if any(span.end is None for span in notes.ranges.values()) or trace.collectives.any_in_flight:
         return trace.end
     times = [span.end or 0 for span in notes.ranges.values()] + notes.pinned.rows["time"][-1:].tolist()
+    times += notes.steps.rows["time"][-1:].tolist()
     return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
 
 

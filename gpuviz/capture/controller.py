@@ -127,6 +127,11 @@ class Controller:
         """Deliver everything that has happened so far. `urgent` also does the work that is otherwise throttled."""
         self._request(lambda: None, urgent)
 
+    def in_use(self, device: int) -> tuple[int, int] | None:
+        """A device's allocated and reserved bytes right now, with no wait for a drain. None without the tracker."""
+        tracker = self._attachment.tracker if self._attachment and not self.closed else None
+        return tracker.in_use(device) if tracker and (device == CPU or tracker.watches_device) else None
+
     def _request(self, work: Callable[[], None], urgent: bool = True) -> None:
         """Have our thread drain and then do `work`. A KeyboardInterrupt cannot leave it half finished there."""
         done: Future[None] = Future()
@@ -277,6 +282,9 @@ class Connection:
 
     def flush(self, *, urgent: bool = True) -> None:
         self._controller.flush(urgent=urgent)
+
+    def in_use(self, device: int) -> tuple[int, int] | None:
+        return self._controller.in_use(device)
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop serving the client. Pass the `error` that is ending the watched code, if there is one."""

@@ -22,6 +22,8 @@ class Method(NamedTuple):
     name: str
 
 
+# torch.compile makes one of these each time that it is called.
+COMPILE_WRAPPERS = ("_TorchCompileWrapper", "_TorchCompileInductorWrapper")
 # Methods that gpuviz wraps to see the graphs that torch.compile makes.
 DYNAMO_GRAPH = Method("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
 INDUCTOR_GRAPH = Method("torch._inductor.graph", "GraphLowering", "run")

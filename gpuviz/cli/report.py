@@ -1,5 +1,6 @@
 """`gpuviz report`."""
 
+import contextlib
 import json
 from typing import Annotated
 
@@ -8,9 +9,10 @@ import typer
 from gpuviz import api
 from gpuviz.analysis.gate import Gate
 from gpuviz.analysis.ranks.hangs import DEFAULT_HANG_AFTER
+from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say
 
-from .arguments import AsJson, RecordingPath
+from .arguments import AsJson, RecordingPath, watch
 
 
 def report(
@@ -21,9 +23,17 @@ def report(
         list[str] | None, typer.Option(metavar="KINDS", help="Exit with 1 on: problems, or leak,oom")
     ] = None,
     max_peak: Annotated[str | None, typer.Option(metavar="SIZE", help="Exit with 1 if more was allocated.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Show the job live, and report when it ends.")] = False,
 ) -> None:
     """Print totals, peaks, the largest owners and the findings."""
-    gate, session = Gate(fail_on or [], max_peak), api.open(path)
+    if follow and as_json:
+        raise GpuvizError("--follow prints text, so it cannot go with --json")
+    gate, session = Gate(fail_on or [], max_peak), watch(path) if follow else api.open(path)
+    if follow:
+        from . import following  # Only this needs rich.
+
+        with contextlib.suppress(KeyboardInterrupt):
+            following.follow(api.run_of(session), hang_after)
     data = session.report(hang_after=hang_after)
     print(json.dumps(data, indent=2) if as_json else api.report_text(session, data))
     if objections := gate.objections(api.run_of(session), hang_after):

@@ -10,23 +10,8 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
-from gpuviz.paths import SUFFIX, existing
-from gpuviz.session.run import Run
-from gpuviz.terminal import say
 
-from .arguments import RecordingPath
-
-
-def _watch(path: str) -> api.Session:
-    """A job that is still queued has made no folder yet, so that is waited for."""
-    place = existing(path)
-    if not place.exists() and (place.suffix in ("", SUFFIX) or path.endswith("/")):
-        say(f"{place} does not exist yet; waiting for a job to record there")
-        return api.Session(Run(place, follow=True))
-    session = api.open(path, follow=place.exists())
-    if (run := api.run_of(session)).follow and run.unreadable:  # A run that is not followed has said so already.
-        say(*(f"{error}; it is left out" for error in run.unreadable.values()))
-    return session
+from .arguments import RecordingPath, watch
 
 
 def view(
@@ -39,7 +24,7 @@ def view(
     browser: Annotated[bool, typer.Option(help="Open it in a browser, if there is a display.")] = True,
 ) -> None:
     """Serve a dashboard, live for a growing file or folder, until interrupted."""
-    session = _watch(path)
+    session = watch(path)
     with (
         api.serve(session, host=host, port=port, token=token, prefix=prefix, allow_origins=allow_origin or ()) as shown,
         contextlib.suppress(KeyboardInterrupt),

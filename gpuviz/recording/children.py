@@ -30,6 +30,10 @@ def publish() -> None:
             os.environ.pop(name, None)
 
 
+def has_a_recording_ancestor() -> bool:
+    return _inherited is not None
+
+
 def invite(recording: ParentRecording) -> None:
     """Have the children that start from now on join this recording."""
     _offers.append(recording)
@@ -40,6 +44,18 @@ def withdraw(recording: ParentRecording | None) -> None:
     if recording and recording in _offers:
         _offers.remove(recording)
         publish()
+
+
+def for_a_command(
+    folder: str, *, cpu: bool | None, shapes: bool | None, max_disk: int, logs_hangs: bool
+) -> dict[str, str]:
+    """The environment in which each Python under a command that uses torch records itself into the folder."""
+    offer = ParentRecording(
+        folder=folder, family=os.urandom(4).hex(), pid=os.getpid(), rank=None, cpu=cpu, shapes=shapes,
+        max_disk=max_disk, logs_hangs=logs_hangs, from_import=True, by_command=True,
+    )  # fmt: skip
+    path = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
+    return {**os.environ, PARENT_VARIABLE: json.dumps(offer), "PYTHONPATH": path}
 
 
 def _after_fork() -> None:

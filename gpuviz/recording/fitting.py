@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import os
 import signal
 import subprocess
@@ -23,7 +22,6 @@ from gpuviz.analysis.refusals import fatal_ooms
 from gpuviz.analysis.timing.loops import loops
 from gpuviz.capture import clock, outcome
 from gpuviz.core import NEVER
-from gpuviz.environment import PARENT_VARIABLE, ParentRecording
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
@@ -88,16 +86,6 @@ def fit_step(step: Callable[[int], object], capacity: Any) -> dict[str, Any]:
             job.stop()
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    """Has every Python under the command record itself into the folder, from the moment that it imports torch."""
-    offer = ParentRecording(
-        folder=str(folder), family=folder.name, pid=os.getpid(), rank=None, cpu=None, shapes=None,
-        max_disk=DEFAULT_MAX_DISK, logs_hangs=False, from_import=True,
-    )  # fmt: skip
-    path = os.pathsep.join(filter(None, [children.BOOT, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, PARENT_VARIABLE: json.dumps(offer), "PYTHONPATH": path}
-
-
 def _end_of_enough_steps(trace: Trace, device: int) -> int | None:
     if len(ends := trace.notes.steps.rows["time"]) >= _STEPS:
         return int(ends[_STEPS - 1])
@@ -119,9 +107,12 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _measure_command(command: list[str], folder: Path) -> list[Workload] | None:
     folder.mkdir()
     run, ends, log = Run.open(folder, follow=True), dict[Trace, int | None](), folder.with_suffix(".log")
+    environment = children.for_a_command(
+        str(folder), cpu=None, shapes=None, max_disk=DEFAULT_MAX_DISK, logs_hangs=False
+    )
     with log.open("wb") as output:
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen(command, env=_environment(folder), start_new_session=True, **options)
+        process = subprocess.Popen(command, env=environment, start_new_session=True, **options)
     try:
         while not (ends and all(ends.values())) and process.poll() is None:
             time.sleep(0.2)

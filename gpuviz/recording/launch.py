@@ -12,19 +12,18 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpuviz.capture.attachment import wanted_mode
 from gpuviz.environment import RUN_VARIABLE, world_size
 from gpuviz.errors import GpuvizError, Unwritable
-from gpuviz.paths import SUFFIX, as_path
+from gpuviz.paths import SUFFIX, as_path, is_url
 from gpuviz.terminal import say
 
-from . import children, launched
+from . import children, launched, retention
 from .recorder import Recording
 
 
 def _check_target(target: str, is_module: bool) -> None:
     if not is_module and not Path(target).exists():
-        raise GpuvizError(f"{target}: no such script")
+        raise GpuvizError(f"{target}: no such script or command")
     if is_module:
         sys.path.append(str(Path.cwd()))
         if not ((package := target.partition(".")[0]) and importlib.util.find_spec(package)):
@@ -42,12 +41,11 @@ def _interpreter_flags() -> list[str]:
     return [flag for flag in flags if flag not in ("-", "-c")]
 
 
-def run(command: list[str], *, is_module: bool, output: str | None, **options: Any) -> NoReturn:
+def run(command: list[str], *, is_module: bool, output: str | None, quiet: bool, **options: Any) -> NoReturn:
     """`options` are those of `gpuviz.record`."""
-    if output and as_path(output).suffix == SUFFIX and world_size() > 1:
+    if output and not is_url(output) and as_path(output).suffix == SUFFIX and world_size() > 1:
         raise GpuvizError(f"{output}: {world_size()} ranks cannot share one file; give a folder")
     _check_target(command[0], is_module)
-    wanted_mode()
     python, job = [sys.executable, *_interpreter_flags()], ["-m", *command] if is_module else command
     sys.argv = command  # The recording's header names the program.
     try:
@@ -57,7 +55,7 @@ def run(command: list[str], *, is_module: bool, output: str | None, **options: A
         say(f"the job is not recorded: {error}")
         os.execv(sys.executable, [*python, *job])
     if output is None:
-        say(f"recording to {recording.path}, which is kept only if the job fails; -o PATH keeps it always")
-    os.environ[RUN_VARIABLE] = launched.handover(recording)
+        retention.tell_of_no_path(recording.path)
+    os.environ[RUN_VARIABLE] = launched.handover(recording, quiet=quiet)
     children.publish()
     os.execv(sys.executable, [*python, str(Path(children.BOOT, "runner.py")), *job])

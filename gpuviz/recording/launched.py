@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,26 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX
 from gpuviz.session import records
 from gpuviz.session.rows import Loss
+from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 
 from . import lifecycle
+from .exit_summary import print_summary
 from .recorder import Recording
 
 _begun = False
+_to_summarise: Recording | None = None
+_WAIT_FOR_RANKS_S = 0.5
 
 
-def handover(recording: Recording) -> str:
+def handover(recording: Recording, *, quiet: bool) -> str:
     """The value of RUN_VARIABLE. It outlives an exec, so a job that replaces itself is recorded too."""
-    return f"{os.getpid()}:{json.dumps(recording.settings)}"
+    return f"{os.getpid()}:{json.dumps([recording.settings, quiet])}"
+
+
+def _handed_over() -> tuple[dict[str, Any], bool]:
+    return json.loads(os.environ[RUN_VARIABLE].partition(":")[2])
 
 
 def _set_aside(recording: Recording) -> None:
@@ -50,18 +59,35 @@ def _set_aside(recording: Recording) -> None:
 def _resumed() -> Recording:
     global _begun
     _begun = True
-    settings: dict[str, Any] = json.loads(os.environ[RUN_VARIABLE].partition(":")[2])
+    settings = _handed_over()[0]
     recording = Recording.resumed(Path(settings.pop("file")), **settings)
     _set_aside(recording)
     return recording
 
 
+def _with_the_other_ranks(recording: Recording) -> Run:
+    run, deadline = Run.open(recording.path, follow=True, own_file=recording.file), time.monotonic() + _WAIT_FOR_RANKS_S
+    while run.live and time.monotonic() < deadline:
+        time.sleep(0.05)
+        run.refresh()
+    return run
+
+
+def _summarise(recording: Recording) -> None:
+    """Under a launcher, rank 0 speaks for the job."""
+    if recording.header and not recording.header["rank"]:
+        kept_at = None if recording.is_unnamed else recording.url or recording.path
+        print_summary(lambda: _with_the_other_ranks(recording), kept_at)
+
+
 def begin() -> None:
+    global _to_summarise
     # The watcher calls `finish` later than these would run, after the job's own exit handlers.
     atexit.unregister(controller.finish_everything)
     atexit.unregister(lifecycle.finish)
     with boundary("the job is not recorded"):
-        lifecycle.OwnJob(_resumed())
+        job = lifecycle.OwnJob(_resumed())
+        _to_summarise = None if _handed_over()[1] else job.recording
 
 
 def finish(ending: SystemExit | None) -> None:
@@ -76,4 +102,7 @@ def finish(ending: SystemExit | None) -> None:
             recording.notes(ranges.take())
             recording.ending = outcome.process_ending()
             recording.finish()
+        if _to_summarise:
+            controller.finish_everything()
+            _summarise(_to_summarise)
         lifecycle.finish()

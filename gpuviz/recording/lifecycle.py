@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import multiprocessing.util
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from gpuviz.capture import controller, outcome, torch_internals
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.referrers.holders import holders
-from gpuviz.capture.torch_build import has_gpu_support
+from gpuviz.capture.torch_build import has_gpu, has_gpu_support
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary
 from gpuviz.environment import parent_recording
@@ -31,6 +32,10 @@ from gpuviz.session.run import Holder
 from . import retention
 from .recorder import Recording
 
+# These import torch only in order to start the job's real processes.
+_LAUNCHERS = re.compile(
+    r"(.*/)?(torchrun|accelerate|deepspeed)(\.commands\..*|\.launcher\..*)?|torch\.distributed\.(run|launch)"
+)
 _has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
 _started: list[OwnJob] = []  # The recordings that are running, oldest first, and the one that was started last.
 
@@ -38,7 +43,7 @@ _started: list[OwnJob] = []  # The recordings that are running, oldest first, an
 class _CpuSwitch:
     """A client that turns on a running recording's CPU tensors. That must be done on the controller's thread."""
 
-    cpu, latency = True, 1.0
+    cpu, shapes, latency = True, False, 1.0
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -72,6 +77,9 @@ class OwnJob:
     def flush(self, *, urgent: bool) -> None:
         self._connection.flush(urgent=urgent)
 
+    def in_use(self, device: int) -> tuple[int, int] | None:
+        return self._connection.in_use(device)
+
     def holders(self, addresses: list[int]) -> list[Holder]:
         return holders(sys.modules["torch"], [set(addresses)])[0]
 
@@ -100,7 +108,7 @@ def _join_parent() -> None:
             shapes=parent.get("shapes"),
             logs_hangs=parent["logs_hangs"],
         )
-        recording.inherited = True
+        recording.inherited = not parent.get("by_command")
         # multiprocessing's children leave through os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, OwnJob(recording).stop, exitpriority=-100)
 
@@ -126,7 +134,9 @@ def stand_by(torch: ModuleType) -> None:
 
 def in_new_process(torch: ModuleType) -> None:
     """Called when a child that was not forked has imported torch."""
-    if (parent := parent_recording()) and parent.get("from_import"):
+    parent = parent_recording()
+    is_launcher = any(_LAUNCHERS.fullmatch(word) for word in sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1])
+    if parent and parent.get("from_import") and (parent["cpu"] or not has_gpu(torch)) and not is_launcher:
         _join_parent()
     else:
         stand_by(torch)

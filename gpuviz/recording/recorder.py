@@ -15,9 +15,10 @@ from gpuviz.capture.outcome import Ending
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.core import CPU, Rows, select
 from gpuviz.diagnostics import optional
-from gpuviz.environment import RUN_VARIABLE, ParentRecording, rank_variable
+from gpuviz.environment import RUN_VARIABLE, ParentRecording, parent_recording, rank_variable
 from gpuviz.errors import GpuvizError, Unwritable
-from gpuviz.paths import SUFFIX, StrPath, as_path
+from gpuviz.formats import object_store
+from gpuviz.paths import SUFFIX, StrPath, as_path, is_url
 from gpuviz.session import collectives
 from gpuviz.session.header import Header
 from gpuviz.session.rows import Note, info_rows
@@ -28,24 +29,36 @@ from gpuviz.units import GIB, MIB, format_size, parse_size
 from . import children, identity, oom_log, retention, saved_holders
 from .hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
+from .spool import Spool
 
 DEFAULT_MAX_DISK = GIB
 SMALLEST_MAX_DISK = MIB
 _NOTES_PER_RECORD = 2000
 
 
-def _new_file(folder: Path, header: Header) -> Path:
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except FileExistsError:
         raise GpuvizError(f"{folder}: is a file; give a folder, or a name that ends in {SUFFIX}") from None
     except OSError as error:
         raise Unwritable(f"{folder}: {error.strerror}") from None
+
+
+def _new_file(folder: Path, header: Header) -> Path:
+    make_folder(folder)
     stem = re.sub(
         r"[^\w.-]", "_", ("{host}-{pid}" if header["rank"] is None else "rank{rank}-{host}-{pid}").format(**header)
     )
     files = (folder / f"{stem}{f'-{n}' if n else ''}{SUFFIX}" for n in itertools.count())
     return next(file for file in files if not file.exists())
+
+
+def parse_max_disk(max_disk: int | str | None) -> int:
+    limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
+    if limit < SMALLEST_MAX_DISK:
+        raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
+    return limit
 
 
 class Recording:
@@ -63,17 +76,16 @@ class Recording:
         overwrite: bool = False,
         logs_hangs: bool = False,
     ) -> None:
-        limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
-        if limit < SMALLEST_MAX_DISK:
-            raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
-        self._unnamed = path is None
-        self.path = self.file = as_path(retention.new_folder() if path is None else path)
+        limit, self.is_unnamed = parse_max_disk(max_disk), path is None
+        self.url = object_store.checked(path) if is_url(path) else None
+        self.path = self.file = as_path(retention.new_folder() if path is None or self.url else path)
         self.cpu, self.shapes = cpu, None if shapes is None else bool(shapes)
         self.header: Header | None = None  # It is set before `open` only if the recording is being resumed.
         self._limit, self._overwrite, self._logs_hangs = limit, overwrite, logs_hangs
         self._offer: ParentRecording | None = None
         self._cpu_noted = self._is_resumed = False
         self._hang_log: HangLog | None = None
+        self._spool: Spool | None = None
         self._unfinished = collectives.NONE
         self._heartbeat: tuple[Tracker, int] | None = None
 
@@ -84,16 +96,20 @@ class Recording:
         return {
             "file": str(self.file),
             "path": str(self.path),
-            "unnamed": self._unnamed,
+            "url": self.url,
+            "unnamed": self.is_unnamed,
             "header": self.header,
             **options,
         }
 
     @classmethod
-    def resumed(cls, file: Path, *, path: str, unnamed: bool, header: Header, **options: Any) -> Recording:
+    def resumed(
+        cls, file: Path, *, path: str, url: str | None, unnamed: bool, header: Header, **options: Any
+    ) -> Recording:
         """Take over a file that this process claimed before it called exec."""
         recording = cls(path, overwrite=True, **options)
-        recording.file, recording.header, recording._unnamed, recording._is_resumed = file, header, unnamed, True
+        recording.file, recording.header, recording.is_unnamed, recording._is_resumed = file, header, unnamed, True
+        recording.url = url
         return recording
 
     def open(self) -> None:
@@ -105,11 +121,15 @@ class Recording:
         else:
             self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
         self._keeper = Keeper(self.file, self._writer, self._stop_heartbeat)
-        if self._unnamed:
+        if self.is_unnamed:
             retention.clean_up_at_exit(self.path)
+        if self.url:
+            self._spool = Spool(self.path)
+            if not self._is_resumed:
+                self._spool.start_uploading(self.url)
         if self.file != self.path and not self.inherited:
             self._offer = ParentRecording(
-                folder=str(self.path),
+                folder=self.url or str(self.path),
                 family=header["family"],
                 pid=os.getpid(),
                 rank=rank_variable(),
@@ -117,9 +137,10 @@ class Recording:
                 shapes=self.shapes,
                 max_disk=self._limit,
                 logs_hangs=self._logs_hangs,
+                from_import=bool((parent := parent_recording()) and parent.get("from_import")),
             )
             children.invite(self._offer)
-        if self._logs_hangs and self.file != self.path:
+        if self._logs_hangs and self.file != self.path and not self.url:  # A spool holds no other rank's file.
             self._hang_log = HangLog(self.path, self.file)
 
     def begin(self, pipeline: Pipeline) -> None:
@@ -153,6 +174,8 @@ class Recording:
     def after_drain(self, tracker: Tracker | None) -> None:
         if self._hang_log:
             self._hang_log.check(self._unfinished)
+        if self._spool:
+            self._spool.tell_of_an_outage()
         self._keeper.check()
         self._tidy(clock.now())
         if self.cpu and not self._cpu_noted:
@@ -194,6 +217,8 @@ class Recording:
         self.notes(info_rows(succeeded=self.ending.succeeded, error=self.ending.error))
         self._keeper.check(final=True)
         self._writer.close(clock.now())
+        if self._spool:
+            self._spool.close()
 
     def fail(self, cause: str) -> None:
         say(f"recording stopped: {cause}. {self.file} holds what came before.")

@@ -29,6 +29,10 @@ def new_folder() -> Path:
     return recordings_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
+def tell_of_no_path(folder: Path) -> None:
+    say(f"recording to {folder}, which is kept only if the job fails; -o PATH keeps it always")
+
+
 def clean_up_at_exit(folder: Path) -> None:
     _ours.append(folder)
 
@@ -60,7 +64,7 @@ def incident(run: Run) -> str | None:
 
 def _remove(folder: Path) -> None:
     """Remove only our own files, since the user may have exported something into the folder."""
-    for file in (*folder.glob(f"*-[0-9]*{SUFFIX}"), *folder.glob(".hang-*")):
+    for file in (*folder.glob(f"*-[0-9]*{SUFFIX}"), *folder.glob(".hang-*"), *folder.glob(".upload-*")):
         file.unlink(missing_ok=True)
     folder.rmdir()
 

@@ -138,6 +138,15 @@ class DeviceRow(NamedTuple):
     properties: DeviceProperties
 
 
+class TrainerFacts(TypedDict, total=False):
+    """What a trainer's callback knows, so that a fix can be given in the trainer's own arguments."""
+
+    name: str  # "transformers" or "lightning"
+    batch: int
+    evaluation_batch: int
+    accumulation: int
+
+
 class Info(TypedDict, total=False):
     """Facts about the process. Each is stored as one row of the `info` table."""
 
@@ -156,6 +165,7 @@ class Info(TypedDict, total=False):
     where_since: int  # Since when the main thread had been at that line.
     stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.
     raised: tuple[int, str]  # A time and an error, seen as it destroyed a process group or began to exit.
+    trainer: TrainerFacts
     untimed: bool  # Whether an imported file held no times.
     ties: str  # How a snapshot's torch chose between equal free blocks.
 

@@ -54,6 +54,8 @@ class Run:
 
     def __init__(self, path: Path, *, follow: bool = False, own_file: Path | None = None) -> None:
         self.path = path
+        self.url: str | None = None  # Set if `path` is only a local copy of what is in an object store.
+        self.outage: str | None = None  # Why that copy cannot be updated at the moment.
         self.follow = follow
         self.version = 0  # Rises whenever more has been read.
         self.generation = 0  # Rises when another job, or another attempt, takes the place of the one in `traces`.
@@ -92,6 +94,11 @@ class Run:
         return run
 
     @property
+    def location(self) -> Path | str:
+        """Where the user knows the recording to be."""
+        return self.url or self.path
+
+    @property
     def missing(self) -> list[str]:
         """A sentence for each file that could not be read, and for each span that is lost."""
         self._check_for_damage()
@@ -107,7 +114,7 @@ class Run:
         """The warnings, less any about damage in those parts of a large file that have not been read."""
         thinned = [(trace.name, trace.notes.removed("marks")) for trace in self.traces]
         marks = [f"{name}: {count:,} marks were left out, to bound its size" for name, count in thinned if count]
-        return [*self._known_missing(), *self.remarks, *marks]
+        return [*self._known_missing(), *self.remarks, *marks, *filter(None, [self.outage])]
 
     def _known_missing(self) -> list[str]:
         left_out = [f"{error}; it is left out" for error in self.unreadable.values()]

@@ -35,14 +35,18 @@ class Status(NamedTuple):
     error: str | None = None  # The exception that a failed job ended with.
 
 
-def _is_gone(trace: Trace) -> bool:
-    """Whether /proc shows that the process has ended. About another machine's process it shows nothing."""
-    if trace.header.get("host") != socket.gethostname() or not isinstance(pid := trace.header.get("pid"), int):
-        return False
+def is_running(pid: int) -> bool:
+    """False only if /proc shows that the process has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"Z"]
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] != [b"Z"]
     except OSError:
-        return Path("/proc/self").is_dir()
+        return not Path("/proc/self").is_dir()
+
+
+def _is_gone(trace: Trace) -> bool:
+    """About another machine's process, nothing can be told."""
+    is_here = trace.header.get("host") == socket.gethostname()
+    return is_here and isinstance(pid := trace.header.get("pid"), int) and not is_running(pid)
 
 
 def process_status(trace: Trace, *, followed: bool) -> Status:

@@ -133,7 +133,10 @@ class Trace:
         if not (held := sum(int(first.levels["allocated"][:1].sum()) for first in firsts)):
             return None
         if not any(first.totals.events > 1 for first in firsts):
-            return "This snapshot holds no history, only one moment. The run's peak is unknown."
+            return (
+                "This snapshot holds no history, only one moment, so the run's peak is unknown. Call "
+                "torch.cuda.memory._record_memory_history() before the job allocates, or record with gpuviz."
+            )
         return (
             f"This snapshot is not the whole run: {format_size(held)} was already allocated when its history begins, "
             "because that wrapped or was turned on late. Any earlier peak or error is unknown."

@@ -12,7 +12,7 @@ from processes import Python
 import gpuviz
 from gpuviz.recording import retention
 
-RUN = ("-m", "gpuviz", "run", "-o", "out")
+RUN = ("-m", "gpuviz", "run", "--quiet", "-o", "out")
 AWKWARD = {
     "modules": "import sys; print(sorted(sys.modules), sys.path, sys.argv, sys.orig_argv[1:], sys.flags)",
     "globals": "import sys; print(sorted(globals()), __file__, __spec__, type(__loader__), sys.excepthook)",

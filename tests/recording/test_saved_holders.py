@@ -63,6 +63,6 @@ def run_out_in_a_function():
 
 def test_holders_at_a_fatal_oom_reach_the_log_and_the_file_and_keep_nothing_alive(cuda):
     assert cuda.call(run_out_in_a_function)
-    expected = "300 MiB, held by all 3 items of logits, a local of evaluate()"
+    expected = "300 MiB of uint8 [104857600], held by all 3 items of logits, a local of evaluate()"
     (finding,) = gpuviz.open(cuda.folder / "a.gpuviz").report()["findings"]
     assert expected in cuda.stderr and any(note.endswith(expected) for note in finding["notes"])

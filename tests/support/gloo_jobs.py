@@ -17,8 +17,8 @@ import torch.distributed as dist
 RANK = int(os.environ.get("RANK", 0))
 
 
-def train(before_step, steps=12):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+def train(before_step, steps=12, model=None):
+    model = torch.nn.parallel.DistributedDataParallel(model or torch.nn.Linear(64, 64))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(steps):
         before_step(step)
@@ -27,7 +27,7 @@ def train(before_step, steps=12):
 
 
 def healthy():
-    train(lambda step: time.sleep(0.05))
+    train(lambda step: time.sleep(0.005))
 
 
 def slow_with_checkpoints():
@@ -35,6 +35,20 @@ def slow_with_checkpoints():
         time.sleep(0.15 * (RANK == 1) + 0.8 * (RANK == 0 and step in (4, 9)))
 
     train(load)
+
+
+def slow_in_backward():
+    class Slow(torch.nn.Linear):
+        def forward(self, x):
+            (result := super().forward(x)).register_hook(lambda gradient: time.sleep(0.15 * (RANK == 1)))
+            return result + 1
+
+    train(lambda step: None, model=Slow(64, 64))
+
+
+def mostly_communication():
+    large = torch.ones(1 << 24)
+    train(lambda step: dist.all_reduce(large, async_op=True).wait(), 8)
 
 
 def garbage():

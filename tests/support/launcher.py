@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 
 import gpuviz
 
@@ -14,10 +15,10 @@ class Torchrun:
         self.log, self.status = "", None
 
     @contextlib.contextmanager
-    def running(self, ranks, *job, restarts=0, prefix=WATCHED):
+    def running(self, ranks, *job, restarts=0, prefix=WATCHED, around=()):
         """Yields a session that follows the job, and then waits for the job to end."""
         options = ["--standalone", "--local-addr=127.0.0.1", f"--max-restarts={restarts}", f"--nproc-per-node={ranks}"]
-        command = ["-m", "torch.distributed.run", *options, *prefix, self._script, *job]
+        command = [*around, "-m", "torch.distributed.run", *options, *prefix, self._script, *job]
         with self.python.start(*command, GLOO_SOCKET_IFNAME="lo") as process:
             try:
                 yield gpuviz.open(self.folder, follow=True)
@@ -32,6 +33,13 @@ class Torchrun:
         with self.running(ranks, *job, prefix=()):
             pass
         return self.status
+
+    def run_as_a_command(self, ranks, *job):
+        """Under `gpuviz run -- torchrun`, where the other methods run `torchrun -m gpuviz run`."""
+        with self.running(ranks, *job, prefix=(), around=(*WATCHED, "--", sys.executable)):
+            pass
+        assert not self.status, self.log
+        return gpuviz.open(self.folder)
 
     def run(self, ranks, *job, may_fail=False, restarts=0):
         with self.running(ranks, *job, restarts=restarts):

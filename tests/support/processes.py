@@ -4,6 +4,7 @@ import atexit
 import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -35,6 +36,11 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from screen import frame_of
 from truth import MIB
 
 import gpuviz
+from gpuviz.analysis.blocks import live_at
 from gpuviz.core import Action
 from gpuviz.session import rows
 from gpuviz.views import forecasts
@@ -30,7 +31,7 @@ def test_owners_blocks_and_layers_agree_with_the_tables(trained):
     parameters = sum(row["size"] for row in live if row["role"] == "parameters")
     assert sum(size for _, role, size in frame["layers"] if role == "parameters") == parameters
 
-    blocks = screen.scene.layout.blocks
+    blocks = live_at(screen.scene.trace, screen.scene.device, at)
     screen.focus.select(block=blocks[blocks["address"] == largest["address"]][0])
     screen.draw(everything=True)
     assert [frame_of(screen, "owners")["block"][key] for key in ("tensor", "operator")] == [form, largest["operator"]]

@@ -195,7 +195,7 @@ class Draft:
                 added += [
                     self._block(each, roles.GRADIENT, BACKWARD, module, grows=False) for each in waiting.pop(module, ())
                 ]
-                if live[index] and grows:  # This stands for the gradient that flows back through it.
+                if live[index] and grows and not self._as_floor:  # Most saved blocks have a gradient of their size.
                     added.append(self._block(size, roles.TEMPORARY, BACKWARD, module, grows=True))
                     free_at(added[-1], 0, self._later())
                 if live[index]:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import Oom
-from gpuviz.units import counted, format_size, listed
+from gpuviz.units import counted, format_size
 
 from . import batch, changes, checkpointing, optimizers, settings, what_if
 from .changes import Change, Job
+from .fix_lines import lines_for
 from .limits import Limit
 from .settings import Settings
 from .what_if import Prediction
@@ -24,6 +25,7 @@ class Fix(NamedTuple):
     change: Change
     prediction: Prediction
     batch: int | None  # The recorded one.
+    trains: bool = True
 
     @property
     def fits(self) -> bool:
@@ -55,17 +57,11 @@ class Fix(NamedTuple):
     @property
     def lines(self) -> list[str]:
         """What to paste into the job, or into its shell."""
-        change, prediction = self.change, self.prediction
-        size = f"{round(self.batch * change.scale)}" if self.batch else f"batch_size // {round(1 / change.scale)}"
-        lines = {
-            "with torch.no_grad():  # around the evaluation": change.no_grad,
-            f"batch_size = {size}": change.scale != 1,
-            f"gradient_accumulation_steps = {self.passes}": self.passes > 1,
-            _checkpoint_line(prediction, change.checkpoint): change.checkpoint,
-            _OPTIMIZER_LINES.get(change.optimizer or "", ""): change.optimizer,
-            settings.line_to_paste(prediction.trace, prediction.settings): not prediction.is_current,
-        }
-        return [line for line, applies in lines.items() if applies]
+        trace = self.prediction.trace
+        lines = lines_for(self.change, trace.notes, self.batch, trains=self.trains)
+        return (
+            lines if self.prediction.is_current else [*lines, settings.line_to_paste(trace, self.prediction.settings)]
+        )
 
     def as_data(self) -> dict[str, Any]:
         """A `what_if()` result, with the arguments that give it."""
@@ -79,18 +75,6 @@ class Fix(NamedTuple):
             "optimizer": change.optimizer,
             "lines": self.lines,
         }
-
-
-_OPTIMIZER_LINES = {
-    "fused": "fused=True  # in the optimizer's arguments",
-    "adamw8bit": "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())",
-}
-
-
-def _checkpoint_line(prediction: Prediction, patterns: tuple[str, ...]) -> str:
-    if any(frame.file.endswith("/transformers/modeling_layers.py") for frame in prediction.trace.notes.frames.values()):
-        return "model.gradient_checkpointing_enable()"
-    return f"x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {listed(patterns)}"
 
 
 def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Settings]:
@@ -116,7 +100,8 @@ class Search:
         self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
 
     def _tried(self, job: Job, change: Change, wanted: Settings) -> Fix:
-        return Fix(change, changes.predict(job, change, wanted, self._limit, with_margin=True), job.workload.batch)
+        prediction = changes.predict(job, change, wanted, self._limit, with_margin=True)
+        return Fix(change, prediction, job.workload.batch, self._step.trains)
 
     def setting(self) -> Fix | None:
         serving = settings_that_serve(self._step, self._oom, self._limit)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ranks.clocks import offsets
 from gpuviz.session.run import Run
+from gpuviz.session.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, format_duration
 
 from .steps import PARTS
-from .typical_step import TypicalStep, first_with_steps, latest_steps, mean_of, typical_step
+from .typical_step import TypicalStep, first_with_steps, latest_steps, typical_step
 
 FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND
 # These are shares of the step. Collectives that may be hidden behind compute have to fill nearly all of it.
@@ -56,10 +59,12 @@ def slow_steps(run: Run) -> list[Finding]:
 
 def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str | None:
     """The part that is longer on the late rank. If none is, the others waited in the very part where it was late."""
-    steps = [latest_steps(run, trace) for trace in (late, punctual)]
-    if not all(map(len, steps)) or any(mean_of(each).times["between"] is None for each in steps):
+    own, theirs = (latest_steps(run, trace) for trace in (late, punctual))
+    own, theirs = own[np.isin(own["step"], theirs["step"])], theirs[np.isin(theirs["step"], own["step"])]
+    if not len(own) or UNKNOWN in own["between"] or UNKNOWN in theirs["between"]:
         return None
-    longer = {name: steps[0][name].mean() - steps[1][name].mean() for name in PARTS}
+    # The limit keeps a rare long wait, as for another rank's checkpoint, from deciding.
+    longer = {name: (own[name] - theirs[name]).clip(0, finding.details["late_ns"]).mean() for name in PARTS}
     part, per_step = max(longer, key=longer.__getitem__), finding.details["cost_ns"] / len(late.notes.steps)
     return part if longer[part] > per_step / 2 else (finding.owner and finding.owner.phase) or "between"
 

@@ -154,3 +154,9 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
             found = _by_chunk(trace, device, steps, wanted, most_chunks)
         _add_overlapping(run, trace, found := _one_for_each_iteration(found))
     return found
+
+
+def last_step_time(trace: Trace) -> int | None:
+    """The time between the ends of the last two steps, which needs no replay."""
+    ends = trace.notes.steps.rows["time"][-2:].tolist()
+    return ends[1] - ends[0] if len(ends) > 1 else None

@@ -50,7 +50,7 @@ def latest_steps(run: Run, trace: Trace) -> Rows:
     return steps[is_warm] if is_warm.any() else steps
 
 
-def mean_of(steps: Rows) -> TypicalStep:
+def _mean_of(steps: Rows) -> TypicalStep:
     times = {name: None if (steps[name] == UNKNOWN).any() else int(steps[name].mean()) for name in PARTS + OVERLAPPING}
     length = int((steps["ended_at"] - steps["started_at"]).mean())
     return TypicalStep(len(steps), int(steps["ended_at"].max()), length, times)
@@ -60,7 +60,7 @@ def typical_step(run: Run, trace: Trace) -> TypicalStep | None:
     """The longest tenth is left out, so that a checkpoint or an evaluation does not count."""
     steps = latest_steps(run, trace)
     by_length = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable")
-    return mean_of(steps[by_length[: len(steps) - (len(steps) + 5) // 10]]) if len(steps) else None
+    return _mean_of(steps[by_length[: len(steps) - (len(steps) + 5) // 10]]) if len(steps) else None
 
 
 def first_with_steps(run: Run) -> Trace | None:

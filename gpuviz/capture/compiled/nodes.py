@@ -31,7 +31,8 @@ Sources = dict[str, NodeSource]  # By the node's name.
 
 def is_backward(file: str) -> bool:
     """Whether generated code is a backward graph's. Inductor's first lines say so, and FX's name the tangents."""
-    return any("_backward'" in line or "tangents_1" in line for line in linecache.getlines(file)[:10])
+    lines = linecache.getlines(file)
+    return any("_backward'" in line for line in lines[:10]) or any("tangents_1" in line for line in lines)
 
 
 def sources_in(graph: Any) -> Sources:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import re
+import sys
 from collections import deque
 from collections.abc import Callable
 from types import ModuleType
@@ -34,10 +35,24 @@ class CompiledCode(Source):
         self._backward: deque[Sources] = deque(maxlen=_MOST_GRAPHS)
         self._frames_seen = 0
         self._lookup_in = functools.lru_cache(_MOST_GRAPHS)(self._read_file)
-        for hook, around in (
-            (torch_internals.DYNAMO_GRAPH, self._dynamo_compiles),
-            (torch_internals.INDUCTOR_GRAPH, self._inductor_compiles),
-        ):
+        self._waiting: dict[torch_internals.Method, Callable[..., Any]] = {
+            torch_internals.DYNAMO_GRAPH: self._dynamo_compiles,
+            torch_internals.INDUCTOR_GRAPH: self._inductor_compiles,
+        }
+        if torch_internals.DYNAMO_GRAPH.module in sys.modules:  # A model may be waiting for its first call.
+            self._watch_compilers()
+        for name in torch_internals.COMPILE_WRAPPERS:
+            self._patches.wrap(getattr(torch, name, None), "__init__", self._compile_is_called)
+
+    def _compile_is_called(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        with optional("watching torch.compile"):
+            self._watch_compilers()
+        return original(*arguments, **named)
+
+    def _watch_compilers(self) -> None:
+        """This adds an import hook, so it is put off until the job may compile."""
+        while self._waiting:
+            hook, around = self._waiting.popitem()
             wrapt.register_post_import_hook(functools.partial(self._wrap, hook, around), hook.module)
 
     def _wrap(self, hook: torch_internals.Method, around: Callable[..., Any], module: ModuleType) -> None:

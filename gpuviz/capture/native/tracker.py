@@ -35,6 +35,7 @@ _HOLDING_GIL: libraries.Signatures = {
     "note": (None, c_char_p),
     "dropped_notes": (c_uint64,),
     "end_step": (None,),
+    "in_use": (ERROR, c_int, POINTER(c_int64), POINTER(c_int64)),
     "name_module": (None, py_object),
     "forget_module": (None, c_void_p),
     "unnamed_modules": (c_size_t, c_void_p, c_size_t),
@@ -132,6 +133,10 @@ class Tracker:
     def reserved_and_retries(self, device: int) -> tuple[int, int]:
         self._native.counters(device, reserved := c_int64(), retries := c_int64())
         return reserved.value, retries.value
+
+    def in_use(self, device: int) -> tuple[int, int]:
+        self._native.in_use(device, allocated := c_int64(), reserved := c_int64())
+        return allocated.value, reserved.value
 
     def memory_fraction(self, device: int) -> float:
         self._native.memory_fraction(device, fraction := c_double())

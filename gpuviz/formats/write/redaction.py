@@ -58,6 +58,7 @@ KEPT_FACTS: dict[str, Rule] = {
     "settings_variable": rule.matching(r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"),
     "gpu_libraries": rule.gpu_libraries,
     "where": rule.timed_stack,
+    "trainer": rule.trainer,
     "stays": rule.timed_stacks,
     "raised": rule.timed_error,
     "ties": rule.matching("LOWEST_ADDRESS|OLDEST_BLOCK|OLDEST_SEGMENT"),

@@ -177,6 +177,11 @@ def device_properties(names: Names, properties: Any) -> dict[str, Any]:
     return {key: keep(names, properties[key]) for key, keep in rules.items() if key in properties}
 
 
+def trainer(names: Names, facts: Any) -> dict[str, Any]:
+    sizes = {key: numbers(names, facts[key]) for key in ("batch", "evaluation_batch", "accumulation") if key in facts}
+    return {"name": matching("transformers|lightning", "")(names, facts.get("name")), **sizes}
+
+
 def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:
     return matching("history|counters", "history")(names, mode_and_cause[0]), LEFT_OUT
 

@@ -146,7 +146,7 @@ class Header:
                 state=state or "waiting",
                 paused=paused,
                 written_at=run.end / SECOND if state in (State.DISCONNECTED, State.UNFINISHED) else None,
-                waiting_for=None if scene else str(run.path),
+                waiting_for=None if scene else str(run.location),
                 totals=_totals(scene) if scene else [],
                 problems=_problems(scene) if scene else [],
                 notices=[*_warnings(run), *(_notices(scene) if scene else []), *filter(None, [self.export.outcome])],

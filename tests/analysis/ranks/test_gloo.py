@@ -44,14 +44,18 @@ def code_at(site):
     return SOURCE[site["line"] - 1].strip()
 
 
+def problems(report):
+    return [finding for finding in report["findings"] if finding["severity"] == "problem"]
+
+
 def of_kind(session, kind, **options):
     return [finding for finding in session.report(**options)["findings"] if finding["kind"] == kind]
 
 
-def test_a_healthy_job_has_no_findings(torchrun):
-    session = torchrun.run(2, "healthy")
+def test_a_healthy_job_has_no_problem(torchrun):
+    session = torchrun.run_as_a_command(2, "healthy")
     report, rows = session.report(), session.collectives().to_pylist()
-    assert report["findings"] == [] and "gpuviz:" not in torchrun.log.replace("gpuviz: buil", "")
+    assert not problems(report) and torchrun.log.replace("gpuviz: buil", "").count("gpuviz:") == 1
     assert report["collectives"]["count"] == len(rows) and [p["rank"] for p in report["processes"]] == [0, 1]
     gradients = [row for row in rows if row["operation"] == "all_reduce" and row["rank"] == 1]
     assert [(row["bytes"], row["dtype"], row["group_size"]) for row in gradients] == [(65 * 64 * 4, "float32", 2)] * 12
@@ -71,17 +75,35 @@ def test_every_kind_of_call_is_seen(torchrun):
     ]
     assert {"all_gather", "reduce_scatter"} == {row["operation"] for row in rows[10:]}
     assert all(row["ended_at"] and row["file"].endswith("jobs.py") for row in rows)
-    assert not of_kind(session, "mismatch") + of_kind(session, "hang")
+    assert not of_kind(session, "mismatch") + of_kind(session, "hang") and torchrun.log.count("gpuviz: Peak of") == 1
 
 
 @pytest.mark.parametrize(
-    ("job", "ranks", "blamed", "cause"),
-    [("slow_with_checkpoints", 2, 1, "own_code"), ("garbage", 2, 1, "gc"), ("slow_behind_a_group", 3, 2, "own_code")],
+    ("job", "ranks", "blamed", "cause", "part"),
+    [
+        ("slow_with_checkpoints", 2, 1, "own_code", "between"),
+        ("slow_in_backward", 2, 1, "own_code", "backward"),
+        ("garbage", 2, 1, "gc", "between"),
+        ("slow_behind_a_group", 3, 2, "own_code", None),
+    ],
 )
-def test_stragglers(forked, job, ranks, blamed, cause):
+def test_stragglers(forked, job, ranks, blamed, cause, part):
     (finding,) = forked(ranks, job).report()["findings"]
-    assert (finding["kind"], finding["ranks"], finding["cause"]) == ("straggler", [blamed], cause)
+    assert [finding[key] for key in ("kind", "ranks", "cause", "part")] == ["straggler", [blamed], cause, part]
     assert finding["site"]["file"].endswith("jobs.py") and finding["times"] >= 8
+
+
+def test_a_step_that_is_mostly_communication(forked):
+    session = forked(2, "mostly_communication")
+    assert [(each["kind"], each["cause"]) for each in of_kind(session, "slow_step")] in (
+        [("slow_step", "communication")],
+        [] if of_kind(session, "straggler") else None,  # On a busy machine, one rank may really be late.
+    )
+    for step in session.steps(rank=0).to_pylist()[1:]:
+        calls = session.collectives(rank=0, start=step["started_at"], end=step["ended_at"]).to_pylist()
+        assert step["communication"] == pytest.approx(max(call["ended_at"] - call["started_at"] for call in calls), 0.3)
+        assert step["waiting"] <= step["communication"] >= step["exposed"]
+    assert session.report()["typical_step"]["exposed"] > 0.8 * session.report()["typical_step"]["communication"]
 
 
 def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
@@ -109,7 +131,7 @@ def test_a_wait_that_ends_becomes_a_stall(torchrun):
 
 def test_a_killed_rank_keeps_its_history_and_the_restart_stands_beside_it(torchrun):
     report = torchrun.run(2, "die", restarts=1).report()
-    assert report["findings"] == [] and [(p["attempt"], p["steps"]) for p in report["processes"]] == [(1, 12)] * 2
+    assert not problems(report) and [(p["attempt"], p["steps"]) for p in report["processes"]] == [(1, 12)] * 2
     (earlier,) = report["earlier_attempts"]
     assert earlier["failed"] and [(f["ranks"], f["cause"]) for f in earlier["findings"]] in ([([1], "dead")], [])
     killed = gpuviz.open(next(file for file in earlier["files"] if "rank1" in file))

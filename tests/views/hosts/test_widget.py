@@ -183,7 +183,7 @@ torch.empty(128 << 20, device="cuda")"""
     page = notebook([START, scatter, "del kept[0]"], fake_gpus)
     page.run(0, 1)
     assert "gpuviz: oom: Out of memory at cell [2], line 4" in page.printed(1)
-    expect(page.widget()).to_contain_text("expandable_segments:True would fit")
+    expect(page.widget()).to_contain_text("With expandable_segments:True it is served")
     page.press("Show")
     expect(page.widget()).to_contain_text("192 MiB largest hole")
     page.widget().locator("select", has_text="What if").select_option(label="expandable_segments:True")

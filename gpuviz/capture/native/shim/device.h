@@ -114,6 +114,11 @@ inline std::pair<int64_t, int64_t> reserved_and_retries(int device) {
   return {stats.reserved_bytes[0].current, stats.num_alloc_retries};
 }
 
+inline std::pair<int64_t, int64_t> allocated_and_reserved(int device) {
+  auto stats = caching::getDeviceStats(device);
+  return {stats.allocated_bytes[0].current, stats.reserved_bytes[0].current};
+}
+
 inline double memory_fraction(int device) { return caching::getMemoryFraction(device); }
 
 // torch keeps only the last text that it was given, but expandable segments stay on after one that leaves them out.

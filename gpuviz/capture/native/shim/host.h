@@ -17,6 +17,7 @@ class Blocks {
  public:
   explicit Blocks(int8_t device) : device_(device) {}
   std::atomic<bool> watched{false};
+  std::atomic<int64_t> bytes{0};
 
   void allocated(void* context, void* address, int64_t requested, int64_t size) {
     Thread& thread = Thread::current();
@@ -25,6 +26,7 @@ class Blocks {
     std::lock_guard<std::mutex> guard(lock_);
     event.time = ticks();
     live_[context] = event;
+    bytes += size;
     tracker->ring.push(event);
   }
 
@@ -33,6 +35,7 @@ class Blocks {
     std::lock_guard<std::mutex> guard(lock_);
     auto block = live_.extract(context);
     if (!block) return;  // older than the recording, or oneDNN's
+    bytes -= block.mapped().size;
     for (uint8_t action : {kFreeRequested, kFreeCompleted})
       tracker->ring.push({ticks(), block.mapped().address, 0, 0, 0, origin, 0, device_, action});
   }
@@ -49,6 +52,7 @@ class Blocks {
     watched = false;
     std::lock_guard<std::mutex> guard(lock_);
     live_ = {};
+    bytes = 0;
   }
 
  private:

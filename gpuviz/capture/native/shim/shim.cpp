@@ -196,6 +196,15 @@ const char* gpuviz_watch_operators() {
   });
 }
 
+const char* gpuviz_in_use(int index, int64_t* allocated, int64_t* reserved) {
+  return attempt([&] {
+    *allocated = *reserved = host::cpu_blocks->bytes;
+#ifdef GPUVIZ_DEVICE
+    if (index >= 0) std::tie(*allocated, *reserved) = device::allocated_and_reserved(index);
+#endif
+  });
+}
+
 uint64_t gpuviz_backlog() { return tracker->ring.head() - tracker->ring.tail(); }
 bool gpuviz_dropping() { return tracker->ring.broken(); }
 bool gpuviz_failed() { return tracker->failed; }

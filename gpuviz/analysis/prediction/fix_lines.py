@@ -1,0 +1,63 @@
+"""The lines to paste for a fix, in the trainer's own arguments where a callback has named the trainer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuviz.session.notes import Notes
+from gpuviz.units import listed
+
+from .changes import Change
+
+
+class Wording(NamedTuple):
+    """Each field is a format string."""
+
+    batch: str = "batch_size = {}"
+    evaluation_batch: str = "batch_size = {}"
+    accumulation: str = "gradient_accumulation_steps = {}"
+    checkpoint: str = "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {}"
+    fused: str = "fused=True  # in the optimizer's arguments"
+    adamw8bit: str = "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())"
+
+
+_BY_TRAINER = {
+    "transformers": Wording(
+        batch="per_device_train_batch_size={}",
+        evaluation_batch="per_device_eval_batch_size={}",
+        accumulation="gradient_accumulation_steps={}",
+        checkpoint="gradient_checkpointing=True",
+        fused='optim="adamw_torch_fused"',
+        adamw8bit='optim="adamw_bnb_8bit"',
+    ),
+    "lightning": Wording(
+        batch="batch_size={}  # in the training DataLoader",
+        evaluation_batch="batch_size={}  # in the validation DataLoader",
+        accumulation="accumulate_grad_batches={}  # in the Trainer",
+        adamw8bit="bitsandbytes.optim.AdamW8bit(self.parameters())  # in configure_optimizers",
+    ),
+}
+
+
+def _wording(notes: Notes) -> Wording:
+    wording = _BY_TRAINER.get(notes.info.get("trainer", {}).get("name", ""), Wording())
+    is_from_the_hub = any(frame.file.endswith("/transformers/modeling_layers.py") for frame in notes.frames.values())
+    if is_from_the_hub and wording.checkpoint == Wording().checkpoint:
+        return wording._replace(checkpoint="model.gradient_checkpointing_enable()")
+    return wording
+
+
+def lines_for(change: Change, notes: Notes, batch: int | None, *, trains: bool) -> list[str]:
+    """`batch` is the recorded one, as far as shapes show it."""
+    wording, facts, passes = _wording(notes), notes.info.get("trainer", {}), round(1 / change.scale)
+    batch = (facts.get("batch") if trains else facts.get("evaluation_batch")) or batch
+    size = max(int(batch * change.scale + 1e-6), 1) if batch else f"batch_size // {passes}"
+    lines = {
+        "with torch.no_grad():  # around the evaluation": change.no_grad,
+        (wording.batch if trains else wording.evaluation_batch).format(size): change.scale != 1,
+        wording.accumulation.format(passes * facts.get("accumulation", 1)): change.accumulate and passes > 1,
+        wording.checkpoint.format(listed(change.checkpoint)): change.checkpoint,
+        wording.fused: change.optimizer == "fused",
+        wording.adamw8bit: change.optimizer == "adamw8bit",
+    }
+    return [line for line, applies in lines.items() if applies]

@@ -1,0 +1,85 @@
+"""Recordings in S3 or Google Cloud Storage, where an object cannot be appended to.
+
+A growing file is stored as parts, each named for the bytes that it holds. docs/format.md has the layout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpuviz.errors import GpuvizError, first_line
+from gpuviz.paths import SUFFIX
+
+_PART = re.compile(rf"(.+{re.escape(SUFFIX)})\.part-(\d+)-(\d+)-(\d+)")
+COPIED_AT_ONCE = 8 << 20
+
+
+class Part(NamedTuple):
+    file: str
+    generation: int  # It rises each time that the file is written anew, as when it is trimmed to max_disk.
+    start: int
+    end: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}.part-{self.generation}-{self.start}-{self.end}"
+
+    @classmethod
+    def named(cls, name: str) -> Part | None:
+        return cls(found[1], *map(int, found.groups()[1:])) if (found := _PART.fullmatch(name)) else None
+
+
+def checked(url: str) -> str:
+    """A URL is passed on to child processes and printed in notices, so it must hold no secret."""
+    parts = urllib.parse.urlsplit(url)
+    if "@" in url.partition("?")[0].split("/")[2] or re.search(r"secret|token|access_key", parts.query):
+        raise GpuvizError(
+            f"{parts.scheme}://...: leave credentials out of the URL; they are read from the usual places"
+        )
+    if not parts.netloc:
+        raise GpuvizError(f"{url}: it names no bucket")
+    return url
+
+
+class Store:
+    """The objects directly under one URL."""
+
+    def __init__(self, url: str) -> None:
+        from pyarrow import fs  # It loads the clouds' libraries, which the job itself never needs.
+
+        self.url, self._fs = url, fs
+        with self.errors():
+            self._system, path = fs.FileSystem.from_uri(url)
+        self._folder = path.rstrip("/")
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise GpuvizError(f"{self.url}: {first_line(error)}") from error
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}" if name else self._folder
+
+    def sizes(self) -> dict[str, int]:
+        """Each object's size by its name. If the URL is itself an object, its name is empty."""
+        with self.errors():
+            if (own := self._system.get_file_info(self._folder)).is_file:
+                return {"": own.size}
+            found = self._system.get_file_info(self._fs.FileSelector(self._folder, allow_not_found=True))
+        return {each.base_name: each.size for each in found if each.is_file}
+
+    def reader(self, name: str) -> Any:
+        return self._system.open_input_file(self._path(name))
+
+    def writer(self, name: str) -> Any:
+        return self._system.open_output_stream(self._path(name), compression=None)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.delete_file(self._path(name))
