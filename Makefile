@@ -31,7 +31,8 @@ matrix: .venv/installed
 # The front ends' checks also need npm, firefox and geckodriver on the PATH.
 release-checks: .venv/installed .venv/browser
 	$(PIP) uv selenium
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release
+	$(PIP) --editable ".[trainers]"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(PYTEST_ARGS)
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

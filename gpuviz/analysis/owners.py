@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 import numpy as np
 
@@ -105,6 +105,12 @@ class Owner:
         return (self.folded_module or "outside modules") if grouping == "module" else self.phase or "set-up and data"
 
 
+def _is_in_a_closure(stack: tuple[Line, ...]) -> bool:
+    """Lightning and L-BFGS run the whole training step inside the optimizer's, as its closure."""
+    inside = dropwhile(lambda line: "/torch/optim/" not in line.file, stack)
+    return any("closure" in line.function or (line.text or "").endswith("closure()") for line in inside)
+
+
 def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
     """Infer a phase that the tracker cannot see: a compiled optimizer, or the first gradient of `backward()`."""
     for line in takewhile(lambda line: line.source is Source.TORCH, reversed(stack)):
@@ -162,7 +168,9 @@ class Owners:
                 return Owner()
             compiled = self._compiled(row) if self._notes.compiled else None
             bare = self._describe_stack(row.stack, compiled)
-            phase = PHASES[row.phase % len(PHASES)] or bare.phase
+            phase = PHASES[row.phase % len(PHASES)]
+            if phase is None or (phase == "optimizer" and _is_in_a_closure(bare.stack)):
+                phase = bare.phase if phase is None or bare.phase == "backward" else None
             path = self._path(row.module, compiled)
             self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
         return self._owners[number]

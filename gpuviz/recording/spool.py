@@ -14,6 +14,7 @@ from typing import NamedTuple
 from gpuviz.terminal import say
 
 LONGEST_WAIT_AT_THE_END_S = 5
+_SILENT_AFTER_S = 15
 _START = "import sys; sys.path[:] = sys.argv[4:]; from gpuviz.recording.upload_process import main; main()"
 
 
@@ -26,7 +27,7 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._state, self._closed = folder / ".upload-state", folder / ".upload-closed"
-        self._told = False
+        self._told, self._began = False, time.time()
 
     @property
     def state(self) -> UploadState:
@@ -49,8 +50,13 @@ class Spool:
         command = [sys.executable, "-c", _START, str(self.folder), url, str(os.getpid()), *sys.path]
         subprocess.run(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "sh", *command], start_new_session=True)
 
+    def _trouble(self) -> str | None:
+        """A request to a server that hangs may not fail for minutes, so silence counts too."""
+        heard_at = self._state.stat().st_mtime if self._state.exists() else self._began
+        return self.state.error or ("the store does not answer" if time.time() - heard_at > _SILENT_AFTER_S else None)
+
     def tell_of_an_outage(self) -> None:
-        if not self._told and (error := self.state.error):
+        if not self._told and (error := self._trouble()):
             self._told = True
             say(f"cannot upload for now ({error}); the recording waits in {self.folder}, and it is tried again")
 
@@ -58,7 +64,7 @@ class Spool:
         """Wait briefly for the last bytes, since a container's processes are all killed when the job exits."""
         self._closed.touch()
         deadline = time.monotonic() + LONGEST_WAIT_AT_THE_END_S
-        while self.state == UploadState() and time.monotonic() < deadline:
+        while not (self.state.is_sent or self._trouble()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        if not (state := self.state).is_sent:
-            say(f"the upload is not complete ({state.error or 'it is slow'}); until it is, {self.folder} has it all")
+        if not self.state.is_sent:
+            say(f"the upload is not complete ({self._trouble() or 'it is slow'}); until then, {self.folder} has it all")

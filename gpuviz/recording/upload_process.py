@@ -76,8 +76,7 @@ class Uploader:
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A scheduler sends it to the whole job, whose end must still be sent.
+    # A scheduler sends SIGTERM to every process of the job, whose end must still be uploaded.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder, url, job = sys.argv[1:4]
     Uploader(Spool(Path(folder)), url, int(job)).run()

@@ -40,11 +40,10 @@ def python(tmp_path):
 
 def test_a_shell_script_gives_one_recording_and_one_summary(cpu):
     (cpu.folder / "job.py").write_text(LEAKS)
-    (script := cpu.folder / "go.sh").write_text(
-        f"#!/bin/sh\n{sys.executable} -c 'import sys; print(\"gpuviz\" in sys.modules)'\n{sys.executable} job.py\nexit 7"
-    )
+    lines = ["#!/bin/sh", """$1 -c 'import sys; print("gpuviz" in sys.modules)'""", "$1 job.py", "exit 7"]
+    (script := cpu.folder / "go.sh").write_text("\n".join(lines))
     script.chmod(0o755)
-    assert cpu.run(*RUN, "./go.sh", status=7) == "False\n"
+    assert cpu.run(*RUN, "./go.sh", sys.executable, status=7) == "False\n"
     summary = cpu.stderr[cpu.stderr.index("gpuviz: Peak of 8 MiB on cpu: 8 MiB data") :].splitlines()
     assert [line.split()[0] for line in summary[1:]] == ["A", "leak:", "See"] and "job.py:5" in summary[2]
     assert summary[-1].endswith(f"gpuviz view '{cpu.folder}/out dir'")

@@ -1,6 +1,5 @@
 """Uploads and downloads, through a folder that stands for the bucket. test_s3.py has a real server."""
 
-import os
 import random
 
 import pytest
@@ -36,14 +35,14 @@ def test_the_copy_keeps_up_through_outages_merges_and_rewrites(tmp_path, bucket,
             continue
         upload.send_new_bytes()
         upload.tidy() if choose.random() < 0.9 else None
-        most_parts = max(most_parts, len(os.listdir(bucket)))
+        most_parts = max(most_parts, len(list(bucket.iterdir())))
         if choose.random() < 0.3:
             download.update(recordings_only=True)
             assert (download.path / file.name).read_bytes() == file.read_bytes()
     upload.send_new_bytes()
     upload.finish()
     download.update(recordings_only=True)
-    assert os.listdir(bucket) == [file.name] and most_parts < 30
+    assert list(bucket.iterdir()) == [bucket / file.name] and most_parts < 30
     assert (download.path / file.name).read_bytes() == (bucket / file.name).read_bytes() == file.read_bytes()
     download.remove()
 

@@ -50,7 +50,7 @@ def test_each_outcome_and_what_it_says(python, options, request):
     python = request.getfixturevalue(python)
     (python.folder / "test_mine.py").write_text(SUITE)
     output = python.run(*PYTEST, *options, status=1)
-    assert "3 failed, 1 passed, 1 error" in output and "assert 1 == 2" in output
+    assert "3 failed, 1 passed, " in output and " 1 error in" in output and "assert 1 == 2" in output
     assert re.search(
         r"peaked at 8 MiB on \S+, over its limit of 5 MiB:\n8 MiB  test_mine.py:14 .* \[2, 1048576\]", output
     )

@@ -58,7 +58,7 @@ def test_one_line_records_marks_and_logs(python, job):
     assert {mark["name"] for mark in process["marks"] if mark["end"]} == {"training", "evaluation", "saving"}
     curves = in_tensorboard(python.folder / "out")
     assert len(curves["allocated"]) >= 4 and curves["allocated"] == in_wandb(python.folder, "gpuviz/allocated")
-    assert curves["allocated"][2] - curves["allocated"][1] == pytest.approx(3 * 4 << 16, rel=0.05)
+    assert curves["allocated"][1] - curves["allocated"][0] == pytest.approx(3 * 4 << 16, rel=0.05)
     assert max(curves["peak_allocated"]) <= report["devices"][0]["peak_allocated"] and curves["step_time"]
     assert sum("leak: " in text and "trainer_jobs.py:14" in text for text in curves["finding"]) == 1
 

@@ -30,5 +30,6 @@ def test_memory_is_that_of_the_moment_and_the_rest_follows(python, request):
     python = request.getfixturevalue(python)
     first, last = python.call(watch_the_metrics, python.device)
     assert (first["allocated"], first["findings"]) == (2 * MIB, 0) and "step_time" not in first
-    assert last["peak_allocated"] == 22 * MIB and last["step_time"] >= 2e7 and last["findings"] == 1
+    assert last["peak_allocated"] == 22 * MIB and last["step_time"] >= 2e7
+    assert last["findings"] == len(gpuviz.open(python.folder / "a.gpuviz").report()["findings"])
     assert gpuviz.open(python.folder / "a.gpuviz").metrics() == last

@@ -21,6 +21,7 @@ def server(folder):
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = {name + kind: free_port() for name in _PORTS for kind in ("", ".grpc")}
     options = ["-s3", "-s3.config=s3.json", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    options += ["-master.telemetry=false", "-s3.port.iceberg=0"]
     options += ["-master.volumeSizeLimitMB=64", "-volume.max=50", *(f"-{n}={port}" for n, port in ports.items())]
     environment = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",

@@ -172,6 +172,9 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     steps = trace.notes.steps.rows
     steps = steps[(steps["start"] >= start) & (steps["time"] <= end) & (steps["start"] < steps["time"])]
     edges = [np.searchsorted(times, steps[name], "right") - gap for name, gap in (("start", 0.6), ("time", 0.4))]
+    # A step that has a closure runs the passes too, and updates the parameters only after them.
+    in_passes = np.append(0, np.sort(blocks["start"][np.isin(blocks["phase"], (FORWARD, BACKWARD))]))
+    edges[0] = np.maximum(edges[0], in_passes[np.searchsorted(in_passes, edges[1]).clip(1) - 1] + 0.4)
     releases = np.searchsorted(times, _releases(trace, device, start, end)) - 0.5
     parameters = parameters_among(trace, found, role)
     kept = select(blocks, blocks["end"] > blocks["start"])

@@ -66,7 +66,11 @@ def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str 
     # The limit keeps a rare long wait, as for another rank's checkpoint, from deciding.
     longer = {name: (own[name] - theirs[name]).clip(0, finding.details["late_ns"]).mean() for name in PARTS}
     part, per_step = max(longer, key=longer.__getitem__), finding.details["cost_ns"] / len(late.notes.steps)
-    return part if longer[part] > per_step / 2 else (finding.owner and finding.owner.phase) or "between"
+    if longer[part] > per_step / 2:
+        return part
+    long_enough = sorted((name for name in PARTS if own[name].mean() > per_step / 2), key=lambda n: own[n].mean())
+    phase = finding.owner and finding.owner.phase
+    return phase if phase in long_enough else next(reversed(long_enough), None)
 
 
 def with_late_part(run: Run, straggler: Finding) -> Finding:

@@ -40,7 +40,7 @@ def _last_by(times: Rows, limits: Rows) -> Rows:
 
 
 def passes(trace: Trace, blocks: Rows, calls: Rows, stops: Rows) -> Passes:
-    """`blocks` are oldest first. No pass goes on past one of `stops`, which are where the optimizer begins.
+    """`blocks` are oldest first. No pass goes on past one of `stops`, where an optimizer begins or ends.
 
     A forward pass lasts until its backward pass. Any other pass lasts until its last allocation, free or collective.
     """

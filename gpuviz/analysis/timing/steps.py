@@ -69,8 +69,8 @@ def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
     held = blocks_between(trace, device, start, end, to_their_ends=False)
     made, calls = select(held, held["allocated_at"] > start), _timed_calls(trace, start, end)
     every = trace.notes.steps.rows
-    stops = every["start"][np.searchsorted(every["time"], steps["ended_at"])]
-    found = passes(trace, made, calls, stops)
+    optimizer_starts = every["start"][np.searchsorted(every["time"], steps["ended_at"])]
+    found = passes(trace, made, calls, np.sort(np.append(optimizer_starts, steps["ended_at"])))
 
     # What comes before the first pass of a run or a cell is set-up, and no part of a step.
     first_pass = np.append(found.starts, NEVER)[np.searchsorted(found.starts, steps["started_at"])]
@@ -83,7 +83,9 @@ def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
         steps["exposed"] = overlap(spans, *exposed)
     if device < 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
         steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
-        steps["optimizer"] = spans[1] - np.maximum(stops, spans[0])
+        # An optimizer that is given a closure runs the passes itself, and does its own work after them.
+        last_pass = np.append(0, found.ends)[np.searchsorted(found.starts, spans[1])]
+        steps["optimizer"] = spans[1] - np.maximum.reduce([optimizer_starts, last_pass, spans[0]])
         steps["between"] = spans[1] - spans[0] - sum(steps[name] for name in PARTS[1:])
     return steps
 

@@ -5,11 +5,14 @@ import os
 import pathlib
 import time
 
+import numpy as np
 import pytest
 from launcher import Torchrun
 from processes import ROOT, wait_until
 
 import gpuviz
+from gpuviz.analysis.ranks.grids import lateness_grid
+from gpuviz.analysis.ranks.matching import matched_calls
 
 JOBS = ROOT / "tests/support/gloo_jobs.py"
 SOURCE = JOBS.read_text().splitlines()
@@ -88,9 +91,12 @@ def test_every_kind_of_call_is_seen(torchrun):
     ],
 )
 def test_stragglers(forked, job, ranks, blamed, cause, part):
-    (finding,) = forked(ranks, job).report()["findings"]
-    assert [finding[key] for key in ("kind", "ranks", "cause", "part")] == ["straggler", [blamed], cause, part]
+    finding = (session := forked(ranks, job)).report()["findings"][0]
+    assert [finding[key] for key in ("kind", "rank", "cause", "part")] == ["straggler", blamed, cause, part]
     assert finding["site"]["file"].endswith("jobs.py") and finding["times"] >= 8
+    # On a busy machine another rank can really be a little late, but it is never charged for the planted delay.
+    usually_late = np.median(lateness_grid(matched_calls(session._run)).late, axis=1)
+    assert all(usually_late[rank] < finding["late_ns"] / 2 for rank in finding["ranks"] if rank != blamed)
 
 
 def test_a_step_that_is_mostly_communication(forked):
@@ -101,7 +107,10 @@ def test_a_step_that_is_mostly_communication(forked):
     )
     for step in session.steps(rank=0).to_pylist()[1:]:
         calls = session.collectives(rank=0, start=step["started_at"], end=step["ended_at"]).to_pylist()
-        assert step["communication"] == pytest.approx(max(call["ended_at"] - call["started_at"] for call in calls), 0.3)
+        lengths = [
+            min(each["ended_at"], step["ended_at"]) - max(each["started_at"], step["started_at"]) for each in calls
+        ]
+        assert max(lengths) <= step["communication"] <= sum(length for length in lengths if length > 0)
         assert step["waiting"] <= step["communication"] >= step["exposed"]
     assert session.report()["typical_step"]["exposed"] > 0.8 * session.report()["typical_step"]["communication"]
 

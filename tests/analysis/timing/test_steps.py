@@ -109,3 +109,27 @@ def test_chunks_change_no_peak(tmp_path, small_chunks, monkeypatch):
     for step in gpuviz.open(tmp_path / "a.gpuviz").steps().to_pylist():
         first, last = times.searchsorted([step["started_at"], step["ended_at"]], "right")
         assert step["peak_allocated"] == by_owner[max(first - 1, 0) : last].sum(axis=1).max()
+
+
+def train_in_a_closure():
+    import torch
+
+    def closure():
+        kept.append(torch.ones(1 << 16))
+        optimizer.zero_grad()
+        model(torch.ones(8, 64)).sum().backward()
+
+    with gpuviz.record("a.gpuviz"):
+        model, kept = torch.nn.Linear(64, 64), []
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(10):
+            optimizer.step(closure)
+
+
+def test_a_step_that_runs_inside_the_optimizers_as_under_lightning(cpu):
+    cpu.call(train_in_a_closure)
+    session = gpuviz.open(cpu.folder / "a.gpuviz")
+    assert all(step[part] > 0 for step in session.steps().to_pylist()[1:] for part in PARTS)
+    assert [(each["kind"], each["bytes"]) for each in session.report()["findings"]] == [("leak", 4 << 16)]
+    saved = session.report()["devices"][0]["peak_allocated"] - session.what_if(optimizer="sgd")["peak_allocated"]
+    assert 2 <= saved / (65 * 64 * 4) <= 4.1  # Adam's two moments, and up to two temporaries.

@@ -12,7 +12,7 @@ import pytest
 import traces
 from generated import MS, data_parallel
 from playwright.sync_api import expect
-from processes import ROOT, Python, wait_until
+from processes import ROOT, Python, free_port, wait_until
 from screen import EVIL
 from truth import H100
 
@@ -185,11 +185,6 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
             with page.expect_console_message(lambda message: "frame-ancestors" in message.text):
                 page.goto(stranger)
             page.close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @pytest.mark.parametrize("tool", ["gpuviz", "bokeh", "panel"])
