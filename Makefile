@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/gpuviz demo
 
 test: .venv/installed .venv/browser
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 $(PYTEST_ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -149,6 +149,7 @@ def start_and_stop_from_many_threads():
     return [device["inexact"] for each in (session, *briefs) for device in each.report()["devices"]]
 
 
+@pytest.mark.release
 def test_sixteen_threads_while_others_snapshot_and_record(cuda):
     assert not any(cuda.call(start_and_stop_from_many_threads))
 

@@ -29,6 +29,7 @@ TABS = {
         ["owner-details", "owners"],
         {"flame": ["name", "bytes", "left", "top"]},
     ),
+    "Steps": ("steps", ["step-details"], {"step-bars": ["top"]}),
     "Pinned host": ("pinned", ["pinned-details"], {}),
 }
 
@@ -92,7 +93,10 @@ def with_other_processes(tmp_path, monkeypatch):
     return tmp_path / "a.gpuviz"
 
 
-@pytest.mark.parametrize("source", ["gpt2", "snapshot", "shared GPU", "shapes"])
+@pytest.mark.parametrize(
+    "source",
+    ["gpt2", "shapes", *(pytest.param(name, marks=pytest.mark.release) for name in ("snapshot", "shared GPU"))],
+)
 def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch, small_chunks, source, request):
     paths = {"gpt2": ROOT / "notebooks/gpt2-h100.gpuviz", "snapshot": h100 / "fragmented_oom-expandable.pickle"}
     if source == "shapes":

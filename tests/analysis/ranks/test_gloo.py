@@ -128,6 +128,7 @@ def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
     assert [(f["kind"], f["ranks"]) for f in follower.report()["findings"]] == [("stall", [2])]
 
 
+@pytest.mark.release
 def test_a_wait_that_ends_becomes_a_stall(torchrun):
     with torchrun.running(2, "wait_for_a_file") as follower:
         (finding,) = wait_until(lambda: of_kind(follower, "hang", hang_after=3), 150)
@@ -138,6 +139,7 @@ def test_a_wait_that_ends_becomes_a_stall(torchrun):
     assert [(f["kind"], f["ranks"]) for f in follower.report(hang_after=3)["findings"]] == [("stall", [0])]
 
 
+@pytest.mark.release
 def test_a_killed_rank_keeps_its_history_and_the_restart_stands_beside_it(torchrun):
     report = torchrun.run(2, "die", restarts=1).report()
     assert not problems(report) and [(p["attempt"], p["steps"]) for p in report["processes"]] == [(1, 12)] * 2

@@ -169,6 +169,7 @@ def site(page="", forward_to=None):
         server.shutdown()
 
 
+@pytest.mark.release
 def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
     def framing():
         return f'<iframe width=900 height=800 src="{dashboard.url}"></iframe>'

@@ -113,6 +113,7 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     assert page.printed(1) == ""
 
 
+@pytest.mark.release
 def test_updates_go_on_without_the_control_channel(notebook, fake_gpus):
     no_control = "from gpuviz.views.sync import control\ncontrol.listen = lambda *arguments: False\n"
     page = notebook([no_control + START + ALLOCATE], fake_gpus)
@@ -140,6 +141,7 @@ def test_in_notebook_7(browser, tmp_path, fake_gpus):
         page.close()
 
 
+@pytest.mark.release
 def test_a_frozen_tab_an_interrupt_a_dead_render_process_a_reload_and_a_closed_tab(notebook, fake_gpus):
     kill = "from gpuviz.views.sync import render_client\nrender_client._process._process.kill()\n"
     kill += "more = empty(100, device='cuda')"
@@ -211,6 +213,7 @@ torch.empty(128 << 20, device="cuda")"""
     expect(page.page.get_by_text("Error displaying widget")).to_be_hidden()
 
 
+@pytest.mark.release
 def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook):
     work = "x = torch.ones(1 << 20)"
     one_cell = "%%gpuviz\ny = torch.ones(1 << 21)\n6 * 7"
