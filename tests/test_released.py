@@ -19,6 +19,7 @@ SIGNATURES = {
     "fit": "step, *, capacity=None",
     "open": "path, *, follow=False",
     "mark": "name",
+    "step": "",
     "show": "session, *, views=None",
     "layout": "session, doc, *, views=None",
     "serve": "session, *, host='127.0.0.1', port=0, token=None, prefix='', allow_origins=()",
@@ -28,6 +29,8 @@ SIGNATURES = {
     "Session.segments": "self, *, at=None, rank=None, device=None",
     "Session.pinned": "self, *, rank=None, start=None, end=None",
     "Session.collectives": "self, *, rank=None, device=None, start=None, end=None",
+    "Session.steps": "self, *, rank=None, start=None, end=None",
+    "Session.metrics": "self",
     "Session.holders": "self, address",
     "Session.what_if": "self, conf=None, *, capacity=None, rank=None, device=None, batch=None, batch_scale=None, "
     "checkpoint=None, optimizer=None, also=None",
@@ -40,9 +43,9 @@ SIGNATURES = {
     "hooks.Handle.remove": "self",
 }
 FLAGS = {
-    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes",
+    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --quiet",
     "fit": "--capacity --json",
-    "report": "--json --fail-on --max-peak --hang-after",
+    "report": "--json --fail-on --max-peak --hang-after --follow",
     "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also",
     "view": "--host --port --token --prefix --allow-origin --browser --no-browser",
     "export": "--start --end --ranks --redact",
@@ -56,6 +59,8 @@ COLUMNS = {
     "file line function module phase cell stack role operator dtype shape",
     "segments": "rank device segment segment_size expandable stream pool address size requested state file line "
     "function module role operator dtype shape",
+    "steps": "rank step started_at ended_at peak_allocated between forward backward optimizer communication waiting "
+    "exposed gc",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "
     "started_at ended_at estimated captured error file line function module phase stack",
@@ -138,7 +143,7 @@ def test_hooks_views_and_formats_keep_their_names(session, tmp_path):
     assert all(has([field.name for field in dataclasses.fields(kind)], released) for kind, released in fields.items())
     actions = "alloc free_requested free_completed segment_alloc segment_free segment_map segment_unmap snapshot oom"
     assert has(hooks.allocator.ACTIONS, f"{actions} annotate") and has(dir(hooks.Handle), "dropped __enter__")
-    assert has(VIEWS, "timeline segments owners pinned collectives findings")
+    assert has(VIEWS, "timeline segments owners pinned collectives steps findings")
     assert has(gpuviz.api.WRITERS, ".html .gpuviz .pickle .json .parquet")
     with gpuviz.serve(session) as dashboard:
         assert has(dir(dashboard), "url stop") and has(dir(session), "path __enter__")

@@ -8,6 +8,7 @@ from gpuviz.session.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.units import counted, format_size
 
+from .finding import Finding
 from .findings import findings
 from .memory.composition import peak_composition
 from .selection import highest_device, select_devices
@@ -26,13 +27,20 @@ def _peak(run: Run) -> str:
     return f"Peak of {format_size(trace.totals(device).peak_allocated)} on {where}" + (f": {made_of}" if parts else "")
 
 
+def _in_brief(finding: Finding) -> str:
+    """An OOM's whole verdict is in the log already."""
+    return finding.message.partition(". ")[0].removesuffix(".") + "." if finding.kind == "oom" else finding.message
+
+
 def summary_lines(run: Run) -> Iterator[str]:
     """The cheapest come first, since there may not be time for all."""
+    if all(trace.failure for trace in run.traces) and not select_devices(run):  # The user has been told why.
+        return
     yield _peak(run)
     yield from step_lines(run)
     found = findings(run)
     problems = [finding for finding in found if finding.is_problem]
-    yield from (f"{finding.kind}: {finding.message}" for finding in problems[:_MOST_PROBLEMS])
+    yield from (f"{finding.kind}: {_in_brief(finding)}" for finding in problems[:_MOST_PROBLEMS])
     rest = [counted(count, noun) for count, noun in (
         (len(problems[_MOST_PROBLEMS:]), "more problem"), (len(found) - len(problems), "hint"),
         (len(run.known_warnings), "warning"),

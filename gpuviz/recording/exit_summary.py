@@ -45,7 +45,6 @@ def print_summary(read: Callable[[], Run], kept_at: Path | str | None) -> None:
                 lines.append(line.strip())
     except _OutOfTime:
         lines.append("There was no time to look for problems; the report does.")
-    if kept_at:
-        lines.append(f"See it with: gpuviz view {shlex.quote(str(kept_at))}")
     if lines:
-        say(lines[0], *(f"  {line}" for line in lines[1:]))
+        how_to_open = [f"See it with: gpuviz view {shlex.quote(str(kept_at))}"] if kept_at else []
+        say(lines[0], *(f"  {line}" for line in [*lines[1:], *how_to_open]))

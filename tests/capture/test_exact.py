@@ -33,7 +33,7 @@ def random_jobs(seeds):
         "expandable_segments:True",
         "max_split_size_mb:32",
         "roundup_power2_divisions:[1:2,16:8,>:4]",
-        "expandable_segments:True,roundup_power2_divisions:4",
+        pytest.param("expandable_segments:True,roundup_power2_divisions:4", marks=pytest.mark.release),
     ],
 )
 def test_random_jobs_replay_exactly_without_torch(cuda, settings):
@@ -73,6 +73,7 @@ def start_amid_sixteen_threads():
     return len(set(session.allocations()["thread"].to_pylist()) - {None})
 
 
+@pytest.mark.release
 def test_a_recording_may_start_in_a_busy_program(cuda):
     assert cuda.call(start_amid_sixteen_threads) > 1
 

@@ -125,7 +125,7 @@ def test_exec_of_another_program_is_announced_once(cpu):
 )
 def test_a_deleted_folder_loses_nothing(cpu, job):
     (cpu.folder / "job.py").write_text(f"import os, shutil, time; {job}")
-    cpu.run("-m", "gpuviz", "run", "-o", "out/memory", "job.py")
+    cpu.run("-m", "gpuviz", "run", "--quiet", "-o", "out/memory", "job.py")
     (notice,) = cpu.notices
     assert "was deleted" in notice
     assert gpuviz.open(cpu.folder / "out/memory").allocations()["requested"].to_pylist() == [36]

@@ -68,6 +68,7 @@ def test_a_run_that_runs_out_of_memory_is_survived(cuda):
     assert 83 <= result["batch"] <= 87 and result["capacity"] == pytest.approx(1000 * MIB, abs=2)
 
 
+@pytest.mark.release
 def test_a_command_is_stopped_after_a_few_steps(cpu):
     (cpu.folder / "train.py").write_text(SCRIPT)
     result = json.loads(cpu.run("-m", "gpuviz", "fit", "--capacity", "30MiB", "--json", "--", "train.py", "{batch}"))

@@ -9,7 +9,7 @@ from traces import MIB
 
 from gpuviz.core import EVENT, Action
 from gpuviz.session.collectives import COLLECTIVE
-from gpuviz.session.rows import CellRow, DeviceRow, GroupRow, LabelRow, PinnedSample, Range, info_rows
+from gpuviz.session.rows import CellRow, DeviceRow, FatalRow, GroupRow, LabelRow, PinnedSample, Range, info_rows
 from gpuviz.session.writer import Writer
 from gpuviz.units import MILLISECOND, SECOND
 
@@ -55,6 +55,7 @@ class GrowingJob:
         for (rank, device), live in self._live.items():
             refusal = [(Action.OOM, 0, 20 * MIB, 3)] if oom and (rank, device) == max(self._live) else []
             self._write(self._writers[rank], device, [*self._churn(live, 30), *refusal])
+            self._writers[rank].notes([FatalRow(self.now)] * len(refusal))
         call = np.zeros(1, COLLECTIVE)
         call[["id", "sequence", "group", "operation", "peer", "bytes"]] = self.cells, self.cells, 1, 2, -1, MIB
         call[["issued_at", "started_at", "ended_at"]] = began, began, self.now

@@ -12,7 +12,7 @@ from growing import GrowingJob
 from processes import wait_until
 
 import gpuviz
-from gpuviz.cli.view import _watch
+from gpuviz.cli import arguments
 from gpuviz.core import EVENT, PINNED, Action
 from gpuviz.session.rows import PinnedSample
 from gpuviz.units import MIB, SECOND
@@ -36,7 +36,7 @@ exec(sys.argv[2])
 def test_each_way_to_end(cpu, tmp_path):
     """The jobs import no torch, so that they start quickly."""
     cases = {"ends": "pass", "fails": "int('ten')", "KILL": "time.sleep(99)", "TERM": "time.sleep(99)"}
-    screens = {name: Screen(_watch(str(tmp_path / name))._run) for name in cases}
+    screens = {name: Screen(arguments.watch(str(tmp_path / name))._run) for name in cases}
     assert {shown(screen)["state"] for screen in screens.values()} == {"waiting"}
     jobs = {name: cpu.start("-c", JOB, name, code) for name, code in cases.items()}
     try:
@@ -69,7 +69,7 @@ def test_a_silent_job_on_another_machine_is_disconnected_until_it_writes(tmp_pat
 
 
 def test_a_file_that_is_overwritten_shows_the_new_job(tmp_path):
-    screen = Screen(_watch(str(file := tmp_path / "a.gpuviz"))._run)
+    screen = Screen(arguments.watch(str(file := tmp_path / "a.gpuviz"))._run)
     for size in (MIB, 2 * MIB):
         file.unlink(missing_ok=True)
         traces.write(file, [(1, Action.ALLOC, 512, size, 1)], pid=size)
@@ -79,7 +79,7 @@ def test_a_file_that_is_overwritten_shows_the_new_job(tmp_path):
 def test_view_names_a_damaged_rank(tmp_path, capsys):
     GrowingJob(tmp_path, random.Random(0)).run_cell()
     (damaged := next(tmp_path.glob("rank1*"))).write_bytes(b"not a recording")
-    (notice,) = shown(Screen(_watch(str(tmp_path))._run))["notices"]
+    (notice,) = shown(Screen(arguments.watch(str(tmp_path))._run))["notices"]
     assert damaged.name in notice and damaged.name in capsys.readouterr().err
 
 

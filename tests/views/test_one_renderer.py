@@ -115,7 +115,8 @@ def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch
                 click(screens, "timeline", share, 0.2)
                 wait_until(lambda: abs(cursor_share(screens[1]) - share) < 1e-3)  # noqa: B023
             assert_same(screens, lambda screen: figures(screen, tab))  # noqa: B023
-        if plot := {"segments": "segment-map", "owners": "flame-graph"}.get(panel):
+        plot = {"segments": "segment-map", "owners": "flame-graph"}.get(panel)
+        if plot and not frame(screens[1], panel).get("empty"):
             click(screens, plot, 0.01, 0.04 if panel == "owners" else 0.15)
             wait_until(lambda: any(frame(screens[1], panel).get(name) for name in ("block", "owner")))  # noqa: B023
             assert_same(screens, lambda screen: figures(screen, tab))  # noqa: B023

@@ -7,6 +7,7 @@ from generated import MS, START, Rank, data_parallel
 import gpuviz
 from gpuviz.analysis.ranks import grids
 from gpuviz.analysis.ranks.matching import matched_calls
+from gpuviz.analysis.selection import main_device
 from gpuviz.core import EVENT, Action
 from gpuviz.session.collectives import Flag
 from gpuviz.session.rows import OwnerRow, Pause, Step
@@ -136,4 +137,4 @@ def test_a_rank_is_shown_by_its_fullest_gpu(tmp_path):
         recording.writer.checkpoint(device, events[:0], START)
     recording.writer.events(events)
     recording.close(S)
-    assert grids.main_device(gpuviz.api.run_of(gpuviz.open(tmp_path)).traces[0]) == 3
+    assert main_device(gpuviz.api.run_of(gpuviz.open(tmp_path)).traces[0]) == 3

@@ -188,7 +188,7 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
             page.close()
 
 
-@pytest.mark.parametrize("tool", ["gpuviz", "bokeh", "panel"])
+@pytest.mark.parametrize("tool", ["gpuviz", "bokeh", pytest.param("panel", marks=pytest.mark.release)])
 def test_the_command_and_the_example_apps(visit, evil, tmp_path, tool):
     app = [
         "serve",

@@ -245,6 +245,7 @@ def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook)
     expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(3)
 
 
+@pytest.mark.release
 def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h100):
     traces.write(evil.path.with_name("oom.gpuviz"), [*traces.random_rows(0, 3000), (10**6, Action.OOM, 0, 1 << 30, 1)])
     evil = gpuviz.open(evil.path.with_name("oom.gpuviz"))
@@ -265,6 +266,7 @@ def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h10
     assert not page.page.evaluate("window.pwned")
 
 
+@pytest.mark.release
 def test_the_demo_trains_on_the_cpu_and_shows_the_bundled_gpu(browser, tmp_path, built_tracker, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
