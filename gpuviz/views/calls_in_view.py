@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.ranks.clocks import run_start
 from gpuviz.analysis.ranks.matching import matched_calls
 from gpuviz.session.run import Run
 
@@ -36,4 +37,4 @@ def span_around(run: Run, call: Call, finding: Finding) -> tuple[int, int] | Non
     if not len(near):
         return None
     start, end = min(int(near.min()), finding.time - finding.details.get("late_ns", 0)), int(near.max())
-    return None if 4 * (end - start) > lane.edges.max() - lane.edges.min() else (start, max(end, finding.time) + 1)
+    return None if 4 * (end - start) > run.end - run_start(run) else (start, max(end, finding.time) + 1)

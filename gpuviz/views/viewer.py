@@ -127,6 +127,11 @@ class Viewer:
             vars(focus).update(NO_SELECTION, window=None, cursor=None, paused_at=None, call=None, wanted=None)
         if focus.wanted:
             self._go_to(focus.wanted)
+        # An OOM elsewhere takes the screen only while the viewer is not looking at something.
+        has_chosen = any(each is not None for each in (focus.device, focus.paused_at, focus.window, focus.cursor))
+        if has_chosen and self._subject and self._subject[1] is not None:
+            focus.rank = self._subject[0].rank if focus.rank is None else focus.rank
+            focus.device = self._subject[1] if focus.device is None else focus.device
         trace = next((each for each in run.traces if each.rank == focus.rank), None) or _usual_trace(run)
         device = focus.device if focus.device in trace.devices else _usual_device(trace)
         if self._subject not in (None, (trace, device)):

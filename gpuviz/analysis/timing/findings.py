@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.core import NEVER, Rows
 from gpuviz.session.run import Run
 from gpuviz.session.series import UNKNOWN
 from gpuviz.session.trace import Trace
@@ -57,16 +58,31 @@ def slow_steps(run: Run) -> list[Finding]:
     ]
 
 
+def _late_before_forward(run: Run, late: Trace, punctual: Trace, own: Rows, theirs: Rows) -> Rows:
+    """For each step, how much later than the other rank this one began its pass, with all its collectives done.
+
+    This needs no device times, since a device cannot begin a pass before its host does.
+    """
+    calls, ahead = late.collectives.between(int(own["started_at"][0]), int(own["ended_at"][-1])), offsets(run)
+    done = np.maximum.accumulate(np.append(0, np.where(calls["ended_at"] > 0, calls["ended_at"], NEVER)))
+    idle = own["first_pass_at"] - done[np.searchsorted(calls["issued_at"], own["first_pass_at"])]
+    behind = own["first_pass_at"] - ahead[late.rank] - theirs["first_pass_at"] + ahead[punctual.rank]
+    return np.minimum(idle, behind) * ((own["passes"] > 0) & (theirs["passes"] > 0))
+
+
 def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str | None:
     """The part that is longer on the late rank. If none is, the others waited in the very part where it was late."""
     own, theirs = (latest_steps(run, trace) for trace in (late, punctual))
     own, theirs = own[np.isin(own["step"], theirs["step"])], theirs[np.isin(theirs["step"], own["step"])]
-    if not len(own) or UNKNOWN in own["between"] or UNKNOWN in theirs["between"]:
+    if not len(own):
         return None
     # The limit keeps a rare long wait, as for another rank's checkpoint, from deciding.
-    longer = {name: (own[name] - theirs[name]).clip(0, finding.details["late_ns"]).mean() for name in PARTS}
-    part, per_step = max(longer, key=longer.__getitem__), finding.details["cost_ns"] / len(late.notes.steps)
-    if longer[part] > per_step / 2:
+    limit, per_step = finding.details["late_ns"], finding.details["cost_ns"] / len(late.notes.steps)
+    if UNKNOWN in own["between"] or UNKNOWN in theirs["between"]:
+        before_forward = _late_before_forward(run, late, punctual, own, theirs).clip(0, limit)
+        return "between" if before_forward.mean() > per_step / 2 else None
+    longer = {name: (own[name] - theirs[name]).clip(0, limit).mean() for name in PARTS}
+    if longer[part := max(longer, key=longer.__getitem__)] > per_step / 2:
         return part
     long_enough = sorted((name for name in PARTS if own[name].mean() > per_step / 2), key=lambda n: own[n].mean())
     phase = finding.owner and finding.owner.phase

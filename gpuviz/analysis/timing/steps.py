@@ -24,8 +24,8 @@ from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
 PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
 OVERLAPPING = ("communication", "waiting", "exposed", "gc")
 COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
-# Times are on the rank's own clock. `passes` counts the forward and backward passes.
-STEP = np.dtype([(name, "<i8") for name in (*COLUMNS, "passes")])
+# Times are on the rank's own clock. `passes` counts the passes, and the host began the first at `first_pass_at`.
+STEP = np.dtype([(name, "<i8") for name in (*COLUMNS, "passes", "first_pass_at")])
 
 
 def _bare_steps(trace: Trace) -> Rows:
@@ -78,6 +78,7 @@ def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
     steps["started_at"][has_set_up] = first_pass[has_set_up]
     spans = steps["started_at"], steps["ended_at"]
     steps["passes"] = np.searchsorted(found.starts, spans[1]) - np.searchsorted(found.starts, spans[0])
+    steps["first_pass_at"] = np.where(steps["passes"] > 0, first_pass, UNKNOWN)
     steps["peak_allocated"] = _peaks(held, steps)
     if exposed := held_up(held, calls) if device < 0 else _exposed_on_a_gpu(trace, made, calls):
         steps["exposed"] = overlap(spans, *exposed)

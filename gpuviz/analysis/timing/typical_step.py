@@ -57,10 +57,13 @@ def _mean_of(steps: Rows) -> TypicalStep:
 
 
 def typical_step(run: Run, trace: Trace) -> TypicalStep | None:
-    """The longest tenth is left out, so that a checkpoint or an evaluation does not count."""
+    """The longest and the shortest tenth are left out.
+
+    A long step holds a checkpoint or an evaluation. In a short one, the host only ran ahead of its GPU.
+    """
     steps = latest_steps(run, trace)
-    by_length = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable")
-    return _mean_of(steps[by_length[: len(steps) - (len(steps) + 5) // 10]]) if len(steps) else None
+    by_length, tenth = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable"), (len(steps) + 5) // 10
+    return _mean_of(steps[by_length[tenth : len(steps) - tenth]]) if len(steps) else None
 
 
 def first_with_steps(run: Run) -> Trace | None:
