@@ -101,6 +101,7 @@ def measure(path: str) -> None:
         f"{scene.totals.events:,} events, {len(scene.layout.blocks):,} blocks: "
         f"first picture in {seconds:.2f} s ({cpu:.2f} s of CPU) and {memory_mib('VmHWM'):.0f} MiB"
     )
+    print(f"  the findings follow {frame() / 1000:.2f} s later")
     for name in ("cursor move", "zoom"):
         times = []
         for _ in range(ACTIONS):

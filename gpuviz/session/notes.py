@@ -73,7 +73,9 @@ class Notes:
         for note in notes:
             self.count += 1
             table = self._tables[type(note)]
-            if isinstance(note, rows.InfoRow):
+            if type(table) is Series:
+                table.append(note)
+            elif isinstance(note, rows.InfoRow):
                 self._info[note.name] = note.value
             elif isinstance(note, rows.DriverSample):
                 self.driver[note.device].append(note)

@@ -28,7 +28,7 @@ class Series(Generic[SampleType]):
     def append(self, sample: SampleType) -> None:
         if self._count == len(self._rows):
             self._rows = np.concatenate([self._rows, np.zeros_like(self._rows)])
-        self._rows[self._count] = tuple(UNKNOWN if field is None else field for field in sample)
+        self._rows[self._count] = tuple(UNKNOWN if f is None else f for f in sample) if None in sample else sample
         self._count += 1
 
     @property

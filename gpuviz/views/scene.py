@@ -29,6 +29,7 @@ class Dated(NamedTuple):
 
     findings: int | None
     forecast: int | None
+    findings_to_come: bool = False  # The findings have not been worked out yet.
 
 
 @dataclass

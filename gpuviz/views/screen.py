@@ -111,7 +111,9 @@ class Screen:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the viewer has done something since the last frame."""
+        """Whether the viewer has done something since the last frame, or that frame left the findings out."""
+        if self.scene and self.scene.dated.findings_to_come:
+            return True
         return self._drawn is None or self._drawn[0] != self.focus.version
 
     def read_ahead(self) -> None:
@@ -120,11 +122,15 @@ class Screen:
             if (scene := self.scene) and scene.device is not None:
                 scene.trace.totals(scene.device)
 
-    def draw(self, *, everything: bool = False) -> None:
-        """Send new frames if anything has changed: for the visible tab, or with `everything` for all tabs."""
+    def draw(self, *, everything: bool = False, more_to_come: bool = False) -> None:
+        """Send new frames if anything has changed: for the visible tab, or with `everything` for all tabs.
+
+        With `more_to_come`, the first frame of a large recording leaves the findings to the next one.
+        """
         run, focus = self.viewer.run, self.focus
         with run.lock:
-            scene, wanted = self.viewer.scene(), (focus.version, everything)
+            in_a_hurry = more_to_come and self.viewer.findings_would_hold_up_the_first_picture
+            scene, wanted = self.viewer.scene(with_findings=not in_a_hurry), (focus.version, everything)
             changed = scene is not self.scene or wanted != self._drawn
             self.scene, self._drawn, focus.drawing = scene, wanted, True
             try:
@@ -145,7 +151,8 @@ class Screen:
         if not (names := self.tab_names):
             return
         shown = next(name for name in (*scene.focus.tabs, _useful_tab(scene), names[0]) if name in names)
-        counts = {"findings": f" ({len(scene.findings)})"} if scene.findings else {}
+        count = "…" if scene.dated.findings_to_come else len(scene.findings)
+        counts = {"findings": f" ({count})"} if count else {}
         style.assign(self._tabs.root, labels=[TABS[name].title + counts.get(name, "") for name in names])
         self._tabs.draw(names.index(shown))
         for index, name in enumerate(names):

@@ -29,6 +29,7 @@ COLUMN_PX = 2  # A spike that is one pixel wide would be smoothed away.
 FINDINGS_SHARE, FORECAST_SHARE = 0.005, 0.02
 _SHORTEST, _APART = 1000, 600 * SECOND
 _AT_REST_AFTER = SECOND
+_CHUNKS_JUDGED_AT_ONCE = 32
 Clocks = list[tuple[Trace, int]]  # Traces, each with what to add to its times to get the selected rank's.
 
 
@@ -82,6 +83,11 @@ class Viewer:
         self._ahead = 0
         self._latest: tuple[object, Scene] | None = None
 
+    @property
+    def findings_would_hold_up_the_first_picture(self) -> bool:
+        chunks = sum(len(trace.all_chunks()) for trace in self.run.traces)
+        return self._latest is None and chunks > _CHUNKS_JUDGED_AT_ONCE
+
     def scene(self, *, with_findings: bool = True) -> Scene | None:
         """None until there is a recording. It is the same object for as long as nothing has changed."""
         run, focus = self.run, self.focus
@@ -103,7 +109,7 @@ class Viewer:
         predicted, forecast_until = self._forecast.get(
             (trace, device, focus.what_if), progress, lambda: forecast(trace, device, focus.what_if)
         )
-        dated = Dated(findings_until, forecast_until)
+        dated = Dated(findings_until, forecast_until, findings_to_come=not with_findings)
         inputs = (
             focus.version,
             clocks,

@@ -9,6 +9,7 @@ function findingDetails({kind, is_problem, message, code, notes}) {
 
 const panel = {
   reasons: {
+    findings_to_come: "Looking for problems …",
     no_findings: "Nothing to report. Running out of memory, leaks, wasted memory, stragglers and hangs would be explained here.",
   },
 

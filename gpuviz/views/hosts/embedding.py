@@ -8,6 +8,7 @@ from typing import Any
 
 from bokeh import models
 from bokeh.document import Document
+from bokeh.events import DocumentReady
 
 from gpuviz.diagnostics import boundary
 from gpuviz.errors import GpuvizError
@@ -40,8 +41,10 @@ class Embedding:
         self._timer: Any = None
         self._frames = models.ColumnDataSource({"frame": [0]}, tags=[0], name="frames")
         run.catch_up(urgent=False)
-        self._screen.draw(everything=document.session_context is None)  # With no server, this is the only frame.
-        if document.session_context is not None:
+        has_server = document.session_context is not None  # With no server, this is the only frame.
+        self._screen.draw(everything=not has_server, more_to_come=has_server)
+        if has_server:
+            document.on_event(DocumentReady, lambda event: self._queue())
             self.root.tags = [self._frames]
             self._frames.js_on_change("data", models.CustomJS(code=_ACKNOWLEDGE))
             self._frames.on_change("tags", lambda attr, old, new: self._queue() if self._screen.is_behind else None)

@@ -56,7 +56,8 @@ class FindingsPanel:
         rows = list(map(_row, scene.findings[:MOST_SHOWN]))
         more, as_of = len(scene.findings) - len(rows), scene.elapsed(scene.dated.findings)
         frame = FindingsFrame(findings=rows, more=more, as_of=as_of, earlier_attempts=failed)
-        self._renderer.show(frame if rows or failed else Empty(empty="no_findings"))
+        reason = "findings_to_come" if scene.dated.findings_to_come else "no_findings"
+        self._renderer.show(frame if rows or failed else Empty(empty=reason))
 
     def _show(self, index: int, event: object = None) -> None:
         if index < len(self._findings):

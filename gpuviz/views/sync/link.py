@@ -114,7 +114,7 @@ class Link:
         self._screen.read_ahead()  # This is outside the budget, since doing it less often would not make it cheaper.
         self._finished = not self._run.can_change
         with self._throttle.running():
-            self._screen.draw(everything=not self._on_control)
+            self._screen.draw(everything=not self._on_control, more_to_come=True)
 
     def _receive(self, message: dict[str, Any], on_control: bool) -> None:
         self._heard_at = time.monotonic()

@@ -13,11 +13,12 @@ import traces
 from generated import MS, data_parallel
 from playwright.sync_api import expect
 from processes import ROOT, Python, free_port, wait_until
-from screen import EVIL
+from screen import EVIL, frame_of
 from truth import H100
 
 import gpuviz
 from gpuviz.views.hosts import page as exported
+from gpuviz.views.screen import Screen
 
 pytestmark = pytest.mark.browser
 
@@ -77,6 +78,17 @@ def test_a_finding_leads_to_its_collective_on_every_rank(visit, tmp_path, host):
         wait_until(lambda: screen.model("lateness", "m.data.image[0]?.shape[0] === 4"))
         screen.press("Memory")
         wait_until(lambda: len(screen.column("rank-curves", "xs")) == 4)
+
+
+def test_a_large_recording_is_drawn_first_and_judged_next(visit, tmp_path):
+    data_parallel(tmp_path / "run", 40, 60, {2: 40 * MS})
+    session = gpuviz.open(tmp_path / "run")
+    (screen := Screen(session._run, ["findings"])).draw(more_to_come=True)
+    assert frame_of(screen, "findings") == {"empty": "findings_to_come"} and screen.is_behind
+    screen.draw(more_to_come=True)
+    assert len(frame_of(screen, "findings")["findings"]) == 1 and not screen.is_behind
+    with gpuviz.serve(session) as dashboard:
+        expect(visit(dashboard.url).widget()).to_contain_text("ms late to all_reduce at train.py:7")
 
 
 def test_viewers_follow_a_growing_file_each_with_their_own_zoom(visit, tmp_path):
