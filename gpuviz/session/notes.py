@@ -56,6 +56,7 @@ class Notes:
         self.thinned: list[rows.Thinned] = []
         self.settings: list[rows.SettingsRow] = []
         self.steps = Series(rows.Step)
+        self.device_steps = Series(rows.DeviceStep)
         self.pauses = Series(rows.Pause)
         self.retries = Series(rows.Retries)
         self.dropped = Series(rows.DroppedCalls)
@@ -135,7 +136,7 @@ class Notes:
         found += [loss for loss in self.losses if loss.start <= end and loss.end >= start]
         found += [row for row in self.thinned if row.time >= start]
         found += [setting for setting in self.settings if setting.time <= end]
-        events: list[Series[Any]] = [self.steps, self.pauses, self.retries, self.dropped]
+        events: list[Series[Any]] = [self.steps, self.device_steps, self.pauses, self.retries, self.dropped]
         for series in events:
             found += [sample for sample in series.typed(series.between(start, end)) if sample.time >= start]
         levels: list[Series[Any]] = [self.pinned, *self.driver.values()]

@@ -307,6 +307,18 @@ class Step(NamedTuple):
     start: int
 
 
+class DeviceStep(NamedTuple):
+    """When the GPU ran the step that the host ended at `time`, and how long it spent in each part."""
+
+    time: int
+    started_at: int
+    ended_at: int
+    first_pass_at: int
+    forward: int
+    backward: int
+    optimizer: int
+
+
 class Pause(NamedTuple):
     """A garbage collection, which ended at `time`."""
 
@@ -360,7 +372,7 @@ KeyedNote = (
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow
 )  # fmt: skip
-Sample = Step | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
+Sample = Step | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
 ROW_TYPES: dict[str, type[Note]] = {
@@ -393,6 +405,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "thinned": Thinned,
     "settings": SettingsRow,
     "steps": Step,
+    "device_steps": DeviceStep,
     "pauses": Pause,
     "retries": Retries,
     "dropped": DroppedCalls,

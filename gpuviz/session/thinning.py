@@ -75,6 +75,8 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             found, removed["marks"] = [s for s in found if s.number not in brief], removed["marks"] + len(brief)
         elif kind in (rows.Step, rows.Pause):
             removed["steps" if kind is rows.Step else "pauses"] += len(found) - len(found := _evenly(found))
+        elif kind is rows.DeviceStep:
+            found = _evenly(found)
         elif kind in (rows.Retries, rows.DroppedCalls):
             found = [kind(found[-1].time, sum(count for _, count in found))]
         elif kind is rows.PinnedSample:

@@ -16,6 +16,7 @@ LIMIT = 120_000
 FLOODS = {
     "marks": lambda n, time: rows.Range(n, "mark", f"batch {n * 7919 % 10007}", time, time + n % 977),
     "steps": lambda n, time: rows.Step(time, time - n % 977),
+    "device steps": lambda n, time: rows.DeviceStep(time, time - n % 977, time, time, n, n, n),
     "pauses": lambda n, time: rows.Pause(time, time - n % 977),
     "retries": lambda n, time: rows.Retries(time, n % 5),
     "gaps": lambda n, time: rows.Gap(0, time, time + n % 977, 1),

@@ -50,7 +50,7 @@ const panel = {
     const chosen = steps.find(({left, right}) => left <= frame.cursor && frame.cursor <= right)
     const hints = [
       frame.steps_in_a_bar > 1 && `Each bar is the longest of ${whole(frame.steps_in_a_bar)} steps.`,
-      unsplit && (frame.on_gpu ? "The recording has no device times for the parts of a step." : "Zoom in to split the grey steps."),
+      unsplit && (frame.on_gpu ? "The GPU has not timed the parts of the grey steps." : "Zoom in to split the grey steps."),
     ]
     const details = [chosen ? stepDetails(`Step ${whole(chosen.step)}`, chosen) : "", stepDetails("A typical step", frame.typical)]
     set(parts.side, {text: [...details, ...hints.filter(Boolean).map(hint)].join("")})

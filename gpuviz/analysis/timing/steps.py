@@ -19,13 +19,22 @@ from gpuviz.session.run import Run
 from gpuviz.session.series import UNKNOWN
 from gpuviz.session.trace import Trace
 
+from .device_times import add_device_times
 from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
 
 PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
 OVERLAPPING = ("communication", "waiting", "exposed", "gc")
 COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
-# Times are on the rank's own clock. `passes` counts the passes, and the host began the first at `first_pass_at`.
-STEP = np.dtype([(name, "<i8") for name in (*COLUMNS, "passes", "first_pass_at")])
+# Times are on the rank's own clock. `started_at` and `ended_at` are the GPU's where it timed the step.
+STEP = np.dtype(
+    [
+        *((name, "<i8") for name in (*COLUMNS, "host_started_at", "host_ended_at")),
+        ("passes", "<i8"),
+        ("first_pass_at", "<i8"),  # On the host.
+        ("follows_a_step", "?"),  # False for the first of a run or a cell.
+        ("calls_block", "?"),  # Whether each of its collectives holds up the stream that computes.
+    ]
+)
 
 
 def _bare_steps(trace: Trace) -> Rows:
@@ -36,6 +45,7 @@ def _bare_steps(trace: Trace) -> Rows:
     began = cells[np.maximum(np.searchsorted(cells, ends) - 1, 0)]
     steps["step"], steps["ended_at"] = np.arange(len(ends)) + notes.removed("steps"), ends
     steps["started_at"] = np.minimum(np.maximum(np.append(0, ends[:-1]), began), ends)
+    steps["follows_a_step"], steps["calls_block"] = steps["started_at"] == np.append(0, ends[:-1]), False
     # Where steps were thinned out, the rows that are left no longer follow each other.
     return steps[ends > max((row.time for row in notes.thinned if row.table == "steps"), default=0)]
 
@@ -53,12 +63,12 @@ def _peaks(blocks: Rows, steps: Rows) -> Rows:
     return np.maximum.reduceat(levels, np.column_stack([first, last + 1]).ravel())[::2]
 
 
-def _exposed_on_a_gpu(trace: Trace, blocks: Rows, calls: Rows) -> tuple[Rows, Rows] | None:
+def _all_block_compute(trace: Trace, blocks: Rows, calls: Rows) -> bool:
     """A blocking call on the stream that computes hides behind nothing. Of any other call, that cannot be told."""
     origins = np.unique(blocks["origin"][phases_of(trace, blocks["owner"]) == FORWARD]).tolist()
     streams = {trace.notes.origins[number].stream for number in origins if number in trace.notes.origins}
     is_plain = len(streams) == 1 and (calls["stream"] == min(streams)).all() and not has(calls, Flag.ASYNC).any()
-    return (calls["started_at"], calls["ended_at"]) if is_plain or not len(calls) else None
+    return is_plain or not len(calls)
 
 
 def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
@@ -74,20 +84,21 @@ def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
 
     # What comes before the first pass of a run or a cell is set-up, and no part of a step.
     first_pass = np.append(found.starts, NEVER)[np.searchsorted(found.starts, steps["started_at"])]
-    has_set_up = ~np.isin(steps["started_at"], every["time"]) & (first_pass < steps["ended_at"])
+    has_set_up = ~steps["follows_a_step"] & (first_pass < steps["ended_at"])
     steps["started_at"][has_set_up] = first_pass[has_set_up]
     spans = steps["started_at"], steps["ended_at"]
     steps["passes"] = np.searchsorted(found.starts, spans[1]) - np.searchsorted(found.starts, spans[0])
     steps["first_pass_at"] = np.where(steps["passes"] > 0, first_pass, UNKNOWN)
     steps["peak_allocated"] = _peaks(held, steps)
-    if exposed := held_up(held, calls) if device < 0 else _exposed_on_a_gpu(trace, made, calls):
-        steps["exposed"] = overlap(spans, *exposed)
-    if device < 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
-        steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
-        # An optimizer that is given a closure runs the passes itself, and does its own work after them.
-        last_pass = np.append(0, found.ends)[np.searchsorted(found.starts, spans[1])]
-        steps["optimizer"] = spans[1] - np.maximum.reduce([optimizer_starts, last_pass, spans[0]])
-        steps["between"] = spans[1] - spans[0] - sum(steps[name] for name in PARTS[1:])
+    if device >= 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
+        steps["calls_block"] = _all_block_compute(trace, made, calls)
+        return steps
+    steps["exposed"] = overlap(spans, *held_up(held, calls))
+    steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
+    # An optimizer that is given a closure runs the passes itself, and does its own work after them.
+    last_pass = np.append(0, found.ends)[np.searchsorted(found.starts, spans[1])]
+    steps["optimizer"] = spans[1] - np.maximum.reduce([optimizer_starts, last_pass, spans[0]])
+    steps["between"] = spans[1] - spans[0] - sum(steps[name] for name in PARTS[1:])
     return steps
 
 
@@ -108,15 +119,16 @@ def _by_chunk(trace: Trace, device: int, steps: Rows, wanted: slice, most_chunks
 
 def _one_for_each_iteration(steps: Rows) -> Rows:
     """Join each step that has no pass to the one just before it, as when a loop has two optimizers."""
-    lengths = steps["ended_at"] - steps["started_at"]
+    ends, lengths = steps["ended_at"], steps["ended_at"] - steps["started_at"]
     leader = np.maximum.accumulate(np.where(steps["passes"] != 0, np.arange(len(steps)), 0))
     follows = (steps["passes"] == 0) & (steps["passes"][leader] > 0)
-    firsts = np.flatnonzero(~(follows & (steps["ended_at"] - steps["ended_at"][leader] < lengths[leader])))
+    firsts = np.flatnonzero(~(follows & (ends - ends[leader] < lengths[leader])))
     joined = steps[firsts]
-    for name in ("ended_at", "peak_allocated"):
+    for name in ("ended_at", "host_ended_at", "peak_allocated"):
         joined[name] = np.maximum.reduceat(steps[name], firsts)
     for name in (*PARTS, "exposed"):
-        joined[name] = np.where(joined[name] == UNKNOWN, UNKNOWN, np.add.reduceat(steps[name].clip(0), firsts))
+        is_unknown = np.logical_or.reduceat(steps[name] == UNKNOWN, firsts)
+        joined[name] = np.where(is_unknown, UNKNOWN, np.add.reduceat(steps[name], firsts))
     return joined
 
 
@@ -132,18 +144,19 @@ def _waiting(run: Run, trace: Trace, spans: tuple[Rows, Rows]) -> Rows | int:
 def _add_overlapping(run: Run, trace: Trace, steps: Rows) -> None:
     spans, pauses = (steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
     if trace.mode == "native":
-        steps["gc"] = overlap(spans, pauses["start"], pauses["time"])
+        steps["gc"] = overlap((steps["host_started_at"], steps["host_ended_at"]), pauses["start"], pauses["time"])
     if trace.mode == "native" or trace.collectives.count:
         calls = _timed_calls(trace, int(spans[0][0]), int(spans[1][-1]))
         steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
         steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0
-    steps["exposed"] = np.minimum(steps["exposed"], steps["communication"])
+    whole = steps["communication"]
+    steps["exposed"] = np.where(steps["calls_block"], whole, np.minimum(steps["exposed"], whole))
 
 
 def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None) -> Rows:
     """The rank's steps that overlap the span, as STEP. Unknown is -1.
 
-    With `most_chunks`, only the steps in that many of the last chunks get a peak and parts, which need a replay.
+    With `most_chunks`, only the steps in that many of the last chunks get what needs a replay, such as a peak.
     """
     inputs = len(trace.notes.steps), len(trace.notes.thinned)
     steps, device = trace.cache.get(_bare_steps, lambda: _bare_steps(trace), inputs=inputs), main_device(trace)
@@ -152,10 +165,15 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
     if wanted.start == wanted.stop:
         return steps[:0]
     with trace.decoding():
-        found = steps[wanted]
+        found = steps[wanted].copy()
         if device is not None and trace.mode != "counters":
             found = _by_chunk(trace, device, steps, wanted, most_chunks)
-        _add_overlapping(run, trace, found := _one_for_each_iteration(found))
+        found["host_started_at"], found["host_ended_at"] = found["started_at"], found["ended_at"]
+        add_device_times(trace, found)
+        found = _one_for_each_iteration(found)
+        if device is not None and device >= 0:  # A pass that allocates nothing, such as a CUDA graph's, is not seen.
+            found[list(PARTS)][found["forward"] <= 0] = (UNKNOWN,) * len(PARTS)
+        _add_overlapping(run, trace, found)
     return found
 
 

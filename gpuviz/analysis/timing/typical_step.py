@@ -43,11 +43,15 @@ class TypicalStep(NamedTuple):
 
 
 def latest_steps(run: Run, trace: Trace) -> Rows:
-    """The first step of a run or a cell warms up, so it is left out unless there is no other."""
+    """The first step of a run or a cell warms up, so it is left out unless there is no other.
+
+    Where most steps have parts, those without are left out too. A GPU may still be running the last one.
+    """
     ends = trace.notes.steps.rows["time"]
     steps = steps_between(run, trace, int(ends[-MOST_STEPS]) if len(ends) > MOST_STEPS else 0, NEVER)
-    is_warm = np.isin(steps["started_at"], ends[-MOST_STEPS - 1 :])
-    return steps[is_warm] if is_warm.any() else steps
+    steps = steps[steps["follows_a_step"]] if steps["follows_a_step"].any() else steps
+    has_parts = steps["between"] != UNKNOWN
+    return steps[has_parts] if 2 * has_parts.sum() >= len(steps) else steps
 
 
 def _mean_of(steps: Rows) -> TypicalStep:

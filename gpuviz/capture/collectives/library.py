@@ -36,7 +36,7 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
     backends = []
     name, backend = ("amdhip64", "torch_hip") if torch.version.hip else ("cudart", "torch_cuda")
     if has_gpu_support(torch):
-        linking += [f"-L{runtime.parent}", f"-l:{runtime.name}"] if (runtime := _loaded(name)) else [f"-l{name}"]
+        linking += build.runtime_flags(torch) or [f"-l{name}"]
         headers = {"-DGPUVIZ_NCCL": "ProcessGroupNCCL.hpp", "-DGPUVIZ_NCCL2": "nccl2/WorkNCCL.hpp"}
         backends = [flag for flag, header in headers.items() if (c10d / header).exists()]
     command: list[str | Path] = [SOURCES / "collectives.cpp", *compiling, "-o", library, *linking]
@@ -49,14 +49,8 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
     return build.run_compiler(command)
 
 
-def _loaded(library: str) -> Path | None:
-    """The path of the copy of a library that torch has loaded."""
-    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-    return next((Path(file) for file in mapped if f"/lib{library}" in file), None)
-
-
 def path(torch: ModuleType) -> Path:
-    sources = [*SOURCES.rglob("*"), build.SOURCES / "services.h", Path(__file__)]
+    sources = [*SOURCES.rglob("*"), *build.SOURCES.glob("*.h"), Path(__file__)]
     return build.cached(torch, "collective hooks", sources, _compile)
 
 

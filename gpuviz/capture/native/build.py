@@ -118,6 +118,14 @@ def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
     return compiling, linking
 
 
+def runtime_flags(torch: ModuleType) -> list[str] | None:
+    """The flags for linking against the copy of the CUDA or HIP runtime that torch has loaded, if there is one."""
+    name = "/libamdhip64" if torch.version.hip else "/libcudart"
+    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    runtime = next((Path(file) for file in mapped if name in file), None)
+    return [f"-L{runtime.parent}", f"-l:{runtime.name}"] if runtime else None
+
+
 def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "") or ["g++"]
 
@@ -137,6 +145,9 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
     if has_gpu_support(torch):
         header = torch_folder(torch) / "include/ATen/core/CachingHostAllocator.h"
         compiling += forwarding_flags(header, "HostAllocator", _FORWARDED, "PINNED")
+    # Steps are not timed on ROCm, where it is untested that polling an event leaves a graph capture alone.
+    if torch.version.cuda and (runtime := runtime_flags(torch)):
+        compiling, linking = [*compiling, "-DGPUVIZ_STEP_TIMES"], linking + runtime
     run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "frames.c", "-o", scratch / "frames.o"])
     run_compiler([f"-I{python}", *compiling, SOURCES / "shim.cpp", scratch / "frames.o", "-o", library, *linking])
 

@@ -32,6 +32,8 @@ class RingReader(Source):
             raise GpuvizError("the tracker ran out of host memory")
         if dropped := tracker.dropped_notes():
             pipeline.note([DroppedCalls(clock.now(), dropped)])
+        if urgent:
+            tracker.catch_up_with_steps()
         for device in pipeline.mirror:
             if device >= 0 and tracker.watches_device:
                 tracker.check(device)

@@ -60,6 +60,8 @@ _RELEASING_GIL: libraries.Signatures = {
     "add_file": (ERROR, c_int),
     "remove_file": (None, c_int),
     "stop_heartbeat": (None,),
+    "catch_up_with_steps": (None,),
+    "stop_timing_steps": (None,),
     "attach_device": (ERROR,),
     "check": (ERROR, c_int),
     "counters": (ERROR, c_int, POINTER(c_int64), POINTER(c_int64)),
@@ -91,6 +93,7 @@ class Tracker:
             gc.callbacks.remove(self._gc_callback)
         self._native.stop_heartbeat()
         self._native.stop()
+        self._native.stop_timing_steps()
 
     def watch_cpu(self, on: bool) -> bool:
         """Returns False if the job has its own CPU allocator, which cannot be wrapped."""
@@ -157,6 +160,10 @@ class Tracker:
     def end_step(self) -> None:
         """It is ignored if an optimizer has ended the step already."""
         self._native.end_step()
+
+    def catch_up_with_steps(self) -> None:
+        """Note the times of the steps that the device has finished. It does not wait for the others."""
+        self._native.catch_up_with_steps()
 
     def dropped_notes(self) -> int:
         """How many rows did not fit in the journal since this was last called."""

@@ -43,7 +43,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.SettingsRow: {"text": rule.allocator_settings},
     # These hold only numbers.
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
-    **{kind: {} for kind in (rows.Step, rows.Pause, rows.Retries, rows.DroppedCalls)},
+    **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
     **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample)},
 }
 

@@ -36,7 +36,9 @@ def _frame(scene: Scene) -> StepsFrame | Empty:
         return Empty(empty="no_steps")
     chunks = MOST_EXPORTED_CHUNKS if exporting else MOST_CHUNKS
     steps = steps_between(run, trace, scene.start, min(scene.end, scene.latest), most_chunks=chunks)
-    steps = steps[steps["ended_at"] <= scene.latest]
+    # A step that the GPU has not finished has only the host's times, which would lie under an earlier step's bar.
+    is_in_order = steps["started_at"] >= np.maximum.accumulate(np.append(0, steps["ended_at"][:-1]))[: len(steps)]
+    steps = steps[is_in_order & (steps["host_ended_at"] <= scene.latest)]
     most = MOST_EXPORTED_BARS if exporting else MOST_BARS
     shown = steps[_longest_of_each_run(steps, most)] if len(steps) else steps
     size = max(-(-len(steps) // most), 1)

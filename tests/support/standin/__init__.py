@@ -33,6 +33,15 @@ def set_busy(busy):
     ctypes.CDLL(None).standin_set_busy(busy)
 
 
+def launch(milliseconds):
+    """Keeps the default stream busy for that long, on the stand-in or, roughly, on a real GPU."""
+    import torch
+
+    if fake := getattr(ctypes.CDLL(None), "standin_launch", None):
+        return fake(int(milliseconds * 1000))
+    return torch.cuda._sleep(int(milliseconds * 1.5e6))
+
+
 def devices_touched():
     mask = ctypes.CDLL(None).standin_devices_touched()
     return [device for device in range(16) if mask >> device & 1]

@@ -1,5 +1,6 @@
 // Just enough of the CUDA runtime, driver and NVML for PyTorch's real allocators to run with no GPU.
 // Device addresses are made up and no kernel runs, so only allocation works (torch.empty, not torch.zeros).
+// standin_launch keeps the default stream busy for a while, and events show that in their times.
 // The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; only the
 // device properties need the real header, in properties.cpp.
 #include <dlfcn.h>
@@ -7,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -53,6 +55,7 @@ class Memory {
 Memory& memory = *new Memory;  // torch frees after static destructors have run
 std::atomic<uintptr_t> handles{0x10000};
 std::atomic<bool> streams_busy{false};
+std::atomic<int64_t> default_stream_free_at{0};
 std::atomic<unsigned> devices_touched{0};
 thread_local int current_device = 0, last_error = kOk;
 
@@ -60,6 +63,9 @@ template <class Value, class Given>
 int put(Value* out, Given value) { return *out = Value(value), kOk; }
 int new_handle(uintptr_t* out) { return put(out, handles += 64); }
 size_t used(int device) { return memory.taken(device) + kContextBytes + kNeighbourBytes; }
+int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+int64_t reached_at(void* stream) { return std::max(now(), stream ? 0 : default_stream_free_at.load()); }
+int wait_until(int64_t time) { return usleep(std::max<int64_t>(time - now(), 0) / 1000), kOk; }
 int unsupported() { return kUnsupported; }
 
 }  // namespace
@@ -70,6 +76,7 @@ extern "C" {
 
 // For tests: while busy, no recorded event completes.
 void standin_set_busy(bool busy) { streams_busy = busy; }
+void standin_launch(int microseconds) { default_stream_free_at = reached_at(nullptr) + microseconds * 1000ll; }
 unsigned standin_devices_touched() { return devices_touched; }
 size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kContextBytes + kNeighbourBytes; }
 
@@ -92,13 +99,19 @@ int cudaHostAlloc(void** address, size_t bytes) { return usleep(50), (*address =
 int cudaFreeHost(void* address) { return free(address), kOk; }
 int cudaPointerGetAttributes(int* type) { return put(type, 0); }
 int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream); }
-int cudaEventCreateWithFlags(uintptr_t* event) { return new_handle(event); }
-int cudaEventQuery() { return streams_busy ? kNotReady : kOk; }
+int cudaStreamCreateWithFlags(uintptr_t* stream) { return new_handle(stream); }
+// An event is the time at which it completes.
+int cudaEventCreateWithFlags(int64_t** event) { return put(event, new int64_t()); }
+int cudaEventRecord(int64_t* event, void* stream) { return put(event, reached_at(stream)); }
+int cudaEventRecordWithFlags(int64_t* event, void* stream) { return cudaEventRecord(event, stream); }
+int cudaEventQuery(int64_t* event) { return streams_busy || *event > now() ? kNotReady : kOk; }
+int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) { return put(milliseconds, (*end - *start) / 1e6); }
+int cudaDeviceSynchronize() { return wait_until(default_stream_free_at); }
 int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
-SUCCEEDS(cudaDeviceSynchronize) SUCCEEDS(cudaStreamSynchronize) SUCCEEDS(cudaStreamWaitEvent)
-SUCCEEDS(cudaEventRecord) SUCCEEDS(cudaEventRecordWithFlags) SUCCEEDS(cudaEventSynchronize) SUCCEEDS(cudaEventDestroy)
+SUCCEEDS(cudaStreamSynchronize) SUCCEEDS(cudaStreamWaitEvent)
+SUCCEEDS(cudaEventSynchronize) SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
 // A pluggable allocator.

@@ -14,8 +14,6 @@
 
 namespace gpuviz {
 
-inline Services services;
-
 // As in session/collectives.py.
 enum CallFlag : uint8_t {
   kEstimated = 1,

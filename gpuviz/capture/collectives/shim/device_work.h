@@ -21,9 +21,7 @@ inline bool capturing(cudaStream_t stream) {
 }
 
 inline Stamp stamp(int device, cudaStream_t stream) {
-  c10::OptionalDeviceGuard guard;
-  if (int current; cudaGetDevice(&current) != cudaSuccess || current != device)
-    guard.reset_device(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too.
+  OnDevice guard(device);
   return poller->clock(device).record(stream);
 }
 

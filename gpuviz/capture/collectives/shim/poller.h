@@ -1,13 +1,10 @@
-// A native thread that notices when collectives start and end on the device. It needs no GIL and never blocks.
+// Notices when collectives start and end on the device.
 #pragma once
-#include <signal.h>
-
-#include <condition_variable>
 #include <deque>
 #include <set>
-#include <thread>
 
-#include "device_clock.h"
+#include "../../native/shim/polling_thread.h"
+#include "calls.h"
 
 namespace gpuviz {
 
@@ -21,10 +18,8 @@ struct Timing {
   int64_t started_at = 0;
 };
 
-class Poller {
+class Poller : public PollingThread {
  public:
-  DeviceClock& clock(int device) { return clocks_[uint8_t(device)]; }
-
   // A lane is a stream or a communicator. Its calls complete in order, so only the first in each is polled.
   void watch(Timing timing, uint64_t lane) {
     std::lock_guard<std::mutex> guard(inbox_lock_);
@@ -33,26 +28,7 @@ class Poller {
       return;
     }
     inbox_.emplace_back(lane, std::move(timing));
-    ++waiting_;
-    if (std::exchange(dozing_, false)) wake_.notify_all();  // a system call, so only after a quiet spell
-    // Detached: if CUDA holds it up, say during an abort, nothing must wait for it.
-    if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
-  }
-
-  // Waits a moment for one whole pass that begins after now.
-  void catch_up() {
-    std::unique_lock<std::mutex> guard(inbox_lock_);
-    if (!waiting_) return;
-    uint64_t wanted = passes_begun_ + 1;
-    wake_.notify_all();
-    wake_.wait_for(guard, std::chrono::milliseconds(200), [&] { return passes_done_ >= wanted || !running_; });
-  }
-
-  void stop() {
-    std::unique_lock<std::mutex> guard(inbox_lock_);
-    stopping_ = running_;
-    wake_.notify_all();
-    wake_.wait_for(guard, std::chrono::milliseconds(500), [&] { return !running_; });
+    count_new_item();
   }
 
   // A graph capture begins (+1) or ends (-1). Returns once no query is under way.
@@ -71,49 +47,20 @@ class Poller {
   }
 
  private:
-  static constexpr size_t kMaxWaiting = 1 << 16;
   struct Lane { std::deque<Timing> timings; int64_t last_end = 0; };
 
-  DeviceClock clocks_[256];
-  std::mutex inbox_lock_;
-  std::condition_variable wake_;
   std::vector<std::pair<uint64_t, Timing>> inbox_;
-  std::set<int64_t> aborted_;
-  size_t waiting_ = 0;
-  uint64_t passes_begun_ = 0, passes_done_ = 0;
-  bool running_ = false, stopping_ = false, dozing_ = false;
+  std::set<int64_t> aborted_, aborted_in_this_pass_;
   std::timed_mutex polling_;
   std::map<std::pair<int, uint64_t>, Lane> lanes_;
 
-  void run() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "gpuviz-events");
-    // A second guard, for captures begun from C++: a query in this mode does not invalidate them.
-    auto mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    std::unique_lock<std::mutex> guard(inbox_lock_);
-    for (int64_t quiet_passes = 0; !stopping_;) {
-      for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
-      inbox_.clear();
-      auto aborted = std::exchange(aborted_, {});
-      ++passes_begun_;
-      guard.unlock();
-      size_t done = poll(aborted);
-      guard.lock();
-      waiting_ -= done;
-      passes_done_ = passes_begun_;
-      wake_.notify_all();
-      quiet_passes = waiting_ || done ? 0 : quiet_passes + 1;
-      dozing_ = quiet_passes > 50;
-      if (!stopping_) wake_.wait_for(guard, std::chrono::milliseconds(dozing_ ? 1000 : 20));
-    }
-    running_ = stopping_ = false;
-    wake_.notify_all();
+  void take_inbox() override {
+    for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
+    inbox_.clear();
+    aborted_in_this_pass_ = std::exchange(aborted_, {});
   }
 
-  size_t poll(const std::set<int64_t>& aborted) {
+  size_t poll() override {
     std::lock_guard<std::timed_mutex> guard(polling_);
     size_t done = 0;
     for (auto& [key, lane] : lanes_) {
@@ -122,7 +69,7 @@ class Poller {
       for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane); ++done) lane.timings.pop_front();
       for (auto& timing : lane.timings)
         for (auto& call : timing.calls)
-          if (!aborted.empty() && aborted.count(call->issued().group)) call->fail("aborted");
+          if (aborted_in_this_pass_.count(call->issued().group)) call->fail("aborted");
     }
     return done;
   }

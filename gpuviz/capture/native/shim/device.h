@@ -57,6 +57,8 @@ void on_entry(const Entry& entry) {
   if (action == kAlloc || action == kOom) shape_watch::note(thread, event, action == kAlloc ? event.address : 0);
   if (action == kAlloc && (pool_high || pool_low)) note_private_pool(event);
   tracker->ring.push(event);
+  if (action == kAlloc) step_timer->allocated(thread, event.device, pool_high || pool_low);
+  else if (action == kFreeRequested) step_timer->freed(thread);
 }
 
 inline bool initialised() { return caching::get()->initialized(); }

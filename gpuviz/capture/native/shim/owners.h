@@ -7,14 +7,9 @@
 #include <torch/csrc/autograd/function.h>
 #endif
 
-#include <cstring>
-
+#include "steps.h"
 #include "thread_callbacks.h"
 #include "tracker.h"
-
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();  // Its header would add much to the build time.
-}
 
 namespace gpuviz::owners {
 
@@ -42,31 +37,10 @@ inline Observer operator_starts(const at::RecordFunction& function) {
   return nullptr;
 }
 
-// Steps are seen through the range that each optimizer already opens. A hook would be traced by torch.compile.
-inline bool is_step(const at::RecordFunction& range) { return !strncmp(range.name(), "Optimizer.step#", 15); }
-
-inline Observer range_starts(const at::RecordFunction& range) {
-  if (!recording) thread_callbacks::remove(range_starts);
-  guarded([&] {
-    if (!is_step(range)) return;
-    if (Thread& thread = Thread::current(); !thread.optimizer_depth++) thread.step_began = boot_ns();
-  });
-  return nullptr;
-}
-
-inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
-  guarded([&] {
-    Thread& thread = Thread::current();
-    if (!is_step(range) || !thread.optimizer_depth || --thread.optimizer_depth) return;
-    thread.optimizer_stepped = true;
-    tracker->ring.push({ticks(), 0, boot_ns() - thread.step_began, 0, 0, 0, 0, kNoDevice, kStep});
-  });
-}
-
 __attribute__((noinline)) inline void add_callbacks(Thread& thread, bool in_backward) {
   // A callback that is added during a backward pass is gone again when the pass ends.
   if (!thread.watches_steps && !in_backward)
-    thread.watches_steps = thread_callbacks::add(at::RecordScope::USER_SCOPE, range_starts, range_ends);
+    thread.watches_steps = thread_callbacks::add(at::RecordScope::USER_SCOPE, steps::range_starts, steps::range_ends);
   if (thread.operators_to_watch > 0) thread_callbacks::add(at::RecordScope::FUNCTION, operator_starts);
 }
 
@@ -102,13 +76,12 @@ inline uint32_t current(Thread& thread) {
   Caller& caller = thread.caller(thread.allocation_callers);
   bool recorded_by_autograd = note_nodes(thread, caller.site), in_backward = follow_backward(thread);
   if (caller.site.stack && (thread.operators_to_watch > 0 || !thread.watches_steps)) add_callbacks(thread, in_backward);
-  if (in_backward) {
-    // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
-    bool own_line = caller.module_is_innermost || !thread.backward_site.stack;
-    return own_line ? thread.owner(caller, kBackward) : thread.backward_owner(caller.telling_frame);
-  }
-  if (caller.in_module || recorded_by_autograd) return thread.owner(caller, kForward);
-  return thread.owner(caller, thread.optimizer_depth ? kOptimizer : kNoPhase);
+  if (in_backward) thread.phase = kBackward;
+  else if (caller.in_module || recorded_by_autograd) thread.phase = kForward;
+  else thread.phase = thread.optimizer_depth ? kOptimizer : kNoPhase;
+  // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
+  bool own_line = !in_backward || caller.module_is_innermost || !thread.backward_site.stack;
+  return own_line ? thread.owner(caller, thread.phase) : thread.backward_owner(caller.telling_frame);
 }
 
 }  // namespace gpuviz::owners

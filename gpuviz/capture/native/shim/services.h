@@ -12,5 +12,6 @@ struct Services {
   void (*note)(const char* row, size_t length);  // Adds one JSON row to the journal.
   void (*write_out)();  // Writes what is queued at once, for when the process may be about to die.
 };
+inline Services services;  // Each library has its own copy.
 
 }  // namespace gpuviz

@@ -22,6 +22,7 @@ void create_state() {
   tracker = new Tracker(ring_slots);
   snapshots = new Snapshots;
   outbox = new Outbox;
+  step_timer = new StepTimer;
   host::cpu_blocks = new host::Blocks(kCpu);
   host::pinned_blocks = new host::Blocks(kPinned);
   ++generation;
@@ -107,6 +108,7 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     Modules::on_death = PyCFunction_New(&on_death, nullptr);
     if (!python::watch_code_deaths<forget_code>()) throw std::runtime_error("no free slot for a code watcher");
     ring_slots = slots;
+    services = kServices;
     create_state();
     Thread::create_key();
     pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
@@ -127,6 +129,7 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
     }
     tracker->main_thread = pthread_t(main_thread);
     tracker->failed = false;
+    step_timer->start();
     ++generation;
     recording = true;
     // Other threads add their callbacks when they first allocate.
@@ -163,8 +166,7 @@ uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
 
 void gpuviz_end_step() {
   guarded([] {
-    if (!std::exchange(Thread::current().optimizer_stepped, false))
-      tracker->ring.push({ticks(), 0, 0, 0, 0, 0, 0, kNoDevice, kStep});
+    if (Thread& thread = Thread::current(); !std::exchange(thread.optimizer_stepped, false)) steps::end(thread, 0);
   });
 }
 
@@ -243,6 +245,8 @@ void gpuviz_release() { outbox->release(); }
 const char* gpuviz_add_file(int descriptor) { return attempt([&] { outbox->add_file(descriptor); }); }
 void gpuviz_remove_file(int descriptor) { outbox->remove_file(descriptor); }
 void gpuviz_stop_heartbeat() { outbox->stop(); }
+void gpuviz_catch_up_with_steps() { step_timer->catch_up(); }
+void gpuviz_stop_timing_steps() { step_timer->stop(); }
 
 #ifdef GPUVIZ_DEVICE
 bool gpuviz_device_initialised() { return device::initialised(); }

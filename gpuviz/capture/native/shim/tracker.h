@@ -17,6 +17,10 @@
 #include "ring.h"
 #include "stacks.h"
 
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // Its header would add much to the build time.
+}
+
 namespace gpuviz {
 
 inline std::atomic<bool> recording{false};
@@ -162,6 +166,7 @@ class alignas(64) Thread {
  public:
   const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);
   bool in_backward = false, watches_steps = false, optimizer_stepped = false;
+  Phase phase = kNoPhase;  // That of its last allocation.
   int optimizer_depth = 0, operators_to_watch = kOperatorsWatchedPerNewGap;
   Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
   int64_t step_began = 0;

@@ -1,9 +1,11 @@
 // CUDA events from pools that never destroy one, and their times on the host's clock.
 #pragma once
+#include <memory>
+#include <mutex>
 #include <vector>
 
-#include "calls.h"
 #include "runtime.h"
+#include "services.h"
 
 namespace gpuviz {
 

@@ -33,6 +33,18 @@
 
 namespace gpuviz {
 
+// Makes a device the current one for as long as it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) {
+    if (int current; cudaGetDevice(&current) != cudaSuccess || current != device)
+      guard_.reset_device(c10::Device(c10::kCUDA, device));  // torch calls a HIP device CUDA too.
+  }
+
+ private:
+  c10::OptionalDeviceGuard guard_;
+};
+
 inline cudaStream_t current_stream(int device) {
 #ifdef GPUVIZ_HIP_NAMES
   return c10::hip::getCurrentHIPStream(device).stream();

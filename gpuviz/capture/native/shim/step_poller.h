@@ -1,0 +1,84 @@
+// Reads the device's times at the boundaries of each step, and adds them up into one row of `device_steps`.
+#pragma once
+#include <algorithm>
+#include <array>
+#include <deque>
+
+#include "polling_thread.h"
+#include "tracker.h"
+
+namespace gpuviz {
+
+struct Boundary {
+  Stamp stamp;
+  Phase next;  // The part that begins here. kNoPhase is the time between the other three.
+};
+
+struct TimedStep {
+  int device;
+  int64_t ended_on_host;
+  std::vector<Boundary> boundaries;  // The first is the step's start, and the last its end.
+  uint32_t generation = gpuviz::generation;
+};
+
+class StepPoller : public PollingThread {
+ public:
+  void watch(TimedStep step) {
+    std::lock_guard<std::mutex> guard(inbox_lock_);
+    if (waiting_ >= kMostSteps) return;
+    inbox_.push_back(std::move(step));
+    count_new_item();
+  }
+
+  std::atomic<bool> steps_are_short{false};  // So short that timing each of them would slow the job down.
+
+ private:
+  static constexpr int64_t kShortStepNs = 1'000'000;
+  static constexpr size_t kMostSteps = 1024;
+  std::vector<TimedStep> inbox_;
+  std::deque<TimedStep> steps_;
+  Stamp last_end_;
+  int64_t last_ended_at_ = 0;
+
+  void take_inbox() override {
+    std::move(inbox_.begin(), inbox_.end(), std::back_inserter(steps_));
+    inbox_.clear();
+  }
+
+  size_t poll() override {
+    size_t done = 0;
+    for (; !steps_.empty() && settle(steps_.front()); ++done) steps_.pop_front();
+    return done;
+  }
+
+  // Returns false if the device has not finished the step yet.
+  bool settle(const TimedStep& step) {
+    if (step.generation != generation || cudaSetDevice(step.device) != cudaSuccess) return true;
+    cudaError_t status = cudaEventQuery(step.boundaries.back().stamp.get());
+    if (status == cudaSuccess) guarded([&] { note(step); });
+    return status != cudaErrorNotReady;
+  }
+
+  void note(const TimedStep& step) {
+    DeviceClock& device = clock(step.device);
+    const Stamp& start = step.boundaries.front().stamp;
+    bool estimated = false;
+    // A step starts at the event that ended the one before. Reading that twice could give two slightly different times.
+    int64_t started_at = start == last_end_ ? last_ended_at_ : device.time_of(start, estimated);
+    int64_t now = started_at, first_pass_at = 0;
+    std::array<int64_t, 4> spent{};
+    for (size_t i = 1; i < step.boundaries.size(); ++i) {
+      Phase part = step.boundaries[i - 1].next;
+      if (!first_pass_at && (part == kForward || part == kBackward)) first_pass_at = now;
+      int64_t until = std::max(now, device.time_of(step.boundaries[i].stamp, estimated));
+      spent[part] += until - std::exchange(now, until);
+    }
+    if (estimated) return;
+    if (first_pass_at) steps_are_short = now - started_at < kShortStepNs;
+    last_end_ = step.boundaries.back().stamp, last_ended_at_ = now;
+    tracker->journal.add("device_steps", step.ended_on_host, started_at, now, first_pass_at ? first_pass_at : now,
+                         spent[kForward], spent[kBackward], spent[kOptimizer]);
+  }
+};
+
+}  // namespace gpuviz

@@ -1,0 +1,125 @@
+"""A GPU's step times, against events that the job records itself. The host runs ahead of the device throughout."""
+
+import contextlib
+import time
+
+import pytest
+import standin
+
+import gpuviz
+from gpuviz.analysis.timing.steps import PARTS
+from gpuviz.units import MILLISECOND as MS
+
+STEPS = 10
+
+
+def train(data_ms=0, passes=1, optimizers=1, closure=False, where="default"):
+    """Returns the true nanoseconds in each part of each step."""
+    import torch
+
+    def kernel(milliseconds):
+        result = torch.empty(256, device="cuda")
+        standin.launch(milliseconds)
+        return result
+
+    class Slow(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: kernel(10))
+        backward = staticmethod(lambda context, gradient: kernel(20))
+
+    class Model(torch.nn.Module):
+        def forward(self):
+            return Slow.apply(torch.empty(256, device="cuda", requires_grad=True))
+
+    class SlowSGD(torch.optim.SGD):
+        def step(self, closure=None):
+            closure and closure()
+            timed("optimizer", lambda: standin.launch(5))
+
+    def timed(part, work):
+        (began := torch.cuda.Event(enable_timing=True)).record()
+        result = work()
+        (ended := torch.cuda.Event(enable_timing=True)).record()
+        events[-1].append((part, began, ended))
+        return result
+
+    def both_passes():
+        loss = timed("forward", model)
+        timed("backward", lambda: loss.backward(torch.empty(256, device="cuda")))
+
+    def load():
+        if data_ms:
+            torch.cuda.synchronize()
+            time.sleep(data_ms / 1000)
+
+    events, model = [], Model()
+    updaters = [SlowSGD([torch.nn.Parameter(torch.empty(1))]) for _ in range(optimizers)]
+    with gpuviz.record("a.gpuviz"), contextlib.ExitStack() as stack:
+        if where == "side stream":
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        elif where == "private pool":
+            stack.enter_context(torch.cuda.use_mem_pool(torch.cuda.MemPool()))
+        for _ in range(STEPS):
+            events.append([])
+            for _ in range(0 if closure else passes):
+                timed("between", load)
+                both_passes()
+            for updater in updaters:
+                updater.step(both_passes if closure else None)
+        torch.cuda.synchronize()
+    return [{p: sum(a.elapsed_time(b) for name, a, b in step if name == p) * MS for p in PARTS} for step in events]
+
+
+JOBS = {
+    "never synchronising": {},
+    "waiting for data": {"data_ms": 60},
+    "accumulating": {"data_ms": 10, "passes": 3},
+    "two optimizers": {"optimizers": 2},
+    "a closure": {"closure": True},
+}
+
+
+def run(python, **options):
+    truth = python.call(train, *({"data_ms": 0, "passes": 1, "optimizers": 1, "closure": False} | options).values())
+    return truth, gpuviz.open(python.folder / "a.gpuviz")
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_parts_are_the_devices_and_add_up(cuda, job):
+    truth, session = run(cuda, **JOBS[job])
+    steps = session.steps().to_pylist()
+    assert len(steps) == STEPS
+    for part in PARTS:  # The median ignores a step in which the job lost its core between two events.
+        errors = sorted(abs(step[part] - true[part]) for step, true in zip(steps, truth, strict=True))
+        assert errors[STEPS // 2] < 2 * MS
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        assert sum(step[part] for part in PARTS) == step["ended_at"] - step["started_at"]
+        assert not following or following["started_at"] == step["ended_at"]
+    hints = [each["cause"] for each in session.report()["findings"] if each["kind"] == "slow_step"]
+    assert hints == (["data"] if job == "waiting for data" else [])
+
+
+@pytest.mark.parametrize("where", ["side stream", "private pool"])
+def test_where_events_on_the_default_stream_could_mislead_the_parts_are_null(cuda, where):
+    steps = run(cuda, where=where)[1].steps().to_pylist()
+    assert len(steps) == STEPS and {step[part] for step in steps for part in PARTS} == {None}
+
+
+def many_short_steps():
+    import torch
+
+    class Model(torch.nn.Module):
+        def forward(self):
+            return torch.empty(256, device="cuda")
+
+    with gpuviz.record("a.gpuviz"):
+        model, until = Model(), time.monotonic() + 1
+        while time.monotonic() < until:
+            model()
+            gpuviz.step()
+            time.sleep(0.0001)
+
+
+def test_very_short_steps_are_only_sampled(cuda):
+    cuda.call(many_short_steps)
+    forward = gpuviz.open(cuda.folder / "a.gpuviz").steps()["forward"]
+    assert 3 <= len(forward) - forward.null_count < len(forward) / 2
