@@ -18,7 +18,7 @@ from types import ModuleType
 
 import numpy as np
 import torch
-from kernels import Kernel
+from ipykernels import Kernel
 from workloads import ALLOCATIONS_PER_STEP
 
 from gpuviz.capture.native import build
