@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz import core
-from gpuviz.core import LEVEL, PINNED, Replay, Rows, Totals
+from gpuviz.core import LEVEL, NEVER, PINNED, Replay, Rows, Totals
 from gpuviz.session.chunk import Chunk, Overview
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
 from gpuviz.session.writer import CHUNK_EVENTS, OVERVIEW_BINS
@@ -152,11 +152,12 @@ def _needs_replay(chunk: Chunk, device: int, shown: float, whole: float) -> bool
     return whole > _TOO_COARSE or (shown > _WIDEST_OVERVIEW and not _is_crowded(chunk, device))
 
 
-def _sample(replay: Replay, pieces: list[tuple[int, int, int]]) -> Rows:
+def _sample(replay: Replay, pieces: list[tuple[int, int, int]], until: int) -> Rows:
+    """`until` is where the next chunk begins. A later piece would show this chunk's last level, long out of date."""
     if len(pieces) == 1:
         return replay.sample(*pieces[0])
     # A piece's bins do not line up with the columns. With twice as many, each column still holds a whole one.
-    return np.concatenate([replay.sample(start, end, 2 * count) for start, end, count in pieces])
+    return np.concatenate([replay.sample(start, end, 2 * count) for start, end, count in pieces if start < until])
 
 
 def columns(
@@ -196,7 +197,8 @@ def columns(
                 parts.append(overviews.levels[rows].ravel())
                 begin = index + 1
             if replay:
-                samples = _sample(replay, scale.pieces(start, end, count))
+                until = starts[index + 1] if index + 1 < len(starts) else NEVER
+                samples = _sample(replay, scale.pieces(start, end, count), until)
                 parts.append(samples.view(np.int64))
                 sources.append(grouping.stack(replay, samples, GROUPS_PER_CHUNK))
         levels = np.concatenate(parts).view(LEVEL)

@@ -131,7 +131,7 @@ def move_the_job_on(job, folder, choose):
     return job
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.release) for n in range(2, 30))])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n in (0, 7) else pytest.mark.release) for n in range(60)])
 def test_after_random_actions_the_frames_equal_those_of_a_fresh_view(tmp_path, seed):
     choose, done = random.Random(seed), []
     (job := GrowingJob(tmp_path, choose)).run_cell()

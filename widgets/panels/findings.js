@@ -1,10 +1,15 @@
 // Draws a FindingsFrame.
 
+// An indented note is a line to paste.
+const noteLine = (note) => note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint")
+
 function findingDetails({kind, is_problem, message, code, notes}) {
-  const line = code ? `<div class="frame own">${tag("code", code)}</div>` : ""
-  const evidence = notes.map((note) => tag("div", note, "faint")).join("")
+  const lines = notes.map(noteLine)
+  // The job's own line comes after the fixes, so that it is not taken for one.
+  const afterFixes = notes.findLastIndex((note) => note.startsWith("  ")) + 1
+  if (code) lines.splice(afterFixes, 0, `<div class="frame own">${afterFixes ? tag("div", "It failed at:", "faint") : ""}${tag("code", code)}</div>`)
   const title = kind.replace("_", " ") + (is_problem ? "" : " (hint)")
-  return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${line}${evidence}</div>`
+  return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${lines.join("")}</div>`
 }
 
 const panel = {

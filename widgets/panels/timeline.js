@@ -125,7 +125,7 @@ const panel = {
     ], "listed wrapping")})
     set(parts.verdict, {visible: !!frame.prediction, text: frame.prediction ? verdictLine(frame) : ""})
     const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag to zoom, click to set the cursor."
-    set(parts.hint, {text: items([figure(`${frame.elapsed.toFixed(3)} s`, advice)], "wrapping")})
+    set(parts.hint, {text: items([tag("b", `${frame.elapsed.toFixed(3)} s`), tag("span", advice, "advice faint")], "wrapping")})
   },
 
   tap(frame, {x, y}) {

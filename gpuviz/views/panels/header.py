@@ -58,6 +58,8 @@ def _endings(scene: Scene) -> list[str]:
         if not ended or (state is State.DISCONNECTED and len(ended) == len(traces)):
             continue
         first, status = min(ended, key=lambda pair: pair[0].end)  # The first to fail usually took the others down.
+        if state is State.FAILED and len(traces) == 1 and not status.error:  # The state's label has said it all.
+            continue
         who = process_label(first) if len(traces) > 1 else "the job"
         error = (
             f": {status.error[:_LONGEST_ERROR]}{' …' * (len(status.error) > _LONGEST_ERROR)}" if status.error else "."

@@ -86,6 +86,11 @@ class RankGrid:
         self.root.y_range.update(start=max(len(cells), 4) - 0.5, end=-0.5)
         self.root.yaxis[0].ticker.ticks = list(range(0, len(cells), -(-len(cells) // 16)))
 
+    def clear(self) -> None:
+        self._image.data, self._drawn = {key: [] for key in self._image.data}, None
+        self.root.y_range.update(start=0, end=1)
+        self.root.yaxis[0].ticker.ticks = []
+
     def _clicked(self, event: Any) -> None:
         """Selects the rank that gave the cell its colour."""
         if self._drawn and event.x is not None and event.y is not None and 0 <= round(event.y) < len(self._drawn[1]):
@@ -114,7 +119,8 @@ class LatenessMap(RankGrid):
     def draw(self, scene: Scene, matched: MatchedCalls) -> LatenessSummary | None:
         grid = grids.lateness_grid(matched)
         if grid is None:
-            self._image.data, self._drawn = {key: [] for key in self._image.data}, None
+            self.clear()
+            self.root.x_range.update(start=0, end=1)
             return None
         first, last = np.searchsorted(grid.ends, [scene.start - scene.ahead, scene.end - scene.ahead]).clip(
             0, len(grid.ends) - 1
@@ -129,7 +135,7 @@ class LatenessMap(RankGrid):
 
     def _clicked(self, event: Any) -> None:
         super()._clicked(event)
-        if event.x is not None and 0 < round(event.x) <= len(self._ends):
+        if self._drawn and event.x is not None and 0 < round(event.x) <= len(self._ends):
             self._focus.set(cursor=int(self._ends[round(event.x) - 1]) + self._ahead)
 
 
@@ -145,7 +151,8 @@ class MemoryByRank(RankGrid):
         traces = sorted(scene.run.traces, key=lambda trace: trace.rank)
         shown = [(trace, device) for trace in traces if (device := main_device(trace)) is not None]
         if not shown:
-            self._image.data, self._curves.data = {key: [] for key in self._image.data}, {"xs": [], "ys": []}
+            self.clear()
+            self._curves.data = {"xs": [], "ys": []}
             return None
         few, ahead = len(shown) <= MOST_PROFILES, offsets(scene.run)
         count, end = count if few else MOST_COLUMNS, max(min(scene.end, scene.latest), scene.start + 1)
