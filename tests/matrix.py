@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Every minor version but the one that `make test` uses: the allocator's rules have changed in a single one.
 PAIRS = [
-    *("3.11:2.8.0:ipykernel<7", "3.12:2.9.1", "3.13:2.10.0", "3.12:2.11.0"),
+    *("3.11:2.8.0:ipykernel<7", "3.12:2.9.1", "3.13:2.10.0", "3.12:2.11.0:bokeh==3.8.2"),
     *("3.12:2.12.1", "3.14:2.13.0", "3.13:2.15.0", "3.14:2.16.0"),
 ]
 TESTS = [

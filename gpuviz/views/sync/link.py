@@ -142,10 +142,8 @@ class Link:
         self._send_changes()  # Other views of this widget need these.
         if hello["library"]:
             self._send({"kind": "library"}, [bokeh_js()])
-        document = self._document.to_json()
-        self._send_frame(
-            "document", document.content, document.buffers, view=hello.get("view"), control=self._on_control
-        )
+        document = self._document.to_json(deferred=False)  # Only Bokeh 3.9 can hand over a document's buffers apart.
+        self._send_frame("document", document, [], view=hello.get("view"), control=self._on_control)
         self._pushed_at = time.monotonic()
 
     def _send_changes(self) -> None:
