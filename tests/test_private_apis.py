@@ -85,7 +85,7 @@ def use_ipythons_internals():
 
     IPython.InteractiveShell.instance().run_cell("(lambda: 0).__code__.co_filename", store_history=True)
     shell = ipython_internals.current_shell()
-    return ipython_internals.cell_files(shell)[ipython_internals.output_cache(shell)[1]]
+    return ipython_internals.CellFiles(shell).counts()[ipython_internals.output_cache(shell)[1]]
 
 
 def test_ipython(cpu):

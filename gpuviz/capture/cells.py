@@ -9,7 +9,7 @@ from typing import Any
 from gpuviz.session.rows import CellFileRow, CellRow, Note, Range
 
 from . import ranges
-from .ipython_internals import cell_files
+from .ipython_internals import CellFiles
 
 
 class Cells:
@@ -17,6 +17,7 @@ class Cells:
         self._shell, self._on_error = shell, on_error
         self._running: Range | None = None
         self._count = 0
+        self._compiled = CellFiles(shell)
         self._files: dict[str, int] = {}
         self._blank_lines: dict[int, int] = {}
         self._next_count = shell.execution_count
@@ -40,6 +41,7 @@ class Cells:
 
     def _begin(self, count: int, source: str) -> None:
         self._count, self._next_count = count, count + 1
+        self._compiled.add(source, count)
         ranges.post(self._store(count, source))
         self._running = ranges.begin("cell", count)
 
@@ -48,6 +50,8 @@ class Cells:
         if info.store_history and not info.silent and info.raw_cell.strip():
             # IPython versions differ on whether the counter has moved on by now.
             self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
+        elif self._running:  # This is the body of a cell magic.
+            self._compiled.add(info.raw_cell, self._count)
 
     def _after_cell(self, result: Any) -> None:
         if result is not None and result.error_in_exec:
@@ -59,7 +63,7 @@ class Cells:
 
     def name_files(self, files: set[str]) -> list[Note]:
         """Notes that name the cells among `files`, and any known cell that has run again under a new number."""
-        counts = cell_files(self._shell)
+        counts = self._compiled.counts()
         rows: list[Note] = []
         for file in (files | self._files.keys()) & counts.keys():
             count = min(counts[file], self._count) if self._count else counts[file]  # A nested cell counts one ahead.

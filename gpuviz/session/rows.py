@@ -147,6 +147,13 @@ class TrainerFacts(TypedDict, total=False):
     accumulation: int
 
 
+class LibraryPool(TypedDict):
+    library: str
+    device: int
+    held: int
+    in_use: int
+
+
 class Info(TypedDict, total=False):
     """Facts about the process. Each is stored as one row of the `info` table."""
 
@@ -160,6 +167,7 @@ class Info(TypedDict, total=False):
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
     settings_variable: str
     gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
+    library_pools: list[LibraryPool]  # What they last said that they hold.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
     where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
     where_since: int  # Since when the main thread had been at that line.

@@ -61,7 +61,7 @@ def _stranded(cause: str, unused: UnusedReserved) -> str:
 
 def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
     driver = driver_at(trace, oom.device, oom.time)
-    others, library = driver.others, suspects(trace, outside / (driver.total or outside))
+    others, library = driver.others, suspects(trace, oom.device, outside, driver.total)
     text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
     if others is None:
         return _Words(f"{text}.", f"Look for other processes with nvidia-smi. {library}")

@@ -13,13 +13,30 @@ from gpuviz.units import MIB, counted, format_size
 
 _FEWEST_RISES = 3
 _JAX_SHARE = 0.75
+_FREEING_A_POOL = {
+    "CuPy": "cupy.get_default_memory_pool().free_all_blocks() gives the rest back.",
+    "JAX": "JAX takes three quarters of a GPU when it starts; XLA_PYTHON_CLIENT_PREALLOCATE=false stops that.",
+}
 _SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, which can add tens of MiB.
 
 
-def suspects(trace: Trace, share: float = 0) -> str:
-    """A sentence on which library may hold the memory, which is that share of the GPU."""
-    if _JAX_SHARE <= share < _JAX_SHARE + 0.06 and "JAX" in trace.notes.info.get("gpu_libraries", ["JAX"]):
-        return "JAX takes three quarters of a GPU when it starts; XLA_PYTHON_CLIENT_PREALLOCATE=false stops that."
+def _own_account(trace: Trace, device: int, outside: int) -> str | None:
+    """What the library with the largest pool says of itself, if that is much of the memory outside PyTorch."""
+    pools = (pool for pool in trace.notes.info.get("library_pools", ()) if pool["device"] == device)
+    if not (pool := max(pools, key=lambda pool: pool["held"], default=None)) or pool["held"] < outside / 3:
+        return None
+    held, in_use = format_size(pool["held"]), format_size(pool["in_use"])
+    advice = _FREEING_A_POOL.get(pool["library"], "") if pool["in_use"] < pool["held"] / 2 else ""
+    return f"{pool['library']}'s pool holds {held}, of which {in_use} is in use. {advice}".rstrip()
+
+
+def suspects(trace: Trace, device: int, outside: int, total: int | None = None) -> str:
+    """A sentence on which library may hold those bytes, on a GPU that has `total`."""
+    if account := _own_account(trace, device, outside):
+        return account
+    is_jax_sized = total and _JAX_SHARE <= outside / total < _JAX_SHARE + 0.06
+    if is_jax_sized and "JAX" in trace.notes.info.get("gpu_libraries", ["JAX"]):
+        return _FREEING_A_POOL["JAX"]
     if loaded := trace.notes.info.get("gpu_libraries"):
         return f"The process has loaded {' and '.join(loaded)}, which PyTorch's allocator does not serve."
     return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
@@ -60,6 +77,6 @@ def leak(trace: Trace, device: int, until: int) -> list[Finding]:
             if left is not None:
                 message += f" Memory runs out in about {counted(left, 'more step')}."
             details = Details(bytes_per_step=rate, held=held, steps=count, steps_left=left)
-            message, time = f"{message} {suspects(trace)}", int(moments[-1])
+            message, time = f"{message} {suspects(trace, device, held)}", int(moments[-1])
             return [Finding("leak", message, [trace.rank], time, "outside_torch", rate, None, device, details)]
     return []

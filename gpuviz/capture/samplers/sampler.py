@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
-import sys
 import sysconfig
 from importlib import metadata
 from types import ModuleType
@@ -23,21 +22,11 @@ from gpuviz.session.mirror import Mirror
 from gpuviz.session.rows import DeviceProperties, InfoRow, Note, info_rows
 from gpuviz.units import SECOND
 
+from . import other_libraries
 from .allocator import Allocator
 from .driver import AmdDriver, NvidiaDriver, Usage
 
 _DRIVER_PERIOD = SECOND
-# Libraries that take GPU memory for themselves, each by a module that shows it to be in use.
-_GPU_LIBRARIES = {
-    "cupy": "CuPy",
-    "jaxlib": "JAX",
-    "tensorflow": "TensorFlow",
-    "numba.cuda": "Numba",
-    "rmm": "RAPIDS",
-    "tensorrt": "TensorRT",
-    "onnxruntime": "ONNX Runtime",
-    "pycuda": "PyCUDA",
-}
 
 
 def _settings_variable(torch: ModuleType) -> str:
@@ -107,11 +96,14 @@ class Sampler(Source):
             notes += info_rows(saw_every_pin=self._saw_every_pin)
         if self._changed("settings", settings := self.allocator.settings()):
             notes.append(rows.SettingsRow(now, settings))
-        if self._changed("libraries", loaded := [name for key, name in _GPU_LIBRARIES.items() if key in sys.modules]):
+        if self._changed("libraries", loaded := other_libraries.loaded()):
             notes += info_rows(gpu_libraries=loaded)
         due = urgent or now >= self._driver_due
         if due:
             self._driver_due = now + _DRIVER_PERIOD
+            pools = [pool for device in pipeline.mirror if device >= 0 for pool in other_libraries.pools(device)]
+            if loaded and self._changed("pools", pools):
+                notes += info_rows(library_pools=pools)
         for device, replay in pipeline.mirror.items():  # Asking about an unused device could create a context on it.
             if device >= 0 and (self._changed(("reserved", device), replay.totals.reserved) or due):
                 notes += self._sample_device(now, device)

@@ -1,6 +1,7 @@
 """Memory that another library takes, in the same process."""
 
 import ctypes
+import importlib.util
 import sys
 import types
 
@@ -10,7 +11,7 @@ from traces import MIB, START
 
 import gpuviz
 from gpuviz import api
-from gpuviz.session.rows import DriverSample, Step
+from gpuviz.session.rows import DriverSample, Step, info_rows
 from gpuviz.session.writer import Writer
 from gpuviz.units import SECOND
 
@@ -25,10 +26,11 @@ HEALTHY = {
 }
 
 
-def findings_of(path, held):
+def findings_of(path, held, pools=()):
     writer, events = Writer(path, traces.header()), traces.as_events(traces.random_rows(0, 10))
     writer.checkpoint(0, events[:0], START)
     writer.events(events)
+    writer.notes(info_rows(library_pools=list(pools)))
     for step in range(40):
         time, (own, others) = START + (step + 1) * SECOND, (size * MIB for size in held(step))
         writer.notes([Step(time, time - 1)])
@@ -46,6 +48,38 @@ def test_what_is_not_a_leak(tmp_path, case):
 def test_steady_growth_is_a_leak_at_its_rate(tmp_path):
     (leak,) = findings_of(tmp_path / "a.gpuviz", lambda step: (500 + 1000 * (step > 2) + 50 * step, 77 * (step % 7)))
     assert (leak["kind"], leak["cause"], leak["bytes"]) == ("leak", "outside_torch", 50 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("device", "held", "in_use", "words"),
+    [
+        (0, 2048, 2048, "CuPy's pool holds 2 GiB, of which 2 GiB is in use."),
+        (0, 2048, 1, "free_all_blocks() gives the rest back."),
+        (0, 2, 2, "JAX or TensorFlow."),
+        (1, 2048, 2048, "JAX or TensorFlow."),
+    ],
+)
+def test_a_library_is_blamed_only_if_its_own_pool_explains_the_growth(tmp_path, device, held, in_use, words):
+    pool = {"library": "CuPy", "device": device, "held": held * MIB, "in_use": in_use * MIB}
+    (leak,) = findings_of(tmp_path / "a.gpuviz", lambda step: (500 + 50 * step, 0), [pool])
+    assert leak["message"].endswith(words)
+
+
+def keep_cupy_arrays():
+    import cupy
+    import torch
+
+    with gpuviz.record() as session:
+        kept = [torch.empty(9, device="cuda"), cupy.empty(64 * MIB, "uint8")]
+        session.pinned()
+        return session._run.traces[0].notes.info["library_pools"], len(kept)
+
+
+@pytest.mark.gpu
+def test_cupy_says_what_it_holds(gpu):
+    if not importlib.util.find_spec("cupy"):
+        pytest.skip("needs CuPy")
+    assert gpu.call(keep_cupy_arrays)[0] == [{"library": "CuPy", "device": 0, "held": 64 * MIB, "in_use": 64 * MIB}]
 
 
 def leak_through_the_runtime():

@@ -49,6 +49,7 @@ def works_while_the_cell_runs(page, folder):
     first = wait_until(lambda: page.column("timeline-columns", "x"))[-1]
     wait_until(lambda: page.column("timeline-columns", "x")[-1] > first + 1)
     expect(page.widget().locator(".owner").first).to_contain_text("100 MiB")
+    expect(page.widget().locator(".owner").first).to_contain_text("cell [1]")
     page.drag("timeline", 0.4, 0.6)
     wait_until(lambda: json.loads(page.model("timeline-frame", "m.data.json[0]"))["zoomed"])
     page.press("Findings")
