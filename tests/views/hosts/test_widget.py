@@ -72,7 +72,7 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     wait_until(lambda: span_of(page) < whole / 4 and page.column("timeline-singles", "block"))
     page.page.mouse.click(*page.point("timeline", 0.5, 0.97))
     times = page.column("timeline-columns", "x")
-    cursor = re.compile(r"([\d.]+) s Each shape")
+    cursor = re.compile(r"([\d.]+) s\sEach shape")
     wait_until(
         lambda: times[0] < float(cursor.search(widget.locator(".items", has_text="Each").inner_text())[1]) < times[-1]
     )
