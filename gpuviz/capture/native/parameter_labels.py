@@ -52,20 +52,24 @@ class _Optimizers:
     def __init__(self, base: type) -> None:
         self._base = base
         self._found: list[weakref.ref[Any]] = []
-        self._most_references = 0
+        self._references_then: dict[int, int] = {}
         self.current()  # The first search is done now, before the job's steps are under way.
 
-    def _references(self) -> int:
-        """Each instance holds a reference to its class, so this number rises when an optimizer is made."""
-        return sum(map(sys.getrefcount, subclasses(self._base)))
+    def _references(self) -> dict[int, int]:
+        """Each instance holds a reference to its class, so that class's number rises when an optimizer is made.
+
+        The base class is left out, since our own callers hold references to it for a while.
+        """
+        return {id(kind): sys.getrefcount(kind) for kind in subclasses(self._base) - {self._base}}
 
     @property
     def may_have_changed(self) -> bool:
-        return self._references() > self._most_references or any(each() is None for each in self._found)
+        has_risen = any(count > self._references_then.get(kind, 0) for kind, count in self._references().items())
+        return has_risen or any(each() is None for each in self._found)
 
     def current(self) -> list[Any]:
         if self.may_have_changed:
-            self._most_references = self._references()
+            self._references_then = self._references()
             self._found = list(map(weakref.ref, instances(subclasses(self._base))))
         return [each() for each in self._found]
 

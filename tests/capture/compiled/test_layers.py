@@ -1,8 +1,10 @@
 """Blocks that torch.compile's generated code allocates get the model's own layers and lines."""
 
 import linecache
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 import gpuviz
 from gpuviz.capture.compiled.inductor_code import InductorCode
@@ -37,6 +39,7 @@ def share_with_a_layer(rows, role):
     return sum(row["size"] for row in known) / sum(row["size"] for row in rows)
 
 
+@pytest.mark.skipif(Version(version("torch")) < Version("2.10"), reason="this torch interprets the graph")
 def test_a_graph_that_runs_as_python(computing):
     rows = computing.call(train_compiled, "aot_eager")
     assert share_with_a_layer(rows, "activations") > 0.8 and share_with_a_layer(rows, "gradients") > 0.8

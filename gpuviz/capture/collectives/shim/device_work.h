@@ -28,6 +28,13 @@ inline Stamp stamp(int device, cudaStream_t stream) {
 // By name, since the backends' type information is not exported by every build.
 inline bool is_a(const c10d::Work& work, const char* mangled) { return strstr(typeid(work).name(), mangled); }
 
+// The stream of the new NCCL backend's work, which torch 2.16 keeps one level further in.
+template <class Work>
+cudaStream_t stream_of(Work& work) {
+  if constexpr (requires { work.stream_; }) return work.stream_.stream();
+  else return work.state_->stream.stream();
+}
+
 // Follows the watchdog's result, to learn of an error. With `ends`, that result is also taken as the call's end.
 inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls, bool ends, std::function<int()> nccl_error) {
   try {
@@ -73,7 +80,7 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
   bool by_backend = bool(timing.end);
 #ifdef GPUVIZ_NCCL2
   if (work && timing.start && is_a(*work, "5nccl28WorkNCCL")) {
-    cudaStream_t own = static_cast<c10d::nccl2::WorkNCCL&>(*work).stream_.stream();
+    cudaStream_t own = stream_of(static_cast<c10d::nccl2::WorkNCCL&>(*work));
     timing.end = stamp(device, own);
     timing.estimated = timing.after_previous = own != stream;
     lane = uint64_t(own);
