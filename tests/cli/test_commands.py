@@ -19,7 +19,7 @@ sys.exit(3)
 """
 
 
-@pytest.mark.parametrize("target", [["job/train.py"], ["-m", "train"]])
+@pytest.mark.parametrize("target", [["job/train.py"], pytest.param(["-m", "train"], marks=pytest.mark.release)])
 def test_run_behaves_as_python_does(cpu, target):
     (folder := cpu.folder / "job").mkdir()
     (folder / "train.py").write_text(SCRIPT)

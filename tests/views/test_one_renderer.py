@@ -95,7 +95,7 @@ def with_other_processes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "source",
-    ["gpt2", "shapes", *(pytest.param(name, marks=pytest.mark.release) for name in ("snapshot", "shared GPU"))],
+    ["gpt2", *(pytest.param(name, marks=pytest.mark.release) for name in ("shapes", "snapshot", "shared GPU"))],
 )
 def test_every_panel_agrees_at_several_cursors(both, h100, tmp_path, monkeypatch, small_chunks, source, request):
     paths = {"gpt2": ROOT / "notebooks/gpt2-h100.gpuviz", "snapshot": h100 / "fragmented_oom-expandable.pickle"}
@@ -145,6 +145,7 @@ def test_the_ledger_adds_up_and_follows_the_cursor(visit, tmp_path, monkeypatch)
     assert sample and expected in figures(screen, "Owners")["owner-details"]
 
 
+@pytest.mark.release
 def test_a_selected_collective_agrees(both, tmp_path):
     data_parallel(tmp_path / "run", 4, 60, {2: 40 * MS})
     screens = both(gpuviz.open(tmp_path / "run"))

@@ -86,7 +86,7 @@ def test_every_kind_of_call_is_seen(torchrun):
     [
         ("slow_with_checkpoints", 2, 1, "own_code", "between"),
         ("slow_in_backward", 2, 1, "own_code", "backward"),
-        ("garbage", 2, 1, "gc", "between"),
+        pytest.param("garbage", 2, 1, "gc", "between", marks=pytest.mark.release),
         ("slow_behind_a_group", 3, 2, "own_code", None),
     ],
 )

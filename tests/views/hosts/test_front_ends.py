@@ -114,10 +114,7 @@ def test_through_vs_codes_widget_manager(browser, tmp_path, built_tracker):
         page.page.evaluate((ROOT / "tests/support/vscode_host.js").read_text(), scripts | {"kernelName": kernel})
         page.page.evaluate("(code) => runCell(code)", START + WORK)
         works_while_the_cell_runs(page, server.root)
-        assert (
-            page.widget().get_by_text("110 MiB").first.evaluate("(b) => getComputedStyle(b).color")
-            == "rgb(204, 204, 204)"
-        )
+        expect(page.widget().get_by_text("110 MiB").first).to_have_css("color", "rgb(204, 204, 204)")
         assert page.errors + page.outside == []
         page.close()
 
