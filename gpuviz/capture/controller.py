@@ -211,6 +211,7 @@ class Controller:
                 work, urgent, done = lambda: None, False, Future()
             else:
                 served = True
+            began = time.monotonic()  # Events that arrive during a slow drain are already waiting for the next.
             with self.working:
                 with boundary(self._fail):
                     self._drain(urgent=urgent)
@@ -220,7 +221,7 @@ class Controller:
                     self.clients.pop().fail(self._failure)
                 if served and not self.clients:
                     self._close()
-            due = time.monotonic() + min((client.latency for client in self.clients), default=0) - POLL_S / 2
+            due = began + min((client.latency for client in self.clients), default=0) - POLL_S / 2
             done.set_result(None)
         while not self._requests.empty():
             self._requests.get()[2].set_result(None)

@@ -13,40 +13,46 @@ from pathlib import Path
 
 import pytest
 from churn import churn, in_threads, make_streams
+from processes import wait_until
 from truth import MIB, assert_same_blocks, counters, empty, totals
 
 import gpuviz
 from gpuviz.recording import retention
-from gpuviz.units import SECOND
 
 
-def be_killed_in_children(count):
-    """Each child allocates until it is killed. Returns how long before its death each file ends."""
-    import torch  # noqa: F401 (imported once, for all of them)
+def latest_allocation(session):
+    return max(session.allocations()["allocated_at"].drop_null().to_pylist(), default=0)
 
-    choose, missing = random.Random(0), []
-    for number in range(count):
-        ready, tell = os.pipe()
-        if not (child := os.fork()):
-            gpuviz.record(f"{number}.gpuviz", max_disk="1MiB")
-            empty(MIB), os.write(tell, b".")
-            while True:
-                [empty(choose.randrange(1, 9999)) for _ in range(100)], time.sleep(0.001)
+
+def kill_a_busy_child(path, delay):
+    ready, tell = os.pipe()
+    if not (child := os.fork()):
+        gpuviz.record(path, max_disk="1MiB")
+        empty(MIB), os.write(tell, b".")
+        while True:
+            [empty(random.randrange(1, 9999)) for _ in range(100)], time.sleep(0.001)
+    try:
         os.read(ready, 1)
-        time.sleep(1 + choose.random() * 1.5)
+        time.sleep(delay)
+        moment = time.time_ns()
+        wait_until(lambda: latest_allocation(gpuviz.open(path)) > moment)  # Nothing asks the job to flush.
+        time.sleep(delay)
+    finally:
         os.kill(child, signal.SIGKILL)
-        killed_at = time.time_ns()
         os.waitpid(child, 0)
-        session = gpuviz.open(f"{number}.gpuviz")
-        assert not session.report()["processes"][0]["finished"]
-        missing.append(
-            killed_at - max(session.allocations(start=killed_at - 5 * SECOND)["allocated_at"].drop_null().to_pylist())
-        )
-    return missing
+    session = gpuviz.open(path)
+    assert not session.report()["processes"][0]["finished"]
+    return latest_allocation(session) > moment
 
 
-def test_kill_at_random_moments_loses_at_most_a_second(fake_gpus):
-    assert max(fake_gpus.call(be_killed_in_children, 4)) < SECOND
+def kill_busy_children(count):
+    choose = random.Random(0)
+    return [kill_a_busy_child(f"{number}.gpuviz", choose.random()) for number in range(count)]
+
+
+def test_a_kill_at_a_random_moment_keeps_what_had_been_written(fake_gpus):
+    """benchmarks/kills.py measures how much had not been written yet."""
+    assert fake_gpus.call(kill_busy_children, 3) == [True] * 3
 
 
 def test_a_job_runs_where_nothing_can_be_written(cpu, tmp_path):
