@@ -31,8 +31,8 @@ def random_jobs(seeds):
     [
         "",
         "expandable_segments:True",
-        "max_split_size_mb:32",
-        "roundup_power2_divisions:[1:2,16:8,>:4]",
+        pytest.param("max_split_size_mb:32", marks=pytest.mark.release),
+        pytest.param("roundup_power2_divisions:[1:2,16:8,>:4]", marks=pytest.mark.release),
         pytest.param("expandable_segments:True,roundup_power2_divisions:4", marks=pytest.mark.release),
     ],
 )

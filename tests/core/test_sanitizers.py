@@ -14,7 +14,7 @@ from processes import ROOT, missing
     [
         ("ring_stress", "thread"),
         ("ring_stress", "address,undefined"),
-        ("core_stress", "address,undefined"),
+        pytest.param("core_stress", "address,undefined", marks=pytest.mark.release),
         pytest.param("core_stress", "thread", marks=pytest.mark.release),
     ],
 )

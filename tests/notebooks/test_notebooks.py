@@ -15,8 +15,18 @@ from processes import ROOT
             "fake_gpus",
             ["gpuviz: oom: Out of memory at cell [3], line 1", "Half the batch fits", "served: "],
         ),
-        ("leak", "cpu", ["autograd graph built at cell [2], line 4", "graph of history[3]", "6 MiB allocated"]),
-        ("pinned_memory", "fake_gpus", ["512 MiB of host memory is pinned for 260 MiB", "'pin_calls': 4"]),
+        pytest.param(
+            "leak",
+            "cpu",
+            ["autograd graph built at cell [2], line 4", "graph of history[3]", "6 MiB allocated"],
+            marks=pytest.mark.release,
+        ),
+        pytest.param(
+            "pinned_memory",
+            "fake_gpus",
+            ["512 MiB of host memory is pinned for 260 MiB", "'pin_calls': 4"],
+            marks=pytest.mark.release,
+        ),
         pytest.param("straggler", "cpu", ["Rank 1 came about"], marks=pytest.mark.release),
     ],
 )

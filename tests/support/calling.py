@@ -25,6 +25,8 @@ def fork_for_each_request():
     """Imports torch once, since that takes longer than most tests. Returns only in a child, with its call."""
     for module in ("pyarrow", "pytest", "torch"):
         importlib.import_module(module)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # With a GPU it might start CUDA, which a fork cannot inherit.
+        importlib.import_module("torch._dynamo")  # Every optimizer imports it, which takes as long again.
     for line in sys.stdin:
         folder, environment, wanted = json.loads(line)
         if child := os.fork():

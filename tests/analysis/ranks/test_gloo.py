@@ -115,6 +115,7 @@ def test_a_step_that_is_mostly_communication(forked):
     assert session.report()["typical_step"]["exposed"] > 0.8 * session.report()["typical_step"]["communication"]
 
 
+@pytest.mark.release
 def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
     os.mkfifo(pipe := torchrun.python.folder / "pipe")
     with torchrun.running(3, "hold_the_gil") as follower:

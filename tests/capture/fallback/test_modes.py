@@ -104,6 +104,7 @@ def test_counters_under_a_pluggable_allocator(fake_gpus, standin_library):
     assert "pluggable" in text and len(fake_gpus.notices) == 1
 
 
+@pytest.mark.release
 def test_doctor(fake_gpus, built_hooks, tmp_path):
     assert "3,145,728 bytes of 3,145,728 on cuda, in native mode" in fake_gpus.run("-m", "gpuviz", "doctor")
     (tmp_path / "file").touch()

@@ -63,7 +63,7 @@ def test_a_thinned_page_says_so_and_keeps_the_peak(visit, h100, tmp_path, monkey
     assert sum(size for size, state in blocks if state == 0) == H100["varlen"][2]
 
 
-@pytest.mark.parametrize("host", ["page", "dashboard"])
+@pytest.mark.parametrize("host", [pytest.param("page", marks=pytest.mark.release), "dashboard"])
 def test_a_finding_leads_to_its_collective_on_every_rank(visit, tmp_path, host):
     data_parallel(tmp_path / "run", 4, 60, {2: 40 * MS})
     with gpuviz.serve(session := gpuviz.open(tmp_path / "run")) as dashboard:
@@ -200,7 +200,9 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
             page.close()
 
 
-@pytest.mark.parametrize("tool", ["gpuviz", "bokeh", pytest.param("panel", marks=pytest.mark.release)])
+@pytest.mark.parametrize(
+    "tool", ["gpuviz", *(pytest.param(tool, marks=pytest.mark.release) for tool in ("bokeh", "panel"))]
+)
 def test_the_command_and_the_example_apps(visit, evil, tmp_path, tool):
     app = [
         "serve",
