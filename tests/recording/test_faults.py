@@ -14,44 +14,40 @@ from pathlib import Path
 import pytest
 from churn import churn, in_threads, make_streams
 from processes import wait_until
-from truth import MIB, assert_same_blocks, counters, empty, totals
+from truth import MIB, assert_same_blocks, counters, empty, last_allocation, totals
 
 import gpuviz
 from gpuviz.recording import retention
 
 
-def latest_allocation(session):
-    return max(session.allocations()["allocated_at"].drop_null().to_pylist(), default=0)
-
-
-def kill_a_busy_child(path, delay):
+def kill_a_busy_child(path, choose):
+    delay = choose.random()
     ready, tell = os.pipe()
     if not (child := os.fork()):
         gpuviz.record(path, max_disk="1MiB")
         empty(MIB), os.write(tell, b".")
         while True:
-            [empty(random.randrange(1, 9999)) for _ in range(100)], time.sleep(0.001)
+            [empty(choose.randrange(1, 9999)) for _ in range(100)], time.sleep(0.001)
     try:
         os.read(ready, 1)
         time.sleep(delay)
         moment = time.time_ns()
-        wait_until(lambda: latest_allocation(gpuviz.open(path)) > moment)  # Nothing asks the job to flush.
+        wait_until(lambda: last_allocation(path) > moment)  # Nothing asks the job to flush.
         time.sleep(delay)
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    session = gpuviz.open(path)
-    assert not session.report()["processes"][0]["finished"]
-    return latest_allocation(session) > moment
+    assert not gpuviz.open(path).report()["processes"][0]["finished"]
+    return last_allocation(path) > moment
 
 
 def kill_busy_children(count):
     choose = random.Random(0)
-    return [kill_a_busy_child(f"{number}.gpuviz", choose.random()) for number in range(count)]
+    return [kill_a_busy_child(f"{number}.gpuviz", choose) for number in range(count)]
 
 
 def test_a_kill_at_a_random_moment_keeps_what_had_been_written(fake_gpus):
-    """benchmarks/kills.py measures how much had not been written yet."""
+    """How much a kill loses depends on timing, so benchmarks/kills.py measures that."""
     assert fake_gpus.call(kill_busy_children, 3) == [True] * 3
 
 

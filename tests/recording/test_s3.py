@@ -8,6 +8,7 @@ import time
 import pytest
 import s3
 from processes import Python, free_port, wait_until
+from truth import last_allocation
 
 import gpuviz
 from gpuviz.formats.object_store import Store
@@ -51,10 +52,6 @@ def counting(cpu, url):
         process.stdout.readline()
         yield process
         process.kill()
-
-
-def last_allocation(url):
-    return max(gpuviz.open(url).allocations()["allocated_at"].to_pylist())
 
 
 def test_three_ranks_with_no_folder_in_common_and_their_hang(tmp_path, url, built_hooks):

@@ -25,8 +25,10 @@ def fork_for_each_request():
     """Imports torch once, since that takes longer than most tests. Returns only in a child, with its call."""
     for module in ("pyarrow", "pytest", "torch"):
         importlib.import_module(module)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # With a GPU it might start CUDA, which a fork cannot inherit.
-        importlib.import_module("torch._dynamo")  # Every optimizer imports it, which takes as long again.
+    # Every optimizer imports the compiler, which takes seconds. With a GPU, that import might start CUDA, which a
+    # forked child cannot use.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        importlib.import_module("torch._dynamo")
     for line in sys.stdin:
         folder, environment, wanted = json.loads(line)
         if child := os.fork():

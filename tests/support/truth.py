@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import gpuviz
+
 MIB = 1 << 20
 TOTALS = ("allocated", "reserved", "peak_allocated", "peak_reserved")
 H100 = json.loads((Path(__file__).parents[1] / "data/h100.json").read_text())
@@ -75,3 +77,8 @@ def totals_by_rank(session):
     return [
         (device["rank"], device["device"], *(device[key] for key in TOTALS)) for device in session.report()["devices"]
     ]
+
+
+def last_allocation(path):
+    """When the newest block in a recording was allocated, or 0 if it has none yet."""
+    return max(gpuviz.open(path).allocations()["allocated_at"].drop_null().to_pylist(), default=0)

@@ -41,7 +41,8 @@ def share_with_a_layer(rows, role):
 
 @pytest.mark.skipif(Version(version("torch")) < Version("2.10"), reason="this torch interprets the graph")
 def test_a_graph_that_runs_as_python(computing):
-    rows = computing.call(train_compiled, "aot_eager", torch_imported=False)  # The compiler is imported late.
+    # A fresh process imports the compiler after recording has begun, as most jobs do.
+    rows = computing.call(train_compiled, "aot_eager", torch_imported=False)
     assert share_with_a_layer(rows, "activations") > 0.8 and share_with_a_layer(rows, "gradients") > 0.8
     weights = {row["module"] for row in rows if row["role"] == "gradients" and row["size"] == 64 * 256 * 4}
     assert weights == {f"{layer}.{name}" for layer in range(3) for name in ("up", "down")}
