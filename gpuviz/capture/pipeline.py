@@ -31,7 +31,6 @@ class Pipeline:
         self.names = Notes(most_marks=0)
         self.cells: Cells | None = None
         self.steps = 0  # Optimizer steps so far.
-        self.position = 0  # How far the tracker's ring has been read.
         self._to_sinks = to_sinks
         self._told_of_drops = False
         self._cut: dict[int, int] = {}  # When each device's first snapshot was taken. Earlier events are ignored.
@@ -86,7 +85,8 @@ class Pipeline:
         state = self.mirror[device].checkpoint()
         self._to_sinks(lambda sink: sink.checkpoint(device, state, time))
 
-    def feed(self, events: Rows) -> None:
+    def feed(self, events: Rows, position: int = 0) -> None:
+        """`position` is that of the tracker's ring after these events, if they come from it."""
         if not len(events):
             return
         first_of = survey(events).first_of
@@ -96,7 +96,7 @@ class Pipeline:
                 self._restore(device, events[:0], int(events["time"][first_of[device]]) - MICROSECOND)
         self.mirror.feed(events)
         exact = compact(events, self.mirror)
-        self._to_sinks(lambda sink: sink.events(exact, devices, self.position))
+        self._to_sinks(lambda sink: sink.events(exact, devices, position))
         for replay in self.mirror.values():
             if replay.totals.events > max(_HISTORY_KEPT, replay.live_blocks):
                 replay.forget_history(0)

@@ -183,12 +183,8 @@ class Recording:
             self.notes(info_rows(cpu=True))
         if tracker is None:
             self._writer.beat(clock.now())
-            return
-        # The number changes if the job has closed our descriptor. It can also come back the same, so add it each time.
-        if self._heartbeat != (heartbeat := (tracker, self._writer.file.fileno())):
-            self._stop_heartbeat()
-        self._heartbeat = heartbeat
-        tracker.add_file(heartbeat[1])
+        else:
+            self._start_heartbeat(tracker)
 
     def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:
         if not (self._is_resumed and RUN_VARIABLE in environment and Path(program).name.startswith("python")):
@@ -203,8 +199,18 @@ class Recording:
     def _tidy(self, now: int) -> None:
         self._writer.end_chunk_if_full(now)
         if self._writer.over_limit:
-            self._stop_heartbeat()  # It is started again, on the new file, at the end of this drain.
+            heartbeat = self._heartbeat
+            self._stop_heartbeat()
             self._writer.trim()
+            if heartbeat:
+                self._start_heartbeat(heartbeat[0])
+
+    def _start_heartbeat(self, tracker: Tracker) -> None:
+        # The number changes if the job has closed our descriptor. It can also come back the same, so add it each time.
+        if self._heartbeat != (heartbeat := (tracker, self._writer.file.fileno())):
+            self._stop_heartbeat()
+        self._heartbeat = heartbeat
+        tracker.add_file(heartbeat[1])
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat:

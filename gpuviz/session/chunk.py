@@ -64,25 +64,24 @@ class Chunk:
     offset: int  # Where its first record is. It is 0 once the chunk's events have been trimmed away.
     end: int
     overviews: dict[int, Overview] | None = None  # None while the chunk is being written.
-    # Raw events that the native thread wrote while Python was stuck. Ordinary records replace them if Python recovers.
-    spills: list[Rows] = field(default_factory=list)
+    spilled: Rows | None = None  # Events that follow its records, and that only the native thread has written.
     readable_until: int | None = None  # If the chunk is damaged, the time of its last event before the damage.
     _mirror: Mirror = field(default_factory=Mirror)
     _starts: dict[int, int] = field(default_factory=dict)
     _replayed_to: int = 0
-    _spills_replayed: int = 0
+    _replayed_spill: bool = False
 
     def finish(self, meta: dict[str, Any], parts: list[bytes]) -> None:
-        self.drop_spills()
+        self.set_spilled(None)
         self.overviews = overviews_of(meta, parts)
 
-    def drop_spills(self) -> None:
-        self.spills = []
-        if self._spills_replayed:
+    def set_spilled(self, events: Rows | None) -> None:
+        self.spilled = events
+        if self._replayed_spill:
             self.unload()
 
     def unload(self) -> None:
-        self._mirror, self._starts, self._replayed_to, self._spills_replayed = Mirror(), {}, 0, 0
+        self._mirror, self._starts, self._replayed_to, self._replayed_spill = Mirror(), {}, 0, False
 
     def starts(self, file: RecordFile) -> dict[int, int]:
         """When each device's history in this chunk begins."""
@@ -99,23 +98,24 @@ class Chunk:
     def contents(self, file: RecordFile) -> Iterator[Checkpoint | Rows]:
         """Yield the chunk's checkpoints and batches of events, in the order in which they were written."""
         devices: set[int] = set()
-        for content in self._read(file, self.offset, 0, devices) if self.offset else ():
+        for content in self._read(file, self.offset, self.spilled, devices) if self.offset else ():
             devices.update([content.device] if isinstance(content, Checkpoint) else [])
             yield content
 
     def replay(self, file: RecordFile) -> Mirror:
         """Replay whatever has been added since the last call."""
-        for content in self._read(file, self._replayed_to or self.offset, self._spills_replayed, self._mirror):
+        spilled = None if self._replayed_spill else self.spilled
+        for content in self._read(file, self._replayed_to or self.offset, spilled, self._mirror):
             if isinstance(content, Checkpoint):
                 self._mirror.restore(*content)
                 self._starts.setdefault(content.device, content.time)
             else:
                 self._mirror.feed(content)
-        self._replayed_to, self._spills_replayed = self.end, len(self.spills)
+        self._replayed_to, self._replayed_spill = self.end, self.spilled is not None
         return self._mirror
 
     def _read(
-        self, file: RecordFile, offset: int, first_spill: int, known: Container[int]
+        self, file: RecordFile, offset: int, spilled: Rows | None, known: Container[int]
     ) -> Iterator[Checkpoint | Rows]:
         for record in file.records(offset, self.end):
             if record.kind == records.CHECKPOINT:
@@ -123,8 +123,8 @@ class Chunk:
                 yield Checkpoint(meta["device"], columns.decode_events(part, 1), meta["time"])
             elif record.kind == records.EVENTS:
                 yield columns.decode_events(records.unpack(record.payload)[1][0], MICROSECOND)
-        for spill in self.spills[first_spill:]:
-            for device in survey(spill).first_of:
+        if spilled is not None:
+            for device in survey(spilled).first_of:
                 if device != PINNED and device not in known:
-                    yield Checkpoint(device, spill[:0], int(spill["time"][0]) - 1)
-            yield spill.copy()
+                    yield Checkpoint(device, spilled[:0], int(spilled["time"][0]) - 1)
+            yield spilled.copy()

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuviz.cache import Cache
-from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals, select
+from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
 from gpuviz.units import MIB, SECOND, format_size
@@ -28,6 +28,7 @@ from .header import Header
 from .notes import Notes
 from .records import LINK, Extent, Record, RecordFile
 from .rows import Gap, KeyedNote, Loss, Note, Range, decode
+from .spills import Spills
 from .trimming import summaries
 
 LOADED_CHUNKS = 6
@@ -83,7 +84,7 @@ class Trace:
         self._loaded: list[Chunk] = []
         self._finished_chunks: list[Chunk] = []
         self._tail = Chunk(first.end, first.end)
-        self._position = self._searched_to = 0
+        self._spills, self._searched_to = Spills(), 0
         self._damaged_tail: Loss | None = None
         self._unchecked: dict[Chunk, tuple[int, int]] = {}  # With the span of time that each covers.
         with self.decoding():
@@ -187,6 +188,11 @@ class Trace:
         return records.unpack(first.payload)[0] if first else None
 
     def _read_tail(self, size: int) -> None:
+        self._read_records(size)
+        if self._spills.changed:
+            self._tail.set_spilled(self._spills.unwritten())
+
+    def _read_records(self, size: int) -> None:
         while True:
             for record in self._file.records(self._tail.end, size):
                 self._read(record)
@@ -273,10 +279,9 @@ class Trace:
             if record.kind != records.STOP:
                 self._has_events = True
                 self._note_event(meta["time"])
-            self._position = meta.get("position", self._position)
             if record.kind == records.STOP:
-                self.finished, self.failure = True, meta["failure"]
-            self._tail.drop_spills()
+                self.finished, self.failure, self._spills = True, meta["failure"], Spills()
+            self._spills.note_record(meta)
         return None
 
     def _read_spill(self, payload: bytes) -> None:
@@ -285,12 +290,10 @@ class Trace:
         # Only keyed notes can be applied twice. The others will come again if Python recovers.
         self.notes.apply(note for note in decode(journal) if isinstance(note, KeyedNote))
         self._add_calls(collectives.from_journal(journal))
-        if (unwritten := min(position - self._position, count)) > 0:
-            events = np.frombuffer(payload, EVENT, count, records.PENDING.size)[-unwritten:]
+        if count:
+            events = np.frombuffer(payload, EVENT, count, records.PENDING.size)
             # The ring may hold CPU events that only another recording asked for.
-            wanted = (events["device"] != CPU) | bool(self.notes.info.get("cpu"))
-            if wanted.any():
-                self._tail.spills.append(select(events, wanted))
+            self._spills.add(events, (events["device"] != CPU) | bool(self.notes.info.get("cpu")), position)
             self._note_event(int(events["time"][-1]))
 
     def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged_at: int | None = None) -> None:
@@ -318,7 +321,8 @@ class Trace:
         elif not notes_read and chunk.offset:
             self._unchecked[chunk] = span
         self._summarised_to = meta["time"]
-        self.end, self._position = max(self.end, meta["time"]), meta["position"]
+        self.end, self._spills = max(self.end, meta["time"]), Spills()  # The native thread spills again for each chunk.
+        self._spills.note_record(meta)
         for device, overview in (chunk.overviews or {}).items():
             self._note_event(overview.end)
             track = self._tracks.get(device)
@@ -348,7 +352,7 @@ class Trace:
             self._loaded.pop(0).unload()
 
     def _tail_starts(self) -> dict[int, int]:
-        if not (self._has_events or self._tail.spills):
+        if not (self._has_events or self._tail.spilled is not None):
             return {}
         with self.decoding():
             return self._tail.starts(self._file)

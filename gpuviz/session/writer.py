@@ -56,7 +56,8 @@ class Writer:
         self._last_call = 0
         self._chunk_records = self._latest_summary = self._end = 0
         self._to_repeat = 0  # The bytes of notes and calls that will be written again when the chunk ends.
-        self.position = 0  # The position in the tracker's ring, which tells a reader which spills are replaced.
+        # These tell a reader which spilled events have been replaced (spills.py).
+        self.position = self._still_to_write = 0
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite:
@@ -85,7 +86,7 @@ class Writer:
         if not len(events):
             return
         self._mirror.feed(events)
-        meta = {"position": self.position, "time": max(replay.now for replay in self._mirror.values())}
+        meta = {**self._progress, "time": max(replay.now for replay in self._mirror.values())}
         self._append(records.EVENTS, records.pack(meta, columns.encode_events(events, MICROSECOND)))
         fields = ["time", "device", "requested", "address", "owner", "origin"]
         self.notes([Oom(*oom) for oom in events.take(survey(events).notable)[fields].tolist()])
@@ -94,6 +95,7 @@ class Writer:
         """Write any number of events. `tidy`, if given, is called to end each chunk that they fill."""
         while len(events):
             part, events = np.split(events, [max(self.room, 1)])
+            self._still_to_write = len(events)
             self.events(part)
             if self.room <= 0:
                 (tidy or self.end_chunk_if_full)(int(part["time"][-1]))
@@ -200,6 +202,10 @@ class Writer:
         """Close the file without writing anything more."""
         self.file.close()
 
+    @property
+    def _progress(self) -> dict[str, int]:
+        return {"position": self.position} | ({"still_to_write": self._still_to_write} if self._still_to_write else {})
+
     def _write_checkpoint(self, device: int, state: Rows) -> None:
         time = self._mirror[device].now
         self._starts.setdefault(device, time)
@@ -222,7 +228,7 @@ class Writer:
         self._append_summary(meta, overviews, self._chunk_start)
 
     def _append_summary(self, meta: dict[str, Any], overviews: dict[int, Overview], detail: int) -> None:
-        payload = pack_summary(meta | {"position": self.position}, overviews)
+        payload = pack_summary(meta | self._progress, overviews)
         self._latest_summary = self._append(records.SUMMARY, records.LINK.pack(self._latest_summary, detail) + payload)
         self._point_index()
         self._chunk_start, self._chunk_notes, self._starts = self._end, [], {}

@@ -1,6 +1,7 @@
 """What a dead or stuck process leaves behind."""
 
 import ctypes
+import time
 
 import pytest
 from processes import wait_until
@@ -54,6 +55,39 @@ def stall_and_recover():
 
 def test_spilled_events_are_not_counted_twice(fake_gpus):
     assert fake_gpus.call(stall_and_recover) == [3, 3, 3]
+
+
+def get_stuck_while_catching_up(method):
+    """Python recovers from a stall, calls that method of the writer once, and is then stuck for good."""
+    from gpuviz.capture import controller
+    from gpuviz.session import writer
+
+    def stick(*arguments):
+        original(*arguments)
+        print("stuck", flush=True)
+        time.sleep(100)
+
+    writer.CHUNK_EVENTS, original = 300, getattr(writer.Writer, method)
+    session = gpuviz.record("job.gpuviz")
+    kept = [empty(512)]
+    session.report()
+    with controller._current.working:
+        kept += [empty(512) for _ in range(999)]
+        wait_until(lambda: len(gpuviz.open("job.gpuviz").allocations()) == len(kept))
+        setattr(writer.Writer, method, stick)
+    time.sleep(100)
+
+
+@pytest.mark.parametrize("method", ["events", "end_chunk_if_full"])
+def test_a_partly_written_backlog_keeps_the_rest_of_its_spill(fake_gpus, method):
+    with fake_gpus.start_call(get_stuck_while_catching_up, method) as process:
+        try:
+            assert process.stdout.readline() == "stuck\n"
+            wait_until(lambda: len(gpuviz.open(fake_gpus.folder / "job.gpuviz").allocations()) == 1000)
+        finally:
+            process.kill()
+    blocks = gpuviz.open(fake_gpus.folder / "job.gpuviz").allocations()
+    assert len(set(blocks["address"].to_pylist())) == len(blocks) == 1000
 
 
 @pytest.mark.parametrize(

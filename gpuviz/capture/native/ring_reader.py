@@ -47,7 +47,7 @@ class RingReader(Source):
         tracker = self._tracker
         remaining = tracker.backlog()
         while True:
-            events, journal, pipeline.position = tracker.take(remaining)
+            events, journal, end = tracker.take(remaining)
             notable = survey(events).notable
             actions = events["action"][notable]
             steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
@@ -55,11 +55,11 @@ class RingReader(Source):
             pipeline.collectives(collectives.from_journal(journal))
             begin = 0
             for cut in notable[actions == Action.CUT].tolist():
-                pipeline.feed(events[begin:cut])
+                pipeline.feed(events[begin:cut], end - len(events) + cut)
                 device, number, time, dropped = events[["device", "address", "time", "requested"]][cut].tolist()
                 pipeline.resynchronise(device, tracker.snapshot_rows(number, device), time, dropped)
                 begin = cut + 1
-            pipeline.feed(events[begin:])
+            pipeline.feed(events[begin:], end)
             tracker.release()
             remaining -= len(events)
             if remaining <= 0 or not len(events):

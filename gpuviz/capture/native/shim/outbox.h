@@ -44,7 +44,7 @@ class Outbox {
     tracker->ring.clear();
     tracker->journal.release(SIZE_MAX);
     released_at_ = boot_ns();
-    spilled_events_ = spilled_journal_ = 0;
+    spilled_events_ = spilled_journal_ = spill_until_ = 0;
   }
 
   // Copies up to `room` events and the journal that names them. Both stay queued until release().
@@ -69,7 +69,7 @@ class Outbox {
 
   void add_file(int descriptor) {
     std::lock_guard<std::mutex> guard(files_lock_);
-    files_[descriptor] = identity(descriptor);
+    files_[descriptor].identity = identity(descriptor);
     if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
   }
 
@@ -84,7 +84,7 @@ class Outbox {
   void write_out() {
     for (int tries = 0; tries < 100; ++tries, usleep(1000)) {
       std::unique_lock<std::mutex> files(files_lock_, std::defer_lock), state(lock_, std::defer_lock);
-      if (std::try_lock(files, state) < 0) return append(pending());
+      if (std::try_lock(files, state) < 0) return append(pending(tracker->ring.head()));
     }
   }
 
@@ -102,10 +102,11 @@ class Outbox {
  private:
   static constexpr int64_t kStalledAfterNs = 700'000'000, kHeartbeatNs = 1'000'000'000;
   static constexpr uint64_t kEventsPerSpill = 1 << 18;
+  static constexpr off_t kIndexOffset = 16;  // As in session/records.py.
 
   std::mutex lock_;
   Clock clock_;
-  uint64_t taken_to_ = 0, spilled_events_ = 0;
+  uint64_t taken_to_ = 0, spilled_events_ = 0, spill_until_ = 0;
   std::string taken_journal_;
   size_t spilled_journal_ = 0;
   int64_t released_at_ = 0, heartbeat_at_ = 0;
@@ -113,7 +114,8 @@ class Outbox {
   std::mutex files_lock_;
   std::condition_variable wake_;
   using Identity = std::pair<dev_t, ino_t>;
-  std::map<int, Identity> files_;  // By descriptor.
+  struct File { Identity identity; uint64_t latest_summary = UINT64_MAX; };
+  std::map<int, File> files_;  // By descriptor.
   std::thread thread_;
   bool stopping_ = false;
 
@@ -130,15 +132,29 @@ class Outbox {
   std::string due_records() {
     std::lock_guard<std::mutex> guard(lock_);
     int64_t now = boot_ns();
-    std::string records = now - released_at_ > kStalledAfterNs ? pending() : "";
+    bool stalled = now - released_at_ > kStalledAfterNs;
+    if (stalled) spill_until_ = tracker->ring.head();
+    std::string records = stalled || spill_until_ > tracker->ring.tail() ? pending(spill_until_) : "";
     if (now - heartbeat_at_ < kHeartbeatNs) return records;
     heartbeat_at_ = now;
     return records + record("BEAT", bytes_of(clock_.now()) + bytes_of(now - released_at_));
   }
 
-  std::string pending() {
+  bool has_new_chunk() {
+    bool found = false;
+    for (auto& [descriptor, file] : files_) {
+      uint64_t latest = 0;
+      if (identity(descriptor) == file.identity && pread(descriptor, &latest, sizeof latest, kIndexOffset) > 0)
+        found |= std::exchange(file.latest_summary, latest) != latest;
+    }
+    return found;
+  }
+
+  std::string pending(uint64_t until) {
+    // A reader looks for spills only in a file's last chunk, so what Python has yet to write is spilled again there.
+    if (has_new_chunk()) spilled_events_ = spilled_journal_ = 0;
     uint64_t from = std::max(tracker->ring.tail(), spilled_events_);
-    uint64_t to = std::min(tracker->ring.head(), from + kEventsPerSpill);
+    uint64_t to = std::clamp(until, from, from + kEventsPerSpill);
     std::string journal = tracker->journal.unread(spilled_journal_);
     if (from == to && journal.empty()) return "";
     std::vector<Event> events(to - from);
@@ -154,9 +170,9 @@ class Outbox {
   void append(const std::string& records) {
     if (records.empty()) return;
     for (auto file = files_.begin(); file != files_.end();) {
-      auto [descriptor, expected] = *file;
+      int descriptor = file->first;
       // The job may have closed our descriptor, and its number may now belong to one of the job's own files.
-      bool ours = identity(descriptor) == expected;
+      bool ours = identity(descriptor) == file->second.identity;
       bool written = ours && write(descriptor, records.data(), records.size()) == ssize_t(records.size());
       file = written ? std::next(file) : files_.erase(file);
     }
