@@ -325,6 +325,7 @@ class DeviceStep(NamedTuple):
     forward: int
     backward: int
     optimizer: int
+    exposed: int | None = None
 
 
 class Pause(NamedTuple):

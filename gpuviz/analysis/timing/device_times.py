@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.core import Rows
+from gpuviz.session.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 
@@ -32,3 +33,4 @@ def add_device_times(trace: Trace, steps: Rows) -> None:
     steps["started_at"][at], steps["between"][at] = started_at + between.clip(max=0), between.clip(0)
     for name in ("ended_at", *_TIMED_PARTS):
         steps[name][at] = timed[name]
+    steps["exposed"][at] = np.where(steps["follows_a_step"][at], timed["exposed"], UNKNOWN)

@@ -104,6 +104,7 @@ class Call {
     update([&](Fields& f) {
       if (!f.ended_at) f.ended_at = services.now(), f.flags = (f.flags | flags) & ~kUnawaited;
       if (!f.started_at) f.started_at = f.issued_at;
+      services.call_ended({f.started_at, f.ended_at});
     });
   }
 

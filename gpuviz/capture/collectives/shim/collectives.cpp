@@ -110,6 +110,7 @@ class Observation {
   void prepare_device(Fields& fields) {
     stream_ = current_stream(fields.device);
     fields.stream = int64_t(stream_);
+    if (async_ || stream_ || coalesced.depth) services.call_may_overlap([] { return poller->catch_up(); });
     fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
     if (capturing(stream_)) fields.flags = (fields.flags | kCaptured) & ~kEstimated, fields.started_at = 0;
     else if (!coalesced.depth && !backend_times_it_ && poller->captures <= 0) ready_ = stamp(fields.device, stream_);

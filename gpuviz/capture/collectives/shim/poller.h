@@ -47,7 +47,7 @@ class Poller : public PollingThread {
   }
 
  private:
-  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; };
+  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; bool is_default_stream = false; };
 
   std::vector<std::pair<uint64_t, Timing>> inbox_;
   std::set<int64_t> aborted_, aborted_in_this_pass_;
@@ -55,7 +55,11 @@ class Poller : public PollingThread {
   std::map<std::pair<int, uint64_t>, Lane> lanes_;
 
   void take_inbox() override {
-    for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
+    for (auto& [number, timing] : inbox_) {
+      Lane& lane = lanes_[{timing.device, number}];
+      lane.is_default_stream = !number;
+      lane.timings.push_back(std::move(timing));
+    }
     inbox_.clear();
     aborted_in_this_pass_ = std::exchange(aborted_, {});
   }
@@ -99,6 +103,7 @@ class Poller : public PollingThread {
           f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
           if (timing.estimated) f.flags |= kEstimated;
         });
+    if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, lane.is_default_stream});
     return ended_at;
   }
 };

@@ -15,13 +15,14 @@ class PollingThread {
  public:
   DeviceClock& clock(int device) { return clocks_[uint8_t(device)]; }
 
-  // Waits a moment for one whole pass that begins after now.
-  void catch_up() {
+  // Waits a moment for one whole pass that begins after now. Returns false if there was none in time.
+  bool catch_up() {
     std::unique_lock<std::mutex> guard(inbox_lock_);
-    if (!waiting_) return;
+    if (!waiting_) return true;
     uint64_t wanted = passes_begun_ + 1;
     wake_.notify_all();
     wake_.wait_for(guard, std::chrono::milliseconds(200), [&] { return passes_done_ >= wanted || !running_; });
+    return passes_done_ >= wanted;
   }
 
   void stop() {

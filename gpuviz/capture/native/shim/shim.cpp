@@ -76,6 +76,8 @@ const Services kServices{
     },
     [](const char* row, size_t length) { guarded([&] { tracker->journal.add_row({row, length}); }); },
     write_out,
+    [](CatchUp catch_up) { step_timer->call_may_overlap(catch_up); },
+    [](const EndedCall& call) { guarded([&] { step_timer->call_ended(call); }); },
 };
 
 // No exception may cross into ctypes. Returns null, or the error's text.
@@ -110,6 +112,7 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     ring_slots = slots;
     services = kServices;
     create_state();
+    waits::find();
     Thread::create_key();
     pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
   });

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 
+#include "exposed.h"
 #include "polling_thread.h"
 #include "tracker.h"
 
@@ -14,10 +15,14 @@ struct Boundary {
   Phase next;  // The part that begins here. kNoPhase is the time between the other three.
 };
 
+struct Stall { Stamp start, end; };  // A time in which the default stream waited for something else.
+
 struct TimedStep {
   int device;
   int64_t ended_on_host;
   std::vector<Boundary> boundaries;  // The first is the step's start, and the last its end.
+  std::vector<Stall> stalls;
+  bool has_every_stall;
   uint32_t generation = gpuviz::generation;
 };
 
@@ -31,6 +36,8 @@ class StepPoller : public PollingThread {
   }
 
   std::atomic<bool> steps_are_short{false};  // So short that timing each of them would slow the job down.
+  std::atomic<CatchUp> catch_up_with_calls{nullptr};  // It is null until the job has made an overlapping collective.
+  ExposedTime exposed;
 
  private:
   static constexpr int64_t kShortStepNs = 1'000'000;
@@ -77,7 +84,18 @@ class StepPoller : public PollingThread {
     if (first_pass_at) steps_are_short = now - started_at < kShortStepNs;
     last_end_ = step.boundaries.back().stamp, last_ended_at_ = now;
     tracker->journal.add("device_steps", step.ended_on_host, started_at, now, first_pass_at ? first_pass_at : now,
-                         spent[kForward], spent[kBackward], spent[kOptimizer]);
+                         spent[kForward], spent[kBackward], spent[kOptimizer], exposed_time(step, {started_at, now}));
+  }
+
+  int64_t exposed_time(const TimedStep& step, Interval span) {
+    CatchUp catch_up = catch_up_with_calls;
+    if (!step.has_every_stall || !catch_up || !catch_up()) return ExposedTime::kUnknown;
+    DeviceClock& device = clock(step.device);
+    bool estimated = false;
+    std::vector<Interval> stalls;
+    for (const Stall& stall : step.stalls)
+      stalls.push_back({device.time_of(stall.start, estimated), device.time_of(stall.end, estimated)});
+    return estimated ? ExposedTime::kUnknown : exposed.of(span, step.device, std::move(stalls));
   }
 };
 

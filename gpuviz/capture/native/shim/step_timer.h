@@ -15,7 +15,8 @@ class StepTimer {
 
   void start() {
     std::lock_guard<std::mutex> guard(lock_);
-    boundaries_.clear();
+    boundaries_.clear(), stalls_.clear();
+    poller_.catch_up_with_calls = nullptr;
     part_ = kNoPhase, device_ = -1, stepping_thread_ = nullptr;
     is_timed_ = true, saw_private_pool_ = poller_.steps_are_short = false;
   }
@@ -39,7 +40,25 @@ class StepTimer {
     if (is_stepping(thread) && device_ >= 0) begin(kOptimizer, device_);
   }
 
-  void step_ends(const Thread& thread) {
+  void call_may_overlap(CatchUp catch_up) { poller_.catch_up_with_calls.store(catch_up, std::memory_order_relaxed); }
+  void call_ended(const EndedCall& call) { poller_.exposed.add(call); }
+  bool collectives_overlap() const { return poller_.catch_up_with_calls; }
+
+  // The default stream reaches this event when it runs out of work, and the next when the wait is over.
+  // A wait on the host holds that stream up only if the waiting thread is the one that feeds it.
+  Stamp stall_begins(bool on_host) {
+    if (int device; !collectives_overlap() || cudaGetDevice(&device) != cudaSuccess || device != device_) return nullptr;
+    if (on_host && torch::autograd::get_current_graph_task_id() == -1 && !is_stepping(Thread::current())) return nullptr;
+    std::lock_guard<std::mutex> guard(lock_);
+    return stall_stamp();
+  }
+
+  void stall_ends(Stamp start) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (Stamp end = stall_stamp()) stalls_.push_back({std::move(start), std::move(end)});
+  }
+
+  void step_ends(const Thread& thread, bool saw_every_wait) {
     int64_t now = services.now();
     std::lock_guard<std::mutex> guard(lock_);
     is_timed_ = is_timed_ && is_stepping(thread) && !boundaries_.empty();
@@ -49,9 +68,9 @@ class StepTimer {
     Stamp end = device_ >= 0 && (is_timed_ || times_next) && !current_stream(device_) ? stamp() : nullptr;
     if (is_timed_ && end) {
       boundaries_.push_back({end, kNoPhase});
-      poller_.watch({device_, last_timed_at_ = now, std::move(boundaries_)});
+      poller_.watch({device_, last_timed_at_ = now, std::move(boundaries_), std::move(stalls_), saw_every_wait && !missed_stall_});
     }
-    boundaries_.clear();
+    boundaries_.clear(), stalls_.clear(), missed_stall_ = false;
     if (end && times_next) boundaries_.push_back({std::move(end), kNoPhase});
     is_timed_ = device_ < 0 || !boundaries_.empty();
     part_ = kNoPhase;
@@ -59,7 +78,7 @@ class StepTimer {
 
  private:
   static constexpr int64_t kShortStepsEveryNs = 100'000'000;
-  static constexpr size_t kMostBoundaries = 4096;
+  static constexpr size_t kMostBoundaries = 4096, kMostStalls = 4096;
 
   StepPoller poller_;
   std::atomic<Phase> part_{kNoPhase};
@@ -69,7 +88,8 @@ class StepTimer {
 
   std::mutex lock_;
   std::vector<Boundary> boundaries_;
-  bool is_timed_ = true;
+  std::vector<Stall> stalls_;
+  bool is_timed_ = true, missed_stall_ = false;
   int64_t last_timed_at_ = 0;
 
   // The thread that ended the last step, or before any the main one. A loader's thread may run modules too.
@@ -87,6 +107,12 @@ class StepTimer {
     else is_timed_ = false;
   }
 
+  Stamp stall_stamp() {
+    Stamp event = is_timed_ && !missed_stall_ && stalls_.size() < kMostStalls ? stamp() : nullptr;
+    missed_stall_ = !event;
+    return event;
+  }
+
   // Null if the step cannot be timed.
   Stamp stamp() try {
     if (saw_private_pool_) return nullptr;
@@ -100,5 +126,6 @@ class StepTimer {
     return nullptr;
   }
 };
+inline StepTimer* step_timer = nullptr;
 
 }  // namespace gpuviz

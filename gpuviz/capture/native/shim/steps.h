@@ -2,10 +2,11 @@
 #pragma once
 #include <cstring>
 
+#include "services.h"
 #include "thread_callbacks.h"
 #include "tracker.h"
 #ifdef GPUVIZ_STEP_TIMES
-#include "step_timer.h"
+#include "waits.h"
 #endif
 
 namespace gpuviz {
@@ -18,16 +19,23 @@ struct StepTimer {
   void allocated(const Thread&, int, bool) {}
   void freed(const Thread&) {}
   void optimizer_starts(const Thread&) {}
-  void step_ends(const Thread&) {}
+  void call_may_overlap(CatchUp) {}
+  void call_ended(const EndedCall&) {}
+  void step_ends(const Thread&, bool) {}
 };
-#endif
 inline StepTimer* step_timer = nullptr;
+
+namespace waits {
+inline void find() {}
+inline bool watch() { return false; }
+}  // namespace waits
+#endif
 
 namespace steps {
 
 inline void end(Thread& thread, int64_t optimizer_ns) {
   tracker->ring.push({ticks(), 0, optimizer_ns, 0, 0, 0, 0, kNoDevice, kStep});
-  step_timer->step_ends(thread);
+  step_timer->step_ends(thread, /*saw_every_wait=*/waits::watch());
 }
 
 // Steps are seen through the range that each optimizer already opens. A hook would be traced by torch.compile.
