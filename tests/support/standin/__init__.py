@@ -34,12 +34,20 @@ def set_busy(busy):
 
 
 def launch(milliseconds):
-    """Keeps the default stream busy for that long, on the stand-in or, roughly, on a real GPU."""
+    """Keeps the current stream busy for that long, on the stand-in or, roughly, on a real GPU."""
     import torch
 
-    if fake := getattr(ctypes.CDLL(None), "standin_launch", None):
-        return fake(int(milliseconds * 1000))
+    if fake := getattr(ctypes.CDLL(None), "standin_launch_on", None):
+        return fake(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), int(milliseconds * 1000))
     return torch.cuda._sleep(int(milliseconds * 1.5e6))
+
+
+def join_nccl_group(collective_ms):
+    """Makes this process rank 0 of two. The other rank does not exist, and each collective takes that long."""
+    import torch.distributed as dist
+
+    ctypes.CDLL(None).standin_set_collective_time(int(collective_ms * 1000))
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
 
 
 def devices_touched():

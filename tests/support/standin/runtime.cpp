@@ -1,6 +1,6 @@
 // Just enough of the CUDA runtime, driver and NVML for PyTorch's real allocators to run with no GPU.
-// Device addresses are made up and no kernel runs, so only allocation works (torch.empty, not torch.zeros).
-// standin_launch keeps the default stream busy for a while, and events show that in their times.
+// Device addresses are made up and kernels do nothing, so tensors have no values.
+// standin_launch_on keeps a stream busy for a while, and events and waits show that in their times.
 // The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; only the
 // device properties need the real header, in properties.cpp.
 #include <dlfcn.h>
@@ -52,10 +52,28 @@ class Memory {
   std::unordered_map<uintptr_t, std::pair<int, size_t>> grants_;
 };
 
+int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+
+// Each stream is only the time at which its work is done.
+class Streams {
+ public:
+  int64_t free_at(void* stream, int64_t not_before = 0, int64_t more_work = 0) {
+    std::lock_guard<std::mutex> guard(lock_);
+    int64_t time = free_at_[stream] = std::max({free_at_[stream], now(), not_before}) + more_work;
+    all_free_at = std::max(all_free_at.load(), time);
+    return time;
+  }
+  std::atomic<int64_t> all_free_at{0};
+
+ private:
+  std::mutex lock_;
+  std::unordered_map<void*, int64_t> free_at_;
+};
+
 Memory& memory = *new Memory;  // torch frees after static destructors have run
+Streams& streams = *new Streams;
 std::atomic<uintptr_t> handles{0x10000};
 std::atomic<bool> streams_busy{false};
-std::atomic<int64_t> default_stream_free_at{0};
 std::atomic<unsigned> devices_touched{0};
 thread_local int current_device = 0, last_error = kOk;
 
@@ -63,9 +81,7 @@ template <class Value, class Given>
 int put(Value* out, Given value) { return *out = Value(value), kOk; }
 int new_handle(uintptr_t* out) { return put(out, handles += 64); }
 size_t used(int device) { return memory.taken(device) + kContextBytes + kNeighbourBytes; }
-int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
-int64_t reached_at(void* stream) { return std::max(now(), stream ? 0 : default_stream_free_at.load()); }
-int wait_until(int64_t time) { return usleep(std::max<int64_t>(time - now(), 0) / 1000), kOk; }
+int wait_until(int64_t time) { return time > now() && usleep(std::max<int64_t>(time - now(), 0) / 1000), kOk; }
 int unsupported() { return kUnsupported; }
 
 }  // namespace
@@ -76,7 +92,7 @@ extern "C" {
 
 // For tests: while busy, no recorded event completes.
 void standin_set_busy(bool busy) { streams_busy = busy; }
-void standin_launch(int microseconds) { default_stream_free_at = reached_at(nullptr) + microseconds * 1000ll; }
+void standin_launch_on(void* stream, int microseconds) { streams.free_at(stream, 0, microseconds * 1000ll); }
 unsigned standin_devices_touched() { return devices_touched; }
 size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kContextBytes + kNeighbourBytes; }
 
@@ -102,17 +118,19 @@ int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream);
 int cudaStreamCreateWithFlags(uintptr_t* stream) { return new_handle(stream); }
 // An event is the time at which it completes.
 int cudaEventCreateWithFlags(int64_t** event) { return put(event, new int64_t()); }
-int cudaEventRecord(int64_t* event, void* stream) { return put(event, reached_at(stream)); }
+int cudaEventRecord(int64_t* event, void* stream) { return put(event, streams.free_at(stream)); }
 int cudaEventRecordWithFlags(int64_t* event, void* stream) { return cudaEventRecord(event, stream); }
 int cudaEventQuery(int64_t* event) { return streams_busy || *event > now() ? kNotReady : kOk; }
 int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) { return put(milliseconds, (*end - *start) / 1e6); }
-int cudaDeviceSynchronize() { return wait_until(default_stream_free_at); }
+int cudaDeviceSynchronize() { return wait_until(streams.all_free_at); }
+int cudaStreamSynchronize(void* stream) { return wait_until(streams.free_at(stream)); }
+int cudaEventSynchronize(int64_t* event) { return wait_until(*event); }
+int cudaStreamWaitEvent(void* stream, int64_t* event) { return streams.free_at(stream, *event), kOk; }
 int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
-SUCCEEDS(cudaStreamSynchronize) SUCCEEDS(cudaStreamWaitEvent)
-SUCCEEDS(cudaEventSynchronize) SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel)
 
 // A pluggable allocator.
 uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }
