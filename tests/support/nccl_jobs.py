@@ -7,6 +7,7 @@ import sys
 import time
 
 import nccl
+import step_parts
 import torch
 import torch.distributed as dist
 from nccl import RANK
@@ -17,6 +18,11 @@ import gpuviz
 def as_many_as_the_profiler_sees(kind):
     found = nccl.against_profiler(kind)
     assert found["gpuviz"] == found["profiler"] > 0 == found["estimated"], found
+
+
+def parts_as_the_profiler_sees(kind):
+    found = step_parts.against_profiler(kind)
+    assert all(abs(a - b) <= (0.1 if name == "exposed" else 0.05) for name, (a, b) in found.items()), found
 
 
 def write_history(kind, watched):

@@ -45,13 +45,15 @@ class TypicalStep(NamedTuple):
 def latest_steps(run: Run, trace: Trace) -> Rows:
     """The first step of a run or a cell warms up, so it is left out unless there is no other.
 
-    Where most steps have parts, those without are left out too. A GPU may still be running the last one.
+    Where most steps have parts or an exposed time, those without are left out too. A GPU may still be running one.
     """
     ends = trace.notes.steps.rows["time"]
     steps = steps_between(run, trace, int(ends[-MOST_STEPS]) if len(ends) > MOST_STEPS else 0, NEVER)
     steps = steps[steps["follows_a_step"]] if steps["follows_a_step"].any() else steps
-    has_parts = steps["between"] != UNKNOWN
-    return steps[has_parts] if 2 * has_parts.sum() >= len(steps) else steps
+    for name in ("between", "exposed"):
+        is_known = steps[name] != UNKNOWN
+        steps = steps[is_known] if 2 * is_known.sum() >= len(steps) else steps
+    return steps
 
 
 def _mean_of(steps: Rows) -> TypicalStep:

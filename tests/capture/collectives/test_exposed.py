@@ -69,6 +69,11 @@ def by_hand(job):
         on_side_stream(lambda: standin.launch(30))
         torch.cuda.current_stream().wait_stream(side)
 
+    def then_a_call_on_the_host():
+        beside_compute(8).wait()
+        torch.cuda.synchronize()
+        gloo.allreduce([torch.ones(1)]).wait()
+
     step = {
         "hidden": lambda: beside_compute(25).wait(),
         "partly hidden": lambda: beside_compute(8).wait(),
@@ -78,7 +83,7 @@ def by_hand(job):
         "the host waits for an event": lambda: from_side_stream(lambda: side.record_event().synchronize()),
         "the host waits for the device": lambda: from_side_stream(torch.cuda.synchronize),
         "a wait for something else": then_a_wait_for_a_copy,
-        "beside a call that no device timed": lambda: (beside_compute(8).wait(), gloo.allreduce([torch.ones(1)]).wait()),
+        "beside a call that no device timed": then_a_call_on_the_host,
     }[job]
     with gpuviz.record("a.gpuviz"):
         for _ in range(STEPS):
@@ -123,7 +128,7 @@ def test_only_the_time_that_compute_waits_for_a_collective_is_exposed(rank, job)
 
 def test_it_is_null_where_the_host_may_have_waited_unseen(rank):
     rank.call(by_hand, "beside a call that no device timed")
-    assert None in {step["exposed"] for step in settled_steps(rank)}
+    assert {step["exposed"] for step in settled_steps(rank)} == {None}
 
 
 def train(kind):
@@ -151,9 +156,8 @@ def train(kind):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_what_a_step_takes_beyond_its_compute_is_exposed(rank, kind):
     rank.call(train, kind)
-    steps = settled_steps(rank)
-    print(steps)
-    computing = statistics.median(step["ended_at"] - step["started_at"] - step["exposed"] for step in steps)
+    steps = settled_steps(rank)  # A step in which the job lost its core also has idle time, so the least is taken.
+    computing = min(step["ended_at"] - step["started_at"] - step["exposed"] for step in steps)
     assert computing == pytest.approx(LAYERS * (FORWARD_MS + BACKWARD_MS) * MS, abs=2 * MS)
     assert all(step["exposed"] < step["communication"] for step in steps)
     (hint,) = gpuviz.open(rank.folder / "a.gpuviz").report()["findings"]

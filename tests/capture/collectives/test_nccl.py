@@ -19,6 +19,11 @@ def test_as_many_collectives_as_the_profiler_sees(ranks, kind):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_steps_parts_and_exposed_time_are_the_profilers(ranks, kind):
+    assert ranks.run_unwatched(2, "parts_as_the_profiler_sees", kind) == 0, ranks.log
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_the_same_allocations_and_losses(ranks, kind):
     for watched in ("on", "off"):
         assert ranks.run_unwatched(2, "write_history", kind, watched) == 0, ranks.log

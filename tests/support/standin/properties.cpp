@@ -13,5 +13,7 @@ extern "C" cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int d
   properties->major = 9;
   properties->multiProcessorCount = 8;
   properties->warpSize = 32;
+  properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
+  for (int axis = 0; axis < 3; ++axis) properties->maxGridSize[axis] = properties->maxThreadsDim[axis] = 1024;
   return cudaSuccess;
 }
