@@ -62,6 +62,7 @@ class Runs:
 def limited_to(limit):
     gc.collect()
     if models.DEVICE == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # Then each run starts as a new process would.
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1] if limit else 1.0)
     yield
@@ -73,6 +74,8 @@ def follow_the_first_fix(runs, share):
     oom = runs.session(8 * BATCH, limit=limit).report()["findings"][0]
     if not (fix := next(iter(oom["fixes"]), None)):
         return f"needs {oom['needs'] / needed:.1%} of the truth; no fix"
+    if fix["optimizer"] not in (None, *models.OPTIMIZERS):
+        return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: not tried, as it needs bitsandbytes"
     options = {"checkpointed": bool(fix["checkpoint"]), "accumulate": fix["accumulate"] or 1}
     torch._C._accelerator_setAllocatorSettings(fix["conf"] or "expandable_segments:False")
     again = runs.truth(batch=fix["batch"] or 8 * BATCH, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)

@@ -117,10 +117,11 @@ def with_growth(workload: Workload) -> Workload:
 
 
 def _blocks_by_site(workload: Workload) -> dict[object, Rows]:
-    """The indexes of each site's blocks, in order."""
+    """The indexes of each site's blocks, in order. Workspaces are left out, since a process makes them only once."""
     sites, index = workload.sites()
     order = np.argsort(index, kind="stable")
-    return dict(zip(sites, np.split(order, np.flatnonzero(np.diff(index[order])) + 1), strict=False))
+    order = order[workload.blocks["role"][order] != roles.WORKSPACE]
+    return dict(zip(sites, np.split(order, np.searchsorted(index[order], np.arange(1, len(sites)))), strict=False))
 
 
 def _ratio(own: Rows, other: Rows) -> float | None:

@@ -58,6 +58,7 @@ def recomputes(workload: Workload, chosen: Rows | bool = True) -> bool:
 def _calls(blocks: Rows, units: Rows) -> list[tuple[Rows, float]]:
     """Each forward call of a chosen module, as its blocks' indexes, with the position where its backward begins."""
     inside = np.flatnonzero((units > 0) & np.isin(blocks["phase"], (FORWARD, BACKWARD)))
+    inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is made once, and is no part of any call.
     keys = units[inside] * 4 + blocks["phase"][inside]
     found, waiting, in_backward = [], dict[int, list[Rows]](), False
     for run in np.split(inside, np.flatnonzero(np.diff(keys)) + 1):
@@ -117,9 +118,8 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
 def without_graphs(workload: Workload, chosen: Rows) -> Workload:
     """The forward blocks in that mask are no longer saved for a backward pass."""
     blocks = workload.blocks.copy()
-    index = np.flatnonzero(
-        chosen & (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], (roles.CAST, roles.KV_CACHE))
-    )
+    stays = np.isin(blocks["role"], (roles.CAST, roles.KV_CACHE, roles.WORKSPACE))
+    index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~stays)
     large = blocks["start"][index[blocks["requested"][index] >= blocks["requested"][index].max(initial=0) / 100]]
     later = np.append(large, np.full(_BRIEF, FOREVER))[
         np.searchsorted(large, blocks["start"][index], "right") + _BRIEF - 1

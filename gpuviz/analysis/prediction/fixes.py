@@ -159,5 +159,9 @@ class Search:
         """There are none if the rest of the step is unknown, or if memory was still growing."""
         if not self._step.is_known or self._step.growth:
             return []
-        found = [self.setting(), *(() if self._step.is_one_request else self._changes())]
-        return [fix for fix in found if fix and fix.fits][:MOST_FIXES]
+        setting = self.setting()
+        changed = [] if self._step.is_one_request else [fix for fix in self._changes() if fix and fix.fits]
+        if setting:  # A change that saves nothing would fit only through the same setting.
+            alone = setting.prediction.outcome.peak_allocated
+            changed = [setting, *(fix for fix in changed if fix.prediction.outcome.peak_allocated < 0.99 * alone)]
+        return changed[:MOST_FIXES]

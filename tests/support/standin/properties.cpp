@@ -1,19 +1,37 @@
-// The header renames this function, and lays out its struct, to match the installed CUDA version.
+// The functions that need CUDA's own header, which names them and lays out their structs to match the installed version.
 #include <cuda_runtime_api.h>
 
+#include <climits>
 #include <cstring>
 
-extern "C" size_t standin_total_bytes();
+extern "C" {
 
-extern "C" cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+size_t standin_total_bytes();
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   strcpy(properties->name, "Stand-in GPU");
   properties->uuid.bytes[15] = device + 1;
   properties->totalGlobalMem = standin_total_bytes();
   properties->major = 9;
+  // torch divides by these as it plans a kernel's launch.
   properties->multiProcessorCount = 8;
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
-  for (int axis = 0; axis < 3; ++axis) properties->maxGridSize[axis] = properties->maxThreadsDim[axis] = 1024;
+  properties->sharedMemPerBlock = properties->sharedMemPerBlockOptin = properties->sharedMemPerMultiprocessor = 227 << 10;
+  for (int axis = 0; axis < 3; ++axis) properties->maxGridSize[axis] = INT_MAX, properties->maxThreadsDim[axis] = 1024;
   return cudaSuccess;
 }
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  *attributes = {};
+  attributes->binaryVersion = attributes->ptxVersion = 90;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+  if (kind == cudaMemcpyDeviceToHost) memset(to, 0, bytes);
+  return cudaSuccess;
+}
+
+}  // extern "C"

@@ -1,8 +1,8 @@
 // Just enough of the CUDA runtime, driver and NVML for PyTorch's real allocators to run with no GPU.
-// Device addresses are made up and kernels do nothing, so tensors have no values.
+// Device addresses are made up and kernels do nothing, so every tensor reads as zeros.
 // standin_launch_on keeps a stream busy for a while, and events and waits show that in their times.
-// The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; only the
-// device properties need the real header, in properties.cpp.
+// The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; the few
+// that need the real header are in properties.cpp.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -130,7 +130,7 @@ int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel)
+SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaPeekAtLastError)
 
 // A pluggable allocator.
 uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }
