@@ -4,6 +4,9 @@ import pytest
 from truth import MIB
 
 import gpuviz
+from gpuviz.analysis import roles
+from gpuviz.analysis.prediction.changes import job_on
+from gpuviz.api import run_of
 
 
 def three_runs_in_one_process():
@@ -28,16 +31,16 @@ def test_a_workspace_neither_grows_with_the_batch_nor_is_recomputed(cuda):
 def refused_in_the_first_pass():
     import predictions
 
-    runs = predictions.Runs(".", "language", 128)
-    truth = runs.truth(batch=24)["peak_allocated"]
-    session = runs.session(24, limit=truth * 3 // 5)
-    (oom,) = (each for each in session.report()["findings"] if each["kind"] == "oom")
-    whole = session.what_if(capacity="8GiB")["peak_allocated"]
-    roles = [row["role"] for row in session.allocations().to_pylist() if row["requested"] == 32 * MIB]
-    return whole / truth, oom["notes"], roles, predictions.follow_the_first_fix(runs, 0.6)
+    return predictions.follow_the_first_fix(predictions.Runs(".", "language", 128), 0.6)
+
+
+def workspaces_in(workload):
+    return workload.blocks["requested"][workload.blocks["role"] == roles.WORKSPACE].tolist()
 
 
 def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
-    whole, notes, roles, followed = cuda.call(refused_in_the_first_pass)
-    assert whole == pytest.approx(1, abs=0.05) and roles == ["workspace"] and followed.endswith(": ran")
-    assert any("longer inputs" in note for note in notes)
+    assert cuda.call(refused_in_the_first_pass).endswith(": ran")
+    whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
+    true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
+    assert len(true) > 1 and sum(drafted) == pytest.approx(sum(true), abs=MIB)
+    assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
