@@ -36,11 +36,15 @@ class Runs:
         self._folder, self._job, self._width, self._done = Path(folder), job, width, {}
         self.pattern = ""
 
-    def session(self, batch=BATCH, shapes=None, limit=None, **options):
-        if (key := (batch, shapes, limit, *sorted(options.items()))) not in self._done:
+    def session(self, batch=BATCH, shapes=None, limit=None, warm=False, **options):
+        """A `warm` job has first run a step at a small batch, as it has in a search within one process."""
+        if (key := (batch, shapes, limit, warm, *sorted(options.items()))) not in self._done:
             path = self._folder / f"{self._job}-{len(self._done)}.gpuviz"
             with limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record(path, shapes=shapes):
                 step, self.pattern = models.training_step(self._job, self._width, **options)
+                if warm:
+                    step(2)
+                    torch.cuda.empty_cache()
                 for _ in range(STEPS):
                     step(batch)
             self._done[key] = gpuviz.open(path)
@@ -88,7 +92,7 @@ def fit_beside_a_search(runs, job, width):
     capacity = runs.truth(batch=10 * BATCH)["peak_allocated"]
 
     def fits(batch):
-        totals = runs.truth(batch=batch, limit=capacity)
+        totals = runs.truth(batch=batch, limit=capacity, warm=True)
         return not totals["ooms"] and totals["peak_allocated"] <= capacity
 
     began, low, high, tries = time.perf_counter(), 1, None, 0
@@ -99,7 +103,8 @@ def fit_beside_a_search(runs, job, width):
     with limited_to(capacity):
         found = gpuviz.fit(models.training_step(job, width)[0], capacity=capacity)
     ratio = (time.perf_counter() - began) / searched
-    return f"{found['batch']} in {found['runs']} runs; a search finds {low} in {tries}; x{ratio:.2f} of its time"
+    line = f"{found['batch']} in {found['runs']} runs; a search finds {low} in {tries}; x{ratio:.2f} of its time."
+    return " ".join([line, *found["notes"]])
 
 
 def main():

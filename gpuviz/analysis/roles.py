@@ -36,7 +36,7 @@ _FSDP_BUFFERS = re.compile(r"/torch/distributed/.*/(_fsdp_collectives|_fsdp_para
 _KV_FILE = re.compile(r"/(cache_utils|kv_?cache)\.py$")
 _KV_ASSIGNMENT = re.compile(r"[^=(]*\b((k|v|kv|key|value)_?cache|cache_(k|v|kv)|past_(key|value|kv))\w*[^=(]*=[^=]")
 # cuBLAS's workspace from Hopper on and before it, and cuBLASLt's. Each thread gets its own for each stream.
-_WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
+WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 
 
 def _first_guess(owner: Owner) -> int:
@@ -97,7 +97,7 @@ def _workspaces(trace: Trace, blocks: Rows, guess: Rows) -> Rows:
     it could belong to the current pass.
     """
     stays = blocks["free_requested_at"] == NEVER
-    found = np.flatnonzero(stays & np.isin(blocks["requested"], _WORKSPACE_SIZES))
+    found = np.flatnonzero(stays & np.isin(blocks["requested"], WORKSPACE_SIZES))
     older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
     found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
     # A snapshot has no threads, but the phase tells the backward thread from the main one.

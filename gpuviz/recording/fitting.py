@@ -81,7 +81,7 @@ def fit_step(step: Callable[[int], object], capacity: Any) -> dict[str, Any]:
             return _workloads(Run.open(recording.file), lambda trace: (start, NEVER - 1))
 
         try:
-            return largest_batch(measure, room, say)
+            return largest_batch(measure, room, say, in_one_process=True)
         finally:
             job.stop()
 

@@ -165,11 +165,15 @@ class Draft:
         parameters = self._workload.parameters
         return [] if self._as_floor and all(each.trains is None for each in parameters) else trainable(parameters)
 
-    def _backward_workspaces(self) -> list[Rows]:
-        """A backward pass runs on another thread, which gets its own copy of each of cuBLAS's workspaces."""
-        made = select(self._blocks, self._blocks["role"] == roles.WORKSPACE)
-        sizes = [] if self._as_floor or (made["phase"] == BACKWARD).any() else made["requested"].tolist()
-        return [self._block(size, roles.WORKSPACE, BACKWARD, 0, grows=False) for size in sizes]
+    def _missing_workspaces(self) -> list[Rows]:
+        """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's."""
+        blocks, workload = self._blocks, self._workload
+        if self._as_floor or workload.device < 0 or "Linear" not in module_classes(workload.trace).values():
+            return []
+        may_be_one = np.isin(blocks["role"], (roles.WORKSPACE, roles.OLDER))
+        sizes = blocks["requested"][may_be_one & np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])].tolist()
+        size = max(sizes, default=roles.WORKSPACE_SIZES[0])
+        return [self._block(size, roles.WORKSPACE, BACKWARD, 0, grows=False) for _ in range(2 - len(sizes))]
 
     def add_backward(self) -> None:
         """Saved blocks are freed from last to first, and each module's gradients are made as it is reached."""
@@ -186,7 +190,7 @@ class Draft:
             if existing[parameter.bytes] < 0:
                 waiting.setdefault(workload.module_number(parameter.module), []).append(parameter.bytes)
         forward = np.flatnonzero(self._in_step(FORWARD) & (blocks["role"] != roles.WORKSPACE))
-        layer_of, added = self._layer_of_blocks(), [blocks[:0], *self._backward_workspaces()]
+        layer_of, added = self._layer_of_blocks(), [blocks[:0], *self._missing_workspaces()]
         recomputed = (
             0.5 if recomputes(workload) and not self._as_floor else 0
         )  # About half of a layer's blocks are saved.

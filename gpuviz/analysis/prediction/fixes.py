@@ -142,13 +142,15 @@ class Search:
             return
         layers = () if checkpointing.recomputes(workload) else tuple(checkpointing.usual_patterns(workload))
         is_adam = optimizers.recorded_class(workload) in ("Adam", "AdamW")
-        if is_adam and optimizers.makes_copies(workload):
-            yield self._change(Change(optimizer="fused"))
-        yield (smaller := self._smaller_batch(Change()))
+        fused = Change(optimizer="fused") if is_adam and optimizers.makes_copies(workload) else None
+        yield (fused_alone := fused and self._change(fused))
+        yield (smaller := self._smaller_batch(base := Change()))
+        if fused and not smaller and not (fused_alone and fused_alone.fits):  # The optimizer's copies fit at no batch.
+            yield (smaller := self._smaller_batch(base := fused))
         if layers:
             yield (alone := self._change(Change(checkpoint=layers)))
             self.too_little += [alone] if alone and not alone.fits else []
-            larger = None if alone and alone.fits else self._smaller_batch(Change(checkpoint=layers))
+            larger = None if alone and alone.fits else self._smaller_batch(base._replace(checkpoint=layers))
             yield larger if larger and (not smaller or larger.change.scale > smaller.change.scale) else None
         if is_adam:
             yield (alone := self._change(Change(optimizer="adamw8bit")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -96,6 +97,24 @@ class _Search:
             low, high = (low, middle) if any(outcome.ooms for outcome in at(middle)) else (middle, high)
         return low, max(outcome.peak_allocated for outcome in at(low))
 
+    def warning_for_a_new_process(self, best: _Run) -> str | None:
+        """In one process, only the first run makes the optimizer's state, and its small batch leaves few holes."""
+        if best is (first := self.runs[0]):
+            return None
+        models = [model for model in self._models(first, best) if model.device >= 0]
+
+        def refused(size: int, **options: str) -> bool:
+            scaled = [batch.scaled(model, size / first.batch) for model in models]
+            return any(
+                replay(w, settings.recorded(w.trace, NEVER).changed(**options), self._limit(w)).ooms for w in scaled
+            )
+
+        if not refused(best.batch):
+            return None
+        safe = first.batch + bisect_left(range(first.batch + 1, best.batch), True, key=refused)
+        setting = "" if refused(best.batch, expandable_segments="True") else "set expandable_segments:True, or "
+        return f"A new process that starts at this batch will fragment more, and run out. There, {setting}use {safe:,}."
+
     def narrow(self) -> None:
         """Each run checks a prediction, and the next prediction starts from that run."""
         while (best := self.best) and len(self.runs) < MOST_RUNS:
@@ -128,7 +147,9 @@ def _varies(workload: Workload) -> bool:
     return bool(max(sizes) > min(sizes) * (1 + _LINEAR_WITHIN))
 
 
-def largest_batch(measure: Measure, capacity: int | None, tell: Callable[[str], None]) -> dict[str, Any]:
+def largest_batch(
+    measure: Measure, capacity: int | None, tell: Callable[[str], None], *, in_one_process: bool = False
+) -> dict[str, Any]:
     """What `gpuviz.fit` returns. `tell` is given each line of progress."""
     search = _Search(measure, capacity, tell)
     if search.run(FIRST_BATCHES[0]).fits:
@@ -139,6 +160,9 @@ def largest_batch(measure: Measure, capacity: int | None, tell: Callable[[str], 
     if (best := search.best) is None:
         needs = search.runs[-1].peak_allocated
         raise GpuvizError("even a batch of 1 does not fit" + (f": it takes {format_size(needs)}" if needs else ""))
+    if in_one_process and (warning := search.warning_for_a_new_process(best)):
+        search.notes.append(warning)
+        tell(warning)
     if any(map(_varies, best.workloads)):
         search.notes.append(
             "The steps differ in size, so one with longer inputs than these may still run out of memory."

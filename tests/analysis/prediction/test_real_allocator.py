@@ -44,3 +44,32 @@ def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
     assert len(true) > 1 and sum(drafted) == pytest.approx(sum(true), abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
+
+
+def fit_and_start_again():
+    import models
+    import predictions
+
+    runs = predictions.Runs(".", "language", 512)
+    capacity = runs.truth(batch=30)["peak_allocated"]
+    with predictions.limited_to(capacity):
+        found = gpuviz.fit(models.training_step("language", 512)[0])
+    (note,) = found["notes"]
+    safe = int(note.rstrip(".").split()[-1])
+    return note, [runs.truth(batch=size, limit=capacity)["ooms"] for size in (safe, safe + 1, found["batch"])]
+
+
+def test_fit_says_when_its_batch_would_not_hold_in_a_new_process(fake_gpus):
+    note, ooms = fake_gpus.call(fit_and_start_again)
+    assert "expandable_segments:True" in note and ooms == [0, 1, 1]
+
+
+def refused_where_the_optimizers_copies_fit_at_no_batch():
+    import predictions
+
+    return predictions.follow_the_first_fix(predictions.Runs(".", "encoder", 512), 0.56)
+
+
+def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpus):
+    followed = fake_gpus.call(refused_where_the_optimizers_copies_fit_at_no_batch)
+    assert "a fused optimizer" in followed and followed.endswith(": ran")

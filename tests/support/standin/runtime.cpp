@@ -101,7 +101,6 @@ int cudaGetDevice(int* device) { return put(device, current_device); }
 int cudaSetDevice(int device) { return devices_touched |= 1 << device, put(&current_device, device); }
 int cudaGetLastError() { int error = last_error; return last_error = kOk, error; }
 int cudaDriverGetVersion(int* version) { return put(version, 13000); }
-int cudaDeviceGetAttribute(int* value) { return put(value, 0); }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return put(least, 0), put(greatest, -3); }
 int cudaMemGetInfo(size_t* free, size_t* total) {
   return put(total, standin_total_bytes()), put(free, *total - used(current_device));
@@ -129,6 +128,7 @@ int cudaStreamWaitEvent(void* stream, int64_t* event) { return streams.free_at(s
 int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaPeekAtLastError)
 
