@@ -64,10 +64,30 @@ def _from_generated_code(trace: Trace, owner: int, requested: int) -> Tensor:
     return Tensor()
 
 
+def _is_made_in(trace: Trace, owner: int, function: str) -> bool:
+    last = owners_of(trace)[owner].stack[-2:]  # Before Python 3.12, a comprehension has its own frame.
+    return any(line.function == function and line.file.endswith("/_fsdp_param.py") for line in last)
+
+
+def _gathered_weight(trace: Trace, requested: int) -> Tensor:
+    """FSDP2 frees and refills a gathered weight's storage with no operator. Its first allocation showed its form."""
+
+    def by_size() -> dict[int, Tensor]:
+        found = defaultdict[int, set[Tensor]](set)
+        for row in trace.notes.shapes.values():
+            if _is_made_in(trace, row.owner, "init_all_gather_outputs"):
+                found[row.requested].add(_tensor(None, row.dtype, row.shape))
+        return {size: forms.pop() for size, forms in found.items() if len(forms) == 1}
+
+    return trace.cache.get(_gathered_weight, by_size, inputs=len(trace.notes.shapes)).get(requested, Tensor())
+
+
 def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
     """What the tracker learnt about the requests with these fields."""
     notes = trace.notes
     number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
+    if number is None and _is_made_in(trace, owner, "alloc_storage"):
+        return _gathered_weight(trace, requested)
     if number is None:
         return _from_generated_code(trace, owner, requested)
     row = notes.shapes[number]

@@ -102,3 +102,22 @@ def test_a_refused_request_has_its_shape(cuda):
     oom = cuda.call(ask_for_too_much)
     assert (oom["operator"], oom["dtype"], oom["shape"]) == ("aten::empty", "bfloat16", [1024, 1024, 200_000])
     assert "bfloat16 [1024, 1024, 200000]" in oom["message"]
+
+
+def gather_weights():
+    import standin
+    import torch
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    standin.join_nccl_group(collective_ms=0)
+    with gpuviz.record() as session:
+        model = torch.nn.Linear(64, 96, bias=False, device="cuda")
+        fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=True)
+        for _ in range(2):
+            model(torch.empty(8, 64, device="cuda")).sum().backward()
+    rows = session.allocations().to_pylist()
+    return [(row["dtype"], row["shape"]) for row in rows if (row["stack"] or "").endswith("alloc_storage")]
+
+
+def test_fsdps_gathered_weights_have_a_form_although_no_operator_makes_them(fake_gpus, built_hooks):
+    assert fake_gpus.call(gather_weights) == [["bfloat16", [64 * 96]]] * 3

@@ -1,5 +1,5 @@
 // Just enough of the CUDA runtime, driver and NVML for PyTorch's real allocators to run with no GPU.
-// Device addresses are made up and kernels do nothing, so every tensor reads as zeros.
+// Device addresses are made up and kernels do nothing, so tensors have no values.
 // standin_launch_on keeps a stream busy for a while, and events and waits show that in their times.
 // The interfaces are declared here as plain C, so that one source serves CUDA 12 and 13; the few
 // that need the real header are in properties.cpp.
@@ -130,7 +130,8 @@ int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaPeekAtLastError)
+SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync)
+SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaPeekAtLastError)
 
 // A pluggable allocator.
 uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }
