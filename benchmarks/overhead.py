@@ -24,12 +24,13 @@ from workloads import ALLOCATIONS_PER_STEP
 from gpuviz.capture.native import build
 
 CONTROL = "never loaded"
+RECORD = "import gpuviz; workloads.check_shapes_in_own_time(kernels); session = gpuviz.record()"
 # The code that starts each mode, and the code that stops it.
 MODES = {
     CONTROL: ("", ""),
-    "gpuviz": ("import gpuviz; session = gpuviz.record()", "session.stop()"),
+    "gpuviz": (RECORD, "session.stop()"),
     "widget": (
-        "import gpuviz; session = gpuviz.record(); widget = gpuviz.show(session); widget.key",
+        f"{RECORD}; widget = gpuviz.show(session); widget.key",
         "widget.close(); session.stop()",
     ),
     "empty tracker": ("import ctypes; ctypes.CDLL(empty_tracker).attach(); None", ""),
@@ -43,7 +44,7 @@ MODES = {
     ),
 }
 SHARES_OF_TIME = {"allocation": 0.08, "gpt2": 0.24, "generate": 0.28, "lora": 0.4}
-WARM_UP_ROUNDS = 3
+WARM_UP_ROUNDS, LEARNING_ROUNDS = 3, 7
 Phase = dict[str, list[list[float]]]  # For each workload, each round's time in each kernel.
 
 
@@ -52,7 +53,7 @@ def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
     return [kernel.result(request) for kernel, request in zip(kernels, requests, strict=True)]
 
 
-def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float) -> Phase:
+def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm_up: int = WARM_UP_ROUNDS) -> Phase:
     requests, jobs = [], []
     with Listener() as listener:
         for kernel in kernels:
@@ -68,8 +69,8 @@ def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float) -> P
             kernel.acknowledge_frames()
         return [times[job] for job in jobs]
 
-    # A recording names each stack once, and a widget builds its screen once. Neither is what is being timed.
-    for name in workloads * WARM_UP_ROUNDS:
+    # A recording learns each stack and shape once, and a widget builds its screen once. That is not what is timed.
+    for name in workloads * warm_up:
         one_round(name)
     while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
         one_round(workloads[0])
@@ -130,7 +131,7 @@ def main() -> None:
     modes = [mode for mode in (CONTROL, *options.modes) for _ in range(copies.get(mode, options.copies))]
     kernels = [Kernel() for _ in modes]
     try:
-        setup = f"import torch, workloads; steps = workloads.prepare({options.workloads})"
+        setup = f"import torch, workloads; kernels = {len(kernels)}; steps = workloads.prepare({options.workloads})"
         if "empty tracker" in modes:
             setup += f"; empty_tracker = {str(build_empty_tracker())!r}"
         print(*everywhere(kernels, [f"{setup}; workloads.describe_machine()"] * len(kernels))[:1])
@@ -138,7 +139,7 @@ def main() -> None:
         for kernel, key in zip(kernels, everywhere(kernels, [MODES[mode][0] for mode in modes]), strict=True):
             if isinstance(key, str):
                 kernel.open_widget(key)
-        phases["watching"] = take_turns(kernels, options.workloads, options.seconds)
+        phases["watching"] = take_turns(kernels, options.workloads, options.seconds, LEARNING_ROUNDS)
         everywhere(kernels, [MODES[mode][1] for mode in modes])
         phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2)
     finally:

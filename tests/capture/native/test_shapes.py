@@ -90,6 +90,22 @@ def test_learnt_shapes_cover_the_peak_and_agree_with_watching_everything(cpu):
     assert casts == pytest.approx(6 * weights / 2, rel=0.02)
 
 
+def allocate_at_one_line():
+    import torch
+
+    idle = torch.zeros(1)
+    with gpuviz.record() as session:
+        for _ in range(24):
+            torch.empty(256)
+            for _ in range(20_000):
+                idle.zero_()
+    return sum(shape is not None for shape in session.allocations()["shape"].to_pylist())
+
+
+def test_a_line_that_allocates_once_a_step_does_not_keep_operators_watched(cpu):
+    assert 4 <= cpu.call(allocate_at_one_line) <= 12
+
+
 def ask_for_too_much():
     import torch
 

@@ -55,6 +55,13 @@ inline bool may_be_partly_seen(Thread& thread, const Kind& kind) {
   return since.owner;
 }
 
+// A thread that allocates at only one line, such as a loader's, reaches a new turn in every step. So the later turns of
+// one size share their requests, or else such a job would be watched for a thousand steps.
+inline void ask_to_watch(Thread& thread, const Kind& kind) {
+  if (kind.turn == 1 || thread.later_turn_requests[mix(kind.owner, kind.requested)]++ < kMostRequests)
+    tracker->shapes.budget.watch_for_a_while();
+}
+
 // Replaces the event's origin by one that holds its turn. `address` is 0 for a request that was refused.
 inline void note(Thread& thread, Event& event, uint64_t address) {
   Shapes& shapes = tracker->shapes;
@@ -65,8 +72,7 @@ inline void note(Thread& thread, Event& event, uint64_t address) {
   if (!known.origin) known.origin = thread.origin_with_turn(kind.turn), known.admitted = shapes.admits(kind);
   event.origin = known.origin;
   if (!known.admitted) return;
-  if (known.sightings < kSightingsToSettle && known.requests < kMostRequests)
-    ++known.requests, shapes.budget.watch_for_a_while();
+  if (known.sightings < kSightingsToSettle && known.requests < kMostRequests) ++known.requests, ask_to_watch(thread, kind);
   if (thread.operators.empty()) {
     if (shapes.budget.watching() && begin()) thread.watched_since = {kind.owner};
   } else if (!may_be_partly_seen(thread, kind)) {

@@ -178,6 +178,7 @@ class alignas(64) Thread {
   Memo<Caller> allocation_callers;
   Turns turns[2];  // For the host and for GPUs, so that recording CPU tensors does not change a GPU's turns.
   Memo<KnownKind> kinds;
+  Memo<uint32_t> later_turn_requests;
   OperatorStack operators;
   Kind watched_since{};  // The allocation during which this thread last began to watch operators.
   ForwardLines forward;
