@@ -83,3 +83,15 @@ def test_two_ranks_under_accelerate_give_one_recording_one_summary_and_the_same_
     assert [(each["rank"], each["steps"]) for each in report["processes"]] == [(0, 12), (1, 12)]
     assert report["collectives"]["count"] and not list(python.folder.glob("out/gpuviz/*"))
     assert len(in_tensorboard(python.folder / "out")["allocated"]) >= 4
+
+
+@pytest.mark.parametrize("job", ["hugging_face", "lightning"])
+def test_an_ooms_first_fix_runs_when_it_is_pasted_in(cuda, job):
+    # These keep the Trainer to one device, and torch from using kernels that the stand-in runtime cannot load.
+    cuda.environment |= {"CUDA_VISIBLE_DEVICES": "0", "STANDIN_DEVICES": "1", "TORCH_DISABLE_NATIVE_JIT": "1"}
+    cuda.run(script := JOBS.with_name("oversized_jobs.py"), job, status=1)
+    (recording,) = cuda.folder.glob("out/**/*.gpuviz")
+    lines = gpuviz.open(recording).report()["findings"][0]["fixes"][0]["lines"]
+    assert "batch_size=" in lines[0] and lines[0] in cuda.stderr
+    exported = dict(line.removeprefix("export ").split("=", 1) for line in lines if line.startswith("export "))
+    cuda.run(script, job, *(line for line in lines if not line.startswith("export ")), **exported)
