@@ -58,6 +58,37 @@ class Language(nn.Module):
         return self.head(self.norm(self.blocks(self.embedding(tokens))))
 
 
+class CachedLayer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.kv_cache = None
+
+    def forward(self, x):
+        query, new = self.qkv(x).unflatten(-1, (3, 4, -1)).permute(0, 2, 3, 1, 4).split([1, 2], dim=1)
+        self.kv_cache = torch.cat([new] if self.kv_cache is None else [self.kv_cache, new], dim=3)
+        attended = functional.scaled_dot_product_attention(query[:, 0], *self.kv_cache.unbind(1))
+        return x + self.mlp(attended.transpose(1, 2).flatten(2))
+
+
+def generation_step(width):
+    """Build a model. Returns a function that reads a batch of prompts and generates 24 tokens for each."""
+    with torch.device(DEVICE):
+        embedding, head = nn.Embedding(30 * width + 7, width), nn.Linear(width, 30 * width + 7)
+        layers = nn.Sequential(*(CachedLayer(width) for _ in range(6)))
+
+    @torch.no_grad()
+    def step(batch):
+        tokens = torch.randint(width, (batch, width), device=DEVICE)
+        for _ in range(24):
+            tokens = head(layers(embedding(tokens))[:, -1:]).argmax(-1)
+        for layer in layers:
+            layer.kv_cache = None
+
+    return step
+
+
 def _language(width, lengths=(1,), autocast=False):
     model, turns = Language(width), itertools.cycle(lengths)
 

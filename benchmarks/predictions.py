@@ -18,6 +18,7 @@ import torch
 import gpuviz
 
 BATCH, STEPS = 3, 3
+GENERATION = "generation"  # Only the batch can change in this job.
 # The recording to predict from, the arguments of what_if, and those of the run that checks it.
 CHANGES = {
     "5x, from two": ({}, {"batch_scale": 5, "also": 2 * BATCH}, {"batch": 5 * BATCH}),
@@ -36,12 +37,18 @@ class Runs:
         self._folder, self._job, self._width, self._done = Path(folder), job, width, {}
         self.pattern = ""
 
+    def build(self, **options):
+        if self._job == GENERATION:
+            return models.generation_step(self._width)
+        step, self.pattern = models.training_step(self._job, self._width, **options)
+        return step
+
     def session(self, batch=BATCH, shapes=None, limit=None, warm=False, **options):
         """A `warm` job has first run a step at a small batch, as it has in a search within one process."""
         if (key := (batch, shapes, limit, warm, *sorted(options.items()))) not in self._done:
             path = self._folder / f"{self._job}-{len(self._done)}.gpuviz"
             with limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record(path, shapes=shapes):
-                step, self.pattern = models.training_step(self._job, self._width, **options)
+                step = self.build(**options)
                 if warm:
                     step(2)
                     torch.cuda.empty_cache()
@@ -87,7 +94,7 @@ def follow_the_first_fix(runs, share):
     return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: {'ran out' if again['ooms'] else 'ran'}"
 
 
-def fit_beside_a_search(runs, job, width):
+def fit_beside_a_search(runs):
     """The search doubles the batch and then bisects, as Lightning's Tuner does."""
     capacity = runs.truth(batch=10 * BATCH)["peak_allocated"]
 
@@ -101,7 +108,7 @@ def fit_beside_a_search(runs, job, width):
         low, high = (middle, high) if fits(middle) else (low, middle)
     searched, began = time.perf_counter() - began, time.perf_counter()
     with limited_to(capacity):
-        found = gpuviz.fit(models.training_step(job, width)[0], capacity=capacity)
+        found = gpuviz.fit(runs.build(), capacity=capacity)
     ratio = (time.perf_counter() - began) / searched
     line = f"{found['batch']} in {found['runs']} runs; a search finds {low} in {tries}; x{ratio:.2f} of its time."
     return " ".join([line, *found["notes"]])
@@ -112,10 +119,10 @@ def main():
     parser.add_argument("--width", type=int, default=512 if models.DEVICE == "cuda" else 96)
     width = parser.parse_args().width
     with tempfile.TemporaryDirectory() as folder:
-        for job in models.JOBS:
+        for job in (*models.JOBS, GENERATION):
             runs = Runs(folder, job, width)
             print(job)
-            for change in CHANGES:
+            for change in (name for name in CHANGES if job != GENERATION or name.startswith("5x")):
                 predicted, true = runs.compare(change)
                 errors = [
                     f"{key} {predicted[key] / true[key] - 1:+.2%}"
@@ -126,7 +133,7 @@ def main():
                 print(f"  {change:<18}", *errors, "" if inside else "OUTSIDE THE RANGE", sep="  ")
             for share in (0.4, 0.7, 0.93) if models.DEVICE == "cuda" else ():
                 print(f"  {f'OOM at {share:.0%}':<18} ", follow_the_first_fix(runs, share))
-            print(f"  {'fit':<18} ", fit_beside_a_search(runs, job, width))
+            print(f"  {'fit':<18} ", fit_beside_a_search(runs))
 
 
 if __name__ == "__main__":
