@@ -70,6 +70,7 @@ def refused_where_the_optimizers_copies_fit_at_no_batch():
     return predictions.follow_the_first_fix(predictions.Runs(".", "encoder", 512), 0.56)
 
 
+@pytest.mark.release
 def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpus):
     followed = fake_gpus.call(refused_where_the_optimizers_copies_fit_at_no_batch)
     assert "a fused optimizer" in followed and followed.endswith(": ran")
