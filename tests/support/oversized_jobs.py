@@ -1,4 +1,4 @@
-"""Jobs that are too large for 2 GiB of a GPU: `oversized_jobs.py NAME [LINE ...]`. Each line is pasted in as an option."""
+"""Jobs that need over 2 GiB of a GPU: `oversized_jobs.py NAME [LINE ...]`. Each line is pasted in as an option."""
 
 import ast
 import sys
