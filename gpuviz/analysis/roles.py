@@ -15,6 +15,7 @@ from gpuviz.session.rows import DEFAULT_ORIGIN, PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
 
+from .arrays import distinct_rows
 from .blocks import blocks_between
 from .cast_weights import cast_weights
 from .owners import UNKNOWN, Grouping, Owner, owners_of
@@ -84,30 +85,33 @@ def _reaches_the_optimizer(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
     return (blocks["free_requested_at"] >= runs_at) | (runs_at == NEVER)
 
 
-def _is_no_result(trace: Trace, block: Rows) -> bool:
-    """Whether a matrix product was seen to allocate this block, and not to return it."""
-    tensor = tensor_of(trace, *block[["owner", "origin", "requested"]].tolist())
-    return tensor.shape is None and bool(tensor.operator and tensor.operator.endswith("mm"))
+def _seen_as_workspaces(trace: Trace, blocks: Rows) -> Rows:
+    """The indexes of the blocks of a workspace's size that a matrix product was seen to allocate, and not to return.
+
+    From torch 2.16, each product allocates its own and frees it again.
+    """
+    found = np.flatnonzero(np.isin(blocks["requested"], WORKSPACE_SIZES))
+    kinds, index = distinct_rows(*(blocks[name][found] for name in ("owner", "origin", "requested")))
+    tensors = [tensor_of(trace, *kind) for kind in kinds.tolist()]
+    return found[np.array([not each.form and str(each.operator).endswith("mm") for each in tensors], bool)[index]]
 
 
-def _workspaces(trace: Trace, blocks: Rows, guess: Rows) -> Rows:
+def _workspaces(notes: Notes, blocks: Rows, guess: Rows) -> Rows:
     """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays.
 
-    Unless shapes show that it is no tensor, its line must have run again since, or much else have happened. Otherwise
-    it could belong to the current pass.
+    Its line must have run again since, or much else have happened. Otherwise it could belong to the current pass.
     """
     stays = blocks["free_requested_at"] == NEVER
     found = np.flatnonzero(stays & np.isin(blocks["requested"], WORKSPACE_SIZES))
     older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
     found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
     # A snapshot has no threads, but the phase tells the backward thread from the main one.
-    origins = [trace.notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
+    origins = [notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
     lanes = np.array([hash((origin.thread, origin.stream, origin.pool_id)) for origin in origins], np.int64)
     kinds = np.column_stack([lanes, blocks["requested"][found], guess[found]])
     found = found[np.unique(kinds, axis=0, return_index=True)[1]]
-    owners = blocks["owner"]
-    is_sure = [_is_no_result(trace, blocks[at]) or (owners[at + 1 :] == owners[at]).any() for at in found.tolist()]
-    return found[np.array(is_sure, bool) | (len(blocks) - found > _LONGEST_PASS)]
+    ran_again = [(blocks["owner"][index + 1 :] == blocks["owner"][index]).any() for index in found.tolist()]
+    return found[np.array(ran_again, bool) | (len(blocks) - found > _LONGEST_PASS)]
 
 
 def _outlives_steps(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
@@ -179,7 +183,8 @@ class Roles(Grouping):
         parameters = {index: module for index, (role, module) in labelled.items() if role == PARAMETER}
         roles[cast_weights(self._trace, blocks, parameters)] = CAST
         if device >= 0:
-            roles[_workspaces(self._trace, blocks, guess)] = WORKSPACE
+            roles[_workspaces(self._trace.notes, blocks, guess)] = WORKSPACE
+            roles[_seen_as_workspaces(self._trace, blocks)] = WORKSPACE
         for index, (role, _) in labelled.items():
             roles[index] = role
         return roles

@@ -117,7 +117,7 @@ def with_growth(workload: Workload) -> Workload:
 
 
 def _blocks_by_site(workload: Workload) -> dict[object, Rows]:
-    """The indexes of each site's blocks, in order. Workspaces are left out, since a process makes them only once."""
+    """The indexes of each site's blocks, in order. Workspaces are left out, since only one run may have made them."""
     sites, index = workload.sites()
     order = np.argsort(index, kind="stable")
     order = order[workload.blocks["role"][order] != roles.WORKSPACE]

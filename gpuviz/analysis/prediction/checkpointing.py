@@ -58,7 +58,7 @@ def recomputes(workload: Workload, chosen: Rows | bool = True) -> bool:
 def _calls(blocks: Rows, units: Rows) -> list[tuple[Rows, float]]:
     """Each forward call of a chosen module, as its blocks' indexes, with the position where its backward begins."""
     inside = np.flatnonzero((units > 0) & np.isin(blocks["phase"], (FORWARD, BACKWARD)))
-    inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is made once, and is no part of any call.
+    inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is no part of what a call saves or recomputes.
     keys = units[inside] * 4 + blocks["phase"][inside]
     found, waiting, in_backward = [], dict[int, list[Rows]](), False
     for run in np.split(inside, np.flatnonzero(np.diff(keys)) + 1):

@@ -170,6 +170,9 @@ class Draft:
         blocks, workload = self._blocks, self._workload
         if self._as_floor or workload.device < 0 or "Linear" not in module_classes(workload.trace).values():
             return []
+        seen = blocks["end"][blocks["role"] == roles.WORKSPACE]
+        if len(seen) and FOREVER not in seen:  # This torch keeps none.
+            return []
         may_be_one = np.isin(blocks["role"], (roles.WORKSPACE, roles.OLDER))
         sizes = blocks["requested"][may_be_one & np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])].tolist()
         size = max(sizes, default=roles.WORKSPACE_SIZES[0])

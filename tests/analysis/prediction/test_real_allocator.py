@@ -24,8 +24,10 @@ def three_runs_in_one_process():
 def test_a_workspace_neither_grows_with_the_batch_nor_is_recomputed(cuda):
     cuda.call(three_runs_in_one_process)
     first, second, last = (gpuviz.open(cuda.folder / f"{name}.gpuviz") for name in ("first", "second", "last"))
-    predicted = first.what_if(batch_scale=5, also=second, checkpoint="blocks.*")
-    assert predicted["peak_allocated"] == pytest.approx(last.report()["devices"][0]["peak_allocated"], abs=MIB)
+    true = last.report()["devices"][0]["peak_allocated"]
+    for also in (second, None):
+        predicted = first.what_if(batch_scale=5, also=also, checkpoint="blocks.*")
+        assert predicted["peak_allocated"] == pytest.approx(true, abs=MIB)
 
 
 def refused_in_the_first_pass():
@@ -35,14 +37,16 @@ def refused_in_the_first_pass():
 
 
 def workspaces_in(workload):
-    return workload.blocks["requested"][workload.blocks["role"] == roles.WORKSPACE].tolist()
+    """Those that stay. From torch 2.16 there are none."""
+    blocks = workload.blocks[workload.live_at(workload.last_position + 1)]
+    return blocks["requested"][blocks["role"] == roles.WORKSPACE].sum()
 
 
 def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     assert cuda.call(refused_in_the_first_pass).endswith(": ran")
     whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
     true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
-    assert len(true) > 1 and sum(drafted) == pytest.approx(sum(true), abs=MIB)
+    assert drafted == pytest.approx(true, abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
 
 

@@ -14,11 +14,16 @@ static int run_on(void* stream) { return standin_launch_on(stream, collective_mi
 int ncclAllReduce(void*, void*, size_t, int, int, void*, void* stream) { return run_on(stream); }
 int ncclReduceScatter(void*, void*, size_t, int, int, void*, void* stream) { return run_on(stream); }
 int ncclAllGather(void*, void*, size_t, int, void*, void* stream) { return run_on(stream); }
+int ncclBroadcast(void*, void*, size_t, int, int, void*, void* stream) { return run_on(stream); }
 int ncclBcast(void*, size_t, int, int, void*, void* stream) { return run_on(stream); }
 
 int ncclGetUniqueId(char* id) { return memset(id, 1, 128), 0; }
 int ncclCommInitRankConfig(char** communicator) { return *communicator = new char, 0; }
 int ncclCommGetAsyncError(void*, int* error) { return *error = 0; }
+int ncclCommUserRank(void*, int* rank) { return *rank = 0; }
+int ncclCommCount(void*, int* ranks) { return *ranks = 2, 0; }
+int ncclCommRegister() { return 0; }
+int ncclCommDeregister() { return 0; }
 int ncclGroupStart() { return 0; }
 int ncclGroupEnd() { return 0; }
 int ncclCommFinalize() { return 0; }

@@ -82,7 +82,7 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
   if (work && timing.start && is_a(*work, "5nccl28WorkNCCL")) {
     cudaStream_t own = stream_of(static_cast<c10d::nccl2::WorkNCCL&>(*work));
     timing.end = stamp(device, own);
-    timing.estimated = timing.after_previous = own != stream;
+    timing.after_previous = own != stream;
     lane = uint64_t(own);
   }
 #endif

@@ -101,7 +101,7 @@ class Poller : public PollingThread {
         call->update([&](Fields& f) {
           f.started_at = std::max(timing.started_at, f.issued_at);
           f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
-          if (timing.estimated) f.flags |= kEstimated;
+          if (timing.estimated || timing.after_previous) f.flags |= kEstimated;
         });
     if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, lane.is_default_stream});
     return ended_at;
