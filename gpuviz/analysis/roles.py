@@ -11,6 +11,7 @@ import re
 import numpy as np
 
 from gpuviz.core import NEVER, Replay, Rows
+from gpuviz.session.notes import Notes
 from gpuviz.session.rows import DEFAULT_ORIGIN, PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
@@ -184,6 +185,7 @@ class Roles(Grouping):
         roles[cast_weights(self._trace, blocks, parameters)] = CAST
         if device >= 0:
             roles[_workspaces(self._trace.notes, blocks, guess)] = WORKSPACE
+        if device >= 0 and self._trace.mode == "native":  # A profiler's trace may name an operator but not its result.
             roles[_seen_as_workspaces(self._trace, blocks)] = WORKSPACE
         for index, (role, _) in labelled.items():
             roles[index] = role
