@@ -86,10 +86,9 @@ def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
     """What the tracker learnt about the requests with these fields."""
     notes = trace.notes
     number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
-    if number is None and _is_made_in(trace, owner, "alloc_storage"):
-        return _gathered_weight(trace, requested)
     if number is None:
-        return _from_generated_code(trace, owner, requested)
+        is_gathered = _is_made_in(trace, owner, "alloc_storage")
+        return _gathered_weight(trace, requested) if is_gathered else _from_generated_code(trace, owner, requested)
     row = notes.shapes[number]
     return _tensor(row.operator, row.dtype, row.shape)
 

@@ -20,6 +20,8 @@ from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 
 # Without autograd, a tensor is gone once about this many later ones have been made.
 _BRIEF = 4
+# A forward pass keeps blocks with these roles whether or not autograd records it.
+KEPT_WITHOUT_AUTOGRAD = (roles.CAST, roles.KV_CACHE, roles.WORKSPACE)
 
 
 def _matched_part(path: str, patterns: Sequence[str]) -> str:
@@ -118,8 +120,7 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
 def without_graphs(workload: Workload, chosen: Rows) -> Workload:
     """The forward blocks in that mask are no longer saved for a backward pass."""
     blocks = workload.blocks.copy()
-    stays = np.isin(blocks["role"], (roles.CAST, roles.KV_CACHE, roles.WORKSPACE))
-    index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~stays)
+    index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD))
     large = blocks["start"][index[blocks["requested"][index] >= blocks["requested"][index].max(initial=0) / 100]]
     later = np.append(large, np.full(_BRIEF, FOREVER))[
         np.searchsorted(large, blocks["start"][index], "right") + _BRIEF - 1

@@ -142,11 +142,13 @@ class Search:
             return
         layers = () if checkpointing.recomputes(workload) else tuple(checkpointing.usual_patterns(workload))
         is_adam = optimizers.recorded_class(workload) in ("Adam", "AdamW")
-        fused = Change(optimizer="fused") if is_adam and optimizers.makes_copies(workload) else None
-        yield (fused_alone := fused and self._change(fused))
-        yield (smaller := self._smaller_batch(base := Change()))
-        if fused and not smaller and not (fused_alone and fused_alone.fits):  # The optimizer's copies fit at no batch.
-            yield (smaller := self._smaller_batch(base := fused))
+        base, smaller = Change(), self._smaller_batch(Change())
+        if is_adam and optimizers.makes_copies(workload):
+            yield (alone := self._change(Change(optimizer="fused")))
+            if not smaller and not (alone and alone.fits):  # The optimizer's copies fit at no batch.
+                base = Change(optimizer="fused")
+                smaller = self._smaller_batch(base)
+        yield smaller
         if layers:
             yield (alone := self._change(Change(checkpoint=layers)))
             self.too_little += [alone] if alone and not alone.fits else []

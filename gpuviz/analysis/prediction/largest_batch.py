@@ -52,8 +52,10 @@ class _Search:
         self.room = min(self.room or own.bytes, own.bytes)
         return own
 
-    def _replayed(self, workload: Workload, *, limited: bool = True) -> Outcome:
-        return replay(workload, settings.recorded(workload.trace, NEVER), self._limit(workload) if limited else None)
+    def _replayed(self, workload: Workload, *, limited: bool = True, expandable: bool = False) -> Outcome:
+        recorded = settings.recorded(workload.trace, NEVER)
+        wanted = recorded.changed(expandable_segments="True") if expandable else recorded
+        return replay(workload, wanted, self._limit(workload) if limited else None)
 
     def run(self, size: int) -> _Run:
         self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
@@ -98,22 +100,23 @@ class _Search:
         return low, max(outcome.peak_allocated for outcome in at(low))
 
     def warning_for_a_new_process(self, best: _Run) -> str | None:
-        """In one process, only the first run makes the optimizer's state, and its small batch leaves few holes."""
+        """A new process makes the optimizer's state between a large batch's activations, which leaves more holes.
+
+        Here only the first run made that state, so that run is scaled up to stand for a new process.
+        """
         if best is (first := self.runs[0]):
             return None
         models = [model for model in self._models(first, best) if model.device >= 0]
 
-        def refused(size: int, **options: str) -> bool:
-            scaled = [batch.scaled(model, size / first.batch) for model in models]
-            return any(
-                replay(w, settings.recorded(w.trace, NEVER).changed(**options), self._limit(w)).ooms for w in scaled
-            )
+        def refused(size: int, *, expandable: bool = False) -> bool:
+            scaled = (batch.scaled(model, size / first.batch) for model in models)
+            return any(self._replayed(each, expandable=expandable).ooms for each in scaled)
 
         if not refused(best.batch):
             return None
         safe = first.batch + bisect_left(range(first.batch + 1, best.batch), True, key=refused)
-        setting = "" if refused(best.batch, expandable_segments="True") else "set expandable_segments:True, or "
-        return f"A new process that starts at this batch will fragment more, and run out. There, {setting}use {safe:,}."
+        setting = "" if refused(best.batch, expandable=True) else "set expandable_segments:True, or "
+        return f"In a new process this batch will run out through fragmentation, so {setting}use a batch of {safe:,}."
 
     def narrow(self) -> None:
         """Each run checks a prediction, and the next prediction starts from that run."""

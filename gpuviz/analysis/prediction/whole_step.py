@@ -14,7 +14,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, listed
 
 from . import batch, earlier_step
-from .checkpointing import recomputes
+from .checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes
 from .first_step import Draft
 from .optimizers import optimizer_steps
 from .parameters import layer_in
@@ -64,7 +64,7 @@ def _growth(workload: Workload, starts: Rows) -> Growth | None:
 
 def saves_activations(blocks: Rows, at: float) -> bool:
     """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
-    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], (roles.CAST, roles.KV_CACHE, roles.WORKSPACE))
+    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
     kept = blocks["requested"][made & (blocks["end"] > at)]
     return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
 

@@ -47,7 +47,7 @@ class Poller : public PollingThread {
   }
 
  private:
-  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; bool is_default_stream = false; };
+  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; };
 
   std::vector<std::pair<uint64_t, Timing>> inbox_;
   std::set<int64_t> aborted_, aborted_in_this_pass_;
@@ -55,11 +55,7 @@ class Poller : public PollingThread {
   std::map<std::pair<int, uint64_t>, Lane> lanes_;
 
   void take_inbox() override {
-    for (auto& [number, timing] : inbox_) {
-      Lane& lane = lanes_[{timing.device, number}];
-      lane.is_default_stream = !number;
-      lane.timings.push_back(std::move(timing));
-    }
+    for (auto& [lane, timing] : inbox_) lanes_[{timing.device, lane}].timings.push_back(std::move(timing));
     inbox_.clear();
     aborted_in_this_pass_ = std::exchange(aborted_, {});
   }
@@ -70,7 +66,8 @@ class Poller : public PollingThread {
     for (auto& [key, lane] : lanes_) {
       announce_queued(lane);
       if (lane.timings.empty() || captures > 0 || cudaSetDevice(key.first) != cudaSuccess) continue;
-      for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane); ++done) lane.timings.pop_front();
+      for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane, /*on_default_stream=*/!key.second); ++done)
+        lane.timings.pop_front();
       for (auto& timing : lane.timings)
         for (auto& call : timing.calls)
           if (aborted_in_this_pass_.count(call->issued().group)) call->fail("aborted");
@@ -85,7 +82,7 @@ class Poller : public PollingThread {
       for (auto& call : timing->calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
   }
 
-  bool settle(Timing& timing, Lane& lane) {
+  bool settle(Timing& timing, Lane& lane, bool on_default_stream) {
     DeviceClock& device = clock(timing.device);
     cudaError_t end = cudaEventQuery(timing.end.get());
     if (end != cudaSuccess && end != cudaErrorNotReady) {
@@ -103,7 +100,7 @@ class Poller : public PollingThread {
           f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
           if (timing.estimated || timing.after_previous) f.flags |= kEstimated;
         });
-    if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, lane.is_default_stream});
+    if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, on_default_stream});
     return ended_at;
   }
 };
