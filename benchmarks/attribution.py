@@ -40,20 +40,22 @@ def size_of(tensors):
 
 
 def training(model, loss):
-    """Returns a function that runs one step. That returns torch's own bytes for each role, as the step ends."""
+    """Returns a function that runs one step, and one that gives torch's own bytes for each role."""
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
+
+    def sizes():
         return {
             "parameters": size_of([*model.parameters(), *model.buffers()]),
             "gradients": size_of(each.grad for each in model.parameters()),
             "optimizer state": size_of(each for state in optimizer.state.values() for each in state.values()),
         }
 
-    return step
+    return step, sizes
 
 
 def language(wrap=lambda model: model, lengths=(384,)):
@@ -80,15 +82,17 @@ def generate():
         kept.clear()
         options = {"max_new_tokens": 20, "min_new_tokens": 20, "pad_token_id": 0, "return_dict_in_generate": True}
         kept.append(model.generate(prompt, **options).past_key_values)
+
+    def sizes():
         cache = size_of(each for layer in kept[0].layers for each in (layer.keys, layer.values))
         return {"parameters": size_of(model.parameters()), "kv cache": cache}
 
-    return step
+    return step, sizes
 
 
 def ddp():
-    step = language(functools.partial(torch.nn.parallel.DistributedDataParallel, init_sync=False))
-    return lambda: (true := step()) | {"communication": true["gradients"]}  # The buckets hold a copy of each gradient.
+    step, sizes = language(functools.partial(torch.nn.parallel.DistributedDataParallel, init_sync=False))
+    return step, lambda: (true := sizes()) | {"communication": true["gradients"]}  # Buckets copy each gradient.
 
 
 def fsdp():
@@ -109,9 +113,11 @@ def recorded(job, shapes):
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     with tempfile.TemporaryDirectory() as folder, gpuviz.record(Path(folder, "a.gpuviz"), shapes=shapes) as session:
-        step = job()
+        step, sizes = job()
         for _ in range(STEPS):
-            began, true, ended = time.time_ns(), step(), time.time_ns()
+            began = time.time_ns()
+            step()
+        true, ended = sizes(), time.time_ns()
         blocks = session.allocations().to_pylist()
 
     def live_at(moment):
@@ -156,7 +162,7 @@ def layers(job):
 
 def learning_cost(job):
     """Against recording with no shapes, in recordings that take turns."""
-    step, times = job(), {False: [], None: []}
+    step, times = job()[0], {False: [], None: []}
     for shapes in (False, None) * 6:
         with tempfile.TemporaryDirectory() as folder, gpuviz.record(Path(folder, "a.gpuviz"), shapes=shapes):
             moments = []

@@ -29,9 +29,9 @@ def start() -> None:
     dist.init_process_group("nccl", device_id=device)
 
 
-def trainer(kind: str) -> Callable[[int], list[float]]:
+def distributed_model(kind: str, width: int, layers: int, bucket_mib: int | None = None) -> torch.nn.Module:
     torch.manual_seed(0)
-    model: torch.nn.Module = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(4)]).cuda()
+    model: torch.nn.Module = torch.nn.Sequential(*[torch.nn.Linear(width, width) for _ in range(layers)]).cuda()
     if kind == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
@@ -40,9 +40,14 @@ def trainer(kind: str) -> Callable[[int], list[float]]:
     else:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=5)
+        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_mib)
         if kind == "ddp-hook":
             model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
+def trainer(kind: str) -> Callable[[int], list[float]]:
+    model = distributed_model(kind, width=1024, layers=4, bucket_mib=5)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train(steps: int) -> list[float]:

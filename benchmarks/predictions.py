@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import allocator_settings
 import models
 import torch
 
@@ -30,10 +31,6 @@ CHANGES = {
     "adafactor": ({}, {"optimizer": "adafactor"}, {"optimizer": "adafactor"}),
     "accumulating, 5x": ({"accumulate": 2}, {"batch": 5 * BATCH}, {"batch": 5 * BATCH, "accumulate": 2}),
 }
-
-set_allocator_settings = getattr(
-    torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings
-)
 
 
 class Runs:
@@ -92,9 +89,9 @@ def follow_the_first_fix(runs, share):
     if fix["optimizer"] not in (None, *models.OPTIMIZERS):
         return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: not tried, as it needs bitsandbytes"
     options = {"checkpointed": bool(fix["checkpoint"]), "accumulate": fix["accumulate"] or 1}
-    set_allocator_settings(fix["conf"] or "expandable_segments:False")
+    allocator_settings.change(fix["conf"] or "expandable_segments:False")
     again = runs.truth(batch=fix["batch"] or 8 * BATCH, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)
-    set_allocator_settings("expandable_segments:False")
+    allocator_settings.change("expandable_segments:False")
     return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: {'ran out' if again['ooms'] else 'ran'}"
 
 

@@ -14,7 +14,6 @@ import nccl
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.profiler import record_function
 
 import gpuviz
@@ -28,13 +27,7 @@ Event = dict[str, Any]
 
 def trainer(kind: str) -> Callable[[], None]:
     """The batch is large enough for the GPU, and not the host, to set the pace."""
-    torch.manual_seed(0)
-    model: torch.nn.Module = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048) for _ in range(8)]).cuda()
-    if kind == "fsdp":
-        for part in (*model.children(), model):
-            fully_shard(part)
-    else:
-        model = torch.nn.parallel.DistributedDataParallel(model)
+    model = nccl.distributed_model(kind, width=2048, layers=8)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step() -> None:

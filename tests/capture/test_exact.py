@@ -79,10 +79,9 @@ def test_a_recording_may_start_in_a_busy_program(cuda):
 
 
 def change_settings_midway():
-    import torch
+    import allocator_settings
 
     streams, kept = make_streams(), []
-    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
     with gpuviz.record() as session:
         for seed, settings in enumerate(
             [
@@ -93,7 +92,7 @@ def change_settings_midway():
             ]
         ):
             churn(seed, 600, kept, streams)
-            configure(settings)
+            allocator_settings.change(settings)
         churn(9, 600, kept, streams)
     assert_exact(session.report())
     assert_same_blocks(session)

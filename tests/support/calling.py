@@ -14,8 +14,7 @@ gc.set_threshold(100_000)  # Collections would take a fifth of the time to impor
 
 def call(module, name, arguments, settings=None):
     if settings is not None:
-        torch = importlib.import_module("torch")
-        getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(settings)
+        importlib.import_module("allocator_settings").change(settings)
     result = getattr(importlib.import_module(module), name)(*arguments)
     Path("result.json").write_text(json.dumps(result))
     gc.freeze()  # or the exit would spend half a second collecting torch's modules

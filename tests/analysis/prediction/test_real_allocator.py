@@ -1,6 +1,9 @@
 """Predictions for a real model on PyTorch's own GPU allocator, where cuBLAS's workspaces are most of a small job."""
 
+from importlib.metadata import version
+
 import pytest
+from packaging.version import Version
 from truth import MIB
 
 import gpuviz
@@ -46,6 +49,7 @@ def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     assert cuda.call(refused_in_the_first_pass).endswith(": ran")
     whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
     true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
+    assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.16"))
     assert drafted == pytest.approx(true, abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
 

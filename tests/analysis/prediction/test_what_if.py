@@ -165,9 +165,8 @@ def test_bad_questions(h100, conf, options, cause):
 
 
 def change_settings_twice():
-    import torch
+    from allocator_settings import change
 
-    change = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
     change("expandable_segments:True,max_split_size_mb:64")
     change("garbage_collection_threshold:0.9")
     with gpuviz.record() as session:
