@@ -1,6 +1,6 @@
 """Predictions against real runs: another batch, checkpointing, another optimizer, an OOM's first fix, and `fit`.
 
-    python benchmarks/predictions.py [--width N]
+    python benchmarks/predictions.py [--width N] [--jobs NAME ...] [--keep FOLDER]
 
 With no GPU it measures CPU tensors, and leaves out the OOMs, since nothing then refuses a request.
 """
@@ -46,8 +46,9 @@ class Runs:
 
     def session(self, batch=BATCH, shapes=None, limit=None, warm=False, **options):
         """A `warm` job has first run a step at a small batch, as it has in a search within one process."""
-        if (key := (batch, shapes, limit, warm, *sorted(options.items()))) not in self._done:
-            path = self._folder / f"{self._job}-{len(self._done)}.gpuviz"
+        settings = {"batch": batch, "shapes": shapes, "limit": limit, "warm": warm} | dict(sorted(options.items()))
+        if (key := ",".join(f"{name}={value}" for name, value in settings.items())) not in self._done:
+            path = self._folder / f"{self._job},{key}.gpuviz"
             with limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record(path, shapes=shapes):
                 step = self.build(**options)
                 if warm:
@@ -118,10 +119,12 @@ def fit_beside_a_search(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=512 if models.DEVICE == "cuda" else 96)
-    width = parser.parse_args().width
+    parser.add_argument("--jobs", nargs="+", default=(jobs := [*models.JOBS, GENERATION]), choices=jobs)
+    parser.add_argument("--keep", type=Path, help="leave the recordings in this folder")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for job in (*models.JOBS, GENERATION):
-            runs = Runs(folder, job, width)
+        for job in options.jobs:
+            runs = Runs(options.keep or folder, job, options.width)
             print(job)
             for change in (name for name in CHANGES if job != GENERATION or name.startswith("5x")):
                 predicted, true = runs.compare(change)
