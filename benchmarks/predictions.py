@@ -46,9 +46,8 @@ class Runs:
 
     def session(self, batch=BATCH, shapes=None, limit=None, warm=False, **options):
         """A `warm` job has first run a step at a small batch, as it has in a search within one process."""
-        settings = {"batch": batch, "shapes": shapes, "limit": limit, "warm": warm} | dict(sorted(options.items()))
-        if (key := ",".join(f"{name}={value}" for name, value in settings.items())) not in self._done:
-            path = self._folder / f"{self._job},{key}.gpuviz"
+        if (key := (batch, shapes, limit, warm, *sorted(options.items()))) not in self._done:
+            path = self._folder / f"{self._job}-{len(self._done)}.gpuviz"
             with limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record(path, shapes=shapes):
                 step = self.build(**options)
                 if warm:
