@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from gpuviz.core import Rows
@@ -27,15 +29,21 @@ def cast_weights(trace: Trace, blocks: Rows, parameters: dict[int, str]) -> list
     followed = np.append(blocks["owner"][1:] == blocks["owner"][:-1], False)
     candidates = np.flatnonzero(followed & np.isin(blocks["requested"], [size for _, size in shapes]))
 
-    def is_copy(number: int, origin: int, size: int) -> bool:
+    def weights_like(number: int, origin: int, size: int) -> int:
         owner, tensor = owners[number], tensor_of(trace, number, origin, size)
         is_tied = owner.module not in has_parameters and owner.stack and owner.stack[-1].file.endswith("/linear.py")
         known = shapes.get((_TIED if is_tied else owner.module or "?", size), [])
         if tensor.operator is None:
-            return bool(known) and owner.phase == "forward"
+            return len(known) if owner.phase == "forward" else 0
         has_its_shape = tensor.shape is None or any(shape in (None, list(tensor.shape)) for shape in known)
-        return bool(known) and has_its_shape and tensor.operator == "aten::_to_copy"
+        return len(known) if has_its_shape and tensor.operator == "aten::_to_copy" else 0
 
     keys = blocks[["owner", "origin", "requested"]][candidates].tolist()
-    verdicts = {key: is_copy(*key) for key in set(keys)}
-    return [index for index, key in zip(candidates.tolist(), keys, strict=True) if verdicts[key]]
+    most, calls = {key: weights_like(*key) for key in set(keys)}, np.cumsum(~followed)[candidates].tolist()
+    # A call copies each weight once, and then its input, which may be of the same size.
+    found, copied = [], Counter[tuple[int, int]]()
+    for index, key, call in zip(candidates.tolist(), keys, calls, strict=True):
+        if copied[call, key[-1]] < most[key]:
+            copied[call, key[-1]] += 1
+            found.append(index)
+    return found

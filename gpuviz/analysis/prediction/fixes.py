@@ -32,6 +32,12 @@ class Fix(NamedTuple):
         return not self.prediction.outcome.ooms
 
     @property
+    def is_close(self) -> bool:
+        """Whether its likely peak is within the limit, although it cannot be said to fit."""
+        limit = self.prediction.limit
+        return not self.fits and not (limit and self.prediction.outcome.peak_allocated > limit.bytes)
+
+    @property
     def words(self) -> str:
         setting = "" if self.prediction.is_current or not self.fits else self.prediction.settings.name
         return " with ".join(filter(None, [self.prediction.change, setting]))
@@ -47,8 +53,8 @@ class Fix(NamedTuple):
         # A setting's name and a function's keep their case.
         opening = words if not self.prediction.change or self.change.no_grad else words[0].upper() + words[1:]
         if not self.fits:
-            is_over = self.prediction.limit and self.prediction.outcome.peak_allocated > self.prediction.limit.bytes
-            return f"{opening} alone {'does not fit' if is_over else 'leaves too little room'} ({peak})."
+            verdict = "might just fit, but is too close to count on" if self.is_close else "does not fit"
+            return f"{opening} alone {verdict} ({peak})."
         kept = f"{self.batch:,}" if self.batch else "the same effective batch"
         return f"{opening} fits ({peak})" + (
             f"; accumulate {counted(self.passes, 'step')} to keep {kept}." if self.passes > 1 else "."
@@ -127,7 +133,10 @@ class Search:
     def _smaller_batch(self, besides: Change) -> Fix | None:
         """The largest that fits. Accumulating keeps the gradients during the forward pass, which may not fit."""
         for scale in batch.smaller_batches(self._job.workload.batch):
-            if (fix := self._change(besides._replace(scale=scale))) and fix.fits:
+            fix = self._change(besides._replace(scale=scale))
+            if fix and fix.is_close and besides == Change():
+                self.too_little = [fix]
+            if fix and fix.fits:
                 divides = abs(1 / scale - round(1 / scale)) < 1e-6
                 kept = self._change(fix.change._replace(accumulate=True)) if self._step.trains and divides else None
                 return kept if kept and kept.fits else fix

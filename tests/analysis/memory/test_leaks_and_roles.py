@@ -196,3 +196,20 @@ def test_fsdps_reduce_scatter_leaves_gradients_and_the_rest_is_communication(h10
     # In each step, two ranks gather the weights twice into two buffers, and reduce one buffer to half of its size.
     assert sizes.keys() == {"gradients", "communication"}
     assert sizes["communication"] == pytest.approx(10 * sizes["gradients"], rel=0.01)
+
+
+def cast_an_input_of_the_weights_size(shapes):
+    import torch
+
+    with gpuviz.record(shapes=shapes) as session:
+        model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 256))
+        for _ in range(3):
+            with torch.autocast("cpu", torch.bfloat16):
+                model(torch.randn(256, 64)).sum().backward()
+    rows = session.allocations().to_pylist()
+    return [row["requested"] for row in rows if (row["role"], row["phase"]) == ("cast weights", "forward")]
+
+
+@pytest.mark.parametrize("shapes", [False, True])
+def test_a_cast_input_is_no_cast_weight_even_at_the_same_size(cpu, shapes):
+    assert sorted(cpu.call(cast_an_input_of_the_weights_size, shapes)) == [2 * 256] * 3 + [2 * 256 * 64] * 3
