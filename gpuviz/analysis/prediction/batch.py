@@ -13,7 +13,7 @@ from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
 
-from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
+from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
 _FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
 # A block's share that grows, and the least and the most that it could be.
@@ -38,10 +38,15 @@ class _Weights:
         self._tied = {max(self._of_module[""], key=lambda each: each[0], default=(0, None))}
         self._has_modules = any(parameter.module for parameter in workload.parameters)
 
+    def _of(self, module: int) -> set[tuple[int, tuple[int, ...] | None]]:
+        return self._of_module.get(self._workload.modules[module] if self._has_modules else "") or self._tied
+
+    def largest(self, module: int) -> int:
+        return max(size for size, _ in self._of(module))
+
     def matches(self, module: int, size: int, tensor: int) -> bool:
-        path = self._workload.modules[module] if self._has_modules else ""
         shape = self._workload.tensors[tensor].shape
-        for weight, own_shape in self._of_module.get(path) or self._tied:
+        for weight, own_shape in self._of(module):
             if shape is None or own_shape is None or len(shape) == 1:
                 if size in (weight, weight // 2, weight * 2):
                     return True
@@ -81,6 +86,20 @@ def _by_shape(shape: tuple[int, ...], batch: int, *, lasts: bool) -> tuple[int, 
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
 
 
+def _by_place_in_its_call(blocks: Rows) -> Rows:
+    """A mask of the blocks whose place tells what they are, where an activation has the size of a weight.
+
+    A forward call ends with its result. A backward call makes one gradient for a weight that trains, and no more.
+    """
+    module, phase, is_gradient = blocks["module"], blocks["phase"], blocks["role"] == roles.GRADIENT
+    is_last = np.append((np.diff(module) != 0) | (np.diff(phase) != 0), True)[: len(blocks)]
+    order = np.argsort(~is_gradient, kind="stable")
+    kinds = distinct_rows((np.cumsum(is_last) - is_last)[order], blocks["requested"][order])[1]
+    is_first = np.isin(np.arange(len(blocks)), order[np.unique(kinds, return_index=True)[1]])
+    is_weights_gradient = (phase == BACKWARD) & is_first & np.isin(module, module[is_gradient])
+    return (module > 0) & (is_weights_gradient | ((phase == FORWARD) & is_last))
+
+
 def with_growth(workload: Workload) -> Workload:
     """Guess from one recording which blocks grow with the batch: those of a pass, unless they match a parameter."""
     blocks, weights = workload.blocks.copy(), _Weights(workload)
@@ -89,7 +108,7 @@ def with_growth(workload: Workload) -> Workload:
     lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
     lasts = (blocks["phase"] == NO_PHASE) & (lasts | (blocks["end"] == FOREVER))
     columns = [blocks["module"], blocks["requested"], blocks["tensor"], blocks["phase"], blocks["role"], lasts]
-    columns.append(workload.made_by_a_loss())
+    columns += [_by_place_in_its_call(blocks), workload.made_by_a_loss()]
     kinds, index = distinct_rows(*(column[free] for column in columns))
     like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
     batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
@@ -98,10 +117,14 @@ def with_growth(workload: Workload) -> Workload:
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
     def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
-        _, size, tensor, phase, role, lasting, _ = kind
+        module, size, tensor, phase, role, lasting, is_placed, _ = kind
         described = workload.tensors[tensor]
+        if is_like_weight and is_placed and phase == FORWARD and role == roles.TEMPORARY and described.shape is None:
+            return _MAY_BE_FIXED
         if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
             return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
+        if is_like_weight and is_placed and phase == BACKWARD and size <= weights.largest(module):
+            return _MAY_GROW
         if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
             return _GROWS if role == roles.ACTIVATION and described.shape is None else _MAY_BE_FIXED
         if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
