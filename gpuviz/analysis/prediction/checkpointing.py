@@ -82,6 +82,13 @@ def _outputs(made: Rows, survives: Rows) -> Rows:
     return (np.arange(len(made)) == np.flatnonzero(large).max(initial=-1)) | (tensors & (made["end"] == FOREVER))
 
 
+def _soon_after(made: Rows) -> Rows:
+    """For each of these forward blocks, about where it would be freed if nothing saved it."""
+    large = made["start"][made["requested"] >= made["requested"].max(initial=0) / 100]
+    later = np.append(large, np.full(_BRIEF, FOREVER))[np.searchsorted(large, made["start"], "right") + _BRIEF - 1]
+    return np.minimum(made["end"], later + 0.25)
+
+
 def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
     """Each chosen call keeps only its result, and runs again just before its backward pass."""
     units, blocks = _units(workload, patterns), workload.blocks.copy()
@@ -107,7 +114,7 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
         free_at(copy, saved, np.maximum(made["end"][saved], backward_at))
         copy["phase"] = BACKWARD
         again.append(copy[(copy["end"] > copy["start"]) & (saved | (made["start"] < last))])
-        free_at(blocks, run[survives & ~outputs], returns_at)
+        free_at(blocks, run[survives & ~outputs], np.minimum(_soon_after(made), returns_at)[survives & ~outputs])
         # Autocast keeps its copies of the weights until the whole forward pass ends.
         pass_ends = backward_starts[np.searchsorted(backward_starts, last)] - 0.5
         free_at(blocks, run[survives & (made["role"] == roles.CAST)], pass_ends)
@@ -121,9 +128,5 @@ def without_graphs(workload: Workload, chosen: Rows) -> Workload:
     """The forward blocks in that mask are no longer saved for a backward pass."""
     blocks = workload.blocks.copy()
     index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD))
-    large = blocks["start"][index[blocks["requested"][index] >= blocks["requested"][index].max(initial=0) / 100]]
-    later = np.append(large, np.full(_BRIEF, FOREVER))[
-        np.searchsorted(large, blocks["start"][index], "right") + _BRIEF - 1
-    ]
-    free_at(blocks, index, np.minimum(blocks["end"][index], later + 0.25))
+    free_at(blocks, index, _soon_after(blocks[index]))
     return workload.with_blocks(blocks)

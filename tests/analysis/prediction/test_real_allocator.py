@@ -33,6 +33,22 @@ def test_a_workspace_neither_grows_with_the_batch_nor_is_recomputed(cuda):
         assert predicted["peak_allocated"] == pytest.approx(true, abs=MIB)
 
 
+def reserved_under(change, width):
+    import predictions
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in runtime cannot load cuDNN.
+    predicted, true = predictions.Runs(".", "autocast", width).compare(change)
+    return predicted["peak_reserved"], true["peak_reserved"]
+
+
+# Without shapes, a batch of 3 at this width gives activations the size of the attention's weights.
+@pytest.mark.parametrize(("change", "width"), [("checkpointing", 384), ("5x, no shapes", 512)])
+def test_the_reserved_peak_is_predicted_too(fake_gpus, change, width):
+    predicted, true = fake_gpus.call(reserved_under, change, width)
+    assert predicted == pytest.approx(true, rel=0.02)
+
+
 def refused_in_the_first_pass():
     import predictions
 
