@@ -48,5 +48,6 @@ def save(file: Path, oom: BaseException | None = None) -> None:
             wanted |= _suspects(trace, device, after_oom=oom is not None)
         found = holders(sys.modules["torch"], list(wanted.values()), oom, LONGEST_SEARCH_S) if wanted else []
         for owner, each in zip(wanted, found, strict=True):
-            if names := [holder.name for holder in each if holder.kind != "unknown"][:_MOST_NAMES]:
-                ranges.post(HoldersRow(owner, clock.now(), names))
+            left_out = [holder for holder in each if holder.kind == "autograd_graph"][1:]  # They share one graph.
+            if names := [holder.name for holder in each if holder.kind != "unknown" and holder not in left_out]:
+                ranges.post(HoldersRow(owner, clock.now(), names[:_MOST_NAMES]))

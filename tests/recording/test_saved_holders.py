@@ -66,3 +66,24 @@ def test_holders_at_a_fatal_oom_reach_the_log_and_the_file_and_keep_nothing_aliv
     expected = "300 MiB of uint8 [104857600], held by all 3 items of logits, a local of evaluate()"
     (finding,) = gpuviz.open(cuda.folder / "a.gpuviz").report()["findings"]
     assert expected in cuda.stderr and any(note.endswith(expected) for note in finding["notes"])
+
+
+def run_out_in_a_model():
+    import torch
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            hidden = x.exp()
+            return torch.empty(1 << 50, device="cuda") + hidden
+
+    model = torch.nn.Sequential(torch.nn.Sigmoid(), torch.nn.Identity(), Block())
+    with pytest.raises(torch.OutOfMemoryError), gpuviz.record("a.gpuviz"):
+        model(torch.empty(1 << 24, device="cuda", requires_grad=True))
+
+
+def test_an_oom_in_a_model_names_one_graph_and_not_torchs_own_variables(cuda):
+    cuda.call(run_out_in_a_model)
+    (finding,) = gpuviz.open(cuda.folder / "a.gpuviz").report()["findings"]
+    holders = [note.partition("held by ")[2] for note in finding["notes"] if "held by" in note]
+    assert "x, a local of forward() and the autograd graph of hidden, a local of forward()" in holders
+    assert all(each.count("autograd graph") <= 1 and "_call_impl" not in each for each in holders)

@@ -21,6 +21,7 @@ from .parameters import layer_in
 from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload, load
 
 _STEPS_COMPARED = 8
+_BLOCKS_OF_A_LAYER = 4  # Fewer may all be freed even in training.
 _SLOWEST_GROWTH = 64 * KIB
 
 
@@ -86,13 +87,25 @@ def _first_of_step(workload: Workload, oom: Oom) -> int:
     return int(forward[forward > max(restarts, default=-1)][0]) if len(forward) else first
 
 
+def _builds_a_graph(workload: Workload, first: int) -> bool:
+    """Whether autograd records the forward pass that failed. Early in a pass, its live blocks alone would mislead."""
+    blocks = workload.blocks[first:]
+    layer_of = np.array([layer_in(path) for path in workload.modules], object)[blocks["module"]]
+    in_finished = (layer_of != "") & (layer_of != layer_of[-1]) & (blocks["phase"] == FORWARD)
+    kept = in_finished & (blocks["end"] == FOREVER) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
+    # torch.no_grad() and torch.inference_mode() have this frame when they decorate a function.
+    if any(line.function == "decorate_context" for line in call_site(workload.owner(blocks["owner"][-1])) or ()):
+        return False
+    if in_finished.sum() >= _BLOCKS_OF_A_LAYER and kept.sum() <= 1:  # Only the last layer's result is left.
+        return False
+    return saves_activations(blocks, blocks["start"][-1])
+
+
 def _trains(workload: Workload, first: int) -> bool:
     blocks, notes = workload.blocks, workload.trace.notes
     if (blocks["phase"][first:] > FORWARD).any():
         return True
-    if not (
-        saves_activations(blocks[first:], blocks["start"][-1]) or recomputes(workload, np.arange(len(blocks)) >= first)
-    ):
+    if not (_builds_a_graph(workload, first) or recomputes(workload, np.arange(len(blocks)) >= first)):
         return False
     if notes.models:
         return any(model.training for model in notes.models.values())
@@ -154,7 +167,7 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
     basis = f"no step had finished, so it is completed with {listed(expected.assumptions)}"
     if not expected.assumptions:
         basis = "no step had finished, and the recording does not show what was still to come"
-    keeps_graph = not trains and saves_activations(blocks[first:], blocks["start"][-1])
+    keeps_graph = not trains and _builds_a_graph(workload, first)
     return WholeStep(
         floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains, keeps_graph=keeps_graph
     )

@@ -39,6 +39,7 @@ class Root(NamedTuple):
     kind: str
     name: str
     value: Any
+    is_torchs: bool = False  # Whether it is a local variable of one of torch's own functions.
 
 
 def is_ipythons(shell: Any, name: str, value: Any) -> bool:
@@ -55,8 +56,9 @@ def _is_the_jobs(frame: FrameType) -> bool:
 
 def _local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
     for frame in frames:
+        is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
         for name, value in locals_of(frame).items():
-            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value)
+            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value, is_torchs)
 
 
 def _job_frames() -> list[FrameType]:
@@ -146,7 +148,9 @@ def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) 
 def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
     """The roots that lead to those blocks, the most direct first."""
     routes = graph.routes_to(thing for thing, address in graph.addresses.items() if address in addresses)
-    found = {_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes.next}
+    leading = [root for root in roots if id(root.value) in routes.next]
+    own = [root for root in leading if not root.is_torchs]  # torch's locals are mostly other names for the job's.
+    found = {_describe(torch, root, graph, routes) for root in own or leading}
 
     def rank(described: tuple[bool, Holder]) -> tuple[object, ...]:
         holds_few, holder = described  # A loop variable often holds the latest of the blocks in a list.
@@ -154,7 +158,7 @@ def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: C
 
     ordered = [holder for _, holder in sorted(found, key=rank)]
     errors = [each for each in ordered if each.kind == "traceback"]
-    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
+    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][: MOST_HOLDERS if own else 1]
 
 
 def holders(

@@ -6,6 +6,7 @@ import pytest
 from truth import MIB
 
 import gpuviz
+from gpuviz.analysis.blocks import blocks_between
 from gpuviz.analysis.prediction.whole_step import whole_step
 from gpuviz.api import run_of
 from gpuviz.session.rows import Oom
@@ -22,15 +23,14 @@ def record_three_steps(job, accumulate):
 
 def as_if_refused(session, block, folder):
     """The CPU refuses nothing, so the recording is cut off just before a request."""
-    (trace,) = run_of(gpuviz.open(session.export(folder / f"{block['time']}.gpuviz", end=block["time"] - 1))).traces
-    trace.notes.ooms.append(oom := Oom(block["time"], -1, block["requested"], 0, block["owner"], block["origin"]))
+    time, requested, owner, origin = block[["allocated_at", "requested", "owner", "origin"]].tolist()
+    (trace,) = run_of(gpuviz.open(session.export(folder / f"{time}.gpuviz", end=time - 1))).traces
+    trace.notes.ooms.append(oom := Oom(time, -1, requested, 0, owner, origin))
     return whole_step(trace, oom)
 
 
 @pytest.mark.parametrize(("job", "accumulate"), [("language", 1), ("vision", 1), ("encoder", 2)])
 def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
-    from gpuviz.analysis.blocks import blocks_between
-
     cpu.call(record_three_steps, job, accumulate)
     session = gpuviz.open(tmp_path / "job.gpuviz")
     (trace,), truth = run_of(session).traces, session.report()["devices"][0]["peak_allocated"]
@@ -40,15 +40,31 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
     step_ends = trace.notes.steps.rows["time"]
     last = int((blocks["allocated_at"] < step_ends[1]).sum())
     for index in [*range((first + backward) // 2, backward, 29), *range(backward + 3, last, (last - backward) // 9)]:
-        block = dict(
-            zip(blocks.dtype.names, blocks[index].tolist(), strict=True), time=int(blocks["allocated_at"][index])
-        )
+        block = blocks[index]
         step, where = as_if_refused(session, block, tmp_path), (index, rows[index]["phase"], rows[index]["module"])
         needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.expected))
         assert 0.8 <= needs <= 1.02 or (needs < 0.8 and step.is_floor and accumulate > 1), where
-        if block["time"] > step_ends[0] and accumulate == 1 and rows[index]["phase"]:
+        if block["allocated_at"] > step_ends[0] and accumulate == 1 and rows[index]["phase"]:
             assert needs >= 0.95 and not step.is_floor, where
         assert expected >= needs and (accumulate > 1 or expected >= 0.9), where
+
+
+def generate_without_eval(decorated):
+    import models
+    import torch
+
+    with gpuviz.record("job.gpuviz"), torch.no_grad():
+        step = models.generation_step(32)
+        (step if decorated else step.__wrapped__)(12)
+
+
+@pytest.mark.parametrize(("decorated", "layer"), [(True, "0."), (False, "1.")])
+def test_a_pass_under_no_grad_is_not_taken_for_training_in_its_first_layers(cpu, tmp_path, decorated, layer):
+    cpu.call(generate_without_eval, decorated)
+    session = gpuviz.open(tmp_path / "job.gpuviz")
+    blocks, rows = blocks_between(run_of(session).traces[0], -1, 0, 2**62), session.allocations().to_pylist()
+    first = next(n for n, row in enumerate(rows) if str(row["module"]).startswith(layer))
+    assert not any(as_if_refused(session, block, tmp_path).trains for block in blocks[first : first + 10])
 
 
 def train_until_refused(limit, batch):
