@@ -89,14 +89,17 @@ def _by_shape(shape: tuple[int, ...], batch: int, *, lasts: bool) -> tuple[int, 
 def _by_place_in_its_call(blocks: Rows) -> Rows:
     """A mask of the blocks whose place tells what they are, where an activation has the size of a weight.
 
-    A forward call ends with its result. A backward call makes one gradient for a weight that trains, and no more.
+    A forward call ends with its result. A backward call makes one gradient for a weight that trains. Unless that
+    is kept, it is the last block of its size that the call frees.
     """
     module, phase, is_gradient = blocks["module"], blocks["phase"], blocks["role"] == roles.GRADIENT
     is_last = np.append((np.diff(module) != 0) | (np.diff(phase) != 0), True)[: len(blocks)]
-    order = np.argsort(~is_gradient, kind="stable")
-    kinds = distinct_rows((np.cumsum(is_last) - is_last)[order], blocks["requested"][order])[1]
-    is_first = np.isin(np.arange(len(blocks)), order[np.unique(kinds, return_index=True)[1]])
-    is_weights_gradient = (phase == BACKWARD) & is_first & np.isin(module, module[is_gradient])
+    call = np.cumsum(is_last) - is_last
+    returns_at = np.append(blocks["start"], FOREVER)[np.flatnonzero(is_last) + 1][call]
+    order = np.lexsort((np.where(blocks["end"] < returns_at, -blocks["end"], 0), ~is_gradient))
+    kinds = distinct_rows(call[order], blocks["requested"][order])[1]
+    is_chosen = np.isin(np.arange(len(blocks)), order[np.unique(kinds, return_index=True)[1]])
+    is_weights_gradient = (phase == BACKWARD) & is_chosen & np.isin(module, module[is_gradient])
     return (module > 0) & (is_weights_gradient | ((phase == FORWARD) & is_last))
 
 
@@ -112,15 +115,13 @@ def with_growth(workload: Workload) -> Workload:
     kinds, index = distinct_rows(*(column[free] for column in columns))
     like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
     batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
-    activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & ~like_weight, 1].tolist())
+    activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
     def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
         module, size, tensor, phase, role, lasting, is_placed, _ = kind
         described = workload.tensors[tensor]
-        if is_like_weight and is_placed and phase == FORWARD and role == roles.TEMPORARY and described.shape is None:
-            return _MAY_BE_FIXED
         if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
             return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
         if is_like_weight and is_placed and phase == BACKWARD and size <= weights.largest(module):

@@ -33,20 +33,20 @@ def test_a_workspace_neither_grows_with_the_batch_nor_is_recomputed(cuda):
         assert predicted["peak_allocated"] == pytest.approx(true, abs=MIB)
 
 
-def reserved_under(change, width):
+def reserved_over_the_truth():
     import predictions
     import torch
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in runtime cannot load cuDNN.
-    predicted, true = predictions.Runs(".", "autocast", width).compare(change)
-    return predicted["peak_reserved"], true["peak_reserved"]
+    runs = predictions.Runs(".", "autocast", 384)
+    pairs = [runs.compare("checkpointing")]
+    # At these batches some activations have the size of a weight, and there are no shapes to tell them apart.
+    pairs += [(runs.session(n, shapes=False).what_if(batch_scale=5), runs.truth(batch=5 * n)) for n in (2, 4)]
+    return [predicted["peak_reserved"] / true["peak_reserved"] for predicted, true in pairs]
 
 
-# Without shapes, a batch of 3 at this width gives activations the size of the attention's weights.
-@pytest.mark.parametrize(("change", "width"), [("checkpointing", 384), ("5x, no shapes", 512)])
-def test_the_reserved_peak_is_predicted_too(fake_gpus, change, width):
-    predicted, true = fake_gpus.call(reserved_under, change, width)
-    assert predicted == pytest.approx(true, rel=0.02)
+def test_the_reserved_peak_is_predicted_too(fake_gpus):
+    assert fake_gpus.call(reserved_over_the_truth) == pytest.approx([1] * 3, abs=0.02)
 
 
 def refused_in_the_first_pass():
