@@ -73,9 +73,10 @@ def _gathered_weight(trace: Trace, requested: int) -> Tensor:
     """FSDP2 frees and refills a gathered weight's storage with no operator. Its first allocation showed its form."""
 
     def by_size() -> dict[int, Tensor]:
-        found = defaultdict[int, set[Tensor]](set)
-        for row in trace.notes.shapes.values():
-            if _is_made_in(trace, row.owner, "init_all_gather_outputs"):
+        found, rows = defaultdict[int, set[Tensor]](set), trace.notes.shapes.values()
+        gathering = {n for n in {row.owner for row in rows} if _is_made_in(trace, n, "init_all_gather_outputs")}
+        for row in rows:
+            if row.owner in gathering:
                 found[row.requested].add(_tensor(None, row.dtype, row.shape))
         return {size: forms.pop() for size, forms in found.items() if len(forms) == 1}
 
