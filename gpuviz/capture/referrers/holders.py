@@ -32,6 +32,7 @@ _LRU_CACHE = type(functools.cache(len))
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
 _OURS = f"{PACKAGE}/"
 _RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _KINDS = ("variable", "optimizer_state", "autograd_graph", "output_cache", "traceback", "cycle", "unknown")
 
 
@@ -39,7 +40,7 @@ class Root(NamedTuple):
     kind: str
     name: str
     value: Any
-    is_torchs: bool = False  # Whether it is a local variable of one of torch's own functions.
+    in_library: bool = False  # Whether it is a local variable of an installed package's function.
 
 
 def is_ipythons(shell: Any, name: str, value: Any) -> bool:
@@ -56,9 +57,9 @@ def _is_the_jobs(frame: FrameType) -> bool:
 
 def _local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
     for frame in frames:
-        is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+        in_library = bool(_INSTALLED.search(frame.f_code.co_filename))
         for name, value in locals_of(frame).items():
-            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value, is_torchs)
+            yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value, in_library)
 
 
 def _job_frames() -> list[FrameType]:
@@ -148,9 +149,7 @@ def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) 
 def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
     """The roots that lead to those blocks, the most direct first."""
     routes = graph.routes_to(thing for thing, address in graph.addresses.items() if address in addresses)
-    leading = [root for root in roots if id(root.value) in routes.next]
-    own = [root for root in leading if not root.is_torchs]  # torch's locals are mostly other names for the job's.
-    found = {_describe(torch, root, graph, routes) for root in own or leading}
+    found = {_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes.next}
 
     def rank(described: tuple[bool, Holder]) -> tuple[object, ...]:
         holds_few, holder = described  # A loop variable often holds the latest of the blocks in a list.
@@ -158,7 +157,14 @@ def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: C
 
     ordered = [holder for _, holder in sorted(found, key=rank)]
     errors = [each for each in ordered if each.kind == "traceback"]
-    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][: MOST_HOLDERS if own else 1]
+    return [each for each in ordered if each.kind != "traceback" or each is errors[0]][:MOST_HOLDERS]
+
+
+def _at_an_error(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
+    """Each running function has its own name for a block, so a library's is given only where the job has none."""
+    roots = [root for root in roots if root.kind != "traceback"]
+    own = _among(torch, graph, [root for root in roots if not root.in_library], addresses)
+    return own or _among(torch, graph, roots, addresses)[:1]
 
 
 def holders(
@@ -175,7 +181,7 @@ def holders(
         roots, graph = [*user_roots(shell), *_local_roots(left), *leftovers(shell)], References(torch)
         graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
         graph.explore((root.value for root in roots), deadline)
-        found = [_among(torch, graph, roots, addresses) for addresses in groups]
+        found = [(_at_an_error if error else _among)(torch, graph, roots, addresses) for addresses in groups]
         del roots, graph  # They refer to the tensors, and would mislead the backward search.
         return [
             each or ([_elsewhere(torch, addresses)] if time.monotonic() < deadline else [])
