@@ -13,8 +13,8 @@ from gpuviz.analysis import roles
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.owners import Owner, Source
 from gpuviz.analysis.prediction import checkpointing, optimizers, workload
+from gpuviz.analysis.prediction.checkpointing import saves_activations
 from gpuviz.analysis.prediction.parameters import layer_in
-from gpuviz.analysis.prediction.whole_step import saves_activations
 from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
 from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import Rows, select

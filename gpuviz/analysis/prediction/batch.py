@@ -76,11 +76,20 @@ def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
     ) or _recorded_batch(workload, blocks)
 
 
-def _by_shape(shape: tuple[int, ...], batch: int, *, lasts: bool) -> tuple[int, int, int]:
+def _flattened_lengths(workload: Workload, batch: int | None) -> set[int]:
+    """The lengths that the batch's dimension has when it is merged with its neighbours, as it is for a loss."""
+    shapes = (workload.tensors[n].shape or () for n in np.unique(workload.blocks["tensor"]).tolist())
+    deep = (shape for shape in shapes if len(shape) > 2 and batch != 1)
+    return {math.prod(shape[:end]) for shape in deep for end in range(2, len(shape)) if batch in shape[:end]}
+
+
+def _by_shape(shape: tuple[int, ...], batch: int, flattened: set[int], *, lasts: bool) -> tuple[int, int, int]:
     if not shape or (batch > 1 and shape[0] == 1 and batch not in shape):
         return _FIXED
     if lasts:  # It is either the one batch that every step uses, or a data set or a table.
         return _GROWS if shape[0] == batch else _FIXED
+    if shape[0] in flattened:
+        return _GROWS
     if batch in shape or len(shape) > 2 and shape[0] > 1:
         return _GROWS if batch > 1 or shape[0] == 1 else _MAY_BE_FIXED
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
@@ -117,6 +126,7 @@ def with_growth(workload: Workload) -> Workload:
     batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
     activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
+    flattened = _flattened_lengths(workload, batch)
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
     def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
@@ -129,7 +139,7 @@ def with_growth(workload: Workload) -> Workload:
         if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
             return _GROWS if role == roles.ACTIVATION and described.shape is None else _MAY_BE_FIXED
         if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
-            return _by_shape(described.shape, batch, lasts=bool(lasting))
+            return _by_shape(described.shape, batch, flattened, lasts=bool(lasting))
         if lasting:
             return _MAY_BE_FIXED if size < in_a_pass / 10 and role != roles.OLDER else _MAY_GROW
         return _GROWS

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuviz.analysis import refusals
 from gpuviz.core import select
 from gpuviz.session.trace import Trace
@@ -89,7 +91,8 @@ def job_on(trace: Trace, device: int) -> Job:
 def _applied(workload: Workload, change: Change, first: float) -> Workload:
     """Every part of the change but the batch."""
     if change.no_grad:
-        workload = checkpointing.without_graphs(workload, workload.blocks["start"] >= first)
+        owners = workload.blocks["owner"]  # The same loop's last pass may have left its graph, too.
+        workload = checkpointing.without_graphs(workload, np.isin(owners, owners[workload.blocks["start"] >= first]))
     if change.checkpoint:
         workload = checkpointing.checkpointed(workload, change.checkpoint)
     if change.optimizer is not None:

@@ -51,6 +51,13 @@ def usual_patterns(workload: Workload) -> list[str]:
     return sorted(pattern for pattern, size in sizes.items() if size > sizes.total() / 50)
 
 
+def saves_activations(blocks: Rows, at: float) -> bool:
+    """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
+    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
+    kept = blocks["requested"][made & (blocks["end"] > at)]
+    return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
+
+
 def recomputes(workload: Workload, chosen: Rows | bool = True) -> bool:
     """Whether the recorded job already checkpoints those blocks' modules."""
     numbers = np.unique(workload.blocks["owner"][(workload.blocks["phase"] == FORWARD) & chosen]).tolist()

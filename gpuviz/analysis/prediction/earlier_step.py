@@ -10,6 +10,7 @@ from gpuviz.analysis import roles
 from gpuviz.analysis.timing.loops import loop_with
 from gpuviz.core import Rows, select
 
+from .checkpointing import saves_activations
 from .optimizers import optimizer_steps
 from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 
@@ -97,6 +98,11 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     free_at(rest, slice(None), np.where(rest["end"] < turned, rest["end"] + shift, FOREVER))
     steps = optimizer_steps(workload)
     steps = steps[(steps[:, 0] > original["start"][pairs[failed]]) & (steps[:, 1] < turned)]
+    # A graph that had no backward pass is freed whole, and no sooner than the next result takes its variable.
+    if saves_activations(original[earlier], now):
+        graph = np.setdiff1d(earlier[original["role"][earlier] == roles.ACTIVATION], list(twins))
+        returns_at = rest["start"][rest["phase"] == FORWARD].max(initial=now) + 0.2
+        free_at(blocks, graph, np.minimum(blocks["end"][graph], returns_at))
     # The first step was handed nothing. So that the result is never too high, its successors replace those blocks.
     for index, copy in zip(later.tolist(), rest, strict=True):
         if blocks["end"][index] != FOREVER or index in twins:

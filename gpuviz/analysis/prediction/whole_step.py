@@ -14,7 +14,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, listed
 
 from . import batch, earlier_step
-from .checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes
+from .checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes, saves_activations
 from .first_step import Draft
 from .optimizers import optimizer_steps
 from .parameters import layer_in
@@ -61,13 +61,6 @@ def _growth(workload: Workload, starts: Rows) -> Growth | None:
     is_kv_cache = bool(cached[1] - cached[0] > (levels[-1] - levels[0]) / 2)
     rate = int(cached[1] - cached[0]) // (len(edges) - 1) if is_kv_cache else rate
     return Growth(rate, max((peaks[1] - peaks[0]) // (len(edges) - 2), rate), is_kv_cache)
-
-
-def saves_activations(blocks: Rows, at: float) -> bool:
-    """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
-    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
-    kept = blocks["requested"][made & (blocks["end"] > at)]
-    return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
 
 
 def _first_of_step(workload: Workload, oom: Oom) -> int:

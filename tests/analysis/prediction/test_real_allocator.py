@@ -1,5 +1,6 @@
 """Predictions for a real model on PyTorch's own GPU allocator, where cuBLAS's workspaces are most of a small job."""
 
+import contextlib
 from importlib.metadata import version
 
 import pytest
@@ -98,3 +99,35 @@ def refused_where_the_optimizers_copies_fit_at_no_batch():
 def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpus):
     followed = fake_gpus.call(refused_where_the_optimizers_copies_fit_at_no_batch)
     assert "a fused optimizer" in followed and followed.endswith(": ran")
+
+
+def evaluate_without_no_grad(limit):
+    import models
+    import predictions
+    import torch
+
+    session = gpuviz.record()
+    with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
+        model = models.Language(128).eval()
+        for _ in range(3):
+            logits = model(torch.empty(16, 256, dtype=torch.long))  # noqa: F841 (it keeps the last graph)
+    return session.report()
+
+
+def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
+    truth = fake_gpus.call(evaluate_without_no_grad, None)["devices"][0]["peak_allocated"]
+    oom = fake_gpus.call(evaluate_without_no_grad, int(0.65 * truth))["findings"][0]
+    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()")
+    assert oom["needs"] == pytest.approx(truth, rel=0.02)
+
+
+def train_until_the_loss_is_refused():
+    import predictions
+
+    runs = predictions.Runs(".", "language", 256)
+    return runs.session(16, limit=int(0.95 * runs.truth(batch=16)["peak_allocated"])).report()["findings"][0]
+
+
+def test_logits_that_were_flattened_for_the_loss_are_known_to_shrink_with_the_batch(fake_gpus):
+    fix = fake_gpus.call(train_until_the_loss_is_refused)["fixes"][0]
+    assert fix["batch"] == 8 and fix["high"] < 1.1 * fix["peak_allocated"]
