@@ -155,7 +155,9 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     finding.notes += [fix.sentence for fix in search.too_little]
     finding.notes += [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
     if found and step.is_floor and not step.is_one_request:
-        finding.notes.append("Only this step's inputs were seen. A later one with longer inputs will need more.")
+        finding.notes.append(
+            "Another call of the model in this step, or a later step with longer inputs, will need more."
+        )
     finding.notes.append(
         f"At the refusal, {format_size(allocated)} was allocated and {format_size(reserved)} reserved, "
         f"of {format_size(limit.bytes)}."

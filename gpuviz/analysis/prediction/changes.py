@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from gpuviz.analysis import refusals
 from gpuviz.core import select
+from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size, listed
 
@@ -24,6 +26,7 @@ from .workload import Workload, load
 _BASE_ERROR, _CHECKPOINT_ERROR, _OPTIMIZER_ERROR = 0.005, 0.05, 0.025
 # These are shares of the bytes that the change adds or removes.
 _MEASURED_GROWTH_ERROR, _GUESSED_GROWTH_ERROR, _FIRST_STEP_ERROR = 0.015, 0.035, 0.03
+_UNLIKE_LAYER_ERROR = 0.5  # A share of the bytes in layers that are unlike any that finished.
 _OPTIMIZER_WORDS = {
     "sgd": "SGD with no momentum",
     "adamw": "AdamW",
@@ -122,7 +125,8 @@ def _error(job: Job, change: Change, peak: int, unscaled: int) -> float:
     error += peak * _OPTIMIZER_ERROR * bool(change.optimizer)
     is_surer = job.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
     error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
-    error += peak * _FIRST_STEP_ERROR * bool(job.step and job.step.is_floor)
+    if job.step and job.step.is_floor:
+        error += peak * (_FIRST_STEP_ERROR + _UNLIKE_LAYER_ERROR * job.step.guessed_share)
     # The allocator may hand out up to 1 MiB more than a large request asks for.
     return error + (4 * MIB if job.workload.device >= 0 and change != Change() else 0)
 
@@ -148,8 +152,10 @@ def predict(
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(job.workload, change, first)
     changed = batch.scaled(unscaled, change.scale)
     requested, free_run = changed.peak()[0], replay(changed, settings, None)
-    # A floor may lack the backward pass or the optimizer that a change acts on, so it bounds only the batch.
-    lowest = job.step.floor if job.step and change._replace(scale=1) == Change() else unscaled
+    lowest = unscaled
+    if job.step and job.step.floor is not job.workload:
+        with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
+            lowest = _applied(job.step.floor, change, first)
     ends = [
         batch.scaled(each, change.scale, share).peak()[0] for each in (lowest, unscaled) for share in ("least", "most")
     ]

@@ -80,6 +80,9 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     began, turned, now = blocks["start"][[previous, current, failed]]
     shift = now - blocks["start"][pairs[failed]]
     original = workload.blocks
+    # The refusal left passing blocks live, so they look like activations or gradients. Their twins show what they are.
+    cut_short = [index for index in pairs if blocks["end"][index] == FOREVER]
+    blocks["role"][cut_short] = original["role"][[pairs[index] for index in cut_short]]
 
     def ends_like(twin: int) -> float:
         return max(original["end"][twin] + shift, now + 0.5) if original["end"][twin] < turned else FOREVER

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
 
 import numpy as np
@@ -14,16 +13,9 @@ from gpuviz.units import counted
 
 from . import optimizers
 from .checkpointing import recomputes
-from .parameters import Parameter, layer_in, module_classes, trainable
+from .logits import logits_of
+from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
 from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, Workload, free_at
-
-
-def _activations_for(weights: float) -> float:
-    """A layer's activations as a share of another's, given that ratio of their parameters.
-
-    In a vision model, a layer of twice the width has four times the parameters and a quarter of the pixels.
-    """
-    return 1 / math.sqrt(weights) if weights > 1 else weights
 
 
 class Draft:
@@ -39,12 +31,18 @@ class Draft:
         self._now = workload.last_position + 1
         self._origin = int(workload.blocks["origin"][-1])
         self.assumptions: list[str] = []
+        self.guessed = 0.0  # The bytes that were added for layers unlike any that finished.
+        self._logits = logits_of(workload, self._in_step(FORWARD))
         # The Hugging Face Trainer drops the logits before the backward pass, and its AdamW is fused.
         files = {frame.file for frame in workload.trace.notes.frames.values()}
         self._under_trainer = any(file.endswith("/transformers/trainer.py") for file in files)
 
     def finished(self) -> Workload:
         return self._workload.with_blocks(self._blocks, steps=self._steps)
+
+    def begin_at(self, first: int) -> None:
+        """Take the blocks from that earlier index on into the step too."""
+        self._first = first
 
     def _later(self, room: float = 1) -> float:
         self._now += room
@@ -68,9 +66,7 @@ class Draft:
 
     def add_remaining_layers(self) -> None:
         """Each repeats a finished layer of its class."""
-        classes, weights = module_classes(self._workload.trace), Counter[str]()
-        for parameter in self._workload.parameters:
-            weights[layer_in(parameter.module)] += parameter.bytes
+        classes, sizes = module_classes(self._workload.trace), layer_sizes(self._workload.parameters)
         layer_of, forward = self._layer_of_blocks(), self._in_step(FORWARD)
         failed = layer_of[-1]
         finished = [layer for layer in dict.fromkeys(layer_of[forward]) if layer and layer != failed]
@@ -80,21 +76,28 @@ class Draft:
         def kind(layer: str) -> str:
             return classes.get(layer) or layer.rpartition(".")[0]
 
-        for layer in (path for path in classes if path == layer_in(path) and path not in models):
+        # A decoder that has not begun may be given far fewer tokens than the encoder was.
+        decoder = self._logits.unbegun_decoder if self._logits and self._as_floor else None
+        known = itertools.takewhile(lambda path: path != decoder, classes)
+        for layer in (path for path in known if path == layer_in(path) and path not in models):
             if not (alike := [other for other in models if kind(other) == kind(layer)]):
                 continue
+            twins = [other for other in alike if sizes[other] == sizes[layer]]
             # The latest layer's result is still live even if it is not saved, so the one before is the better model.
-            source = [other for other in alike if weights[other] == weights[alike[-1]]][-2:][0]
+            source = (twins or [other for other in alike if sizes[other] == sizes[alike[-1]]])[-2:][0]
             made = self._workload.blocks[forward & (layer_of == source)]
             if source == models[-1] and self._as_floor and len(made) > 1:
                 free_at(made, -1, made["start"][-1] + 0.5)
             if layer == failed:
                 so_far = np.flatnonzero(forward & (layer_of == failed) & (self._workload.blocks["end"] == FOREVER))
                 free_at(self._blocks, so_far, self._later())
-            ratio = weights[layer] / weights[source] if weights[source] else 1
-            before, scale = scale, _activations_for(ratio) if weights[source] else scale
+            least, most = sizes[layer].activations_over(sizes[source])
             # The first layer of a stage still works partly at the size of the stage before.
-            self._repeat(made, source, layer, scale if self._as_floor else max(scale, before), ratio)
+            before, scale = scale, least if self._as_floor else most
+            of_activations = scale if self._as_floor else max(scale, min(before, 2 * scale))
+            self._repeat(made, source, layer, of_activations, sizes[layer].bytes / (sizes[source].bytes or 1) or 1)
+            if not (twins and finished):
+                self.guessed += of_activations * made["requested"][made["end"] == FOREVER].sum()
             added += 1
         self.assumptions += [f"{counted(added, 'more layer')} like those that ran"] if added else []
 
@@ -113,42 +116,20 @@ class Draft:
         self._append(copy)
         self._later(last - first + 1)
 
-    def _logits(self) -> tuple[int, str] | None:
-        """For a language model, the number of logits and the module that makes them."""
-        classes, workload = module_classes(self._workload.trace), self._workload
-        described = {each: f"{each.module} {classes.get(each.module)}".lower() for each in workload.parameters}
-        tables = [each for each, words in described.items() if "embed" in words]
-        widths = Counter(each.bytes for each, words in described.items() if "norm" in words)
-        if not tables or not widths:
-            return None
-        table, row = max(tables, key=lambda each: each.bytes), widths.most_common(1)[0][0]
-        sizes = {each.module: each.bytes for each in workload.parameters if each.bytes > row * 64}
-        heads = [
-            path
-            for path, kind in classes.items()
-            if kind in ("Linear", "")
-            and not layer_in(path)
-            and sizes.get(path, table.bytes * ("head" in path)) == table.bytes
-        ]
-        looked_up = self._in_step(FORWARD) & (self._blocks["module"] == workload.module_number(table.module))
-        tokens = int(self._blocks["requested"][looked_up].max(initial=0)) // row
-        fuses_its_loss = any("liger" in line.file for line in workload.owner(workload.blocks["owner"][-1]).stack)
-        return (tokens * (table.bytes // row), heads[-1]) if heads and tokens and not fuses_its_loss else None
-
     def add_logits_and_loss(self) -> None:
         """Cross entropy's backward pass holds three tensors of the logits' shape at once."""
         layer_of = self._layer_of_blocks()
-        if not (found := self._logits()) or (layer_of[self._in_step(BACKWARD)] != "").any():
+        if not (logits := self._logits) or (layer_of[self._in_step(BACKWARD)] != "").any():
             return
-        (count, head), blocks = found, self._blocks
-        numbers = np.unique(blocks["owner"][self._in_step(FORWARD)]).tolist()
-        upcasts = any("/transformers/" in line.file for n in numbers for line in self._workload.owner(n).stack)
+        if self._as_floor and logits.unbegun_decoder:
+            return
+        count, blocks = logits.elements, self._blocks
         table = max(self._workload.parameters, key=lambda each: each.bytes)
         is_32_bit = table.shape is not None and table.bytes == 4 * table.elements and roles.CAST not in blocks["role"]
-        width = 4 if upcasts or is_32_bit or not self._as_floor else 2
+        width = 4 if logits.is_upcast or is_32_bit or not self._as_floor else 2
         made = (np.arange(len(blocks)) >= self._first) & (blocks["end"] == FOREVER) & (layer_of == "")
         free_at(blocks, made & (blocks["requested"] >= 1.8 * count) & (blocks["linear"] > 0), self._later())
-        module = self._workload.module_number(head)
+        module = self._workload.module_number(logits.head)
         held = (
             []
             if self._as_floor or self._under_trainer
@@ -183,7 +164,8 @@ class Draft:
         blocks, workload = self._blocks, self._workload
         live = blocks["end"] == FOREVER
         is_gradient = self._in_step(BACKWARD) & (blocks["linear"] == 0)
-        free_at(blocks, live & self._in_step(BACKWARD) & ~is_gradient, self._later())
+        free_at(blocks, passing := live & self._in_step(BACKWARD) & ~is_gradient, self._later())
+        blocks["role"][passing] = roles.TEMPORARY
         existing = Counter(
             blocks["requested"][live & (blocks["role"] == roles.GRADIENT) & (blocks["linear"] == 0)].tolist()
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,34 @@ def layer_in(path: str) -> str:
     """The numbered layer that a module is a part of, as `h.3` is for `h.3.mlp`. It is empty if there is none."""
     found = _NUMBERED.match(path)
     return found[0] if found else ""
+
+
+class LayerSize(NamedTuple):
+    bytes: int = 0
+    parameters: int = 0
+    channels: int = 0  # Of its last convolution, if it has one whose shape is known.
+
+    def activations_over(self, other: LayerSize) -> tuple[float, float]:
+        """The least and the most that this layer's activations are likely to be, as a multiple of another's.
+
+        In a vision model, a layer of twice the width has four times the parameters and a quarter of the pixels.
+        """
+        if not self.bytes or not other.bytes:
+            return 1, 1
+        depth = self.parameters / other.parameters
+        weights = self.bytes / other.bytes / depth
+        guesses = [1 / math.sqrt(weights) if weights > 1 else weights]
+        guesses += [other.channels / self.channels] if self.channels and other.channels else []
+        return depth * min(guesses), depth * max(guesses)
+
+
+def layer_sizes(parameters: list[Parameter]) -> dict[str, LayerSize]:
+    sizes = defaultdict[str, LayerSize](LayerSize)
+    for each in parameters:
+        so_far = sizes[layer := layer_in(each.module)]
+        channels = each.shape[0] if each.shape and len(each.shape) > 3 else so_far.channels
+        sizes[layer] = LayerSize(so_far.bytes + each.bytes, so_far.parameters + 1, channels)
+    return sizes
 
 
 def module_classes(trace: Trace) -> dict[str, str]:

@@ -41,6 +41,7 @@ class WholeStep(NamedTuple):
     trains: bool = False
     keeps_graph: bool = False  # Whether it saves activations although no backward pass follows.
     growth: Growth | None = None
+    guessed_share: float = 0  # Of the expected peak, in layers that are unlike any that finished.
 
     @property
     def is_one_request(self) -> bool:
@@ -63,13 +64,15 @@ def _growth(workload: Workload, starts: Rows) -> Growth | None:
     return Growth(rate, max((peaks[1] - peaks[0]) // (len(edges) - 2), rate), is_kv_cache)
 
 
-def _first_of_step(workload: Workload, oom: Oom) -> int:
-    """The index of the step's first forward block. An earlier cell or call of the model is no part of it."""
-    blocks, notes = workload.blocks, workload.trace.notes
-    earlier = [span.start for span in notes.ranges.values() if span.kind == "cell" and span.start < oom.time]
-    first = max(
-        int(np.searchsorted(blocks["start"], workload.position(max(earlier, default=0)))), *workload.passes()[-1:], 0
-    )
+def _first_of_cell(workload: Workload, oom: Oom) -> int:
+    spans = workload.trace.notes.ranges.values()
+    began = max((span.start for span in spans if span.kind == "cell" and span.start < oom.time), default=0)
+    return int(np.searchsorted(workload.blocks["start"], workload.position(began)))
+
+
+def _first_of_last_call(workload: Workload, oom: Oom) -> int:
+    """The index of the first forward block of the model's latest call."""
+    blocks, first = workload.blocks, max(_first_of_cell(workload, oom), *workload.passes()[-1:], 0)
     forward = first + np.flatnonzero(blocks["phase"][first:] == FORWARD)
     layers = [
         (index, layer) for index in forward.tolist() if (layer := layer_in(workload.modules[blocks["module"][index]]))
@@ -105,12 +108,36 @@ def _trains(workload: Workload, first: int) -> bool:
     return not (blocks["phase"] > FORWARD).any()  # After training, another call of the model is an evaluation.
 
 
-def _drafted(workload: Workload, first: int, *, trains: bool, as_floor: bool) -> Draft:
-    draft, phases = Draft(workload, first, as_floor=as_floor), workload.blocks["phase"][first:]
+def _has_idle_model(workload: Workload) -> bool:
+    """Whether a model of some size was built and has not run. Only those that ran have their parameters labelled."""
+    blocks, labelled = workload.blocks, sum(each.bytes for each in workload.parameters)
+    return bool(
+        blocks["requested"][(blocks["role"] == roles.PARAMETER) & (blocks["end"] == FOREVER)].sum() > 1.1 * labelled
+    )
+
+
+def _first_of_several_calls(workload: Workload, oom: Oom, last_call: int) -> int:
+    """Where the first step began, if it calls the model more than once, as a contrastive loss does.
+
+    An evaluation without no_grad looks the same, but for its mode, its lack of an optimizer or a graph that it dropped.
+    """
+    blocks, notes = workload.blocks[:last_call], workload.trace.notes
+    in_training = notes.optimizers and any(model.training for model in notes.models.values())
+    if not in_training or len(workload.steps) or (blocks["phase"] > FORWARD).any():
+        return last_call
+    forward = np.flatnonzero(blocks["phase"] == FORWARD)
+    first = int(forward[forward >= _first_of_cell(workload, oom)].min(initial=last_call))
+    return first if saves_activations(blocks[first:], workload.last_position) else last_call
+
+
+def _drafted(workload: Workload, first: int, last_call: int, *, trains: bool, as_floor: bool) -> Draft:
+    draft, phases = Draft(workload, last_call, as_floor=as_floor), workload.blocks["phase"][last_call:]
     if phases.max() == FORWARD:
         draft.add_remaining_layers()
     if trains and phases.max() < OPTIMIZER:
         draft.add_logits_and_loss()
+    draft.begin_at(first)
+    if trains and phases.max() < OPTIMIZER:
         draft.add_backward()
     if trains:
         draft.add_optimizer_and_next_step()
@@ -142,9 +169,10 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
 
 def complete(workload: Workload, oom: Oom) -> WholeStep:
     """`workload` ends with the refused request."""
-    if known := _from_earlier_step(workload):
+    blocks, last_call = workload.blocks, _first_of_last_call(workload, oom)
+    first = _first_of_several_calls(workload, oom, last_call)
+    if first == last_call and (known := _from_earlier_step(workload)):
         return known
-    blocks, first = workload.blocks, _first_of_step(workload, oom)
     unfinished = (blocks["phase"][first:] == FORWARD) & (blocks["end"][first:] == FOREVER)
     began, has_backward = float(blocks["start"][min(first, len(blocks) - 1)]), (blocks["phase"][first:] > FORWARD).any()
     if (
@@ -153,17 +181,21 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
         and not call_site(workload.owner(oom.owner))
     ):
         return WholeStep(workload, workload, "the request is no part of a step that the recording shows", began)
-    trains = _trains(workload, first)
-    floor, expected = (_drafted(workload, first, trains=trains, as_floor=as_floor) for as_floor in (True, False))
+    trains = first < last_call or _trains(workload, first)
+    floor, expected = (
+        _drafted(workload, first, last_call, trains=trains, as_floor=as_floor) for as_floor in (True, False)
+    )
     is_known = any(parameter.module for parameter in workload.parameters) or blocks["phase"][-1] == OPTIMIZER
     is_known |= not trains and bool(floor.assumptions)
     basis = f"no step had finished, so it is completed with {listed(expected.assumptions)}"
     if not expected.assumptions:
         basis = "no step had finished, and the recording does not show what was still to come"
+    if _has_idle_model(workload):
+        basis += "; another model has not run yet, and what it would add to this step is unknown"
+        is_known &= trains or not workload.trace.notes.optimizers  # This may be a teacher's pass in a training step.
     keeps_graph = not trains and _builds_a_graph(workload, first)
-    return WholeStep(
-        floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains, keeps_graph=keeps_graph
-    )
+    step = WholeStep(floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains)
+    return step._replace(keeps_graph=keeps_graph, guessed_share=expected.guessed / max(step.expected.peak()[0], 1))
 
 
 def whole_step(trace: Trace, oom: Oom) -> WholeStep:

@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuviz.analysis import roles
 from gpuviz.analysis.blocks import blocks_between
+from gpuviz.analysis.module_names import is_outermost
 from gpuviz.analysis.owners import Owner, Source, owners_of
 from gpuviz.analysis.shapes import Tensor, size_of, tensors_of
 from gpuviz.analysis.timing.loops import call_site
@@ -23,7 +24,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.rows import PHASES, Oom
 from gpuviz.session.trace import Trace
 
-from .parameters import Parameter, parameters_among
+from .parameters import Parameter, layer_in, parameters_among
 
 NO_PHASE, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 FOREVER = math.inf
@@ -145,6 +146,24 @@ def _releases(trace: Trace, device: int, start: int, end: int) -> Rows:
     return np.unique(ends[(ends >= start) & (ends <= end)])
 
 
+def _paths_within_layers(owners: list[Owner], index: Rows) -> tuple[list[str], Rows]:
+    """Modules' paths, and each block's index into them. `index` is each block's owner.
+
+    A layer may call a module outside the model's tree, such as a fused kernel's. Its blocks count as the layer's.
+    """
+    paths = [owner.module or "" for owner in owners]
+    numbers = {path: n for n, path in enumerate(dict.fromkeys(["", *paths]))}
+    module = np.array([numbers[path] for path in paths], int)[index]
+    nested = (sum(line.function == "_call_impl" for line in owner.stack) > 1 for owner in owners)
+    is_stray = np.array([inner and is_outermost(path) for inner, path in zip(nested, paths, strict=True)], bool)[index]
+    strays, others = np.flatnonzero(is_stray), np.flatnonzero(~is_stray)
+    layers, around = [layer_in(path) for path in numbers], np.concatenate([[0], module[others], [0]])
+    for stray, at in zip(strays.tolist(), np.searchsorted(others, strays).tolist(), strict=True):
+        if (layer := layers[around[at]]) and layer == layers[around[at + 1]]:
+            module[stray] = numbers.setdefault(layer, len(numbers))
+    return list(numbers), module
+
+
 def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom: Oom | None = None) -> Workload:
     """The blocks of a span, by default the one around the peak. With `oom`, it ends with that refused request."""
     start, end = span or _span(trace, device, oom.time if oom else trace.totals(device).peak_at)
@@ -163,8 +182,7 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
         blocks[name] = found[name]
     numbers, index = np.unique(found["owner"], return_inverse=True)
     owners = [owners_of(trace)[number] for number in numbers.tolist()]
-    modules = {path: n for n, path in enumerate(dict.fromkeys(["", *(owner.module or "" for owner in owners)]))}
-    blocks["module"] = np.array([modules[owner.module or ""] for owner in owners], int)[index]
+    modules, blocks["module"] = _paths_within_layers(owners, index)
     blocks["phase"] = np.array([PHASES.index(owner.phase) for owner in owners], int)[index]
     blocks["phase"][blocks["start"] == 0] *= not start  # A pass that began before the span is not looked into.
     tensors, tensor = tensors_of(trace, found)
@@ -179,7 +197,7 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     parameters = parameters_among(trace, found, role)
     kept = select(blocks, blocks["end"] > blocks["start"])
     return Workload(
-        trace, device, kept, times, np.column_stack(edges), releases, list(modules), [Tensor(), *tensors], parameters
+        trace, device, kept, times, np.column_stack(edges), releases, modules, [Tensor(), *tensors], parameters
     )
 
 

@@ -99,9 +99,8 @@ class ParameterLabels(Source):
             pipeline.note(self._labels(pipeline.names))
 
     def _labels(self, known: Notes) -> list[Note]:
-        rows: list[Note] = []
         tensors: list[tuple[Any, str, str]] = []  # Each with its role and module.
-        seen = set[int]()
+        seen, models = set[int](), dict[str, ModelRow]()
         for model in self._tracker.models():
             modules, name = list(_named_modules(model, "", seen)), type(model).__name__
             row = ModelRow(
@@ -109,10 +108,13 @@ class ParameterLabels(Source):
                 [(path, type(module).__name__) for path, module in modules[1:]],
                 attributes(model).get("training") is True,
             )
-            rows += [row] if row.modules and known.models.get(name) != row else []
+            # One model of each class is noted. Of a teacher and its student, it is the one that trains.
+            if row.modules and (row.training or name not in models):
+                models[name] = row
             for path, module in modules:
                 own = (attributes(module).get(kind, {}).values() for kind in (PARAMETERS, BUFFERS))
                 tensors += [(tensor, "parameters", path or name) for group in own for tensor in list(group)]
+        rows: list[Note] = [row for name, row in models.items() if known.models.get(name) != row]
         paths = {id(tensor): path for tensor, _, path in reversed(tensors)}
         # A wrapper, such as accelerate's, has no state of its own.
         for optimizer in (each for each in self._optimizers.current() if "state" in attributes(each)):

@@ -1,0 +1,48 @@
+"""Works out a language model's logits from its embeddings, before its head has run."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from gpuviz.core import Rows
+
+from .parameters import layer_in, module_classes
+from .workload import Workload
+
+_UPCASTS = re.compile(r"CausalLM|LMHead")  # Hugging Face's loss for these classes always works in 32 bits.
+
+
+class Logits(NamedTuple):
+    elements: int
+    head: str  # The module that makes them.
+    is_upcast: bool
+    unbegun_decoder: str | None  # The path of its embedding. `elements` is then a guess from the encoder's tokens.
+
+
+def logits_of(workload: Workload, forward: Rows) -> Logits | None:
+    """`forward` is a mask of the pass's blocks. There are no logits if it is no language model, or fuses its loss."""
+    classes, blocks = module_classes(workload.trace), workload.blocks[forward]
+    described = {each: f"{each.module} {classes.get(each.module)}".lower() for each in workload.parameters}
+    tables = [each for each, words in described.items() if "embed" in words]
+    widths = Counter(each.bytes for each, words in described.items() if "norm" in words)
+    if not tables or not widths:
+        return None
+    table, row = max(tables, key=lambda each: each.bytes), widths.most_common(1)[0][0]
+    if any("liger" in line.file for line in workload.owner(workload.blocks["owner"][-1]).stack):
+        return None
+    largest = {each.module: each.bytes for each in sorted(workload.parameters, key=lambda each: each.bytes)}
+
+    def of_the_vocabulary(kind: str) -> list[str]:
+        """A module whose weight is tied to the table has none of its own."""
+        paths = [path for path, own in classes.items() if own == kind and not layer_in(path)]
+        return [path for path in paths if largest.get(path, 0) in (0, table.bytes, table.bytes // row * 4)]
+
+    heads = of_the_vocabulary("Linear") or [path for path in of_the_vocabulary("") if "head" in path]
+    embeddings = of_the_vocabulary("Embedding") or [table.module]
+    looked_up = [blocks["requested"][blocks["module"] == workload.module_number(path)] for path in embeddings]
+    if not heads or not (tokens := next((int(sizes.max()) // row for sizes in looked_up[::-1] if len(sizes)), 0)):
+        return None
+    is_upcast = any(_UPCASTS.search(each.name) for each in workload.trace.notes.module_classes.values())
+    return Logits(tokens * (table.bytes // row), heads[-1], is_upcast, None if len(looked_up[-1]) else embeddings[-1])
