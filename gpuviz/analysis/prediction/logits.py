@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuviz.core import Rows
 
-from .parameters import layer_in, module_classes
+from .parameters import layer_in, module_classes, without_a_teacher
 from .workload import Workload
 
 _UPCASTS = re.compile(r"CausalLM|LMHead")  # Hugging Face's loss for these classes always works in 32 bits.
@@ -24,7 +24,8 @@ class Logits(NamedTuple):
 def logits_of(workload: Workload, forward: Rows) -> Logits | None:
     """`forward` is a mask of the pass's blocks. There are no logits if it is no language model, or fuses its loss."""
     classes, blocks = module_classes(workload.trace), workload.blocks[forward]
-    described = {each: f"{each.module} {classes.get(each.module)}".lower() for each in workload.parameters}
+    parameters = without_a_teacher(workload.parameters)
+    described = {each: f"{each.module} {classes.get(each.module)}".lower() for each in parameters}
     tables = [each for each, words in described.items() if "embed" in words]
     widths = Counter(each.bytes for each, words in described.items() if "norm" in words)
     if not tables or not widths:
@@ -32,7 +33,7 @@ def logits_of(workload: Workload, forward: Rows) -> Logits | None:
     table, row = max(tables, key=lambda each: each.bytes), widths.most_common(1)[0][0]
     if any("liger" in line.file for line in workload.owner(workload.blocks["owner"][-1]).stack):
         return None
-    largest = {each.module: each.bytes for each in sorted(workload.parameters, key=lambda each: each.bytes)}
+    largest = {each.module: each.bytes for each in sorted(parameters, key=lambda each: each.bytes)}
 
     def of_the_vocabulary(kind: str) -> list[str]:
         """A module whose weight is tied to the table has none of its own."""

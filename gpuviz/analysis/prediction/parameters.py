@@ -56,6 +56,12 @@ def trainable(parameters: list[Parameter]) -> list[Parameter]:
     return [each for each in parameters if "lora_" in each.module] or parameters
 
 
+def without_a_teacher(parameters: list[Parameter]) -> list[Parameter]:
+    """A frozen model that runs beside the one that trains often has the same paths."""
+    training = {each.module for each in parameters if each.trains}
+    return [each for each in parameters if each.trains or each.module not in training]
+
+
 def layer_in(path: str) -> str:
     """The numbered layer that a module is a part of, as `h.3` is for `h.3.mlp`. It is empty if there is none."""
     found = _NUMBERED.match(path)
@@ -83,7 +89,7 @@ class LayerSize(NamedTuple):
 
 def layer_sizes(parameters: list[Parameter]) -> dict[str, LayerSize]:
     sizes = defaultdict[str, LayerSize](LayerSize)
-    for each in parameters:
+    for each in without_a_teacher(parameters):
         so_far = sizes[layer := layer_in(each.module)]
         channels = each.shape[0] if each.shape and len(each.shape) > 3 else so_far.channels
         sizes[layer] = LayerSize(so_far.bytes + each.bytes, so_far.parameters + 1, channels)
