@@ -58,6 +58,25 @@ class Language(nn.Module):
         return self.head(self.norm(self.blocks(self.embedding(tokens))))
 
 
+class Translator(nn.Module):
+    """Both embeddings and the output layer share one table, and a module outside the tree runs in each layer."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.source = nn.Embedding(30 * width + 7, width)
+        self.encoder = nn.Sequential(*(Block(width, 4) for _ in range(4)))
+        self.target = nn.Embedding(30 * width + 7, width)
+        self.decoder = nn.Sequential(*(Block(width, 4) for _ in range(4)))
+        self.output = nn.Linear(width, 30 * width + 7)
+        self.target.weight = self.output.weight = self.source.weight
+        for block in (*self.encoder, *self.decoder):
+            block.attn.register_forward_hook(lambda _, inputs, result, outside=nn.Tanh(): outside(result))  # noqa: B008
+
+    def forward(self, source, target):
+        context = self.encoder(self.source(source)).mean(1, keepdim=True)
+        return self.output(self.decoder(self.target(target) + context))
+
+
 class CachedLayer(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -111,6 +130,33 @@ def _encoder(width):
     return model, "layers", lambda batch: model(torch.randn(batch, 80, width, device=DEVICE)).square().mean()
 
 
+def _translation(width):
+    model = Translator(width)
+
+    def loss(batch):
+        source, target = (torch.randint(width, (batch, length), device=DEVICE) for length in (width, width // 4))
+        return functional.cross_entropy(model(source, target).flatten(0, 1), target.flatten())
+
+    return model, "encoder", loss
+
+
+def _two_views(width):
+    model, layers, loss = _encoder(width)
+    return model, layers, lambda batch: loss(batch) * loss(batch)
+
+
+def _distillation(width):
+    student, teacher = Language(width), Language(2 * width).requires_grad_(False).eval()
+
+    def loss(batch):
+        tokens = torch.randint(width, (batch, width), device=DEVICE)
+        with torch.no_grad():
+            labels = teacher(tokens).argmax(-1) % width
+        return functional.cross_entropy(student(tokens).flatten(0, 1), labels.flatten())
+
+    return student, "blocks", loss
+
+
 # Each gives a model, the name of its repeated layers, and a function from a batch size to the loss.
 JOBS = {
     "language": _language,
@@ -118,6 +164,9 @@ JOBS = {
     "changing lengths": functools.partial(_language, lengths=(0.6, 1.5, 1)),
     "vision": _vision,
     "encoder": _encoder,
+    "translation": _translation,
+    "two views": _two_views,
+    "distillation": _distillation,
 }
 
 

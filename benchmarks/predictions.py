@@ -81,18 +81,23 @@ def limited_to(limit):
 
 
 def follow_the_first_fix(runs, share):
+    """Returns the true peak, the finding at that share of it, and the totals of a run with the first fix, if any."""
     needed = runs.truth(batch=8 * BATCH)["peak_allocated"]
     limit = int(needed * share)
     oom = runs.session(8 * BATCH, limit=limit).report()["findings"][0]
-    if not (fix := next(iter(oom["fixes"]), None)):
-        return f"needs {oom['needs'] / needed:.1%} of the truth; no fix"
-    if fix["optimizer"] not in (None, *models.OPTIMIZERS):
-        return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: not tried, as it needs bitsandbytes"
+    if not (fix := next(iter(oom["fixes"]), None)) or fix["optimizer"] not in (None, *models.OPTIMIZERS):
+        return needed, oom, None
     options = {"checkpointed": bool(fix["checkpoint"]), "accumulate": fix["accumulate"] or 1}
     allocator_settings.change(fix["conf"] or "expandable_segments:False")
     again = runs.truth(batch=fix["batch"] or 8 * BATCH, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)
     allocator_settings.change("expandable_segments:False")
-    return f"needs {oom['needs'] / needed:.1%} of the truth; {fix['change']}: {'ran out' if again['ooms'] else 'ran'}"
+    return needed, oom, again
+
+
+def describe_the_first_fix(needed, oom, again):
+    outcome = "not tried, as it needs bitsandbytes" if not again else "ran out" if again["ooms"] else "ran"
+    advice = f"{oom['fixes'][0]['change']}: {outcome}" if oom["fixes"] else "no fix"
+    return f"needs {'at least ' * oom['needs_is_floor']}{oom['needs'] / needed:.1%} of the truth; {advice}"
 
 
 def fit_beside_a_search(runs):
@@ -135,7 +140,7 @@ def main():
                 inside = predicted["low"] <= true["peak_allocated"] <= predicted["high"]
                 print(f"  {change:<18}", *errors, "" if inside else "OUTSIDE THE RANGE", sep="  ")
             for share in (0.4, 0.7, 0.93) if models.DEVICE == "cuda" else ():
-                print(f"  {f'OOM at {share:.0%}':<18} ", follow_the_first_fix(runs, share))
+                print(f"  {f'OOM at {share:.0%}':<18} ", describe_the_first_fix(*follow_the_first_fix(runs, share)))
             print(f"  {'fit':<18} ", fit_beside_a_search(runs))
 
 

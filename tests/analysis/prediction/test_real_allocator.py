@@ -1,16 +1,9 @@
 """Predictions for a real model on PyTorch's own GPU allocator, where cuBLAS's workspaces are most of a small job."""
 
-import contextlib
-from importlib.metadata import version
-
 import pytest
-from packaging.version import Version
 from truth import MIB
 
 import gpuviz
-from gpuviz.analysis import roles
-from gpuviz.analysis.prediction.changes import job_on
-from gpuviz.api import run_of
 
 
 def three_runs_in_one_process():
@@ -50,27 +43,6 @@ def test_the_reserved_peak_is_predicted_too(fake_gpus):
     assert fake_gpus.call(reserved_over_the_truth) == pytest.approx([1] * 3, abs=0.02)
 
 
-def refused_in_the_first_pass():
-    import predictions
-
-    return predictions.follow_the_first_fix(predictions.Runs(".", "language", 128), 0.6)
-
-
-def workspaces_in(workload):
-    """Those that stay. From torch 2.16 there are none."""
-    blocks = workload.blocks[workload.live_at(workload.last_position + 1)]
-    return blocks["requested"][blocks["role"] == roles.WORKSPACE].sum()
-
-
-def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
-    assert cuda.call(refused_in_the_first_pass).endswith(": ran")
-    whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
-    true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
-    assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.16"))
-    assert drafted == pytest.approx(true, abs=MIB)
-    assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
-
-
 def fit_and_start_again():
     import models
     import predictions
@@ -89,45 +61,13 @@ def test_fit_says_when_its_batch_would_not_hold_in_a_new_process(fake_gpus):
     assert "expandable_segments:True" in note and ooms == [0, 1, 1]
 
 
-def refused_where_the_optimizers_copies_fit_at_no_batch():
+def checkpoint_layers_that_call_an_outside_module():
     import predictions
 
-    return predictions.follow_the_first_fix(predictions.Runs(".", "encoder", 512), 0.56)
+    predicted, true = predictions.Runs(".", "translation", 256).compare("checkpointing")
+    return predicted["peak_allocated"], true["peak_allocated"]
 
 
-@pytest.mark.release
-def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpus):
-    followed = fake_gpus.call(refused_where_the_optimizers_copies_fit_at_no_batch)
-    assert "a fused optimizer" in followed and followed.endswith(": ran")
-
-
-def evaluate_without_no_grad(limit):
-    import models
-    import predictions
-    import torch
-
-    session = gpuviz.record()
-    with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
-        model = models.Language(128).eval()
-        for _ in range(3):
-            logits = model(torch.empty(16, 256, dtype=torch.long))  # noqa: F841 (it keeps the last graph)
-    return session.report()
-
-
-def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
-    truth = fake_gpus.call(evaluate_without_no_grad, None)["devices"][0]["peak_allocated"]
-    oom = fake_gpus.call(evaluate_without_no_grad, int(0.65 * truth))["findings"][0]
-    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()")
-    assert oom["needs"] == pytest.approx(truth, rel=0.02)
-
-
-def train_until_the_loss_is_refused():
-    import predictions
-
-    runs = predictions.Runs(".", "language", 256)
-    return runs.session(16, limit=int(0.95 * runs.truth(batch=16)["peak_allocated"])).report()["findings"][0]
-
-
-def test_logits_that_were_flattened_for_the_loss_are_known_to_shrink_with_the_batch(fake_gpus):
-    fix = fake_gpus.call(train_until_the_loss_is_refused)["fixes"][0]
-    assert fix["batch"] == 8 and fix["high"] < 1.1 * fix["peak_allocated"]
+def test_a_module_outside_the_tree_is_checkpointed_with_the_layer_that_calls_it(fake_gpus):
+    predicted, true = fake_gpus.call(checkpoint_layers_that_call_an_outside_module)
+    assert predicted == pytest.approx(true, rel=0.01)

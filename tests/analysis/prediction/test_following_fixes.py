@@ -1,0 +1,101 @@
+"""Real models run out of memory on PyTorch's own GPU allocator, and then run again with the first fix."""
+
+import contextlib
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+from truth import MIB
+
+import gpuviz
+from gpuviz.analysis import roles
+from gpuviz.analysis.prediction.changes import job_on
+from gpuviz.analysis.prediction.parameters import LayerSize
+from gpuviz.api import run_of
+
+
+def follow(job, share, width=256):
+    import predictions
+
+    return predictions.follow_the_first_fix(predictions.Runs(".", job, width), share)
+
+
+# The job, the share of its need that it is given, and the least share of it that `needs` must reach.
+REFUSALS = {
+    "before a head that is tied to the embeddings": ("translation", 0.8, 0.9),
+    "before a decoder whose input is shorter": ("translation", 0.35, 0.5),
+    "in the model's second call": ("two views", 0.75, 0.9),
+    "in a student, after its larger teacher": ("distillation", 0.6, 0.9),
+}
+
+
+@pytest.mark.parametrize("where", REFUSALS)
+def test_a_first_step_has_a_floor_and_a_fix_that_holds(fake_gpus, where):
+    job, share, least = REFUSALS[where]
+    truth, oom, again = fake_gpus.call(follow, job, share)
+    assert oom["needs_is_floor"] and least * truth <= oom["needs"] <= 1.02 * truth
+    fix = oom["fixes"][0]
+    assert not again["ooms"] and fix["low"] <= again["peak_allocated"] <= fix["high"] and "no_grad" not in fix["change"]
+
+
+def test_a_teachers_pass_promises_nothing_about_the_student(fake_gpus):
+    oom = fake_gpus.call(follow, "distillation", 0.25)[1]
+    assert not oom["fixes"] and any("another model has not run yet" in note for note in oom["notes"])
+
+
+def test_a_smaller_batch_is_predicted_closely_from_a_refusal_in_the_losss_backward_pass(fake_gpus):
+    _, oom, again = fake_gpus.call(follow, "language", 0.98)
+    fix = oom["fixes"][0]
+    assert (fix["batch"], fix["accumulate"], oom["needs_is_floor"]) == (12, 2, False)
+    assert fix["peak_allocated"] == pytest.approx(again["peak_allocated"], rel=0.02)
+    assert fix["high"] < 1.05 * fix["peak_allocated"]
+
+
+@pytest.mark.release
+def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpus):
+    _, oom, again = fake_gpus.call(follow, "encoder", 0.56, 512)
+    assert "a fused optimizer" in oom["fixes"][0]["change"] and not again["ooms"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [(LayerSize(300, 6, 64), (3, 3)), (LayerSize(400, 2, 128), (0.5, 0.5)), (LayerSize(50, 2, 32), (0.5, 2))],
+    ids=["a deeper stage", "a wider one", "a narrower one, as in a U-Net's second half"],
+)
+def test_a_layers_activations_follow_its_depth_and_width(layer, expected):
+    assert layer.activations_over(LayerSize(100, 2, 64)) == expected
+
+
+def workspaces_in(workload):
+    """Those that stay. From torch 2.16 there are none."""
+    blocks = workload.blocks[workload.live_at(workload.last_position + 1)]
+    return blocks["requested"][blocks["role"] == roles.WORKSPACE].sum()
+
+
+def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
+    assert not cuda.call(follow, "language", 0.6, 128)[2]["ooms"]
+    whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
+    true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
+    assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.16"))
+    assert drafted == pytest.approx(true, abs=MIB)
+    assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
+
+
+def evaluate_without_no_grad(limit):
+    import models
+    import predictions
+    import torch
+
+    session = gpuviz.record()
+    with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
+        model = models.Language(128).eval()
+        for _ in range(3):
+            logits = model(torch.empty(16, 256, dtype=torch.long))  # noqa: F841 (it keeps the last graph)
+    return session.report()
+
+
+def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
+    truth = fake_gpus.call(evaluate_without_no_grad, None)["devices"][0]["peak_allocated"]
+    oom = fake_gpus.call(evaluate_without_no_grad, int(0.65 * truth))["findings"][0]
+    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()")
+    assert oom["needs"] == pytest.approx(truth, rel=0.02)
