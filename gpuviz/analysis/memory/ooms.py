@@ -154,6 +154,8 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
         finding.notes += [f"  {line}" for line in fix.lines]
     finding.notes += [fix.sentence for fix in search.too_little]
     finding.notes += [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
+    if not step.is_known and finding.cause == "capacity":
+        finding.notes.append("gpuviz fit finds the largest batch that fits, from short runs at small batches.")
     if found and step.is_floor and not step.is_one_request:
         finding.notes.append(
             "Another call of the model in this step, or a later step with longer inputs, will need more."

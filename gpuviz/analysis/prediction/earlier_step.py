@@ -15,6 +15,7 @@ from .optimizers import optimizer_steps
 from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 
 _MADE_ONCE = [roles.PARAMETER, roles.STATE, roles.WORKSPACE]
+_MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 
 
 def _start_within(workload: Workload, begins: Rows, first: int, end: int) -> int:
@@ -27,8 +28,11 @@ def _start_within(workload: Workload, begins: Rows, first: int, end: int) -> int
 
 def step_starts(workload: Workload) -> Rows:
     """The index of the first block of each step in the loop that failed. There are none if no step came before."""
-    blocks, starts, sites = workload.blocks, workload.passes(), workload.sites()[1]
-    if len(starts) > 1 and sites[-1] in (previous := sites[starts[-2] : starts[-1]]):
+    blocks, passes, sites = workload.blocks, workload.passes(), workload.sites()[1]
+    for stride in range(1, min(_MOST_PASSES_IN_A_STEP, len(passes) - 1) + 1):
+        starts = passes[::-stride][::-1]
+        if sites[-1] not in (previous := sites[starts[-2] : passes[-stride]]):
+            continue
         # An evaluation can come between two steps, so both are taken to begin at the first line that they share.
         current = slice(starts[-1], None)
         shared = sites[current][np.isin(sites[current], previous) & (blocks["phase"][current] == FORWARD)]
@@ -68,6 +72,13 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
     return np.where((known >= 0) & (rest["linear"] > 0), known, np.round(sizes))
 
 
+def _no_longer_saves(blocks: Rows, pairs: dict[int, int]) -> bool:
+    """Whether this pass has freed most of what the earlier one saved, as an evaluation after a training step does."""
+    new, old = blocks[list(pairs)], blocks[list(pairs.values())]
+    was_saved = old["role"] == roles.ACTIVATION
+    return bool((new["phase"] <= FORWARD).all() and 2 * (new["end"][was_saved] != FOREVER).sum() > was_saved.sum())
+
+
 def continued(workload: Workload, previous: int, current: int) -> Workload | None:
     """The workload up to the end of the failed step. The two steps begin at those indexes."""
     blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
@@ -75,7 +86,7 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     repeats = np.flatnonzero(~np.isin(blocks["role"], _MADE_ONCE))
     earlier = repeats[(repeats >= previous) & (repeats < current)]
     pairs = _paired(sites, np.union1d(repeats[repeats >= current], [failed]), earlier)
-    if failed not in pairs:
+    if failed not in pairs or ((blocks["phase"][earlier] == BACKWARD).any() and _no_longer_saves(blocks, pairs)):
         return None
     began, turned, now = blocks["start"][[previous, current, failed]]
     shift = now - blocks["start"][pairs[failed]]

@@ -36,6 +36,8 @@ class Draft:
         # The Hugging Face Trainer drops the logits before the backward pass, and its AdamW is fused.
         files = {frame.file for frame in workload.trace.notes.frames.values()}
         self._under_trainer = any(file.endswith("/transformers/trainer.py") for file in files)
+        failed_in = workload.owner(workload.blocks["owner"][-1]).stack
+        self._under_generate = any(line.function == "generate" for line in failed_in)
 
     def finished(self) -> Workload:
         return self._workload.with_blocks(self._blocks, steps=self._steps)
@@ -116,6 +118,10 @@ class Draft:
         self._append(copy)
         self._later(last - first + 1)
 
+    def _is_32_bit(self) -> bool:
+        table = max(self._workload.parameters, key=lambda each: each.bytes)
+        return table.shape is not None and table.bytes == 4 * table.elements and roles.CAST not in self._blocks["role"]
+
     def add_logits_and_loss(self) -> None:
         """Cross entropy's backward pass holds three tensors of the logits' shape at once."""
         layer_of = self._layer_of_blocks()
@@ -124,8 +130,7 @@ class Draft:
         if self._as_floor and logits.unbegun_decoder:
             return
         count, blocks = logits.elements, self._blocks
-        table = max(self._workload.parameters, key=lambda each: each.bytes)
-        is_32_bit = table.shape is not None and table.bytes == 4 * table.elements and roles.CAST not in blocks["role"]
+        is_32_bit = self._is_32_bit()
         width = 4 if logits.is_upcast or is_32_bit or not self._as_floor else 2
         made = (np.arange(len(blocks)) >= self._first) & (blocks["end"] == FOREVER) & (layer_of == "")
         free_at(blocks, made & (blocks["requested"] >= 1.8 * count) & (blocks["linear"] > 0), self._later())
@@ -141,6 +146,19 @@ class Draft:
         free_at(added, slice(None), self._later())
         self._append(added)
         self.assumptions.append("the logits and their loss")
+
+    def add_logits_for_inference(self) -> None:
+        """Most jobs then make a 32-bit tensor of their shape. Neither is certain, as the last token's may be enough."""
+        if not self._logits or self._as_floor or self._under_generate:
+            return
+        head, modules = self._workload.module_number(self._logits.head), self._workload.blocks["module"][self._first :]
+        if head in modules and head != modules[-1]:
+            return
+        widths = [4] if head in modules else [4 if self._is_32_bit() else 2, 4]
+        for width in widths:
+            self._append(self._block(self._logits.elements * width, roles.TEMPORARY, FORWARD, head, grows=True))
+        free_at(self._blocks, slice(-len(widths), None), self._later())
+        self.assumptions.append("the logits")
 
     def _to_train(self) -> list[Parameter]:
         parameters = self._workload.parameters
@@ -226,16 +244,21 @@ class Draft:
         elif needs and needs.state and not has_stepped:
             self.assumptions.append(f"{optimizers.recorded_class(workload)}'s state")
         free_at(blocks, in_optimizer & (blocks["end"] == FOREVER), self._later())
+        blocks["role"][in_optimizer] = roles.TEMPORARY  # The update that failed is drafted afresh, with its state.
         span = self._later(), self._later()
         self._append(
             optimizers.step_blocks(needs or optimizers.Needs([], []), *span, self._origin, with_state=not has_stepped)
         )
         blocks = self._blocks
-        free_at(blocks, (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER), self._later())
-        step = blocks[self._first :]
+        gradients = (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER)
+        free_at(blocks, gradients, self._later())
+        step = np.delete(blocks, np.flatnonzero(in_optimizer))[self._first :]
         again = select(step, step["end"] != FOREVER)
         shift = self._later() - step["start"].min()
         for name in ("start", "end", "done"):
             again[name] += shift
+        in_backward = again["start"][again["phase"] == BACKWARD]
+        if len(in_backward) and parameters and not self._as_floor and not self._under_trainer:
+            free_at(blocks, gradients, in_backward.min() - 0.1)  # Many loops call zero_grad() only before backward().
         self._append(again)
         self._steps = np.concatenate([self._steps, [span, np.add(span, shift)]])

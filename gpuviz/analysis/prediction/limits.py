@@ -44,9 +44,9 @@ def at_oom(trace: Trace, oom: Oom) -> Limit:
     # The limit is sampled, and may have been set a moment before the refusal.
     series = trace.notes.driver.get(oom.device)
     later = series.rows[series.rows["time"] > oom.time][:1]["limit"].tolist() if series else []
-    for limit in (driver_at(trace, oom.device, oom.time).limit, *later):
-        if limit and 0 < limit < min(reserved + asked, reserved + oom.device_free):
-            return Limit(limit, True)
+    sampled = filter(None, (driver_at(trace, oom.device, oom.time).limit, *later))
+    if refusing := [limit for limit in sampled if 0 < limit < reserved + min(asked, oom.device_free)]:
+        return Limit(next((limit for limit in refusing if limit >= reserved), refusing[0]), True)
     if oom.device_free < asked + 32 * MIB:  # The driver keeps a little for itself.
         return Limit(reserved + min(oom.device_free, asked - 1), False)
     low, high = _highest_reserved(trace, oom.device, reserved + asked, reserved), reserved + asked

@@ -21,6 +21,7 @@ from .parameters import layer_in
 from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload, load
 
 _STEPS_COMPARED = 8
+_MOST_KEPT_BY_A_LINE = 16  # In one call of one module.
 _BLOCKS_OF_A_LAYER = 4  # Fewer may all be freed even in training.
 _SLOWEST_GROWTH = 64 * KIB
 
@@ -103,9 +104,10 @@ def _trains(workload: Workload, first: int) -> bool:
         return True
     if not (_builds_a_graph(workload, first) or recomputes(workload, np.arange(len(blocks)) >= first)):
         return False
-    if notes.models:
-        return any(model.training for model in notes.models.values())
-    return not (blocks["phase"] > FORWARD).any()  # After training, another call of the model is an evaluation.
+    has_trained = (blocks["phase"] > FORWARD).any() or len(workload.steps) > 0
+    if notes.models:  # A pretrained model is loaded in eval mode, and many jobs train it so.
+        return any(model.training for model in notes.models.values()) or (bool(notes.optimizers) and not has_trained)
+    return not has_trained  # After training, another call of the model is an evaluation.
 
 
 def _has_idle_model(workload: Workload) -> bool:
@@ -116,25 +118,42 @@ def _has_idle_model(workload: Workload) -> bool:
     )
 
 
-def _first_of_several_calls(workload: Workload, oom: Oom, last_call: int) -> int:
-    """Where the first step began, if it calls the model more than once, as a contrastive loss does.
+def _unknown_part(workload: Workload, first: int, *, trains: bool) -> str | None:
+    """Why the rest of a first step cannot be drafted, if its forward pass failed and there is such a reason."""
+    blocks = workload.blocks[first:]
+    if blocks["phase"].max() != FORWARD:
+        return None
+    kept = (blocks["owner"] == blocks["owner"][-1]) & (blocks["end"] == FOREVER)
+    if trains and kept.sum() > _MOST_KEPT_BY_A_LINE:
+        return "the same module is called in a loop whose length is unknown"
+    # Under no_grad, this may be a teacher's pass in a training step.
+    return (
+        "another model has not run yet"
+        if (trains or workload.trace.notes.optimizers) and _has_idle_model(workload)
+        else None
+    )
+
+
+def _first_of_unfinished_graph(workload: Workload, oom: Oom) -> int | None:
+    """Where the first training step began, if it has had no backward pass. It may have called the model many times.
 
     An evaluation without no_grad looks the same, but for its mode, its lack of an optimizer or a graph that it dropped.
     """
-    blocks, notes = workload.blocks[:last_call], workload.trace.notes
+    blocks, notes = workload.blocks, workload.trace.notes
     in_training = notes.optimizers and any(model.training for model in notes.models.values())
-    if not in_training or len(workload.steps) or (blocks["phase"] > FORWARD).any():
-        return last_call
-    forward = np.flatnonzero(blocks["phase"] == FORWARD)
-    first = int(forward[forward >= _first_of_cell(workload, oom)].min(initial=last_call))
-    return first if saves_activations(blocks[first:], workload.last_position) else last_call
+    forward = np.flatnonzero((blocks["phase"] == FORWARD) & (np.arange(len(blocks)) >= _first_of_cell(workload, oom)))
+    if not in_training or not len(forward) or len(workload.steps) or (blocks["phase"] > FORWARD).any():
+        return None
+    return int(forward[0]) if _builds_a_graph(workload, int(forward[0])) else None
 
 
 def _drafted(workload: Workload, first: int, last_call: int, *, trains: bool, as_floor: bool) -> Draft:
     draft, phases = Draft(workload, last_call, as_floor=as_floor), workload.blocks["phase"][last_call:]
     if phases.max() == FORWARD:
         draft.add_remaining_layers()
-    if trains and phases.max() < OPTIMIZER:
+    if not trains:
+        draft.add_logits_for_inference()
+    elif phases.max() < OPTIMIZER:
         draft.add_logits_and_loss()
     draft.begin_at(first)
     if trains and phases.max() < OPTIMIZER:
@@ -169,10 +188,11 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
 
 def complete(workload: Workload, oom: Oom) -> WholeStep:
     """`workload` ends with the refused request."""
-    blocks, last_call = workload.blocks, _first_of_last_call(workload, oom)
-    first = _first_of_several_calls(workload, oom, last_call)
-    if first == last_call and (known := _from_earlier_step(workload)):
+    graph_began = _first_of_unfinished_graph(workload, oom)
+    if graph_began is None and (known := _from_earlier_step(workload)):
         return known
+    blocks, last_call = workload.blocks, _first_of_last_call(workload, oom)
+    first = last_call if graph_began is None else graph_began
     unfinished = (blocks["phase"][first:] == FORWARD) & (blocks["end"][first:] == FOREVER)
     began, has_backward = float(blocks["start"][min(first, len(blocks) - 1)]), (blocks["phase"][first:] > FORWARD).any()
     if (
@@ -181,7 +201,7 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
         and not call_site(workload.owner(oom.owner))
     ):
         return WholeStep(workload, workload, "the request is no part of a step that the recording shows", began)
-    trains = first < last_call or _trains(workload, first)
+    trains = graph_began is not None or _trains(workload, first)
     floor, expected = (
         _drafted(workload, first, last_call, trains=trains, as_floor=as_floor) for as_floor in (True, False)
     )
@@ -190,9 +210,8 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
     basis = f"no step had finished, so it is completed with {listed(expected.assumptions)}"
     if not expected.assumptions:
         basis = "no step had finished, and the recording does not show what was still to come"
-    if _has_idle_model(workload):
-        basis += "; another model has not run yet, and what it would add to this step is unknown"
-        is_known &= trains or not workload.trace.notes.optimizers  # This may be a teacher's pass in a training step.
+    if is_known and (reason := _unknown_part(workload, last_call, trains=trains)):
+        basis, is_known = f"{basis}; the rest is unknown, since {reason}", False
     keeps_graph = not trains and _builds_a_graph(workload, first)
     step = WholeStep(floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains)
     return step._replace(keeps_graph=keeps_graph, guessed_share=expected.guessed / max(step.expected.peak()[0], 1))

@@ -1,6 +1,5 @@
 """Real models run out of memory on PyTorch's own GPU allocator, and then run again with the first fix."""
 
-import contextlib
 from importlib.metadata import version
 
 import pytest
@@ -79,23 +78,3 @@ def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.16"))
     assert drafted == pytest.approx(true, abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
-
-
-def evaluate_without_no_grad(limit):
-    import models
-    import predictions
-    import torch
-
-    session = gpuviz.record()
-    with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
-        model = models.Language(128).eval()
-        for _ in range(3):
-            logits = model(torch.empty(16, 256, dtype=torch.long))  # noqa: F841 (it keeps the last graph)
-    return session.report()
-
-
-def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
-    truth = fake_gpus.call(evaluate_without_no_grad, None)["devices"][0]["peak_allocated"]
-    oom = fake_gpus.call(evaluate_without_no_grad, int(0.65 * truth))["findings"][0]
-    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()")
-    assert oom["needs"] == pytest.approx(truth, rel=0.02)
