@@ -140,7 +140,7 @@ def _first_of_unfinished_graph(workload: Workload, oom: Oom) -> int | None:
     An evaluation without no_grad looks the same, but for its mode, its lack of an optimizer or a graph that it dropped.
     """
     blocks, notes = workload.blocks, workload.trace.notes
-    in_training = notes.optimizers and any(model.training for model in notes.models.values())
+    in_training = notes.optimizers and (not notes.models or any(model.training for model in notes.models.values()))
     forward = np.flatnonzero((blocks["phase"] == FORWARD) & (np.arange(len(blocks)) >= _first_of_cell(workload, oom)))
     if not in_training or not len(forward) or len(workload.steps) or (blocks["phase"] > FORWARD).any():
         return None
