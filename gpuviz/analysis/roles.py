@@ -42,7 +42,8 @@ WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 
 
 def _first_guess(owner: Owner) -> int:
-    if owner.phase:
+    # Autograd records how FSDP2 cuts its shards, so they seem to be made in a forward pass.
+    if owner.phase and not (owner.phase == "forward" and any(line.function == "fully_shard" for line in owner.stack)):
         return int(_BY_PHASE[PHASES.index(owner.phase)])
     for line in owner.stack:
         if _BUILDS_A_MODEL.fullmatch(line.function) or (line.function == "__init__" and "/torch/nn/" in line.file):

@@ -14,6 +14,8 @@ START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 
 # The entries of a module's `__dict__` that hold its children and its tensors.
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+# The module and the class of the object that FSDP2 keeps for each parameter.
+FSDP_PARAMETER = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam"
 
 
 class Method(NamedTuple):
@@ -106,11 +108,19 @@ def existing_groups(c10d: Any) -> list[ExistingGroup]:
     ]
 
 
+def _local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", None) if type(tensor).__name__ == "DTensor" else tensor
+
+
+def gathered_and_sharded(fsdp_parameter: object) -> tuple[Any, Any]:
+    """The two forms of one of FSDP2's parameters. The first is None until it has been gathered."""
+    return vars(fsdp_parameter).get("_unsharded_param"), vars(fsdp_parameter).get("sharded_param")
+
+
 def storage_address(torch: ModuleType, tensor: Any) -> int | None:
     """Where a tensor's storage starts. None for one with no memory of its own, such as a meta or sparse tensor."""
-    kind = type(tensor)
-    if kind.__name__ == "DTensor":
-        return storage_address(torch, getattr(tensor, "_local_tensor", None))
+    kind = type(tensor := _local_part(tensor))
     if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     base = torch._C.TensorBase
@@ -125,7 +135,7 @@ def storage_address(torch: ModuleType, tensor: Any) -> int | None:
 def form_of(torch: ModuleType, tensor: Any) -> tuple[str, list[int] | None, bool]:
     """A tensor's dtype, its shape if it fills its storage, and whether it requires a gradient."""
     with torch._C.DisableTorchFunction():
-        trains, local = tensor.requires_grad, vars(tensor).get("_local_tensor", tensor)
+        trains, local = tensor.requires_grad, _local_part(tensor)
         seen, kept = seen_and_kept_bytes(torch, local)
         return str(local.dtype).removeprefix("torch."), list(local.shape) if seen == kept else None, trains
 

@@ -1,6 +1,7 @@
 """Real training and inference, healthy or leaking. They run on the GPU where there is one."""
 
 import collections
+import copy
 import random
 
 import gpt
@@ -61,6 +62,40 @@ def healthy_emptied_each_epoch():
         outputs[:] = [*outputs[: len(outputs) % 8], torch.zeros(50_000, device=DEVICE)]
 
     return _train([32] * 23, collect), outputs
+
+
+def healthy_stopped_late_in_an_epoch():
+    seen, steps = [torch.zeros(0, device=DEVICE)], iter(range(99))
+
+    def collect(loss):
+        seen[0] = torch.cat([seen[0][: 50_000 * (next(steps) % 12)], torch.zeros(50_000, device=DEVICE)])
+
+    return _train([32] * 34, collect), seen
+
+
+def _save_every_fourth_step(save):
+    model = _mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(24):
+        model(torch.empty(64, 128, device=DEVICE)).sum().backward()
+        optimizer.step()
+        if step % 4 == 3:
+            save(copy.deepcopy(model.state_dict()))
+    return model, optimizer
+
+
+def copies_of_the_best_weights():
+    best = {}
+    return _save_every_fourth_step(best.update), best
+
+
+def copies_of_every_checkpoint():
+    kept = []
+    return _save_every_fourth_step(kept.append), kept
+
+
+def leak_a_model_for_each_fold():
+    return [_train([32] * 3)[0] for _ in range(7)]
 
 
 def healthy_accumulation_and_checkpointing():

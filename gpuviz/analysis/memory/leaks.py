@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from bisect import bisect_right
 from collections import Counter
@@ -28,6 +29,11 @@ _WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
 # A leak is reported if it reaches either of these. A list of scalar losses reaches neither.
 _SMALLEST_RATE, _SMALLEST_TOTAL = 4 * KIB, 16 * MIB
 _CACHE = re.compile(r"cache|past_key|\bkv\b", re.IGNORECASE)
+_GRAPH, _MODEL = "autograd graph", "model"
+_ADVICE = {
+    _GRAPH: "Store loss.item() or a detached tensor, and evaluate under torch.no_grad().",
+    _MODEL: "Drop each model when you are done with it, or move it to the CPU.",
+}
 
 
 class Growth(NamedTuple):
@@ -116,7 +122,10 @@ def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
         if loop.volume(loop.last, owner) <= loop.volume(first + 1, owner) * 1.02:
             now, span = loop.held(loop.last, owner), loop.last - first
             rate = (now - loop.held(first, owner)) / span
-            found.append(Growth(owner, now, rate, 0, min(round(now / rate), loop.last)))
+            steps = min(round(now / rate), loop.last)
+            before = max(loop.held(loop.last - steps - back, owner) for back in range(3))
+            if not (loop.trains and before > now / 2):  # Otherwise it starts anew with each epoch.
+                found.append(Growth(owner, now, rate, 0, steps))
     return found
 
 
@@ -142,8 +151,9 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
 
 
 def _model_caller(owner: Owner) -> Owner:
-    """The same owner, placed at the user's line that called the model."""
-    own = [line for line in call_site(owner) or () if line.source is Source.USER]
+    """The same owner, placed at the user's line that called the model, or its constructor."""
+    outside = call_site(owner) or itertools.takewhile(lambda line: line.function != "__init__", owner.stack)
+    own = [line for line in outside if line.source is Source.USER]
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
 
@@ -161,18 +171,18 @@ def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | N
     return next((other.site for other in others if _called_back(other) and other.stack[0] == owner.stack[0]), None)
 
 
-def _finding(loop: _Loop, group: list[Growth], growing: list[int], *, graph: bool) -> Finding:
-    trace, owners = loop.trace, owners_of(loop.trace)
+def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | None) -> Finding:
+    """`whole` is _GRAPH or _MODEL if the owners make one of those together."""
+    trace, owners, graph = loop.trace, owners_of(loop.trace), whole == _GRAPH
     group = sorted(group, key=lambda growth: -growth.per_step)
     rate, held = max(round(sum(growth.per_step for growth in group)), 1), sum(growth.bytes for growth in group)
-    owner = _model_caller(owners[group[0].owner]) if graph else owners[group[0].owner]
+    owner = _model_caller(owners[group[0].owner]) if whole else owners[group[0].owner]
     period = group[0].period if len({growth.period for growth in group}) == 1 else 1
     each = "a step" if period == 1 else f"every {period:,} steps"
     added = format_size(period * sum(growth.per_step for growth in group))
     pace = f"{added} {each}, {format_size(held)} after {counted(group[0].steps, 'step')}"
-    if graph:
-        message = f"The autograd graph built{at_place(owner)} is kept, and leaks {pace}."
-        advice = "Store loss.item() or a detached tensor, and evaluate under torch.no_grad()."
+    if whole:
+        message, advice = f"The {whole} built{at_place(owner)} is kept, and leaks {pace}.", _ADVICE[whole]
     else:
         message = f"What is allocated{at_place(owner) or ' by an unknown line'} is never freed, and leaks {pace}."
         if near := _nearest_own_line(loop, owner, growing):
@@ -209,9 +219,11 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     if (live := live_at(trace, loop.device, int(loop.moments[-1]))) is None:
         return []
     guesses = roles.roles_of(trace).guesses(live["owner"])
+    for index, (role, _) in roles.roles_of(trace).labelled(live).items():
+        guesses[index] = role
     # Optimizer state also grows when parameters are unfrozen, and parameters while a model is built.
-    guesses[list(roles.roles_of(trace).labelled(live))] = roles.STATE
-    live = select(live, guesses != roles.STATE)
+    of_models = set(live["owner"][guesses == roles.PARAMETER].tolist())
+    live = select(live, (guesses != roles.STATE) & (loop.trains | (guesses != roles.PARAMETER)))
     if not (is_last or loop.trains or loop.calls_a_model()):  # It prepared data for what came after it.
         return []
     growing = {growth.owner: growth for growth in _swelling(loop, live) + _piling_up(loop, live)}
@@ -222,10 +234,11 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     # Outside a module, a block is in the forward phase only if autograd recorded it.
     is_recorded = not loop.trains and any(call_site(owners[growth.owner]) is None for growth in forward)
     graph = len(forward) > 1 and (is_recorded or sum(growth.blocks_per_step for growth in forward) > 2.5)
-    groups: dict[str, list[Growth]] = {}
+    groups: dict[tuple[str | None, str], list[Growth]] = {}
     for growth in kept:  # A kept graph also holds its inputs, so they go in the same finding.
-        groups.setdefault("" if graph else owners[growth.owner].place, []).append(growth)
-    return [_finding(loop, group, list(growing), graph=graph) for group in groups.values() if _matters(group)]
+        whole = _GRAPH if graph else _MODEL if growth.owner in of_models else None
+        groups.setdefault((whole, "" if whole else owners[growth.owner].place), []).append(growth)
+    return [_finding(loop, group, list(growing), whole) for (whole, _), group in groups.items() if _matters(group)]
 
 
 def _is_last_to_train(trace: Trace, loop: Loop, every: list[Loop]) -> bool:

@@ -13,6 +13,7 @@ from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
 
+from .parameters import shards_in
 from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
 _FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
@@ -26,9 +27,11 @@ class _Weights:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._of_module: dict[str, set[tuple[int, tuple[int, ...] | None]]] = defaultdict(set)
+        shards = shards_in(workload.trace)  # A gradient is made whole, and only then scattered.
         for parameter in workload.parameters:
+            whole = parameter.shape and (parameter.shape[0] * shards, *parameter.shape[1:])
             for module in (parameter.module, ""):
-                self._of_module[module].add((parameter.bytes, parameter.shape))
+                self._of_module[module] |= {(parameter.bytes, parameter.shape), (parameter.bytes * shards, whole)}
         # A snapshot often begins after the model was built, but its gradients have the same sizes.
         blocks = workload.blocks
         if not workload.parameters:
@@ -95,12 +98,13 @@ def _by_shape(shape: tuple[int, ...], batch: int, flattened: set[int], *, lasts:
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
 
 
-def _by_place_in_its_call(blocks: Rows) -> Rows:
+def _by_place_in_its_call(workload: Workload) -> Rows:
     """A mask of the blocks whose place tells what they are, where an activation has the size of a weight.
 
     A forward call ends with its result. A backward call makes one gradient for a weight that trains. Unless that
     is kept, it is the last block of its size that the call frees.
     """
+    blocks, training = workload.blocks, {each.module for each in workload.parameters if each.trains}
     module, phase, is_gradient = blocks["module"], blocks["phase"], blocks["role"] == roles.GRADIENT
     is_last = np.append((np.diff(module) != 0) | (np.diff(phase) != 0), True)[: len(blocks)]
     call = np.cumsum(is_last) - is_last
@@ -108,7 +112,8 @@ def _by_place_in_its_call(blocks: Rows) -> Rows:
     order = np.lexsort((np.where(blocks["end"] < returns_at, -blocks["end"], 0), ~is_gradient))
     kinds = distinct_rows(call[order], blocks["requested"][order])[1]
     is_chosen = np.isin(np.arange(len(blocks)), order[np.unique(kinds, return_index=True)[1]])
-    is_weights_gradient = (phase == BACKWARD) & is_chosen & np.isin(module, module[is_gradient])
+    trains = np.array([path in training for path in workload.modules])[module] | np.isin(module, module[is_gradient])
+    is_weights_gradient = (phase == BACKWARD) & is_chosen & trains
     return (module > 0) & (is_weights_gradient | ((phase == FORWARD) & is_last))
 
 
@@ -120,7 +125,7 @@ def with_growth(workload: Workload) -> Workload:
     lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
     lasts = (blocks["phase"] == NO_PHASE) & (lasts | (blocks["end"] == FOREVER))
     columns = [blocks["module"], blocks["requested"], blocks["tensor"], blocks["phase"], blocks["role"], lasts]
-    columns += [_by_place_in_its_call(blocks), workload.made_by_a_loss()]
+    columns += [_by_place_in_its_call(workload), workload.made_by_a_loss()]
     kinds, index = distinct_rows(*(column[free] for column in columns))
     like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
     batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
 
 from gpuviz.core import Rows
 
-from .parameters import layer_in, module_classes, without_a_teacher
+from .parameters import layer_in, module_classes, shards_in, without_a_teacher
 from .workload import Workload
 
 _UPCASTS = re.compile(r"CausalLM|LMHead")  # Hugging Face's loss for these classes always works in 32 bits.
@@ -19,6 +20,14 @@ class Logits(NamedTuple):
     head: str  # The module that makes them.
     is_upcast: bool
     unbegun_decoder: str | None  # The path of its embedding. `elements` is then a guess from the encoder's tokens.
+
+
+def _tokens(workload: Workload, embedded: Rows, row: int) -> int:
+    """`row` is the bytes of a norm's weight, which are also a token's unless FSDP has sharded it."""
+    size, tensor = embedded[["requested", "tensor"]][embedded["requested"].argmax()].tolist()
+    if shape := workload.tensors[tensor].shape:
+        return math.prod(shape[:-1])
+    return size // row // shards_in(workload.trace)
 
 
 def logits_of(workload: Workload, forward: Rows) -> Logits | None:
@@ -42,8 +51,8 @@ def logits_of(workload: Workload, forward: Rows) -> Logits | None:
 
     heads = of_the_vocabulary("Linear") or [path for path in of_the_vocabulary("") if "head" in path]
     embeddings = of_the_vocabulary("Embedding") or [table.module]
-    looked_up = [blocks["requested"][blocks["module"] == workload.module_number(path)] for path in embeddings]
-    if not heads or not (tokens := next((int(sizes.max()) // row for sizes in looked_up[::-1] if len(sizes)), 0)):
+    looked_up = [blocks[blocks["module"] == workload.module_number(path)] for path in embeddings]
+    if not heads or not (tokens := next((_tokens(workload, each, row) for each in looked_up[::-1] if len(each)), 0)):
         return None
     is_upcast = any(_UPCASTS.search(each.name) for each in workload.trace.notes.module_classes.values())
     return Logits(tokens * (table.bytes // row), heads[-1], is_upcast, None if len(looked_up[-1]) else embeddings[-1])

@@ -56,6 +56,11 @@ def trainable(parameters: list[Parameter]) -> list[Parameter]:
     return [each for each in parameters if "lora_" in each.module] or parameters
 
 
+def shards_in(trace: Trace) -> int:
+    """How many ranks share each parameter, taking FSDP2 to shard over all of them."""
+    return trace.world_size if any(each.name.startswith("FSDP") for each in trace.notes.module_classes.values()) else 1
+
+
 def without_a_teacher(parameters: list[Parameter]) -> list[Parameter]:
     """A frozen model that runs beside the one that trains often has the same paths."""
     training = {each.module for each in parameters if each.trains}

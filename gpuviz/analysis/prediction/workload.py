@@ -185,6 +185,7 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     modules, blocks["module"] = _paths_within_layers(owners, index)
     blocks["phase"] = np.array([PHASES.index(owner.phase) for owner in owners], int)[index]
     blocks["phase"][blocks["start"] == 0] *= not start  # A pass that began before the span is not looked into.
+    blocks["phase"][role == roles.PARAMETER] = NO_PHASE
     tensors, tensor = tensors_of(trace, found)
     blocks["role"], blocks["tensor"] = role, tensor + 1
     steps = trace.notes.steps.rows

@@ -21,6 +21,7 @@ from gpuviz.session.trace import Trace
 FEWEST = 6
 MOST_LOOPS = 12
 _CHUNKS_READ = 3
+_COPIES = re.compile(r"/(python[\d.]+t?/copy|torch/serialization|safetensors/torch)\.py$")
 
 
 class Loop(NamedTuple):
@@ -107,6 +108,13 @@ def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
     return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
 
 
+def _copy_many_tensors(trace: Trace, owners: Rows) -> Rows:
+    """A mask of the owners in one call that goes through a whole container, such as a state dict's deepcopy."""
+    numbers = np.unique(owners).tolist()
+    copying = [n for n in numbers if any(_COPIES.search(line.file) for line in owners_of(trace)[n].stack)]
+    return np.isin(owners, copying)
+
+
 def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
     guesses = roles.roles_of(trace).guesses(blocks["owner"])
     if (guesses == roles.GRADIENT).any():
@@ -114,6 +122,7 @@ def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
         last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
         blocks, guesses = blocks[last:], guesses[last:]
     usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
+    usable = select(usable, ~_copy_many_tensors(trace, usable["owner"]))
     keys = usable["owner"] if usable["owner"].any() else usable["requested"]
     for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
         inside = usable[first:end]

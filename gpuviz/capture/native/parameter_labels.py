@@ -13,7 +13,15 @@ from gpuviz.capture import clock
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.referrers.objects import attributes, instances, subclasses
 from gpuviz.capture.source import Source
-from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES, form_of, storage_address
+from gpuviz.capture.torch_internals import (
+    BUFFERS,
+    FSDP_PARAMETER,
+    PARAMETERS,
+    SUBMODULES,
+    form_of,
+    gathered_and_sharded,
+    storage_address,
+)
 from gpuviz.diagnostics import optional
 from gpuviz.session.notes import Notes
 from gpuviz.session.rows import ModelRow, Note, OptimizerRow, TensorRow
@@ -32,6 +40,14 @@ def _named_modules(module: object, path: str, seen: set[int]) -> Iterator[tuple[
     yield path, module
     for name, child in list(attributes(module).get(SUBMODULES, {}).items()):
         yield from _named_modules(child, f"{path}.{name}" if path else name, seen)
+
+
+def _shards() -> dict[int, Any]:
+    """While a module of FSDP2's runs, it holds gathered copies of its parameters. This maps their ids to the shards."""
+    module, name = FSDP_PARAMETER
+    kind = getattr(sys.modules.get(module), name, None)
+    pairs = map(gathered_and_sharded, instances({kind}) if kind else ())
+    return {id(gathered): shard for gathered, shard in pairs if gathered is not None}
 
 
 def _is_plain(value: object) -> bool:
@@ -100,7 +116,7 @@ class ParameterLabels(Source):
 
     def _labels(self, known: Notes) -> list[Note]:
         tensors: list[tuple[Any, str, str]] = []  # Each with its role and module.
-        seen, models = set[int](), dict[str, ModelRow]()
+        seen, models, has_fsdp = set[int](), dict[str, ModelRow](), False
         for model in self._tracker.models():
             modules, name = list(_named_modules(model, "", seen)), type(model).__name__
             row = ModelRow(
@@ -112,8 +128,12 @@ class ParameterLabels(Source):
             if row.modules and (row.training or name not in models):
                 models[name] = row
             for path, module in modules:
+                has_fsdp |= type(module).__name__.startswith("FSDP")
                 own = (attributes(module).get(kind, {}).values() for kind in (PARAMETERS, BUFFERS))
                 tensors += [(tensor, "parameters", path or name) for group in own for tensor in list(group)]
+        if has_fsdp:
+            shards = _shards()
+            tensors = [(shards.get(id(tensor), tensor), role, path) for tensor, role, path in tensors]
         rows: list[Note] = [row for name, row in models.items() if known.models.get(name) != row]
         paths = {id(tensor): path for tensor, _, path in reversed(tensors)}
         # A wrapper, such as accelerate's, has no state of its own.

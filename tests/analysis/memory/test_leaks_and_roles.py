@@ -15,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("training")
 HEALTHY = [
     *("steady", "changing_shapes", "growing_shapes", "bounded_queue", "emptied_each_epoch"),
     *("accumulation_and_checkpointing", "kv_cache_by_cat", "kv_cache_released", "one_long_forward"),
+    "stopped_late_in_an_epoch",
 ]
 
 
@@ -40,6 +41,20 @@ def test_a_leak_names_its_line_and_its_rate(reports, job):
     (leak,) = reports[f"leak_{job}"]["findings"]
     assert (leak["kind"], leak["cause"]) == ("leak", None) and "the leak" in code_at(leak)
     assert leak["bytes"] == pytest.approx(102_400, rel=0.05)
+
+
+def test_a_model_that_is_kept_for_each_fold_is_one_leak(reports):
+    (leak,) = reports["leak_a_model_for_each_fold"]["findings"]
+    assert "The model built at" in leak["message"] and "every 3 steps" in leak["message"] and "GPT(" in code_at(leak)
+
+
+def test_a_state_dicts_copy_is_no_loop_of_its_own(cuda):
+    import training_jobs
+
+    reports = planted.reports(cuda, training_jobs, prefix="copies")
+    (leak,) = reports["copies_of_every_checkpoint"]["findings"]
+    assert "every 4 steps" in leak["message"] and "deepcopy" in code_at(leak)
+    assert reports["copies_of_the_best_weights"]["findings"] == []
 
 
 def test_a_kept_graph_names_the_line_that_built_it(reports):

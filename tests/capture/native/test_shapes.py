@@ -137,3 +137,26 @@ def gather_weights():
 
 def test_fsdps_gathered_weights_have_a_form_although_no_operator_makes_them(fake_gpus, built_hooks):
     assert fake_gpus.call(gather_weights) == [["bfloat16", [64 * 96]]] * 3
+
+
+def run_out_while_weights_are_gathered():
+    import standin
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return torch.empty(1 << 50, device="cuda")
+
+    standin.join_nccl_group(collective_ms=0)
+    with pytest.raises(torch.OutOfMemoryError), gpuviz.record() as session:
+        model = torch.nn.Sequential(*(kind(64, 96, bias=False, device="cuda") for kind in (torch.nn.Linear, Layer)))
+        for part in (*model, model):
+            fully_shard(part)
+        model(torch.empty(8, 64, device="cuda"))
+    live = [row for row in session.allocations().to_pylist() if row["free_requested_at"] is None]
+    return [(row["requested"], row["shape"]) for row in live if row["role"] == "parameters" and "fsdp" in row["stack"]]
+
+
+def test_fsdps_parameters_are_its_shards_even_while_they_are_gathered(fake_gpus, built_hooks):
+    assert fake_gpus.call(run_out_while_weights_are_gathered) == [[4 * 48 * 64, [48, 64]]] * 2
