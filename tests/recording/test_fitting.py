@@ -23,6 +23,8 @@ def fit_and_check(job):
     import torch
 
     def build():
+        if job == "padded":
+            return lambda batch: torch.empty(-(-batch // 8) * 8, 100_000)
         if job != "cubic":
             return models.training_step(job, 32)[0]
         return lambda batch: torch.empty(batch, batch, batch + 1000)
@@ -45,8 +47,9 @@ def test_a_function_takes_three_runs(cpu):
     assert result["peak_allocated"] == pytest.approx(at_the_answer, rel=0.01) and "run 3" in cpu.stderr
 
 
-def test_memory_that_is_not_linear_takes_more(cpu):
-    result, at_the_answer, above = cpu.call(fit_and_check, "cubic")
+@pytest.mark.parametrize("job", ["cubic", "padded"])
+def test_memory_that_is_not_linear_takes_more(cpu, job):
+    result, at_the_answer, above = cpu.call(fit_and_check, job)
     assert at_the_answer <= 40 * MIB < above and "not linear" in result["notes"][0]
 
 
@@ -66,6 +69,32 @@ def fit_under_a_limit():
 def test_a_run_that_runs_out_of_memory_is_survived(cuda):
     result = cuda.call(fit_under_a_limit)
     assert 83 <= result["batch"] <= 87 and result["capacity"] == pytest.approx(1000 * MIB, abs=2)
+
+
+def fit_a_job_that_empties_its_cache(sample_mib):
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(1000 * MIB / torch.cuda.mem_get_info()[1])
+
+    def empty(mib):
+        return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+    def step(batch):
+        empty(700)
+        torch.cuda.empty_cache()
+        kept = empty(200)  # Had the cache not been emptied, this would pin that large segment.
+        empty(300)
+        return kept, empty(batch * sample_mib)
+
+    return gpuviz.fit(step, capacity=1000 * MIB)
+
+
+def test_a_run_that_finished_within_the_capacity_fits_whatever_the_model_says(fake_gpus):
+    assert fake_gpus.call(fit_a_job_that_empties_its_cache, 350)["batch"] == 2
+
+
+def test_a_function_may_fit_only_a_batch_of_one(fake_gpus):
+    assert fake_gpus.call(fit_a_job_that_empties_its_cache, 600)["batch"] == 1
 
 
 @pytest.mark.release

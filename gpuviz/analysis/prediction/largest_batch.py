@@ -20,6 +20,7 @@ from .replay import replay
 from .workload import FORWARD, Workload
 
 FIRST_BATCHES = (2, 4)  # A batch of 1 takes other code paths, and BatchNorm refuses it.
+_PAST_PADDING = 64  # A job may pad smaller batches to one size.
 MOST_RUNS = 10
 LARGEST_BATCH = 1 << 30
 _LINEAR_WITHIN, _CLOSE_ENOUGH = 0.03, 0.02
@@ -57,12 +58,18 @@ class _Search:
         wanted = recorded.changed(expandable_segments="True") if expandable else recorded
         return replay(workload, wanted, self._limit(workload) if limited else None)
 
+    def _is_proved(self, workload: Workload) -> bool:
+        """A run that finished within the capacity fits, whatever the model says."""
+        reserved = workload.trace.totals(workload.device).peak_reserved
+        return not self._capacity or (workload.device >= 0 and reserved <= self._capacity)
+
     def run(self, size: int) -> _Run:
         self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
         workloads = self._measure(size) or []
         outcomes = [self._replayed(each) for each in workloads]
-        # Without a capacity, a run that finished has proved that it fits, whatever the model says.
-        fits = bool(workloads) and not (self._capacity and any(each.ooms for each in outcomes))
+        fits = bool(workloads) and all(
+            self._is_proved(w) or not o.ooms for w, o in zip(workloads, outcomes, strict=True)
+        )
         outcomes = [self._replayed(w, limited=False) if o.ooms else o for w, o in zip(workloads, outcomes, strict=True)]
         allocated = max((each.peak_allocated for each in outcomes), default=0)
         self.runs.append(
@@ -90,9 +97,9 @@ class _Search:
         def at(size: int) -> list[Outcome]:
             return [self._replayed(batch.scaled(model, size / near.batch)) for model in models]
 
-        if high == LARGEST_BATCH and (
-            abs(near.peak_allocated - far.peak_allocated) < 1 and not any(o.ooms for o in at(high))
-        ):
+        if high == LARGEST_BATCH and near.peak_allocated == far.peak_allocated and not any(o.ooms for o in at(high)):
+            if near.batch < _PAST_PADDING:
+                return 4 * near.batch, near.peak_allocated
             raise GpuvizError("the job's memory did not change with the batch; check that it uses the size it is given")
         while high - low > 1:
             middle = max(math.isqrt(low * high), low + 1) if high > 4 * low else (low + high) // 2
@@ -104,7 +111,7 @@ class _Search:
 
         Here only the first run made that state, so that run is scaled up to stand for a new process.
         """
-        if best is (first := self.runs[0]):
+        if best.batch <= (first := self.runs[0]).batch:
             return None
         models = [model for model in self._models(first, best) if model.device >= 0]
 
