@@ -1,5 +1,6 @@
 """`fit`, against the peaks of real runs at its answer and just above."""
 
+import contextlib
 import json
 
 import pytest
@@ -80,6 +81,8 @@ def fit_a_job_that_empties_its_cache(sample_mib):
         return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 
     def step(batch):
+        with contextlib.suppress(torch.OutOfMemoryError):  # After a refusal, the model ignores emptied caches.
+            empty(5000)
         empty(700)
         torch.cuda.empty_cache()
         kept = empty(200)  # Had the cache not been emptied, this would pin that large segment.

@@ -34,7 +34,7 @@ def slow_with_checkpoints():
     def load(step):
         time.sleep(0.15 * (RANK == 1) + 0.8 * (RANK == 0 and step in (4, 9)))
 
-    train(load)
+    train(load, steps=18)
 
 
 def slow_in_backward():
