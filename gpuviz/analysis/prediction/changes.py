@@ -72,10 +72,14 @@ class Job:
         """Only the failed step and what is live in it, which is quicker to change."""
         if not (step := self.step):
             return self
-        floor, expected = (
-            each.with_blocks(select(each.blocks, each.blocks["done"] >= step.first)) for each in step[:2]
+
+        def cut(workload: Workload) -> Workload:
+            return workload.with_blocks(select(workload.blocks, workload.blocks["done"] >= step.first))
+
+        recent = step._replace(
+            floor=cut(step.floor), expected=cut(step.expected), highest=step.highest and cut(step.highest)
         )
-        return replace(self, workload=expected, step=step._replace(floor=floor, expected=expected))
+        return replace(self, workload=recent.expected, step=recent)
 
 
 def unfinished_step(trace: Trace, device: int) -> WholeStep | None:
@@ -152,13 +156,11 @@ def predict(
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(job.workload, change, first)
     changed = batch.scaled(unscaled, change.scale)
     requested, free_run = changed.peak()[0], replay(changed, settings, None)
-    lowest = unscaled
-    if job.step and job.step.floor is not job.workload:
+    bounds = [unscaled]
+    for other in filter(None, (job.step.floor, job.step.highest) if job.step and job.step.is_floor else ()):
         with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
-            lowest = _applied(job.step.floor, change, first)
-    ends = [
-        batch.scaled(each, change.scale, share).peak()[0] for each in (lowest, unscaled) for share in ("least", "most")
-    ]
+            bounds.append(_applied(other, change, first))
+    ends = [batch.scaled(each, change.scale, share).peak()[0] for each in bounds for share in ("least", "most")]
     peak, error = free_run.peak_allocated, _error(job, change, requested, unscaled.peak()[0])
     low, high = (
         round(peak + min(*ends, requested) - requested - error),
@@ -166,6 +168,9 @@ def predict(
     )
     room = limit and with_margin and limit._replace(bytes=max(limit.bytes - (high - peak), 1)) or limit
     outcome = replay(changed, settings, room) if room else free_run
+    if with_margin and limit and not outcome.ooms and job.step and job.step.highest:  # It also leaves other holes.
+        room = limit._replace(bytes=max(limit.bytes - round(error), 1))
+        outcome = outcome._replace(ooms=replay(batch.scaled(bounds[-1], change.scale), settings, room).ooms)
     if outcome.ooms:  # Then the peaks say what the job would need.
         outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
     elif job.step and job.step.growth and limit:

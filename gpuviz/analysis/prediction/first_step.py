@@ -32,6 +32,7 @@ class Draft:
         self._origin = int(workload.blocks["origin"][-1])
         self.assumptions: list[str] = []
         self.guessed = 0.0  # The bytes that were added for layers unlike any that finished.
+        self._gradients, self._next_backward_at = np.zeros(0, int), FOREVER
         self._logits = logits_of(workload, self._in_step(FORWARD))
         # The Hugging Face Trainer drops the logits before the backward pass, and its AdamW is fused.
         files = {frame.file for frame in workload.trace.notes.frames.values()}
@@ -41,6 +42,12 @@ class Draft:
 
     def finished(self) -> Workload:
         return self._workload.with_blocks(self._blocks, steps=self._steps)
+
+    def finished_at_most(self) -> Workload:
+        """Many loops call zero_grad() just before backward(), and a first step cannot show whether this one does."""
+        blocks = self._blocks.copy()
+        free_at(blocks, self._gradients, self._next_backward_at - 0.1)
+        return self._workload.with_blocks(blocks, steps=self._steps)
 
     def begin_at(self, first: int) -> None:
         """Take the blocks from that earlier index on into the step too."""
@@ -257,8 +264,7 @@ class Draft:
         shift = self._later() - step["start"].min()
         for name in ("start", "end", "done"):
             again[name] += shift
-        in_backward = again["start"][again["phase"] == BACKWARD]
-        if len(in_backward) and parameters and not self._as_floor and not self._under_trainer:
-            free_at(blocks, gradients, in_backward.min() - 0.1)  # Many loops call zero_grad() only before backward().
+        if len(in_backward := again["start"][again["phase"] == BACKWARD]) and not self._under_trainer:
+            self._gradients, self._next_backward_at = np.flatnonzero(gradients), float(in_backward.min())
         self._append(again)
         self._steps = np.concatenate([self._steps, [span, np.add(span, shift)]])

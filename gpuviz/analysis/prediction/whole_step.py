@@ -42,6 +42,7 @@ class WholeStep(NamedTuple):
     trains: bool = False
     keeps_graph: bool = False  # Whether it saves activations although no backward pass follows.
     growth: Growth | None = None
+    highest: Workload | None = None  # With what only may come, too.
     guessed_share: float = 0  # Of the expected peak, in layers that are unlike any that finished.
 
     @property
@@ -214,7 +215,8 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
         basis, is_known = f"{basis}; the rest is unknown, since {reason}", False
     keeps_graph = not trains and _builds_a_graph(workload, first)
     step = WholeStep(floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains)
-    return step._replace(keeps_graph=keeps_graph, guessed_share=expected.guessed / max(step.expected.peak()[0], 1))
+    guessed_share = expected.guessed / max(step.expected.peak()[0], 1)
+    return step._replace(keeps_graph=keeps_graph, highest=expected.finished_at_most(), guessed_share=guessed_share)
 
 
 def whole_step(trace: Trace, oom: Oom) -> WholeStep:

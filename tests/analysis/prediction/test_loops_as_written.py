@@ -40,6 +40,16 @@ def pretrained(torch, models):
     train(models.Language(256).eval(), BATCH)
 
 
+def zero_grad_just_before_backward(torch, models):
+    model = torch.nn.Sequential(*(models.Block(512, 4) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        loss = model(torch.empty(BATCH, 128, 512)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
 def evaluation_after_training(torch, models):
     optimizer = train(model := models.Language(256), 2)  # noqa: F841 (it keeps its state)
     with torch.no_grad():
@@ -80,7 +90,7 @@ def run(job, limit):
     import torch
 
     with predictions.limited_to(limit):
-        session = gpuviz.record()
+        session = gpuviz.record("job.gpuviz", overwrite=True)
     with contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
         globals()[job](torch, models)
     return session.report()
@@ -101,6 +111,13 @@ def test_the_state_of_a_first_update_that_failed_is_counted_once(fake_gpus):
 def test_a_model_that_trains_in_eval_mode_is_not_told_to_use_no_grad(fake_gpus):
     oom, needs = refused(fake_gpus, pretrained, 0.5)
     assert 0.8 <= needs <= 1.02 and not any("no_grad" in fix["change"] for fix in oom["fixes"])
+
+
+def test_the_range_covers_gradients_that_stay_through_the_next_forward_pass(fake_gpus):
+    truth = fake_gpus.call(run, "zero_grad_just_before_backward", None)["devices"][0]["peak_allocated"]
+    fake_gpus.call(run, "zero_grad_just_before_backward", truth // 2)
+    predicted = gpuviz.open(fake_gpus.folder / "job.gpuviz").what_if(batch_scale=1)
+    assert predicted["peak_allocated"] < truth <= predicted["high"]
 
 
 def test_an_evaluation_is_not_finished_as_the_training_step_before_it(fake_gpus):
