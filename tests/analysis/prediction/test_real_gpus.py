@@ -31,10 +31,10 @@ def test_each_change_from_one_recording(model, change):
     )
     predicted, (allocated, reserved) = recording(f"{model}-x1").what_if(**options), TRUTH[model, change]
     assert (
-        predicted["peak_allocated"] == pytest.approx(allocated, rel=0.03)
+        predicted["peak_allocated"] == pytest.approx(allocated, rel=0.01)
         and predicted["low"] <= allocated <= predicted["high"]
     )
-    assert predicted["peak_reserved"] == pytest.approx(reserved, rel=0.06)
+    assert predicted["peak_reserved"] == pytest.approx(reserved, rel=0.05)
 
 
 def test_five_times_the_batch_from_two_recordings():
