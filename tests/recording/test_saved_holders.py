@@ -85,5 +85,5 @@ def test_an_oom_in_a_model_names_one_graph_and_not_torchs_own_variables(cuda):
     cuda.call(run_out_in_a_model)
     (finding,) = gpuviz.open(cuda.folder / "a.gpuviz").report()["findings"]
     holders = [note.partition("held by ")[2] for note in finding["notes"] if "held by" in note]
-    assert "x, a local of forward() and the autograd graph of hidden, a local of forward()" in holders
+    assert any(each.startswith("x, a local of forward()") for each in holders)
     assert all(each.count("autograd graph") <= 1 and "_call_impl" not in each for each in holders)

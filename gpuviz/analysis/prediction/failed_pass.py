@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis import roles
+from gpuviz.analysis.owners import Owner
 from gpuviz.analysis.timing.loops import call_site
 from gpuviz.session.rows import Oom
 
@@ -36,16 +37,23 @@ def first_of_last_call(workload: Workload, oom: Oom) -> int:
     return int(forward[forward > max(restarts, default=-1)][0]) if len(forward) else first
 
 
+def _is_decorated_with_no_grad(owner: Owner) -> bool:
+    """The frame is the same for inference_mode, and for the enable_grad that an optimizer's closure may have."""
+    files = [line.file for line in call_site(owner) or ()]
+    in_a_closure = any("/torch/optim/" in file for file in files)
+    return not in_a_closure and any(file.endswith("/torch/utils/_contextlib.py") for file in files)
+
+
 def builds_a_graph(workload: Workload, first: int) -> bool:
     """Whether autograd records the forward pass that failed. Early in a pass, its live blocks alone would mislead."""
     blocks = workload.blocks[first:]
     layer_of = np.array([layer_in(path) for path in workload.modules], object)[blocks["module"]]
     in_finished = (layer_of != "") & (layer_of != layer_of[-1]) & (blocks["phase"] == FORWARD)
     kept = in_finished & (blocks["end"] == FOREVER) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
-    # torch.no_grad() and torch.inference_mode() have this frame when they decorate a function.
-    if any(line.function == "decorate_context" for line in call_site(workload.owner(blocks["owner"][-1])) or ()):
-        return False
-    if in_finished.sum() >= _BLOCKS_OF_A_LAYER and kept.sum() <= 1:  # Only the last layer's result is left.
+    if in_finished.sum() >= _BLOCKS_OF_A_LAYER:
+        if kept.sum() <= 1:  # Only the last layer's result is left.
+            return False
+    elif _is_decorated_with_no_grad(workload.owner(blocks["owner"][-1])):
         return False
     return saves_activations(blocks, blocks["start"][-1])
 

@@ -174,10 +174,11 @@ class Draft:
     def _missing_workspaces(self) -> list[Rows]:
         """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's."""
         blocks, workload = self._blocks, self._workload
-        if self._as_floor or workload.device < 0 or "Linear" not in module_classes(workload.trace).values():
+        is_workspace = blocks["role"] == roles.WORKSPACE
+        if 2 * (is_live := is_workspace & (blocks["end"] == FOREVER)).sum() < is_workspace.sum():
+            free_at(blocks, is_live, workload.last_position + 0.5)  # This torch keeps none beyond its own product.
             return []
-        seen = blocks["end"][blocks["role"] == roles.WORKSPACE]
-        if len(seen) and FOREVER not in seen:  # This torch keeps none.
+        if self._as_floor or workload.device < 0 or "Linear" not in module_classes(workload.trace).values():
             return []
         may_be_one = np.isin(blocks["role"], (roles.WORKSPACE, roles.OLDER))
         sizes = blocks["requested"][may_be_one & np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])].tolist()

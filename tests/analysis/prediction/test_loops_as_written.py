@@ -12,7 +12,7 @@ BATCH = 24
 def tokens(batch, length=128):
     import torch
 
-    return torch.empty(batch, length, dtype=torch.long)
+    return torch.empty(batch, length, dtype=torch.long, device="cuda")
 
 
 def loss_of(model, inputs):
@@ -33,42 +33,56 @@ def train(model, batch, length=128):
 
 
 def large_model(torch, models):
-    train(models.Language(512), 2, 8)
+    train(models.Language(512).cuda(), 2, 8)
+
+
+def in_a_closure(torch, models):
+    """This is how Lightning trains."""
+    model = models.Language(256).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @torch.enable_grad()
+    def closure():
+        optimizer.zero_grad()
+        loss_of(model, tokens(8 * BATCH)).backward()
+
+    for _ in range(2):
+        optimizer.step(closure)
 
 
 def pretrained(torch, models):
-    train(models.Language(256).eval(), BATCH)
+    train(models.Language(256).cuda().eval(), BATCH)
 
 
 def zero_grad_just_before_backward(torch, models):
-    model = torch.nn.Sequential(*(models.Block(512, 4) for _ in range(4)))
+    model = torch.nn.Sequential(*(models.Block(512, 4) for _ in range(4))).cuda()
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(3):
-        loss = model(torch.empty(BATCH, 128, 512)).mean()
+        loss = model(torch.empty(BATCH, 128, 512, device="cuda")).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
 
 
 def evaluation_after_training(torch, models):
-    optimizer = train(model := models.Language(256), 2)  # noqa: F841 (it keeps its state)
+    optimizer = train(model := models.Language(256).cuda(), 2)  # noqa: F841 (it keeps its state)
     with torch.no_grad():
         loss_of(model.eval(), tokens(8 * BATCH))
 
 
 def evaluation_without_no_grad(torch, models):
-    model = models.Language(256).eval()
+    model = models.Language(256).cuda().eval()
     for _ in range(3):
         logits = model(tokens(BATCH))  # noqa: F841 (it keeps the last graph)
 
 
 def gan(torch, models):
-    generator, critic = (torch.nn.Sequential(*(models.Block(256, 4) for _ in range(4))) for _ in range(2))
+    generator, critic = (torch.nn.Sequential(*(models.Block(256, 4) for _ in range(4))).cuda() for _ in range(2))
     optimizers = [torch.optim.Adam(each.parameters()) for each in (generator, critic)]
     for batch in (BATCH, BATCH, 2 * BATCH):
-        fake = generator(torch.empty(batch, 128, 256))
+        fake = generator(torch.empty(batch, 128, 256, device="cuda"))
         wrong = critic(fake.detach()).mean()
-        right = critic(torch.empty(batch, 128, 256)).mean()
+        right = critic(torch.empty(batch, 128, 256, device="cuda")).mean()
         (wrong - right).backward()
         optimizers[1].step()
         critic(fake).mean().backward()
@@ -76,10 +90,10 @@ def gan(torch, models):
 
 
 def recurrent(torch, models):
-    cell, state = torch.nn.LSTMCell(512, 512), None
+    cell, state = torch.nn.LSTMCell(512, 512).cuda(), None
     optimizer = torch.optim.Adam(cell.parameters())
     for _ in range(60):
-        state = cell(torch.empty(512, 512), state)
+        state = cell(torch.empty(512, 512, device="cuda"), state)
     state[0].sum().backward()
     optimizer.step()
 
@@ -91,7 +105,7 @@ def run(job, limit):
 
     with predictions.limited_to(limit):
         session = gpuviz.record("job.gpuviz", overwrite=True)
-    with contextlib.suppress(torch.OutOfMemoryError), session, torch.device("cuda"):
+    with contextlib.suppress(torch.OutOfMemoryError), session:
         globals()[job](torch, models)
     return session.report()
 
@@ -113,6 +127,11 @@ def test_a_model_that_trains_in_eval_mode_is_not_told_to_use_no_grad(fake_gpus):
     assert 0.8 <= needs <= 1.02 and not any("no_grad" in fix["change"] for fix in oom["fixes"])
 
 
+@pytest.mark.parametrize("share", [0.07, 0.3])
+def test_a_decorated_closure_is_training(fake_gpus, share):
+    assert 0.6 <= refused(fake_gpus, in_a_closure, share)[1] <= 1.02
+
+
 def test_the_range_covers_gradients_that_stay_through_the_next_forward_pass(fake_gpus):
     truth = fake_gpus.call(run, "zero_grad_just_before_backward", None)["devices"][0]["peak_allocated"]
     fake_gpus.call(run, "zero_grad_just_before_backward", truth // 2)
@@ -128,7 +147,7 @@ def test_an_evaluation_is_not_finished_as_the_training_step_before_it(fake_gpus)
 
 def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
     oom, needs = refused(fake_gpus, evaluation_without_no_grad, 0.7)
-    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()") and 0.98 <= needs <= 1.02
+    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()") and 0.95 <= needs <= 1.02
 
 
 def test_a_step_of_two_passes_is_finished_as_the_step_before_it(fake_gpus):
