@@ -15,6 +15,7 @@ from . import optimizers
 from .checkpointing import recomputes
 from .logits import logits_of
 from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
+from .settings import torch_version
 from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, Workload, free_at
 
 
@@ -171,24 +172,28 @@ class Draft:
         parameters = self._workload.parameters
         return [] if self._as_floor and all(each.trains is None for each in parameters) else trainable(parameters)
 
-    def _missing_workspaces(self) -> list[Rows]:
-        """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's."""
-        blocks, workload = self._blocks, self._workload
-        is_workspace = blocks["role"] == roles.WORKSPACE
-        if 2 * (is_live := is_workspace & (blocks["end"] == FOREVER)).sum() < is_workspace.sum():
-            free_at(blocks, is_live, workload.last_position + 0.5)  # This torch keeps none beyond its own product.
-            return []
-        if self._as_floor or workload.device < 0 or "Linear" not in module_classes(workload.trace).values():
-            return []
-        may_be_one = np.isin(blocks["role"], (roles.WORKSPACE, roles.OLDER))
-        sizes = blocks["requested"][may_be_one & np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])].tolist()
-        size = max(sizes, default=roles.WORKSPACE_SIZES[0])
-        return [self._block(size, roles.WORKSPACE, BACKWARD, 0, grows=False) for _ in range(2 - len(sizes))]
+    def _add_workspaces(self) -> Rows:
+        """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's.
+
+        From torch 2.16 each product has its own. One then stands for them all, and its index is returned to be freed.
+        """
+        blocks, workload, first_added = self._blocks, self._workload, len(self._blocks)
+        of_that_size = np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])
+        seen = of_that_size & (blocks["role"] == roles.WORKSPACE)
+        if are_brief := (torch_version(workload.trace) or (0, 0)) >= (2, 16):
+            free_at(blocks, seen & (blocks["end"] == FOREVER), workload.last_position + 0.5)
+        if not self._as_floor and workload.device >= 0 and "Linear" in module_classes(workload.trace).values():
+            sizes = blocks["requested"][seen | (of_that_size & (blocks["role"] == roles.OLDER))].tolist()
+            size = max(sizes, default=roles.WORKSPACE_SIZES[0])
+            for _ in range(1 if are_brief else 2 - len(sizes)):
+                self._append(self._block(size, roles.WORKSPACE, BACKWARD, 0, grows=False))
+        return np.arange(first_added, len(self._blocks) if are_brief else 0)
 
     def add_backward(self) -> None:
         """Saved blocks are freed from last to first, and each module's gradients are made as it is reached."""
+        brief_workspaces = self._add_workspaces()
         blocks, workload = self._blocks, self._workload
-        live = blocks["end"] == FOREVER
+        live = (blocks["end"] == FOREVER) & (blocks["role"] != roles.WORKSPACE)
         is_gradient = self._in_step(BACKWARD) & (blocks["linear"] == 0)
         free_at(blocks, passing := live & self._in_step(BACKWARD) & ~is_gradient, self._later())
         blocks["role"][passing] = roles.TEMPORARY
@@ -201,7 +206,7 @@ class Draft:
             if existing[parameter.bytes] < 0:
                 waiting.setdefault(workload.module_number(parameter.module), []).append(parameter.bytes)
         forward = np.flatnonzero(self._in_step(FORWARD) & (blocks["role"] != roles.WORKSPACE))
-        layer_of, added = self._layer_of_blocks(), [blocks[:0], *self._missing_workspaces()]
+        layer_of, added = self._layer_of_blocks(), [blocks[:0]]
         recomputed = (
             0.5 if recomputes(workload) and not self._as_floor else 0
         )  # About half of a layer's blocks are saved.
@@ -226,6 +231,7 @@ class Draft:
             for module, sizes in waiting.items()
             for size in sizes
         ]
+        free_at(blocks, brief_workspaces, self._later())
         self._append(np.concatenate(added))
         if self._to_train():
             self.assumptions.append("the gradients")
