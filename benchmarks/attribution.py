@@ -156,8 +156,9 @@ def shapes_and_roles(job):
 
 
 def layers(job):
-    activations = [block for block in recorded(job, None)[1] if block["role"] == "activations"]
-    return f"{share(activations, 'module'):.1%} of the peak's activations have a layer"
+    """Every step's activations count, since the peak may come when none is left."""
+    activations = [block for block in recorded(job, None)[0] if block["role"] == "activations"]
+    return f"{share(activations, 'module'):.1%} of the activations' bytes have a layer"
 
 
 def learning_cost(job):

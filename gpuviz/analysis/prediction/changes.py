@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from gpuviz.units import MIB, format_size, listed
 
 from . import batch, checkpointing, optimizers
 from .limits import Limit
+from .parameters import module_classes
 from .replay import replay
 from .settings import Settings
 from .what_if import Prediction, limit_under
@@ -26,6 +28,7 @@ from .workload import Workload, load
 _BASE_ERROR, _CHECKPOINT_ERROR, _OPTIMIZER_ERROR = 0.005, 0.05, 0.025
 # These are shares of the bytes that the change adds or removes.
 _MEASURED_GROWTH_ERROR, _GUESSED_GROWTH_ERROR, _FIRST_STEP_ERROR = 0.015, 0.035, 0.03
+_CONVOLUTION_ERROR = 0.065  # A share of the peak. At another batch, cuDNN may choose kernels with other workspaces.
 _UNLIKE_LAYER_ERROR = 0.5  # A share of the bytes in layers that are unlike any that finished.
 _OPTIMIZER_WORDS = {
     "sgd": "SGD with no momentum",
@@ -127,6 +130,9 @@ def _basis(job: Job, change: Change) -> str:
 def _error(job: Job, change: Change, peak: int, unscaled: int) -> float:
     error = peak * (_BASE_ERROR + _CHECKPOINT_ERROR * bool(change.checkpoint or change.no_grad))
     error += peak * _OPTIMIZER_ERROR * bool(change.optimizer)
+    if change.scale != 1 and job.workload.device >= 0:
+        classes = module_classes(job.workload.trace).values()
+        error += peak * _CONVOLUTION_ERROR * any(re.fullmatch(r"Conv(Transpose)?\dd", kind) for kind in classes)
     is_surer = job.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
     error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
     if job.step and job.step.is_floor:

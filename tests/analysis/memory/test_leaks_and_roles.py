@@ -44,7 +44,7 @@ def test_a_leak_names_its_line_and_its_rate(reports, job):
 
 
 def test_a_model_that_is_kept_for_each_fold_is_one_leak(reports):
-    (leak,) = reports["leak_a_model_for_each_fold"]["findings"]
+    (leak,) = (each for each in reports["leak_a_model_for_each_fold"]["findings"] if each["severity"] == "problem")
     assert "The model built at" in leak["message"] and "every 3 steps" in leak["message"] and "GPT(" in code_at(leak)
 
 

@@ -48,7 +48,8 @@ def recorded(python, compared):
 @pytest.mark.parametrize("job", JOBS)
 def test_the_predicted_peak_is_that_of_the_real_run(compared, job, change):
     predicted, true = compared[job][change]
-    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change])
+    slack = 0 if predicted["device"] == "cpu" else 2 << 20  # A GPU's allocator may add 1 MiB to a large request.
+    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change], abs=slack)
     assert predicted["low"] <= true["peak_allocated"] <= predicted["high"] and predicted["basis"]
 
 
