@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import refusals
+from gpuviz.analysis import refusals, roles
 from gpuviz.core import select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
@@ -133,6 +133,8 @@ def _error(job: Job, change: Change, peak: int, unscaled: int) -> float:
     if change.scale != 1 and job.workload.device >= 0:
         classes = module_classes(job.workload.trace).values()
         error += peak * _CONVOLUTION_ERROR * any(re.fullmatch(r"Conv(Transpose)?\dd", kind) for kind in classes)
+    if change.optimizer == "adafactor" and job.workload.device >= 0:  # Its products may need cuBLAS's first workspace.
+        error += roles.WORKSPACE_SIZES[0] * (roles.WORKSPACE not in job.workload.blocks["role"])
     is_surer = job.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
     error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
     if job.step and job.step.is_floor:

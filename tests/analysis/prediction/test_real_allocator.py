@@ -48,6 +48,26 @@ def test_the_reserved_peak_is_predicted_too(fake_gpus):
     assert fake_gpus.call(reserved_over_the_truth) == pytest.approx([1] * 3, abs=error)
 
 
+def train_with_no_matrix_product():
+    import torch
+
+    for name in ("AdamW", "Adafactor"):
+        with gpuviz.record(f"{name}.gpuviz"):
+            model = torch.nn.LayerNorm((512, 512), device="cuda")
+            optimizer = getattr(torch.optim, name)(model.parameters())
+            for _ in range(2):
+                model(torch.empty(4, 512, 512, device="cuda")).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        del model, optimizer
+
+
+def test_the_range_covers_a_workspace_that_only_adafactor_needs(fake_gpus):
+    fake_gpus.call(train_with_no_matrix_product)
+    before, after = (gpuviz.open(fake_gpus.folder / f"{name}.gpuviz") for name in ("AdamW", "Adafactor"))
+    assert 32 * MIB < after.report()["devices"][0]["peak_allocated"] <= before.what_if(optimizer="adafactor")["high"]
+
+
 def fit_and_start_again():
     import models
     import predictions
