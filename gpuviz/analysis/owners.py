@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -121,6 +122,16 @@ def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
     return None
 
 
+def _true_phase(recorded: str | None, bare: Owner) -> str | None:
+    """The tracker's phase, corrected where the stack shows that it is missing or misleading."""
+    if recorded == "optimizer" and _is_in_a_closure(bare.stack):
+        return "backward" if bare.phase == "backward" else None
+    # Autograd records how FSDP2 cuts its shards, so they seem to be made in a forward pass.
+    if recorded == "forward" and any(line.function == "fully_shard" for line in bare.stack):
+        return None
+    return recorded or bare.phase
+
+
 class Grouping:
     """Sorts owners into numbered groups, such as by line. A group keeps its number as the recording grows."""
 
@@ -168,12 +179,14 @@ class Owners:
                 return Owner()
             compiled = self._compiled(row) if self._notes.compiled else None
             bare = self._describe_stack(row.stack, compiled)
-            phase = PHASES[row.phase % len(PHASES)]
-            if phase is None or (phase == "optimizer" and _is_in_a_closure(bare.stack)):
-                phase = bare.phase if phase is None or bare.phase == "backward" else None
+            phase = _true_phase(PHASES[row.phase % len(PHASES)], bare)
             path = self._path(row.module, compiled)
             self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
         return self._owners[number]
+
+    def mask(self, numbers: Rows, is_chosen: Callable[[Owner], bool]) -> Rows:
+        """Which of these numbers stand for a chosen owner. Each different owner is judged once."""
+        return np.isin(numbers, [number for number in np.unique(numbers).tolist() if is_chosen(self[number])])
 
     def _compiled(self, owner: OwnerRow) -> CompiledRow | None:
         """What the innermost frame of torch.compile's generated code stands for, if the stack has one."""

@@ -11,7 +11,6 @@ import re
 import numpy as np
 
 from gpuviz.core import NEVER, Replay, Rows
-from gpuviz.session.notes import Notes
 from gpuviz.session.rows import DEFAULT_ORIGIN, PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
@@ -42,8 +41,7 @@ WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 
 
 def _first_guess(owner: Owner) -> int:
-    # Autograd records how FSDP2 cuts its shards, so they seem to be made in a forward pass.
-    if owner.phase and not (owner.phase == "forward" and any(line.function == "fully_shard" for line in owner.stack)):
+    if owner.phase:
         return int(_BY_PHASE[PHASES.index(owner.phase)])
     for line in owner.stack:
         if _BUILDS_A_MODEL.fullmatch(line.function) or (line.function == "__init__" and "/torch/nn/" in line.file):
@@ -98,22 +96,28 @@ def _seen_as_workspaces(trace: Trace, blocks: Rows) -> Rows:
     return found[np.array([not each.form and str(each.operator).endswith("mm") for each in tensors], bool)[index]]
 
 
-def _workspaces(notes: Notes, blocks: Rows, guess: Rows) -> Rows:
-    """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays.
+def _may_be_a_workspace(trace: Trace, blocks: Rows, index: int) -> bool:
+    """Whether a block that stays is more than a tensor of the current pass, such as a gradient of the same size."""
+    block, same_line = blocks[index], blocks["owner"] == blocks["owner"][index]
+    ran_again = same_line[index + 1 :].any() or len(blocks) - index > _LONGEST_PASS
+    alike = same_line & (blocks["requested"] == block["requested"]) & (blocks["origin"] == block["origin"])
+    replaces_another = (blocks["free_requested_at"][alike] < block["allocated_at"]).any()
+    is_a_result = tensor_of(trace, *block[["owner", "origin", "requested"]].item()).form
+    return ran_again and not replaces_another and not is_a_result
 
-    Its line must have run again since, or much else have happened. Otherwise it could belong to the current pass.
-    """
+
+def _workspaces(trace: Trace, blocks: Rows, guess: Rows) -> Rows:
+    """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays."""
     stays = blocks["free_requested_at"] == NEVER
     found = np.flatnonzero(stays & np.isin(blocks["requested"], WORKSPACE_SIZES))
     older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
     found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
     # A snapshot has no threads, but the phase tells the backward thread from the main one.
-    origins = [notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
+    origins = [trace.notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
     lanes = np.array([hash((origin.thread, origin.stream, origin.pool_id)) for origin in origins], np.int64)
     kinds = np.column_stack([lanes, blocks["requested"][found], guess[found]])
     found = found[np.unique(kinds, axis=0, return_index=True)[1]]
-    ran_again = [(blocks["owner"][index + 1 :] == blocks["owner"][index]).any() for index in found.tolist()]
-    return found[np.array(ran_again, bool) | (len(blocks) - found > _LONGEST_PASS)]
+    return found[np.array([_may_be_a_workspace(trace, blocks, index) for index in found.tolist()], bool)]
 
 
 def _outlives_steps(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
@@ -185,7 +189,7 @@ class Roles(Grouping):
         parameters = {index: module for index, (role, module) in labelled.items() if role == PARAMETER}
         roles[cast_weights(self._trace, blocks, parameters)] = CAST
         if device >= 0:
-            roles[_workspaces(self._trace.notes, blocks, guess)] = WORKSPACE
+            roles[_workspaces(self._trace, blocks, guess)] = WORKSPACE
         if device >= 0 and self._trace.mode == "native":  # A profiler's trace may name an operator but not its result.
             roles[_seen_as_workspaces(self._trace, blocks)] = WORKSPACE
         for index, (role, _) in labelled.items():

@@ -14,7 +14,6 @@ from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.owners import Owner, Source
 from gpuviz.analysis.prediction import checkpointing, optimizers, workload
 from gpuviz.analysis.prediction.checkpointing import saves_activations
-from gpuviz.analysis.prediction.parameters import layer_in
 from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
 from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import Rows, select
@@ -60,7 +59,7 @@ def _foreach(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
 def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
     """The logits are the result of the last module that runs, and the loss makes more tensors of their shape."""
     blocks = job.blocks
-    outside_layers = np.array([not layer_in(path) for path in job.modules])[blocks["module"]]
+    outside_layers = job.layers_of(blocks) == ""
     of_loss = job.made_by_a_loss() & (blocks["phase"] == FORWARD)
     if not of_loss.any():
         return

@@ -164,10 +164,11 @@ def predict(
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(job.workload, change, first)
     changed = batch.scaled(unscaled, change.scale)
     requested, free_run = changed.peak()[0], replay(changed, settings, None)
-    bounds = [unscaled]
-    for other in filter(None, (job.step.floor, job.step.highest) if job.step and job.step.is_floor else ()):
+    highest = job.step and job.step.highest and _applied(job.step.highest, change, first)
+    bounds = [unscaled, highest] if highest else [unscaled]
+    if job.step and job.step.is_floor:
         with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
-            bounds.append(_applied(other, change, first))
+            bounds.append(_applied(job.step.floor, change, first))
     ends = [batch.scaled(each, change.scale, share).peak()[0] for each in bounds for share in ("least", "most")]
     peak, error = free_run.peak_allocated, _error(job, change, requested, unscaled.peak()[0])
     low, high = (
@@ -176,9 +177,9 @@ def predict(
     )
     room = limit and with_margin and limit._replace(bytes=max(limit.bytes - (high - peak), 1)) or limit
     outcome = replay(changed, settings, room) if room else free_run
-    if with_margin and limit and not outcome.ooms and job.step and job.step.highest:  # It also leaves other holes.
+    if with_margin and limit and not outcome.ooms and highest:  # It also leaves other holes.
         room = limit._replace(bytes=max(limit.bytes - round(error), 1))
-        outcome = outcome._replace(ooms=replay(batch.scaled(bounds[-1], change.scale), settings, room).ooms)
+        outcome = outcome._replace(ooms=replay(batch.scaled(highest, change.scale), settings, room).ooms)
     if outcome.ooms:  # Then the peaks say what the job would need.
         outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
     elif job.step and job.step.growth and limit:

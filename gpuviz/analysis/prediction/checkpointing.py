@@ -60,8 +60,8 @@ def saves_activations(blocks: Rows, at: float) -> bool:
 
 def recomputes(workload: Workload, chosen: Rows | bool = True) -> bool:
     """Whether the recorded job already checkpoints those blocks' modules."""
-    numbers = np.unique(workload.blocks["owner"][(workload.blocks["phase"] == FORWARD) & chosen]).tolist()
-    return any(line.file.endswith("/utils/checkpoint.py") for n in numbers for line in workload.owner(n).stack)
+    inside = workload.made_by(lambda owner: any(line.file.endswith("/utils/checkpoint.py") for line in owner.stack))
+    return bool((inside & chosen & (workload.blocks["phase"] == FORWARD)).any())
 
 
 def _calls(blocks: Rows, units: Rows) -> list[tuple[Rows, float]]:

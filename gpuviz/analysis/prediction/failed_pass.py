@@ -47,7 +47,7 @@ def _is_decorated_with_no_grad(owner: Owner) -> bool:
 def builds_a_graph(workload: Workload, first: int) -> bool:
     """Whether autograd records the forward pass that failed. Early in a pass, its live blocks alone would mislead."""
     blocks = workload.blocks[first:]
-    layer_of = np.array([layer_in(path) for path in workload.modules], object)[blocks["module"]]
+    layer_of = workload.layers_of(blocks)
     in_finished = (layer_of != "") & (layer_of != layer_of[-1]) & (blocks["phase"] == FORWARD)
     kept = in_finished & (blocks["end"] == FOREVER) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
     if in_finished.sum() >= _BLOCKS_OF_A_LAYER:

@@ -71,13 +71,10 @@ class Draft:
     def _in_step(self, phase: int) -> Rows:
         return (np.arange(len(self._blocks)) >= self._first) & (self._blocks["phase"] == phase)
 
-    def _layer_of_blocks(self) -> Rows:
-        return np.array([layer_in(path) for path in self._workload.modules], object)[self._blocks["module"]]
-
     def add_remaining_layers(self) -> None:
         """Each repeats a finished layer of its class."""
         classes, sizes = module_classes(self._workload.trace), layer_sizes(self._workload.parameters)
-        layer_of, forward = self._layer_of_blocks(), self._in_step(FORWARD)
+        layer_of, forward = self._workload.layers_of(self._blocks), self._in_step(FORWARD)
         failed = layer_of[-1]
         finished = [layer for layer in dict.fromkeys(layer_of[forward]) if layer and layer != failed]
         models = finished or [failed]  # Where even the first layer failed, each has at least the part of it that ran.
@@ -132,7 +129,7 @@ class Draft:
 
     def add_logits_and_loss(self) -> None:
         """Cross entropy's backward pass holds three tensors of the logits' shape at once."""
-        layer_of = self._layer_of_blocks()
+        layer_of = self._workload.layers_of(self._blocks)
         if not (logits := self._logits) or (layer_of[self._in_step(BACKWARD)] != "").any():
             return
         if self._as_floor and logits.unbegun_decoder:
@@ -206,7 +203,7 @@ class Draft:
             if existing[parameter.bytes] < 0:
                 waiting.setdefault(workload.module_number(parameter.module), []).append(parameter.bytes)
         forward = np.flatnonzero(self._in_step(FORWARD) & (blocks["role"] != roles.WORKSPACE))
-        layer_of, added = self._layer_of_blocks(), [blocks[:0]]
+        layer_of, added = self._workload.layers_of(self._blocks), [blocks[:0]]
         recomputed = (
             0.5 if recomputes(workload) and not self._as_floor else 0
         )  # About half of a layer's blocks are saved.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -110,11 +111,17 @@ class Workload:
         of_owner = [found.setdefault(_site(self.owner(number)), len(found)) for number in numbers.tolist()]
         return list(found), np.array(of_owner, int)[index]
 
+    def layers_of(self, blocks: Rows) -> Rows:
+        """The path of each block's numbered layer, or an empty one."""
+        return np.array([layer_in(path) for path in self.modules], object)[blocks["module"]]
+
+    def made_by(self, is_chosen: Callable[[Owner], bool]) -> Rows:
+        """A mask of the blocks whose owner is chosen."""
+        return owners_of(self.trace).mask(self.blocks["owner"], is_chosen)
+
     def made_by_a_loss(self) -> Rows:
         """A mask of the blocks that a cross entropy made, going forward or backward."""
-        numbers = np.unique(self.blocks["owner"]).tolist()
-        losses = [n for n in numbers if any(_LOSS.search(line.function) for line in self.owner(n).stack[-2:])]
-        return np.isin(self.blocks["owner"], losses)
+        return self.made_by(lambda owner: any(_LOSS.search(line.function) for line in owner.stack[-2:]))
 
     def passes(self) -> Rows:
         """The index of the first forward block of each pass. A pass includes its backward pass and optimizer."""
@@ -185,7 +192,7 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     modules, blocks["module"] = _paths_within_layers(owners, index)
     blocks["phase"] = np.array([PHASES.index(owner.phase) for owner in owners], int)[index]
     blocks["phase"][blocks["start"] == 0] *= not start  # A pass that began before the span is not looked into.
-    blocks["phase"][role == roles.PARAMETER] = NO_PHASE
+    blocks["phase"][role == roles.PARAMETER] = NO_PHASE  # A lazy module makes its own in the first forward pass.
     tensors, tensor = tensors_of(trace, found)
     blocks["role"], blocks["tensor"] = role, tensor + 1
     steps = trace.notes.steps.rows

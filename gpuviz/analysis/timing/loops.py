@@ -108,11 +108,9 @@ def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
     return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
 
 
-def _copy_many_tensors(trace: Trace, owners: Rows) -> Rows:
-    """A mask of the owners in one call that goes through a whole container, such as a state dict's deepcopy."""
-    numbers = np.unique(owners).tolist()
-    copying = [n for n in numbers if any(_COPIES.search(line.file) for line in owners_of(trace)[n].stack)]
-    return np.isin(owners, copying)
+def _copies_many_tensors(owner: Owner) -> bool:
+    """Whether it is in one call that goes through a whole container, such as a state dict's deepcopy."""
+    return any(_COPIES.search(line.file) for line in owner.stack)
 
 
 def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
@@ -122,7 +120,7 @@ def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
         last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
         blocks, guesses = blocks[last:], guesses[last:]
     usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
-    usable = select(usable, ~_copy_many_tensors(trace, usable["owner"]))
+    usable = select(usable, ~owners_of(trace).mask(usable["owner"], _copies_many_tensors))
     keys = usable["owner"] if usable["owner"].any() else usable["requested"]
     for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
         inside = usable[first:end]

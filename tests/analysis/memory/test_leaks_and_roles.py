@@ -1,4 +1,5 @@
 import collections
+import functools
 import re
 
 import planted
@@ -228,3 +229,19 @@ def cast_an_input_of_the_weights_size(shapes):
 @pytest.mark.parametrize("shapes", [False, True])
 def test_a_cast_input_is_no_cast_weight_even_at_the_same_size(cpu, shapes):
     assert sorted(cpu.call(cast_an_input_of_the_weights_size, shapes)) == [2 * 256] * 3 + [2 * 256 * 64] * 3
+
+
+def train_weights_as_large_as_a_workspace(steps, shapes):
+    import torch
+
+    with gpuviz.record(shapes=shapes) as session:
+        weights = torch.nn.ParameterList(torch.empty(512, 512, device="cuda") for _ in range(3))
+        for _ in range(steps):
+            weights.zero_grad()
+            functools.reduce(torch.mm, weights, torch.empty(8, 512, device="cuda")).sum().backward()
+    return by_role(session.segments())["gradients"]
+
+
+@pytest.mark.parametrize(("steps", "shapes"), [(1, None), (3, None), (3, False)])
+def test_a_gradient_with_the_size_of_a_workspace_is_a_gradient(cuda, steps, shapes):
+    assert cuda.call(train_weights_as_large_as_a_workspace, steps, shapes) == 3 << 20
