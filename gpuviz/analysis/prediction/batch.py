@@ -13,7 +13,7 @@ from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
 
-from .parameters import shards_in
+from .parameters import module_classes, shards_in
 from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
 _FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
@@ -39,6 +39,9 @@ class _Weights:
                 (size, None) for size in blocks["requested"][blocks["role"] == roles.GRADIENT].tolist()
             }
         self._tied = {max(self._of_module[""], key=lambda each: each[0], default=(0, None))}
+        for path in (path for path, kind in module_classes(workload.trace).items() if kind == "Linear"):
+            if all(shape and len(shape) == 1 for _, shape in self._of_module[path]):  # Only its bias is its own.
+                self._of_module[path] |= self._tied
         self._has_modules = any(parameter.module for parameter in workload.parameters)
 
     def _of(self, module: int) -> set[tuple[int, tuple[int, ...] | None]]:
@@ -79,10 +82,31 @@ def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
     ) or _recorded_batch(workload, blocks)
 
 
+def _batch_of_each(workload: Workload, telling: Rows, usual: int | None) -> Rows:
+    """The batch size of each block's own pass, or 0. A job is often tried at a small batch before its real one.
+
+    `telling` is a mask of the blocks whose shapes may show it. `usual` is the batch size at the peak.
+    """
+    blocks, firsts = workload.blocks, workload.passes()
+    batches = np.full(len(blocks), usual or 0)
+    if not usual or not len(firsts):
+        return batches
+    phased = np.flatnonzero(blocks["phase"] != NO_PHASE)
+    edges = np.concatenate([[0], phased[np.searchsorted(phased, firsts[1:]) - 1] + 1, [len(blocks)]])  # With inputs.
+    totals = np.add.reduceat(blocks["requested"] * (blocks["phase"] == FORWARD), edges[:-1]).tolist()
+    at_peak = np.searchsorted(blocks["start"][edges[:-1]], workload.peak()[1], "right") - 1
+    by_total = {totals[at_peak]: usual}  # Most passes are alike, so few need their shapes read.
+    for total, span in zip(totals, map(slice, edges[:-1], edges[1:]), strict=True):
+        if total not in by_total:
+            by_total[total] = _recorded_batch(workload, select(blocks[span], telling[span])) or usual
+        batches[span] = by_total[total]
+    return batches
+
+
 def _flattened_lengths(workload: Workload, batch: int | None) -> set[int]:
     """The lengths that the batch's dimension has when it is merged with its neighbours, as it is for a loss."""
     shapes = (workload.tensors[n].shape or () for n in np.unique(workload.blocks["tensor"]).tolist())
-    deep = (shape for shape in shapes if len(shape) > 2 and batch != 1)
+    deep = (shape for shape in shapes if len(shape) > 2)
     return {math.prod(shape[:end]) for shape in deep for end in range(2, len(shape)) if batch in shape[:end]}
 
 
@@ -91,8 +115,10 @@ def _by_shape(shape: tuple[int, ...], batch: int, flattened: set[int], *, lasts:
         return _FIXED
     if lasts:  # It is either the one batch that every step uses, or a data set or a table.
         return _GROWS if shape[0] == batch else _FIXED
-    if shape[0] in flattened:
+    if shape[0] in flattened and batch > 1:
         return _GROWS
+    if batch == 1 and len(shape) <= 2 and 1 not in shape:  # A flattened batch of one looks like a table by position.
+        return _MAY_BE_FIXED if shape[0] in flattened else _MAY_GROW
     if batch in shape or len(shape) > 2 and shape[0] > 1:
         return _GROWS if batch > 1 or shape[0] == 1 else _MAY_BE_FIXED
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
@@ -128,14 +154,18 @@ def with_growth(workload: Workload) -> Workload:
     columns += [_by_place_in_its_call(workload), workload.made_by_a_loss()]
     kinds, index = distinct_rows(*(column[free] for column in columns))
     like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
-    batch = _batch_at_the_peak(workload, select(blocks, free)[~(like_weight & (kinds[:, 3] != NO_PHASE))[index]])
+    telling = free.copy()
+    telling[free] = ~(like_weight & (kinds[:, 3] != NO_PHASE))[index]
+    batch = _batch_at_the_peak(workload, select(blocks, telling))
+    batches = np.zeros(len(kinds), int)
+    batches[index] = np.where(lasts, batch or 0, _batch_of_each(workload, telling, batch))[free]
     activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
-    flattened = _flattened_lengths(workload, batch)
+    flattened = {own: _flattened_lengths(workload, own) for own in set(batches.tolist())}
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
-    def growth(kind: list[int], is_like_weight: bool) -> tuple[int, ...]:
-        module, size, tensor, phase, role, lasting, is_placed, _ = kind
+    def growth(kind: list[int], is_like_weight: bool, own_batch: int) -> tuple[int, ...]:
+        module, size, tensor, phase, role, lasting, is_placed, is_of_loss = kind
         described = workload.tensors[tensor]
         if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
             return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
@@ -143,13 +173,15 @@ def with_growth(workload: Workload) -> Workload:
             return _MAY_GROW
         if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
             return _GROWS if role == roles.ACTIVATION and described.shape is None else _MAY_BE_FIXED
+        if is_of_loss and described.shape and described.shape[0] in flattened[own_batch]:
+            return _GROWS
         if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
-            return _by_shape(described.shape, batch, flattened, lasts=bool(lasting))
+            return _by_shape(described.shape, own_batch, flattened[own_batch], lasts=bool(lasting))
         if lasting:
             return _MAY_BE_FIXED if size < in_a_pass / 10 and role != roles.OLDER else _MAY_GROW
         return _GROWS
 
-    shares = [growth(kind, like) for kind, like in zip(kinds.tolist(), like_weight.tolist(), strict=True)]
+    shares = list(map(growth, kinds.tolist(), like_weight.tolist(), batches.tolist()))
     for name, column in zip(("linear", "least", "most"), np.array(shares).reshape(-1, 3).T, strict=True):
         blocks[name][free] = column[index]
     return replace(workload, blocks=blocks, batch=batch)

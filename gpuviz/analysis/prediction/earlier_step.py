@@ -15,6 +15,7 @@ from .optimizers import optimizer_steps
 from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 
 _MADE_ONCE = [roles.PARAMETER, roles.STATE, roles.WORKSPACE]
+_LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 
 
@@ -57,7 +58,8 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
     """The sizes of the earlier step's remaining blocks, changed as those that both steps have reached were changed."""
     new, old = workload.blocks[list(pairs)], workload.blocks[list(pairs.values())]
     grows = old["linear"] > 0
-    ratios, weights = new["requested"][grows] / old["requested"][grows].clip(1), old["requested"][grows]
+    sure = old["least"] > 0 if old["least"].any() else grows
+    ratios, weights = new["requested"][sure] / old["requested"][sure].clip(1), old["requested"][sure]
     order = np.argsort(ratios)
     usual = ratios[order][np.searchsorted(weights[order].cumsum(), weights.sum() / 2)] if len(ratios) else 1
     # The same line in an earlier layer shows a block that grows in another way, as attention scores do.
@@ -79,14 +81,24 @@ def _no_longer_saves(blocks: Rows, pairs: dict[int, int]) -> bool:
     return bool((new["phase"] <= FORWARD).all() and 2 * (new["end"][was_saved] != FOREVER).sum() > was_saved.sum())
 
 
+def _took_another_path(new: Rows, old: Rows, pairs: dict[int, int]) -> bool:
+    """Whether the two steps made different blocks up to the refusal. At a batch of one, many copies are not needed."""
+    reached = old[old <= pairs[int(new[-1])]]
+    shared = np.isin(reached, list(pairs.values())).sum()
+    return bool(shared < _LEAST_SHARED * max(len(new), len(reached)))
+
+
 def continued(workload: Workload, previous: int, current: int) -> Workload | None:
     """The workload up to the end of the failed step. The two steps begin at those indexes."""
     blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
     sites = workload.sites()[1]
     repeats = np.flatnonzero(~np.isin(blocks["role"], _MADE_ONCE))
     earlier = repeats[(repeats >= previous) & (repeats < current)]
-    pairs = _paired(sites, np.union1d(repeats[repeats >= current], [failed]), earlier)
-    if failed not in pairs or ((blocks["phase"][earlier] == BACKWARD).any() and _no_longer_saves(blocks, pairs)):
+    so_far = np.union1d(repeats[repeats >= current], [failed])
+    pairs = _paired(sites, so_far, earlier)
+    if failed not in pairs or _took_another_path(so_far, earlier, pairs):
+        return None
+    if (blocks["phase"][earlier] == BACKWARD).any() and _no_longer_saves(blocks, pairs):
         return None
     began, turned, now = blocks["start"][[previous, current, failed]]
     shift = now - blocks["start"][pairs[failed]]
