@@ -64,7 +64,8 @@ class _Weights:
 def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
     """The first dimension of the input, if the activations have it too. `blocks` hold no weights."""
     inputs, flat, deep = Counter[int](), Counter[int](), Counter[int]()
-    for size, phase, tensor in blocks[["requested", "phase", "tensor"]].tolist():
+    kinds, index = distinct_rows(blocks["phase"], blocks["tensor"])
+    for (phase, tensor), size in zip(kinds.tolist(), np.bincount(index, blocks["requested"]).astype(int), strict=True):
         if (shape := workload.tensors[tensor].shape) and len(shape) >= 2 and phase in (NO_PHASE, FORWARD):
             (inputs if phase == NO_PHASE else flat if len(shape) == 2 else deep)[shape[0]] += size
     activations = deep or flat or inputs
@@ -82,17 +83,25 @@ def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
     ) or _recorded_batch(workload, blocks)
 
 
+def _edges_of_calls(workload: Workload) -> Rows:
+    """The indexes that cut the blocks into passes, each with its inputs. After training, each new input begins one."""
+    phases = workload.blocks["phase"]
+    phased = np.flatnonzero(phases != NO_PHASE)
+    before, after = phased[:-1], phased[1:]
+    has_input = (after > before + 1) & (before > np.flatnonzero(phases > FORWARD).max(initial=-1))
+    begins = (phases[after] == FORWARD) & ((phases[before] != FORWARD) | has_input)
+    return np.concatenate([[0], before[begins] + 1, [len(phases)]])
+
+
 def _batch_of_each(workload: Workload, telling: Rows, usual: int | None) -> Rows:
     """The batch size of each block's own pass, or 0. A job is often tried at a small batch before its real one.
 
     `telling` is a mask of the blocks whose shapes may show it. `usual` is the batch size at the peak.
     """
-    blocks, firsts = workload.blocks, workload.passes()
-    batches = np.full(len(blocks), usual or 0)
-    if not usual or not len(firsts):
+    blocks, batches = workload.blocks, np.full(len(workload.blocks), usual or 0)
+    if not usual:
         return batches
-    phased = np.flatnonzero(blocks["phase"] != NO_PHASE)
-    edges = np.concatenate([[0], phased[np.searchsorted(phased, firsts[1:]) - 1] + 1, [len(blocks)]])  # With inputs.
+    edges = _edges_of_calls(workload)
     totals = np.add.reduceat(blocks["requested"] * (blocks["phase"] == FORWARD), edges[:-1]).tolist()
     at_peak = np.searchsorted(blocks["start"][edges[:-1]], workload.peak()[1], "right") - 1
     by_total = {totals[at_peak]: usual}  # Most passes are alike, so few need their shapes read.
@@ -103,11 +112,14 @@ def _batch_of_each(workload: Workload, telling: Rows, usual: int | None) -> Rows
     return batches
 
 
-def _flattened_lengths(workload: Workload, batch: int | None) -> set[int]:
-    """The lengths that the batch's dimension has when it is merged with its neighbours, as it is for a loss."""
-    shapes = (workload.tensors[n].shape or () for n in np.unique(workload.blocks["tensor"]).tolist())
-    deep = (shape for shape in shapes if len(shape) > 2)
-    return {math.prod(shape[:end]) for shape in deep for end in range(2, len(shape)) if batch in shape[:end]}
+def _flattened_lengths(workload: Workload) -> dict[int, set[int]]:
+    """For each batch size, the lengths that it has when merged with the next dimensions, as it is for a loss."""
+    found = defaultdict[int, set[int]](set)
+    for shape in {each.shape or () for each in workload.tensors}:
+        for end in range(2, len(shape)):
+            for batch in shape[:end]:
+                found[batch].add(math.prod(shape[:end]))
+    return found
 
 
 def _by_shape(shape: tuple[int, ...], batch: int, flattened: set[int], *, lasts: bool) -> tuple[int, int, int]:
@@ -161,7 +173,7 @@ def with_growth(workload: Workload) -> Workload:
     batches[index] = np.where(lasts, batch or 0, _batch_of_each(workload, telling, batch))[free]
     activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
-    flattened = {own: _flattened_lengths(workload, own) for own in set(batches.tolist())}
+    flattened = _flattened_lengths(workload)
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
     def growth(kind: list[int], is_like_weight: bool, own_batch: int) -> tuple[int, ...]:

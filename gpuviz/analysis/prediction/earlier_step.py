@@ -81,6 +81,13 @@ def _no_longer_saves(blocks: Rows, pairs: dict[int, int]) -> bool:
     return bool((new["phase"] <= FORWARD).all() and 2 * (new["end"][was_saved] != FOREVER).sum() > was_saved.sum())
 
 
+def _saves_more(blocks: Rows, pairs: dict[int, int], old_refusal: float) -> bool:
+    """Whether the earlier step had freed most of what this one holds, as it has while most layers are frozen."""
+    new, old = blocks[list(pairs)], blocks[list(pairs.values())]
+    is_held = (new["end"] == FOREVER) & (new["phase"] == FORWARD)
+    return bool(2 * (old["end"][is_held] < old_refusal).sum() > is_held.sum())
+
+
 def _took_another_path(new: Rows, old: Rows, pairs: dict[int, int]) -> bool:
     """Whether the two steps made different blocks up to the refusal. At a batch of one, many copies are not needed."""
     reached = old[old <= pairs[int(new[-1])]]
@@ -98,7 +105,8 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     pairs = _paired(sites, so_far, earlier)
     if failed not in pairs or _took_another_path(so_far, earlier, pairs):
         return None
-    if (blocks["phase"][earlier] == BACKWARD).any() and _no_longer_saves(blocks, pairs):
+    trained = (blocks["phase"][earlier] == BACKWARD).any()
+    if trained and (_no_longer_saves(blocks, pairs) or _saves_more(blocks, pairs, blocks["start"][pairs[failed]])):
         return None
     began, turned, now = blocks["start"][[previous, current, failed]]
     shift = now - blocks["start"][pairs[failed]]

@@ -135,6 +135,10 @@ class Draft:
         if self._as_floor and logits.unbegun_decoder:
             return
         count, blocks = logits.elements, self._blocks
+        if recomputes(self._workload):  # No graph holds the layers' cast weights, so they end with the forward pass.
+            free_at(
+                blocks, (blocks["role"] == roles.CAST) & (blocks["end"] == FOREVER) & (layer_of != ""), self._later()
+            )
         is_32_bit = self._is_32_bit()
         width = 4 if logits.is_upcast or is_32_bit or not self._as_floor else 2
         made = (np.arange(len(blocks)) >= self._first) & (blocks["end"] == FOREVER) & (layer_of == "")
@@ -233,6 +237,14 @@ class Draft:
         if self._to_train():
             self.assumptions.append("the gradients")
 
+    def _state_to_come(self, whole: list[int], *, has_stepped: bool) -> list[int]:
+        """After a step, more state comes only if layers were unfrozen. If there is none, it is kept somewhere else."""
+        older = self._blocks[: self._first]
+        live = older["requested"][(older["role"] == roles.STATE) & (older["end"] == FOREVER)].tolist()
+        if has_stepped and (self._as_floor or not live or sum(live) > 0.9 * sum(whole)):
+            return []
+        return list((Counter(whole) - Counter(live)).elements())
+
     def add_optimizer_and_next_step(self) -> None:
         """The second step is the first one that has the optimizer's state beside its activations."""
         workload, blocks = self._workload, self._blocks
@@ -252,14 +264,13 @@ class Draft:
                 "fused" if self._under_trainer else "adamw", parameters, on_gpu=workload.device >= 0
             )
             self.assumptions.append("AdamW's state, since the optimizer's own is unknown")
-        elif needs and needs.state and not has_stepped:
-            self.assumptions.append(f"{optimizers.recorded_class(workload)}'s state")
+        elif needs:
+            needs = needs._replace(state=self._state_to_come(needs.state, has_stepped=has_stepped))
+            self.assumptions += [f"{optimizers.recorded_class(workload)}'s state"] if needs.state else []
         free_at(blocks, in_optimizer & (blocks["end"] == FOREVER), self._later())
         blocks["role"][in_optimizer] = roles.TEMPORARY  # The update that failed is drafted afresh, with its state.
         span = self._later(), self._later()
-        self._append(
-            optimizers.step_blocks(needs or optimizers.Needs([], []), *span, self._origin, with_state=not has_stepped)
-        )
+        self._append(optimizers.step_blocks(needs or optimizers.Needs([], []), *span, self._origin, with_state=True))
         blocks = self._blocks
         gradients = (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER)
         free_at(blocks, gradients, self._later())

@@ -25,6 +25,7 @@ class Parameter(NamedTuple):
     module: str = ""
     shape: tuple[int, ...] | None = None
     trains: bool | None = None
+    allocated_at: int = 0
 
     @property
     def elements(self) -> int:
@@ -39,11 +40,11 @@ def parameters_among(trace: Trace, blocks: Rows, role: Rows) -> list[Parameter]:
     labelled = roles.roles_of(trace).labelled(blocks)
     found = []
     for index in np.flatnonzero(live & (role == roles.PARAMETER)).tolist():
-        size = int(blocks["requested"][index])
+        size, allocated_at = blocks[["requested", "allocated_at"]][index].tolist()
         if index in labelled:
             label = trace.notes.tensors[int(blocks["address"][index])]
             shape = None if label.shape is None else tuple(map(int, label.shape))
-            found.append(Parameter(size, as_unicode(str(label.module)), shape, label.trains))
+            found.append(Parameter(size, as_unicode(str(label.module)), shape, label.trains, allocated_at))
         elif not labelled:
             found.append(Parameter(size))
     return found

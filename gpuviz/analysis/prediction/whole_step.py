@@ -13,11 +13,11 @@ from gpuviz.session.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, listed
 
-from . import batch, earlier_step, failed_pass
+from . import earlier_step, failed_pass, new_set_up
 from .checkpointing import saves_activations
 from .first_step import Draft
 from .optimizers import optimizer_steps
-from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload, load
+from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
 _STEPS_COMPARED = 8
 _SLOWEST_GROWTH = 64 * KIB
@@ -136,7 +136,7 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
 
 def whole_step(trace: Trace, oom: Oom) -> WholeStep:
     def compute() -> WholeStep:
-        return complete(batch.with_growth(load(trace, oom.device, oom=oom)), oom)
+        return complete(new_set_up.workload_until(trace, oom), oom)
 
     notes = trace.notes
     known = oom, len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames
