@@ -76,7 +76,8 @@ def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
 
 def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
     """An evaluation, or an earlier cell, may use another batch size."""
-    peak_at, starts = workload.peak()[1], workload.blocks["start"][workload.passes()]
+    is_forward = (workload.blocks["phase"] == FORWARD).astype(int)
+    peak_at, starts = workload.peak()[1], workload.blocks["start"][np.diff(is_forward, prepend=0) > 0]
     began = starts[starts <= peak_at].max(initial=0)
     return _recorded_batch(
         workload, select(blocks, (blocks["end"] >= began) & (blocks["start"] <= max(peak_at, began)))
