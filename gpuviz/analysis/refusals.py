@@ -28,6 +28,12 @@ def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
     return [oom for oom in ooms if oom in fatal]
 
 
+def failed_cells(trace: Trace, *, before: int) -> list[Range]:
+    """The cells that an error ended before that time. An old file shows only those that ran out of memory."""
+    cells = [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end and span.end < before]
+    return [s for s in cells if s.failed or any(s.start <= time <= (s.end or 0) for time in trace.notes.fatal)]
+
+
 def mended_in(trace: Trace, oom: Oom) -> Range | None:
     """A later cell that ran the failed line or module again, and finished with no OOM since."""
     owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)

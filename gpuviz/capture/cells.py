@@ -23,6 +23,7 @@ class Cells:
         self._next_count = shell.execution_count
         if (result := shell.displayhook.exec_result) is not None:
             self._begin(result.execution_count or self._count_of_outer_cell(), result.info.raw_cell)
+        shell.magics_manager.register_lazy("gpuviz", "gpuviz")  # Findings advise it, even with no %load_ext.
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
@@ -57,7 +58,7 @@ class Cells:
         if result is not None and result.error_in_exec:
             self._on_error(result.error_in_exec)
         if self._running and (result is None or result.info is None or result.info.store_history):
-            ranges.end(self._running)
+            ranges.end(self._running._replace(failed=bool(result and result.error_in_exec)))
             self._running = None
             self._next_count = self._shell.execution_count
 

@@ -255,6 +255,7 @@ class Range(NamedTuple):
     name: int | str  # A cell's execution count, or a mark's text.
     start: int
     end: int | None
+    failed: bool = False  # Whether an error or an interrupt ended the cell.
 
     @property
     def title(self) -> str:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuviz.analysis import refusals
 from gpuviz.analysis.blocks import LIVE, Layout, layout_at
 from gpuviz.analysis.by_owner import blocks_of_row, by_owner, by_site
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.owners import owners_of
+from gpuviz.analysis.owners import cells_at, owners_of
 from gpuviz.analysis.prediction import fixes, limits, settings
+from gpuviz.analysis.prediction.earlier_work import LeftOver
 from gpuviz.analysis.prediction.fixes import Fix
 from gpuviz.analysis.prediction.limits import Limit
 from gpuviz.analysis.prediction.whole_step import WholeStep, whole_step
@@ -29,6 +32,7 @@ from .unused_reserved import UnusedReserved, cure_for, unused_reserved
 MOST_FATAL = OWNERS_NAMED = 3
 _USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
 _SETTLES_WITHIN = 5 * SECOND
+_RELEASE = "Run %gpuviz release to drop its traceback, and delete any variable that keeps its results."
 _NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
 
 
@@ -85,7 +89,7 @@ def _still_growing(step: WholeStep, oom: Oom, limit: Limit, needs: int) -> _Word
     )
 
 
-def _does_not_fit(step: WholeStep, oom: Oom, limit: Limit, needs: int, expected: int) -> str:
+def _needs_and_room(step: WholeStep, oom: Oom, limit: Limit, needs: int, expected: int) -> str:
     room = format_size(limit.bytes)
     if oom.requested > limit.bytes and step.is_one_request:
         return f"that alone is more than the {room} that PyTorch can have. Check its shape."
@@ -94,12 +98,28 @@ def _does_not_fit(step: WholeStep, oom: Oom, limit: Limit, needs: int, expected:
     return f"{who} needs {bound} {format_size(needs)}{likely}, and has {room}."
 
 
+def _held_since(left_over: LeftOver) -> str:
+    return f"{format_size(left_over.bytes)} is still held from the step that failed in {left_over.cell.title}."
+
+
 def _advice(step: WholeStep, found: list[Fix], otherwise: str) -> str:
     if not found:
         return otherwise
     if step.is_one_request:
         return f"With {found[0].words} it is served; what the job asks for next is unknown."
     return found[0].sentence
+
+
+def _caveats(step: WholeStep, left_over: LeftOver | None, *, has_fixes: bool, lacks_room: bool) -> list[str]:
+    """What the figure for the whole step rests on, and what it leaves out."""
+    lines = [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
+    if left_over:
+        lines.append(f"{_held_since(left_over)} That is not counted as a need.")
+    if not step.is_known and lacks_room:
+        lines.append("gpuviz fit finds the largest batch that fits, from short runs at small batches.")
+    if has_fixes and step.is_floor and not step.is_one_request:
+        lines.append("Another call of the model in this step, or a later step with longer inputs, will need more.")
+    return lines
 
 
 def _contents(trace: Trace, oom: Oom, live: Rows) -> list[str]:
@@ -126,14 +146,19 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
     step, allocated = whole_step(trace, oom), int(live["size"].sum())
     rounding = allocated - int(live["requested"].sum())
-    needs, expected = (max(each.peak(step.first)[0] + rounding, allocated + oom.requested) for each in step[:2])
+    at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
+    needs, expected = (max(each.peak(step.first)[0] + rounding, at_least) for each in step[:2])
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
     missing = needs - limit.bytes if needs > limit.bytes else max(reserved + asked - limit.bytes, 1)
     outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)
-    found = search.fixes()
-    conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
     would_fit = expected <= limit.bytes and not step.growth
-    if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
+    left_over = step.left_over if step.left_over and step.left_over.bytes >= limit.bytes * _NEGLIGIBLE else None
+    found = [] if left_over and needs <= limit.bytes else search.fixes()
+    conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
+    if left_over and needs <= limit.bytes:
+        then = "" if step.is_floor else f" Then {_needs_and_room(step, oom, limit, needs, expected)}"
+        finding.cause, words = "left_over", _Words(_held_since(left_over), _RELEASE + then)
+    elif would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
         finding.cause = unused.main_cause
         cure = cure_for(unused.main_cause, trace)
         unhelped = "No allocator setting would help; allocate what lives longest first, or free it sooner."
@@ -148,18 +173,15 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
         parts = composition(trace, oom.device, live)[:1]
         largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
         finding.cause = "capacity"
-        words = _Words(_does_not_fit(step, oom, limit, needs, expected), _advice(step, found, largest))
+        words = _Words(_needs_and_room(step, oom, limit, needs, expected), _advice(step, found, largest))
     for number, fix in enumerate(found):
         finding.notes += [fix.sentence] if number or fix.sentence != words.advice and not step.is_one_request else []
         finding.notes += [f"  {line}" for line in fix.lines]
     finding.notes += [fix.sentence for fix in search.too_little]
-    finding.notes += [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
-    if not step.is_known and finding.cause == "capacity":
-        finding.notes.append("gpuviz fit finds the largest batch that fits, from short runs at small batches.")
-    if found and step.is_floor and not step.is_one_request:
-        finding.notes.append(
-            "Another call of the model in this step, or a later step with longer inputs, will need more."
-        )
+    if found and cells_at(trace.notes, np.array([oom.time]))[0] >= 0:
+        finding.notes.append("The traceback keeps this step's tensors, so run %gpuviz release before you try again.")
+    if finding.cause != "left_over":
+        finding.notes += _caveats(step, left_over, has_fixes=bool(found), lacks_room=finding.cause == "capacity")
     finding.notes.append(
         f"At the refusal, {format_size(allocated)} was allocated and {format_size(reserved)} reserved, "
         f"of {format_size(limit.bytes)}."

@@ -74,13 +74,13 @@ def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
     return next(iter(confirmed + usual), None) or None
 
 
-def _batch_at_the_peak(workload: Workload, blocks: Rows) -> int | None:
+def _batch_at(workload: Workload, blocks: Rows, position: float) -> int | None:
     """An evaluation, or an earlier cell, may use another batch size."""
     is_forward = (workload.blocks["phase"] == FORWARD).astype(int)
-    peak_at, starts = workload.peak()[1], workload.blocks["start"][np.diff(is_forward, prepend=0) > 0]
-    began = starts[starts <= peak_at].max(initial=0)
+    starts = workload.blocks["start"][np.diff(is_forward, prepend=0) > 0]
+    began = starts[starts <= position].max(initial=0)
     return _recorded_batch(
-        workload, select(blocks, (blocks["end"] >= began) & (blocks["start"] <= max(peak_at, began)))
+        workload, select(blocks, (blocks["end"] >= began) & (blocks["start"] <= max(position, began)))
     ) or _recorded_batch(workload, blocks)
 
 
@@ -94,18 +94,18 @@ def _edges_of_calls(workload: Workload) -> Rows:
     return np.concatenate([[0], before[begins] + 1, [len(phases)]])
 
 
-def _batch_of_each(workload: Workload, telling: Rows, usual: int | None) -> Rows:
+def _batch_of_each(workload: Workload, telling: Rows, usual: int | None, position: float) -> Rows:
     """The batch size of each block's own pass, or 0. A job is often tried at a small batch before its real one.
 
-    `telling` is a mask of the blocks whose shapes may show it. `usual` is the batch size at the peak.
+    `telling` is a mask of the blocks whose shapes may show it. `usual` is the batch size at `position`.
     """
     blocks, batches = workload.blocks, np.full(len(workload.blocks), usual or 0)
     if not usual:
         return batches
     edges = _edges_of_calls(workload)
     totals = np.add.reduceat(blocks["requested"] * (blocks["phase"] == FORWARD), edges[:-1]).tolist()
-    at_peak = np.searchsorted(blocks["start"][edges[:-1]], workload.peak()[1], "right") - 1
-    by_total = {totals[at_peak]: usual}  # Most passes are alike, so few need their shapes read.
+    known = np.searchsorted(blocks["start"][edges[:-1]], position, "right") - 1
+    by_total = {totals[known]: usual}  # Most passes are alike, so few need their shapes read.
     for total, span in zip(totals, map(slice, edges[:-1], edges[1:]), strict=True):
         if total not in by_total:
             by_total[total] = _recorded_batch(workload, select(blocks[span], telling[span])) or usual
@@ -156,9 +156,12 @@ def _by_place_in_its_call(workload: Workload) -> Rows:
     return (module > 0) & (is_weights_gradient | ((phase == FORWARD) & is_last))
 
 
-def with_growth(workload: Workload) -> Workload:
-    """Guess from one recording which blocks grow with the batch: those of a pass, unless they match a parameter."""
-    blocks, weights = workload.blocks.copy(), _Weights(workload)
+def with_growth(workload: Workload, at: float | None = None) -> Workload:
+    """Guess from one recording which blocks grow with the batch: those of a pass, unless they match a parameter.
+
+    The workload's batch size is the one in use at position `at`, or else at the peak.
+    """
+    blocks, weights, at = workload.blocks.copy(), _Weights(workload), at or workload.peak()[1]
     free = ~np.isin(blocks["role"], _FIXED_ROLES) & (blocks["phase"] != OPTIMIZER)
     starts = blocks["start"][workload.passes()]
     lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
@@ -169,9 +172,9 @@ def with_growth(workload: Workload) -> Workload:
     like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
     telling = free.copy()
     telling[free] = ~(like_weight & (kinds[:, 3] != NO_PHASE))[index]
-    batch = _batch_at_the_peak(workload, select(blocks, telling))
+    batch = _batch_at(workload, select(blocks, telling), at)
     batches = np.zeros(len(kinds), int)
-    batches[index] = np.where(lasts, batch or 0, _batch_of_each(workload, telling, batch))[free]
+    batches[index] = np.where(lasts, batch or 0, _batch_of_each(workload, telling, batch, at))[free]
     activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
     saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
     flattened = _flattened_lengths(workload)

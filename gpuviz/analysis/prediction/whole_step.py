@@ -13,7 +13,7 @@ from gpuviz.session.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, listed
 
-from . import earlier_step, failed_pass, new_set_up
+from . import earlier_step, earlier_work, failed_pass
 from .checkpointing import saves_activations
 from .first_step import Draft
 from .optimizers import optimizer_steps
@@ -41,6 +41,7 @@ class WholeStep(NamedTuple):
     growth: Growth | None = None
     highest: Workload | None = None  # With what only may come, too.
     guessed_share: float = 0  # Of the expected peak, in layers that are unlike any that finished.
+    left_over: earlier_work.LeftOver | None = None  # The workloads are without it.
 
     @property
     def is_one_request(self) -> bool:
@@ -136,7 +137,8 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
 
 def whole_step(trace: Trace, oom: Oom) -> WholeStep:
     def compute() -> WholeStep:
-        return complete(new_set_up.workload_until(trace, oom), oom)
+        workload, left_over = earlier_work.workload_until(trace, oom)
+        return complete(workload, oom)._replace(left_over=left_over)
 
     notes = trace.notes
     known = oom, len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames

@@ -104,3 +104,36 @@ def test_the_need_is_that_of_the_step_that_failed_and_its_fix_holds(fake_gpus, e
     assert EARLIER_WORK[earlier][1] * truth <= needs <= 1.02 * truth
     assert not again["ooms"] and fix["batch"] == round(fix["batch_scale"] * BATCH)
     assert fix["accumulate"] or fix["low"] <= again["peak_allocated"] <= fix["high"]
+
+
+def run_cells(cells):
+    """Returns the latest OOM's finding after each cell, or None where the cell ran."""
+    import torch
+    from IPython.core.interactiveshell import InteractiveShell
+
+    torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
+    shell, found = InteractiveShell.instance(), []
+    shell.user_ns.update(train=train, set_up=set_up)
+    shell.run_cell("import gpuviz; session = gpuviz.record()", store_history=True)
+    for cell in cells:
+        has_run = shell.run_cell(cell, store_history=True).success
+        ooms = (each for each in shell.user_ns["session"].report()["findings"] if each["kind"] == "oom")
+        found.append(None if has_run else max(ooms, key=lambda each: each["time"], default=None))
+    return found
+
+
+def test_the_traceback_of_one_oom_is_blamed_for_the_next(fake_gpus):
+    cells = ["job = set_up()", "train(*job, 96)", "train(*job, 8)", "%gpuviz release", "train(*job, 64)"]
+    _, first, second, _, third, *rest = fake_gpus.call(run_cells, [*cells, "%gpuviz release", "train(*job, 8)"])
+    assert any("run %gpuviz release" in note for note in first["notes"])
+    assert (second["cause"], second["fixes"]) == ("left_over", []) and "failed in cell [3]" in second["message"]
+    assert third["cause"] == "capacity" and third["fixes"][0]["batch"] == round(64 * third["fixes"][0]["batch_scale"])
+    assert rest == [None, None]
+
+
+def test_an_interrupted_step_is_left_over_too(fake_gpus):
+    interrupt = "def stop(*_): raise KeyboardInterrupt\nwith job[0].head.register_forward_hook(stop): train(*job, 20)"
+    cells = ["job = set_up(); train(*job, 20)", interrupt, "train(*job, 20)", "%gpuviz release", "train(*job, 20)"]
+    before, _, oom, _, after = fake_gpus.call(run_cells, cells)
+    assert (before, oom["cause"], oom["needs_is_floor"], after) == (None, "left_over", False, None)
+    assert oom["needs"] < oom["limit"]
