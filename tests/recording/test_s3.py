@@ -76,6 +76,7 @@ def test_a_kill_loses_little_and_leaves_one_ordinary_file(counting, url, cpu):
     time.sleep(5)
     counting.kill()
     killed_at = time.time_ns()
+    assert Store(url).sizes()  # The first parts were stored while the job ran.
     wait_until(lambda: not any(".part-" in name for name in Store(url).sizes()))
     (name,) = Store(url).sizes()
     assert killed_at - last_allocation(url) < 3e9

@@ -46,6 +46,8 @@ def _makes_a_bucket(port):
     options = {"region": "us-east-1", "endpoint_override": f"http://127.0.0.1:{port}", "allow_bucket_creation": True}
     with contextlib.suppress(OSError):
         (system := fs.S3FileSystem(access_key="tester", secret_key=SECRET, **options)).create_dir("runs")
-        with system.open_output_stream("runs/ready") as output:
-            return output.write(b"ready")
+        for _ in range(2):  # A new server takes one object at once, and holds the next while it adds volumes.
+            with system.open_output_stream("runs/ready") as output:
+                output.write(b"ready")
+        return True
     return False
