@@ -14,7 +14,6 @@ from .checkpointing import saves_activations
 from .optimizers import optimizer_steps
 from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
 
-_MADE_ONCE = [roles.PARAMETER, roles.STATE, roles.WORKSPACE]
 _LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 
@@ -43,6 +42,12 @@ def step_starts(workload: Workload) -> Rows:
     first, owners = np.flatnonzero(blocks["phase"] > FORWARD).max(initial=-1) + 1, blocks["owner"]
     found = first + loop_with(workload.trace, owners[first:], owners[-1])
     return found if len(found) > 1 and owners[-1] in owners[found[-2] : found[-1]] else found[:0]
+
+
+def _is_made_once(blocks: Rows) -> Rows:
+    """A mask of the blocks that a later step does not make again. From torch 2.16, each product has a new workspace."""
+    is_kept_workspace = (blocks["role"] == roles.WORKSPACE) & (blocks["end"] == FOREVER)
+    return np.isin(blocks["role"], (roles.PARAMETER, roles.STATE)) | is_kept_workspace
 
 
 def _paired(sites: Rows, new: Rows, old: Rows) -> dict[int, int]:
@@ -99,7 +104,7 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     """The workload up to the end of the failed step. The two steps begin at those indexes."""
     blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
     sites = workload.sites()[1]
-    repeats = np.flatnonzero(~np.isin(blocks["role"], _MADE_ONCE))
+    repeats = np.flatnonzero(~_is_made_once(blocks))
     earlier = repeats[(repeats >= previous) & (repeats < current)]
     so_far = np.union1d(repeats[repeats >= current], [failed])
     pairs = _paired(sites, so_far, earlier)

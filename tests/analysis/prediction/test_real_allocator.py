@@ -1,5 +1,6 @@
 """Predictions for a real model on PyTorch's own GPU allocator, where cuBLAS's workspaces are most of a small job."""
 
+import gc
 from importlib.metadata import version
 
 import pytest
@@ -60,6 +61,7 @@ def train_with_no_matrix_product():
                 optimizer.step()
                 optimizer.zero_grad()
         del model, optimizer
+        gc.collect()  # torch leaves a process's first optimizer in a reference cycle.
 
 
 def test_the_range_covers_a_workspace_that_only_adafactor_needs(fake_gpus):
