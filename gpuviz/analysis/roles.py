@@ -88,7 +88,7 @@ def _reaches_the_optimizer(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
 def _seen_as_workspaces(trace: Trace, blocks: Rows) -> Rows:
     """The indexes of the blocks of a workspace's size that a matrix product was seen to allocate, and not to return.
 
-    From torch 2.16, each product allocates its own and frees it again.
+    From torch 2.15, each product allocates its own and frees it again.
     """
     found = np.flatnonzero(np.isin(blocks["requested"], WORKSPACE_SIZES))
     kinds, index = distinct_rows(*(blocks[name][found] for name in ("owner", "origin", "requested")))

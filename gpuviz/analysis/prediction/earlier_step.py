@@ -45,7 +45,7 @@ def step_starts(workload: Workload) -> Rows:
 
 
 def _is_made_once(blocks: Rows) -> Rows:
-    """A mask of the blocks that a later step does not make again. From torch 2.16, each product has a new workspace."""
+    """A mask of the blocks that a later step does not make again. From torch 2.15, each product has a new workspace."""
     is_kept_workspace = (blocks["role"] == roles.WORKSPACE) & (blocks["end"] == FOREVER)
     return np.isin(blocks["role"], (roles.PARAMETER, roles.STATE)) | is_kept_workspace
 

@@ -176,12 +176,12 @@ class Draft:
     def _add_workspaces(self) -> Rows:
         """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's.
 
-        From torch 2.16 each product has its own. One then stands for them all, and its index is returned to be freed.
+        From torch 2.15 each product has its own. One then stands for them all, and its index is returned to be freed.
         """
         blocks, workload, first_added = self._blocks, self._workload, len(self._blocks)
         of_that_size = np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])
         seen = of_that_size & (blocks["role"] == roles.WORKSPACE)
-        if are_brief := (torch_version(workload.trace) or (0, 0)) >= (2, 16):
+        if are_brief := (torch_version(workload.trace) or (0, 0)) >= (2, 15):
             free_at(blocks, seen & (blocks["end"] == FOREVER), workload.last_position + 0.5)
         if not self._as_floor and workload.device >= 0 and "Linear" in module_classes(workload.trace).values():
             sizes = blocks["requested"][seen | (of_that_size & (blocks["role"] == roles.OLDER))].tolist()

@@ -66,7 +66,7 @@ def test_a_layers_activations_follow_its_depth_and_width(layer, expected):
 
 
 def workspaces_in(workload):
-    """Those that stay. From torch 2.16 there are none."""
+    """Those that stay. From torch 2.15 there are none."""
     blocks = workload.blocks[workload.live_at(workload.last_position + 1)]
     return blocks["requested"][blocks["role"] == roles.WORKSPACE].sum()
 
@@ -75,6 +75,6 @@ def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     assert not cuda.call(follow, "language", 0.6, 128)[2]["ooms"]
     whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
     true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
-    assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.16"))
+    assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.15"))
     assert drafted == pytest.approx(true, abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])
