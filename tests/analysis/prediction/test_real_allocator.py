@@ -89,8 +89,10 @@ def test_fit_says_when_its_batch_would_not_hold_in_a_new_process(fake_gpus):
 
 
 def checkpoint_layers_that_call_an_outside_module():
+    import allocator_settings
     import predictions
 
+    allocator_settings.change("expandable_segments:True")  # Otherwise unsplit blocks alone can move the peak by 1%.
     predicted, true = predictions.Runs(".", "translation", 256).compare("checkpointing")
     return predicted["peak_allocated"], true["peak_allocated"]
 
