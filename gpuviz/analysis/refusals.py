@@ -10,11 +10,16 @@ from .blocks import allocated_after, blocks_between
 from .owners import owners_of
 
 
+def _ended_cells(trace: Trace) -> list[Range]:
+    return [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end]
+
+
+def _ran_at(cell: Range, time: int) -> bool:
+    return cell.start <= time <= (cell.end or 0)
+
+
 def _was_survived(trace: Trace, oom: Oom) -> bool:
-    notes = trace.notes
-    if notes.info.get("succeeded"):
-        return True
-    if any(s.kind == "cell" and s.start <= oom.time <= (s.end or 0) for s in notes.ranges.values()):
+    if trace.notes.info.get("succeeded") or any(_ran_at(cell, oom.time) for cell in _ended_cells(trace)):
         return True
     return allocated_after(trace, oom.device, oom.time)
 
@@ -30,14 +35,14 @@ def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
 
 def failed_cells(trace: Trace, *, before: int) -> list[Range]:
     """The cells that an error ended before that time. An old file shows only those that ran out of memory."""
-    cells = [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end and span.end < before]
-    return [s for s in cells if s.failed or any(s.start <= time <= (s.end or 0) for time in trace.notes.fatal)]
+    cells = [cell for cell in _ended_cells(trace) if (cell.end or 0) < before]
+    return [cell for cell in cells if cell.failed or any(_ran_at(cell, time) for time in trace.notes.fatal)]
 
 
 def mended_in(trace: Trace, oom: Oom) -> Range | None:
     """A later cell that ran the failed line or module again, and finished with no OOM since."""
     owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
-    cells = [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end and span.start > latest]
+    cells = [cell for cell in _ended_cells(trace) if cell.start > latest]
 
     def key(number: int) -> object:
         """An edit moves a line to another cell, and may change its numbers, but seldom what it assigns to."""

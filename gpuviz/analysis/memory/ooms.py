@@ -153,11 +153,12 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)
     would_fit = expected <= limit.bytes and not step.growth
     left_over = step.left_over if step.left_over and step.left_over.bytes >= limit.bytes * _NEGLIGIBLE else None
-    found = [] if left_over and needs <= limit.bytes else search.fixes()
+    blamed = left_over if needs <= limit.bytes else None
+    found = [] if blamed else search.fixes()
     conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
-    if left_over and needs <= limit.bytes:
+    if blamed:
         then = "" if step.is_floor else f" Then {_needs_and_room(step, oom, limit, needs, expected)}"
-        finding.cause, words = "left_over", _Words(_held_since(left_over), _RELEASE + then)
+        finding.cause, words = "left_over", _Words(_held_since(blamed), _RELEASE + then)
     elif would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
         finding.cause = unused.main_cause
         cure = cure_for(unused.main_cause, trace)
@@ -180,7 +181,7 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     finding.notes += [fix.sentence for fix in search.too_little]
     if found and cells_at(trace.notes, np.array([oom.time]))[0] >= 0:
         finding.notes.append("The traceback keeps this step's tensors, so run %gpuviz release before you try again.")
-    if finding.cause != "left_over":
+    if not blamed:
         finding.notes += _caveats(step, left_over, has_fixes=bool(found), lacks_room=finding.cause == "capacity")
     finding.notes.append(
         f"At the refusal, {format_size(allocated)} was allocated and {format_size(reserved)} reserved, "

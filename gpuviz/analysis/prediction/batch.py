@@ -76,8 +76,7 @@ def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
 
 def _batch_at(workload: Workload, blocks: Rows, position: float) -> int | None:
     """An evaluation, or an earlier cell, may use another batch size."""
-    is_forward = (workload.blocks["phase"] == FORWARD).astype(int)
-    starts = workload.blocks["start"][np.diff(is_forward, prepend=0) > 0]
+    starts = workload.forward_starts()
     began = starts[starts <= position].max(initial=0)
     return _recorded_batch(
         workload, select(blocks, (blocks["end"] >= began) & (blocks["start"] <= max(position, began)))

@@ -79,16 +79,14 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
     return np.where((known >= 0) & (rest["linear"] > 0), known, np.round(sizes))
 
 
-def _no_longer_saves(blocks: Rows, pairs: dict[int, int]) -> bool:
+def _no_longer_saves(new: Rows, old: Rows) -> bool:
     """Whether this pass has freed most of what the earlier one saved, as an evaluation after a training step does."""
-    new, old = blocks[list(pairs)], blocks[list(pairs.values())]
     was_saved = old["role"] == roles.ACTIVATION
     return bool((new["phase"] <= FORWARD).all() and 2 * (new["end"][was_saved] != FOREVER).sum() > was_saved.sum())
 
 
-def _saves_more(blocks: Rows, pairs: dict[int, int], old_refusal: float) -> bool:
+def _saves_more(new: Rows, old: Rows, old_refusal: float) -> bool:
     """Whether the earlier step had freed most of what this one holds, as it has while most layers are frozen."""
-    new, old = blocks[list(pairs)], blocks[list(pairs.values())]
     is_held = (new["end"] == FOREVER) & (new["phase"] == FORWARD)
     return bool(2 * (old["end"][is_held] < old_refusal).sum() > is_held.sum())
 
@@ -111,7 +109,8 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     if failed not in pairs or _took_another_path(so_far, earlier, pairs):
         return None
     trained = (blocks["phase"][earlier] == BACKWARD).any()
-    if trained and (_no_longer_saves(blocks, pairs) or _saves_more(blocks, pairs, blocks["start"][pairs[failed]])):
+    new, old = blocks[list(pairs)], blocks[list(pairs.values())]
+    if trained and (_no_longer_saves(new, old) or _saves_more(new, old, blocks["start"][pairs[failed]])):
         return None
     began, turned, now = blocks["start"][[previous, current, failed]]
     shift = now - blocks["start"][pairs[failed]]

@@ -1,6 +1,6 @@
-"""Sets aside the work before a refusal that says nothing about the step that failed, as a notebook has much of.
+"""Leaves out earlier work that would mislead a prediction for the step that ran out of memory.
 
-That is any pass that an error cut short, and every step of an earlier model or optimizer.
+That is any pass that an error cut short, and every step of an earlier model or optimizer. Both are common in notebooks.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gpuviz.session.trace import Trace
 from . import batch, optimizers
 from .checkpointing import saves_activations
 from .parameters import trainable
-from .workload import FOREVER, FORWARD, NO_PHASE, Workload, load
+from .workload import FOREVER, NO_PHASE, Workload, load
 
 _LEAST_NEW = 1 / 3  # Of the bytes that train. Less is a new head on the same model.
 
@@ -35,13 +35,12 @@ def _cut_short_in(workload: Workload, cell: Range) -> Rows:
     earlier = np.append(blocks["start"][workload.passes()] - 0.5, workload.steps[:, 1])
     inside = (blocks["start"] > earlier[earlier < ended].max(initial=began)) & (blocks["start"] < ended)
     if not saves_activations(select(blocks, inside), ended):  # The job may have meant to keep earlier calls' results.
-        calls = blocks["start"][np.diff((inside & (blocks["phase"] == FORWARD)).astype(int), prepend=0) > 0]
-        inside &= blocks["start"] >= calls.max(initial=0)
+        inside &= blocks["start"] >= workload.forward_starts(inside).max(initial=0)
     return inside & (blocks["phase"] != NO_PHASE)
 
 
 def _without_passes_cut_short(workload: Workload, cells: list[Range]) -> tuple[Workload, LeftOver | None]:
-    """Their weights' gradients stay, since no traceback holds those."""
+    """Drop the passes that failed in those cells. The weights' gradients stay, since no traceback holds them."""
     blocks, dropped, held = workload.blocks.copy(), np.zeros(len(workload.blocks), bool), {}
     is_live = blocks["end"] == FOREVER
     is_passing = (blocks["linear"] > 0) | np.isin(blocks["role"], (roles.CAST, roles.TEMPORARY))
@@ -72,14 +71,14 @@ def _has_new_optimizer(workload: Workload, last_step: float) -> bool:
 
 
 def _after(workload: Workload, position: float) -> Workload:
-    """The same, as if the recording had begun there."""
+    """The workload as if the recording had begun at that position."""
     blocks = select(workload.blocks, workload.blocks["done"] > position)
     blocks["phase"][blocks["start"] < position] = NO_PHASE
     return workload.with_blocks(blocks, steps=workload.steps[workload.steps[:, 0] > position])
 
 
 def _with_only_the_new_model(workload: Workload, since: int) -> Workload:
-    """If the old one is still held, its weights and state only take up room."""
+    """An earlier model may still be held. Its weights and optimizer state then take up room, but do not train."""
     blocks = workload.blocks.copy()
     blocks["role"][(blocks["role"] == roles.STATE) & (blocks["start"] < workload.position(since))] = roles.OTHER
     parameters = [each if each.allocated_at > since else each._replace(trains=False) for each in workload.parameters]

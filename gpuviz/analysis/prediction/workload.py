@@ -123,6 +123,11 @@ class Workload:
         """A mask of the blocks that a cross entropy made, going forward or backward."""
         return self.made_by(lambda owner: any(_LOSS.search(line.function) for line in owner.stack[-2:]))
 
+    def forward_starts(self, chosen: Rows | bool = True) -> Rows:
+        """The position at which each unbroken run of the chosen forward blocks begins."""
+        is_forward = (self.blocks["phase"] == FORWARD) & chosen
+        return self.blocks["start"][np.diff(is_forward.astype(int), prepend=0) > 0]
+
     def passes(self) -> Rows:
         """The index of the first forward block of each pass. A pass includes its backward pass and optimizer."""
         phased = np.flatnonzero(self.blocks["phase"] != NO_PHASE)
