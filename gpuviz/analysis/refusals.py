@@ -39,10 +39,16 @@ def failed_cells(trace: Trace, *, before: int) -> list[Range]:
     return [cell for cell in cells if cell.failed or any(_ran_at(cell, time) for time in trace.notes.fatal)]
 
 
+def _got_through(trace: Trace, cell: Range) -> bool:
+    """Training is often stopped by hand. Two steps show that it fits, since the second has the optimizer's state."""
+    before, by_its_end = trace.notes.steps.rows["time"].searchsorted([cell.start, cell.end or NEVER])
+    return bool(not cell.failed or by_its_end - before >= 2)
+
+
 def mended_in(trace: Trace, oom: Oom) -> Range | None:
-    """A later cell that ran the failed line or module again, and finished with no OOM since."""
+    """A later cell that ran the failed line or module again, and got through with no OOM since."""
     owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
-    cells = [cell for cell in _ended_cells(trace) if cell.start > latest]
+    cells = [cell for cell in _ended_cells(trace) if cell.start > latest and _got_through(trace, cell)]
 
     def key(number: int) -> object:
         """An edit moves a line to another cell, and may change its numbers, but seldom what it assigns to."""
