@@ -119,6 +119,8 @@ def _caveats(step: WholeStep, left_over: LeftOver | None, *, has_fixes: bool, la
         lines.append("gpuviz fit finds the largest batch that fits, from short runs at small batches.")
     if has_fixes and step.is_floor and not step.is_one_request:
         lines.append("Another call of the model in this step, or a later step with longer inputs, will need more.")
+    if step.inputs_grow:
+        lines.append("Each step's inputs were larger than the last one's, so a later step may need more.")
     return lines
 
 

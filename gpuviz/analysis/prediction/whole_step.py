@@ -4,29 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from gpuviz.analysis import roles
 from gpuviz.analysis.timing.loops import call_site
-from gpuviz.core import Rows
 from gpuviz.session.rows import Oom
 from gpuviz.session.trace import Trace
-from gpuviz.units import KIB, listed
+from gpuviz.units import listed
 
 from . import earlier_step, earlier_work, failed_pass
 from .checkpointing import saves_activations
 from .first_step import Draft
+from .growth import Growth, inputs_grow, kept_growth
 from .optimizers import optimizer_steps
 from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
-
-_STEPS_COMPARED = 8
-_SLOWEST_GROWTH = 64 * KIB
-
-
-class Growth(NamedTuple):
-    per_step: int  # Of what is kept from step to step.
-    peak_per_step: int
-    is_kv_cache: bool
 
 
 class WholeStep(NamedTuple):
@@ -39,6 +27,7 @@ class WholeStep(NamedTuple):
     trains: bool = False
     keeps_graph: bool = False  # Whether it saves activations although no backward pass follows.
     growth: Growth | None = None
+    inputs_grow: bool = False  # Whether each of the last steps had larger inputs than the one before.
     highest: Workload | None = None  # With what only may come, too.
     guessed_share: float = 0  # Of the expected peak, in layers that are unlike any that finished.
     left_over: earlier_work.LeftOver | None = None  # The workloads are without it.
@@ -47,21 +36,6 @@ class WholeStep(NamedTuple):
     def is_one_request(self) -> bool:
         """Whether the request was no part of any step, so that nothing is known to follow it."""
         return self.is_known and self.is_floor and self.floor is self.expected
-
-
-def _growth(workload: Workload, starts: Rows) -> Growth | None:
-    """How fast memory rose over the last steps, if it rose in each. The first step always does."""
-    blocks = workload.blocks
-    edges = blocks["start"][starts[1:][-_STEPS_COMPARED:]]
-    kept = [workload.live_at(position - 0.01) for position in edges.tolist()]
-    levels = np.array([blocks["requested"][mask].sum() for mask in kept])
-    if len(edges) < 3 or np.diff(levels).min() < _SLOWEST_GROWTH:
-        return None
-    rate, peaks = int(np.median(np.diff(levels))), [workload.peak(*edges[:2])[0], workload.peak(*edges[-2:])[0]]
-    cached = [blocks["requested"][mask & (blocks["role"] == roles.KV_CACHE)].sum() for mask in (kept[0], kept[-1])]
-    is_kv_cache = bool(cached[1] - cached[0] > (levels[-1] - levels[0]) / 2)
-    rate = int(cached[1] - cached[0]) // (len(edges) - 1) if is_kv_cache else rate
-    return Growth(rate, max((peaks[1] - peaks[0]) // (len(edges) - 2), rate), is_kv_cache)
 
 
 def _drafted(workload: Workload, first: int, last_call: int, *, trains: bool, as_floor: bool) -> Draft:
@@ -86,7 +60,7 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
         return None
     previous, current = starts[-2:].tolist()
     began, step = float(workload.blocks["start"][current]), workload.blocks[previous:current]
-    trains, growth = bool((step["phase"] > FORWARD).any()), _growth(workload, starts)
+    trains, growth = bool((step["phase"] > FORWARD).any()), kept_growth(workload, starts)
     basis = "the step is finished as the one before it went"
     if (
         trains
@@ -100,7 +74,8 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
         return WholeStep(drafts[0].finished(), drafts[1].finished(), basis, began, trains=True, growth=growth)
     peak_at = workload.peak(step["start"][0], began)[1]
     keeps_graph = not trains and saves_activations(step[step["start"] <= peak_at], peak_at)
-    return WholeStep(done, done, basis, began, is_floor=False, trains=trains, keeps_graph=keeps_graph, growth=growth)
+    whole = WholeStep(done, done, basis, began, is_floor=False, trains=trains, keeps_graph=keeps_graph, growth=growth)
+    return whole._replace(inputs_grow=inputs_grow(workload, starts))
 
 
 def complete(workload: Workload, oom: Oom) -> WholeStep:

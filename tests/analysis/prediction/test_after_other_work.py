@@ -137,3 +137,53 @@ def test_an_interrupted_step_is_left_over_too(fake_gpus):
     before, _, oom, _, after = fake_gpus.call(run_cells, cells)
     assert (before, oom["cause"], oom["needs_is_floor"], after) == (None, "left_over", False, None)
     assert oom["needs"] < oom["limit"]
+
+
+def severity_after(cell):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    run_cells(["job = set_up()", "train(*job, 96)", "%gpuviz release", "def stop(*_): raise KeyboardInterrupt", cell])
+    (oom,) = (f for f in InteractiveShell.instance().user_ns["session"].report()["findings"] if f["kind"] == "oom")
+    return oom["severity"], oom["message"].startswith("Mended in cell [6].")
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_mended"),
+    [
+        ("train(*job, 8)", True),
+        ("train(*job, 8); stop()", True),
+        ("with job[0].head.register_forward_hook(stop): train(*job, 8)", False),
+        ("set_up()", False),
+    ],
+)
+def test_an_oom_is_mended_only_by_a_cell_that_gets_through_its_step(fake_gpus, cell, is_mended):
+    assert fake_gpus.call(severity_after, cell) == ["hint" if is_mended else "problem", is_mended]
+
+
+def try_batches(model, optimizer, batches):
+    """Its variables keep each batch's logits until the next batch has its own."""
+    import torch
+
+    for batch in batches:
+        tokens = torch.randint(64, (batch, 96), device="cuda")
+        logits = model(tokens)
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def run_out_in_a_sweep(batches):
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
+    with gpuviz.record() as session, pytest.raises(torch.OutOfMemoryError):
+        try_batches(*set_up(), batches)
+    return session.report()["findings"]
+
+
+@pytest.mark.parametrize("batches", [[2**n for n in range(9)], list(range(4, 99, 4))])
+def test_a_loop_that_tries_ever_larger_batches_is_not_taken_for_a_leak(fake_gpus, batches):
+    findings = fake_gpus.call(run_out_in_a_sweep, batches)
+    (oom,) = (each for each in findings if each["kind"] in ("oom", "leak"))
+    assert oom["fixes"] and not oom["needs_is_floor"], oom["message"]
+    assert "Each step's inputs were larger than the last one's, so a later step may need more." in oom["notes"]
