@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -143,6 +144,11 @@ class Notes:
         for series in levels:
             found += series.typed(series.between(start, end))
         return found
+
+    def version_of(self, package: str) -> tuple[int, int] | None:
+        """The major and minor version that the process had."""
+        found = re.match(r"(\d{1,4})\.(\d{1,4})", str(self.info.get("versions", {}).get(package)))
+        return (int(found[1]), int(found[2])) if found else None
 
     def label(self, number: int) -> str | None:
         row = self.labels.get(number)

@@ -15,7 +15,6 @@ from . import optimizers
 from .checkpointing import recomputes
 from .logits import logits_of
 from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
-from .settings import torch_version
 from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, Workload, free_at
 
 
@@ -181,7 +180,7 @@ class Draft:
         blocks, workload, first_added = self._blocks, self._workload, len(self._blocks)
         of_that_size = np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])
         seen = of_that_size & (blocks["role"] == roles.WORKSPACE)
-        if are_brief := (torch_version(workload.trace) or (0, 0)) >= (2, 15):
+        if are_brief := (workload.trace.notes.version_of("torch") or (0, 0)) >= (2, 15):
             free_at(blocks, seen & (blocks["end"] == FOREVER), workload.last_position + 0.5)
         if not self._as_floor and workload.device >= 0 and "Linear" in module_classes(workload.trace).values():
             sizes = blocks["requested"][seen | (of_that_size & (blocks["role"] == roles.OLDER))].tolist()

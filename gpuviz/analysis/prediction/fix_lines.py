@@ -16,7 +16,7 @@ class Wording(NamedTuple):
     batch: str = "batch_size = {}"
     evaluation_batch: str = "batch_size = {}"
     accumulation: str = "gradient_accumulation_steps = {}"
-    checkpoint: str = "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {}"
+    checkpoint: str = "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {modules}"
     fused: str = "fused=True  # in the optimizer's arguments"
     adamw8bit: str = "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())"
 
@@ -26,7 +26,7 @@ _BY_TRAINER = {
         batch="per_device_train_batch_size={}",
         evaluation_batch="per_device_eval_batch_size={}",
         accumulation="gradient_accumulation_steps={}",
-        checkpoint="gradient_checkpointing=True",
+        checkpoint="{feature}=True",
         fused='optim="adamw_torch_fused"',
         adamw8bit='optim="adamw_bnb_8bit"',
     ),
@@ -43,8 +43,14 @@ def _wording(notes: Notes) -> Wording:
     wording = _BY_TRAINER.get(notes.info.get("trainer", {}).get("name", ""), Wording())
     is_from_the_hub = any(frame.file.endswith("/transformers/modeling_layers.py") for frame in notes.frames.values())
     if is_from_the_hub and wording.checkpoint == Wording().checkpoint:
-        return wording._replace(checkpoint="model.gradient_checkpointing_enable()")
+        return wording._replace(checkpoint="model.{feature}_enable()")
     return wording
+
+
+def _checkpointing_feature(notes: Notes) -> str:
+    """transformers 5.23 renamed it, and deprecated the old name."""
+    is_renamed = (notes.version_of("transformers") or (0, 0)) >= (5, 23)
+    return "activation_checkpointing" if is_renamed else "gradient_checkpointing"
 
 
 def lines_for(change: Change, notes: Notes, batch: int | None, *, trains: bool) -> list[str]:
@@ -52,11 +58,12 @@ def lines_for(change: Change, notes: Notes, batch: int | None, *, trains: bool) 
     wording, facts, passes = _wording(notes), notes.info.get("trainer", {}), round(1 / change.scale)
     batch = (facts.get("batch") if trains else facts.get("evaluation_batch")) or batch
     size = max(int(batch * change.scale + 1e-6), 1) if batch else f"batch_size // {passes}"
+    checkpoint = wording.checkpoint.format(modules=listed(change.checkpoint), feature=_checkpointing_feature(notes))
     lines = {
         "with torch.no_grad():  # around the evaluation": change.no_grad,
         (wording.batch if trains else wording.evaluation_batch).format(size): change.scale != 1,
         wording.accumulation.format(passes * facts.get("accumulation", 1)): change.accumulate and passes > 1,
-        wording.checkpoint.format(listed(change.checkpoint)): change.checkpoint,
+        checkpoint: change.checkpoint,
         wording.fused: change.optimizer == "fused",
         wording.adamw8bit: change.optimizer == "adamw8bit",
     }

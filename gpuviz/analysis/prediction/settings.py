@@ -79,14 +79,9 @@ def _divisions(value: str) -> tuple[int, ...]:
     return tuple(found)
 
 
-def torch_version(trace: Trace) -> tuple[int, int] | None:
-    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(trace.notes.info.get("versions", {}).get("torch")))
-    return (int(found[1]), int(found[2])) if found else None
-
-
 def ties_in(trace: Trace) -> Ties:
     """How this torch chooses between equal free blocks. A snapshot has no version, so its reader notes the rule."""
-    if (version := torch_version(trace)) is None:
+    if (version := trace.notes.version_of("torch")) is None:
         return Ties.__members__.get(str(trace.notes.info.get("ties")), Ties.LOWEST_ADDRESS)
     return Ties.LOWEST_ADDRESS if version < (2, 12) else Ties.OLDEST_BLOCK if version < (2, 13) else Ties.OLDEST_SEGMENT
 
@@ -94,7 +89,7 @@ def ties_in(trace: Trace) -> Ties:
 def divisions_in(settings: Settings, trace: Trace) -> tuple[int, ...]:
     """The divisions as the recorded torch applies them. Up to 2.9, a list's `>` entry replaces the one before it."""
     last = re.search(r"(\d+):\d+,>:(\d+)\]", dict(settings.options).get("roundup_power2_divisions", ""))
-    if not last or torch_version(trace) not in ((2, 8), (2, 9)) or not any(settings.divisions):
+    if not last or trace.notes.version_of("torch") not in ((2, 8), (2, 9)) or not any(settings.divisions):
         return settings.divisions
     index = min(max(int(last[1]).bit_length() - 1, 0), _POWERS - 1)
     return (*settings.divisions[:index], *[min(int(last[2]), 1 << 20)] * (_POWERS - index))

@@ -42,8 +42,9 @@ def _settings_variable(torch: ModuleType) -> str:
 def describe_libraries(torch: ModuleType) -> list[InfoRow]:
     versions: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {"cuda": torch.version.cuda, "hip": torch.version.hip}
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        versions["gpuviz"] = metadata.version("gpuviz")
+    for package in ("gpuviz", "transformers"):  # The wording of a fix depends on the version of transformers.
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     with optional("reading NCCL's version"):
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     folders = {"torch": str(torch_folder(torch)), "stdlib": sysconfig.get_paths()["stdlib"], "gpuviz": str(PACKAGE)}

@@ -27,7 +27,7 @@ _COLLECTIVE_WORDS = re.compile(
 )
 _SIZING_OPTIONS = ("fused", "foreach", "momentum", "centered", "amsgrad")  # These decide an optimizer's memory.
 _VERSION = re.compile(r"\d+(\.\d+){0,2}((a|b|rc|\.dev)\d+)?(\+(cpu|cu\d+|rocm[\d.]+)$)?")
-_VERSIONED = ("python", "torch", "cuda", "hip", "nccl", "gpuviz")
+_VERSIONED = ("python", "torch", "cuda", "hip", "nccl", "gpuviz", "transformers")
 _GPU_LIBRARIES = ("CuPy", "JAX", "TensorFlow", "Numba", "RAPIDS", "TensorRT", "ONNX Runtime", "PyCUDA")
 _TORCH_ERRORS = ("OutOfMemoryError", "AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError")
 

@@ -31,3 +31,14 @@ HUGGING_FACE = {"name": "transformers", "batch": 8, "evaluation_batch": 32, "acc
 def test_a_fix_uses_the_trainers_own_arguments(trainer, change, trains, expected):
     (notes := Notes()).apply(info_rows(trainer=trainer))
     assert [line.partition("  #")[0] for line in lines_for(change, notes, 8, trains=trains)] == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [("4.57.1", "gradient"), ("5.22.2", "gradient"), ("5.23.0.dev0", "activation"), ("6.0.0", "activation")],
+)
+def test_checkpointing_has_the_name_that_this_transformers_gives_it(version, expected):
+    (notes := Notes()).apply(info_rows(trainer=HUGGING_FACE, versions={"transformers": version}))
+    assert lines_for(Change(checkpoint=("model.layers.*",)), notes, 8, trains=True) == [
+        f"{expected}_checkpointing=True"
+    ]
