@@ -5,6 +5,7 @@ import importlib.util
 import sys
 import types
 
+import numpy as np
 import pytest
 import traces
 from traces import MIB, START
@@ -80,6 +81,29 @@ def test_cupy_says_what_it_holds(gpu):
     if not importlib.util.find_spec("cupy"):
         pytest.skip("needs CuPy")
     assert gpu.call(keep_cupy_arrays)[0] == [{"library": "CuPy", "device": 0, "held": 64 * MIB, "in_use": 64 * MIB}]
+
+
+def keep_a_jax_array():
+    """Returns whether JAX had started before the job used it, and then the pools."""
+    import jax
+    import torch
+
+    with gpuviz.record() as session:
+        kept = [torch.empty(9, device="cuda")]
+        session.pinned()
+        had_started = bool(jax._src.xla_bridge._backends)
+        kept.append(jax.device_put(np.zeros(64 * MIB, "uint8")).block_until_ready())
+        session.pinned()
+        return had_started, session._run.traces[0].notes.info["library_pools"]
+
+
+@pytest.mark.gpu
+def test_jax_says_what_it_has_preallocated_and_is_not_started_by_the_question(gpu):
+    if not importlib.util.find_spec("jax"):
+        pytest.skip("needs JAX")
+    gpu.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.05"  # Other tests share the GPU.
+    had_started, (pool,) = gpu.call(keep_a_jax_array)
+    assert not had_started and (pool["library"], pool["in_use"]) == ("JAX", 64 * MIB) and pool["held"] > 256 * MIB
 
 
 def leak_through_the_runtime():
