@@ -6,17 +6,18 @@ It needs a GPU and transformers. Rank 1 takes part only in the distributed jobs,
 """
 
 import collections
+import contextlib
 import functools
 import gc
 import itertools
 import random
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import nccl
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -24,7 +25,7 @@ from torch.distributed.fsdp import fully_shard
 
 import gpuviz
 
-STEPS = 4
+STEPS, ROUNDS = 4, 16
 TENSOR = ("operator", "dtype", "shape")
 
 
@@ -105,7 +106,7 @@ def fsdp():
 
 
 def compiled():
-    return language(torch.compile)
+    return language(torch.compile, lengths=(2048,))  # With short ones the optimizer peaks, when no activation is left.
 
 
 def recorded(job, shapes):
@@ -156,25 +157,40 @@ def shapes_and_roles(job):
 
 
 def layers(job):
-    """Every step's activations count, since the peak may come when none is left."""
-    activations = [block for block in recorded(job, None)[0] if block["role"] == "activations"]
-    return f"{share(activations, 'module'):.1%} of the activations' bytes have a layer"
+    blocks, peak, _ = recorded(job, None)
+    at_peak, in_all = ([b for b in among if b["role"] == "activations"] for among in (peak, blocks))
+    return (
+        f"{share(at_peak, 'module'):.1%} of the peak's {sum(b['size'] for b in at_peak) >> 20} MiB of activations "
+        f"have a layer, and {share(in_all, 'module'):.1%} of every step's"
+    )
+
+
+def time_first_and_later(step, options):
+    """The seconds for 3 steps and for the next 20, in a new recording with those options, or in none."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        gpuviz.record(Path(folder, "a.gpuviz"), **options) if options else contextlib.nullcontext(),
+    ):
+        moments = []
+        for count in (0, 3, 20):
+            for _ in range(count):
+                step()
+            torch.cuda.synchronize()
+            moments.append(time.perf_counter())
+    return np.diff(moments)
 
 
 def learning_cost(job):
-    """Against recording with no shapes, in recordings that take turns."""
-    step, times = job()[0], {False: [], None: []}
-    for shapes in (False, None) * 6:
-        with tempfile.TemporaryDirectory() as folder, gpuviz.record(Path(folder, "a.gpuviz"), shapes=shapes):
-            moments = []
-            for count in (0, 3, 20):
-                for _ in range(count):
-                    step()
-                torch.cuda.synchronize()
-                moments.append(time.perf_counter())
-        times[shapes].append([after - before for before, after in itertools.pairwise(moments)])
-    first, later = (statistics.median(b[n] / a[n] for a, b in zip(*times.values(), strict=True)) for n in range(2))
-    return f"{first:.3f}x in the first 3 steps, and {later:.3f}x in the next 20"
+    """Against not recording, in rounds that take turns. The first round loads kernels, and is left out."""
+    step, modes = job()[0], {"no shapes": {"shapes": False}, "learning": {"shapes": None}}
+    times = np.array([[time_first_and_later(step, each) for each in ({}, *modes.values())] for _ in range(ROUNDS + 1)])
+    ratios = times[1:, 1:] / times[1:, :1]
+    means, errors = ratios.mean(axis=0), ratios.std(axis=0, ddof=1) / ROUNDS**0.5
+    costs = [
+        f"{name} {mean[0]:.3f}x ± {error[0]:.3f} in the first 3 steps, {mean[1]:.3f}x ± {error[1]:.3f} in the next 20"
+        for name, mean, error in zip(modes, means, errors, strict=True)
+    ]
+    return "; ".join([f"{np.median(times[1:, 0, 1]) / 20 * 1e3:.1f} ms a step", *costs])
 
 
 DISTRIBUTED = {"ddp": (shapes_and_roles, ddp), "fsdp": (shapes_and_roles, fsdp)}
