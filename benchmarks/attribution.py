@@ -25,7 +25,9 @@ from torch.distributed.fsdp import fully_shard
 
 import gpuviz
 
-STEPS, ROUNDS = 4, 16
+STEPS = 4
+SPANS, ROUNDS = (3, 20, 127, 80), 6  # The steps in each timed span of a recording, and the number of recordings.
+LENGTHS = random.Random(0).sample(range(9, 9 + sum(SPANS)), sum(SPANS))  # None is repeated within a recording.
 TENSOR = ("operator", "dtype", "shape")
 
 
@@ -165,14 +167,15 @@ def layers(job):
     )
 
 
-def time_first_and_later(step, options):
-    """The seconds for 3 steps and for the next 20, in a new recording with those options, or in none."""
+def time_spans(step, options):
+    """The seconds that each of SPANS takes, in a new recording with those options, or in none."""
+    gc.collect()  # Otherwise this recording would pay for collecting the last one.
     with (
         tempfile.TemporaryDirectory() as folder,
         gpuviz.record(Path(folder, "a.gpuviz"), **options) if options else contextlib.nullcontext(),
     ):
         moments = []
-        for count in (0, 3, 20):
+        for count in (0, *SPANS):
             for _ in range(count):
                 step()
             torch.cuda.synchronize()
@@ -181,16 +184,17 @@ def time_first_and_later(step, options):
 
 
 def learning_cost(job):
-    """Against not recording, in rounds that take turns. The first round loads kernels, and is left out."""
+    """Against not recording, in rounds that take turns."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, which takes far longer than a step.
     step, modes = job()[0], {"no shapes": {"shapes": False}, "learning": {"shapes": None}}
-    times = np.array([[time_first_and_later(step, each) for each in ({}, *modes.values())] for _ in range(ROUNDS + 1)])
-    ratios = times[1:, 1:] / times[1:, :1]
-    means, errors = ratios.mean(axis=0), ratios.std(axis=0, ddof=1) / ROUNDS**0.5
-    costs = [
-        f"{name} {mean[0]:.3f}x ± {error[0]:.3f} in the first 3 steps, {mean[1]:.3f}x ± {error[1]:.3f} in the next 20"
-        for name, mean, error in zip(modes, means, errors, strict=True)
-    ]
-    return "; ".join([f"{np.median(times[1:, 0, 1]) / 20 * 1e3:.1f} ms a step", *costs])
+    time_spans(step, {"shapes": None})  # This loads the kernels and the tracker.
+    times = np.array([[time_spans(step, each) for each in ({}, *modes.values())] for _ in range(ROUNDS)])
+    lines = [f"{times[:, 0].mean(axis=0).sum() / sum(SPANS) * 1e3:.1f} ms a step; in spans of {SPANS} steps:"]
+    for number, name in enumerate(modes, 1):
+        ratios, added = times[:, number] / times[:, 0], (times[:, number] - times[:, 0]).sum(axis=1).mean()
+        spans = (f"{each.mean():.3f}x ± {each.std(ddof=1) / ROUNDS**0.5:.3f}" for each in ratios.T)
+        lines.append(f"  {name:<10} {', '.join(spans)}; {added:.2f} s in all")
+    return "\n".join(lines)
 
 
 DISTRIBUTED = {"ddp": (shapes_and_roles, ddp), "fsdp": (shapes_and_roles, fsdp)}
@@ -200,7 +204,7 @@ ALONE = {
     "generate": (shapes_and_roles, generate),
     "compiled": (layers, compiled),
     "learning": (learning_cost, functools.partial(language, lengths=(64,))),
-    "changing-lengths": (learning_cost, functools.partial(language, lengths=random.Random(0).sample(range(9, 99), 23))),
+    "changing-lengths": (learning_cost, functools.partial(language, lengths=LENGTHS)),
 }
 
 
