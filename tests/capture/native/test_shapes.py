@@ -106,6 +106,24 @@ def test_a_line_that_allocates_once_a_step_does_not_keep_operators_watched(cpu):
     assert 4 <= cpu.call(allocate_at_one_line) <= 12
 
 
+def begin_watching_inside_a_foreach_operator():
+    import torch
+
+    idle, others = torch.zeros(1), [torch.ones(16, 16, device="cuda") for _ in range(40)]
+    usual, new = torch.ones(256, device="cuda"), torch.ones(512, device="cuda")
+    with gpuviz.record() as session:
+        for first in (usual, usual, new):  # The new size starts a watch, at the operator's first block.
+            for _ in range(120_000 if first is new else 0):  # This uses up the watching that a recording begins with.
+                idle.zero_()
+            torch.empty(1, device="cuda")  # Another line's block makes the operator's turns start again.
+            roots = torch._foreach_sqrt([first, *others])
+        return described(session, roots[1:])
+
+
+def test_a_watch_that_begins_inside_a_foreach_operator_loses_nothing_that_was_learnt(cuda):
+    assert cuda.call(begin_watching_inside_a_foreach_operator) == [["aten::_foreach_sqrt", "float32", [16, 16]]] * 40
+
+
 def ask_for_too_much():
     import torch
 

@@ -48,11 +48,13 @@ inline bool begin() {
 }
 
 // Watching begins in the middle of an operator. The rest of that one would be seen without its outer part.
-inline bool may_be_partly_seen(Thread& thread, const Kind& kind) {
-  constexpr uint32_t kMostBlocksOfOneOperator = 8;
+// Most operators make a few blocks, but a foreach operator makes hundreds. So a settled kind is skipped for as long as
+// the same owner goes on allocating, unless it has the last turn, which means that the owner may never stop.
+inline bool may_be_partly_seen(Thread& thread, const Kind& kind, bool settled) {
+  constexpr uint32_t kMostBlocksOfAUsualOperator = 8;
   Kind& since = thread.watched_since;
-  if (kind.owner != since.owner || ++since.turn > kMostBlocksOfOneOperator) since.owner = 0;
-  return since.owner;
+  if (kind.owner != since.owner) since.owner = 0;
+  return since.owner && (++since.turn <= kMostBlocksOfAUsualOperator || (settled && kind.turn < Kind::kLastTurn));
 }
 
 // A thread that allocates at only one line, such as a loader's, reaches a new turn in every step. So the later turns of
@@ -72,10 +74,11 @@ inline void note(Thread& thread, Event& event, uint64_t address) {
   if (!known.origin) known.origin = thread.origin_with_turn(kind.turn), known.admitted = shapes.admits(kind);
   event.origin = known.origin;
   if (!known.admitted) return;
-  if (known.sightings < kSightingsToSettle && known.requests < kMostRequests) ++known.requests, ask_to_watch(thread, kind);
+  bool settled = known.sightings == kSightingsToSettle;
+  if (!settled && known.requests < kMostRequests) ++known.requests, ask_to_watch(thread, kind);
   if (thread.operators.empty()) {
     if (shapes.budget.watching() && begin()) thread.watched_since = {kind.owner};
-  } else if (!may_be_partly_seen(thread, kind)) {
+  } else if (!may_be_partly_seen(thread, kind, settled)) {
     thread.operators.allocated(kind, origin, address, reporter(thread));
   }
 }
