@@ -1,6 +1,8 @@
 // Draws a TimelineFrame.
 
 const MOST_PIECES = 5000
+const EDGE_ALPHA = 0.44
+const THIN_SHARE = 0.015  // This share of the plot's height is about three pixels.
 const USUAL_OUTSIDE = 2 ** 31  // A CUDA context and its libraries stay below this.
 
 // For a small job the CUDA context would take most of the plot, so its band is left out.
@@ -69,6 +71,12 @@ function fitHeight(frame, floor) {
   if (start !== shown.start || Math.abs((end - start) / (shown.end - shown.start) - 1) > 0.03) set(shown, {start, end})
 }
 
+// A thin rectangle's edge is faint, because the edges of many would add up to black and hide their colours.
+function edgeAlpha({bottom, top}) {
+  const {start, end} = parts.plot.y_range
+  return EDGE_ALPHA * Math.min((top - bottom) / (end - start) / THIN_SHARE, 1)
+}
+
 function verdictLine({prediction, on_gpu}) {
   if (typeof prediction === "string") return tag("span", prediction, "faint")
   const {change, peak_reserved, peak_allocated, verdict, command, notes, as_of} = prediction
@@ -110,8 +118,8 @@ const panel = {
     const pieces = singlePieces(frame, edges)
     const floor = drawBands(frame, bands, pieces, edges)
     const zoomedIn = frame.zoomed && pieces.length > 0
-    setRows(parts.pieces, pieces)
     fitHeight(frame, zoomedIn ? Math.min(...floor) : null)
+    setRows(parts.pieces, pieces.map((piece) => ({...piece, edge: edgeAlpha(piece)})))
     set(parts.limit, {visible: frame.limit !== null, location: frame.limit ?? 0})
 
     const shown = bands.filter(({bytes}) => bytes.some((value) => value > 0)).reverse()

@@ -71,15 +71,14 @@ def _add_glyphs(plot: Any, folds: Any) -> dict[str, Any]:
     columns = style.step_source(
         "x", "next", "allocated", "reserved", "outside", "hover", *by_slot, name="timeline-columns"
     )
-    pieces = style.source(*style.SIDES, "slot", "alpha", "block", "life", "summary", name="timeline-singles")
+    pieces = style.source(*style.SIDES, "slot", "alpha", "edge", "block", "life", "summary", name="timeline-singles")
     names = style.source("slot", "name", name="legend")
     style.band(plot, columns, "outside_low", "outside_high", OUTSIDE)
     for slot, colour in enumerate(OWNERS):
         style.band(plot, columns, f"low{slot}", f"high{slot}", colour)
     drawn = style.boxes(plot, pieces, linear_cmap("slot", OWNERS, -0.5, len(OWNERS) - 0.5), None, fill_alpha="alpha")
-    plot.add_glyph(
-        pieces, models.Segment(x0="left", y0="top", x1="right", y1="top", line_color="#00000070", line_width=0.6)
-    )
+    edge = models.Segment(x0="left", y0="top", x1="right", y1="top", line_alpha="edge", line_width=0.6)
+    plot.add_glyph(pieces, edge)
     plot.add_glyph(columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
     cover = style.boxes(plot, columns, None, None, left="x", right="next", top="hover", bottom=0)
     style.tooltip(plot, [cover], _COLUMN_TIP, legend=names, folds=folds)

@@ -3,20 +3,25 @@
 import contextlib
 import http.client
 import http.server
+import io
 import re
 import socket
 import threading
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 import traces
 from generated import MS, data_parallel
+from PIL import Image
 from playwright.sync_api import expect
 from processes import ROOT, Python, free_port, wait_until
 from screen import EVIL, frame_of
 from truth import H100
 
 import gpuviz
+from gpuviz.core import Action
+from gpuviz.units import MIB
 from gpuviz.views.hosts import page as exported
 from gpuviz.views.screen import Screen
 
@@ -52,6 +57,17 @@ def test_names_stay_text_and_every_control_works(visit, evil, tmp_path, host):
         screen.press("Findings")
         expect(screen.widget()).to_contain_text("Nothing to report")
         assert not screen.page.evaluate("window.pwned")
+
+
+def test_many_thin_allocations_keep_their_owners_colour(visit, tmp_path):
+    large = [(1, Action.SEGMENT_ALLOC, MIB, 1200 * MIB, 0), (1, Action.ALLOC, 300 * MIB, 900 * MIB, 1)]
+    thin = [(1 + n, Action.ALLOC, n * MIB, MIB // 2, 2) for n in range(1, 201)]
+    traces.write(tmp_path / "a.gpuviz", [*large, *thin, (100_000, Action.ALLOC, 250 * MIB, MIB, 1)])
+    screen = visit(gpuviz.open(tmp_path / "a.gpuviz").export(tmp_path / "a.html").as_uri())
+    wait_until(lambda: len(screen.column("timeline-singles", "block")) > 200)
+    (x, top), (_, bottom) = screen.point("timeline", 0.5, 0.1), screen.point("timeline", 0.5, 0.9)
+    strip = screen.page.screenshot(clip={"x": x, "y": top, "width": 1, "height": bottom - top})
+    assert np.asarray(Image.open(io.BytesIO(strip)).convert("RGB")).max(axis=-1).min() > 100
 
 
 def test_a_thinned_page_says_so_and_keeps_the_peak(visit, h100, tmp_path, monkeypatch):
