@@ -38,7 +38,7 @@ def inputs_grow(workload: Workload, starts: Rows) -> bool:
     return bool((2 * (np.diff(asked, axis=0) > 0).sum(axis=1) > (asked[1:] > 0).sum(axis=1)).all())
 
 
-def kept_growth(workload: Workload, starts: Rows) -> Growth | None:
+def kept_growth(workload: Workload, starts: Rows, *, has_growing_inputs: bool) -> Growth | None:
     """How fast the memory that is kept between steps rose, if it rose in each of the last ones."""
     blocks = workload.blocks
     edges = blocks["start"][_compared(starts)]
@@ -46,7 +46,7 @@ def kept_growth(workload: Workload, starts: Rows) -> Growth | None:
     levels = np.array([blocks["requested"][mask].sum() for mask in kept])
     if len(edges) < 3 or np.diff(levels).min() < _SLOWEST_GROWTH:
         return None
-    if kept[-1].sum() <= kept[-2].sum() and inputs_grow(workload, starts):  # Only the last step's results are kept.
+    if has_growing_inputs and kept[-1].sum() <= kept[-2].sum():  # Only the last step's results are kept.
         return None
     rate, peaks = int(np.median(np.diff(levels))), [workload.peak(*edges[:2])[0], workload.peak(*edges[-2:])[0]]
     cached = [blocks["requested"][mask & (blocks["role"] == roles.KV_CACHE)].sum() for mask in (kept[0], kept[-1])]

@@ -60,7 +60,8 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
         return None
     previous, current = starts[-2:].tolist()
     began, step = float(workload.blocks["start"][current]), workload.blocks[previous:current]
-    trains, growth = bool((step["phase"] > FORWARD).any()), kept_growth(workload, starts)
+    trains, has_growing_inputs = bool((step["phase"] > FORWARD).any()), inputs_grow(workload, starts)
+    growth = kept_growth(workload, starts, has_growing_inputs=has_growing_inputs)
     basis = "the step is finished as the one before it went"
     if (
         trains
@@ -75,7 +76,7 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
     peak_at = workload.peak(step["start"][0], began)[1]
     keeps_graph = not trains and saves_activations(step[step["start"] <= peak_at], peak_at)
     whole = WholeStep(done, done, basis, began, is_floor=False, trains=trains, keeps_graph=keeps_graph, growth=growth)
-    return whole._replace(inputs_grow=inputs_grow(workload, starts))
+    return whole._replace(inputs_grow=has_growing_inputs)
 
 
 def complete(workload: Workload, oom: Oom) -> WholeStep:
