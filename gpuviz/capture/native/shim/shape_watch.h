@@ -48,8 +48,8 @@ inline bool begin() {
 }
 
 // Watching begins in the middle of an operator. The rest of that one would be seen without its outer part.
-// Most operators make a few blocks, but a foreach operator makes hundreds. So a settled kind is skipped for as long as
-// the same owner goes on allocating, unless it has the last turn, which means that the owner may never stop.
+// Most operators make a few blocks, but a foreach operator makes hundreds. So blocks whose shape is already learnt are
+// skipped until another owner allocates. A job may have only one owner, so the skipping also ends at kLastTurn.
 inline bool may_be_partly_seen(Thread& thread, const Kind& kind, bool settled) {
   constexpr uint32_t kMostBlocksOfAUsualOperator = 8;
   Kind& since = thread.watched_since;
