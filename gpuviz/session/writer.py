@@ -266,4 +266,5 @@ class Writer:
         descriptor = self.file.fileno()
         while data:  # After a short write, the next write raises the error that caused it.
             data = data[os.write(descriptor, data) :]
-        self._end = os.lseek(descriptor, 0, os.SEEK_CUR)  # The tracker's native thread appends too.
+        # The tracker's native thread appends too, but never moves the offset, so this is where `data` ends.
+        self._end = os.lseek(descriptor, 0, os.SEEK_CUR)

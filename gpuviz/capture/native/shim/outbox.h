@@ -166,14 +166,15 @@ class Outbox {
     return record("PEND", bytes_of(to) + bytes_of<uint64_t>(events.size()) + rows + journal);
   }
 
-  // One write to a file opened for appending never interleaves with the controller's.
+  // One write to a file opened for appending never interleaves with the controller's. On Linux, pwrite appends too,
+  // but leaves the descriptor's offset alone. The controller needs that offset to learn where its own record landed.
   void append(const std::string& records) {
     if (records.empty()) return;
     for (auto file = files_.begin(); file != files_.end();) {
       int descriptor = file->first;
       // The job may have closed our descriptor, and its number may now belong to one of the job's own files.
       bool ours = identity(descriptor) == file->second.identity;
-      bool written = ours && write(descriptor, records.data(), records.size()) == ssize_t(records.size());
+      bool written = ours && pwrite(descriptor, records.data(), records.size(), 0) == ssize_t(records.size());
       file = written ? std::next(file) : files_.erase(file);
     }
   }
