@@ -102,6 +102,15 @@ class Chunk:
             devices.update([content.device] if isinstance(content, Checkpoint) else [])
             yield content
 
+    def repeated_calls(self, file: RecordFile, at: int) -> bytes | None:
+        """The batch of all the chunk's collective calls, still encoded. It is None if it was trimmed or is damaged."""
+        if not self.offset:
+            return None
+        # The first release could give too high an offset, so the chunk is searched if no record is there.
+        start = self.offset + at if file.record_at(self.offset + at, self.end) else self.offset
+        batches = (records.unpack(r.payload) for r in file.records(start, self.end) if r.kind == records.COLLECTIVES)
+        return next((parts[0] for meta, parts in batches if meta.get("repeated")), None)
+
     def replay(self, file: RecordFile) -> Mirror:
         """Replay whatever has been added since the last call."""
         spilled = None if self._replayed_spill else self.spilled

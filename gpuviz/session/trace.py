@@ -312,8 +312,7 @@ class Trace:
         elif not notes_read:
             self.notes.apply(notes)
         if calls := meta.get("collectives"):
-            record = self._file.record_at(chunk.offset + calls["at"], chunk.end) if chunk.offset else None
-            self.collectives.finish_chunk(calls, records.unpack(record.payload)[1][0] if record else None)
+            self.collectives.finish_chunk(calls, chunk.repeated_calls(self._file, calls["at"]))
             self._note_event(calls["end"])
         span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
         if damaged_at is not None:

@@ -1,8 +1,10 @@
 """The .gpuviz file: chunks, cuts, damage, following and trimming."""
 
+import os
 import stat
 import struct
 
+import numpy as np
 import pytest
 import traces
 from hypothesis import given
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 import gpuviz
 from gpuviz.core import Action
 from gpuviz.session import records, writer
+from gpuviz.session.collectives import COLLECTIVE
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -104,6 +107,26 @@ def test_a_follower_sees_each_batch_and_survives_trimming(tmp_path, monkeypatch)
         assert len(session.segments()) and len(session.segments(at=int(events["time"][7000])))
         with pytest.raises(gpuviz.GpuvizError, match="trimmed"):
             session.segments(at=int(events["time"][100]))
+
+
+def test_a_file_opens_whole_though_heartbeats_made_its_offsets_too_high(tmp_path, monkeypatch):
+    """In the first release, a heartbeat that closely followed a record was counted into that record's offset."""
+    write, beat = os.write, records.frame(records.BEAT, records.HEARTBEAT.pack(traces.START, 0))
+    output, events = writer.Writer(path := tmp_path / "a.gpuviz", traces.header()), traces.as_events(ROWS)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", lambda descriptor, data: write(descriptor, data + beat) - len(beat))
+        output.notes(traces.names())
+        output.checkpoint(0, events[:0], traces.START)
+        for number, part in enumerate(np.split(events, 20), start=1):
+            call, now = np.zeros(1, COLLECTIVE), int(part["time"][-1])
+            call[["id", "sequence", "issued_at", "started_at", "ended_at"]] = number, number, now, now, now
+            output.events(part)
+            output.collectives(call)
+            output.end_chunk_if_full(now)
+        output.close(now)
+    trace = Trace(path)
+    assert len(trace.all_chunks()) > 5 and trace.totals(0).events == len(ROWS) and not trace.losses
+    assert trace.collectives.between()["id"].tolist() == list(range(1, 21))
 
 
 def test_files_are_private_and_never_overwritten_unasked(recording):
