@@ -69,13 +69,13 @@ def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm
             kernel.acknowledge_frames()
         return [times[job] for job in jobs]
 
-    # A recording learns each stack and shape once, and a widget builds its screen once. That is not what is timed.
-    for name in workloads * warm_up:
-        one_round(name)
-    while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
-        one_round(workloads[0])
     phase: Phase = {name: [] for name in workloads}
     for name, rounds in phase.items():
+        # A recording learns each stack and shape once, and a widget builds its screen once. That is not what is timed.
+        for _ in range(warm_up):
+            one_round(name)
+        while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
+            one_round(name)
         end = time.monotonic() + seconds * SHARES_OF_TIME[name] / sum(map(SHARES_OF_TIME.get, workloads))
         while time.monotonic() < end:
             rounds.append(one_round(name))
