@@ -29,7 +29,7 @@ COLUMN_PX = 2  # A spike that is one pixel wide would be smoothed away.
 FINDINGS_SHARE, FORECAST_SHARE = 0.005, 0.02
 _SHORTEST, _APART = 1000, 600 * SECOND
 _AT_REST_AFTER = SECOND
-_CHUNKS_JUDGED_AT_ONCE = 32
+_CHUNKS_JUDGED_AT_ONCE, _EVENTS_JUDGED_AT_ONCE = 32, 100_000
 Clocks = list[tuple[Trace, int]]  # Traces, each with what to add to its times to get the selected rank's.
 
 
@@ -60,6 +60,13 @@ def _usual_device(trace: Trace) -> int | None:
     return next(iter(trace.devices), None) if (device := _ran_out(trace)) is None else device
 
 
+def _is_large(run: Run) -> bool:
+    """Chunks are counted first, since counting events replays each rank's unfinished chunk."""
+    if sum(len(trace.all_chunks()) for trace in run.traces) > _CHUNKS_JUDGED_AT_ONCE:
+        return True
+    return sum(trace.totals(device).events for trace in run.traces for device in trace.devices) > _EVENTS_JUDGED_AT_ONCE
+
+
 def _progress(run: Run, statuses: list[Status], now: int) -> Progress:
     traces = run.traces
     at_rest = all(trace.end - trace.last_event > _AT_REST_AFTER for trace in traces)
@@ -85,8 +92,7 @@ class Viewer:
 
     @property
     def findings_would_hold_up_the_first_picture(self) -> bool:
-        chunks = sum(len(trace.all_chunks()) for trace in self.run.traces)
-        return self._latest is None and chunks > _CHUNKS_JUDGED_AT_ONCE
+        return self._latest is None and _is_large(self.run)
 
     def scene(self, *, with_findings: bool = True) -> Scene | None:
         """None until there is a recording. It is the same object for as long as nothing has changed."""

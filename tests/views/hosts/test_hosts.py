@@ -9,6 +9,7 @@ import socket
 import threading
 from urllib.parse import urlsplit
 
+import interaction
 import numpy as np
 import pytest
 import traces
@@ -105,6 +106,13 @@ def test_a_large_recording_is_drawn_first_and_judged_next(visit, tmp_path):
     assert len(frame_of(screen, "findings")["findings"]) == 1 and not screen.is_behind
     with gpuviz.serve(session) as dashboard:
         expect(visit(dashboard.url).widget()).to_contain_text("ms late to all_reduce at train.py:7")
+
+
+@pytest.mark.parametrize(("events", "drawn_first"), [(10_000, False), (200_000, True)])
+def test_many_events_in_few_chunks_are_drawn_first_too(tmp_path, events, drawn_first):
+    interaction.generate(path := tmp_path / "a.gpuviz", events, steady=600)
+    (screen := Screen(gpuviz.open(path)._run, ["findings"])).draw(more_to_come=True)
+    assert (frame_of(screen, "findings").get("empty") == "findings_to_come") is drawn_first
 
 
 def test_viewers_follow_a_growing_file_each_with_their_own_zoom(visit, tmp_path):
