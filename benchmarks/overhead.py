@@ -19,7 +19,7 @@ from types import ModuleType
 import numpy as np
 import torch
 from ipykernels import Kernel
-from workloads import ALLOCATIONS_PER_STEP
+from workloads import ALLOCATIONS_PER_STEP, COLLECT_GARBAGE
 
 from gpuviz.capture.native import build
 
@@ -44,7 +44,9 @@ MODES = {
     ),
 }
 SHARES_OF_TIME = {"allocation": 0.08, "gpt2": 0.24, "generate": 0.28, "lora": 0.4}
-WARM_UP_ROUNDS, LEARNING_ROUNDS = 3, 7
+WARM_UP_ROUNDS = dict.fromkeys(SHARES_OF_TIME, 3)
+# A recording watches its first 100,000 operators, which is 50 steps of the allocation workload.
+LEARNING_ROUNDS = dict.fromkeys(SHARES_OF_TIME, 7) | {"allocation": 60}
 Phase = dict[str, list[list[float]]]  # For each workload, each round's time in each kernel.
 
 
@@ -53,7 +55,7 @@ def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
     return [kernel.result(request) for kernel, request in zip(kernels, requests, strict=True)]
 
 
-def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm_up: int = WARM_UP_ROUNDS) -> Phase:
+def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm_up: dict[str, int]) -> Phase:
     requests, jobs = [], []
     with Listener() as listener:
         for kernel in kernels:
@@ -72,10 +74,15 @@ def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm
     phase: Phase = {name: [] for name in workloads}
     for name, rounds in phase.items():
         # A recording learns each stack and shape once, and a widget builds its screen once. That is not what is timed.
-        for _ in range(warm_up):
+        for _ in range(warm_up[name]):
             one_round(name)
         while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
             one_round(name)
+        # What was learnt or imported brings the next full collection forward, and one of those outweighs many steps.
+        for job in jobs:
+            job.send(COLLECT_GARBAGE)
+        for job in jobs:
+            job.recv()
         end = time.monotonic() + seconds * SHARES_OF_TIME[name] / sum(map(SHARES_OF_TIME.get, workloads))
         while time.monotonic() < end:
             rounds.append(one_round(name))
@@ -135,13 +142,13 @@ def main() -> None:
         if "empty tracker" in modes:
             setup += f"; empty_tracker = {str(build_empty_tracker())!r}"
         print(*everywhere(kernels, [f"{setup}; workloads.describe_machine()"] * len(kernels))[:1])
-        phases = {"before": take_turns(kernels, options.workloads, options.seconds)}
+        phases = {"before": take_turns(kernels, options.workloads, options.seconds, WARM_UP_ROUNDS)}
         for kernel, key in zip(kernels, everywhere(kernels, [MODES[mode][0] for mode in modes]), strict=True):
             if isinstance(key, str):
                 kernel.open_widget(key)
         phases["watching"] = take_turns(kernels, options.workloads, options.seconds, LEARNING_ROUNDS)
         everywhere(kernels, [MODES[mode][1] for mode in modes])
-        phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2)
+        phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2, WARM_UP_ROUNDS)
     finally:
         for kernel in kernels:
             kernel.close()

@@ -17,6 +17,7 @@ import torch
 
 DEPTH = 40  # Python frames above each allocation of the `allocation` workload.
 ALLOCATIONS_PER_STEP = 2000
+COLLECT_GARBAGE = "collect garbage"  # The benchmark sends this in place of a workload's name.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # On a CPU the models are tiny, and only check the script.
 
 
@@ -106,9 +107,11 @@ def _on_fixed_cores() -> Iterator[None]:
 
 def serve(steps: dict[str, Callable[[], object]], address: str) -> None:
     """Time one step whenever the benchmark asks. It all happens in one cell, since a new cell has new stacks."""
-    gc.collect()  # An import brings the next full collection forward, and one of those outweighs many steps.
     with Client(address) as benchmark:
         while name := benchmark.recv():
+            if name == COLLECT_GARBAGE:
+                benchmark.send(gc.collect())
+                continue
             with _on_fixed_cores():
                 seconds = time_steps(steps[name], 0)
             benchmark.send(seconds)
