@@ -26,6 +26,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, say
+from gpuviz.units import SECOND
 
 from . import children
 from .lifecycle import OwnJob
@@ -34,6 +35,7 @@ from .recorder import DEFAULT_MAX_DISK, Recording
 PLACEHOLDER = "{batch}"
 _STEPS = 3  # The first step lacks the optimizer's state, and the next two show whether sizes vary.
 _GRACE_S = 5
+_ALL_WRITTEN_AFTER = 3 * SECOND  # This long after a step, its events are in the file, even if no later one shows it.
 
 
 def _devices(run: Run) -> list[tuple[Trace, int]]:
@@ -86,14 +88,28 @@ def fit_step(step: Callable[[int], object], capacity: Any) -> dict[str, Any]:
             job.stop()
 
 
+def _has_events_until(trace: Trace, device: int, moment: int) -> bool:
+    """A step's note is written before its events, so stopping the job as soon as it appears could lose them."""
+    replay = trace.replay_at(device, NEVER - 1)
+    return (replay is not None and replay.now >= moment) or trace.end - moment > _ALL_WRITTEN_AFTER
+
+
 def _end_of_enough_steps(trace: Trace, device: int) -> int | None:
     if len(ends := trace.notes.steps.rows["time"]) >= _STEPS:
-        return int(ends[_STEPS - 1])
+        end = int(ends[_STEPS - 1])
+        return end if trace.finished or _has_events_until(trace, device, end) else None
     if len(ends) or trace.notes.optimizers:
         return None
     # With no optimizer, it must be a loop that runs the model, and not one that prepares data.
     found = loops(trace, device, NEVER - 1) if trace.notes.modules else []
     return int(found[-1].moments[-1]) if found else None
+
+
+def _ends(run: Run) -> dict[Trace, int | None]:
+    """When each rank had taken enough steps. It is empty while some rank has yet to allocate."""
+    with run.reading():
+        ends = {trace: _end_of_enough_steps(trace, device) for trace, device in _devices(run)}
+        return ends if len(ends) >= max((trace.world_size for trace in ends), default=0) else {}
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -114,12 +130,11 @@ def _measure_command(command: list[str], folder: Path) -> list[Workload] | None:
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(command, env=environment, start_new_session=True, **options)
     try:
-        while not (ends and all(ends.values())) and process.poll() is None:
+        status = None
+        while not (ends and all(ends.values())) and status is None:
             time.sleep(0.2)
-            with run.reading():
-                ends = {trace: _end_of_enough_steps(trace, device) for trace, device in _devices(run)}
-                ends = ends if len(ends) >= max((trace.world_size for trace in ends), default=0) else {}
-        status = process.poll()
+            status = process.poll()  # It is asked first, so that all of an ended job's recording is read.
+            ends = _ends(run)
     finally:
         _stop(process)
     with run.reading():

@@ -13,9 +13,19 @@ import sys, torch
 model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
 optimizer = torch.optim.Adam(model.parameters())
 while True:
+    optimizer.zero_grad()
     model(torch.randn(int(sys.argv[1]), 16, 256)).square().mean().backward()
     optimizer.step()
-    optimizer.zero_grad()
+"""
+THREE_STEPS = SCRIPT.replace("while True", "for _ in range(3)")
+# This delays each batch's events after its notes of steps are written, as a loaded host can.
+SLOW_WRITER = """
+import time
+from gpuviz.capture.pipeline import Pipeline
+def feed_late(pipeline, *arguments, feed=Pipeline.feed):
+    time.sleep(0.6 * (pipeline.steps >= 3))
+    feed(pipeline, *arguments)
+Pipeline.feed = feed_late
 """
 
 
@@ -100,9 +110,17 @@ def test_a_function_may_fit_only_a_batch_of_one(fake_gpus):
     assert fake_gpus.call(fit_a_job_that_empties_its_cache, 600)["batch"] == 1
 
 
-@pytest.mark.release
-def test_a_command_is_stopped_after_a_few_steps(cpu):
-    (cpu.folder / "train.py").write_text(SCRIPT)
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(SLOW_WRITER + SCRIPT, id="written late"),
+        pytest.param(SCRIPT, id="endless", marks=pytest.mark.release),
+        pytest.param(THREE_STEPS + "import time; time.sleep(600)", id="then idle", marks=pytest.mark.release),
+        pytest.param(THREE_STEPS + "raise ValueError", id="then failing", marks=pytest.mark.release),
+    ],
+)
+def test_a_command_is_stopped_after_a_few_steps(cpu, script):
+    (cpu.folder / "train.py").write_text(script)
     result = json.loads(cpu.run("-m", "gpuviz", "fit", "--capacity", "30MiB", "--json", "--", "train.py", "{batch}"))
     assert result["runs"] == 3 and 29 * MIB < result["peak_allocated"] <= 30 * MIB
 
