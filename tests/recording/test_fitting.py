@@ -18,6 +18,12 @@ while True:
     optimizer.step()
 """
 THREE_STEPS = SCRIPT.replace("while True", "for _ in range(3)")
+WITH_DDP = """
+import itertools, os
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model, lengths = torch.nn.parallel.DistributedDataParallel(model), itertools.cycle([16, 8, 12])
+"""
 # This delays each batch's events after its notes of steps are written, as a loaded host can.
 SLOW_WRITER = """
 import time
@@ -123,6 +129,15 @@ def test_a_command_is_stopped_after_a_few_steps(cpu, script):
     (cpu.folder / "train.py").write_text(script)
     result = json.loads(cpu.run("-m", "gpuviz", "fit", "--capacity", "30MiB", "--json", "--", "train.py", "{batch}"))
     assert result["runs"] == 3 and 29 * MIB < result["peak_allocated"] <= 30 * MIB
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("length", "varies"), [("16", False), ("next(lengths)", True)])
+def test_under_ddp_only_steps_that_differ_are_said_to(cpu, length, varies):
+    script = SCRIPT.replace("optimizer = ", WITH_DDP + "optimizer = ").replace(", 16, ", f", {length}, ")
+    (cpu.folder / "train.py").write_text(script)
+    printed = cpu.run("-m", "gpuviz", "fit", "--capacity", "30MiB", "--", "train.py", "{batch}")
+    assert ("The steps differ in size" in printed) is varies
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import roles
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
@@ -151,9 +152,10 @@ class _Search:
 
 
 def _varies(workload: Workload) -> bool:
-    """The first pass is left out, since it makes workspaces and tables."""
+    """The first pass is left out, since it makes workspaces and tables. DDP makes its buckets again in the second."""
     blocks, starts = workload.blocks, workload.passes()[1:]
-    sizes = np.add.reduceat(blocks["requested"] * (blocks["phase"] == FORWARD), starts) if len(starts) > 1 else [1]
+    counted = (blocks["phase"] == FORWARD) & (blocks["role"] != roles.COMMUNICATION)
+    sizes = np.add.reduceat(blocks["requested"] * counted, starts) if len(starts) > 1 else [1]
     return bool(max(sizes) > min(sizes) * (1 + _LINEAR_WITHIN))
 
 
