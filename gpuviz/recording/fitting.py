@@ -35,7 +35,7 @@ from .recorder import DEFAULT_MAX_DISK, Recording
 PLACEHOLDER = "{batch}"
 _STEPS = 3  # The first step lacks the optimizer's state, and the next two show whether sizes vary.
 _GRACE_S = 5
-_ALL_WRITTEN_AFTER = 3 * SECOND  # This long after a step, its events are in the file, even if no later one shows it.
+_ALL_WRITTEN_AFTER = 3 * SECOND  # Every event is in the file this long after it happened.
 
 
 def _devices(run: Run) -> list[tuple[Trace, int]]:
@@ -89,15 +89,20 @@ def fit_step(step: Callable[[int], object], capacity: Any) -> dict[str, Any]:
 
 
 def _has_events_until(trace: Trace, device: int, moment: int) -> bool:
-    """A step's note is written before its events, so stopping the job as soon as it appears could lose them."""
+    """Whether the file holds all of the device's events up to that moment.
+
+    A step's note is written before its events, so stopping the job as soon as the note appears could lose them.
+    """
+    if trace.finished or trace.end - moment > _ALL_WRITTEN_AFTER:
+        return True
     replay = trace.replay_at(device, NEVER - 1)
-    return (replay is not None and replay.now >= moment) or trace.end - moment > _ALL_WRITTEN_AFTER
+    return replay is not None and replay.now >= moment
 
 
 def _end_of_enough_steps(trace: Trace, device: int) -> int | None:
     if len(ends := trace.notes.steps.rows["time"]) >= _STEPS:
         end = int(ends[_STEPS - 1])
-        return end if trace.finished or _has_events_until(trace, device, end) else None
+        return end if _has_events_until(trace, device, end) else None
     if len(ends) or trace.notes.optimizers:
         return None
     # With no optimizer, it must be a loop that runs the model, and not one that prepares data.
