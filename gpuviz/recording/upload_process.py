@@ -1,4 +1,4 @@
-"""The process that uploads one spool folder. uploads.py starts it.
+"""The process that uploads one spool folder. spool.py starts it.
 
 It is a process of its own, so that it goes on while the job holds the GIL, and after the job is killed.
 """

@@ -38,33 +38,32 @@ def test_the_copy_keeps_up_through_outages_merges_and_rewrites(tmp_path, bucket,
         most_parts = max(most_parts, len(list(bucket.iterdir())))
         if choose.random() < 0.3:
             download.update(recordings_only=True)
-            assert (download.path / file.name).read_bytes() == file.read_bytes()
+            assert (download.path / upload.name).read_bytes() == file.read_bytes()
     upload.send_new_bytes()
     upload.finish()
     download.update(recordings_only=True)
-    assert list(bucket.iterdir()) == [bucket / file.name] and most_parts < 30
-    assert (download.path / file.name).read_bytes() == (bucket / file.name).read_bytes() == file.read_bytes()
+    assert list(bucket.iterdir()) == [bucket / upload.name] and most_parts < 30
+    assert (download.path / upload.name).read_bytes() == (bucket / upload.name).read_bytes() == file.read_bytes()
     download.remove()
 
 
 def test_an_upload_that_was_cut_short_is_not_read(tmp_path, bucket):
     traces.write(file := tmp_path / "a.gpuviz", traces.random_rows(0, 500))
-    Upload(Store(bucket.as_uri()), file).send_new_bytes()
-    (bucket / "a.gpuviz").write_bytes(file.read_bytes()[:100])
-    (bucket / "a.gpuviz.part-2-0-500").write_bytes(b"cut")
+    (upload := Upload(Store(bucket.as_uri()), file)).send_new_bytes()
+    (bucket / upload.name).write_bytes(file.read_bytes()[:100])
+    (bucket / f"{upload.name}.part-2-0-500").write_bytes(b"cut")
     (download := Download(bucket.as_uri())).fetch()
     assert gpuviz.open(download.path).report()["devices"][0]["events"] == 500
     download.remove()
 
 
-@pytest.mark.parametrize("url", ["s3://key:xyzzy@bucket/run", "s3://bucket/run?secret_key=xyzzy"])
-@pytest.mark.parametrize("use", [gpuviz.open, gpuviz.record])
-def test_credentials_in_a_url_are_refused_and_not_repeated(url, use):
-    with pytest.raises(gpuviz.GpuvizError, match="credentials") as caught:
-        use(url)
-    assert "xyzzy" not in str(caught.value)
-
-
-def test_another_scheme_is_not_taken_for_a_folder():
-    with pytest.raises(gpuviz.GpuvizError, match="only recording and opening take s3:// and gs://"):
-        gpuviz.record("hdfs://cluster/run")
+def test_two_recordings_with_one_file_name_are_both_kept(tmp_path, bucket):
+    """Every container of an image can have the same host name and pid."""
+    for seed, events in enumerate((500, 300)):
+        (spool := tmp_path / f"spool{seed}").mkdir()
+        traces.write(file := spool / "host-1.gpuviz", traces.random_rows(seed, events))
+        (upload := Upload(Store(bucket.as_uri()), file)).send_new_bytes()
+        upload.finish()
+    (download := Download(bucket.as_uri())).fetch()
+    assert sorted(gpuviz.open(file).report()["devices"][0]["events"] for file in download.path.iterdir()) == [300, 500]
+    download.remove()

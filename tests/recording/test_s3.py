@@ -21,6 +21,12 @@ while not pathlib.Path("stop").exists():
     print(time.time_ns(), flush=True)
     time.sleep(0.1)
 """
+TWICE = """
+import sys, torch, gpuviz
+for size in (1 << 20, 1 << 18):
+    with gpuviz.record(sys.argv[1]):
+        torch.ones(size)
+"""
 RANK = """
 import os, time, torch
 import torch.distributed as dist
@@ -99,6 +105,15 @@ def test_the_job_never_waits_for_an_outage_and_nothing_is_lost(counting, url, se
     assert errors.count("cannot upload for now") == 1 and f"gpuviz view {url}" in errors
     assert wait_until(lambda: gpuviz.open(url).report()["processes"][0]["finished"])
     assert gpuviz.open(url).allocations()["size"].to_pylist().count(4000) >= len(times)
+
+
+def test_recording_twice_to_one_url_keeps_both(cpu, url):
+    cpu.run("-c", TWICE, url)
+    wait_until(lambda: [".part-" in name for name in Store(url).sizes()] == [False, False])
+    reports = [gpuviz.open(f"{url}/{name}").report() for name in Store(url).sizes()]
+    assert sorted(report["devices"][0]["peak_allocated"] for report in reports) == [1 << 20, 4 << 20]
+    both = gpuviz.open(url).report()
+    assert both["devices"][0]["peak_allocated"] == 1 << 20 and len(both["other_jobs"]) == 1
 
 
 def test_any_command_the_report_and_another_tools_file(cpu, url, h100):

@@ -16,6 +16,8 @@ class Upload:
 
     def __init__(self, store: Store, file: Path) -> None:
         self._store, self._file = store, file
+        # A host's name and a pid can both come again, as they do in containers, and a store cannot refuse a taken name.
+        self.name = f"{file.stem}-{os.urandom(4).hex()}{file.suffix}"
         self._source: BinaryIO | None = None  # It stays open, so that a new file cannot get the same inode.
         self._generation = 0
         self._parts: list[tuple[Part, int]] = []  # Each with its level.
@@ -46,7 +48,7 @@ class Upload:
     def _add(self, source: BinaryIO, replaced: int, end: int, level: int) -> None:
         """Store one part, in place of the last `replaced` ones."""
         kept = self._parts[: len(self._parts) - replaced]
-        part = Part(self._file.name, self._generation, kept[-1][0].end if kept else 0, end)
+        part = Part(self.name, self._generation, kept[-1][0].end if kept else 0, end)
         self._copy(source, part.name, part.start, part.end)
         self._outdated += [old for old, _ in self._parts[len(kept) :]]
         self._parts = [*kept, (part, level)]
@@ -67,7 +69,7 @@ class Upload:
     def finish(self) -> None:
         """Replace the parts by one ordinary file, which any tool can copy."""
         if self._source and self._parts:
-            self._copy(self._source, self._file.name, 0, self.sent)
+            self._copy(self._source, self.name, 0, self.sent)
             self._outdated += [part for part, _ in self._parts]
             self._parts = []
         self._remove_outdated()
