@@ -20,7 +20,7 @@ from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch
 from .errors import GpuvizError
 from .recording.lifecycle import OwnJob, latest_job
-from .terminal import printable
+from .terminal import printable, without_urls
 from .units import format_size, listed
 
 USAGE = (
@@ -84,7 +84,7 @@ class GpuvizMagics(Magics):
                 case ["diff", a, b] if cell is None:
                     self._diff(a, b)
                 case _:
-                    raise UsageError(f"cannot understand {line.strip()!r}. Use {USAGE}")
+                    raise UsageError(f"cannot understand {without_urls(line.strip())!r}. Use {USAGE}")
         except GpuvizError as error:
             raise UsageError(str(error)) from None
 

@@ -63,15 +63,21 @@ def is_url(path: object) -> TypeGuard[str]:
     return isinstance(path, str) and path.startswith(("s3://", "gs://"))
 
 
+def url_scheme(text: str) -> str | None:
+    """The scheme of any URL, also of one that has been through `pathlib.Path`, which leaves one slash of the two."""
+    found = re.match(r"([A-Za-z][\w+.-]+):/", text) or re.search(r"(\w+)://", text)
+    return found[1] if found else None
+
+
 def as_path(path: StrPath) -> Path:
     try:
         text = os.fspath(path)
     except TypeError:
         raise GpuvizError(f"expected a path, not {type(path).__name__}") from None
+    if scheme := url_scheme(text):  # The rest is not repeated, since it may hold a secret.
+        raise GpuvizError(f"{scheme}:// cannot be used here; only recording and opening take s3:// and gs://, as a str")
     if not text or "\0" in text:
         raise GpuvizError(f"{text!r} is not a path")
-    if scheme := re.match(r"\w+://", text):
-        raise GpuvizError(f"{scheme[0]} cannot be used here; only recording and opening take s3:// and gs://")
     return _expanded(text).absolute()  # The job may change its working directory later.
 
 

@@ -23,6 +23,11 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], str(text))
 
 
+def without_urls(text: str) -> str:
+    """Cut each URL down to its scheme. A URL that has not been checked may hold a secret, even one with spaces."""
+    return re.sub(r"://(.*@)?[^\s)]*(\)\S+)*", "://...", text, flags=re.DOTALL)
+
+
 def as_unicode(text: str) -> str:
     """Escape the bytes of a name that was not UTF-8. Python keeps those as surrogates, which Arrow refuses."""
     return text.encode(errors="backslashreplace").decode()

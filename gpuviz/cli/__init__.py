@@ -2,16 +2,31 @@
 
 import io
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from gpuviz.diagnostics import explain
 from gpuviz.errors import GpuvizError
-from gpuviz.terminal import say
+from gpuviz.terminal import say, without_urls
 
 from . import demo, diff, doctor, export, fit, listing, report, run, view, what_if
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error repeats the argument that was out of place, which may be a URL with credentials."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                vars(error)["message"] = without_urls(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="A live, per-allocation memory profiler for PyTorch.",
     no_args_is_help=True,
     add_completion=False,

@@ -16,6 +16,12 @@ from gpuviz.paths import SUFFIX
 
 _PART = re.compile(rf"(.+{re.escape(SUFFIX)})\.part-(\d+)-(\d+)-(\d+)")
 COPIED_AT_ONCE = 8 << 20
+_LEAVE_OUT = "leave credentials out of the URL, since they are read from the usual places"
+_OPTIONS = {  # Those that Arrow takes in a URL's query, and that hold no secret.
+    *("region", "scheme", "endpoint_override", "allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_open"),
+    *("smart_defaults", "tls_ca_file_path", "tls_ca_dir_path", "tls_verify_certificates"),
+    *("location", "project_id", "retry_limit_seconds"),
+}
 
 
 class Part(NamedTuple):
@@ -34,15 +40,26 @@ class Part(NamedTuple):
 
 
 def checked(url: str) -> str:
-    """A URL is passed on to child processes and printed in notices, so it must hold no secret."""
-    parts = urllib.parse.urlsplit(url)
-    if "@" in url.partition("?")[0].split("/")[2] or re.search(r"secret|token|access_key", parts.query):
-        raise GpuvizError(
-            f"{parts.scheme}://...: leave credentials out of the URL; they are read from the usual places"
-        )
-    if not parts.netloc:
-        raise GpuvizError(f"{url}: it names no bucket")
-    return url
+    """A URL is passed on to child processes and printed in notices, so it must hold no secret.
+
+    A secret can hold any character, so no parser can say where it ends. Only a URL whose every piece is known to be
+    harmless passes, and a refusal repeats nothing but the scheme.
+    """
+    scheme, _, rest = url.partition("://")
+    rest = rest.removeprefix("anonymous@") if scheme == "gs" else rest  # It asks for a public bucket.
+    place, _, query = rest.partition("?")
+    bucket = place.partition("/")[0]
+    # An object's name may hold an @, unless what comes before it could be a key and its secret.
+    before_at = urllib.parse.unquote(rest).rpartition("@")[0]
+    if before_at and (re.search(r"[:?]", before_at) or not re.fullmatch(r"[a-z0-9._-]+", bucket)):
+        cause = _LEAVE_OUT
+    elif not re.fullmatch(r"[\w.-]+", bucket) or "#" in rest:
+        cause = f"expected {scheme}://BUCKET/FOLDER, with no port and no #; {_LEAVE_OUT}"
+    elif any(option.partition("=")[0] not in _OPTIONS for option in query.split("&") if option):
+        cause = f"it has an option that is not known, unlike region or endpoint_override; {_LEAVE_OUT}"
+    else:
+        return url
+    raise GpuvizError(f"{scheme}://...: {cause}")
 
 
 class Store:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from gpuviz.environment import RUN_VARIABLE, world_size
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.paths import SUFFIX, as_path, is_url
-from gpuviz.terminal import say
+from gpuviz.terminal import say, without_urls
 
 from . import children, launched, retention
 from .recorder import Recording
@@ -23,7 +23,7 @@ from .recorder import Recording
 
 def _check_target(target: str, is_module: bool) -> None:
     if not is_module and not Path(target).exists():
-        raise GpuvizError(f"{target}: no such script or command")
+        raise GpuvizError(f"{without_urls(target)}: no such script or command")
     if is_module:
         sys.path.append(str(Path.cwd()))
         if not ((package := target.partition(".")[0]) and importlib.util.find_spec(package)):
