@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from pathlib import Path
 from typing import Any
 
 from gpuviz.api import Session
 from gpuviz.diagnostics import boundary
 
-from .training import PREFIX, Training
+from . import destination
+from .training import PREFIX, Training, as_code_block
 
 # Lightning is published under two names, and the job may use either.
 _IS_STANDALONE = "pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")
@@ -23,7 +23,7 @@ def _log_text(logger: Any, text: str, step: int) -> None:
     if hasattr(logger, "log_text"):
         logger.log_text(f"{PREFIX}finding", columns=["finding"], data=[[text]], step=step)
     elif hasattr(logger.experiment, "add_text"):
-        logger.experiment.add_text(f"{PREFIX}finding", text, step)
+        logger.experiment.add_text(f"{PREFIX}finding", as_code_block(text), step)
 
 
 class GpuvizCallback(_Callback):
@@ -40,8 +40,13 @@ class GpuvizCallback(_Callback):
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":
-            folder = Path(trainer.log_dir or trainer.default_root_dir, "gpuviz")
-            self._training.start(folder, name="lightning", accumulation=trainer.accumulate_grad_batches)
+            folder = str(trainer.log_dir or trainer.default_root_dir)  # Every rank must ask, since it is broadcast.
+            self._training.start(
+                lambda: destination.under(folder, "gpuviz"),
+                is_main=trainer.is_global_zero,
+                name="lightning",
+                accumulation=trainer.accumulate_grad_batches,
+            )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._training.begin("training")

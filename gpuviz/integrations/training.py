@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Unpack
 
@@ -16,7 +18,14 @@ from gpuviz.recording.recorder import Recording
 from gpuviz.session.rows import Range, TrainerFacts, info_rows
 from gpuviz.terminal import say
 
+from .destination import Destination, keep_out_of_git
+
 PREFIX = "gpuviz/"
+
+
+def as_code_block(text: str) -> str:
+    """TensorBoard renders text as Markdown and HTML. Indented text stays as it is there, and reads well anywhere."""
+    return textwrap.indent(text, " " * 4)
 
 
 class Training:
@@ -28,13 +37,18 @@ class Training:
         self._marks: dict[str, Range] = {}
         self._told: set[object] = set()
 
-    def start(self, folder: Path, **facts: Unpack[TrainerFacts]) -> None:
+    def start(self, choose: Callable[[], Destination], *, is_main: bool, **facts: Unpack[TrainerFacts]) -> None:
         """Under `gpuviz run`, the recording that is running already is used."""
         self.stop()
         with boundary("the training is not recorded"):
             job = latest_job() if is_launched() or children.has_a_recording_ancestor() else None
             if job is None or not job.is_running:
-                job = self._own_job = OwnJob(Recording(folder, cpu=None, max_disk=None, logs_hangs=True))
+                place, detour = choose()
+                job = self._own_job = OwnJob(Recording(place, cpu=None, max_disk=None, logs_hangs=True))
+                if isinstance(place, Path):
+                    keep_out_of_git(place)
+                if detour and is_main:
+                    say(f"recording to {place}, and not under the trainer's folder: {detour}")
             self.session = api.session_of(job)
             ranges.post(*info_rows(trainer=TrainerFacts(**facts)))
 

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import inspect
-from pathlib import Path
+import os
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from gpuviz.api import Session
 
-from .training import PREFIX, Training
+from . import destination
+from .training import PREFIX, Training, as_code_block
 
 _PRINTERS = ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
+_UPLOAD_EVERYTHING = ("COMET_LOG_ASSETS", "HF_DAGSHUB_LOG_ARTIFACTS")  # With these, a logger takes all of output_dir.
+
+
+def _destination(output_dir: str) -> destination.Destination:
+    """The Trainer pushes no folder whose name begins with an underscore. Any job may call `push_to_hub()` later."""
+    for name in _UPLOAD_EVERYTHING:
+        if os.environ.get(name, "").upper() in ENV_VARS_TRUE_VALUES:
+            return destination.elsewhere(os.path.realpath(output_dir), f"{name} uploads all of that")
+    return destination.under(output_dir, "_gpuviz")
 
 
 def _calling_handler() -> Any:
@@ -33,7 +44,7 @@ class _KeepsTheConsoleClean(TrainerCallback):
 
 
 class GpuvizCallback(TrainerCallback):
-    """Records `train()` into the folder `gpuviz` under `output_dir`, and adds metrics and findings to its logs."""
+    """Records `train()` into the folder `_gpuviz` under `output_dir`, and adds metrics and findings to its logs."""
 
     def __init__(self) -> None:
         self._training = Training()
@@ -56,10 +67,9 @@ class GpuvizCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._go_before_the_loggers()
-        # A recording holds source text. The Trainer pushes no folder whose name begins with an underscore.
-        folder = Path(args.output_dir, "_gpuviz" if args.push_to_hub else "gpuviz")
         self._training.start(
-            folder,
+            lambda: _destination(str(args.output_dir)),
+            is_main=state.is_world_process_zero,
             name="transformers",
             batch=args.per_device_train_batch_size,
             evaluation_batch=args.per_device_eval_batch_size,
@@ -90,7 +100,7 @@ class GpuvizCallback(TrainerCallback):
         if state.is_world_process_zero:
             logs.update(self._training.metrics())
             if text := self._training.new_findings(is_last="train_runtime" in logs):
-                logs[f"{PREFIX}finding"] = text
+                logs[f"{PREFIX}finding"] = as_code_block(text)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._training.stop()

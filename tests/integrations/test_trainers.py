@@ -11,6 +11,7 @@ import gpuviz
 
 pytestmark = [pytest.mark.release, pytest.mark.timeout(600)]
 JOBS = ROOT / "tests/support/trainer_jobs.py"
+FOLDERS = {"hugging_face": "out/_gpuviz", "lightning": "out/gpuviz"}
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def in_wandb(folder, name):
 @pytest.mark.parametrize("job", ["hugging_face", "lightning"])
 def test_one_line_records_marks_and_logs(python, job):
     printed = python.run(JOBS, job, "callback", "leak", "tensorboard", "wandb")
-    report = gpuviz.open(python.folder / "out/gpuviz").report()
+    report = gpuviz.open(python.folder / FOLDERS[job]).report()
     (process,) = report["processes"]
     assert process["finished"] and process["steps"] == 12 and "gpuviz/" not in printed and not python.notices
     assert {mark["name"] for mark in process["marks"] if mark["end"]} == {"training", "evaluation", "saving"}
@@ -81,7 +82,7 @@ def test_two_ranks_under_accelerate_give_one_recording_one_summary_and_the_same_
     assert len(python.notices) == 1 and python.notices[0].startswith("gpuviz: Peak of ")
     report = gpuviz.open(python.folder / "run").report()
     assert [(each["rank"], each["steps"]) for each in report["processes"]] == [(0, 12), (1, 12)]
-    assert report["collectives"]["count"] and not list(python.folder.glob("out/gpuviz/*"))
+    assert report["collectives"]["count"] and not list(python.folder.glob("out/_gpuviz/*"))
     assert len(in_tensorboard(python.folder / "out")["allocated"]) >= 4
 
 
