@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
 import json
 import os
 from typing import NotRequired, TypedDict
@@ -29,6 +30,12 @@ class ParentRecording(TypedDict):
 def integer_variable(*names: str) -> int | None:
     """The value of the first of these variables that holds a whole number."""
     return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), None)
+
+
+def login_name() -> str | None:
+    with contextlib.suppress(OSError, KeyError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
 
 
 def parent_recording() -> ParentRecording | None:

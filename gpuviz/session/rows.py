@@ -165,6 +165,7 @@ class Info(TypedDict, total=False):
     versions: dict[str, str | None]
     driver: str | None
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
+    user: str | None  # The login name, so that a redacted copy can leave it out of the names of code.
     settings_variable: str
     gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
     library_pools: list[LibraryPool]  # What they last said that they hold.

@@ -15,7 +15,7 @@ from .trace import Trace
 
 # A heartbeat comes every second. A process in a container can look gone while it runs, so it must be silent too.
 KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
-COPIED_WHILE_RUNNING = "copied_while_running"  # The name of a fact that an export adds.
+COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL = "copied_while_running", "copied_after_a_kill"  # Facts that exports add.
 
 
 class State(StrEnum):
@@ -59,6 +59,8 @@ def process_status(trace: Trace, *, followed: bool) -> Status:
         return Status(State.FAILED, str(error) if (error := info.get("error")) else None)
     if trace.finished:
         return Status(State.FINISHED)
+    if info.get(COPIED_AFTER_A_KILL):
+        return Status(State.KILLED)
     silence = time.time_ns() - trace.heard_at
     if not followed and trace.has_unread_bytes:
         return Status(State.UNFINISHED)

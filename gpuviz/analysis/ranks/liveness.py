@@ -14,6 +14,7 @@ from gpuviz.analysis.owners import Owner, owners_of
 from gpuviz.core import Rows
 from gpuviz.session.rows import Frame
 from gpuviz.session.run import SILENT_AFTER
+from gpuviz.session.status import COPIED_AFTER_A_KILL
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_duration
 
@@ -71,7 +72,8 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
     if departure := _departure(member, group, until, connection_lost=connection_lost):
         return departure
     may_be_dead = not trace.finished and (quiet > MISSED_BEATS or (connection_lost and quiet > -SECOND))
-    if may_be_dead and (time.time_ns() - trace.end > SILENT_AFTER or _process_is_gone(trace)):
+    is_gone = may_be_dead and (trace.notes.info.get(COPIED_AFTER_A_KILL) or _process_is_gone(trace))
+    if is_gone or (may_be_dead and time.time_ns() - trace.end > SILENT_AFTER):
         return Liveness("dead", "is dead (killed or crashed)", trace.end)
     if quiet > MISSED_BEATS:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")

@@ -16,6 +16,7 @@ from gpuviz.capture.source import Source
 from gpuviz.capture.torch_build import torch_folder
 from gpuviz.core import PINNED
 from gpuviz.diagnostics import optional
+from gpuviz.environment import login_name
 from gpuviz.paths import PACKAGE
 from gpuviz.session import rows
 from gpuviz.session.mirror import Mirror
@@ -48,7 +49,7 @@ def describe_libraries(torch: ModuleType) -> list[InfoRow]:
     with optional("reading NCCL's version"):
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     folders = {"torch": str(torch_folder(torch)), "stdlib": sysconfig.get_paths()["stdlib"], "gpuviz": str(PACKAGE)}
-    return info_rows(versions=versions, folders=folders, settings_variable=_settings_variable(torch))
+    return info_rows(versions=versions, folders=folders, user=login_name(), settings_variable=_settings_variable(torch))
 
 
 def _describe_device(torch: ModuleType, device: int) -> DeviceProperties:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from gpuviz.session import rows
 from gpuviz.session.header import Header
 from gpuviz.session.rows import Note
-from gpuviz.session.status import COPIED_WHILE_RUNNING
+from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.trace import Trace
 
 from . import redaction_rules as rule
@@ -48,7 +48,8 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
 }
 
 KEPT_FACTS: dict[str, Rule] = {
-    **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed", COPIED_WHILE_RUNNING), rule.numbers),
+    **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed"), rule.numbers),
+    **dict.fromkeys((COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL), rule.numbers),
     "where_since": rule.numbers,
     "mode": rule.fallback_mode,
     "error": rule.error_type,

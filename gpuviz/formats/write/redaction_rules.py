@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import getpass
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +13,18 @@ from gpuviz.analysis.roles import ROLES
 from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
 
+from .personal_names import PersonalNames
+
 FOLDERS = {"torch": "/site-packages/torch", "gpuviz": "/site-packages/gpuviz", "stdlib": "/lib/python3.0"}
 LEFT_OUT = "the reason is left out of this redacted copy"
-_SHORTEST_NAME = 3  # A shorter name, such as "h", says nothing, and would match parts of the model.
 
-_HOME = re.compile(r"/(?:home\w*|[Uu]sers?)/([^/]+)/|/torchinductor_([^/]+)/")
 _IN_A_LIBRARY = re.compile(r".*(/(?:site|dist)-packages/.*)|.*(/lib/python3\.\d+t?/.*)")
+_LIBRARY_TOP = re.compile(r"/(site|dist)-packages/")
+# Anyone can read this code, so a word that was missing from it would only give the user's name away.
+_PUBLIC = re.compile(
+    r"/(site|dist)-packages/(torch|triton|transformers|accelerate|lightning|pytorch_lightning|IPython|ipykernel)/"
+    r"|/lib/python3\.\d+t?/(?!(site|dist)-packages/)"
+)
 _DTYPE = r"(b?float|u?int|complex)\d+(_e\d+m\d+(fn|uz|u)*)?|bool"
 _COLLECTIVE_WORDS = re.compile(
     r"all_(reduce|gather|to_all)|reduce(_scatter)?|broadcast|gather|scatter|barrier|send|recv|send_recv|coalesced"
@@ -39,14 +44,11 @@ class Names:
         self.folders: dict[str, str] = {}  # Where the current trace's libraries are installed.
         self._numbers: dict[str, dict[str, int]] = {}
         self.groups = {name for trace in traces for name in trace.notes.groups}
-        hosts = {str(trace.header["host"]) for trace in traces if trace.header.get("host")}
-        files = {str(row.file).replace("\\", "/") for trace in traces for row in trace.notes.frames.values()}
-        users = {found[1] or found[2] for file in files if (found := _HOME.search(file))}
-        with contextlib.suppress(OSError, KeyError):
-            users |= {getpass.getuser()} - {"root"}
-        words = sorted(users | hosts | {host.partition(".")[0] for host in hosts}, key=len, reverse=True)
-        pattern = "|".join(re.escape(word) for word in words if len(word) >= _SHORTEST_NAME) or "(?!)"
-        self.personal = re.compile(rf"(?<![^\W_])({pattern})(?![^\W_])", re.IGNORECASE)
+        self.personal = PersonalNames(traces)
+        frames = {(str(row.file), str(row.function)) for trace in traces for row in trace.notes.frames.values()}
+        self.public = {function for path, function in frames if _PUBLIC.search(path)}
+        optimizers = (row for trace in traces for row in trace.notes.optimizers.values())
+        self.public |= {name for row in optimizers if row.package == "torch" for name in (str(row.name), "torch")}
 
     def number(self, kind: str, name: str) -> str:
         """The same name always gets the same number."""
@@ -89,7 +91,7 @@ def code_name(names: Names, name: Any) -> str:
     """Keeps the name of a function, a module or a file, less any user or host in it. Other text gets a number."""
     if not re.fullmatch(r"[\w.<>*?-]*|<frozen [\w.]+>", text := str(name)):
         return names.number("name", text)
-    return names.personal.sub("redacted", text)
+    return text if text in names.public else names.personal.removed_from(text)
 
 
 def file(names: Names, path: Any) -> str:
@@ -99,7 +101,9 @@ def file(names: Names, path: Any) -> str:
         FOLDERS[n] + path[len(at) :] for n, at in names.folders.items() if n in FOLDERS and path.startswith(f"{at}/")
     )
     if library := ((found := _IN_A_LIBRARY.fullmatch(path)) and (found[1] or found[2])) or next(inside, None):
-        return names.personal.sub("redacted", library)
+        top = _LIBRARY_TOP.match(library)
+        folder = top[0] if top else ""  # It tells a library's frames from the user's.
+        return library if _PUBLIC.match(library) else folder + names.personal.removed_from(library[len(folder) :])
     if re.fullmatch(r"cell \[\d+\]", path):
         return path
     name = code_name(names, path.rpartition("/")[2])

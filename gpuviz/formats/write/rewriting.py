@@ -13,11 +13,13 @@ from gpuviz.session.header import Header
 from gpuviz.session.mirror import Mirror
 from gpuviz.session.rows import InfoRow
 from gpuviz.session.run import Run
-from gpuviz.session.status import COPIED_WHILE_RUNNING, State, process_status
+from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, State, process_status
 from gpuviz.session.trace import Trace
 from gpuviz.session.writer import CHUNK_CALLS, Writer
 
 from .redaction import Redaction
+
+_FACTS = {State.UNFINISHED: COPIED_WHILE_RUNNING, State.KILLED: COPIED_AFTER_A_KILL}
 
 
 def _calls_as_at(calls: Rows, end: int) -> Rows:
@@ -71,9 +73,9 @@ def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
     notes = trace.notes.between(start, end)
     notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
-    # Otherwise the copy would pass for a job that was killed.
-    if not trace.finished and process_status(trace, followed=False).state is State.UNFINISHED:
-        notes.append(InfoRow(COPIED_WHILE_RUNNING, True))
+    # Only the job's host can tell a running job from a killed one, and only by its pid, so the copy notes which it was.
+    if not trace.finished and (fact := _FACTS.get(process_status(trace, followed=False).state)):
+        notes.append(InfoRow(fact, True))
     failure = trace.failure
     if redaction:
         notes, header, failure = redaction.notes(trace, notes), redaction.header(header), redaction.failure(failure)

@@ -5,7 +5,10 @@ import gzip
 import io
 import json
 import pickle
+import pwd
 import re
+import socket
+import subprocess
 import typing
 import zipfile
 
@@ -21,6 +24,7 @@ from gpuviz.core import Action
 from gpuviz.session import rows
 from gpuviz.session.collectives import COLLECTIVE
 from gpuviz.session.header import Header
+from gpuviz.session.status import State, process_status
 from gpuviz.session.trace import Trace
 
 SECRET = "xyzzy"
@@ -151,3 +155,80 @@ def test_a_user_or_host_is_taken_out_of_the_names_of_code(tmp_path, monkeypatch)
     traces.write(tmp_path / "a.gpuviz", traces.random_rows(1, 300), host="turing.example.org")
     notes = Trace(gpuviz.open(tmp_path / "a.gpuviz").export(tmp_path / "b.gpuviz", redact=True)).notes
     assert (*notes.frame(1), notes.modules[1].name) == ("redacted_train.py", 7, "run_on_redacted", "redacted.adapter")
+
+
+def redacted(tmp_path, monkeypatch, *notes, **header):
+    monkeypatch.setattr(traces, "names", lambda names=traces.names: [*names(), *notes])
+    traces.write(tmp_path / "a.gpuviz", traces.random_rows(1, 50), **header)
+    return Trace(gpuviz.open(tmp_path / "a.gpuviz").export(tmp_path / "b.gpuviz", redact=True)).notes
+
+
+@pytest.mark.parametrize(
+    ("path", "user", "shown"),
+    [
+        ("/home/alice.wong/p/alice_wong_model.py", None, "redacted_model.py"),
+        ("/home/alice.wong/p/awong2.py", None, "redacted2.py"),
+        ("/home/alice/p/trainAlice.py", None, "trainredacted.py"),
+        ("/home/alice/p/myalicenet_v2.py", None, "redacted_v2.py"),
+        ("/home/alicewong/p/WONG-model.py", None, "redacted-model.py"),
+        ("/home/wei.li/p/LiNet_linear.py", None, "redactedNet_linear.py"),
+        ("/Users/jose/p/Jose\u0301_model.py", None, "name0"),
+        ("/Users/jose/p/José_model.py", None, "redacted_model.py"),
+        ("/home/bob/resnet/bobs_resnet.py", None, "redacted_resnet.py"),
+        ("/workspace/resnet/alice_resnet.py", "alice", "redacted_resnet.py"),
+        ("/scratch/alice/src/train/train_alice.py", None, "train_redacted.py"),
+        ("/home/ubuntu/alice-wong/model/wong_model.py", "ubuntu", "redacted_model.py"),
+        ("/opt/lib/python3.12/site-packages/alice_tools/net.py", "alice", "/site-packages/redacted_tools/net.py"),
+    ],
+)
+def test_no_spelling_of_another_accounts_name_survives(tmp_path, monkeypatch, path, user, shown):
+    notes = redacted(tmp_path, monkeypatch, rows.FrameRow(1, path, 7, "step"), *rows.info_rows(user=user))
+    assert notes.frame(1) == (shown, 7, "step") and "user" not in notes.info
+
+
+def test_a_name_is_found_in_any_path_and_in_the_accounts_full_name(tmp_path, monkeypatch):
+    account = pwd.struct_passwd(("u123", "", 1, 1, "Alice Wong,,,", "", ""))
+    monkeypatch.setattr(pwd, "getpwnam", {"u123": account}.__getitem__)
+    named = rows.FrameRow(1, "net_by_wong.py", 7, "u123_step")
+    notes = redacted(tmp_path, monkeypatch, named, *rows.info_rows(folders={"torch": "/home/u123/env/torch"}))
+    assert notes.frame(1) == ("net_by_redacted.py", 7, "redacted_step")
+
+
+def test_torchs_own_names_do_not_give_a_user_away(tmp_path, monkeypatch):
+    frame = rows.FrameRow(1, "/home/adam/env/site-packages/torch/optim/adam.py", 7, "_fused_adam")
+    own = rows.FrameRow(2, "/home/adam/adam_net.py", 1, "f")
+    notes = redacted(tmp_path, monkeypatch, frame, own, rows.OptimizerRow("AdamW", "torch", {}))
+    assert notes.frame(1) == ("/site-packages/torch/optim/adam.py", 7, "_fused_adam")
+    assert notes.frame(2).file == "redacted_net.py" and list(notes.optimizers) == ["AdamW"]
+
+
+def record_as_alice():
+    import os
+
+    import torch
+
+    os.environ["LOGNAME"], names = "alice.wong", {"torch": torch}
+    source = "class AliceNet(torch.nn.Module):\n    def forward(self): return torch.ones(1 << 16)"
+    exec(compile(source, "/workspace/train_by_awong.py", "exec"), names)
+    with gpuviz.record("a.gpuviz"):
+        names["AliceNet"]()()
+
+
+def test_a_real_recording_loses_its_account_in_every_format(cpu, tmp_path):
+    cpu.call(record_as_alice)
+    for suffix in WRITERS:
+        files = export_run(gpuviz.open(cpu.folder / "a.gpuviz")._run, tmp_path / f"out/a{suffix}", redact=True)
+        text = "".join(contents(file.read_bytes(), tmp_path / "scratch") for file in files)
+        assert suffix == ".json" or "train_by_redacted.py" in text  # Perfetto's names a line only for an OOM or a call.
+        assert re.findall(r"(?i)alice.?(?:net|wong)|awong", text) == []
+
+
+@pytest.mark.parametrize("redact", [False, True])
+def test_a_killed_job_stays_killed_on_any_host(tmp_path, monkeypatch, redact):
+    (gone := subprocess.Popen(["true"])).wait()
+    file = tmp_path / "a.gpuviz"
+    traces.write(file, traces.random_rows(1, 50), finish=False, host=socket.gethostname(), pid=gone.pid)
+    assert process_status(Trace(file), followed=False).state is State.KILLED
+    copy = gpuviz.open(file).export(tmp_path / "b.gpuviz", redact=redact)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert process_status(Trace(copy), followed=False).state is State.KILLED
