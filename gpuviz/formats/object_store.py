@@ -11,11 +11,14 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from gpuviz.errors import GpuvizError, first_line
 from gpuviz.paths import SUFFIX
 
 _PART = re.compile(rf"(.+{re.escape(SUFFIX)})\.part-(\d+)-(\d+)-(\d+)")
 COPIED_AT_ONCE = 8 << 20
+GCS_RETRIES_FOR_S = 15
 _LEAVE_OUT = "leave credentials out of the URL, since they are read from the usual places"
 _OPTIONS = {  # Those that Arrow takes in a URL's query, and that hold no secret.
     *("region", "scheme", "endpoint_override", "allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_open"),
@@ -62,6 +65,13 @@ def checked(url: str) -> str:
     raise GpuvizError(f"{scheme}://...: {cause}")
 
 
+def _with_a_retry_limit(url: str) -> str:
+    """Google's client otherwise tries for 15 minutes in silence, even when it has no credentials."""
+    if not url.startswith("gs://") or "retry_limit_seconds=" in url:
+        return url
+    return f"{url}{'&' if '?' in url else '?'}retry_limit_seconds={GCS_RETRIES_FOR_S}"
+
+
 class Store:
     """The objects directly under one URL."""
 
@@ -70,14 +80,14 @@ class Store:
 
         self.url, self._fs = url, fs
         with self.errors():
-            self._system, path = fs.FileSystem.from_uri(url)
+            self._system, path = fs.FileSystem.from_uri(_with_a_retry_limit(url))
         self._folder = path.rstrip("/")
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, NotImplementedError) as error:
+        except (OSError, ValueError, pa.ArrowException) as error:
             raise GpuvizError(f"{self.url}: {first_line(error)}") from error
 
     def _path(self, name: str) -> str:

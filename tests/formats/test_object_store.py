@@ -1,11 +1,14 @@
 """Uploads and downloads, through a folder that stands for the bucket. test_s3.py has a real server."""
 
+import http.server
 import random
+import threading
 
 import pytest
 import traces
 
 import gpuviz
+from gpuviz.formats import object_store
 from gpuviz.formats.object_store import Store
 from gpuviz.formats.read.download import Download
 from gpuviz.formats.write.upload import Upload
@@ -67,3 +70,41 @@ def test_two_recordings_with_one_file_name_are_both_kept(tmp_path, bucket):
     (download := Download(bucket.as_uri())).fetch()
     assert sorted(gpuviz.open(file).report()["devices"][0]["events"] for file in download.path.iterdir()) == [300, 500]
     download.remove()
+
+
+def test_a_slow_reader_of_a_running_job_keeps_what_it_has_copied(tmp_path, bucket, monkeypatch):
+    file, read, reader = tmp_path / "a.gpuviz", [], Store.reader
+    upload = Upload(Store(bucket.as_uri()), file)
+
+    def grow(parts):
+        for _ in range(parts):
+            with file.open("ab") as output:
+                output.write(bytes([upload.sent % 251]) * 10)
+            upload.send_new_bytes()
+            upload.tidy()
+
+    def while_the_job_goes_on(store, name):
+        opened = reader(store, name)
+        read.append(name)
+        grow(8 if len(read) < 6 else 0)  # The newest parts of the listing are merged away meanwhile.
+        return opened
+
+    grow(8 * 8 + 8 + 3)
+    monkeypatch.setattr(Store, "reader", while_the_job_goes_on)
+    (download := Download(bucket.as_uri())).fetch()
+    assert (download.path / upload.name).read_bytes() == file.read_bytes() and len(read) == len(set(read))
+    download.remove()
+
+
+def test_a_google_store_that_throttles_gives_an_error_in_time(monkeypatch):
+    class Throttles(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(429)
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(object_store, "GCS_RETRIES_FOR_S", 1)
+    with http.server.HTTPServer(("127.0.0.1", 0), Throttles) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(gpuviz.GpuvizError, match="RESOURCE_EXHAUSTED|UNAVAILABLE"):
+            gpuviz.open(f"gs://anonymous@bucket/run?scheme=http&endpoint_override=127.0.0.1:{server.server_port}")
+        server.shutdown()

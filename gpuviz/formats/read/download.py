@@ -55,6 +55,7 @@ class Download:
         self._owner = os.getpid()
         self.path = self._scratch / (url.partition("?")[0].rstrip("/").rpartition("/")[2].lstrip(".") or "run")
         self._generations: dict[str, int] = {}
+        self._begun: dict[str, int] = {}  # The generation that is being put together, for each file.
 
     def remove(self) -> None:
         if os.getpid() == self._owner:  # A forked child must leave its parent's copy alone.
@@ -71,13 +72,16 @@ class Download:
         """A new generation is put together under another name, and then takes the old one's place."""
         target, generation = self.path / file, parts[0].generation
         if is_new := self._generations.get(file) != generation:
-            (target := self.path / f".{file}.new").write_bytes(b"")
+            target = self.path / f".{file}.new"
+            if self._begun.get(file) != generation:
+                target.write_bytes(b"")
+                self._begun[file] = generation
         for part in sorted(parts, key=lambda part: (part.start, -part.end)):
             if part.start <= target.stat().st_size < part.end:
                 self._append(target, file if generation == _WHOLE else part.name, part)
         if is_new:
             target.replace(self.path / file)
-            self._generations[file] = generation
+            self._generations[file] = self._begun.pop(file)
 
     def _copy_others(self, sizes: dict[str, int]) -> None:
         """Copy one object, or a folder of other tools' files."""
@@ -104,14 +108,16 @@ class Download:
         return bool(sizes)
 
     def fetch(self) -> bool:
-        """The first update. A part can be merged away between the listing and the read, so that is tried again."""
-        for _ in range(_TRIES - 1):
+        """The first update. Parts are merged away while a large file is read, so it goes on while it gets further."""
+        furthest, tries_left = 0, _TRIES
+        while True:
             try:
                 return self.update(recordings_only=False)
             except GpuvizError as error:
-                if not isinstance(error.__cause__, FileNotFoundError):
+                copied = sum(file.stat().st_size for file in self._scratch.rglob("*") if file.is_file())
+                furthest, tries_left = max(furthest, copied), _TRIES if copied > furthest else tries_left - 1
+                if not (tries_left and isinstance(error.__cause__, FileNotFoundError)):
                     raise
-        return self.update(recordings_only=False)
 
 
 def _keep_up(download: Download, reference: weakref.ref[Run]) -> None:
