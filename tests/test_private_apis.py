@@ -104,20 +104,15 @@ def test_ipykernel():
 
 
 def test_bokeh():
-    """The browser tests also hold the button before each drag, and stop dashboards that have viewers."""
+    """The browser tests also hold the button before each drag."""
     import gzip
 
     from bokeh.document import Document
     from bokeh.models import Column, Div
-    from bokeh.server.connection import ServerConnection
-    from bokeh.server.session import ServerSession
 
     library = gzip.decompress(bokeh_internals.bokeh_js())
     assert all(
         name in library for name in (b"_pointer_timeout", b"ui_gestures", b"ui_event_bus", b"add_document_standalone")
-    )
-    assert "_subscribed_connections" in inspect.getsource(ServerSession) and "_socket" in inspect.getsource(
-        ServerConnection
     )
     document, changes = Document(), []
     document.add_root(column := Column())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from gpuviz.core import Rows
 from gpuviz.session.mirror import device_name
 from gpuviz.session.run import Run
+from gpuviz.session.status import is_starting
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
 from gpuviz.units import counted, format_duration, format_size
@@ -122,6 +124,8 @@ def render(run: Run, data: dict[str, Any]) -> str:
     for process in data["processes"][:MOST_DEVICES]:
         if process["failure"]:
             notices.append(printable(f"Rank {process['rank']}: recording stopped early: {process['failure']}"))
+        elif is_starting(run.select(process["rank"])[0], time.time_ns()):
+            notices.append(f"Rank {process['rank']}: starting; it has not imported torch yet")
         elif not process["finished"] and not run.live:
             notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
     notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])

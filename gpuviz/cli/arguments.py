@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
+from gpuviz.formats.read.opening import watch_path
 from gpuviz.paths import SUFFIX, existing, is_url
-from gpuviz.session.run import Run
 from gpuviz.terminal import say
 
 RecordingPath = Annotated[str, typer.Argument(help="A file, a folder of ranks, an s3:// or gs:// URL, or `last`.")]
@@ -20,7 +20,7 @@ def watch(path: str) -> api.Session:
     place = existing(path)
     if not place.exists() and (place.suffix in ("", SUFFIX) or path.endswith("/")):
         say(f"{place} does not exist yet; waiting for a job to record there")
-        return api.Session(Run(place, follow=True))
+        return api.Session(watch_path(place))
     session = api.open(path, follow=place.exists())
     if (run := api.run_of(session)).follow and run.unreadable:  # A run that is not followed has said so already.
         say(*(f"{error}; it is left out" for error in run.unreadable.values()))

@@ -65,7 +65,7 @@ def _moments(run: Run, hang_after: float) -> Iterator[Moment]:
             with judging.running():
                 found = findings(run, hang_after)
         yield (moment := _moment(run, found))
-        if not run.follow or (run.traces and moment.state not in (State.RUNNING, State.DISCONNECTED)):
+        if not run.follow or (run.traces and not State(moment.state).may_go_on):
             return
         time.sleep(EVERY_S)
 

@@ -110,6 +110,10 @@ class RecordFile:
     def is_at_path(self) -> bool:
         return self._reader.is_at_path
 
+    @property
+    def nameless_extent(self) -> Extent | None:
+        return self._extent or (None if self.is_at_path else Extent(self._reader, 0, self.size()))
+
     def size(self) -> int:
         try:
             return self._extent.size if self._extent else self._reader.size()

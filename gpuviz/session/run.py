@@ -186,7 +186,7 @@ class Run:
     def _discover(self, *, may_wait: bool = True) -> bool:
         """With `may_wait`, a single file that is not there yet is no error."""
         folder = self.path.is_dir() or (self.follow and self.path.suffix != SUFFIX and not self.path.exists())
-        files = sorted(self.path.glob(f"*{SUFFIX}")) if folder else [self.path]
+        files = self._files(folder=folder)
         if len(files) > MAX_RANKS:
             raise GpuvizError(f"{self.path}: more than {MAX_RANKS:,} ranks")
         for file in files:
@@ -204,11 +204,18 @@ class Run:
                 del self.unreadable[name]
         return self._arrange()
 
+    def _files(self, *, folder: bool) -> list[Path]:
+        return sorted(self.path.glob(f"*{SUFFIX}")) if folder else [self.path]
+
+    def _candidates(self) -> list[Trace]:
+        """The traces of every job that has been found."""
+        return list(self._opened.values())
+
     def _arrange(self) -> bool:
-        ranks = [(trace, trace.own_rank) for trace in self._opened.values()]
+        ranks = [(trace, trace.own_rank) for trace in self._candidates()]
         if ranks == self._arranged:
             return False
-        self._arranged, found = ranks, jobs(list(self._opened.values()))
+        self._arranged, found = ranks, jobs([trace for trace, _ in ranks])
         shown = next((job for job in found[::-1] if any(t.path == self.own_file for t in job.traces)), found[-1])
         self.generation += not set(self.traces) <= set(shown.traces)
         self.traces, self.earlier_attempts = shown

@@ -15,6 +15,8 @@ from .trace import Trace
 
 # A heartbeat comes every second. A process in a container can look gone while it runs, so it must be silent too.
 KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
+# Of a process on another machine that has yet to import torch, nothing can be told. After this long it is doubted.
+LONGEST_START = 600 * SECOND
 COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL = "copied_while_running", "copied_after_a_kill"  # Facts that exports add.
 
 
@@ -24,10 +26,19 @@ class State(StrEnum):
     RUNNING = "running"
     FAILED = "failed"
     KILLED = "killed"
+    STARTING = "starting"  # `gpuviz run` has started the process, which has not imported torch yet.
     DISCONNECTED = "disconnected"  # Nothing has been written for a while, and the reason is unknown.
     UNFINISHED = "unfinished"  # The job went on, but the rest of it is not in this recording.
     FINISHED = "finished"
     IMPORTED = "imported"  # Another tool's file does not say how the job ended.
+
+    @property
+    def is_alive(self) -> bool:
+        return self in (State.STARTING, State.RUNNING)
+
+    @property
+    def may_go_on(self) -> bool:
+        return self.is_alive or self is State.DISCONNECTED
 
 
 class Status(NamedTuple):
@@ -43,10 +54,25 @@ def is_running(pid: int) -> bool:
         return not Path("/proc/self").is_dir()
 
 
-def _is_gone(trace: Trace) -> bool:
+def _local_pid(trace: Trace) -> int | None:
+    pid = trace.header.get("pid")
+    return pid if trace.header.get("host") == socket.gethostname() and isinstance(pid, int) else None
+
+
+def is_gone(trace: Trace) -> bool:
     """About another machine's process, nothing can be told."""
-    is_here = trace.header.get("host") == socket.gethostname()
-    return is_here and isinstance(pid := trace.header.get("pid"), int) and not is_running(pid)
+    if trace.notes.info.get(COPIED_AFTER_A_KILL):
+        return True
+    return (pid := _local_pid(trace)) is not None and not is_running(pid)
+
+
+def is_starting(trace: Trace, now: int) -> bool:
+    """`gpuviz run` writes the header at once, but heartbeats begin only when the job has imported torch."""
+    if not trace.has_heartbeats or trace.finished or trace.end > trace.start:
+        return False
+    if trace.notes.info.get(COPIED_WHILE_RUNNING):
+        return now - trace.start < LONGEST_START
+    return not is_gone(trace) and (_local_pid(trace) is not None or now - trace.start < LONGEST_START)
 
 
 def process_status(trace: Trace, *, followed: bool) -> Status:
@@ -64,7 +90,9 @@ def process_status(trace: Trace, *, followed: bool) -> Status:
     silence = time.time_ns() - trace.heard_at
     if not followed and trace.has_unread_bytes:
         return Status(State.UNFINISHED)
-    if silence > KILLED_AFTER and _is_gone(trace):
+    if is_starting(trace, time.time_ns()):
+        return Status(State.STARTING if followed else State.UNFINISHED)
+    if silence > KILLED_AFTER and is_gone(trace):
         return Status(State.KILLED)
     if silence > DISCONNECTED_AFTER:
         return Status(State.DISCONNECTED)

@@ -159,6 +159,11 @@ class Trace:
         return False
 
     @property
+    def nameless_extent(self) -> Extent | None:
+        """Where its bytes are, if `path` does not lead to them: it was unpacked, converted, moved or deleted."""
+        return self._file.nameless_extent
+
+    @property
     def was_replaced(self) -> bool:
         """Whether another recording now has this one's path."""
         with contextlib.suppress(OSError, GpuvizError), self.decoding():

@@ -20,7 +20,7 @@ DISABLE_LONG_PRESS = """
 """
 
 # BokehJS sends a model back whole if it first came in a patch, and Python then warns that it knows it already.
-# widgets/host.js does the same as this.
+# widgets/view.js does the same as this.
 FORGET_NEW_MODELS = "cb_obj.document?._new_models?.clear()"
 
 
@@ -43,10 +43,3 @@ def encode_changes(document: Document, changes: list[Any]) -> tuple[Any, list[An
     if adds_models:
         document.models.flush_synced()
     return events, serializer.buffers
-
-
-def close_websockets(server: Any) -> None:
-    """Stopping Bokeh's server leaves these open."""
-    for session in server.get_sessions():
-        for connection in list(session._subscribed_connections):
-            connection._socket.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -12,9 +12,9 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 
 from . import style
+from .export_process import Export
 from .focus import Focus
 from .panels.collectives import CollectivesPanel
-from .panels.download import Export
 from .panels.findings import FindingsPanel
 from .panels.header import Header
 from .panels.owners import OwnersPanel
@@ -109,6 +109,24 @@ class Screen:
         if self._header:
             self._header.export.folder = folder
 
+    def deliver_exports_with(self, deliver: Callable[[Path], None]) -> None:
+        """For a host that has a better way to the browser than the document. `deliver` must move the file away."""
+        if self._header:
+            self._header.export.deliver = deliver
+
+    def close(self) -> None:
+        if self._header:
+            self._header.export.cancel()
+
+    @property
+    def can_change(self) -> bool:
+        """Whether there may be more to draw, even if the viewer does nothing."""
+        return self.viewer.run.can_change or self._is_exporting
+
+    @property
+    def _is_exporting(self) -> bool:
+        return bool(self._header and self._header.export.is_busy)
+
     @property
     def is_behind(self) -> bool:
         """Whether the viewer has done something since the last frame, or that frame left the findings out."""
@@ -137,7 +155,7 @@ class Screen:
                 if changed and scene:
                     self._draw_views(scene, everything)
                 if self._header:  # It comes last, since drawing the views can find damage in the file.
-                    self._header.draw(run, scene) if changed or not scene else self._header.beat()
+                    self._header.draw(run, scene) if changed or not scene or self._is_exporting else self._header.beat()
                 style.assign(self._tabs.root, visible=scene is not None)
                 if not scene:
                     self._tabs.draw(None)

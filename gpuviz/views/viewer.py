@@ -12,7 +12,7 @@ from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.ranks.clocks import offsets
 from gpuviz.analysis.roles import roles_of
 from gpuviz.session.run import Run
-from gpuviz.session.status import State, Status, job_status, process_statuses
+from gpuviz.session.status import Status, job_status, process_statuses
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
@@ -196,7 +196,7 @@ class Viewer:
         margin = max(int(scale.position(latest) - scale.position(first)) // 200, _SHORTEST)
         start, end = focus.window or (max(first - margin, origin), latest + margin)
         totals = None if device is None else timeline.totals_until(trace, device, focus.paused_at)
-        goes_on = run.follow and status.state in (State.RUNNING, State.DISCONNECTED) and not focus.exporting
+        goes_on = run.follow and status.state.may_go_on and not focus.exporting
         # A job often ends with everything freed, so its peak says more than its end.
         usual = latest if totals is None or goes_on or focus.paused_at else totals.peak_at
         cursor = min(max(usual if focus.cursor is None else focus.cursor, origin), latest)

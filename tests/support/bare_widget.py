@@ -50,7 +50,7 @@ class BarePage(Screen):
 
     def __init__(self, browser, size):
         super().__init__(browser, "blob:", size)
-        self.page.evaluate(_START, [style.asset("host.js"), style.asset("host.css")])
+        self.page.evaluate(_START, [style.scripts("view.js", "host.js"), style.asset("host.css")])
 
 
 class BareWidget:

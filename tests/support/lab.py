@@ -81,13 +81,14 @@ class Server:
 class Notebook(Screen):
     SELECTOR = ".gpuviz-drawn"
 
-    def __init__(self, browser, server, name, size=(1280, 900)):
+    def __init__(self, browser, server, name, size=(1280, 900), proxy=None):
         self._server = server
         self.path = server.root / name
-        super().__init__(browser, server.url, size)
+        url = f"{proxy.url}/" if proxy else server.url
+        super().__init__(browser, url, size)
         page = self.page
         place = "notebooks" if server.is_notebook else f"lab/workspaces/{name.partition('.')[0]}/tree"
-        page.goto(f"{server.url}{place}/{name}?token={server.token}")
+        page.goto(f"{url}{place}/{name}?token={server.token}")
         self.wait_for_kernel()
         page.evaluate("jupyterapp.shell.collapseLeft()")
 

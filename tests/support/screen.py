@@ -37,6 +37,10 @@ def frame_of(screen, panel):
     return json.loads(data["json"][0], object_hook=lambda d: data["arrays"][0][d["$array"]] if "$array" in d else d)
 
 
+def frame_number(screen):
+    return int(screen.page.locator(".gpuviz-drawn").last.get_attribute("data-frame"))
+
+
 @contextlib.contextmanager
 def chromium():
     from playwright.sync_api import sync_playwright
@@ -71,7 +75,7 @@ class Screen:
             self.outside.append(request.url)
 
     def _note_error(self, error):
-        # These are anywidget's, for a widget that was replaced at once, and Bokeh's, for a dashboard that was stopped.
+        # These are anywidget's, for a widget that was replaced at once, and Bokeh's, for an app that was stopped.
         if not re.search("Failed to initialize model|Still in CONNECTING state", str(error)):
             self.errors.append(error.stack or str(error))
 
@@ -101,6 +105,10 @@ class Screen:
         self.page.wait_for_timeout(400)  # as a person may
         self.page.mouse.move(*end, steps=4)
         self.page.mouse.up()
+
+    def export(self, choice, index=-1):
+        self.widget(index).locator("select", has_text="Export").select_option(label=choice)
+        self.press("Download", index)
 
     def press(self, label, index=-1):
         self.widget(index).locator("button").get_by_text(label, exact=True).filter(visible=True).first.click()

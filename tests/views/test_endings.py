@@ -60,7 +60,8 @@ def test_each_way_to_end(cpu, tmp_path):
 
 def test_a_silent_job_on_another_machine_is_disconnected_until_it_writes(tmp_path):
     began = time.time_ns() - 20 * SECOND
-    writer = traces.Writer(tmp_path / "a.gpuviz", traces.header(time=began))
+    writer = traces.Writer(tmp_path / "a.gpuviz", traces.header(time=began - SECOND))
+    writer.beat(began)
     screen = Screen(gpuviz.open(writer.path, follow=True)._run)
     assert (shown(screen)["state"], shown(screen)["written_at"]) == ("disconnected", began / SECOND)
     writer.beat(began + SECOND)  # Its clock is behind ours.

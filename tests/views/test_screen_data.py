@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 import traces
+from bokeh.events import ButtonClick
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import wait_until
 from screen import frame_of
 
 import gpuviz
@@ -132,7 +134,8 @@ def test_in_a_notebook_a_large_export_is_saved_and_not_sent(recording, tmp_path,
     screen = Screen(gpuviz.open(recording[0].path)._run, ["findings"], export_run)
     screen.save_large_exports_in(tmp_path)
     (menu := screen.root.select_one({"name": "export"})).value = ".gpuviz"
-    screen.draw()
+    (button := screen.root.select_one({"name": "download"}))._trigger_event(ButtonClick(button))
+    wait_until(lambda: screen.draw() or not screen.can_change)
     assert (
         f"saved as {tmp_path}/a-1.gpuviz" in frame_of(screen, "header")["notices"][0] and not menu.tags[0].data["name"]
     )

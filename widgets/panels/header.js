@@ -4,6 +4,7 @@ const SILENT_MS = 10000
 // For each state: its label, its style, and the moment that the totals are for.
 const STATES = {
   waiting: ["○ waiting", "faint"],
+  starting: ["○ starting", "running", "Now"],
   running: ["● running", "running", "Now"],
   finished: ["■ finished", "faint", "At the end"],
   imported: ["■ imported", "faint", "At the end"],
@@ -30,14 +31,15 @@ function show({state, paused, written_at, waiting_for, totals, problems, notices
   set(parts.banner, {visible: lines.length > 0})
 }
 
-// A kernel or a server that has died cannot say so. While a job runs, its pulse must keep coming. -1 says that it will not.
+// A kernel or a server that has died cannot say so. While a job runs, its pulse must keep coming.
+// With -1, view.js says that it will not, and gives the reason itself.
 function draw(frame) {
   const heardAt = new Date()
   const notice = `Nothing has come from Python since ${clock(heardAt)}. It may have been restarted, or the connection lost.`
   const giveUp = () => show({...frame, state: "disconnected", notices: [notice, ...frame.notices]})
   clearTimeout(parts.pulse.gpuvizTimer)
-  if (frame.state !== "running") return show(frame)
-  if (parts.pulse.data.beat[0] < 0) return giveUp()
+  if (!["starting", "running"].includes(frame.state)) return show(frame)
+  if (parts.pulse.data.beat[0] < 0) return show({...frame, state: "disconnected"})
   parts.pulse.gpuvizTimer = setTimeout(giveUp, SILENT_MS)
   show(frame)
 }

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +12,7 @@ from gpuviz.analysis.owners import Owner, owners_of
 from gpuviz.core import Rows
 from gpuviz.session.rows import Frame
 from gpuviz.session.run import SILENT_AFTER
-from gpuviz.session.status import COPIED_AFTER_A_KILL
+from gpuviz.session.status import is_gone, is_starting
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_duration
 
@@ -30,16 +28,6 @@ class Liveness(NamedTuple):
     cause: str
     words: str
     since: int | None = None  # When it ended or left the group, on its own clock.
-
-
-def _process_is_gone(trace: Trace) -> bool:
-    """Whether /proc shows that the process has ended. From another machine or container the answer is always False."""
-    if trace.header.get("host") != socket.gethostname() or not isinstance(pid := trace.header.get("pid"), int):
-        return False
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"Z"]
-    except OSError:
-        return Path("/proc/self").is_dir()
 
 
 def _departure(member: Member, group: Group, until: int, *, connection_lost: bool) -> Liveness | None:
@@ -71,9 +59,10 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
         return Liveness("unrecorded", "had stopped recording")
     if departure := _departure(member, group, until, connection_lost=connection_lost):
         return departure
+    if is_starting(trace, until):
+        return Liveness("starting", f"is still starting: in {format_duration(max(quiet, 0))} it has not imported torch")
     may_be_dead = not trace.finished and (quiet > MISSED_BEATS or (connection_lost and quiet > -SECOND))
-    is_gone = may_be_dead and (trace.notes.info.get(COPIED_AFTER_A_KILL) or _process_is_gone(trace))
-    if is_gone or (may_be_dead and time.time_ns() - trace.end > SILENT_AFTER):
+    if may_be_dead and (time.time_ns() - trace.end > SILENT_AFTER or is_gone(trace)):
         return Liveness("dead", "is dead (killed or crashed)", trace.end)
     if quiet > MISSED_BEATS:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")

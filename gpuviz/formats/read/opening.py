@@ -25,6 +25,7 @@ from .progress import Progress
 from .rank_numbers import natural_order, ranks_of, skeleton
 from .sources import Finder, Source, on_disk
 from .spool import Spool
+from .watching import Contents, WatchedRun, completeness, identity
 
 _FORMATS = (snapshot, flight_recorder, profiler)  # The most detailed comes first.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -61,9 +62,8 @@ class _Item:
 
 
 def _keep_the_longest(traces: dict[object, Trace], trace: Trace) -> None:
-    """An export may be beside its original."""
-    key = tuple(str(trace.header.get(name)) for name in ("time", "family", "pid", "rank"))
-    if key not in traces or trace.end > traces[key].end:
+    key = identity(trace)
+    if key not in traces or completeness(trace) > completeness(traces[key]):
         traces[key] = trace
 
 
@@ -243,13 +243,31 @@ class _Opening:
         return list(self._traces.values())
 
 
-def _can_be_followed(path: Path) -> bool:
-    """Whether the path holds gpuviz recordings, the only files that can be read while they grow."""
-    if path.is_dir():
-        return any(path.glob(f"*{SUFFIX}"))
+def _is_a_recording(file: Path) -> bool:
+    """gpuviz's recordings are the only files that can be read while they grow."""
     with contextlib.suppress(GpuvizError):
-        return on_disk(path).kind == "gpuviz" if path.is_file() else not path.exists()
+        return on_disk(file).kind == "gpuviz"
     return False
+
+
+def _search(path: Path) -> Contents:
+    with contextlib.closing(Finder()) as finder, contextlib.closing(Progress()) as progress:
+        if path.is_dir() and (traces := _plain_recordings(path, progress)):
+            return Contents(traces, {}, [])
+        finder.search(path)
+        opening = _Opening(path, finder, progress)
+        traces = opening.traces()
+    if len(traces) > MAX_RANKS:
+        raise GpuvizError(f"{path}: more than {MAX_RANKS:,} ranks")
+    return Contents(traces, opening.errors, opening.warnings)
+
+
+def watch_path(path: Path) -> Run:
+    """Follow whatever is at a path now, or arrives there later. The path need not exist yet."""
+    run = WatchedRun(path, _search)
+    with without_garbage_collection():
+        run.catch_up()
+    return run
 
 
 def open_run(path: Path, *, follow: bool) -> Run:
@@ -262,30 +280,18 @@ def open_run(path: Path, *, follow: bool) -> Run:
 
 
 def _open_run(path: Path, *, follow: bool) -> Run:
-    if follow and _can_be_followed(path):
+    if follow and (path.is_dir() or not (path.exists() or path.suffix == SUFFIX)):
+        return watch_path(path)
+    if follow and (not path.exists() or _is_a_recording(path)):
         return Run.open(path, follow=True)
-    with (
-        contextlib.closing(Finder()) as finder,
-        contextlib.closing(Progress()) as progress,
-        without_garbage_collection(),
-    ):
-        if path.is_dir() and (traces := _plain_recordings(path, progress)):
-            return Run.of(path, traces)
-        finder.search(path)
-        opening = _Opening(path, finder, progress)
-        traces = opening.traces()
-    if not traces and follow and path.is_dir():
-        return Run.open(path, follow=True)
-    if len(traces) > MAX_RANKS:
-        raise GpuvizError(f"{path}: more than {MAX_RANKS:,} ranks")
+    with without_garbage_collection():
+        traces, errors, remarks = found = _search(path)
     if not traces:
         nothing = GpuvizError(f"{path}: it holds no recording, memory snapshot, Flight Recorder dump or profiler trace")
-        raise next(iter(opening.errors.values()), nothing)
-    warnings = [f"{error}; it is left out" for error in opening.errors.values()] + opening.warnings
+        raise next(iter(errors.values()), nothing)
+    warnings = [f"{error}; it is left out" for error in errors.values()] + remarks
     for warning in warnings[:_MOST_WARNINGS]:
         say(warning)
     if len(warnings) > _MOST_WARNINGS:
         say(f"and {len(warnings) - _MOST_WARNINGS} more")
-    run = Run.of(path, traces)
-    run.unreadable, run.remarks = {name: str(error) for name, error in opening.errors.items()}, opening.warnings
-    return run
+    return WatchedRun.holding(path, _search, found)

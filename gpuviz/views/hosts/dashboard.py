@@ -1,9 +1,13 @@
-"""`gpuviz.serve`: the views on Bokeh's server, in a thread of its own, behind a token and an origin check."""
+"""`gpuviz.serve`: the views on a web server in a thread of its own, behind a token and an origin check.
+
+It speaks the notebook's protocol, and not that of Bokeh's server, whose sessions do not survive a lost connection.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import hmac
+import html
 import re
 import secrets
 import socket
@@ -12,22 +16,28 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from bokeh.resources import Resources
-from bokeh.server.server import BaseServer
-from bokeh.server.tornado import BokehTornado
-from bokeh.util.token import check_token_signature
-from tornado import httpserver, ioloop, netutil, web  # type: ignore[attr-defined]
+from tornado import httpserver, netutil, web  # type: ignore[attr-defined]
 
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.threads import background_thread
 from gpuviz.views import style
-from gpuviz.views.bokeh_internals import BUNDLES, close_websockets
-from gpuviz.views.panels.download import Export
+from gpuviz.views.export_process import Export
 
-from .embedding import Embedding
+from .visitors import Download, Socket, Visitors
 
-_TEMPLATE = "{{% block postamble %}}<style>{}</style>{{% endblock %}}"
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<link rel="icon" href="data:,">
+<title>gpuviz</title>
+<style>{css}</style>
+<div class="gpuviz" data-token="{token}"></div>
+<noscript>This page needs JavaScript.</noscript>
+<script type="module">{script}</script>
+</html>
+"""
 _ORIGIN = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?)/?", re.IGNORECASE)
 
 
@@ -50,34 +60,33 @@ class _Refusal(web.RequestHandler):
         self.finish(f"gpuviz: {self._why}\n")
 
 
-class _Application(BokehTornado):
-    """Serves only the page, which needs the token, and its websocket, which needs the page's session."""
+class _Page(web.RequestHandler):
+    def initialize(self, token: str) -> None:
+        self._token = token
 
-    def __init__(self, run: Run, export: Export, token: str, prefix: str, origins: list[str]) -> None:
-        def build(document: Any) -> None:
-            document.title, document.template = "gpuviz", _TEMPLATE.format(style.asset("page.css"))
-            document.add_root(Embedding(run, document, None, export).root)
+    def get(self) -> None:
+        css, script = style.scripts("page.css", "host.css"), style.scripts("view.js", "dashboard.js")
+        self.write(_PAGE.format(css=css, token=html.escape(self._token), script=script))
 
+
+class _Application(web.Application):
+    """Serves the page, its websocket and its exports. Each needs the token."""
+
+    def __init__(self, visitors: Visitors, token: str, prefix: str, origins: list[str]) -> None:
         class Headers(web.OutputTransform):
             def transform_first_chunk(self, status: int, headers: Any, chunk: bytes, finishing: bool) -> Any:
                 headers["Content-Security-Policy"] = " ".join(["frame-ancestors 'self'", *origins])
                 headers["Referrer-Policy"], headers["Cache-Control"] = "no-referrer", "no-store"
                 return status, headers, chunk
 
-        signing = {
-            "sign_sessions": True,
-            "secret_key": secrets.token_bytes(32),
-            "include_headers": [],
-            "include_cookies": [],
-        }
-        # Origins are checked below, for the page too. Bokeh's own list cannot say "the page's own origin".
-        super().__init__(build, extra_websocket_origins=["localhost"], use_index=False, **signing)
-        self.websocket_origins.add("*")
-        self.add_transform(Headers)
+        routes: list[Any] = [
+            ("/", _Page, {"token": token}),
+            ("/ws", Socket, {"visitors": visitors}),
+            (r"/exports/(\w+)", Download, {"visitors": visitors}),
+            (".*", _Refusal, {"status": 404, "reason": "there is no such page"}),
+        ]
+        super().__init__(routes, transforms=[Headers])
         self._token, self._path_prefix, self._origins = token, prefix, origins
-
-    def resources(self, absolute_url: Any = None) -> Resources:
-        return Resources(mode="inline", components=list(BUNDLES), log_level="warn")
 
     def log_request(self, handler: web.RequestHandler) -> None:
         """Log nothing: URLs contain the token, and the log belongs to the job."""
@@ -87,22 +96,13 @@ class _Application(BokehTornado):
         own = {host.lower() for host in (request.host, request.headers.get("X-Forwarded-Host")) if host}
         if origin and origin not in self._origins and origin.partition("://")[2] not in own:
             return 403, "this origin is not allowed; name it in allow_origins"
-        if request.path == "/ws":
-            return None if self._was_issued_here(request) else (403, "the websocket needs the page's session")
         given = (
             request.query_arguments.get("token", [b""])[0]
             or request.headers.get("Authorization", "").rpartition(" ")[2].encode()
         )
         if not hmac.compare_digest(given, self._token.encode()):
             return 403, "the token is missing or wrong; use the whole address that gpuviz printed"
-        return None if request.path == "/" else (404, "there is no such page")
-
-    def _was_issued_here(self, request: Any) -> bool:
-        try:
-            _, signed = request.headers.get("Sec-WebSocket-Protocol", "").split(",")
-            return bool(check_token_signature(signed.strip(), signed=True, secret_key=self.secret_key))
-        except (ValueError, LookupError, TypeError):
-            return False
+        return None
 
     def find_handler(self, request: Any, **options: Any) -> Any:
         if f"{request.path}/".startswith(f"{self._path_prefix}/"):  # A proxy may or may not have removed the prefix.
@@ -143,19 +143,17 @@ class Dashboard:
 
         async def serve() -> None:
             try:
-                application = _Application(run, export, token, prefix, origins)
-                listener = httpserver.HTTPServer(application)
+                visitors = Visitors(run, export)
+                listener = httpserver.HTTPServer(_Application(visitors, token, prefix, origins))
                 listener.add_sockets(sockets)
-                (server := BaseServer(ioloop.IOLoop.current(), application, listener)).start()
             except Exception as error:
                 return started.set_exception(error)
             started.set_result(None)
             await asyncio.wrap_future(self._stopping)
             listener.stop()
-            close_websockets(server)
+            visitors.close()
             await listener.close_all_connections()
-            await asyncio.sleep(0.05)  # Let the closing messages go out.
-            return application.stop()
+            return await asyncio.sleep(0.05)  # Let the closing messages go out.
 
         self._thread = background_thread("dashboard", lambda: asyncio.run(serve()))
         self._thread.start()

@@ -19,8 +19,8 @@ from IPython.display import display
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.views import style
+from gpuviz.views.export_process import Export
 from gpuviz.views.panels import diff
-from gpuviz.views.panels.download import Export
 from gpuviz.views.screen import Screen, chosen_views
 from gpuviz.views.sync import control
 from gpuviz.views.sync.link import Link
@@ -48,7 +48,7 @@ def _running_cell() -> object:
 
 
 class Widget(anywidget.AnyWidget):
-    _esm = style.asset("host.js")
+    _esm = style.scripts("view.js", "host.js")
     css = traitlets.Unicode(style.asset("host.css")).tag(sync=True)
     key = traitlets.Unicode().tag(sync=True)
     control = traitlets.Bool().tag(sync=True)

@@ -1,28 +1,22 @@
-"""The Export menu. The file travels inside the document, so the browser saves it in every host."""
+"""The Export menu. Unless the host has a better way, the file travels to the browser inside the document."""
 
 from __future__ import annotations
 
 import itertools
 import shutil
-import tempfile
-import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from bokeh import models
 
+from gpuviz.diagnostics import boundary
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.units import MIB, format_size
 from gpuviz.views import style
+from gpuviz.views.export_process import Export, ExportProcess
 from gpuviz.views.focus import Focus
-
-
-class Export(Protocol):
-    def __call__(self, run: Run, path: Path, *, redact: bool) -> list[Path]:
-        """Write a run in the format of the path's suffix, and return the files."""
-
 
 LARGEST = 256 * MIB
 LARGEST_IN_A_NOTEBOOK = 8 * MIB  # VS Code passes bytes on as a list of numbers, at about 2 MiB a second.
@@ -41,18 +35,12 @@ _SAVE = """
     Object.assign(document.createElement("a"), {href, download: name}).click()
     setTimeout(() => URL.revokeObjectURL(href), 60000)
 """
-
-
-def _exported(export: Export, run: Run, choice: str, folder: str) -> Path:
-    redact, suffix = choice.startswith(_REDACTED), choice.removeprefix(_REDACTED)
-    stem = _REDACTED if redact else run.path.name.partition(".")[0] or "session"
-    files = export(run, Path(folder, stem + suffix), redact=redact)
-    if len(files) == 1:
-        return files[0]
-    with zipfile.ZipFile(packed := Path(folder, f"{files[0].name}.zip"), "w") as archive:
-        for file in files:
-            archive.write(file, file.name)
-    return packed
+# This runs in the browser, so that the button is there for the very next key.
+_OFFER = """
+    confirm.setv({visible: !!cb_obj.value}, {sync: false})
+    cb_obj.setv({width: cb_obj.value ? null : width}, {sync: false})
+"""
+_CLOSED_WIDTH = 76
 
 
 def _keep(file: Path, folder: Path) -> Path:
@@ -63,39 +51,81 @@ def _keep(file: Path, folder: Path) -> Path:
 
 
 class ExportMenu:
+    """Choosing a format exports nothing until Download confirms it, since a key changes a menu's choice at once."""
+
     def __init__(self, focus: Focus, export: Export | None) -> None:
         self._focus, self._export = focus, export
-        self._wanted: str | None = None
-        self.outcome: str | None = None  # What to tell the user about the last export.
+        self._confirmed: str | None = None
+        self._running: ExportProcess | None = None
+        self._name = ""
+        self.notice: str | None = None  # What to tell the user about the last export.
         self.folder: Path | None = None  # In a notebook, a file that is too large to download is saved here.
+        self.deliver: Callable[[Path], None] = self._put_in_document
         self._file = models.ColumnDataSource({"name": [], "content": []})
         self._file.js_on_change("data", models.CustomJS(code=_SAVE))
         redacted = [(_REDACTED + suffix, f"Redacted: {label}") for suffix, label in _CHOICES.items()]
-        self.root = style.menu("Export", "export", self._choose)
-        self.root.update(options=[("", "Export"), *_CHOICES.items(), *redacted], value="", width=76, tags=[self._file])
+        self._menu = style.menu("Export", "export", lambda choice: focus.set())
+        self._menu.update(options=[("", "Export"), *_CHOICES.items(), *redacted], value="", tags=[self._file])
+        self._menu.css_classes = ["export"]
+        self._download = style.button("Download", self._confirm, "download")
+        self._cancel = style.button("Cancel export", self._ask_to_cancel, "cancel-export")
+        offer = models.CustomJS(args={"confirm": self._download, "width": _CLOSED_WIDTH}, code=_OFFER)
+        self._menu.js_on_change("value", offer)
+        self.controls = self._cancel, self._menu, self._download
 
-    def _choose(self, choice: str) -> None:
-        if choice:
-            self._wanted = choice
+    @property
+    def is_busy(self) -> bool:
+        return self._running is not None
+
+    def _confirm(self) -> None:
+        if self._menu.value and not self.is_busy:
+            self._confirmed = self._menu.value
             self._focus.set()
 
-    def draw(self, run: Run) -> None:
-        style.assign(self.root, visible=bool(self._export and run.traces))
-        if self._export and (choice := self._wanted):
-            self._wanted = self.outcome = None
-            self.root.value = ""
-            try:
-                with tempfile.TemporaryDirectory(prefix="gpuviz-") as folder:
-                    self._deliver(_exported(self._export, run, choice, folder))
-            except (GpuvizError, OSError) as error:
-                self.outcome = f"The export failed: {error}."
-        elif self._file.data["name"]:
-            self._file.data = {"name": [], "content": []}
+    def _ask_to_cancel(self) -> None:
+        self.cancel()
+        self._focus.set()
 
-    def _deliver(self, file: Path) -> None:
+    def cancel(self) -> None:
+        if running := self._running:
+            self._running = self.notice = None
+            running.close()
+
+    def draw(self, run: Run) -> None:
+        if self._file.data["name"]:
+            self._file.data = {"name": [], "content": []}
+        with boundary(self._fail):
+            if self._export and (choice := self._confirmed):
+                self._confirmed, self._menu.value = None, ""
+                redact, suffix = choice.startswith(_REDACTED), choice.removeprefix(_REDACTED)
+                self._name = (_REDACTED if redact else run.path.name.partition(".")[0] or "session") + suffix
+                self._running = ExportProcess(self._export, run, self._name, redact=redact)
+            if self._running:
+                self._follow(self._running)
+        chosen = bool(self._menu.value)
+        style.assign(self._menu, visible=bool(self._export and run.traces), width=None if chosen else _CLOSED_WIDTH)
+        style.assign(self._menu, disabled=self.is_busy)
+        style.assign(self._download, visible=chosen)
+        style.assign(self._cancel, visible=self.is_busy)
+
+    def _follow(self, running: ExportProcess) -> None:
+        if not running.is_done:
+            written = f", {format_size(size)} written" if (size := running.written) else ""
+            self.notice = f"Exporting {self._name} … {running.seconds:.0f} s{written}"
+            return
+        self._running = self.notice = None
+        try:
+            self.deliver(running.file) if running.file else self._fail(running.error)
+        finally:
+            running.close()
+
+    def _fail(self, cause: str) -> None:
+        self.notice = f"The export failed: {cause}."
+
+    def _put_in_document(self, file: Path) -> None:
         size = file.stat().st_size
         if self.folder and size > LARGEST_IN_A_NOTEBOOK:
-            self.outcome = f"The export is {format_size(size)}, so it was saved as {_keep(file, self.folder)}."
+            self.notice = f"The export is {format_size(size)}, so it was saved as {_keep(file, self.folder)}."
         elif size > LARGEST:
             raise GpuvizError(f"{format_size(size)} is too large to download; use session.export or gpuviz export")
         else:

@@ -15,12 +15,13 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import SECOND, format_ranks
 from gpuviz.views import style
+from gpuviz.views.export_process import Export
 from gpuviz.views.focus import Focus
 from gpuviz.views.frames import HeaderFrame
 from gpuviz.views.renderer import Renderer
 from gpuviz.views.scene import Scene
 
-from .download import Export, ExportMenu
+from .download import ExportMenu
 
 PULSE_S = 3  # widgets/panels/header.js says "disconnected" when it has missed a few.
 MOST_WARNINGS = 3
@@ -82,9 +83,21 @@ def _warnings(run: Run) -> list[str]:
     return [*warnings[:MOST_WARNINGS], f"The report lists {more:,} more."] if more > 0 else warnings
 
 
+def _starting(scene: Scene) -> list[str]:
+    traces = scene.run.traces
+    starting = [trace for trace, status in zip(traces, scene.statuses, strict=True) if status.state is State.STARTING]
+    if ranks := [trace.rank for trace in starting if trace.own_rank is not None and len(traces) > 1]:
+        who = f"{format_ranks(ranks).capitalize()} {'are' if len(ranks) > 1 else 'is'}"
+    elif len(starting) == len(traces):
+        who = "The job is"
+    else:
+        return []
+    return [f"{who} starting. A process is recorded once it has imported torch."]
+
+
 def _notices(scene: Scene) -> list[str]:
     """What the recording does not know."""
-    trace, notices = scene.trace, []
+    trace, notices = scene.trace, _starting(scene)
     if trace.notes.info.get("untimed") and trace.totals(scene.device or 0).events:
         notices.append("This snapshot holds no times, so each event is drawn as a millisecond.")
     if trace.mode_notice:
@@ -97,7 +110,7 @@ def _notices(scene: Scene) -> list[str]:
 
 def _state(scene: Scene) -> State:
     state = scene.status.state
-    return State.UNFINISHED if state is State.RUNNING and scene.focus.exporting else state
+    return State.UNFINISHED if state.is_alive and scene.focus.exporting else state
 
 
 class Header:
@@ -115,7 +128,8 @@ class Header:
         totals, notices = style.div(name="totals", css_classes=["totals"]), style.div(name="notice")
         banner = style.row(notices, self._show, visible=False, margin=(6, 0, 0, 0), styles={"align-items": "start"})
         content = style.column(
-            style.controls(state, self._device, self._rank, totals, style.div(), self._pause, self.export.root), banner
+            style.controls(state, self._device, self._rank, totals, style.div(), self._pause, *self.export.controls),
+            banner,
         )
         parts = {"state": state, "totals": totals, "notices": notices, "banner": banner, "pulse": self._pulse}
         self._renderer = Renderer("header", content, parts)
@@ -124,7 +138,7 @@ class Header:
 
     def beat(self) -> None:
         """Tell the browser that what it shows of a running job is still true."""
-        if self._scene and self._scene.status.state is State.RUNNING:
+        if self._scene and self._scene.status.state.is_alive:
             style.set_data(self._pulse, beat=[int(time.monotonic() / PULSE_S) + 1])
 
     def draw(self, run: Run, scene: Scene | None) -> None:
@@ -151,7 +165,7 @@ class Header:
                 waiting_for=None if scene else str(run.location),
                 totals=_totals(scene) if scene else [],
                 problems=_problems(scene) if scene else [],
-                notices=[*_warnings(run), *(_notices(scene) if scene else []), *filter(None, [self.export.outcome])],
+                notices=[*_warnings(run), *(_notices(scene) if scene else []), *filter(None, [self.export.notice])],
             )
         )
 

@@ -13,7 +13,7 @@ from typing import Any
 from bokeh.core.serialization import Serialized
 from bokeh.document import Document
 
-from gpuviz.diagnostics import boundary
+from gpuviz.diagnostics import boundary, optional
 from gpuviz.session.run import Run
 from gpuviz.terminal import say
 from gpuviz.throttle import Throttle
@@ -73,6 +73,7 @@ class Link:
     def close(self) -> None:
         self.closed = True
         scheduler.cancel(self)
+        self._screen.close()
 
     def step(self) -> float | None:
         if self.closed:
@@ -85,7 +86,9 @@ class Link:
 
     def _stop(self, cause: str) -> None:
         if not self.closed:
-            say(f"the widget stopped updating, but the recording is not affected: {cause}")
+            say(f"the view stopped updating, but the recording is not affected: {cause}")
+            with optional("telling the browser that the view has stopped"):
+                self._send({"kind": "stopped", "cause": cause}, [])
         self.closed = True
 
     def _advance(self, now: float) -> float | None:
@@ -110,11 +113,12 @@ class Link:
 
     def _draw(self) -> None:
         self._drawn_at = time.monotonic()
+        could_change = self._run.can_change  # Another viewer may read the end of the file while this frame is drawn.
         self._run.catch_up(urgent=False)
         self._screen.read_ahead()  # This is outside the budget, since doing it less often would not make it cheaper.
-        self._finished = not self._run.can_change
         with self._throttle.running():
             self._screen.draw(everything=not self._on_control, more_to_come=True)
+        self._finished = not (could_change or self._screen.can_change)
 
     def _receive(self, message: dict[str, Any], on_control: bool) -> None:
         self._heard_at = time.monotonic()

@@ -16,7 +16,7 @@ from typing import Any
 from gpuviz.diagnostics import boundary
 from gpuviz.session.run import Run
 from gpuviz.threads import background_thread
-from gpuviz.views.panels.download import Export
+from gpuviz.views.export_process import Export
 
 from .link import Send
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuviz.session.run import Holder, Run
-from gpuviz.views.panels.download import Export
+from gpuviz.views.export_process import Export
 from gpuviz.views.screen import Screen
 from gpuviz.views.viewer import Viewer
 

@@ -5,7 +5,6 @@ import http.client
 import http.server
 import io
 import re
-import socket
 import threading
 from urllib.parse import urlsplit
 
@@ -17,7 +16,8 @@ from generated import MS, data_parallel
 from PIL import Image
 from playwright.sync_api import expect
 from processes import ROOT, Python, free_port, wait_until
-from screen import EVIL, frame_of
+from proxy import Proxy
+from screen import EVIL, frame_number, frame_of
 from truth import H100
 
 import gpuviz
@@ -134,14 +134,14 @@ def test_viewers_follow_a_growing_file_each_with_their_own_zoom(visit, tmp_path)
         first.press("Show all")
         wait_until(lambda: first.column("timeline-columns", "x")[-1] > end)
         first.page.evaluate("() => { window.requestAnimationFrame = () => 0 }")
-        sent = first.column("frames", "frame")[0]
+        sent = frame_number(first)
         for part in range(3):
             end = second.column("timeline-columns", "x")[-1]
             writer.events(events[3700 + 100 * part :][:100])
             wait_until(lambda: second.column("timeline-columns", "x")[-1] > end)  # noqa: B023
-        assert first.column("frames", "frame")[0] <= sent + 1
+        assert frame_number(first) <= sent + 1
         with second.page.expect_download() as download:
-            second.widget().locator("select", has_text="Export").select_option(label="Redacted: Recording (.gpuviz)")
+            second.export("Redacted: Recording (.gpuviz)")
         assert download.value.suggested_filename == "redacted.gpuviz"
         assert gpuviz.open(download.value.path()).report()["devices"][0]["events"] == 4000
 
@@ -156,10 +156,14 @@ def status_of(dashboard, path, **headers):
 def test_the_page_and_the_websocket_want_the_token_and_the_origin(evil):
     with gpuviz.serve(evil, token="sesame", allow_origins=["friend.example:8443"]) as dashboard:
         assert urlsplit(dashboard.url).hostname == "127.0.0.1"
-        for path in ("/", "/?token=", "/?token=wrong", "/autoload.js", "/metadata"):
+        for path in ("/", "/?token=", "/?token=wrong", "/ws", "/exports/a"):
             assert status_of(dashboard, path)[0] == 403
         assert status_of(dashboard, "/?token=sesame", Origin="http://other.example")[0] == 403
-        signed = re.search(r'"token":\s*"([^"]+)"', status_of(dashboard, "/?token=sesame")[1])[1]
+        assert [status_of(dashboard, f"{path}?token=sesame")[0] for path in ("/", "/exports/a", "/a")] == [
+            200,
+            404,
+            404,
+        ]
 
         def connect(origin, token):
             upgrade = {
@@ -168,11 +172,11 @@ def test_the_page_and_the_websocket_want_the_token_and_the_origin(evil):
                 "Sec_WebSocket_Version": "13",
                 "Sec_WebSocket_Key": "a" * 22 + "==",
             }
-            return status_of(dashboard, "/ws", Origin=origin, Sec_WebSocket_Protocol=f"bokeh, {token}", **upgrade)[0]
+            return status_of(dashboard, f"/ws?token={token}", Origin=origin, **upgrade)[0]
 
         own = f"http://127.0.0.1:{dashboard.port}"
-        assert [connect(own, signed), connect("https://friend.example:8443", signed)] == [101, 101]
-        assert [connect("http://other.example", signed), connect(own, signed[:-4]), connect(own, "x")] == [403] * 3
+        assert [connect(own, "sesame"), connect("https://friend.example:8443", "sesame")] == [101, 101]
+        assert [connect("http://other.example", "sesame"), connect(own, "sesam"), connect(own, "")] == [403] * 3
         with pytest.raises(gpuviz.GpuvizError, match="cannot listen"):
             gpuviz.serve(evil, port=dashboard.port)
     with pytest.raises(ConnectionRefusedError):
@@ -180,24 +184,12 @@ def test_the_page_and_the_websocket_want_the_token_and_the_origin(evil):
 
 
 @contextlib.contextmanager
-def site(page="", forward_to=None):
-    """Serves one page, or else is a proxy that keeps the path."""
+def site(page):
+    """Serves one page."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n" + page().encode())
-
-        def handle(self):
-            if not forward_to:
-                return super().handle()
-            with socket.create_connection(("127.0.0.1", forward_to)) as upstream:
-                threading.Thread(target=self.copy, args=(self.connection, upstream), daemon=True).start()
-                return self.copy(upstream, self.connection)
-
-        def copy(self, source, target):
-            with contextlib.suppress(OSError):
-                while data := source.recv(1 << 16):
-                    target.sendall(data)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -213,9 +205,9 @@ def test_behind_a_proxy_and_in_an_allowed_frame(browser, visit, evil):
     with site(framing) as friend, site(framing) as stranger:  # noqa: SIM117
         with (
             gpuviz.serve(evil, prefix="/lab/gpu", allow_origins=[friend]) as dashboard,
-            site(forward_to=dashboard.port) as proxy,
+            Proxy(dashboard.port) as proxy,
         ):
-            expect(visit(f"{proxy}/lab/gpu/?{urlsplit(dashboard.url).query}").widget()).to_contain_text("allocated")
+            expect(visit(f"{proxy.url}/lab/gpu/?{urlsplit(dashboard.url).query}").widget()).to_contain_text("allocated")
             page = browser.new_page()
             page.goto(friend)
             expect(page.frame_locator("iframe").locator("body")).to_contain_text("allocated")
