@@ -3,12 +3,14 @@
 import json
 import re
 import time
+from urllib.parse import urlsplit
 
 import pytest
 import traces
 from lab import NOTEBOOK, Notebook, Server
 from playwright.sync_api import expect
 from processes import ROOT, wait_until
+from proxy import Proxy
 from screen import EVIL
 
 import gpuviz
@@ -206,12 +208,38 @@ torch.empty(128 << 20, device="cuda")"""
     expect(page.widget().locator(".owner")).to_contain_text(["384 MiB"])
 
     page.page.evaluate(f"{NOTEBOOK}.sessionContext.session.kernel.restart()")
-    expect(page.widget()).to_contain_text(re.compile("disconnected|finished"))
+    expect(page.widget()).to_contain_text("The kernel has been restarted")
     page.command("docmanager:save")
     page.page.reload()
     expect(page.page.get_by_alt_text("gpuviz: memory over time")).to_be_visible()
     expect(page.page.get_by_text("Error displaying widget")).to_be_attached()
     expect(page.page.get_by_text("Error displaying widget")).to_be_hidden()
+
+
+@pytest.mark.parametrize("source", ["file", pytest.param("stopped", marks=pytest.mark.release)])
+def test_a_widget_says_when_its_kernel_is_restarted(notebook, evil, source):
+    cells = [f"import gpuviz\ngpuviz.open({str(evil.path)!r})"]
+    page = notebook(cells := cells if source == "file" else [START, "x = torch.ones(1 << 20)", "%gpuviz stop"])
+    page.run(*range(len(cells)))
+    expect(page.widget()).to_contain_text("■ finished")
+    page.page.evaluate(f"{NOTEBOOK}.sessionContext.session.kernel.restart()")
+    expect(page.widget().get_by_role("status")).to_contain_text("The kernel has been restarted")
+    expect(page.widget().locator(".gpuviz-screen")).to_have_js_property("inert", True)
+
+
+@pytest.mark.release
+def test_a_widget_carries_on_after_its_connection_is_cut(browser, server, fake_gpus):
+    with Proxy(urlsplit(server.url).port, 0.05) as proxy:
+        page = Notebook(browser, server, server.add_notebook([START, ALLOCATE], fake_gpus.environment), proxy=proxy)
+        page.start(0, 1)
+        expect(page.widget()).to_contain_text("550 MiB peak")
+        with proxy.cut():
+            expect(page.widget().get_by_role("status")).to_contain_text("connection to the kernel was lost")
+        expect(page.widget()).to_contain_text("running")
+        first = end_of(page)
+        wait_until(lambda: end_of(page) > first + 2)
+        expect(page.widget()).not_to_contain_text("was lost")
+        page.close()
 
 
 @pytest.mark.release
@@ -260,7 +288,7 @@ def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h10
     page.press("Show", 1)
     wait_until(lambda: page.column("cursor", "x", 0) != before)
     with page.page.expect_download() as download:
-        page.widget(0).locator("select", has_text="Export").select_option(label="Web page (.html)")
+        page.export("Web page (.html)", 0)
     assert download.value.suggested_filename == "oom.html"
     assert gpuviz.open(download.value.path()).report()["devices"] == evil.report()["devices"]
     expect(page.page.locator(".gpuviz-diff")).to_contain_text(EVIL)
