@@ -13,10 +13,10 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
 from gpuviz.units import counted, format_duration, format_size
 
-from .blocks import live_at
 from .by_owner import blocks_of_row, by_owner, by_site
 from .ledger import driver_at, private_pools
 from .memory.composition import Part, by_layer, largest_modules, peak_composition
+from .memory.trimmed import blocks_at_peak
 from .owners import owners_of
 from .selection import highest_device
 from .shapes import main_tensor
@@ -66,7 +66,7 @@ def owner_lines(trace: Trace, blocks: Rows, most: int = MOST_OWNERS) -> list[str
 
 def largest_owners(trace: Trace, device: int, most: int = MOST_OWNERS) -> list[str]:
     peak_at = trace.totals(device).peak_at
-    if (blocks := live_at(trace, device, peak_at)) is None or not len(blocks):
+    if (blocks := blocks_at_peak(trace, device)) is None or not len(blocks):
         return []
     where = f"rank {trace.rank}, {device_name(device)}, {format_duration(peak_at - trace.start)} in"
     return [f"Largest owners at the peak ({where}):", *owner_lines(trace, blocks, most)]
@@ -76,6 +76,8 @@ def _peak(trace: Trace, device: int) -> list[str]:
     if not (parts := peak_composition(trace, device)):
         return []
     made_of = table([(format_size(part.bytes), part.name, largest_modules(part)) for part in parts], "><<")
+    if trace.replay_at(device, trace.totals(device).peak_at) is None:
+        made_of.append("Its events were trimmed to keep within max_disk, so each role is judged from the line alone.")
     return ["", "The peak is made of:", *made_of, *_layers(parts), "", *largest_owners(trace, device)]
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpuviz.core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
 
 from . import columns, records
@@ -31,6 +33,14 @@ class Overview:
 
     def changes(self) -> Rows:
         return columns.decode_rows(self.encoded_changes, CHANGE)
+
+    def held_at(self, time: int) -> dict[int, int]:
+        """Each owner's bytes at the last level that was sampled by `time`."""
+        changes = self.changes()
+        changes = changes[changes["sample"] < max(np.searchsorted(self.levels["time"], time, "right"), 1)]
+        owners, index = np.unique(changes["owner"], return_inverse=True)
+        sizes = np.bincount(index, changes["bytes"]).astype(np.int64)
+        return dict(zip(owners[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
 
 
 def pack_summary(meta: dict[str, Any], overviews: dict[int, Overview]) -> bytes:

@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+from gpuviz.core import Rows
 from gpuviz.terminal import as_unicode
 
 from . import rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
+from .step_numbers import step_numbers
 
 MOST_TENSORS = 1 << 18
 _EVICTION_BATCH = 1000
@@ -114,9 +116,23 @@ class Notes:
             ]
         self._evict_at = max(len(self.ranges), most) * 11 // 10 + _EVICTION_BATCH
 
-    def removed(self, table: str) -> int:
-        """How many `marks`, `steps` or `pauses` were left out."""
-        return sum(row.removed for row in self.thinned if row.table == table)
+    def removed(self, table: str, device: int | None = None) -> int:
+        """How many `marks`, `steps` or `pauses` were left out, or how many of a device's `ooms`."""
+        return sum(row.removed for row in self.thinned if (row.table, row.device) == (table, device))
+
+    def thinned_until(self, table: str) -> int:
+        """The time after which that table has all its rows."""
+        return max((row.time for row in self.thinned if row.table == table), default=0)
+
+    def step_numbers(self) -> Rows:
+        """The number of each row of `steps` in the whole run."""
+        return step_numbers(self.steps.rows["time"], self.thinned)
+
+    def time_in_pauses(self) -> int | None:
+        """None if pauses were left out by the first release, which did not keep their length."""
+        left_out = [row.duration for row in self.thinned if row.table == "pauses"]
+        kept = int((self.pauses.rows["time"] - self.pauses.rows["start"]).sum())
+        return None if None in left_out else kept + sum(filter(None, left_out))
 
     def _keyed_notes(self) -> list[Note]:
         tables = (table for kind, table in self._tables.items() if issubclass(kind, KeyedNote))
@@ -135,7 +151,7 @@ class Notes:
                 found.append(span._replace(start=max(span.start, start), end=span.end and min(span.end, end)))
         found += [gap for gap in self.gaps if gap.start <= end and gap.end >= start]
         found += [loss for loss in self.losses if loss.start <= end and loss.end >= start]
-        found += [row for row in self.thinned if row.time >= start]
+        found += [row for row in self.thinned if row.time >= start and (row.time <= end or row.table == "marks")]
         found += [setting for setting in self.settings if setting.time <= end]
         events: list[Series[Any]] = [self.steps, self.device_steps, self.pauses, self.retries, self.dropped]
         for series in events:

@@ -298,11 +298,16 @@ class HoldersRow(NamedTuple):
 
 
 class Thinned(NamedTuple):
-    """Says that some `marks`, `steps` or `pauses` from before `time` were left out, to bound the recording's size."""
+    """Says that some `marks`, `steps`, `pauses` or `ooms` from before `time` were left out, to bound the file's size.
+
+    For steps, `time` is the end of the step that came right after them.
+    """
 
     time: int
     table: str
     removed: int
+    duration: int | None = None  # Of those pauses, in all.
+    device: int | None = None  # Of those OOMs.
 
 
 class SettingsRow(NamedTuple):

@@ -1,11 +1,11 @@
 """Merges the summaries of a recording's oldest chunks, when even those have outgrown `max_disk`.
 
-Totals and peaks stay exact, and so do names and OOMs. The overview gets coarser, and so do the samples and marks.
+Totals, peaks, names and counts stay exact, and each step that is kept keeps its number. The overview gets coarser, and
+so do the samples and marks.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +15,8 @@ from gpuviz.core import Rows, Totals
 
 from . import columns, records, rows
 from .chunk import Overview, overviews_of, pack_summary
-from .rows import Note
+from .rows import Note, Thinned
+from .step_numbers import step_numbers
 
 MOST_BINS = 64
 MOST_OF_A_KIND = 32
@@ -58,13 +59,45 @@ def _evenly(items: Sequence[Item]) -> list[Item]:
     return list(items[::-1][:: len(items) // MOST_OF_A_KIND + 1][::-1])
 
 
+def _landmarks(ends: Rows, numbers: Rows) -> Rows:
+    """The indexes of the steps from which the others' times can best be interpolated.
+
+    Half are evenly spaced. The rest are where the pace changes, as after a warm-up or around an evaluation.
+    """
+    if len(ends) <= MOST_OF_A_KIND:
+        return np.arange(len(ends))
+    elapsed = ends - ends[0]
+    kept = np.unique(np.searchsorted(numbers, np.linspace(numbers[0], numbers[-1], MOST_OF_A_KIND // 2)))
+    for _ in range(MOST_OF_A_KIND - len(kept)):
+        error = abs(np.interp(elapsed, elapsed[kept], numbers[kept]) - numbers)
+        kept = np.union1d(kept, [error.argmax()])
+    return kept
+
+
+def _thinned_steps(steps: list[rows.Step], earlier: list[Thinned]) -> list[Note]:
+    steps = sorted(steps)
+    numbers = step_numbers(ends := np.array([step.time for step in steps], np.int64), earlier)
+    kept = _landmarks(ends, numbers)
+    left_out = zip(ends[kept].tolist(), (np.diff(numbers[kept], prepend=-1) - 1).tolist(), strict=True)
+    return [*(steps[index] for index in kept), *(Thinned(end, "steps", count) for end, count in left_out if count)]
+
+
+def _added_up(counts: list[Thinned], time: int) -> list[Thinned]:
+    """One row for each table and device."""
+    totals: dict[tuple[str, int | None], Thinned] = {}
+    for row in counts:
+        total = totals.get(key := (row.table, row.device), Thinned(time, row.table, 0, 0, row.device))
+        duration = None if row.duration is None or total.duration is None else total.duration + row.duration
+        totals[key] = total._replace(removed=total.removed + row.removed, duration=duration)
+    return [row for row in totals.values() if row.removed]
+
+
 def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
     by_type: dict[type, list[Any]] = {}
     for note in notes:
         by_type.setdefault(type(note), []).append(note)
-    removed = Counter[str]()
-    for row in by_type.pop(rows.Thinned, []):
-        removed[row.table] += row.removed
+    earlier = by_type.pop(Thinned, [])
+    removed = [row for row in earlier if row.table != "steps"]
     kept: list[Note] = []
     for kind, found in by_type.items():
         if issubclass(kind, rows.KeyedNote | rows.Range):
@@ -72,9 +105,17 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
         if kind is rows.Range:
             marks = sorted((s for s in found if s.kind == "mark" and s.end), key=lambda span: span.start - span.end)
             brief = {span.number for span in marks[MOST_OF_A_KIND:]}
-            found, removed["marks"] = [s for s in found if s.number not in brief], removed["marks"] + len(brief)
-        elif kind in (rows.Step, rows.Pause):
-            removed["steps" if kind is rows.Step else "pauses"] += len(found) - len(found := _evenly(found))
+            found = [span for span in found if span.number not in brief]
+            removed.append(Thinned(time, "marks", len(brief)))
+        elif kind is rows.Step:
+            found = _thinned_steps(found, earlier)
+        elif kind is rows.Pause:
+            found.sort(key=lambda pause: pause.start - pause.time)
+            found, shorter = sorted(found[:MOST_OF_A_KIND]), found[MOST_OF_A_KIND:]
+            removed.append(Thinned(time, "pauses", len(shorter), sum(pause.time - pause.start for pause in shorter)))
+        elif kind is rows.Oom:
+            removed += [Thinned(time, "ooms", 1, device=oom.device) for oom in found[:-MOST_OOMS]]
+            found = found[-MOST_OOMS:]
         elif kind is rows.DeviceStep:
             found = _evenly(found)
         elif kind in (rows.Retries, rows.DroppedCalls):
@@ -89,10 +130,10 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             found = [own[0]._replace(end=own[-1].end, dropped=sum(gap.dropped for gap in own)) for own in by_device]
         elif kind is rows.CellRow:
             found = [cell._replace(source=cell.source[:200]) for cell in found]
-        elif most := {rows.Oom: MOST_OOMS, rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND}.get(kind):
+        elif most := {rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND}.get(kind):
             found = found[-most:]
         kept += found
-    return [*kept, *(rows.Thinned(time, table, count) for table, count in removed.items() if count)]
+    return [*kept, *_added_up(removed, time)]
 
 
 def merged(payloads: list[bytes]) -> bytes:

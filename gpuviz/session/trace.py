@@ -76,6 +76,7 @@ class Trace:
         self.notes = Notes(self._most_marks)
         self.cache = Cache()
         self.collectives = Collectives()
+        self.calls_trimmed_until = 0  # Collectives from before this time may be missing.
         self.python_stalled = 0  # How long our thread had been waiting for the GIL at the last heartbeat.
         self.finished = False
         self._has_events = False  # Until an event or a checkpoint has been read, the last chunk needs no replay.
@@ -265,7 +266,8 @@ class Trace:
 
     def _read(self, record: Record) -> None:
         if record.kind == records.SUMMARY:
-            return self._finish_chunk(record, notes_read=True)
+            # A trimmed chunk's notes are only in its summary.
+            return self._finish_chunk(record, notes_read=bool(LINK.unpack_from(record.payload)[1]))
         self._tail.end, self._damaged_tail = record.end, None  # On NFS, a record can look damaged for a moment.
         if record.kind == records.NOTES:
             self.notes.apply(decode(records.unpack(record.payload)[0]))
@@ -317,7 +319,8 @@ class Trace:
         elif not notes_read:
             self.notes.apply(notes)
         if calls := meta.get("collectives"):
-            self.collectives.finish_chunk(calls, chunk.repeated_calls(self._file, calls["at"]))
+            self.collectives.finish_chunk(calls, encoded := chunk.repeated_calls(self._file, calls["at"]))
+            self.calls_trimmed_until = self.calls_trimmed_until if encoded else calls["end"]
             self._note_event(calls["end"])
         span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
         if damaged_at is not None:
@@ -379,6 +382,14 @@ class Trace:
         starts, chunks = (track.starts, track.chunks) if track else ([], [])
         tail_start = self._tail_starts().get(device)
         return (starts, chunks) if tail_start is None else ([*starts, tail_start], [*chunks, self._tail])
+
+    def untrimmed_around(self, device: int, time: int) -> tuple[int, int]:
+        """The span around `time` in which none of the device's events were trimmed. It is empty if those were."""
+        starts, chunks = self.chunks(device)
+        at = max(bisect_right(starts, time) - 1, 0)
+        trimmed = [index for index, chunk in enumerate(chunks) if not chunk.offset]
+        before, after = [i for i in trimmed if i <= at], [i for i in trimmed if i >= at]
+        return [*starts, NEVER][before[-1] + 1] if before else 0, starts[after[0]] - 1 if after else NEVER - 1
 
     def all_chunks(self) -> list[Chunk]:
         return [*self._finished_chunks, self._tail]

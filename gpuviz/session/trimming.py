@@ -1,22 +1,26 @@
 """Copies a recording without its oldest events, to keep it under `max_disk`.
 
-The events around an OOM or a hang stay. So do the summaries, though the oldest may be merged.
+The events around each device's peak, an OOM or a hang stay. So do the summaries, though the oldest may be merged.
 """
 
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_right
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from gpuviz.core import PINNED
 from gpuviz.errors import GpuvizError
 from gpuviz.units import SECOND
 
 from . import records, thinning
+from .chunk import Overview, overviews_of
 from .records import LINK, Record, RecordFile
 from .rows import Oom, decode
 
 _LONG_WAIT = 5 * SECOND
+_OF_MEMORY = (records.CHECKPOINT, records.EVENTS, records.NOTES)
 
 
 def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
@@ -45,10 +49,36 @@ def _incidents(chunks: list[Record]) -> set[int]:
     return found
 
 
+def _peaks(chunks: list[Record]) -> list[int]:
+    """The chunks in which a reader looks for each device's peak. The highest GPU's comes first."""
+    tracks: dict[int, list[tuple[int, Overview]]] = {}
+    for index, chunk in enumerate(chunks):
+        for device, overview in overviews_of(*records.unpack(chunk.payload[LINK.size :])).items():
+            tracks.setdefault(device, []).append((index, overview))
+    found = []
+    for device, track in tracks.items():
+        peak = max((overview.totals for _, overview in track), key=lambda totals: totals.peak_allocated)
+        at = max(bisect_right(track, peak.peak_at, key=lambda entry: entry[1].start) - 1, 0)
+        if peak.peak_allocated:
+            found.append((device >= 0, device != PINNED, peak.peak_allocated, track[at][0]))
+    return list(dict.fromkeys(index for *_, index in sorted(found, reverse=True)))
+
+
+def _events_of(chunk: Record) -> range:
+    """The offsets of a chunk's records. It is empty if they were dropped."""
+    return range(LINK.unpack_from(chunk.payload)[1] or chunk.offset, chunk.offset)
+
+
+def _memory_only(file: RecordFile, chunk: Record) -> list[range]:
+    """A chunk's records without its collectives. With the next chunk gone, calls in flight would seem never to end."""
+    kept = (record for record in file.records(_events_of(chunk).start, chunk.offset) if record.kind in _OF_MEMORY)
+    return [range(record.offset, record.end) for record in kept]
+
+
 def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
     """Up to half of the room goes to the latest OOMs and hangs, and the rest to the newest chunks."""
     # A chunk's size includes its summary, which cannot be merged while the chunk is kept.
-    sizes = {i: chunk.end - start for i, chunk in enumerate(chunks) if (start := LINK.unpack_from(chunk.payload)[1])}
+    sizes = {i: chunk.end - events.start for i, chunk in enumerate(chunks) if (events := _events_of(chunk))}
     kept, spare = set(), room // 2
     for index in sorted(sizes.keys() & _incidents(chunks), reverse=True):
         if sizes[index] <= spare:
@@ -66,8 +96,12 @@ def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
 class _Entry(NamedTuple):
     """One chunk of the copy."""
 
-    events: range  # Its records' offsets in the original. It is empty if they are dropped.
+    events: list[range]  # Its records' offsets in the original. It is empty if they are dropped.
     summary: bytes
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.events)) + records.FRAME.size + LINK.size + len(self.summary)
 
 
 def _thinned(entries: list[_Entry], room: int) -> list[_Entry]:
@@ -79,33 +113,44 @@ def _thinned(entries: list[_Entry], room: int) -> list[_Entry]:
                 if not has_events and excess > 0:
                     summary = thinning.merged([entry.summary for entry in group])
                     excess -= sum(len(entry.summary) for entry in group) - len(summary)
-                    group = [_Entry(range(0), summary)]
+                    group = [_Entry([], summary)]
                 result += group
         entries = result
     return entries
 
 
-def write_trimmed(path: Path, output: BinaryIO, latest: int, open_chunk: int, target: int) -> tuple[int, int]:
+def _plan(file: RecordFile, chunks: list[Record], target: int, taken: int, ceiling: int) -> list[_Entry]:
+    """The chunks of a copy in which `taken` bytes are spoken for.
+
+    The peaks may take it past `target`, up to `ceiling`. Past that, the least important are dropped too.
+    """
+    for_summaries = min(sum(chunk.end - chunk.offset for chunk in chunks), target // 2)
+    kept = {i: [_events_of(chunks[i])] for i in _chunks_to_keep(chunks, target - for_summaries - taken)}
+    peaks = {i: _memory_only(file, chunks[i]) for i in _peaks(chunks) if i not in kept and _events_of(chunks[i])}
+    while True:
+        events = kept | peaks
+        room = ceiling - taken - sum(len(span) for spans in events.values() for span in spans)
+        entries = [_Entry(events.get(i, []), chunk.payload[LINK.size :]) for i, chunk in enumerate(chunks)]
+        entries = _thinned(entries, min(for_summaries, room * 7 // 8))
+        if not peaks or taken + sum(entry.size for entry in entries) <= ceiling:
+            return entries
+        peaks.popitem()
+
+
+def write_trimmed(
+    path: Path, output: BinaryIO, latest: int, open_chunk: int, target: int, ceiling: int
+) -> tuple[int, int]:
     """Write a copy of about `target` bytes. Returns the new offsets of the latest summary and of the open chunk."""
     source = RecordFile(path)
     size = source.size()
     header, chunks = source.record_at(records.PREAMBLE.size, size), summaries(source, latest, size)
     if header is None or chunks is None:
         raise GpuvizError(f"{path}: the file was changed by something else")
-    for_summaries = min(sum(chunk.end - chunk.offset for chunk in chunks), target // 2)
-    kept = _chunks_to_keep(chunks, target - header.end - for_summaries - (size - open_chunk))
-    entries = [
-        _Entry(
-            range(LINK.unpack_from(chunk.payload)[1], chunk.offset) if i in kept else range(0),
-            chunk.payload[LINK.size :],
-        )
-        for i, chunk in enumerate(chunks)
-    ]
     preamble = records.PREAMBLE.pack(records.MAGIC, records.VERSION, 0)
     at, latest = output.write(preamble + records.frame(header.kind, header.payload)), 0
-    for events, summary in _thinned(entries, for_summaries):
+    for events, summary in _plan(source, chunks, target, header.end + size - open_chunk, ceiling):
         link = LINK.pack(latest, at if events else 0)
-        latest = at = at + output.write(source.read(events.start, len(events)))
+        latest = at = at + sum(output.write(source.read(span.start, len(span))) for span in events)
         at += output.write(records.frame(records.SUMMARY, link + summary))
     output.write(source.read(open_chunk, size - open_chunk))
     return latest, at

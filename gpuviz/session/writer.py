@@ -138,7 +138,8 @@ class Writer:
         assert self._max_disk is not None
         with self._replacement(self.path) as output:
             original = Path(f"/proc/self/fd/{self.file.fileno()}")
-            offsets = write_trimmed(original, output, self._latest_summary, self._chunk_start, self._max_disk // 2)
+            sizes = self._max_disk // 2, self._max_disk * 3 // 4 - self._to_repeat
+            offsets = write_trimmed(original, output, self._latest_summary, self._chunk_start, *sizes)
         self._latest_summary, self._chunk_start = offsets
         self._point_index()
         if self.over_limit:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.blocks import live_at
 from gpuviz.analysis.module_names import layer_of
 from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.roles import ROLES, roles_of
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
+
+from .trimmed import blocks_at_peak
 
 
 class Part(NamedTuple):
@@ -43,10 +44,10 @@ def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
 
 
 def peak_composition(trace: Trace, device: int) -> list[Part] | None:
-    """What a device's peak is made of. None if the events of that moment were trimmed or lost."""
+    """What a device's peak is made of. None if the events of that moment were lost."""
 
     def compute() -> list[Part] | None:
-        blocks = live_at(trace, device, trace.totals(device).peak_at)
+        blocks = blocks_at_peak(trace, device)
         return None if blocks is None else composition(trace, device, blocks)
 
     return trace.cache.get((peak_composition, device), compute, inputs=(trace.totals(device), trace.notes.count))

@@ -23,6 +23,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB, counted, format_size
 
 from . import garbage
+from .trimmed import known_live_at, sampled_owners
 
 MOST_LEAKS = 3
 _WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
@@ -48,26 +49,33 @@ class Growth(NamedTuple):
 class _Loop:
     def __init__(self, trace: Trace, device: int, loop: Loop) -> None:
         self.trace, self.device, self.moments, self.trains = trace, device, loop.moments, loop.trains
-        self.last = len(self.moments) - 1
+        self.last, self.step_at, self.end_of = loop.last, loop.step_at, loop.end_of
+        self.began_earlier = loop.began_earlier
+        self.longest_step = int((np.diff(loop.moments) // np.diff(loop.numbers)).max())
         self._held: dict[int, dict[int, int]] = {}
 
     def held(self, step: int, owner: int) -> int:
         if step not in self._held:
-            blocks = live_at(self.trace, self.device, int(self.moments[step])) if step >= 0 else None
+            blocks = known_live_at(self.trace, self.device, self.end_of(step)) if step >= 0 else None
             self._held[step] = {} if blocks is None else _bytes_by_owner(blocks)
         return self._held[step].get(owner, 0)
+
+    def held_around(self, step: int, owner: int) -> int:
+        """Where events were trimmed, `held` misses the blocks that have since been freed. The overview has those."""
+        sampled = sampled_owners(self.trace, self.device, self.end_of(step)) if step >= 0 else None
+        return self.held(step, owner) if sampled is None else sampled.get(owner, 0)
 
     @cached_property
     def late_frees(self) -> Counter[int]:
         """For each owner, how many of its blocks were recently freed after living for more than one step."""
         starts, end = self.trace.chunks(self.device)[0], int(self.moments[-1])
-        start = max(starts[max(bisect_right(starts, end) - 2, 0)], int(self.moments[-64:][0]))
+        start = max(starts[max(bisect_right(starts, end) - 2, 0)], self.end_of(max(self.last - 63, 0)))
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
-        born, freed = (np.searchsorted(self.moments, blocks[name]) for name in ("allocated_at", "free_requested_at"))
+        born, freed = (self.step_at(blocks[name]) for name in ("allocated_at", "free_requested_at"))
         return Counter(blocks["owner"][(freed - born > 1) & (freed <= self.last)].tolist())
 
     def last_step(self) -> Rows:
-        start, end = self.moments[-2:].tolist()
+        start, end = self.end_of(self.last - 1), self.end_of(self.last)
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         return select(blocks, blocks["allocated_at"] > start)
 
@@ -76,7 +84,7 @@ class _Loop:
 
     def volume(self, step: int, without: int) -> int:
         """The bytes that other owners asked for in that step."""
-        start, end = self.moments[step - 1 : step + 1].tolist()
+        start, end = self.end_of(step - 1), self.end_of(step)
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         return int(blocks["requested"][(blocks["allocated_at"] > start) & (blocks["owner"] != without)].sum())
 
@@ -86,35 +94,49 @@ def _bytes_by_owner(blocks: Rows) -> dict[int, int]:
     return dict(zip(owners.tolist(), np.bincount(index, blocks["requested"]).astype(np.int64).tolist(), strict=True))
 
 
+def _times_grown(steps: Rows, is_exact: Rows, span: int) -> int:
+    """In how many steps an owner's blocks were made, if thinning left some of their `steps` only as estimates."""
+    exact = steps[is_exact]
+    exact = exact[exact > exact.min(initial=NEVER)]  # The first of those steps may be there only in part.
+    if len(exact):
+        return min(max(round(len(steps) * len(np.unique(exact)) / len(exact)), 2), span)
+    # Estimates put blocks of neighbouring steps together, so blocks that outnumber the steps mean every step.
+    return span if len(steps) >= 0.9 * span else len(np.unique(steps))
+
+
 def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
     """The owners that still hold blocks from many different steps."""
-    step_of = np.searchsorted(loop.moments, live["allocated_at"])
+    step_of, every_owner = loop.step_at(live["allocated_at"]), live["owner"]
     live, step_of = select(live, step_of >= _WARM_UP), step_of[step_of >= _WARM_UP]
+    is_exact = live["allocated_at"] > loop.trace.notes.thinned_until("steps")
     pairs = np.unique(live["owner"].astype(np.int64) << 32 | step_of)
     owners, firsts, counts = np.unique(pairs >> 32, return_index=True, return_counts=True)
     found = []
     for owner, at, count in np.column_stack([owners, firsts, counts])[counts >= _FEWEST_GROWING].tolist():
         first, latest = (int(pairs[index]) & 0xFFFFFFFF for index in (at, at + count - 1))
+        mine = live["owner"] == owner
+        if not is_exact[mine].all():
+            count = _times_grown(step_of[mine], is_exact[mine], latest - first + 1)
         period, now = -(-(latest - first) // (count - 1)), loop.held(loop.last, owner)
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # It stopped growing, as a full queue does.
             continue
-        before = max(loop.held(first - back, owner) for back in (1, 2))
+        before = max(loop.held_around(first - back, owner) for back in (1, 2))
         was_emptied = first > _WARM_UP and before - loop.held(first, owner) > now / 3
         # A list that is emptied each epoch is no leak. But a loop that was run twice starts anew only once.
         if was_emptied and (loop.trains or latest - first < 0.4 * loop.last):
             continue
         if not was_emptied and loop.late_frees[owner] > min(count, 64) / 3:  # Old blocks are replaced, as in a pool.
             continue
-        mine = live["owner"] == owner
         size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)
-        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(span), round(span / count)))
+        steps = span * (every_owner == owner).sum() / mine.sum() if loop.began_earlier else span
+        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(steps), round(span / count)))
     return found
 
 
 def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
     """The owners that replace a block with a larger one in each step, as torch.cat does, at a constant batch size."""
     first, found = max(loop.last - _WATCHED, _WARM_UP), []
-    for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.moments[-2])):
+    for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.end_of(loop.last - 1))):
         if not owner or call_site(owners_of(loop.trace)[owner]) is not None:  # In a model, it is a KV cache.
             continue
         if not all(loop.held(step, owner) > loop.held(step - 1, owner) for step in range(loop.last, first, -1)):
@@ -122,8 +144,8 @@ def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
         if loop.volume(loop.last, owner) <= loop.volume(first + 1, owner) * 1.02:
             now, span = loop.held(loop.last, owner), loop.last - first
             rate = (now - loop.held(first, owner)) / span
-            steps = min(round(now / rate), loop.last)
-            before = max(loop.held(loop.last - steps - back, owner) for back in range(3))
+            steps = round(now / rate) if loop.began_earlier else min(round(now / rate), loop.last)
+            before = max(loop.held_around(loop.last - steps - back, owner) for back in range(3))
             if not (loop.trains and before > now / 2):  # Otherwise it starts anew with each epoch.
                 found.append(Growth(owner, now, rate, 0, steps))
     return found
@@ -136,7 +158,7 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     if remaining is None or (loop.trains and is_last):
         return False
     # If the cell has been run again, its owners may hold new blocks.
-    over = last + 2 * int(np.diff(loop.moments).max())
+    over = last + 2 * loop.longest_step
     if _bytes_by_owner(select(remaining, remaining["allocated_at"] <= over)).get(growth.owner, 0) > growth.bytes / 2:
         return False
     if not is_last:
@@ -191,7 +213,7 @@ def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | 
         advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
     limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
     left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
-    if any(oom.device == loop.device and oom.time > loop.moments[-2] for oom in trace.notes.ooms):
+    if any(oom.device == loop.device and oom.time > loop.end_of(loop.last - 1) for oom in trace.notes.ooms):
         left, message = 0, f"{message} It ran out of memory."
     elif left is not None:
         message += f" Memory runs out in about {counted(left, 'more step')}."
@@ -216,7 +238,7 @@ def _matters(group: list[Growth]) -> bool:
 
 def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     trace, owners = loop.trace, owners_of(loop.trace)
-    if (live := live_at(trace, loop.device, int(loop.moments[-1]))) is None:
+    if (live := known_live_at(trace, loop.device, int(loop.moments[-1]))) is None:
         return []
     guesses = roles.roles_of(trace).guesses(live["owner"])
     for index, (role, _) in roles.roles_of(trace).labelled(live).items():

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.timing.loops import loops
+from gpuviz.analysis.timing.loops import Loop, loops, numbered_steps
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
@@ -42,10 +42,10 @@ def suspects(trace: Trace, device: int, outside: int, total: int | None = None) 
     return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
 
 
-def _growth(samples: Rows, moments: Rows) -> tuple[int, int, int] | None:
+def _growth(samples: Rows, loop: Loop) -> tuple[int, int, int] | None:
     """The bytes a step, the bytes in all and the steps that they took, if growth is steady and still going on."""
-    step_of = np.searchsorted(moments, samples["time"])
-    inside = (step_of > 0) & (step_of < len(moments))  # The first step sets libraries up.
+    step_of = loop.step_at(samples["time"])
+    inside = (step_of > 0) & (step_of <= loop.last)  # The first step sets libraries up.
     held, step_of = (samples["own"] - samples["reserved"])[inside], step_of[inside]
     changes = np.diff(held)
     if len(rises := np.flatnonzero(changes > 0) + 1) < _FEWEST_RISES:
@@ -54,7 +54,7 @@ def _growth(samples: Rows, moments: Rows) -> tuple[int, int, int] | None:
     total, lately, span = held[-1] - held[0], held[last] - held[middle], step_of[last] - step_of[middle]
     if total < max(_SMALLEST_GROWTH, 0.8 * changes.clip(0).sum()) or lately < total / 5 or not span:
         return None
-    if step_of[last] < len(moments) * 0.6:  # It has stopped.
+    if step_of[last] < (loop.last + 1) * 0.6:  # It has stopped.
         return None
     return int(lately // span), int(total), int(step_of[last] - step_of[0])
 
@@ -67,9 +67,8 @@ def leak(trace: Trace, device: int, until: int) -> list[Finding]:
     if len(samples) <= _FEWEST_RISES or np.ptp(samples["own"] - samples["reserved"]) < _SMALLEST_GROWTH:
         return []
     # The driver is sampled seldom, so one loop may hold too few samples. Then all the training steps are taken as one.
-    trained = trace.notes.steps.rows["time"]
-    for moments in [*(loop.moments for loop in loops(trace, device, until)), trained[trained <= until]]:
-        if growth := _growth(samples, moments):
+    for loop in [*loops(trace, device, until), numbered_steps(trace, until)]:
+        if len(moments := loop.moments) and (growth := _growth(samples, loop)):
             (rate, held, count), driver = growth, driver_at(trace, device, int(moments[-1]))
             left = max(driver.total - driver.used, 0) // rate if driver.total and driver.used else None
             pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(count, 'step')}"

@@ -146,7 +146,8 @@ def _span(trace: Trace, device: int, around: int) -> tuple[int, int]:
         raise GpuvizError(f"{trace.name}: the detail that a prediction needs was trimmed to keep within max_disk")
     last = min(max(middle + 2, CHUNKS_READ), len(starts))
     first = max(last - CHUNKS_READ, 0)
-    return starts[first] if first else 0, starts[last] - 1 if last < len(starts) else NEVER - 1
+    since, until = trace.untrimmed_around(device, around)
+    return max(starts[first] if first else 0, since), min(starts[last] - 1 if last < len(starts) else NEVER - 1, until)
 
 
 def _releases(trace: Trace, device: int, start: int, end: int) -> Rows:

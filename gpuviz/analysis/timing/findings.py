@@ -76,8 +76,11 @@ def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str 
     own, theirs = own[np.isin(own["step"], theirs["step"])], theirs[np.isin(theirs["step"], own["step"])]
     if not len(own):
         return None
+    # The cost was added up over the calls that were not trimmed.
+    trimmed = late.notes.step_numbers()[late.notes.steps.rows["time"] <= late.calls_trimmed_until].max(initial=-1) + 1
+    count = max(len(late.notes.steps) + late.notes.removed("steps") - int(trimmed), 1)
     # The limit keeps a rare long wait, as for another rank's checkpoint, from deciding.
-    limit, per_step = finding.details["late_ns"], finding.details["cost_ns"] / len(late.notes.steps)
+    limit, per_step = finding.details["late_ns"], finding.details["cost_ns"] / count
     if UNKNOWN in own["between"] or UNKNOWN in theirs["between"]:
         before_forward = _late_before_forward(run, late, punctual, own, theirs).clip(0, limit)
         return "between" if before_forward.mean() > per_step / 2 else None

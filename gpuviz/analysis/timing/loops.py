@@ -25,8 +25,36 @@ _COPIES = re.compile(r"/(python[\d.]+t?/copy|torch/serialization|safetensors/tor
 
 
 class Loop(NamedTuple):
-    moments: Rows  # The times at which its steps end.
+    moments: Rows  # The times at which its steps end. In a thinned recording, some are left out.
     trains: bool
+    numbers: Rows  # The number of the step that ends at each moment, from 0.
+    began_earlier: bool = False  # Whether it may have had steps before the chunks that were read.
+
+    @classmethod
+    def of_every_step(cls, moments: Rows, trains: bool) -> Loop:
+        return cls(moments, trains, np.arange(len(moments)))
+
+    @property
+    def last(self) -> int:
+        return int(self.numbers[-1])
+
+    def step_at(self, times: Rows) -> Rows:
+        """The step that each time falls in. Steps that were left out are taken to be of equal length."""
+        after = np.searchsorted(self.moments, times)
+        steps = np.append(self.numbers, self.last + 1)[after]
+        if self.last >= len(self.moments):
+            inside = np.flatnonzero((after > 0) & (after < len(self.moments)))
+            at = after[inside]
+            share_left = (self.moments[at] - times[inside]) / (self.moments[at] - self.moments[at - 1])
+            count = self.numbers[at] - self.numbers[at - 1]
+            steps[inside] -= np.minimum((share_left * count).astype(np.int64), count - 1)
+        return steps
+
+    def end_of(self, step: int) -> int:
+        """When a step ended, on the same assumption."""
+        at = int(np.searchsorted(self.numbers, step))
+        (earlier, later), (start, end) = (each[[at - 1, at]].tolist() for each in (self.numbers, self.moments))
+        return end if later == step else end - (end - start) * (later - step) // (later - earlier)
 
 
 def call_site(owner: Owner) -> tuple[Line, ...] | None:
@@ -116,7 +144,7 @@ def _copies_many_tensors(owner: Owner) -> bool:
 def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
     guesses = roles.roles_of(trace).guesses(blocks["owner"])
     if (guesses == roles.GRADIENT).any():
-        yield Loop(_between_passes(blocks, guesses), True)
+        yield Loop.of_every_step(_between_passes(blocks, guesses), True)
         last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
         blocks, guesses = blocks[last:], guesses[last:]
     usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
@@ -130,26 +158,38 @@ def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
             # A loop that frees nothing is building something, such as a model or a data set.
             busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
             moments = moments if len(busy) > len(moments) / 2 else moments[:0]
-        yield Loop(moments, False)
+        yield Loop.of_every_step(moments, False)
 
 
-def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> list[Rows]:
+def numbered_steps(trace: Trace, until: int) -> Loop:
+    """All the steps that were noted by `until`, as one loop."""
+    count = np.searchsorted(ends := trace.notes.steps.rows["time"], until, "right")
+    return Loop(ends[:count], True, trace.notes.step_numbers()[:count])
+
+
+def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> Iterator[Loop]:
     """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
     cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
     backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)
     step_of = np.searchsorted(ends, backward["allocated_at"])
     cuts.update(int(step_of[first]) for first, _ in list(_stretches(backward["owner"], 2))[1:])
-    return np.split(ends, sorted(cuts))
+    steps, numbers = trace.notes.steps.rows, trace.notes.step_numbers()
+    for own in np.split(np.arange(len(ends)), sorted(cuts)):
+        if len(own):
+            yield Loop(ends[own], bool((steps["start"][own] < ends[own]).any()), numbers[own] - numbers[own[0]])
 
 
 def loops(trace: Trace, device: int, until: int) -> list[Loop]:
     """The last loops before `until`, in order. Each cell has its own."""
     ends, starts = trace.notes.steps.rows["time"], trace.chunks(device)[0]
-    ends, begin = ends[ends <= until], starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)]
+    ends, begin = (
+        ends[: np.searchsorted(ends, until, "right")],
+        starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)],
+    )
+    begin = min(max(begin, trace.untrimmed_around(device, until)[0]), until)
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
     blocks = select(blocks, blocks["allocated_at"] > begin)
-    optimized = trace.notes.steps.rows["time"][trace.notes.steps.rows["start"] < trace.notes.steps.rows["time"]]
-    found = [Loop(each, bool(np.isin(each, optimized).any())) for each in _training_loops(trace, ends, blocks)]
+    found = list(_training_loops(trace, ends, blocks))
     # Other loops lie between two optimizer steps, and use lines that the steps do not.
     gap_of = np.searchsorted(ends, blocks["allocated_at"])
     owners, gaps = np.unique(distinct_rows(blocks["owner"], gap_of)[0][:, 0], return_counts=True)
@@ -158,7 +198,6 @@ def loops(trace: Trace, device: int, until: int) -> list[Loop]:
     others, gap_of = select(blocks, is_other), gap_of[is_other]
     pieces = np.flatnonzero((np.diff(gap_of) != 0) | (np.diff(cells_at(trace.notes, others["allocated_at"])) != 0)) + 1
     for piece in [piece for piece in np.split(others, pieces) if len(piece) >= FEWEST][-MOST_LOOPS:]:
-        found += _without_training(trace, piece)
-    return sorted((loop for loop in found if len(loop.moments) >= FEWEST), key=lambda loop: loop.moments[-1])[
-        -MOST_LOOPS:
-    ]
+        found += [loop._replace(began_earlier=begin > starts[0]) for loop in _without_training(trace, piece)]
+    found = [loop for loop in found if len(loop.moments) > 1 and loop.last + 1 >= FEWEST]
+    return sorted(found, key=lambda loop: loop.moments[-1])[-MOST_LOOPS:]

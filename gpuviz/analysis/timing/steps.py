@@ -43,11 +43,11 @@ def _bare_steps(trace: Trace) -> Rows:
     ends, steps = notes.steps.rows["time"], np.full(len(notes.steps), UNKNOWN, STEP)
     cells = np.sort([trace.start, *(span.start for span in notes.ranges.values() if span.kind == "cell")])
     began = cells[np.maximum(np.searchsorted(cells, ends) - 1, 0)]
-    steps["step"], steps["ended_at"] = np.arange(len(ends)) + notes.removed("steps"), ends
+    steps["step"], steps["ended_at"] = notes.step_numbers(), ends
     steps["started_at"] = np.minimum(np.maximum(np.append(0, ends[:-1]), began), ends)
     steps["follows_a_step"], steps["calls_block"] = steps["started_at"] == np.append(0, ends[:-1]), False
     # Where steps were thinned out, the rows that are left no longer follow each other.
-    return steps[ends > max((row.time for row in notes.thinned if row.table == "steps"), default=0)]
+    return steps[ends > notes.thinned_until("steps")]
 
 
 def _timed_calls(trace: Trace, start: int, end: int) -> Rows:
@@ -149,6 +149,8 @@ def _add_overlapping(run: Run, trace: Trace, steps: Rows) -> None:
         calls = _timed_calls(trace, int(spans[0][0]), int(spans[1][-1]))
         steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
         steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0
+    steps["gc"][steps["host_started_at"] < trace.notes.thinned_until("pauses")] = UNKNOWN
+    steps[["communication", "waiting"]][spans[0] < trace.calls_trimmed_until] = UNKNOWN, UNKNOWN
     whole = steps["communication"]
     steps["exposed"] = np.where(steps["calls_block"], whole, np.minimum(steps["exposed"], whole))
 
@@ -180,4 +182,7 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
 def last_step_time(trace: Trace) -> int | None:
     """The time between the ends of the last two steps, which needs no replay."""
     ends = trace.notes.steps.rows["time"][-2:].tolist()
-    return ends[1] - ends[0] if len(ends) > 1 else None
+    if len(ends) < 2:
+        return None
+    left_out = sum(row.removed for row in trace.notes.thinned if row.table == "steps" and row.time == ends[1])
+    return (ends[1] - ends[0]) // (1 + left_out)

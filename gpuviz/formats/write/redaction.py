@@ -39,7 +39,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
     rows.Range: {"kind": rule.matching("cell|mark", "mark"), "name": rule.numbered("mark ")},
     rows.Loss: {"message": rule.replaced_by("a part of the recording is lost")},
-    rows.Thinned: {"table": rule.matching("marks|steps|pauses", "")},
+    rows.Thinned: {"table": rule.matching("marks|steps|pauses|ooms", "")},
     rows.SettingsRow: {"text": rule.allocator_settings},
     # These hold only numbers.
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
