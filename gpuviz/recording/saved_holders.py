@@ -13,7 +13,7 @@ from gpuviz.analysis.memory.leaks import leaks
 from gpuviz.analysis.memory.ooms import OWNERS_NAMED
 from gpuviz.analysis.owners import owners_of
 from gpuviz.capture import clock, ranges
-from gpuviz.capture.referrers.holders import holders
+from gpuviz.capture.referrers.holders import holders, says_it_gave_up
 from gpuviz.core import NEVER
 from gpuviz.diagnostics import optional
 from gpuviz.session.rows import HoldersRow
@@ -49,5 +49,6 @@ def save(file: Path, oom: BaseException | None = None) -> None:
         found = holders(sys.modules["torch"], list(wanted.values()), oom, LONGEST_SEARCH_S) if wanted else []
         for owner, each in zip(wanted, found, strict=True):
             left_out = [holder for holder in each if holder.kind == "autograd_graph"][1:]  # They share one graph.
-            if names := [holder.name for holder in each if holder.kind != "unknown" and holder not in left_out]:
+            names = [holder.name for holder in each if holder.kind != "unknown" and holder not in left_out]
+            if names := names or [holder.name for holder in each if says_it_gave_up(holder)]:
                 ranges.post(HoldersRow(owner, clock.now(), names[:_MOST_NAMES]))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
-import math
+import itertools
 import re
 import sys
 import time
 import traceback
-from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -22,11 +21,17 @@ from gpuviz.paths import PACKAGE
 from gpuviz.session.run import Holder
 from gpuviz.units import format_size
 
+from .limits import LONGEST_SEARCH_S, Limits
 from .objects import instances, subclasses
+from .plain_data import base_container
 from .references import GRAPH, References, Routes, locals_of
 
 MOST_HOLDERS = 12
 _FARTHEST, _WIDEST = 12, 64  # These bound the backward search, each step of which scans the whole heap.
+_MOST_IN_A_LAYER = 5000
+_PER_TARGET = 0.5  # The most that each object which a scan looks for adds to its time, as a share of it.
+_NOT_REACHED = "that the search did not reach (it gave up"
+_LONGEST_NAME = 300
 _MANY = 3  # From this many items on, the container is named and not one of its items.
 _LRU_CACHE = type(functools.cache(len))
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
@@ -103,17 +108,19 @@ def _as_view(torch: ModuleType, tensor: Any) -> str:
     return ""
 
 
-def _many_items(container: Any, count: int) -> str | None:
+def _many_items(container: Any, count: int, *, is_unfinished: bool) -> str | None:
     """Words such as "all 30 items", if that many of a container's items hold blocks."""
-    base = next((base for base in (list, tuple, deque, dict, set) if issubclass(type(container), base)), None)
-    if base is None or count < _MANY:
+    if (base := base_container(type(container))) is None or count < _MANY:
         return None
-    return f"all {length:,} items" if count >= (length := base.__len__(container)) else f"{count:,} of {length:,} items"
+    if count >= (length := base.__len__(container)):
+        return f"all {length:,} items"
+    return f"{'at least ' if is_unfinished else ''}{count:,} of {length:,} items"
 
 
 def _describe(torch: ModuleType, root: Root, graph: References, routes: Routes) -> tuple[bool, Holder]:
     """Returns whether it holds only one or two of the blocks, and the holder."""
     (name, _, where), kind, at = root.name.partition("\0"), root.kind, id(root.value)
+    is_cut_short = bool(graph.limits.gave_up)
     whole = None  # Once this is set, it stands for the rest of the route.
     while route := routes.next[at]:
         thing = graph.objects[at]
@@ -125,9 +132,11 @@ def _describe(torch: ModuleType, root: Root, graph: References, routes: Routes) 
             kind = "optimizer_state"
         if not whole and type(thing) is _LRU_CACHE:
             whole = f"the lru_cache of {name}"
-        elif not whole and (items := _many_items(thing, routes.branches[at])):
+        elif not whole and (items := _many_items(thing, routes.branches[at], is_unfinished=is_cut_short)):
             whole = f"{items} of {name}"
         at, name = route[0], name + route[1]
+        if len(name) > _LONGEST_NAME:
+            name = f"{name[: _LONGEST_NAME // 3]} ... {name[-_LONGEST_NAME // 3 :]}"
     return not whole, Holder(kind, (whole or name) + where + _as_view(torch, graph.objects[at]))
 
 
@@ -149,7 +158,11 @@ def _in_a_cycle(graph: References, ancestors: Container[int], start: list[int]) 
 def _among(torch: ModuleType, graph: References, roots: list[Root], addresses: Container[int]) -> list[Holder]:
     """The roots that lead to those blocks, the most direct first."""
     routes = graph.routes_to(thing for thing, address in graph.addresses.items() if address in addresses)
-    found = {_describe(torch, root, graph, routes) for root in roots if id(root.value) in routes.next}
+    leading = (root for root in roots if id(root.value) in routes.next)
+    found: set[tuple[bool, Holder]] = set()
+    for root in sorted(leading, key=lambda root: routes.distances[id(root.value)]):
+        if not found or graph.limits.has_time():
+            found.add(_describe(torch, root, graph, routes))
 
     def rank(described: tuple[bool, Holder]) -> tuple[object, ...]:
         holds_few, holder = described  # A loop variable often holds the latest of the blocks in a list.
@@ -167,50 +180,102 @@ def _at_an_error(torch: ModuleType, graph: References, roots: list[Root], addres
     return own or _among(torch, graph, roots, addresses)[:1]
 
 
+def says_it_gave_up(holder: Holder) -> bool:
+    return holder.kind == "unknown" and _NOT_REACHED in holder.name
+
+
+def _from_roots(
+    torch: ModuleType, graph: References, groups: Sequence[Container[int]], error: BaseException | None
+) -> list[list[Holder]]:
+    shell = current_shell()
+    left = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None) if _is_the_jobs(frame))
+    roots = [*user_roots(shell), *_local_roots(left), *leftovers(shell)]
+    graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
+    graph.explore(root.value for root in roots)
+    search = _at_an_error if error else _among
+    return [search(torch, graph, roots, addresses) if graph.limits.has_time() else [] for addresses in groups]
+
+
 def holders(
-    torch: ModuleType, groups: Sequence[Container[int]], error: BaseException | None = None, seconds: float = math.inf
+    torch: ModuleType,
+    groups: Sequence[Container[int]],
+    error: BaseException | None = None,
+    seconds: float = LONGEST_SEARCH_S,
 ) -> list[list[Holder]]:
     """What holds each group of blocks, which are given by their addresses. The job waits for the GIL meanwhile.
 
-    The locals of the functions that `error` has just left are searched too. After `seconds`, the search gives up.
+    The locals of the functions that `error` has just left are searched too. If the search gives up, at `seconds` or at
+    its limit of memory, the last holder says so.
     """
-    shell, collecting, deadline = current_shell(), gc.isenabled(), time.monotonic() + seconds
+    collecting, limits = gc.isenabled(), Limits(seconds)
     gc.disable()  # Otherwise the search could trigger the collection of the very cycle that it looks for.
     try:
-        left = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None) if _is_the_jobs(frame))
-        roots, graph = [*user_roots(shell), *_local_roots(left), *leftovers(shell)], References(torch)
-        graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
-        graph.explore((root.value for root in roots), deadline)
-        found = [(_at_an_error if error else _among)(torch, graph, roots, addresses) for addresses in groups]
-        del roots, graph  # They refer to the tensors, and would mislead the backward search.
-        return [
-            each or ([_elsewhere(torch, addresses)] if time.monotonic() < deadline else [])
-            for each, addresses in zip(found, groups, strict=True)
-        ]
+        # The graph is not kept, since it refers to the tensors and would mislead the backward search.
+        found = _from_roots(torch, References(torch, limits), groups, error)
+        was_whole = not limits.gave_up
+        for each, addresses in zip(found, groups, strict=True):
+            each += [] if each else _backward(torch, limits, addresses, error, walk_was_whole=was_whole)
+            if not (was_whole and each):
+                each.append(
+                    Holder("unknown", f"{'perhaps more' if each else 'something'} {_NOT_REACHED} {limits.gave_up})")
+                )
+        return found
     finally:
         if collecting:
             gc.enable()
 
 
-def _ancestors(torch: ModuleType, addresses: Container[int]) -> dict[int, Any]:
-    """Search backward from the tensors at those addresses, as far as the nearest Python module."""
-    layer = [each for each in instances(subclasses(torch.Tensor)) if storage_address(torch, each) in addresses]
+def _one_scan() -> float:
+    """The seconds that a scan of the heap takes. No scan can be interrupted."""
+    began = time.monotonic()
+    gc.get_referrers(object())
+    return time.monotonic() - began
+
+
+def _tensors_at(torch: ModuleType, kinds: set[type], limits: Limits, addresses: Container[int]) -> list[Any]:
+    every = itertools.takewhile(lambda _: limits.has_time(), instances(kinds))
+    return list(itertools.islice((t for t in every if storage_address(torch, t) in addresses), _MOST_IN_A_LAYER))
+
+
+def _ancestors(torch: ModuleType, limits: Limits, addresses: Container[int]) -> dict[int, Any] | None:
+    """Search backward from the tensors at those addresses, as far as the nearest Python module. None if time is up."""
+    if not limits.has_time():
+        return None
+    scan, kinds = _one_scan(), subclasses(torch.Tensor)
+    if not limits.has_time(needed=scan * (1 + len(kinds) * _PER_TARGET)):
+        return None
+    layer = _tensors_at(torch, kinds, limits, addresses)
     found = {id(each): each for each in layer}
     for _ in range(_FARTHEST):
         if not layer or any(isinstance(each, ModuleType) for each in layer):
             break
         asked = tuple(layer[:_WIDEST])
+        if not limits.has_time(needed=scan * (1 + len(asked) * _PER_TARGET)):
+            return None
         ours = {id(found), id(layer), id(asked)}
-        layer = [each for each in gc.get_referrers(*asked) if id(each) not in found and id(each) not in ours]
+        layer = gc.get_referrers(*asked)[:_MOST_IN_A_LAYER]
+        layer = [each for each in layer if id(each) not in found and id(each) not in ours]
         layer = [each for each in layer if not (type(each) is FunctionType and id(each.__globals__) in found)]
         found.update((id(each), each) for each in layer)
     return found
 
 
-def _elsewhere(torch: ModuleType, addresses: Container[int]) -> Holder:
-    """Find the holder of a block that none of the user's variables leads to."""
-    ancestors = _ancestors(torch, addresses)
-    graph = References(torch, among=ancestors.keys())
+def _backward(
+    torch: ModuleType, limits: Limits, addresses: Container[int], error: BaseException | None, *, walk_was_whole: bool
+) -> list[Holder]:
+    """Find the holder of a block that the walk from the user's variables did not come to."""
+    if (ancestors := _ancestors(torch, limits, addresses)) is None:
+        return []
+    if not walk_was_whole:  # Only the few objects that lead to the block need be walked now.
+        (found,) = _from_roots(torch, References(torch, limits, ancestors.keys()), [addresses], error)
+        if found:
+            return found
+    holder = _elsewhere(torch, References(torch, limits, ancestors.keys()), ancestors, addresses)
+    # That nothing holds it, or only a cycle, is known only if everything else was searched.
+    return [holder] if holder.kind not in ("cycle", "unknown") or (walk_was_whole and limits.has_time()) else []
+
+
+def _elsewhere(torch: ModuleType, graph: References, ancestors: dict[int, Any], addresses: Container[int]) -> Holder:
     modules = [Root("variable", each.__name__, each) for each in ancestors.values() if isinstance(each, ModuleType)]
     graph.explore(root.value for root in modules)
     if found := _among(torch, graph, modules, addresses):

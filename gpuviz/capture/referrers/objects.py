@@ -21,8 +21,13 @@ def instances(kinds: set[type]) -> list[Any]:
 
 
 def attributes(thing: object) -> dict[str, Any]:
+    return dict(own_dict(thing))
+
+
+def own_dict(thing: object) -> dict[str, Any]:
+    """The object's `__dict__` itself, which another thread may change."""
     try:
         found = object.__getattribute__(thing, "__dict__")
     except Exception:  # A class can define `__dict__` as a property that raises anything.
         return {}
-    return dict(found) if type(found) is dict else {}
+    return found if type(found) is dict else {}

@@ -8,13 +8,16 @@ from types import ModuleType
 from typing import Any
 
 from gpuviz.capture.ipython_internals import output_cache
+from gpuviz.errors import GpuvizError
+from gpuviz.terminal import say
 
 from .holders import LAST_ERROR, is_ipythons, leftovers
+from .limits import Limits
 from .references import References
 
 
-def _leftovers_with_tensors(torch: ModuleType, shell: Any) -> tuple[set[int], list[str]]:
-    roots, graph = list(leftovers(shell)), References(torch)
+def _leftovers_with_tensors(torch: ModuleType, shell: Any, limits: Limits) -> tuple[set[int], list[str]]:
+    roots, graph = list(leftovers(shell)), References(torch, limits)
     graph.avoided = {id(shell), id(shell.user_ns)}
     graph.explore(root.value for root in roots)
     routes = graph.routes_to(graph.addresses).next
@@ -50,11 +53,16 @@ def _drop_tracebacks(shell: Any) -> None:
 
 def release(torch: ModuleType, shell: Any) -> list[str]:
     """Returns the names of what was dropped. Garbage is collected too, even if there are none."""
-    doomed, names = _leftovers_with_tensors(torch, shell)
+    doomed, names = _leftovers_with_tensors(torch, shell, limits := Limits())
     _drop_outputs(shell, doomed)
     if any("traceback" in name for name in names):
         _drop_tracebacks(shell)
     if names:
         shell.last_execution_result = None
     gc.collect()  # A traceback is a reference cycle, so an earlier error's tensors outlive it too.
+    if limits.gave_up:
+        notice = f"the search gave up {limits.gave_up}, so outputs may still hold tensors; %reset out drops them all"
+        if not names:
+            raise GpuvizError(notice)
+        say(notice)
     return names
