@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpuviz.core import Rows, from_columns, to_columns
 from . import records
 
 MICROSECOND = 1000
+_MESSAGE_HEADER, _BATCH_COMPRESSION = 2, 3  # The fields' places in Arrow's Message.fbs.
 _WRITING = pa.ipc.IpcWriteOptions(use_threads=False)
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -32,8 +34,31 @@ def encode(columns: Mapping[str, Rows]) -> bytes:
     return records.compress(sink.getvalue())
 
 
+def _field(flatbuffer: bytes, pointer: int, index: int) -> int | None:
+    """Where a field is, in the table that the offset at `pointer` leads to. None if the table does not have it."""
+    table = pointer + struct.unpack_from("<I", flatbuffer, pointer)[0]
+    layout = table - struct.unpack_from("<i", flatbuffer, table)[0]
+    if 4 + 2 * index >= struct.unpack_from("<H", flatbuffer, layout)[0]:
+        return None
+    offset = struct.unpack_from("<H", flatbuffer, layout + 4 + 2 * index)[0]
+    return table + offset if offset else None
+
+
+def _is_plain_batch(message: pa.ipc.Message) -> bool:
+    """Arrow can compress a batch's buffers too, and would unpack them with no limit. pyarrow does not tell if so."""
+    metadata = message.metadata.to_pybytes()
+    if message.type != "record batch" or b"ARROW:experimental_compression" in metadata:
+        return False
+    batch = _field(metadata, 0, _MESSAGE_HEADER)
+    return batch is not None and _field(metadata, batch, _BATCH_COMPRESSION) is None
+
+
 def decode(part: bytes) -> dict[str, Rows]:
-    batch = pa.ipc.open_stream(records.decompress(part), options=_READING).read_next_batch()
+    messages = pa.ipc.MessageReader.open_stream(data := records.decompress(part))
+    messages.read_next_message()  # This is the schema.
+    if not _is_plain_batch(messages.read_next_message()):
+        raise ValueError("its columns are not one uncompressed Arrow batch")
+    batch = pa.ipc.open_stream(data, options=_READING).read_next_batch()
     batch.validate()
     return {
         name: np.frombuffer(column.buffers()[1] or b"", str(column.type), len(column))

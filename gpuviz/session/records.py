@@ -30,9 +30,9 @@ HEADER, CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP = b"HEAD", b"CKPT", b"EVTS", b"
 COLLECTIVES, BEAT, SPILL = b"COLL", b"BEAT", b"PEND"
 
 # A part may expand to this many times its stored size, plus an allowance for small parts that are very regular.
-_MOST_EXPANSION, _JSON_ALLOWANCE, _COLUMNS_ALLOWANCE = 2000, 4 * MIB, 256 * MIB
-_KINDS = re.compile(b"|".join([CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP, COLLECTIVES, BEAT, SPILL]))
-_PART = struct.Struct("<II")  # A part's compressed and original lengths.
+MOST_EXPANSION, JSON_ALLOWANCE, _COLUMNS_ALLOWANCE = 2000, 4 * MIB, 256 * MIB
+KINDS = re.compile(b"|".join([CHECKPOINT, EVENTS, NOTES, SUMMARY, STOP, COLLECTIVES, BEAT, SPILL]))
+PART = struct.Struct("<II")  # A part's compressed and original lengths.
 _ZSTD = pa.Codec("zstd", 3)
 
 
@@ -53,14 +53,14 @@ def frame(kind: bytes, payload: bytes) -> bytes:
 def compress(data: bytes | pa.Buffer) -> bytes:
     """Make one part of a payload."""
     stored = _ZSTD.compress(data, asbytes=True)
-    return _PART.pack(len(stored), len(data)) + stored
+    return PART.pack(len(stored), len(data)) + stored
 
 
 def decompress(part: bytes, allowance: int = _COLUMNS_ALLOWANCE) -> bytes:
-    _, length = _PART.unpack_from(part)
-    if length > min(allowance + _MOST_EXPANSION * len(part), 1 << 31):
+    _, length = PART.unpack_from(part)
+    if length > min(allowance + MOST_EXPANSION * len(part), 1 << 31):
         raise ValueError(f"{len(part):,} bytes would expand to {length:,}, which is over the limit")
-    return _ZSTD.decompress(part[_PART.size :], length, asbytes=True)
+    return _ZSTD.decompress(part[PART.size :], length, asbytes=True)
 
 
 def pack(meta: Any, *parts: bytes) -> bytes:
@@ -71,10 +71,10 @@ def pack(meta: Any, *parts: bytes) -> bytes:
 def unpack(payload: bytes) -> tuple[Any, list[bytes]]:
     parts, at = [], 0
     while at < len(payload):
-        end = at + _PART.size + _PART.unpack_from(payload, at)[0]
+        end = at + PART.size + PART.unpack_from(payload, at)[0]
         parts.append(payload[at:end])
         at = end
-    return json.loads(decompress(parts[0], _JSON_ALLOWANCE)), parts[1:]
+    return json.loads(decompress(parts[0], JSON_ALLOWANCE)), parts[1:]
 
 
 class Extent(NamedTuple):
@@ -162,6 +162,6 @@ class RecordFile:
         """Search for every record that can still be read."""
         window = 1 << 20
         for start in range(offset, limit, window):
-            for found in _KINDS.finditer(self.read(start, window + len(SUMMARY) - 1)):
+            for found in KINDS.finditer(self.read(start, window + len(SUMMARY) - 1)):
                 if record := self.record_at(start + found.start(), limit):
                     yield record

@@ -24,6 +24,7 @@ from gpuviz.units import MIB, SECOND, format_size
 from . import collectives, modes, records
 from .chunk import Checkpoint, Chunk
 from .collectives import Collectives
+from .expansion import check_expansion
 from .header import Header
 from .notes import Notes
 from .records import LINK, Extent, Record, RecordFile
@@ -72,6 +73,7 @@ class Trace:
         first = file.record_at(records.PREAMBLE.size, size)
         if first is None or first.kind != records.HEADER:
             raise GpuvizError(f"{self.name}: the header is cut off or damaged")
+        check_expansion(file, self.name, size)
         self._file = file
         self.notes = Notes(self._most_marks)
         self.cache = Cache()

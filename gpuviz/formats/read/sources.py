@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import bz2
 import contextlib
+import copy
 import functools
-import gzip
+import io
 import json
 import lzma
 import os
@@ -28,21 +28,15 @@ from gpuviz.session.records import MAGIC
 from gpuviz.units import MIB, format_size
 
 from . import limits
+from .compression import Compression, SmallReads, compression_of
 from .limits import Budget, OverLimit
 
 OpenZip = Callable[[Path], zipfile.ZipFile]
 
 _DEEPEST_FOLDER, _MOST_OPEN_ARCHIVES = 3, 8
 _HEAD, _PIECE = 1 << 16, 8 * MIB
-_READ_BLINDLY = 128 * MIB  # Past this, a compressed file's size is checked before more is kept in memory.
 _OLD_PICKLE = re.compile(rb"\([dl]p\d|[}\]]q[\x00\x01]")  # Protocols 0 and 1 have no magic bytes.
 
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\0": lzma.open,
-    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
-    b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
-}
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, RuntimeError, OverflowError),
     *(zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException),
@@ -53,12 +47,12 @@ _OUR_KEYS = re.compile(
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     name: str  # The name to use in messages.
     opener: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
     budget: Budget
-    size: int | None = None
+    size: int = 0
     path: Path | None = None  # Set if it is a plain file on disk.
     _charged: int = 0  # A source may be read more than once, but its bytes are charged to the budget only once.
 
@@ -74,12 +68,11 @@ class Source:
             )
             raise GpuvizError(f"{self.name}: {cause}") from error
 
-    @cached_property
+    @property
     def head(self) -> bytes:
-        with self.blaming(), self.opener() as stream:
-            return stream.read(_HEAD)
+        return _head_of(self)
 
-    @cached_property
+    @property
     def text_head(self) -> bytes:
         return self.head.decode(json.detect_encoding(self.head), "ignore").encode().lstrip()
 
@@ -94,42 +87,88 @@ class Source:
             return "pickle"
         return {b"{": "json", b"[": "json", b"<": "html"}.get(self.text_head[:1])
 
-    @property
+    @cached_property
     def looks_relevant(self) -> bool:
         """Whether it is worth reading, and worth a warning if it is damaged."""
         if self.kind in ("pickle", "json", "html"):
             return bool(_OUR_KEYS.search(self.head if self.kind == "pickle" else self.text_head))
         return self.kind is not None
 
-    def _charge(self, total: int) -> None:
+    def _check(self, total: int) -> None:
         if total > limits.LARGEST_FILE:
             raise OverLimit(f"{self.name}: it is over the limit of {format_size(limits.LARGEST_FILE)}")
-        if total > self._charged:
-            self.budget.spend(unpacked=total - self._charged)
-            self._charged = total
+        self.budget.spend(unpacked=max(total - self._charged, 0))
+        self._charged = max(total, self._charged)
+
+    def measure(self, advance: Callable[[int], None] = lambda count: None) -> int:
+        """Its size, which is checked against the limits before any of it is kept in memory or on disk."""
+        self._check(self.size)
+        return self.size
 
     def pieces(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[bytes]:
+        self.measure(advance)
         total = 0
-        self._charge(self.size or 0)
         with self.blaming(), self.opener() as stream:
             while piece := stream.read(_PIECE):
-                self._charge(total := total + len(piece))
+                self._check(total := total + len(piece))
                 advance(len(piece))
                 yield piece
 
     def read(self, advance: Callable[[int], None]) -> bytearray:
-        data, measured = bytearray(), self.size is not None
+        data = bytearray()
         with self.blaming():
             for piece in self.pieces(advance):
                 data += piece
-                if len(data) > _READ_BLINDLY and not measured:
-                    measured = all(self.pieces())
         return data
 
     def copy_to(self, folder: str) -> Path:
-        with self.blaming(), tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
-            copy.writelines(self.pieces())
-        return Path(copy.name)
+        with self.blaming(), tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.writelines(self.pieces())
+        return Path(file.name)
+
+
+@functools.lru_cache(1)  # An archive may have 100,000 members, so only the latest head is kept.
+def _head_of(source: Source) -> bytes:
+    source.budget.spend()  # Nothing more is unpacked once the file on disk is over a limit.
+    with source.blaming(), source.opener() as stream:
+        return stream.read(_HEAD)
+
+
+class _Decompressed(Source):
+    """A compressed stream does not say its size, or not truly, so it is unpacked once just to count its bytes."""
+
+    def __init__(self, packed: Source, compression: Compression) -> None:
+        super().__init__(packed.name, self._open, packed.budget)
+        self._packed, self._compression = packed, compression
+        self._is_expected = self._is_measured = False
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        with self._packed.opener() as raw, self._compression.open(raw) as stream:
+            yield stream
+
+    def expect(self) -> None:
+        """Say that it will be read, so that the budget can foresee what the whole file on disk comes to."""
+        if not self._is_expected:
+            self._is_expected = True
+            self.budget.packed += self._packed.measure()
+
+    def measure(self, advance: Callable[[int], None] = lambda count: None) -> int:
+        if not self._is_measured:
+            self.expect()
+            self.size, self._is_measured = self._count(advance), True
+        return super().measure()
+
+    def _count(self, advance: Callable[[int], None]) -> int:
+        total = consumed = 0
+        with self.blaming(), self._packed.opener() as raw, self._compression.open(meter := SmallReads(raw)) as stream:
+            while unpacked := len(stream.read(_PIECE)):
+                self._check(total := total + unpacked)
+                left, patience = self._packed.size - meter.count, self._compression.patience
+                self.budget.foresee(meter.count - consumed, unpacked, total=total, packed_left=left, patience=patience)
+                consumed = meter.count
+                advance(0)
+        return total
 
 
 def on_disk(path: Path) -> Source:
@@ -142,21 +181,25 @@ def on_disk(path: Path) -> Source:
     return Source(str(path), lambda: path.open("rb"), Budget(str(path), status.st_size), status.st_size, path)
 
 
-def _decompressed(source: Source, decompressor: Callable[[IO[bytes]], Any]) -> Source:
-    @contextlib.contextmanager
-    def opener() -> Iterator[IO[bytes]]:
-        with source.opener() as raw, decompressor(raw) as stream:
-            yield stream
-
-    return Source(source.name, opener, source.budget)
-
-
 def _is_hidden(name: str) -> bool:
     return any(part.startswith((".", "__MACOSX")) and part not in (".", "..") for part in name.split("/"))
 
 
-def _zip_member(open_zip: OpenZip, archive: Path, entry: zipfile.ZipInfo) -> IO[bytes]:
-    return open_zip(archive).open(entry)
+@contextlib.contextmanager
+def _zip_member(open_zip: OpenZip, archive: Path, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    with open_zip(archive).open(entry) as member:
+        # For any other method, zipfile unpacks all that it has read in one call, however much that comes to.
+        is_bounded = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        yield member if is_bounded else io.BufferedReader(SmallReads(member))
+
+
+def _with_bzip2_left_packed(entry: zipfile.ZipInfo) -> zipfile.ZipInfo:
+    """Even a small read of bzip2 can give gigabytes, so such a member is read as stored, and unpacked like a .bz2."""
+    if entry.compress_type == zipfile.ZIP_BZIP2:
+        entry = copy.copy(entry)
+        entry.compress_type, entry.file_size = zipfile.ZIP_STORED, entry.compress_size
+        del entry.CRC  # That is of the unpacked bytes, and bzip2 has a checksum of its own.
+    return entry
 
 
 @contextlib.contextmanager
@@ -174,7 +217,7 @@ def _members(source: Source, open_zip: OpenZip, scratch: str) -> list[Source]:
     with source.blaming(), contextlib.ExitStack() as listing:
         if source.kind == "zip":
             source.budget.spend(members=len(entries := open_zip(path).infolist()))
-            opener = functools.partial(_zip_member, open_zip, path)
+            opener, entries = functools.partial(_zip_member, open_zip, path), [*map(_with_bzip2_left_packed, entries)]
             members = [(e.filename, functools.partial(opener, e), e.file_size) for e in entries if not e.is_dir()]
         else:
             for entry in listing.enter_context(tarfile.open(path, "r:")):
@@ -184,7 +227,12 @@ def _members(source: Source, open_zip: OpenZip, scratch: str) -> list[Source]:
     # An archive of a hidden folder, such as ~/.cache/gpuviz, is read. Hidden things beside visible ones are not.
     visible = [member for member in members if not _is_hidden(member[0])]
     visible = visible or [member for member in members if not _is_hidden(member[0].rpartition("/")[2])]
-    return [Source(f"{source.name}/{name}", opener, source.budget, size) for name, opener, size in visible]
+    found = [
+        Source(f"{source.name}/{name}", opener, source.budget, size, _charged=size) for name, opener, size in visible
+    ]
+    # An archive lists its members' sizes, so none need be unpacked to find them too large. Only what they add counts.
+    source.budget.spend(unpacked=max(sum(member.size for member in found) - source.size, 0))
+    return found
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -192,6 +240,19 @@ def _files_under(folder: Path) -> Iterator[Path]:
         deep = len(Path(parent).relative_to(folder).parts) >= _DEEPEST_FOLDER
         folders[:] = [] if deep else sorted(name for name in folders if not _is_hidden(name))
         yield from (path for name in sorted(files) if not _is_hidden(name) and (path := Path(parent, name)).is_file())
+
+
+def _measure_together(members: list[Source]) -> None:
+    """Many compressed members may each be within the limits, and yet be past them together."""
+    wanted = [member for member in members if isinstance(member, _Decompressed) and member.looks_relevant]
+    for step in (_Decompressed.expect, _Decompressed.measure):
+        for member in wanted:
+            try:
+                step(member)
+            except OverLimit:
+                raise
+            except GpuvizError:  # Damage is reported when the member is read.
+                continue
 
 
 class Finder:
@@ -207,6 +268,7 @@ class Finder:
 
     def close(self) -> None:
         self._open_zip.cache_clear()
+        _head_of.cache_clear()
         self._scratch.cleanup()
 
     def search(self, path: Path) -> None:
@@ -214,6 +276,8 @@ class Finder:
             before = len(self.sources)
             try:
                 self._unwrap(on_disk(file), 0)
+                if len(members := self.sources[before:]) > 1:
+                    _measure_together(members)
             except OverLimit as error:
                 del self.sources[before:]
                 self.errors = {name: e for name, e in self.errors.items() if not name.startswith(f"{file}/")}
@@ -223,13 +287,15 @@ class Finder:
 
     def _unwrap(self, source: Source, depth: int) -> None:
         try:
-            decompressor = next((f for magic, f in _DECOMPRESSORS.items() if source.head.startswith(magic)), None)
-            if not decompressor and source.kind not in ("zip", "tar"):
+            compression = compression_of(source.head)
+            if not compression and source.kind not in ("zip", "tar"):
                 return self.sources.append(source)
             if depth == limits.MOST_WRAPPERS:
                 raise OverLimit(f"{source.name}: it is wrapped in more than {limits.MOST_WRAPPERS} archives")
-            if decompressor:
-                inner = [_decompressed(source, decompressor)]
+            if compression:
+                if depth:  # Even the head of what is inside could take all of this layer to reach.
+                    source.measure()
+                inner: list[Source] = [_Decompressed(source, compression)]
             else:
                 inner = _members(source, self._open_zip, self.scratch)
         except OverLimit:
