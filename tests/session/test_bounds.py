@@ -18,6 +18,7 @@ FLOODS = {
     "steps": lambda n, time: rows.Step(time, time - n % 977),
     "device steps": lambda n, time: rows.DeviceStep(time, time - n % 977, time, time, n, n, n),
     "pauses": lambda n, time: rows.Pause(time, time - n % 977),
+    "ooms": lambda n, time: rows.Oom(time, 0, n, n % 977, 1, 1),
     "retries": lambda n, time: rows.Retries(time, n % 5),
     "gaps": lambda n, time: rows.Gap(0, time, time + n % 977, 1),
 }
@@ -43,7 +44,7 @@ def test_a_flood_of_notes_neither_stops_a_recording_nor_changes_its_totals(tmp_p
     (device,), (process,) = report["devices"], report["processes"]
     assert (device["events"], device["allocated"], device["peak_allocated"]) == (6000, levels[-1], levels.max())
     counted = {"steps": process["steps"], "pauses": process["gc_pauses"], "gaps": device["dropped"]}
-    assert counted.get(kind, 60_000) == 60_000
+    assert (counted | {"ooms": device["ooms"]}).get(kind, 60_000) == 60_000
     if kind == "marks":
         assert report["warnings"] == [
             f"{path}: {60_000 - len(process['marks']):,} marks were left out, to bound its size"

@@ -236,7 +236,8 @@ def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
 
 def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: Finding | None = None) -> Finding:
     bare, (cause, advice) = _diagnosis(trace, oom)
-    details: Details = {**bare.details, "survived": survived, "count": len(group)}
+    count = len(group) + (trace.notes.removed("ooms", oom.device) if survived else 0)
+    details: Details = {**bare.details, "survived": survived, "count": count}
     if leak and _was_filled_by(leak, oom, bare):
         advice = f"A leak{at_place(leak.owner)} filled it; mend that first."
         details |= Details(fixes=[], conf=None)
@@ -245,8 +246,8 @@ def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: 
     message = f"{at_place(bare.owner)}, asking for {request}: {cause} {advice}".rstrip()
     if not survived:
         message = (f"Out of memory {len(group)} times, last" if len(group) > 1 else "Out of memory") + message
-    elif len(group) > 1:
-        message = f"The program caught and survived {len(group):,} out-of-memory errors, the last{message}"
+    elif count > 1:
+        message = f"The program caught and survived {count:,} out-of-memory errors, the last{message}"
     else:
         message = f"The program caught and survived an out-of-memory error{message}"
     if mended := None if survived else refusals.mended_in(trace, oom):
