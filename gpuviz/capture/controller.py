@@ -134,6 +134,8 @@ class Controller:
 
     def _request(self, work: Callable[[], None], urgent: bool = True) -> None:
         """Have our thread drain and then do `work`. A KeyboardInterrupt cannot leave it half finished there."""
+        if self._attachment and self._attachment.tracker:
+            self._attachment.tracker.check_last_shapes()
         done: Future[None] = Future()
         self._requests.put((work, urgent, done))
         if not self.closed and threading.current_thread() is not self._thread:  # A finaliser can run there.

@@ -38,6 +38,18 @@ import pytest, torch
 def test_multiplies():
     torch.nn.Linear(64, 64).cuda()(torch.ones(8, 64, device="cuda")).sum().backward()
 """
+COPIES = """
+import copy, pytest, torch
+model, kept = torch.nn.Linear(1024, 1024, bias=False), []
+
+@pytest.mark.limit_gpu_memory("1MiB")
+def test_too_high():
+    copy.deepcopy(model.state_dict())
+
+@pytest.mark.no_gpu_leak
+def test_leaks():
+    kept.append(copy.deepcopy(model.state_dict()))
+"""
 PYTEST = ("-m", "pytest", "-q", "--strict-markers", "-p", "no:cacheprovider")
 
 
@@ -56,6 +68,13 @@ def test_each_outcome_and_what_it_says(python, options, request):
     )
     assert re.search(r"left 1 MiB of tensors on \S+:\n1 MiB  test_mine.py:18 .*\n  held by .*cache\['kept'\]", output)
     assert "limit_gpu_memory: 'lots' is not a size" in output
+
+
+def test_a_deepcopy_on_the_cpu_is_seen(cpu):
+    (cpu.folder / "test_mine.py").write_text(COPIES)
+    output = cpu.run(*PYTEST, status=1)
+    assert re.search(r"peaked at 4 MiB on cpu, over its limit of 1 MiB:\n4 MiB  test_mine.py:7 ", output)
+    assert re.search(r"left 4 MiB of tensors on cpu:\n4 MiB  test_mine.py:11 .*\n  held by .*kept", output)
 
 
 @pytest.mark.gpu

@@ -43,6 +43,7 @@ _HOLDING_GIL: libraries.Signatures = {
     "set_shape_mode": (None, c_int),
     "top_up_shape_budget": (None, c_double),
     "watch_operators": (ERROR,),
+    "check_last_shapes": (None,),
     "backlog": (c_uint64,),
     "dropping": (c_bool,),
     "failed": (c_bool,),
@@ -109,6 +110,10 @@ class Tracker:
     def watch_operators(self) -> None:
         """Begin on the calling thread now. Any other thread begins when it first allocates, and misses that shape."""
         self._native.watch_operators()
+
+    def check_last_shapes(self) -> None:
+        """Check the calling thread's last few blocks now, which otherwise happens when it next allocates."""
+        self._native.check_last_shapes()
 
     def watch_pinned(self) -> bool:
         return self._native.watch_pinned(True)

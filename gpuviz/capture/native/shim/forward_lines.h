@@ -4,8 +4,10 @@
 // allocate nothing. Watching every operator tells, at too high a cost to leave on. So operators are watched only
 // while such gaps are new; after that a gap between the same two allocations is filled from memory.
 #pragma once
+#include <sys/mman.h>
+
 #include <atomic>
-#include <cstdlib>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -25,15 +27,24 @@ class ForwardTable {
  public:
   static constexpr uint64_t kNodes = 1 << 18;  // A node that is this much older than the newest has lost its line.
 
-  ForwardTable() : slots_(static_cast<Slot*>(calloc(kNodes, sizeof(Slot)))) {  // Pages cost nothing until they are used.
-    if (!slots_) throw std::bad_alloc();
+  // Mapped pages cost nothing until they are used, and go back to the system. calloc promises neither.
+  ForwardTable() {
+    void* pages = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    madvise(pages, kBytes, MADV_NOHUGEPAGE);
+    slots_ = static_cast<Slot*>(pages);
   }
-  ~ForwardTable() { free(slots_); }
+  ForwardTable(const ForwardTable&) = delete;
+  ~ForwardTable() { munmap(slots_, kBytes); }
+
+  // Each thread numbers its nodes from 0, so this is how much of the table can have been written.
+  uint64_t nodes_used() const { return std::min(last_node_.load(std::memory_order_relaxed) + 1, kNodes); }
 
   void set(uint64_t node, Site site) {
     Slot& slot = slots_[node % kNodes];
     slot.site.store(site.key(), std::memory_order_relaxed);
     slot.node_after.store(node + 1, std::memory_order_release);
+    last_node_.store(node, std::memory_order_relaxed);
     __builtin_prefetch(&slots_[(node + 12) % kNodes], 1);
   }
 
@@ -50,7 +61,9 @@ class ForwardTable {
 
  private:
   struct Slot { std::atomic<uint64_t> node_after, site; };
+  static constexpr size_t kBytes = kNodes * sizeof(Slot);
   Slot* slots_;
+  alignas(64) std::atomic<uint64_t> last_node_{0};  // Apart from `slots_`, which other cores read.
 };
 
 // One table for each of torch's thread numbers. A table outlives its thread, whose graph may be run backward later.
@@ -58,9 +71,21 @@ class ForwardTables {
  public:
   std::shared_ptr<ForwardTable> create(uint64_t thread) {
     std::lock_guard<std::mutex> guard(lock_);
-    for (auto old = tables_.begin(); old != tables_.end() && tables_.size() >= kKept;)
-      old = old->second.use_count() == 1 ? tables_.erase(old) : std::next(old);
     return tables_[thread] = std::make_shared<ForwardTable>();
+  }
+
+  // Only the threads that ended last keep their tables, up to two full tables' worth of nodes in all.
+  void thread_ended(uint64_t thread) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto table = tables_.find(thread);
+    if (table == tables_.end()) return;
+    ended_.push_back({thread, table->second->nodes_used()});
+    ended_nodes_ += ended_.back().nodes;
+    while (ended_.size() > kMostEnded || ended_nodes_ > kMostNodesOfEnded) {
+      tables_.erase(ended_.front().thread);
+      ended_nodes_ -= ended_.front().nodes;
+      ended_.pop_front();
+    }
   }
 
   std::shared_ptr<ForwardTable> find(uint64_t thread) {
@@ -72,12 +97,17 @@ class ForwardTables {
   void clear() {
     std::lock_guard<std::mutex> guard(lock_);
     tables_.clear();
+    ended_.clear();
+    ended_nodes_ = 0;
   }
 
  private:
-  static constexpr size_t kKept = 64;
+  static constexpr uint64_t kMostEnded = 64, kMostNodesOfEnded = 2 * ForwardTable::kNodes;
   std::mutex lock_;
   std::map<uint64_t, std::shared_ptr<ForwardTable>> tables_;
+  struct Ended { uint64_t thread, nodes; };
+  std::deque<Ended> ended_;
+  uint64_t ended_nodes_ = 0;
 };
 
 // Looks up forward lines for a thread that runs backward passes.

@@ -7,6 +7,7 @@
 #endif
 
 #include "owners.h"
+#include "redirect.h"
 #include "shape_watch.h"
 #include "snapshots.h"
 
@@ -90,11 +91,25 @@ struct CpuAllocator final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { inner->copy_data(to, from, bytes); }
 };
 
+inline CpuAllocator* const cpu_wrapper = new CpuAllocator;
+
+// A storage that is made with no tensor, as by deepcopy and pickle, asks for the default allocator by name.
+inline c10::Allocator* default_cpu_allocator() {
+  c10::Allocator* allocator = original<default_cpu_allocator>();
+  return allocator == cpu_wrapper->inner ? cpu_wrapper : allocator;
+}
+inline const Redirect* bare_storages = nullptr;
+
+inline void find_default_cpu_allocator() {
+  bare_storages = new Redirect(Redirect::to<default_cpu_allocator>("_ZN3c1022GetDefaultCPUAllocatorEv"));
+}
+
 // Returns false where the program has an allocator of its own that cannot be wrapped.
 inline bool watch_cpu(bool on) {
-  static auto* wrapper = new CpuAllocator;
+  CpuAllocator* wrapper = cpu_wrapper;
   c10::Allocator* current = c10::GetCPUAllocator();
   if (!on) {
+    bare_storages->set(false);
     if (current == wrapper) c10::SetCPUAllocator(wrapper->inner);
     cpu_blocks->stop_watching();
     return true;
@@ -105,7 +120,9 @@ inline bool watch_cpu(bool on) {
     Deleter<cpu_blocks>::original = current->raw_deleter();
     c10::SetCPUAllocator(wrapper);
   }
-  return cpu_blocks->watched = c10::GetCPUAllocator() == wrapper;
+  cpu_blocks->watched = c10::GetCPUAllocator() == wrapper;
+  bare_storages->set(cpu_blocks->watched);
+  return cpu_blocks->watched;
 }
 
 #ifdef GPUVIZ_PINNED

@@ -1,4 +1,4 @@
-// Gives each allocation its turn, and watches operators while shapes.h has something to learn.
+// Gives each allocation its turn, checks its fingerprint, and watches operators while shapes.h has something to learn.
 #pragma once
 #include "thread_callbacks.h"
 #include "tracker.h"
@@ -64,6 +64,40 @@ inline void ask_to_watch(Thread& thread, const Kind& kind) {
     tracker->shapes.budget.watch_for_a_while();
 }
 
+// These two tell the shared table only what is news to this thread, so a steady job takes no lock.
+inline void note_creation(KnownKind& known, const Kind& kind, bool watched) {
+  auto [sizes, dtype] = Creating::now();
+  if (sizes == known.sizes && dtype == known.dtype && (watched || known.went_unwatched)) return;
+  known.sizes = sizes;
+  known.dtype = dtype;
+  known.went_unwatched |= !watched;
+  tracker->shapes.created(kind, sizes, dtype, watched);
+}
+
+inline void note_reshape(Thread& thread, const RecentBlocks::Block& block, SizesHash sizes) {
+  if (sizes == block.expected) return;
+  thread.kinds[memo_key(block.kind, block.origin)].reshape = sizes;
+  tracker->shapes.reshaped(block.kind, sizes);
+}
+
+inline auto unreshaped(Thread& thread) {
+  return [&thread](const RecentBlocks::Block& block) { note_reshape(thread, block, kNotReshaped); };
+}
+
+// Called between operators. A thread's last blocks would otherwise go unchecked until it allocates at another line.
+inline void finish_line(Thread& thread) { thread.recent_blocks.close(unreshaped(thread)); }
+
+// Only the first reshape counts, and only within the call that made the block. Later ones are the user's own views.
+inline void reshaped(uint64_t address, c10::IntArrayRef sizes) {
+  Thread& thread = Thread::current();
+  RecentBlocks::Block* block = thread.recent_blocks.find(address);
+  if (!block || block->is_noted) return;
+  Walker walker(thread.is_main);
+  if (!walker) return;
+  note_reshape(thread, *block, thread.hash_stack() == block->stack_hash ? hash_sizes(sizes) : kNotReshaped);
+  block->is_noted = true;
+}
+
 // Replaces the event's origin by one that holds its turn. `address` is 0 for a request that was refused.
 inline void note(Thread& thread, Event& event, uint64_t address) {
   Shapes& shapes = tracker->shapes;
@@ -76,11 +110,12 @@ inline void note(Thread& thread, Event& event, uint64_t address) {
   if (!known.admitted) return;
   bool settled = known.sightings == kSightingsToSettle;
   if (!settled && known.requests < kMostRequests) ++known.requests, ask_to_watch(thread, kind);
-  if (thread.operators.empty()) {
-    if (shapes.budget.watching() && begin()) thread.watched_since = {kind.owner};
-  } else if (!may_be_partly_seen(thread, kind, settled)) {
-    thread.operators.allocated(kind, origin, address, reporter(thread));
-  }
+  bool watched = !thread.operators.empty() && !may_be_partly_seen(thread, kind, settled);
+  note_creation(known, kind, watched);
+  // From here on `known` is not valid, since both calls may look up other kinds.
+  thread.recent_blocks.add({address, thread.caller_stack_hash, kind, origin, known.reshape}, unreshaped(thread));
+  if (watched) thread.operators.allocated(kind, origin, address, reporter(thread));
+  if (thread.operators.empty() && shapes.budget.watching() && begin()) thread.watched_since = {kind.owner};
 }
 
 }  // namespace gpuviz::shape_watch

@@ -3,14 +3,17 @@
 // A kind is an owner, a turn and a size. The turn counts an owner's allocations in a row, and so tells apart the
 // tensors that one line makes. Watching every operator is too slow to leave on, so operators are watched while kinds
 // are new, and afterwards only for a small share of the time, to check that what was learnt still holds.
+// Every block's fingerprint is noted all the same, and a kind whose blocks differ in it has no shape.
 #pragma once
 #include <c10/core/ScalarType.h>
 
 #include <algorithm>
 #include <array>
 #include <memory_resource>
+#include <optional>
 #include <unordered_map>
 
+#include "fingerprints.h"
 #include "journal.h"
 #include "memo.h"
 
@@ -35,6 +38,11 @@ struct Form {
   std::array<int64_t, kMaxDimensions> sizes{};
 
   bool has_shape_of(const Form& other) const { return dimensions == other.dimensions && sizes == other.sizes; }
+
+  void forget_shape() {
+    dimensions = -1;
+    sizes = {};
+  }
 
   int64_t bytes() const {
     if (dimensions < 0 || dtype == c10::ScalarType::Undefined) return -1;
@@ -111,17 +119,21 @@ class Shapes {
 
   // Whatever differs from an earlier observation of the same kind becomes unknown, for good.
   void learn(const Kind& kind, const Observation& seen) {
-    std::lock_guard<std::mutex> guard(lock_);
-    if (entries_.size() >= kMaxEntries && !entries_.count(kind.key())) return;
-    auto [entry, added] = entries_.try_emplace(kind.key(), Entry{uint32_t(entries_.size() + 1), seen});
-    Observation& known = entry->second.known;
-    uint64_t before = known.digest();
-    if (known.operator_name != seen.operator_name) known.operator_name = {};
-    if (known.form.dtype != seen.form.dtype) known.form.dtype = c10::ScalarType::Undefined;
-    if (!known.form.has_shape_of(seen.form)) known.form.dimensions = -1, known.form.sizes = {};
-    if (!added && known.digest() == before) return;
-    if (!added) budget.watch_for_a_while();  // The shapes of other kinds have probably changed too.
-    write(entry->second.number, kind, known);
+    update(kind, [&](Entry& entry) {
+      if (!entry.known) entry.known = seen;
+      Observation& known = *entry.known;
+      if (known.operator_name != seen.operator_name) known.operator_name = {};
+      if (known.form.dtype != seen.form.dtype) known.form.dtype = c10::ScalarType::Undefined;
+      if (!known.form.has_shape_of(seen.form)) known.form.forget_shape();
+    });
+  }
+
+  void created(const Kind& kind, SizesHash sizes, c10::ScalarType dtype, bool watched) {
+    update(kind, [&](Entry& entry) { entry.likeness.created(sizes, dtype, watched); });
+  }
+
+  void reshaped(const Kind& kind, SizesHash sizes) {
+    update(kind, [&](Entry& entry) { entry.likeness.reshaped(sizes); });
   }
 
   void clear() {
@@ -133,13 +145,32 @@ class Shapes {
 
  private:
   static constexpr size_t kMaxEntries = 1 << 16;
-  struct Entry { uint32_t number; Observation known; };
+  struct Entry {
+    uint32_t number;
+    Likeness likeness;
+    std::optional<Observation> known;  // It is empty until a block of this kind has been watched.
+  };
 
   Journal& journal_;
   std::mutex lock_;
   std::pmr::unsynchronized_pool_resource pool_;  // stacks.h says why the tables have their own pool.
   std::pmr::unordered_map<uint64_t, Entry> entries_{&pool_};
   std::pmr::unordered_map<uint64_t, int64_t> largest_{&pool_};
+
+  template <class Change>
+  void update(const Kind& kind, Change change) {
+    std::lock_guard<std::mutex> guard(lock_);
+    if (entries_.size() >= kMaxEntries && !entries_.count(kind.key())) return;
+    Entry& entry = entries_.try_emplace(kind.key(), Entry{uint32_t(entries_.size() + 1)}).first->second;
+    uint64_t before = entry.known ? entry.known->digest() : 0;
+    change(entry);
+    if (!entry.known) return;
+    if (!entry.likeness.shares_shape()) entry.known->form.forget_shape();
+    if (!entry.likeness.shares_dtype()) entry.known->form.dtype = c10::ScalarType::Undefined;
+    if (entry.known->digest() == before) return;
+    if (before) budget.watch_for_a_while();  // Other kinds may have changed too, in ways that no fingerprint shows.
+    write(entry.number, kind, *entry.known);
+  }
 
   void write(uint32_t number, const Kind& kind, const Observation& known) {
     Json name{"null"}, dtype{"null"}, shape{"null"};

@@ -4,6 +4,7 @@
 #include "host.h"
 #include "outbox.h"
 #include "services.h"
+#include "tensor_calls.h"
 #ifdef GPUVIZ_DEVICE
 #include "device.h"
 #endif
@@ -35,6 +36,11 @@ void after_fork() noexcept {
     create_state();
   } catch (...) {
   }
+}
+
+void thread_ends(Thread& thread) {
+  shape_watch::finish_line(thread);
+  if (thread.forward.table) tracker->forward_tables.thread_ended(at::RecordFunction::currentThreadId());
 }
 
 void forget_code(PyCodeObject* code) {
@@ -113,7 +119,9 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     services = kServices;
     create_state();
     waits::find();
-    Thread::create_key();
+    tensor_calls::find();
+    host::find_default_cpu_allocator();
+    Thread::create_key<thread_ends>();
     pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
   });
 }
@@ -147,6 +155,7 @@ const char* gpuviz_stop() {
     host::watch_cpu(false);
     host::watch_pinned(false);
     tracker->modules.clear();
+    tracker->forward_tables.clear();
   });
 }
 
@@ -193,8 +202,14 @@ void gpuviz_forget_module(PyObject* address) {
   guarded([&] { tracker->modules.give_up_on(address); });
 }
 
-void gpuviz_set_shape_mode(int mode) { tracker->shapes.budget.mode = mode; }
+void gpuviz_set_shape_mode(int mode) {
+  tensor_calls::watch(mode != kNoShapes);
+  tracker->shapes.budget.mode = mode;
+}
 void gpuviz_top_up_shape_budget(double seconds) { tracker->shapes.budget.top_up(seconds); }
+void gpuviz_check_last_shapes() {
+  guarded([] { shape_watch::finish_line(Thread::current()); });
+}
 const char* gpuviz_watch_operators() {
   return attempt([] {
     if (tracker->shapes.budget.watching()) shape_watch::begin();

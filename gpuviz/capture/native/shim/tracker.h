@@ -14,6 +14,7 @@
 #include "memo.h"
 #include "modules.h"
 #include "operator_stack.h"
+#include "recent_blocks.h"
 #include "ring.h"
 #include "stacks.h"
 
@@ -47,6 +48,14 @@ struct Tracker {
     auto [entry, added] = origins.try_emplace({thread, stream, pool_high, pool_low, turn}, origins.size() + 1);
     if (added) journal.add("origins", entry->second, thread, stream, pool_high, pool_low, turn);
     return entry->second;
+  }
+
+  // An origin is kept for good, here and in Python, because a block can outlive its thread. So that a job which starts
+  // threads without end does not fill memory with them, later threads share the origins of thread 0, which is unknown.
+  uint64_t id_for_new_thread() {
+    constexpr size_t kMostOriginsWithThreadIds = 1 << 14;
+    std::lock_guard<std::mutex> guard(origins_lock);
+    return origins.size() < kMostOriginsWithThreadIds ? syscall(SYS_gettid) : 0;
   }
 };
 inline Tracker* tracker = nullptr;
@@ -94,8 +103,10 @@ struct Caller {
 struct KnownKind {
   uint32_t origin = 0;  // With the kind's turn.
   uint32_t digest = 0;  // Of the last observation that was reported.
+  SizesHash sizes = kNoSizesYet, reshape = kNoSizesYet;  // With `dtype`, the last block's fingerprint.
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
   uint8_t sightings = 0, requests = 0;
-  bool admitted = false;
+  bool admitted : 1 = false, went_unwatched : 1 = false;
 };
 
 struct Turns {
@@ -109,8 +120,12 @@ class alignas(64) Thread {
   static constexpr int kOperatorsWatchedPerNewGap = 2000;
 
   // A pthread key is used, and not a thread_local destructor, because tensors are still freed while those run.
+  template <void (*ends)(Thread&)>
   static void create_key() {
-    pthread_key_create(&key_, [](void*) { delete std::exchange(current_, nullptr); });
+    pthread_key_create(&key_, [](void*) {
+      std::unique_ptr<Thread> ended(std::exchange(current_, nullptr));
+      if (ended && ended->generation_ == generation) guarded([&] { ends(*ended); });
+    });
   }
 
   static Thread& current() {
@@ -131,10 +146,16 @@ class alignas(64) Thread {
     return tracker->origin(syscall_thread_id_, stream_, pool_high_, pool_low_, turn);
   }
 
-  // Reads this thread's Python frames, so it needs a Walker.
+  // These two read this thread's Python frames, so they need a Walker.
+  uint64_t hash_stack() {
+    PyObject* module;
+    return gpuviz_hash_frames(last_stack_.get(), Modules::call_impl, &module);
+  }
+
   Caller& caller(Memo<Caller>& memo) {
     PyObject* module;
     uint64_t hash = gpuviz_hash_frames(last_stack_.get(), Modules::call_impl, &module);
+    caller_stack_hash = hash;
     if (!hash) return no_frames_;
     Caller& caller = memo[mix(hash, uintptr_t(module))];
     if (uint32_t epoch = tracker->stacks.epoch + tracker->modules.epoch; caller.epoch != epoch)
@@ -178,6 +199,8 @@ class alignas(64) Thread {
   Memo<Caller> allocation_callers;
   Turns turns[2];  // For the host and for GPUs, so that recording CPU tensors does not change a GPU's turns.
   Memo<KnownKind> kinds;
+  uint64_t caller_stack_hash = 0;  // From the last call of `caller`.
+  RecentBlocks recent_blocks;
   Memo<uint32_t> later_turn_requests;
   OperatorStack operators;
   Kind watched_since{};  // The allocation during which this thread last began to watch operators.
@@ -190,7 +213,7 @@ class alignas(64) Thread {
 
   static inline thread_local Thread* current_ = nullptr;
   static inline pthread_key_t key_;
-  const uint64_t syscall_thread_id_ = syscall(SYS_gettid);
+  const uint64_t syscall_thread_id_ = tracker->id_for_new_thread();
   Caller no_frames_;
   Memo<uint32_t> backward_owners_, owners_, extended_stacks_;
   Memo<KnownStack> stacks_;
