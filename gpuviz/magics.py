@@ -182,6 +182,8 @@ class GpuvizMagics(Magics):
         if self._recording is None:
             raise UsageError("nothing is being recorded; start with %gpuviz")
         self._recording.stop()
+        if self._job:
+            self._job.recording.keep()
         print(f"Recorded to {printable(self._recording.path)}")
         self._recording = None
 

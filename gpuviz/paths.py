@@ -1,10 +1,12 @@
 """Where gpuviz keeps its files, and how it reads the paths that users give."""
 
+import contextlib
+import json
 import os
 import re
 import tempfile
 from pathlib import Path
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from .errors import GpuvizError, Unwritable
 
@@ -81,12 +83,64 @@ def as_path(path: StrPath) -> Path:
     return _expanded(text).absolute()  # The job may change its working directory later.
 
 
+class _Last(NamedTuple):
+    """Where the job that began last is recorded. It is noted, so that `last` never means an older one."""
+
+    place: str
+    was_removed: bool = False
+
+
+def _write_last(last: _Last) -> None:
+    """A failure is ignored, since a job that was given a path must not depend on GPUVIZ_DIR."""
+    with contextlib.suppress(OSError, GpuvizError):
+        (home := recordings_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            (new := home / f".last-{os.urandom(4).hex()}").touch(0o600)
+            new.write_text(json.dumps(last))
+            new.replace(home / ".last")
+        finally:
+            new.unlink(missing_ok=True)
+
+
+def _read_last() -> _Last | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return _Last(*json.loads((recordings_folder() / ".last").read_bytes()))
+    return None
+
+
+def note_last(place: Path | str) -> None:
+    _write_last(_Last(str(place)))
+
+
+def note_removal(folder: Path) -> None:
+    """The folder may still be there, with a user's export in it."""
+    if _read_last() == _Last(str(folder)):
+        _write_last(_Last(str(folder), was_removed=True))
+
+
+def _newest_kept() -> Path | None:
+    files = recordings_folder().glob(f"*/*{SUFFIX}")
+    return newest.parent if (newest := max(files, key=lambda file: file.stat().st_mtime_ns, default=None)) else None
+
+
+def _last_place() -> Path:
+    if (last := _read_last()) is None:  # The first release did not note it.
+        if newest := _newest_kept():
+            return newest
+        raise GpuvizError(f"last: there is no recording in {recordings_folder()}")
+    if is_url(last.place):
+        raise GpuvizError(f"last: the last job recorded to {last.place}; open that")
+    if last.was_removed:
+        cause = "it had no path and showed no problem"
+    elif Path(last.place).exists():
+        return Path(last.place)
+    else:
+        cause = f"{last.place} is gone"
+    older = "; `gpuviz list` shows the older ones that were kept" if _newest_kept() else ""
+    raise GpuvizError(f"last: the last job's recording was removed ({cause}){older}")
+
+
 def existing(path: StrPath) -> Path:
-    """Resolve what the user typed; `last` is the newest recording that was given no path."""
+    """What the user typed, as a path. `last` is the recording that began last, unless a file has that name."""
     resolved = as_path(path)
-    if path == "last" and not resolved.exists():
-        files = list(recordings_folder().glob(f"*/*{SUFFIX}"))
-        if not files:
-            raise GpuvizError(f"last: there is no recording in {recordings_folder()}")
-        return max(files, key=lambda file: file.stat().st_mtime_ns).parent
-    return resolved
+    return _last_place() if path == "last" and not resolved.exists() else resolved

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from gpuviz.session.jobs import attempt_of
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, counted, format_ranks
@@ -30,7 +31,7 @@ def _describe(path: Path, traces: list[Trace], subject: str) -> dict[str, Any]:
     ending = f"was cut short on {format_ranks(killed)}." if killed else "ran to its end."
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.start / SECOND))
     return {
-        "attempt": attempt.traces[0].header["attempt"],
+        "attempt": attempt_of(attempt.traces),
         "start": attempt.start,
         "end": attempt.end,
         "failed": bool(failures or killed),

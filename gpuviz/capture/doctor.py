@@ -32,6 +32,8 @@ NEWEST_TORCH, NEWEST_PYTHON = "2.16", (3, 14)
 # This runs in its own process, so that a crash can be reported too.
 _TRIAL = """
 import json, sys, gpuviz, torch
+from gpuviz.recording.recorder import Recording
+Recording.is_last = False
 device = "cuda" if torch.cuda.is_available() else "cpu"
 with gpuviz.record(sys.argv[1]) as session:
     kept = torch.empty(3 << 20, dtype=torch.uint8, device=device)

@@ -29,8 +29,10 @@ def _describe(folder: Path) -> dict[str, Any] | None:
     if not run.traces:
         return None
     running = any(not trace.finished and time.time_ns() - trace.end < _BEATING for trace in run.traces)
-    failed = any(trace.notes.info.get("succeeded") is False for trace in run.traces)
-    ending = "died" if incident == "cut short" else incident or ("failed" if failed else "finished")
+    failed = any(
+        info.get("succeeded") is False or "command_error" in info for info in (t.notes.info for t in run.traces)
+    )
+    ending = "died" if incident == retention.CUT_SHORT else incident or ("failed" if failed else "finished")
     return {
         "path": str(folder),
         "program": Path(run.traces[0].header.get("program") or "").name,
@@ -44,7 +46,7 @@ def _describe(folder: Path) -> dict[str, Any] | None:
 
 def _render(found: list[dict[str, Any]]) -> str:
     if not found:
-        return f"There is no recording in {recordings_folder()}. One with no path is kept only if something went wrong."
+        return f"There is no recording in {recordings_folder()}. One with no path is kept only if it shows a problem."
     rows = [
         (
             time.strftime("%Y-%m-%d %H:%M", time.localtime(each["start"] / SECOND)),

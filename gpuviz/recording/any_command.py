@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
+import signal
+import socket
 import sys
 from pathlib import Path
 from typing import NoReturn
 
+from gpuviz.diagnostics import optional
+from gpuviz.environment import PARENT_VARIABLE, from_variable
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.formats import object_store
 from gpuviz.formats.read.download import open_url
-from gpuviz.paths import SUFFIX, as_path, is_url
+from gpuviz.paths import SUFFIX, as_path, is_url, note_last
+from gpuviz.session import records
+from gpuviz.session.rows import encode, info_rows
 from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 
-from . import children, retention, supervisor
+from . import children, identity, retention, supervisor
 from .exit_summary import print_summary
 from .recorder import make_folder, parse_max_disk
+from .time_limit import OutOfTime, time_limit
+
+_LONGEST_S = 1.5
 
 
 def is_a_command(first: str, *, after_dashes: bool) -> bool:
@@ -31,7 +42,7 @@ def is_a_command(first: str, *, after_dashes: bool) -> bool:
 def _place(output: str | None) -> Path | str:
     if is_url(output):
         return object_store.checked(output)
-    if (folder := retention.new_folder() if output is None else as_path(output)).suffix == SUFFIX:
+    if (folder := retention.new_folder(identity.world()) if output is None else as_path(output)).suffix == SUFFIX:
         raise GpuvizError(f"{output}: a command may start several processes, so give a folder")
     make_folder(folder)
     return folder
@@ -41,21 +52,48 @@ def _has_recorded(place: Path | str, earlier: set[Path]) -> bool:
     return isinstance(place, str) or bool(set(place.glob(f"*{SUFFIX}")) - earlier)
 
 
+def _note_failure(files: set[Path], family: str, ending: supervisor.Ending) -> None:
+    """Add the command's status to its processes' files, since Python does not tell an exit handler of sys.exit(3)."""
+    status = ending.status
+    how = (
+        f"exited with status {status}"
+        if status > 0
+        else f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    )
+    with contextlib.suppress(OutOfTime), time_limit(_LONGEST_S):
+        for file in sorted(files):
+            with optional(f"noting the command's status in {file}"):
+                header = (trace := Trace(file)).header
+                if header["family"] != family or not trace.finished or trace.notes.info.get("succeeded") is False:
+                    continue
+                facts = info_rows(command_error=f"the command {how}")
+                if (header["host"], header["pid"]) == (socket.gethostname(), ending.pid):
+                    facts = info_rows(succeeded=False, error=f"the command {how}")
+                with file.open("ab") as stream:
+                    stream.write(records.frame(records.NOTES, records.pack(encode(facts))))
+
+
 def run(
     command: list[str], *, output: str | None, quiet: bool, cpu: bool | None, shapes: bool | None, max_disk: str | None
 ) -> NoReturn:
-    limit = parse_max_disk(max_disk)
+    limit, command = parse_max_disk(max_disk), supervisor.as_a_shell_runs(command)
     try:
         place = _place(output)
     except Unwritable as error:
         say(f"the job is not recorded: {error}")
         os.execvp(command[0], command)
     earlier = set() if isinstance(place, str) else set(place.glob(f"*{SUFFIX}"))
+    note_last(place)
     if output is None:
-        retention.tell_of_no_path(Path(place))
+        retention.tell_of_no_path()
         retention.clean_up_at_exit(Path(place))
-    environment = children.for_a_command(str(place), cpu=cpu, shapes=shapes, max_disk=limit, logs_hangs=True)
-    status = supervisor.wait_for(command, environment)
+    environment = children.for_a_command(
+        str(place), cpu=cpu, shapes=shapes, max_disk=limit, logs_hangs=True, unnamed=output is None
+    )
+    status = (ending := supervisor.wait_for(command, environment)).status
+    if status and isinstance(place, Path):
+        family = from_variable(environment[PARENT_VARIABLE])["family"]
+        _note_failure(set(place.glob(f"*{SUFFIX}")) - earlier, family, ending)
     if not _has_recorded(place, earlier):
         say(
             f"nothing was recorded: no Python under the command both used torch and had gpuviz, as {sys.executable} has"

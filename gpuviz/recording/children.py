@@ -5,20 +5,22 @@ PYTHONPATH gets the `boot` folder, whose sitecustomize.py then runs in every chi
 
 from __future__ import annotations
 
-import json
 import os
+import socket
 from pathlib import Path
 
-from gpuviz.environment import PARENT_VARIABLE, ParentRecording, is_launched
+from gpuviz import environment
+from gpuviz.environment import PARENT_VARIABLE, ParentRecording, as_variable, is_launched
 
 BOOT = str(Path(__file__).parent / "boot")
 
+has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
 _offers: list[ParentRecording] = []
 _inherited = os.environ.get(PARENT_VARIABLE)
 
 
 def publish() -> None:
-    offer = json.dumps(_offers[-1]) if _offers else _inherited
+    offer = as_variable(_offers[-1]) if _offers else _inherited
     own = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     path = [entry for entry in own if entry != BOOT]
     if offer or is_launched():  # A job that `gpuviz run` started needs it after an exec.
@@ -34,6 +36,17 @@ def has_a_recording_ancestor() -> bool:
     return _inherited is not None
 
 
+def first_ranks_folder() -> str | None:
+    """The folder that gpuviz chose for rank 0, if that rank started this one by running the script again.
+
+    Lightning does that. It gives the new ranks the job's size, but no RANK.
+    """
+    parent = environment.parent_recording()
+    if has_recorded or environment.world_size() == 1 or environment.launched_rank() is not None:
+        return None
+    return parent["folder"] if parent and parent.get("unnamed") else None
+
+
 def invite(recording: ParentRecording) -> None:
     """Have the children that start from now on join this recording."""
     _offers.append(recording)
@@ -47,20 +60,20 @@ def withdraw(recording: ParentRecording | None) -> None:
 
 
 def for_a_command(
-    folder: str, *, cpu: bool | None, shapes: bool | None, max_disk: int, logs_hangs: bool
+    folder: str, *, cpu: bool | None, shapes: bool | None, max_disk: int, logs_hangs: bool, unnamed: bool = False
 ) -> dict[str, str]:
     """The environment in which each Python under a command that uses torch records itself into the folder."""
     offer = ParentRecording(
-        folder=folder, family=os.urandom(4).hex(), pid=os.getpid(), rank=None, cpu=cpu, shapes=shapes,
-        max_disk=max_disk, logs_hangs=logs_hangs, from_import=True, by_command=True,
+        folder=folder, family=os.urandom(4).hex(), host=socket.gethostname(), pid=os.getpid(), rank=None, cpu=cpu,
+        shapes=shapes, max_disk=max_disk, logs_hangs=logs_hangs, unnamed=unnamed, from_import=True, by_command=True,
     )  # fmt: skip
     path = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, PARENT_VARIABLE: json.dumps(offer), "PYTHONPATH": path}
+    return {**os.environ, PARENT_VARIABLE: as_variable(offer), "PYTHONPATH": path}
 
 
 def _after_fork() -> None:
-    global _inherited
-    _inherited = os.environ.get(PARENT_VARIABLE)
+    global _inherited, has_recorded
+    _inherited, has_recorded = os.environ.get(PARENT_VARIABLE), False
     _offers.clear()
 
 

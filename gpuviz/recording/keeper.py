@@ -29,7 +29,7 @@ class Keeper:
     def __init__(self, file: Path, writer: Writer, stop_other_writers: Callable[[], None]) -> None:
         self._file, self._writer, self._stop_other_writers = file, writer, stop_other_writers
         self._missing_since: float | None = None
-        self._told = False
+        self.has_told = False
 
     def check(self, *, final: bool = False) -> None:
         if self._writer.file.is_at_path:
@@ -51,6 +51,6 @@ class Keeper:
             self._tell("was deleted; it will be written again when its folder exists, or when the recording ends")
 
     def _tell(self, what: str) -> None:
-        if not self._told:
+        if not self.has_told:
             say(f"{self._file} {what}")
-        self._told = True
+        self.has_told = True

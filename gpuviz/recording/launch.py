@@ -54,8 +54,8 @@ def run(command: list[str], *, is_module: bool, output: str | None, quiet: bool,
     except Unwritable as error:
         say(f"the job is not recorded: {error}")
         os.execv(sys.executable, [*python, *job])
-    if output is None:
-        retention.tell_of_no_path(recording.path)
+    if output is None and recording.header and not recording.header["rank"]:
+        retention.tell_of_no_path()
     os.environ[RUN_VARIABLE] = launched.handover(recording, quiet=quiet)
     children.publish()
     os.execv(sys.executable, [*python, str(Path(children.BOOT, "runner.py")), *job])

@@ -50,6 +50,7 @@ def _set_aside(recording: Recording) -> None:
         file.write(records.frame(records.STOP, records.pack({"time": clock.now(), "failure": None})))
     name = f"{recording.file.stem}.before-exec-{earlier.end // 10**6}{SUFFIX}"
     recording.file.rename(recording.file.with_name(name))
+    recording.keep()
     say(f"the job replaced itself with exec, and is still recorded; what came before is in {name}")
     if recording.file == recording.path:  # In a folder, a reader finds both files.
         ranges.post(Loss(earlier.start, earlier.end, f"what happened before the job called exec is in {name}"))

@@ -29,14 +29,13 @@ from gpuviz.diagnostics import boundary
 from gpuviz.environment import parent_recording
 from gpuviz.session.run import Holder
 
-from . import retention
+from . import children, retention
 from .recorder import Recording
 
 # These import torch only in order to start the job's real processes.
 _LAUNCHERS = re.compile(
     r"(.*/)?(torchrun|accelerate|deepspeed)(\.commands\..*|\.launcher\..*)?|torch\.distributed\.(run|launch)"
 )
-_has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
 _started: list[OwnJob] = []  # The recordings that are running, oldest first, and the one that was started last.
 
 
@@ -62,11 +61,10 @@ class OwnJob:
     """This process, while it is being recorded. It is the `LiveJob` of the session that `gpuviz.record` returns."""
 
     def __init__(self, recording: Recording) -> None:
-        global _has_recorded
         self._connection = controller.connect(recording)
         self.recording, self.is_running, self.started_at = recording, True, time.monotonic()
         self.error: BaseException | None = None  # Set it if the watched code failed and the error was caught.
-        _has_recorded = True
+        children.has_recorded = True
         _started[:] = [*(job for job in _started if job.is_running), self]
 
     def add_cpu(self) -> None:
@@ -96,19 +94,11 @@ def latest_job() -> OwnJob | None:
 
 def _join_parent() -> None:
     """This runs inside the job's own initialisation, which must succeed whatever happens here."""
-    global _has_recorded
-    if _has_recorded or not (parent := parent_recording()):
+    if children.has_recorded or not (parent := parent_recording()):
         return
-    _has_recorded = True
+    children.has_recorded = True
     with boundary(f"process {os.getpid()} is not recorded"):
-        recording = Recording(
-            parent["folder"],
-            cpu=parent["cpu"],
-            max_disk=parent["max_disk"],
-            shapes=parent.get("shapes"),
-            logs_hangs=parent["logs_hangs"],
-        )
-        recording.inherited = not parent.get("by_command")
+        recording = Recording.joining(parent)
         # multiprocessing's children leave through os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, OwnJob(recording).stop, exitpriority=-100)
 
@@ -119,7 +109,7 @@ def stand_by(torch: ModuleType) -> None:
 
     def before_first_group(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         patches.undo()
-        was_recording = _has_recorded
+        was_recording = children.has_recorded
         _join_parent()
         # A recording that has just started has wrapped the function, and must see this call.
         create = original if was_recording else getattr(c10d, torch_internals.CREATE_GROUP)
@@ -143,8 +133,6 @@ def in_new_process(torch: ModuleType) -> None:
 
 
 def _after_fork() -> None:
-    global _has_recorded
-    _has_recorded = False
     _started.clear()
     if parent_recording():
         wrapt.register_post_import_hook(stand_by, "torch")
@@ -152,7 +140,7 @@ def _after_fork() -> None:
 
 @atexit.register
 def finish() -> None:
-    """End every recording, and remove those that were given no path and hold nothing of interest."""
+    """End every recording, and remove those that were given no path and show no problem."""
     controller.finish_everything()
     retention.clean_up(failed=not outcome.process_ending().succeeded)
     if isinstance(outcome.uncaught_error(), KeyboardInterrupt):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from gpuviz.diagnostics import optional
 from gpuviz.environment import RUN_VARIABLE, ParentRecording, parent_recording, rank_variable
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.formats import object_store
-from gpuviz.paths import SUFFIX, StrPath, as_path, is_url
+from gpuviz.paths import SUFFIX, StrPath, as_path, is_url, note_last
 from gpuviz.session import collectives
 from gpuviz.session.header import Header
 from gpuviz.session.rows import Note, info_rows
@@ -26,7 +26,7 @@ from gpuviz.session.writer import Writer
 from gpuviz.terminal import say
 from gpuviz.units import GIB, MIB, format_size, parse_size
 
-from . import children, identity, oom_log, retention, saved_holders
+from . import children, identity, oom_log, places, retention, saved_holders
 from .hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
 from .spool import Spool
@@ -47,9 +47,7 @@ def make_folder(folder: Path) -> None:
 
 def _new_file(folder: Path, header: Header) -> Path:
     make_folder(folder)
-    stem = re.sub(
-        r"[^\w.-]", "_", ("{host}-{pid}" if header["rank"] is None else "rank{rank}-{host}-{pid}").format(**header)
-    )
+    stem = places.stem_for(header)
     files = (folder / f"{stem}{f'-{n}' if n else ''}{SUFFIX}" for n in itertools.count())
     return next(file for file in files if not file.exists())
 
@@ -64,6 +62,7 @@ def parse_max_disk(max_disk: int | str | None) -> int:
 class Recording:
     latency = 0.4
     inherited = False  # Whether this process records only because an ancestor does.
+    is_last = True  # Whether `last` comes to mean this recording.
     ending = Ending()
 
     def __init__(
@@ -78,7 +77,13 @@ class Recording:
     ) -> None:
         limit, self.is_unnamed = parse_max_disk(max_disk), path is None
         self.url = object_store.checked(path) if is_url(path) else None
-        self.path = self.file = as_path(retention.new_folder() if path is None or self.url else path)
+        self._is_temporary = self.is_unnamed or bool(self.url)  # Whether gpuviz chooses the folder.
+        if path is None and (first_rank := children.first_ranks_folder()):
+            path, self.is_unnamed, self.is_last = first_rank, False, False  # That rank decides whether it is kept.
+        folder = (
+            retention.new_folder(identity.world()) if path is None else retention.new_folder() if self.url else path
+        )
+        self.path = self.file = as_path(folder)
         self.cpu, self.shapes = cpu, None if shapes is None else bool(shapes)
         self.header: Header | None = None  # It is set before `open` only if the recording is being resumed.
         self._limit, self._overwrite, self._logs_hangs = limit, overwrite, logs_hangs
@@ -109,18 +114,38 @@ class Recording:
         """Take over a file that this process claimed before it called exec."""
         recording = cls(path, overwrite=True, **options)
         recording.file, recording.header, recording.is_unnamed, recording._is_resumed = file, header, unnamed, True
-        recording.url = url
+        recording.url, recording._is_temporary = url, unnamed or bool(url)
+        return recording
+
+    @classmethod
+    def joining(cls, parent: ParentRecording) -> Recording:
+        """A child process's part of its ancestor's recording."""
+        recording = cls(
+            parent["folder"],
+            cpu=parent["cpu"],
+            max_disk=parent["max_disk"],
+            shapes=parent.get("shapes"),
+            logs_hangs=parent["logs_hangs"],
+        )
+        recording.inherited, recording.is_last = not parent.get("by_command"), False
+        recording._is_temporary |= parent.get("unnamed", False)
         return recording
 
     def open(self) -> None:
         header = self.header = self.header or identity.header(inherited=self.inherited)
-        if self.path.suffix != SUFFIX and not self._is_resumed:
-            self.file = _new_file(self.path, header)
+        if not self._is_resumed:
+            if self.path.suffix != SUFFIX:
+                self.file = _new_file(self.path, header)
+            header["temporary"] = f"{self.path.name}/{self.file.name}" if self._is_temporary else None
+            if self.url:
+                (self.path / places.SPOOL).touch(0o600)
         if self._is_resumed and not self.file.parent.is_dir():
             self._writer = writer_with_no_name(header, self._limit)
         else:
             self._writer = Writer(self.file, header, overwrite=self._overwrite, max_disk=self._limit)
         self._keeper = Keeper(self.file, self._writer, self._stop_heartbeat)
+        if self.is_last and not self._is_resumed:
+            note_last(self.url or self.path)
         if self.is_unnamed:
             retention.clean_up_at_exit(self.path)
         if self.url:
@@ -131,12 +156,14 @@ class Recording:
             self._offer = ParentRecording(
                 folder=self.url or str(self.path),
                 family=header["family"],
+                host=socket.gethostname(),
                 pid=os.getpid(),
                 rank=rank_variable(),
                 cpu=self.cpu,
                 shapes=self.shapes,
                 max_disk=self._limit,
                 logs_hangs=self._logs_hangs,
+                unnamed=bool(header.get("temporary")) and not self.url,
                 from_import=bool((parent := parent_recording()) and parent.get("from_import")),
             )
             children.invite(self._offer)
@@ -222,11 +249,19 @@ class Recording:
         self._stop_heartbeat()
         self.notes(info_rows(succeeded=self.ending.succeeded, error=self.ending.error))
         self._keeper.check(final=True)
+        if self._keeper.has_told:
+            self.keep()
         self._writer.close(clock.now())
         if self._spool:
             self._spool.close()
 
+    def keep(self) -> None:
+        """Call this if a message names the recording's file, so that the file is still there after exit."""
+        if self._is_temporary and not self.url:
+            retention.keep(self.path)
+
     def fail(self, cause: str) -> None:
+        self.keep()
         say(f"recording stopped: {cause}. {self.file} holds what came before.")
         children.withdraw(self._offer)
         self._stop_heartbeat()

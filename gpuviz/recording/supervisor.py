@@ -9,14 +9,32 @@ import contextlib
 import ctypes
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
-from typing import NoReturn
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _PR_SET_PDEATHSIG = 1
 _SOON_S = 0.1
+
+
+class Ending(NamedTuple):
+    pid: int
+    status: int  # The command's exit status, or minus the signal that killed it.
+
+
+def as_a_shell_runs(command: list[str]) -> list[str]:
+    """The kernel refuses a text file with no #! line, and a shell then runs it as a shell script."""
+    with contextlib.suppress(OSError):
+        if file := shutil.which(command[0]):
+            with Path(file).open("rb") as stream:
+                first = stream.readline(256)
+            if not first.startswith((b"#!", b"\x7fELF")) and b"\0" not in first:
+                return [shutil.which("bash") or "/bin/sh", file, *command[1:]]
+    return command
 
 
 def _without_core_dumps() -> None:
@@ -41,8 +59,8 @@ def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
     return process.returncode is not None
 
 
-def wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """Returns the command's status, or minus the signal that killed it. A signal sent to us alone is passed on."""
+def wait_for(command: list[str], environment: dict[str, str]) -> Ending:
+    """A signal sent to us alone is passed on."""
     prctl, waiting = ctypes.CDLL(None).prctl, list[int]()
     prctl.argtypes = ctypes.c_int, ctypes.c_ulong
     # A signal that is ignored, as under nohup, stays ignored for the command.
@@ -60,7 +78,7 @@ def wait_for(command: list[str], environment: dict[str, str]) -> int:
             else:
                 child.send_signal(received)
     witness.kill()
-    return child.returncode
+    return Ending(child.pid, child.returncode)
 
 
 def exit_like(status: int) -> NoReturn:

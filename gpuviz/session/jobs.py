@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from gpuviz.environment import NO_NAME
+from gpuviz.units import SECOND
+
 from .trace import Trace
+
+_LAST_HEARTBEAT = 3 * SECOND  # An unfinished file may end this long before its process does.
+_CLOCKS_DIFFER = 10 * SECOND
 
 
 class Job(NamedTuple):
@@ -12,27 +19,107 @@ class Job(NamedTuple):
     earlier_attempts: list[list[Trace]]
 
 
+def rendezvous(trace: Trace) -> str | None:
+    """Where its job's ranks meet. Files of the first release do not say."""
+    return str(trace.header.get("rendezvous") or trace.notes.info.get("rendezvous") or "") or None
+
+
+def attempt_of(traces: list[Trace]) -> int:
+    """Each host's torchrun counts only the restarts that its own workers caused, so the highest count is taken."""
+    return max(trace.header["attempt"] for trace in traces)
+
+
+def _was_alive(trace: Trace, moment: int) -> bool:
+    return trace.end + (0 if trace.finished else _LAST_HEARTBEAT) >= moment
+
+
+class _Start:
+    """Ranks that were started together."""
+
+    def __init__(self, traces: list[Trace]) -> None:
+        self.ranks = {trace.own_rank or 0: trace for trace in traces}
+        self.first = min(traces, key=lambda trace: trace.start)
+        self.end = max(trace.end for trace in traces)
+
+    def add(self, other: _Start) -> None:
+        self.ranks |= other.ranks
+        self.end = max(self.end, other.end)
+
+
+def _is_later_attempt(trace: Trace, ranks: dict[int | None, Trace]) -> bool:
+    """A count of restarts that differs proves nothing while the others still run, since hosts can differ in it."""
+    count = trace.header["attempt"]
+    return not any(t.header["attempt"] == count or _was_alive(t, trace.start - _CLOCKS_DIFFER) for t in ranks.values())
+
+
+def _began_with(trace: Trace, again: Trace, before: Trace) -> bool:
+    """Whether a rank was started with another rank's second process, `again`, and not with its first."""
+    is_counted = trace.header["attempt"] == again.header["attempt"] > before.header["attempt"]
+    is_later = trace.start > before.end if is_counted else not _was_alive(before, trace.start)
+    return trace is not before and is_later and (is_counted or _was_alive(trace, again.start))
+
+
+def _as_launched(ranked: list[Trace]) -> list[_Start]:
+    """Group the ranks that say the same of their job. When a rank appears again, something was started again."""
+    found: list[dict[int | None, Trace]] = []
+    current: dict[Hashable, dict[int | None, Trace]] = {}
+    for trace in sorted(ranked, key=lambda trace: trace.start):
+        key = trace.header["job"], trace.header.get("world_size"), rendezvous(trace)
+        ranks = current.get(key, {})
+        if (before := ranks.get(trace.own_rank)) or _is_later_attempt(trace, ranks):
+            # A rank that left no file the first time may have been taken for one of that start.
+            early = [rank for rank, other in ranks.items() if before and _began_with(other, trace, before)]
+            current[key] = {rank: ranks.pop(rank) for rank in early}
+            found.append(current[key])
+        current[key][trace.own_rank] = trace
+    return [_Start(list(ranks.values())) for ranks in found]
+
+
+def _port(trace: Trace) -> str | None:
+    """Hosts may know the store's host by different names, but not its port."""
+    return port if (port := (rendezvous(trace) or "").rpartition(":")[2]).isdecimal() else None
+
+
+def _complete_each_other(earlier: _Start, later: _Start) -> bool:
+    return (
+        earlier.ranks.keys().isdisjoint(later.ranks)
+        and later.first.start <= earlier.end + _CLOCKS_DIFFER
+        and len({_port(earlier.first), _port(later.first)} - {None}) < 2
+    )
+
+
+def _joined(starts: list[_Start], shared: Callable[[Trace], Hashable]) -> list[_Start]:
+    """Join the parts of a job that have this in common, hold different ranks, and ran at the same time."""
+    found: list[_Start] = []
+    alike: dict[Hashable, list[_Start]] = {}
+    for start in sorted(starts, key=lambda start: start.first.start):
+        others = [] if (key := shared(start.first)) is None else alike.setdefault(key, [])
+        if rest := next((other for other in reversed(others) if _complete_each_other(other, start)), None):
+            rest.add(start)
+        else:
+            found.append(start)
+            others.append(start)
+    return found
+
+
+def _name_and_size(trace: Trace) -> Hashable:
+    return (trace.header["job"], size) if (size := trace.world_size) > 1 else None
+
+
 def _starts(traces: list[Trace]) -> list[list[Trace]]:
     """Group together the files of processes that were started together, oldest first.
 
-    When a rank appears a second time, something was started again. A process with no rank, such as the notebook that
-    spawned the ranks, belongs to each start that it lived to see.
+    A process with no rank, such as the notebook that spawned the ranks, belongs to each start that it lived to see.
     """
-    found: list[dict[int, Trace]] = []
-    current: dict[tuple[str, int], dict[int, Trace]] = {}
+    starts = _as_launched([trace for trace in traces if trace.own_rank is not None])
+    starts = _joined(_joined(starts, rendezvous), _name_and_size)
     unranked: dict[str, list[Trace]] = {}
     for trace in sorted(traces, key=lambda trace: trace.start):
-        key, rank = (trace.header["job"], trace.header["attempt"]), trace.own_rank
-        if rank is None:
+        if trace.own_rank is None:
             unranked.setdefault(trace.header["family"], []).append(trace)
-            continue
-        if key not in current or rank in current[key]:
-            current[key] = {}
-            found.append(current[key])
-        current[key][rank] = trace
     result, placed = [], set()
-    for ranks in found:
-        began = min(trace.start for trace in ranks.values())
+    for start in starts:
+        began, ranks = start.first.start, start.ranks
         families = {trace.header["family"] for trace in ranks.values()} & unranked.keys()
         helpers = [t for family in families for t in unranked[family] if not t.header["descendant"] or t.end >= began]
         result.append((began, [ranks[rank] for rank in sorted(ranks)] + helpers))
@@ -42,10 +129,35 @@ def _starts(traces: list[Trace]) -> list[list[Trace]]:
     return [members for _, members in sorted(result, key=lambda entry: entry[0])]
 
 
+def _values(traces: list[Trace], *keys: str) -> set[tuple[object, ...]]:
+    """What the ranks' headers say under these keys, where they have the first."""
+    headers = (trace.header for trace in traces if trace.own_rank is not None and trace.header.get(keys[0]))
+    return {tuple(header.get(key) for key in keys) for header in headers}
+
+
+def _is_same_torchrun_again(later: list[Trace], earlier: list[Trace]) -> bool:
+    """Whether one torchrun stopped these workers and started those. It does not count that if a host has joined."""
+    return (
+        bool(_values(later, "agent", "program") & _values(earlier, "agent", "program"))
+        and _values(later, "pid", "host").isdisjoint(_values(earlier, "pid", "host"))
+        and not all(trace.notes.info.get("succeeded") for trace in earlier)
+    )
+
+
+def _is_counted_as_restart(later: list[Trace], earlier: list[Trace]) -> bool:
+    # Where the job has no name, only its torchrun tells it from another job that has none.
+    agents = _values(later, "agent"), _values(earlier, "agent")
+    if later[0].header["job"] == NO_NAME and all(agents) and agents[0].isdisjoint(agents[1]):
+        return False
+    counts, highest = {trace.own_rank: trace.header["attempt"] for trace in earlier}, attempt_of(earlier)
+    return any(trace.header["attempt"] > counts.get(trace.own_rank, highest) for trace in later)
+
+
 def _restarts(later: list[Trace], earlier: list[Trace]) -> bool:
-    """Only the launcher's own count shows a restart. Two jobs can share a folder, and even a name."""
-    new, old = later[0].header, earlier[0].header
-    return new["job"] == old["job"] and new["attempt"] > old["attempt"]
+    """Only the launcher shows a restart. Two jobs can share a folder, and even a name."""
+    return later[0].header["job"] == earlier[0].header["job"] and (
+        _is_counted_as_restart(later, earlier) or _is_same_torchrun_again(later, earlier)
+    )
 
 
 def jobs(traces: list[Trace]) -> list[Job]:

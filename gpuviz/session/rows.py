@@ -158,10 +158,12 @@ class Info(TypedDict, total=False):
     """Facts about the process. Each is stored as one row of the `info` table."""
 
     rank: int
+    rendezvous: str  # Where the default process group's ranks met: a TCP store's HOST:PORT, or a file store's path.
     mode: tuple[str, str]  # A fallback capture mode, and why it was used.
     cpu: bool  # Whether CPU tensors are recorded.
     succeeded: bool  # Whether the watched code ended without an error.
     error: str | None  # The last line of that error's traceback.
+    command_error: str  # How the command of `gpuviz run --` failed, in a process that ended well or cannot tell.
     versions: dict[str, str | None]
     driver: str | None
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.

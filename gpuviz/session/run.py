@@ -17,7 +17,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX
 from gpuviz.units import SECOND
 
-from .jobs import Job, jobs
+from .jobs import Job, jobs, rendezvous
 from .trace import Trace
 
 MAX_RANKS = 16_384
@@ -69,7 +69,7 @@ class Run:
         self.unreadable: dict[str, str] = {}  # The error for each file that could not be read.
         self.cache = Cache()
         self._opened: dict[Path, Trace] = {}
-        self._arranged: list[tuple[Trace, int | None]] = []
+        self._arranged: list[tuple[Trace, tuple[int | None, str | None]]] = []  # With their ranks and rendezvous.
         _runs.add(self)
 
     @classmethod
@@ -164,10 +164,18 @@ class Run:
         if not self.follow:
             return False
         with self.lock:
-            grew = [trace.refresh() for trace in self.traces if not trace.finished]
+            grew = [trace.refresh() for trace in self._growing()]
             changed = self._discover() or any(grew)
             self.version += changed
             return changed
+
+    def _growing(self) -> list[Trace]:
+        """The files to read on in. Those with no rank yet may turn out to be ranks of the job that is shown."""
+        elsewhere = [trace for job in self.other_jobs for trace in job.traces]
+        undecided = [t for t in elsewhere if not t.finished and (t.own_rank is None or not rendezvous(t))]
+        # `gpuviz run -- COMMAND` adds the command's failure to files that have finished.
+        shown = [trace for trace in self.traces if not trace.finished or trace.has_unread_bytes]
+        return shown + [trace for trace in undecided if trace.has_unread_bytes]
 
     def catch_up(self, *, urgent: bool = True) -> bool:
         """Have a live job write out what it holds, then read what is new. Returns whether there was anything."""
@@ -212,10 +220,11 @@ class Run:
         return list(self._opened.values())
 
     def _arrange(self) -> bool:
-        ranks = [(trace, trace.own_rank) for trace in self._candidates()]
-        if ranks == self._arranged:
+        traces = self._candidates()
+        known = [(trace, (trace.own_rank, rendezvous(trace))) for trace in traces]
+        if known == self._arranged:
             return False
-        self._arranged, found = ranks, jobs([trace for trace, _ in ranks])
+        self._arranged, found = known, jobs(traces)
         shown = next((job for job in found[::-1] if any(t.path == self.own_file for t in job.traces)), found[-1])
         self.generation += not set(self.traces) <= set(shown.traces)
         self.traces, self.earlier_attempts = shown

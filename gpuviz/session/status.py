@@ -108,5 +108,7 @@ def job_status(run: Run, statuses: list[Status]) -> Status:
     """A helper process with no rank does not count, since a job that ends well often kills its helpers."""
     pairs = zip(run.traces, statuses, strict=True)
     main = [status for trace, status in pairs if trace.own_rank is not None or not trace.header.get("descendant")]
+    if error := next(filter(None, (trace.notes.info.get("command_error") for trace in run.traces)), None):
+        main.append(Status(State.FAILED, str(error)))
     running = [status for status in statuses if status.state is State.RUNNING]
     return min(running or main or statuses, key=lambda status: list(State).index(status.state))

@@ -11,6 +11,7 @@ import pytest
 from processes import Python
 
 import gpuviz
+from gpuviz.session.status import State, job_status, process_statuses
 
 RUN = ("-m", "gpuviz", "run", "-o", "out dir", "--")
 LEAKS = """
@@ -96,3 +97,13 @@ def test_a_script_after_two_dashes_is_still_a_script_and_bad_input_gets_one_line
     assert python.stderr == "gpuviz: no-such-program: no such script or command\n"
     python.run("-m", "gpuviz", "run", "-o", "a.gpuviz", "--", "true", status=2)
     assert "give a folder" in python.stderr
+
+
+@pytest.mark.parametrize("script", ["exec $1 -c 'import sys, torch; sys.exit(3)'", "$1 -c 'import torch'; exit 3"])
+def test_a_script_with_no_first_line_runs_and_its_status_fails_the_job(cpu, script):
+    (file := cpu.folder / "go.sh").write_text(script)
+    file.chmod(0o755)
+    cpu.run(*RUN, "./go.sh", sys.executable, status=3)
+    run = gpuviz.open(cpu.folder / "out dir")._run
+    assert job_status(run, process_statuses(run)) == (State.FAILED, "the command exited with status 3")
+    assert run.traces[0].notes.info["succeeded"] == (not script.startswith("exec")) and not run.warnings

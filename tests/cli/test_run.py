@@ -7,6 +7,7 @@ import signal
 import zipfile
 
 import pytest
+import traces
 from processes import Python
 
 import gpuviz
@@ -152,7 +153,7 @@ def test_with_no_usable_home_the_recording_goes_to_a_private_folder(tmp_path, mo
 def test_a_job_that_is_killed_has_already_pruned(tmp_path):
     for number in range(25):
         (folder := tmp_path / f"recordings/20200101-0000{number:02}-abcdef").mkdir(parents=True)
-        (file := folder / "host-1.gpuviz").touch()
+        traces.write(file := folder / "rank0-h-1.gpuviz", traces.random_rows(0, 5))
         os.utime(file, (1e9 + number,) * 2)
     (tmp_path / "job.py").write_text("import os; os.kill(os.getpid(), 15)")
     Python(tmp_path, {}).run("-m", "gpuviz", "run", "job.py", status=-signal.SIGTERM)

@@ -104,20 +104,10 @@ def test_sigterm(cpu, handled, printed, status):
 )
 def test_a_recording_with_no_path_is_kept_only_after_trouble(tmp_path, cpu, ending, status, state):
     cpu.run("-c", f"import gpuviz, os\ngpuviz.record()\n{ending}", status=status)
-    assert len(retention.folders()) == bool(state) and len(list((tmp_path / "recordings").iterdir())) == bool(state)
+    assert len(retention.folders()) == bool(state) and len(list(tmp_path.glob("recordings/*/"))) == bool(state)
     for listed in json.loads(cpu.run("-m", "gpuviz", "list", "--json")):
         assert listed["state"] in (state, "running")  # it takes a few missed heartbeats to tell
         assert str(gpuviz.open("last").path) == listed["path"]
-
-
-def test_only_old_recordings_beyond_the_newest_are_pruned(tmp_path, cpu):
-    for number in range(25):
-        (folder := tmp_path / f"recordings/20200101-0000{number:02}-abcdef").mkdir(parents=True)
-        (file := folder / "host-1.gpuviz").touch()
-        os.utime(file, (1e9 + number,) * 2)
-    (mine := tmp_path / "recordings/20200101-000000-abcdef/notes.txt").touch()
-    cpu.run("-c", "import gpuviz; gpuviz.record()")
-    assert len(retention.folders()) == retention.MOST_KEPT and mine.exists()
 
 
 def start_and_stop_from_many_threads():

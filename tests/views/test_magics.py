@@ -55,3 +55,9 @@ def fitting_a_cell():
 def test_fit_runs_the_cell_as_a_step_and_sets_the_variable(cpu):
     rows, leaves_tensors = cpu.call(fitting_a_cell)
     assert 48 <= rows <= 50 and not leaves_tensors
+
+
+def test_the_path_that_stop_names_is_there_after_exit(cpu):
+    cells = ["%load_ext gpuviz", "%gpuviz", "%gpuviz stop"]
+    printed = cpu.run("-m", "IPython", "--no-banner", "--HistoryManager.enabled=False", "-c", "\n".join(cells))
+    assert gpuviz.open(printed.partition("Recorded to ")[2].strip()).report()["processes"][0]["finished"]

@@ -22,6 +22,7 @@ from gpuviz.session.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, 
 
 from . import library
 from .whereabouts import Whereabouts
+from .world import rendezvous_of
 
 _LONGEST_WAIT_S = 0.6  # The controller drains more often than this.
 
@@ -128,6 +129,9 @@ class Groups(Source):
         if "nccl" in backend and new_backend:  # It registers private pools without being asked.
             self._tracker.note(RegisteredRow("private"))
         if backend != "fake":
+            with optional("noting where the ranks met"):
+                if rendezvous := rendezvous_of(self._torch.distributed, group.get_group_store()):
+                    self._tracker.note(*info_rows(rendezvous=rendezvous))
             self._tracker.note(*info_rows(rank=members[group.rank()]))
         return label
 

@@ -96,7 +96,7 @@ class _Loader:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
             if _is_launched():
                 _call("launched", "begin")
-            elif "GPUVIZ_PARENT" in os.environ:
+            elif "PYTHON_GPUVIZ_PARENT" in os.environ:
                 _call("lifecycle", "in_new_process", torch)
 
 
