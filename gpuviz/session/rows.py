@@ -108,7 +108,7 @@ class ModelRow(NamedTuple):
 class OptimizerRow(NamedTuple):
     name: str  # Its class.
     package: str
-    options: dict[str, Any]  # Those of its first parameter group, as far as they are plain values.
+    options: dict[str, Any]  # The plain values, each from the first parameter group that sets it.
 
 
 class CellRow(NamedTuple):

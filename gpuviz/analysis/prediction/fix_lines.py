@@ -15,10 +15,11 @@ class Wording(NamedTuple):
 
     batch: str = "batch_size = {}"
     evaluation_batch: str = "batch_size = {}"
-    accumulation: str = "gradient_accumulation_steps = {}"
+    accumulation: str = "gradient_accumulation_steps = {}  # in a loop of your own, divide the loss by it"
     checkpoint: str = "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # for {modules}"
     fused: str = "fused=True  # in the optimizer's arguments"
-    adamw8bit: str = "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())"
+    # The groups carry the job's own learning rates, betas and weight decay.
+    adamw8bit: str = "optimizer = bitsandbytes.optim.AdamW8bit(optimizer.param_groups)  # right after it is made"
 
 
 _BY_TRAINER = {
@@ -34,7 +35,7 @@ _BY_TRAINER = {
         batch="batch_size={}  # in the training DataLoader",
         evaluation_batch="batch_size={}  # in the validation DataLoader",
         accumulation="accumulate_grad_batches={}  # in the Trainer",
-        adamw8bit="bitsandbytes.optim.AdamW8bit(self.parameters())  # in configure_optimizers",
+        adamw8bit="optimizer = bitsandbytes.optim.AdamW8bit(optimizer.param_groups)  # in configure_optimizers",
     ),
 }
 
@@ -53,8 +54,16 @@ def _checkpointing_feature(notes: Notes) -> str:
     return "activation_checkpointing" if is_renamed else "gradient_checkpointing"
 
 
-def lines_for(change: Change, notes: Notes, batch: int | None, *, trains: bool) -> list[str]:
-    """`batch` is the recorded one, as far as shapes show it."""
+def _accumulation(wording: Wording, factor: int, passes_per_step: int | None) -> str:
+    if passes_per_step:
+        return wording.accumulation.format(factor * passes_per_step)
+    return f"gradient_accumulation_steps *= {factor}  # from 1 if it has none; divide a loop's own loss by it"
+
+
+def lines_for(
+    change: Change, notes: Notes, batch: int | None, *, trains: bool, passes_per_step: int | None = 1
+) -> list[str]:
+    """`batch` and `passes_per_step` are the job's own, as far as its allocations show them."""
     wording, facts, passes = _wording(notes), notes.info.get("trainer", {}), round(1 / change.scale)
     batch = (facts.get("batch") if trains else facts.get("evaluation_batch")) or batch
     size = max(int(batch * change.scale + 1e-6), 1) if batch else f"batch_size // {passes}"
@@ -62,7 +71,7 @@ def lines_for(change: Change, notes: Notes, batch: int | None, *, trains: bool) 
     lines = {
         "with torch.no_grad():  # around the evaluation": change.no_grad,
         (wording.batch if trains else wording.evaluation_batch).format(size): change.scale != 1,
-        wording.accumulation.format(passes * facts.get("accumulation", 1)): change.accumulate and passes > 1,
+        _accumulation(wording, passes, facts.get("accumulation", passes_per_step)): change.accumulate and passes > 1,
         checkpoint: change.checkpoint,
         wording.fused: change.optimizer == "fused",
         wording.adamw8bit: change.optimizer == "adamw8bit",

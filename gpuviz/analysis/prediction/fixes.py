@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuviz.errors import GpuvizError
@@ -13,12 +14,14 @@ from . import batch, changes, checkpointing, optimizers, settings, what_if
 from .changes import Change, Job
 from .fix_lines import lines_for
 from .limits import Limit
+from .parameters import module_classes
 from .settings import Settings
 from .what_if import Prediction
 from .whole_step import WholeStep
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
+_BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
 
 
 class Fix(NamedTuple):
@@ -26,6 +29,7 @@ class Fix(NamedTuple):
     prediction: Prediction
     batch: int | None  # The recorded one.
     trains: bool = True
+    passes_per_step: int | None = None  # How many batches the job accumulates already, if that is known.
 
     @property
     def fits(self) -> bool:
@@ -43,9 +47,29 @@ class Fix(NamedTuple):
         return " with ".join(filter(None, [self.prediction.change, setting]))
 
     @property
-    def passes(self) -> int:
-        """How many passes to accumulate so that the effective batch stays the same."""
-        return round(1 / self.change.scale) if self.change.accumulate else 1
+    def passes(self) -> int | None:
+        """How many batches to accumulate in all, so that the effective batch stays the same."""
+        return round(1 / self.change.scale) * (self.passes_per_step or 1) if self.change.accumulate else None
+
+    @property
+    def _batch_effect(self) -> str:
+        if self.change.scale == 1 or not self.trains:
+            return ""
+        if not self.passes:
+            return "this makes the effective batch smaller, which changes the training"
+        if not self.passes_per_step:
+            return f"accumulate {self.passes} times as many batches for each step, to keep the effective batch"
+        kept = f" of {self.batch * self.passes_per_step:,}" if self.batch else ""
+        return f"accumulate {counted(self.passes, 'step')} to keep the effective batch{kept}"
+
+    @property
+    def _other_effects(self) -> Iterator[str]:
+        """What it changes besides memory."""
+        classes = module_classes(self.prediction.trace).values()
+        if self.trains and self.change.scale != 1 and any(kind in _BATCH_NORMS for kind in classes):
+            yield "BatchNorm then takes its statistics from fewer samples"
+        if self.change.optimizer == "adamw8bit":
+            yield "the optimizer's state is rounded, so the loss differs slightly"
 
     @property
     def sentence(self) -> str:
@@ -55,16 +79,15 @@ class Fix(NamedTuple):
         if not self.fits:
             verdict = "might just fit, but is too close to count on" if self.is_close else "does not fit"
             return f"{opening} alone {verdict} ({peak})."
-        kept = f"{self.batch:,}" if self.batch else "the same effective batch"
-        return f"{opening} fits ({peak})" + (
-            f"; accumulate {counted(self.passes, 'step')} to keep {kept}." if self.passes > 1 else "."
-        )
+        return "; ".join(filter(None, [f"{opening} fits ({peak})", self._batch_effect, *self._other_effects])) + "."
 
     @property
     def lines(self) -> list[str]:
         """What to paste into the job, or into its shell."""
         trace = self.prediction.trace
-        lines = lines_for(self.change, trace.notes, self.batch, trains=self.trains)
+        lines = lines_for(
+            self.change, trace.notes, self.batch, trains=self.trains, passes_per_step=self.passes_per_step
+        )
         return (
             lines if self.prediction.is_current else [*lines, settings.line_to_paste(trace, self.prediction.settings)]
         )
@@ -76,7 +99,7 @@ class Fix(NamedTuple):
             "change": self.words,
             "batch": round(self.batch * change.scale) if self.batch and change.scale != 1 else None,
             "batch_scale": change.scale if change.scale != 1 else None,
-            "accumulate": self.passes if self.passes > 1 else None,
+            "accumulate": self.passes,
             "checkpoint": ",".join(change.checkpoint) or None,
             "optimizer": change.optimizer,
             "lines": self.lines,
@@ -100,14 +123,19 @@ def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Setting
 class Search:
     def __init__(self, step: WholeStep, oom: Oom, limit: Limit) -> None:
         self._step, self._oom, self._limit = step, oom, limit
+        facts = step.floor.trace.notes.info.get("trainer", {})
         self._whole = Job(step.expected, step)
         self._job = self._whole.recent()
+        if step.trains and (known := facts.get("batch")):
+            self._job = replace(self._job, workload=replace(self._job.workload, batch=known))
+        self._passes_seen = None if step.is_floor else optimizers.passes_per_step(step.expected, step.first)
+        self._passes_per_step = facts.get("accumulation", self._passes_seen)
         self._recorded = settings.recorded(step.floor.trace, oom.time)
         self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
 
     def _tried(self, job: Job, change: Change, wanted: Settings) -> Fix:
         prediction = changes.predict(job, change, wanted, self._limit, with_margin=True)
-        return Fix(change, prediction, job.workload.batch, self._step.trains)
+        return Fix(change, prediction, job.workload.batch, self._step.trains, self._passes_per_step)
 
     def setting(self) -> Fix | None:
         serving = settings_that_serve(self._step, self._oom, self._limit)
@@ -131,16 +159,27 @@ class Search:
         return self._tried(self._job, change, self._recorded.changed(expandable_segments="True"))
 
     def _smaller_batch(self, besides: Change) -> Fix | None:
-        """The largest that fits. Accumulating keeps the gradients during the forward pass, which may not fit."""
+        """The largest that fits and keeps the effective batch, or else the largest that fits.
+
+        Accumulating keeps the gradients during the forward pass, which may not fit at any batch.
+        """
+        largest = None
         for scale in batch.smaller_batches(self._job.workload.batch):
             fix = self._change(besides._replace(scale=scale))
             if fix and fix.is_close and besides == Change():
                 self.too_little = [fix]
-            if fix and fix.fits:
-                divides = abs(1 / scale - round(1 / scale)) < 1e-6
-                kept = self._change(fix.change._replace(accumulate=True)) if self._step.trains and divides else None
-                return kept if kept and kept.fits else fix
-        return None
+            if fix and fix.fits and (kept := self._accumulating(fix) if self._step.trains else fix):
+                return kept
+            largest = largest or (fix if fix and fix.fits else None)
+        return largest
+
+    def _accumulating(self, fix: Fix) -> Fix | None:
+        change = fix.change._replace(accumulate=True)
+        if abs(1 / change.scale - round(1 / change.scale)) > 1e-6:
+            return None
+        if self._passes_seen and self._passes_seen > 1:  # The recorded step keeps its gradients already.
+            return fix._replace(change=change)
+        return kept if (kept := self._change(change)) and kept.fits else None
 
     def _changes(self) -> Iterator[Fix | None]:
         step, workload = self._step, self._job.workload
@@ -163,7 +202,7 @@ class Search:
             self.too_little += [alone] if alone and not alone.fits else []
             larger = None if alone and alone.fits else self._smaller_batch(base._replace(checkpoint=layers))
             yield larger if larger and (not smaller or larger.change.scale > smaller.change.scale) else None
-        if is_adam:
+        if optimizers.has_8_bit_twin(workload):
             yield (alone := self._change(Change(optimizer="adamw8bit")))
             if not smaller and not (alone and alone.fits):
                 yield self._smaller_batch(Change(checkpoint=layers, optimizer="adamw8bit"))

@@ -10,10 +10,11 @@ import numpy as np
 from gpuviz.analysis import roles
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
+from gpuviz.session.rows import OptimizerRow
 from gpuviz.units import listed
 
 from .parameters import Parameter, trainable
-from .workload import FOREVER, OPTIMIZER, PLANNED, Workload
+from .workload import BACKWARD, FOREVER, NO_PHASE, OPTIMIZER, PLANNED, Workload
 
 NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
@@ -71,6 +72,21 @@ def recorded_class(workload: Workload) -> str | None:
 
 def can_be_fused(workload: Workload) -> bool:
     return recorded_class(workload) in (None, *_FUSABLE)
+
+
+def has_8_bit_twin(workload: Workload) -> bool:
+    """Whether bitsandbytes' 8-bit AdamW makes the same updates as the job's optimizer, apart from rounding."""
+
+    def is_like_adamw(row: OptimizerRow) -> bool:
+        # Adam adds its weight decay to the gradient, and bitsandbytes never does.
+        decays_alike = row.name == "AdamW" or row.options.get("decoupled_weight_decay")
+        is_plain = not (row.options.get("amsgrad") or row.options.get("maximize"))
+        is_adam = row.package == "torch" and row.name in ("Adam", "AdamW")
+        return is_adam and is_plain and bool(decays_alike or not row.options.get("weight_decay"))
+
+    if rows := workload.trace.notes.optimizers:
+        return is_like_adamw(next(reversed(rows.values())))
+    return recorded_class(workload) in ("Adam", "AdamW")
 
 
 def recorded_needs(workload: Workload, parameters: list[Parameter]) -> Needs | None:
@@ -150,6 +166,21 @@ def with_optimizer(workload: Workload, name: str) -> Workload:
     if len(steps) == 1 or blocks["start"][is_state].min(initial=FOREVER) < steps[0, 0]:
         added[0]["start"][added[0]["role"] == roles.STATE] = 0
     return workload.with_blocks(others, *added)
+
+
+def passes_per_step(workload: Workload, until: float) -> int | None:
+    """How many batches the last whole step before that position accumulated. None if there was no such step."""
+    ends = optimizer_steps(workload)[:, 1]
+    began_here = len(workload.trace.notes.steps.rows) <= len(ends)
+    edges = np.append([-FOREVER] * began_here, ends[ends <= until + 1])
+    phased = select(workload.blocks, workload.blocks["phase"] != NO_PHASE)
+    backward_starts = select(phased, np.diff((phased["phase"] == BACKWARD).astype(int), prepend=0) > 0)
+    steps = np.searchsorted(edges, backward_starts["start"])
+    if not len(whole := steps[(steps > 0) & (steps < len(edges))]):
+        return None
+    # Backward passes from different lines are parts of one batch's loss, as a GAN's real and fake ones are.
+    owners = backward_starts["owner"][steps == whole[-1]]
+    return int((owners == owners[0]).sum())
 
 
 def accumulating(workload: Workload) -> Workload:

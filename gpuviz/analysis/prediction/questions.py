@@ -79,6 +79,11 @@ def _patterns(checkpoint: Any) -> tuple[str, ...]:
     return tuple(patterns)
 
 
+def _optimizer(name: Any) -> str | None:
+    """People type the class's own name, such as AdamW."""
+    return None if name is None else str(name).lower()
+
+
 def _job(trace: Trace, device: int, also: Run | None) -> Job:
     if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
         raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
@@ -118,7 +123,7 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     step = changes.unfinished_step(trace, device)
     if question.changes_the_job or device < 0 or (step and not step.is_one_request):
         job = _job(trace, device, question.also)
-        change = Change(_scale(question, job), _patterns(question.checkpoint), question.optimizer)
+        change = Change(_scale(question, job), _patterns(question.checkpoint), _optimizer(question.optimizer))
         found = [changes.predict(job, change, wanted, limit) for wanted in tried]
     else:
         found = what_if.predict(trace, device, tried, limit)

@@ -57,8 +57,10 @@ def _is_plain(value: object) -> bool:
 
 
 def _describe_optimizer(optimizer: object) -> OptimizerRow:
-    group: dict[object, object] = next(iter(attributes(optimizer).get("param_groups", ())), {})
-    options = {str(name): value for name, value in list(group.items()) if _is_plain(value)}
+    options: dict[str, object] = {}
+    for group in list(attributes(optimizer).get("param_groups", ())):
+        own = {str(name): value for name, value in list(group.items()) if _is_plain(value)}
+        options |= {name: value for name, value in own.items() if not options.get(name)}
     return OptimizerRow(type(optimizer).__name__, type(optimizer).__module__.partition(".")[0], options)
 
 
