@@ -34,7 +34,7 @@ release-checks: .venv/installed .venv/browser
 	$(PIP) --editable ".[trainers]"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(PYTEST_ARGS)
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp)
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp gpuviz/trials/diversion/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) --no-compile "$(TORCH)"
 	$(if $(USE_UV),$(WITH_UV) || )$(PIP) --editable ".[dev]"

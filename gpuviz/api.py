@@ -235,14 +235,15 @@ def diff(a: Session | StrPath, b: Session | StrPath) -> pa.Table:
     return diffs.diff(*sides)
 
 
-def fit(step: Callable[[int], object], *, capacity: int | str | None = None) -> dict[str, Any]:
+def fit(step: Callable[[int], object], *, capacity: int | str | None = None, most: int | None = None) -> dict[str, Any]:
     """The largest batch that fits, found by calling `step(batch)` at two small sizes and then at the predicted one.
 
-    `capacity` is how much PyTorch may reserve, by default what the GPU has room for.
+    `capacity` is how much PyTorch may reserve, by default what the GPU has room for. No batch above `most` is tried.
+    Afterwards weights, gradients, optimizers, random state and files are as they were.
     """
-    from .recording.fitting import fit_step
+    from .trials.fit import fit_step
 
-    return fit_step(step, capacity)
+    return fit_step(step, capacity, most)
 
 
 # What follows is for the command line, the magics and the integrations. It is not part of the public API.

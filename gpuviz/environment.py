@@ -13,6 +13,7 @@ from typing import NotRequired, TypedDict
 # To other hosts, DeepSpeed passes on only the variables with certain prefixes. PYTHON is one of them.
 PARENT_VARIABLE = "PYTHON_GPUVIZ_PARENT"
 RUN_VARIABLE = "GPUVIZ_RUN"  # Set by `gpuviz run` to the job's pid, a colon, and its settings as JSON.
+TRIAL_VARIABLE = "GPUVIZ_TRIAL"  # Set for a command that runs as a trial, to the trial's scratch folder.
 NO_NAME = "none"  # torchrun's word for a job that was given no name.
 
 # Launchers nest, as torchrun under mpirun under Slurm, so the innermost comes first.

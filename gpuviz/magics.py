@@ -25,7 +25,7 @@ from .units import format_size, listed
 
 USAGE = (
     "%gpuviz [--cpu | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
-    "or %%gpuviz [--cpu | fit NAME [--capacity SIZE]] for one cell"
+    "or %%gpuviz [--cpu | fit NAME [--capacity SIZE] [--most N]] for one cell"
 )
 
 
@@ -64,8 +64,8 @@ class GpuvizMagics(Magics):
                     self._profile(cell, cpu=True if words else None)
                 case [] | ["--cpu"]:
                     self._watch(cpu=True if words else None)
-                case ["fit", name] | ["fit", name, "--capacity", _] if cell is not None and name.isidentifier():
-                    self._fit(cell, name, capacity=words[3] if len(words) > 2 else None)
+                case ["fit", name, *options] if cell is not None and name.isidentifier():
+                    self._fit(cell, name, options)
                 case ["stop"] if cell is None:
                     self._stop()
                 case ["report"] if cell is None:
@@ -136,8 +136,12 @@ class GpuvizMagics(Magics):
         if error:
             raise _AlreadyShown(error)
 
-    def _fit(self, cell: str, name: str, capacity: str | None) -> None:
+    def _fit(self, cell: str, name: str, options: list[str]) -> None:
         """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
+        given = dict(zip(options[::2], options[1::2], strict=False))
+        most = given.get("--most")
+        if len(options) % 2 or given.keys() - {"--capacity", "--most"} or (most and not most.isdecimal()):
+            raise UsageError(f"cannot understand {shlex.join(options)!r}. Use {USAGE}")
         try:
             body = ast.parse(self.shell.transform_cell(cell)).body
         except SyntaxError as error:
@@ -146,7 +150,7 @@ class GpuvizMagics(Magics):
         definition.body[0].body += body
         found: dict[str, Any] = {}
         exec(compile(definition, self.shell.compile.cache(cell), "exec"), self.shell.user_ns, found)
-        result = api.fit(found["step"], capacity=capacity)
+        result = api.fit(found["step"], capacity=given.get("--capacity"), most=int(most) if most else None)
         self.shell.user_ns[name] = result["batch"]
         print(largest_batch.render(result))
 

@@ -50,6 +50,25 @@ def test_torchs_compiler(cpu):
     assert cpu.call(use_torchs_compiler_internals) == ["float32", [2, 3], True]
 
 
+def use_torchs_tensor_internals():
+    import torch
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    plain = torch.ones(2)
+    wrapper = TwoTensor(plain, plain + 1)
+    assert torch_internals.inner_tensors(wrapper)[0] is plain and hasattr(
+        torch.optim.Optimizer, torch_internals.WRAP_STEP
+    )
+    with torch.device("meta"), torch_internals.plain_tensor_calls(torch):
+        assert torch.empty(1).device.type == "cpu"
+    kinds = [torch_internals.is_plain_tensor(torch, each) for each in (plain, wrapper, plain.to_sparse())]
+    return kinds, torch_internals.times_changed(plain.add_(1))
+
+
+def test_torchs_tensors(cpu):
+    assert cpu.call(use_torchs_tensor_internals) == [[True, False, False], 1]
+
+
 def use_torchs_module_and_group_internals():
     import torch
 

@@ -16,7 +16,7 @@ from gpuviz.views.screen import VIEWS
 
 SIGNATURES = {
     "record": "path=None, *, cpu=None, max_disk=None, overwrite=False, shapes=None",
-    "fit": "step, *, capacity=None",
+    "fit": "step, *, capacity=None, most=None",
     "open": "path, *, follow=False",
     "mark": "name",
     "step": "",
@@ -44,7 +44,7 @@ SIGNATURES = {
 }
 FLAGS = {
     "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --quiet",
-    "fit": "--capacity --json",
+    "fit": "--capacity --most --json",
     "report": "--json --fail-on --max-peak --hang-after --follow",
     "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also",
     "view": "--host --port --token --prefix --allow-origin --browser --no-browser",

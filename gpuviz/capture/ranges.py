@@ -24,6 +24,7 @@ dropped = 0  # Marks that came while the outbox was full.
 _numbers = itertools.count()
 # The tracker's own way to end a step, while it runs. It keeps these steps in order with an optimizer's.
 end_step: Callable[[], None] | None = None
+after_step: Callable[[], None] | None = None  # A trial counts the job's steps with this.
 
 
 def begin(kind: str, name: int | str) -> Range:
@@ -63,6 +64,8 @@ def step() -> None:
         through_tracker()
     elif len(outbox or ()) < MOST_WAITING:
         post(Step(now := clock.now(), now))
+    if after_step:
+        after_step()
 
 
 class mark(contextlib.ContextDecorator):

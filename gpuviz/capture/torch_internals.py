@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 CREATE_GROUP = "_new_process_group_helper"
 UNREGISTER_GROUPS = ("_unregister_process_group", "_unregister_all_process_groups")
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
+# The static method of Optimizer that wraps each subclass's `step`.
+WRAP_STEP = "profile_hook_step"
 
 # The entries of a module's `__dict__` that hold its children and its tensors.
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
@@ -159,3 +161,25 @@ def saved_tensors(node: Any) -> Iterator[Any]:
         with contextlib.suppress(RuntimeError, AttributeError):
             saved = getattr(node, name)
             yield from [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None]
+
+
+def plain_tensor_calls(torch: ModuleType) -> contextlib.AbstractContextManager[Any]:
+    """Inside this, a tensor's methods run no code of a subclass or of a mode, such as `torch.set_default_device`."""
+    return torch._C.DisableTorchFunction()
+
+
+def is_plain_tensor(torch: ModuleType, tensor: Any) -> bool:
+    """Whether it is dense, and is no wrapper of other tensors."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+
+
+def inner_tensors(tensor: Any) -> list[Any]:
+    """The tensors that hold a wrapper's data, as a DTensor's shard does, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in inner_tensors(getattr(tensor, name))]
+
+
+def times_changed(tensor: Any) -> int:
+    """How often a tensor has been changed in place. torch keeps no count under `inference_mode`."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import math
+import numbers
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,21 +28,48 @@ MOST_RUNS = 10
 LARGEST_BATCH = 1 << 30
 _LINEAR_WITHIN, _CLOSE_ENOUGH = 0.03, 0.02
 
-# It runs the job at a batch size, and gives each rank's and device's workload, or None if the job ran out of memory.
-Measure = Callable[[int], list[Workload] | None]
+_HOST_SAFE_BATCH = 256  # Host memory is not predicted, so above this size the batch grows in shorter strides.
+_GROWTH_TO_IT, _GROWTH_PAST_IT, _GROWTH_IF_NOT_LINEAR = 64, 16, 4
+
+
+class Setback(enum.Enum):
+    """Why a run does not show that its batch fits."""
+
+    OUT_OF_MEMORY = "ran out of memory"
+    NO_STEP = "took no step"
+    NO_GROWTH = "took no more memory than a smaller one"
+    HOST_MEMORY = "was stopped before it filled the host's memory"
+
+
+# It runs the job at a batch size, and gives each rank's and device's workload.
+Measure = Callable[[int], list[Workload] | Setback]
 
 
 class _Run(NamedTuple):
     batch: int
-    workloads: list[Workload]  # Empty if it ran out of memory.
-    fits: bool
-    peak_allocated: int
-    peak_reserved: int
+    workloads: list[Workload]  # Empty after a setback.
+    fits: bool = False
+    peak_allocated: int = 0
+    peak_reserved: int = 0
+    setback: Setback | None = None
+
+    @property
+    def recorded_batch(self) -> int | None:
+        """The first dimension of its inputs, which is smaller than `batch` if the data has too few samples."""
+        return batch.with_growth(self.workloads[0]).batch
+
+
+def parse_most(most: Any) -> int:
+    if most is not None and (isinstance(most, bool) or not isinstance(most, numbers.Integral) or int(most) < 1):
+        raise GpuvizError(f"most must be a whole number above 0, not {most!r}")
+    return min(int(most or LARGEST_BATCH), LARGEST_BATCH)
 
 
 class _Search:
-    def __init__(self, measure: Measure, capacity: int | None, tell: Callable[[str], None]) -> None:
+    def __init__(self, measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None]) -> None:
         self._measure, self._capacity, self._tell = measure, capacity, tell
+        self.most = most
+        self._is_linear = True
         self.runs: list[_Run] = []
         self.room: int | None = capacity
         self.notes: list[str] = []
@@ -64,21 +93,41 @@ class _Search:
         reserved = workload.trace.totals(workload.device).peak_reserved
         return not self._capacity or (workload.device >= 0 and reserved <= self._capacity)
 
-    def run(self, size: int) -> _Run:
-        self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
-        workloads = self._measure(size) or []
+    def _judged(self, size: int, workloads: list[Workload]) -> _Run:
         outcomes = [self._replayed(each) for each in workloads]
-        fits = bool(workloads) and all(
-            self._is_proved(w) or not o.ooms for w, o in zip(workloads, outcomes, strict=True)
-        )
+        fits = all(self._is_proved(w) or not o.ooms for w, o in zip(workloads, outcomes, strict=True))
         outcomes = [self._replayed(w, limited=False) if o.ooms else o for w, o in zip(workloads, outcomes, strict=True)]
-        allocated = max((each.peak_allocated for each in outcomes), default=0)
-        self.runs.append(
-            _Run(size, workloads, fits, allocated, max((each.peak_reserved for each in outcomes), default=0))
-        )
-        found = f"a peak of {format_size(allocated)}" if workloads else "out of memory"
-        self._tell(f"  {found}" + (", which does not fit" if workloads and not fits else ""))
-        return self.runs[-1]
+        allocated, reserved = max(o.peak_allocated for o in outcomes), max(o.peak_reserved for o in outcomes)
+        return _Run(size, workloads, fits, allocated, reserved)
+
+    def _without_unused_batch(self, run: _Run, predicted: int) -> _Run:
+        """A run that took far less than was predicted may not have used its batch, and then proves nothing of it."""
+        if not (best := self.best) or not run.fits or run.peak_allocated >= predicted * (1 - _LINEAR_WITHIN):
+            return run
+        if best.recorded_batch == best.batch and best.batch <= (held := run.recorded_batch or run.batch) < run.batch:
+            self.most = held
+            self.notes.append(f"The job's batches held only {held:,} when it was given {run.batch:,}.")
+        elif run.peak_allocated > best.peak_allocated or run.batch <= _PAST_PADDING:
+            return run
+        return _Run(run.batch, [], setback=Setback.NO_GROWTH)
+
+    def run(self, size: int, predicted: int = 0) -> _Run:
+        self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
+        if isinstance(measured := self._measure(size), Setback):
+            run = _Run(size, [], setback=measured)
+        else:
+            run = self._without_unused_batch(self._judged(size, measured), predicted)
+        self.runs.append(run)
+        if run.setback:
+            self._tell("  it did not use that batch" if size > self.most else f"  it {run.setback.value}")
+        else:
+            self._tell(f"  a peak of {format_size(run.peak_allocated)}" + ("" if run.fits else ", which does not fit"))
+        return run
+
+    @property
+    def smallest_failure(self) -> _Run | None:
+        failed = (run for run in self.runs if not run.fits and run.batch <= self.most)
+        return min(failed, key=lambda run: run.batch, default=None)
 
     @property
     def best(self) -> _Run | None:
@@ -98,10 +147,11 @@ class _Search:
         def at(size: int) -> list[Outcome]:
             return [self._replayed(batch.scaled(model, size / near.batch)) for model in models]
 
-        if high == LARGEST_BATCH and near.peak_allocated == far.peak_allocated and not any(o.ooms for o in at(high)):
+        did_not_grow = near.batch > far.batch and near.peak_allocated <= far.peak_allocated
+        if did_not_grow and not self.smallest_failure and not any(o.ooms for o in at(LARGEST_BATCH)):
             if near.batch < _PAST_PADDING:
-                return 4 * near.batch, near.peak_allocated
-            raise GpuvizError("the job's memory did not change with the batch; check that it uses the size it is given")
+                return min(4 * near.batch, high - 1), near.peak_allocated
+            raise GpuvizError("the job's memory did not grow with the batch; check that it uses the size it is given")
         while high - low > 1:
             middle = max(math.isqrt(low * high), low + 1) if high > 4 * low else (low + high) // 2
             low, high = (low, middle) if any(outcome.ooms for outcome in at(middle)) else (middle, high)
@@ -126,28 +176,45 @@ class _Search:
         setting = "" if refused(best.batch, expandable=True) else "set expandable_segments:True, or "
         return f"In a new process this batch will run out through fragmentation, so {setting}use a batch of {safe:,}."
 
+    def _largest_to_try(self, best: _Run) -> int:
+        growth = _GROWTH_TO_IT if best.batch * _GROWTH_TO_IT <= _HOST_SAFE_BATCH else _GROWTH_PAST_IT
+        largest = min(best.batch * (growth if self._is_linear else _GROWTH_IF_NOT_LINEAR), self.most)
+        if not (failure := self.smallest_failure):
+            return largest
+        if failure.setback not in (None, Setback.OUT_OF_MEMORY):  # The model knows nothing of this cause, so bisect.
+            return min(largest, math.isqrt(best.batch * failure.batch))
+        if self.runs[-1].setback is Setback.OUT_OF_MEMORY:  # The model was too hopeful, so step back further each time.
+            crashes = sum(run.setback is Setback.OUT_OF_MEMORY for run in self.runs)
+            largest = min(largest, int(failure.batch * 0.96 ** (4 ** (crashes - 1))))
+        return min(largest, failure.batch - 1)
+
+    def _next_size(self, best: _Run) -> tuple[int, int]:
+        """The batch to run next, and its predicted peak, which is 0 if there is no prediction."""
+        largest = max(self._largest_to_try(best), best.batch)
+        size, peak = (
+            self.predict(best.batch, largest + 1) if sum(not r.setback for r in self.runs) > 1 else (largest, 0)
+        )
+        if sum(run.setback is Setback.OUT_OF_MEMORY for run in self.runs) > 2 and (failure := self.smallest_failure):
+            return (best.batch + failure.batch) // 2, 0  # The model has failed too often to be asked again.
+        return size, peak
+
     def narrow(self) -> None:
         """Each run checks a prediction, and the next prediction starts from that run."""
         while (best := self.best) and len(self.runs) < MOST_RUNS:
-            failed = min((run.batch for run in self.runs if not run.fits), default=LARGEST_BATCH)
-            size, peak = self.predict(best.batch, failed) if sum(bool(r.workloads) for r in self.runs) > 1 else (0, 0)
-            if not self.runs[-1].workloads:  # The model was too hopeful, so step back further each time.
-                crashes = sum(not run.workloads for run in self.runs)
-                size = max(
-                    min(size or failed, int(failed * 0.96 ** (4 ** (crashes - 1)))),
-                    (best.batch + failed) // 2 * (crashes > 2),
-                    best.batch,
-                )
-            if size <= best.batch * (1 + _CLOSE_ENOUGH * (len(self.runs) > 2)):
+            size, peak = self._next_size(best)
+            is_close_enough = len(self.runs) > 2 and size <= best.batch * (1 + _CLOSE_ENOUGH) and size != self.most
+            if size <= best.batch or is_close_enough:
                 return
-            run = self.run(size)
-            if run.workloads and not math.isclose(run.peak_allocated, peak, rel_tol=_LINEAR_WITHIN) and not self.notes:
+            failure, run = self.smallest_failure, self.run(size, peak)
+            is_as_predicted = run.setback or not peak or math.isclose(run.peak_allocated, peak, rel_tol=_LINEAR_WITHIN)
+            if not is_as_predicted and self._is_linear:
+                self._is_linear = False
                 self.notes.append(
                     f"Memory is not linear in the batch: {size:,} took {format_size(run.peak_allocated)}, "
                     f"where {format_size(peak)} was predicted."
                 )
-                self._tell(f"{self.notes[0]} Measuring more.")
-            elif run.fits and failed * 0.95 <= size:
+                self._tell(f"{self.notes[-1]} Measuring more.")
+            elif run.fits and failure and failure.batch * 0.95 <= size:
                 return
 
 
@@ -159,19 +226,35 @@ def _varies(workload: Workload) -> bool:
     return bool(max(sizes) > min(sizes) * (1 + _LINEAR_WITHIN))
 
 
+def _why_none_fits(run: _Run) -> str:
+    if run.setback is Setback.NO_STEP:
+        return (
+            f"with a batch of {run.batch} the job took no step, so there is nothing to measure; a step ends with an "
+            "optimizer's step, a call of a model, or gpuviz.step()"
+        )
+    found = run.setback.value if run.setback else f"takes {format_size(run.peak_allocated)}"
+    return f"even a batch of 1 does not fit: it {found}"
+
+
 def largest_batch(
-    measure: Measure, capacity: int | None, tell: Callable[[str], None], *, in_one_process: bool = False
+    measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None], *, in_one_process: bool = False
 ) -> dict[str, Any]:
     """What `gpuviz.fit` returns. `tell` is given each line of progress."""
-    search = _Search(measure, capacity, tell)
-    if search.run(FIRST_BATCHES[0]).fits:
-        search.run(FIRST_BATCHES[1])
+    search = _Search(measure, capacity, most, tell)
+    first = search.run(min(FIRST_BATCHES[0], most))
+    if first.fits and first.batch < most:
+        search.run(min(FIRST_BATCHES[1], most))
         search.narrow()
-    else:
+    elif not first.fits and first.batch > 1 and first.setback is not Setback.NO_STEP:
         search.run(1)
     if (best := search.best) is None:
-        needs = search.runs[-1].peak_allocated
-        raise GpuvizError("even a batch of 1 does not fit" + (f": it takes {format_size(needs)}" if needs else ""))
+        raise GpuvizError(_why_none_fits(search.runs[-1]))
+    if best.batch == most:
+        search.notes.append(f"No batch above {most:,} was tried.")
+    if (failure := search.smallest_failure) and failure.setback and failure.setback is not Setback.OUT_OF_MEMORY:
+        search.notes.append(
+            f"The device's memory was not the limit: a batch of {failure.batch:,} {failure.setback.value}."
+        )
     if in_one_process and (warning := search.warning_for_a_new_process(best)):
         search.notes.append(warning)
         tell(warning)

@@ -8,7 +8,7 @@ import os
 import sys
 
 PACKAGE_PARENT = os.path.normpath(f"{__file__}/../../../..")
-_DEPENDENCIES = {"filelock", "numpy", "pyarrow", "pynvml", "wrapt"}
+_DEPENDENCIES = {"filelock", "numpy", "psutil", "pyarrow", "pynvml", "wrapt"}
 ending: list[SystemExit] = []  # runner.py puts the job's SystemExit here.
 
 
@@ -53,8 +53,10 @@ def _load(name: str) -> object:
 
 def _call(module: str, function: str, *arguments: object) -> None:
     try:
-        loaded = _load(f"gpuviz.recording.{module}")
+        loaded = _load(f"gpuviz.{module}")
     except Exception as error:
+        if "GPUVIZ_TRIAL" in os.environ:  # Nothing would stop this job after a few steps.
+            sys.exit(f"gpuviz: {sys.executable} cannot import gpuviz, so it cannot run a trial: {error!r}")
         if _is_launched():  # A child process may well be a Python that has no gpuviz.
             print(f"gpuviz: the job is not recorded: {error!r}", file=sys.stderr)
     else:
@@ -95,14 +97,16 @@ class _Loader:
         if self._finder in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
             if _is_launched():
-                _call("launched", "begin")
+                _call("recording.launched", "begin")
             elif "PYTHON_GPUVIZ_PARENT" in os.environ:
-                _call("lifecycle", "in_new_process", torch)
+                _call("recording.lifecycle", "in_new_process", torch)
+            if "GPUVIZ_TRIAL" in os.environ:
+                _call("trials.inside", "begin", torch)
 
 
 def _at_exit() -> None:
     if _is_launched():
-        _call("launched", "finish", ending[0] if ending else None)
+        _call("recording.launched", "finish", ending[0] if ending else None)
 
 
 sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """`fit`, against the peaks of real runs at its answer and just above."""
 
-import contextlib
 import json
 
 import pytest
@@ -88,6 +87,22 @@ def test_a_run_that_runs_out_of_memory_is_survived(cuda):
     assert 83 <= result["batch"] <= 87 and result["capacity"] == pytest.approx(1000 * MIB, abs=2)
 
 
+def fit_a_step_that_skips_its_batch():
+    import torch
+
+    def step(batch):
+        try:
+            torch.empty(batch * MIB if batch <= 40 else 2**40, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            print("skipping the batch")
+
+    return gpuviz.fit(step, most=64)
+
+
+def test_a_caught_out_of_memory_error_is_no_proof(cuda):
+    assert 30 <= cuda.call(fit_a_step_that_skips_its_batch)["batch"] <= 40
+
+
 def fit_a_job_that_empties_its_cache(sample_mib):
     import torch
 
@@ -97,9 +112,8 @@ def fit_a_job_that_empties_its_cache(sample_mib):
         return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 
     def step(batch):
-        with contextlib.suppress(torch.OutOfMemoryError):  # After a refusal, the model ignores emptied caches.
-            empty(5000)
-        empty(700)
+        empty(600)
+        empty(700)  # The allocator must empty its cache for this. After that, the model ignores emptied caches.
         torch.cuda.empty_cache()
         kept = empty(200)  # Had the cache not been emptied, this would pin that large segment.
         empty(300)

@@ -1,0 +1,111 @@
+"""Runs the user's function or command at the batch sizes that the search for the largest batch asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuviz.analysis.prediction import workload
+from gpuviz.analysis.prediction.largest_batch import Setback, largest_batch, parse_most
+from gpuviz.analysis.prediction.questions import parse_capacity
+from gpuviz.analysis.prediction.workload import Workload
+from gpuviz.capture import clock, outcome
+from gpuviz.capture.torch_build import imported_torch
+from gpuviz.core import NEVER
+from gpuviz.errors import GpuvizError
+from gpuviz.recording.lifecycle import OwnJob
+from gpuviz.recording.recorder import Recording
+from gpuviz.session.run import Run
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import say
+
+from . import command as commands
+from .function import Trial
+from .inside import STEPS
+from .scratch import Scratch
+
+PLACEHOLDER = "{batch}"
+_ONLY_CALLS = "No optimizer had been made when the runs were stopped, so this batch is for calls of the model alone."
+
+
+def _devices(run: Run) -> list[tuple[Trace, int]]:
+    """The GPUs of every rank, or the CPU where no GPU was used. A data loader's workers are left out."""
+    every = [(trace, device) for trace in run.traces for device in trace.devices if trace.totals(device).events]
+    chosen = [(trace, device) for trace, device in every if device >= 0] or every
+    return [(trace, device) for trace, device in chosen if trace.notes.modules] or chosen
+
+
+def _workloads(run: Run, span: Callable[[Trace], tuple[int, int] | None]) -> list[Workload]:
+    if not (devices := _devices(run)):
+        raise GpuvizError("the job allocated no tensor, so there is nothing to measure")
+    return [
+        workload.with_unseen_parameters(workload.load(trace, device, span=span(trace))) for trace, device in devices
+    ]
+
+
+def _ran_out(trial: Trial, step: Callable[[int], object], batch: int) -> bool:
+    """It also ran out if the function caught the error, and so skipped its work."""
+    errors = trial.out_of_memory_errors
+    try:
+        for _ in range(STEPS):
+            if trial.out_of_memory_errors == errors:
+                step(batch)
+    except Exception as error:
+        if not outcome.is_out_of_memory(error):
+            raise
+        return True
+    return trial.out_of_memory_errors > errors
+
+
+def _free_unused_memory() -> None:
+    gc.collect()  # A failed run's tensors are held by its traceback, which is in a cycle.
+    if (torch := imported_torch()) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[str, Any]:
+    """All runs share one recording, so that what the first one allocated for good counts in the others too."""
+    if not callable(step):
+        raise GpuvizError(f"fit needs a function that takes a batch size, not {type(step).__name__}")
+    room, most = parse_capacity(capacity), parse_most(most)
+    with Scratch() as scratch, Trial(scratch) as trial:
+        trial.at_the_end(_free_unused_memory)
+        job = OwnJob(recording := Recording(scratch.recording / "fit.gpuviz", cpu=None, max_disk=None))
+        trial.at_the_end(job.stop)
+        trial.isolate()
+
+        def measure(batch: int) -> list[Workload] | Setback:
+            _free_unused_memory()
+            start = clock.now()
+            if _ran_out(trial, step, batch):
+                return Setback.OUT_OF_MEMORY
+            job.flush(urgent=True)
+            return _workloads(Run.open(recording.file), lambda trace: (start, NEVER - 1))
+
+        result = largest_batch(measure, room, most, say, in_one_process=True)
+    result["notes"] += trial.notes
+    return result
+
+
+def fit_command(command: Sequence[str], capacity: Any, most: Any) -> dict[str, Any]:
+    if not any(PLACEHOLDER in word for word in command):
+        raise GpuvizError(f"put {PLACEHOLDER} in the command, where the batch size goes")
+    room, most, notes = parse_capacity(capacity), parse_most(most), set()
+    python = [sys.executable] if command[0].endswith(".py") else []
+    with contextlib.ExitStack() as scratches:
+
+        def measure(batch: int) -> list[Workload] | Setback:
+            scratch = scratches.enter_context(Scratch())
+            ran = commands.run([*python, *(word.replace(PLACEHOLDER, str(batch)) for word in command)], scratch)
+            if isinstance(ran, Setback):
+                return ran
+            notes.update([_ONLY_CALLS] * ran.counts_calls)
+            ends, run = ran.ends, Run.open(scratch.recording)
+            return _workloads(run, lambda trace: (0, end) if (end := ends.get(trace.header["pid"])) else None)
+
+        result = largest_batch(measure, room, most, say)
+    result["notes"] += notes
+    return result

@@ -1,0 +1,20 @@
+"""Notices an out-of-memory error that reaches Python, even if the job catches it and skips the batch.
+
+The allocator's own record will not do: cuDNN asks for workspaces that it can do without, and no batch is lost by that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from gpuviz.capture.patches import Patches
+
+
+def watch(torch: ModuleType, patches: Patches, on_error: Callable[[], None]) -> None:
+    def initialise(original: Callable[..., None], *arguments: Any) -> None:
+        original(*arguments)
+        on_error()
+
+    patches.wrap(torch.OutOfMemoryError, "__init__", initialise)
