@@ -81,11 +81,7 @@ def _port(trace: Trace) -> str | None:
 
 
 def _complete_each_other(earlier: _Start, later: _Start) -> bool:
-    return (
-        earlier.ranks.keys().isdisjoint(later.ranks)
-        and later.first.start <= earlier.end + _CLOCKS_DIFFER
-        and len({_port(earlier.first), _port(later.first)} - {None}) < 2
-    )
+    return earlier.ranks.keys().isdisjoint(later.ranks) and len({_port(earlier.first), _port(later.first)} - {None}) < 2
 
 
 def _joined(starts: list[_Start], shared: Callable[[Trace], Hashable]) -> list[_Start]:
@@ -94,6 +90,7 @@ def _joined(starts: list[_Start], shared: Callable[[Trace], Hashable]) -> list[_
     alike: dict[Hashable, list[_Start]] = {}
     for start in sorted(starts, key=lambda start: start.first.start):
         others = [] if (key := shared(start.first)) is None else alike.setdefault(key, [])
+        others[:] = [other for other in others if start.first.start <= other.end + _CLOCKS_DIFFER]
         if rest := next((other for other in reversed(others) if _complete_each_other(other, start)), None):
             rest.add(start)
         else:
@@ -129,42 +126,47 @@ def _starts(traces: list[Trace]) -> list[list[Trace]]:
     return [members for _, members in sorted(result, key=lambda entry: entry[0])]
 
 
-def _values(traces: list[Trace], *keys: str) -> set[tuple[object, ...]]:
-    """What the ranks' headers say under these keys, where they have the first."""
-    headers = (trace.header for trace in traces if trace.own_rank is not None and trace.header.get(keys[0]))
-    return {tuple(header.get(key) for key in keys) for header in headers}
+class _Attempt:
+    """What shows whether one start is a restart of another."""
 
+    def __init__(self, traces: list[Trace]) -> None:
+        self.name, self.highest_count = traces[0].header["job"], attempt_of(traces)
+        self.counts = {trace.own_rank: trace.header["attempt"] for trace in traces}
+        self.succeeded = all(trace.notes.info.get("succeeded") for trace in traces)
+        headers = [trace.header for trace in traces if trace.own_rank is not None and trace.header.get("agent")]
+        self.agents = {header["agent"] for header in headers}
+        self.programs = {header.get("program") for header in headers}
+        self.processes = {(header["host"], header["pid"]) for header in headers}
 
-def _is_same_torchrun_again(later: list[Trace], earlier: list[Trace]) -> bool:
-    """Whether one torchrun stopped these workers and started those. It does not count that if a host has joined."""
-    return (
-        bool(_values(later, "agent", "program") & _values(earlier, "agent", "program"))
-        and _values(later, "pid", "host").isdisjoint(_values(earlier, "pid", "host"))
-        and not all(trace.notes.info.get("succeeded") for trace in earlier)
-    )
+    def restarts(self, earlier: _Attempt) -> bool:
+        """Only the launcher shows a restart. Two jobs can share a folder, and even a name."""
+        return self.name == earlier.name and (self._is_counted(earlier) or self._is_by_the_same_torchrun(earlier))
 
+    def _is_counted(self, earlier: _Attempt) -> bool:
+        if not self.highest_count:
+            return False
+        # Where the job has no name, only its torchrun tells it from another job that has none.
+        if self.name == NO_NAME and self.agents and earlier.agents and self.agents.isdisjoint(earlier.agents):
+            return False
+        return any(count > earlier.counts.get(rank, earlier.highest_count) for rank, count in self.counts.items())
 
-def _is_counted_as_restart(later: list[Trace], earlier: list[Trace]) -> bool:
-    # Where the job has no name, only its torchrun tells it from another job that has none.
-    agents = _values(later, "agent"), _values(earlier, "agent")
-    if later[0].header["job"] == NO_NAME and all(agents) and agents[0].isdisjoint(agents[1]):
-        return False
-    counts, highest = {trace.own_rank: trace.header["attempt"] for trace in earlier}, attempt_of(earlier)
-    return any(trace.header["attempt"] > counts.get(trace.own_rank, highest) for trace in later)
-
-
-def _restarts(later: list[Trace], earlier: list[Trace]) -> bool:
-    """Only the launcher shows a restart. Two jobs can share a folder, and even a name."""
-    return later[0].header["job"] == earlier[0].header["job"] and (
-        _is_counted_as_restart(later, earlier) or _is_same_torchrun_again(later, earlier)
-    )
+    def _is_by_the_same_torchrun(self, earlier: _Attempt) -> bool:
+        """torchrun does not count a restart that admits another host."""
+        return (
+            not earlier.succeeded
+            and not self.agents.isdisjoint(earlier.agents)
+            and self.programs == earlier.programs
+            and self.processes.isdisjoint(earlier.processes)
+        )
 
 
 def jobs(traces: list[Trace]) -> list[Job]:
     """The jobs among these files, in the order in which their last attempts began."""
-    found: list[Job] = []
+    found: dict[_Attempt, Job] = {}
     for start in _starts(traces):
-        if restarted := next((job for job in found[::-1] if _restarts(start, job.traces)), None):
-            found.remove(restarted)
-        found.append(Job(start, [*restarted.earlier_attempts, restarted.traces] if restarted else []))
-    return found
+        attempt, earlier_attempts = _Attempt(start), []
+        if earlier := next(filter(attempt.restarts, reversed(found)), None):
+            restarted = found.pop(earlier)
+            earlier_attempts = [*restarted.earlier_attempts, restarted.traces]
+        found[attempt] = Job(start, earlier_attempts)
+    return list(found.values())
