@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 from gpuviz.capture.native import build, libraries
-from gpuviz.capture.torch_build import has_gpu_support, torch_folder
+from gpuviz.capture.torch_build import has_gpu_support
 from gpuviz.terminal import say
 
 SOURCES = Path(__file__).parent / "shim"
@@ -31,7 +31,7 @@ _FUNCTIONS: libraries.Signatures = {
 
 def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
     compiling, linking = build.torch_flags(torch)
-    c10d = torch_folder(torch) / "include/torch/csrc/distributed/c10d"
+    c10d = build.torch_headers(torch) / "torch/csrc/distributed/c10d"
     compiling += ["-O1", "-DUSE_DISTRIBUTED", *build.forwarding_flags(c10d / "Work.hpp", "Work", _FORWARDED, "WORK")]
     backends = []
     name, backend = ("amdhip64", "torch_hip") if torch.version.hip else ("cudart", "torch_cuda")

@@ -79,9 +79,9 @@ def cuda_includes(torch: ModuleType) -> list[str]:
     return [f"-idirafter{folder}" for folder in folders if folder.is_dir()]
 
 
-def hip_flags(torch_headers: Path, rocm: Path, version: str) -> list[str]:
+def hip_flags(headers: Path, rocm: Path, version: str) -> list[str]:
     """Flags for ROCm. Newer versions of torch keep CUDA's names there, and older ones rename everything."""
-    allocator = torch_headers / "c10/hip/HIPCachingAllocator.h"
+    allocator = headers / "c10/hip/HIPCachingAllocator.h"
     renamed = (
         allocator.exists() and "namespace c10::hip" in allocator.read_text(encoding="utf-8").partition("TraceEntry")[0]
     )
@@ -100,10 +100,16 @@ def rocm_folder(torch: ModuleType) -> Path:
     return next((folder for folder in folders if (folder / "include/hip/hip_runtime_api.h").exists()), Path("/usr"))
 
 
+def torch_headers(torch: ModuleType) -> Path:
+    """A wheel holds its own headers, and conda-forge's package puts them in the environment's folder."""
+    own = torch_folder(torch) / "include"
+    return own if (own / "c10").is_dir() else Path(sys.prefix, "include")
+
+
 def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
     """The flags for compiling, and those for linking, a library against this torch."""
-    root = torch_folder(torch)
-    compiling = ["-std=c++20", "-shared", f"-I{root / 'include'}", f"-I{root / 'include/torch/csrc/api/include'}"]
+    root, headers = torch_folder(torch), torch_headers(torch)
+    compiling = ["-std=c++20", "-shared", f"-I{headers}", f"-I{headers / 'torch/csrc/api/include'}"]
     compiling.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     linking = [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-lc10", "-ltorch_cpu", "-lpthread"]
     if torch.version.cuda:
@@ -111,9 +117,7 @@ def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
         compiling += ["-DGPUVIZ_DEVICE", "-DPYTORCH_C10_DRIVER_API_SUPPORTED", *cuda_includes(torch)]
         linking.append("-lc10_cuda")
     elif torch.version.hip:
-        compiling += hip_flags(
-            root / "include", rocm_folder(torch), getattr(torch.version, "rocm", None) or torch.version.hip
-        )
+        compiling += hip_flags(headers, rocm_folder(torch), getattr(torch.version, "rocm", None) or torch.version.hip)
         linking.append("-lc10_hip")
     return compiling, linking
 
@@ -143,7 +147,7 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
         raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
     compiling, linking = torch_flags(torch)
     if has_gpu_support(torch):
-        header = torch_folder(torch) / "include/ATen/core/CachingHostAllocator.h"
+        header = torch_headers(torch) / "ATen/core/CachingHostAllocator.h"
         compiling += forwarding_flags(header, "HostAllocator", _FORWARDED, "PINNED")
     # Steps are not timed on ROCm, where it is untested that polling an event leaves a graph capture alone.
     if torch.version.cuda and (runtime := runtime_flags(torch)):
