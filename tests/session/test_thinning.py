@@ -114,3 +114,19 @@ def test_a_peak_whose_events_are_gone_still_has_its_owners(tmp_path, monkeypatch
 def test_the_first_releases_one_count_for_a_span_is_shared_out_by_time():
     ends = np.array([100, 200, 500, 600, 601])
     assert step_numbers(ends, [rows.Thinned(550, "steps", 40)]).tolist() == [0, 11, 42, 43, 44]
+
+
+@pytest.mark.parametrize("cut", range(4))
+def test_a_loop_with_no_optimizer_has_its_rate_wherever_in_a_step_its_detail_begins(tmp_path, monkeypatch, cut):
+    monkeypatch.setattr("gpuviz.session.writer.CHUNK_EVENTS", 1000)
+    events = [(Action.SEGMENT_ALLOC, MIB, 1024 * MIB, 0)]
+    for step in range(1000):
+        for owner in (PASSING, SPIKE, PASSING):  # One line allocates both before and after another.
+            events += [
+                (action, MIB, 512, owner) for action in (Action.ALLOC, Action.FREE_REQUESTED, Action.FREE_COMPLETED)
+            ]
+        events.append((Action.ALLOC, 2 * MIB + step * KEPT, KEPT, LEAKING))
+    timed = [(time, *event) for time, event in enumerate(events, start=1)]
+    traces.write(path := tmp_path / "a.gpuviz", timed, batch=1001 + cut)
+    (leak,) = leaks(gpuviz.open(path))
+    assert leak["bytes_per_step"] == KEPT and leak["steps"] == pytest.approx(1000, abs=2)

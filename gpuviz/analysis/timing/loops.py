@@ -116,12 +116,11 @@ def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Row
             candidates.append(index)
     votes = Counter(counts[candidates].tolist())
     count = min((count for count, voters in votes.items() if voters * 5 >= max(votes.values())), default=0)
+    # Where the chunks that were read begin or end inside a step, some of its lines have run once more than others.
+    agreeing = votes[count] + (votes[count + 1] if count >= FEWEST else 0)
     # A line that runs only now and then does not make the step, so the loop's first line comes before it.
-    count = (
-        counts[candidates[0]]
-        if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= votes[count]
-        else count
-    )
+    if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= agreeing:
+        count = counts[candidates[0]]
     anchor = next((index for index in candidates if counts[index] == count), None)
     return turns[:0] if anchor is None else turns[keys[turns] == distinct[anchor]]
 
