@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import webbrowser
@@ -25,6 +26,7 @@ def view(
 ) -> None:
     """Serve a dashboard, live for a growing file or folder, until interrupted."""
     session = watch(path)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Exports that wait to be fetched are then removed.
     with (
         api.serve(session, host=host, port=port, token=token, prefix=prefix, allow_origins=allow_origin or ()) as shown,
         contextlib.suppress(KeyboardInterrupt),

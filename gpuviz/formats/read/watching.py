@@ -69,25 +69,25 @@ class _Survey:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._plain: set[Path] = set()
+        self._plain: dict[Path, int] = {}  # With the inode of each.
         self._others: dict[Path, tuple[Version, bool]] = {}
 
     def take(self, *, settled_only: bool) -> tuple[list[Path], dict[Path, Version]]:
-        plain, others = [], {}
+        plain, others = {}, {}
         for file in _files_under(self._path) if self._path.is_dir() else [self._path]:
             with contextlib.suppress(OSError):  # It has gone, or has not come yet.
                 status, known = file.stat(), self._others.get(file)
                 version = status.st_ino, status.st_size, status.st_mtime_ns
                 is_new = not known or known[0] != version
-                if file in self._plain or (is_new and status.st_size and _is_plain(file)):
-                    plain.append(file)
+                if self._plain.get(file) == status.st_ino or (is_new and status.st_size and _is_plain(file)):
+                    plain[file] = status.st_ino
                     continue
                 if is_new and status.st_size and not (settled_only and _is_fresh(status.st_mtime)):
                     known = version, _is_worth_reading(file)
                 if known:
                     others[file] = known
-        self._plain, self._others = set(plain), others
-        return plain, {file: version for file, (version, is_relevant) in others.items() if is_relevant}
+        self._plain, self._others = plain, others
+        return list(plain), {file: version for file, (version, is_relevant) in others.items() if is_relevant}
 
 
 def _is_fresh(changed_at: float) -> bool:

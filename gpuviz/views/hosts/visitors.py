@@ -66,6 +66,8 @@ class Visitor:
             self._folder.cleanup()
 
     def close(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
         self.link.close()
         self._remove_download()
         if socket := self.socket:
@@ -79,6 +81,8 @@ class Visitors:
         self._by_id: dict[str, Visitor] = {}
 
     def arrive(self, socket: Socket) -> Visitor:
+        if (visitor := self._by_id.get(socket.visitor_id)) and visitor.link.closed:  # It has failed, so it starts anew.
+            self._forget(socket.visitor_id)
         if not (visitor := self._by_id.get(socket.visitor_id)):
             visitor = self._by_id[socket.visitor_id] = Visitor(self._run, self._export)
         if visitor.expiry:

@@ -66,12 +66,14 @@ class ExportMenu:
         redacted = [(_REDACTED + suffix, f"Redacted: {label}") for suffix, label in _CHOICES.items()]
         self._menu = style.menu("Export", "export", lambda choice: focus.set())
         self._menu.update(options=[("", "Export"), *_CHOICES.items(), *redacted], value="", tags=[self._file])
-        self._menu.css_classes = ["export"]
+        self._menu.update(css_classes=["export"], visible=True)
         self._download = style.button("Download", self._confirm, "download")
         self._cancel = style.button("Cancel export", self._ask_to_cancel, "cancel-export")
         offer = models.CustomJS(args={"confirm": self._download, "width": _CLOSED_WIDTH}, code=_OFFER)
         self._menu.js_on_change("value", offer)
-        self.controls = self._cancel, self._menu, self._download
+        # They stay together when the header takes another line.
+        together = {"flex": "none", "gap": "8px", "margin-left": "auto", "align-items": "center"}
+        self.root = models.Row(children=[self._cancel, self._menu, self._download], styles=together)
 
     @property
     def is_busy(self) -> bool:
@@ -103,8 +105,8 @@ class ExportMenu:
             if self._running:
                 self._follow(self._running)
         chosen = bool(self._menu.value)
-        style.assign(self._menu, visible=bool(self._export and run.traces), width=None if chosen else _CLOSED_WIDTH)
-        style.assign(self._menu, disabled=self.is_busy)
+        style.assign(self.root, visible=bool(self._export and run.traces))
+        style.assign(self._menu, disabled=self.is_busy, width=None if chosen else _CLOSED_WIDTH)
         style.assign(self._download, visible=chosen)
         style.assign(self._cancel, visible=self.is_busy)
 

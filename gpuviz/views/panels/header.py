@@ -128,7 +128,7 @@ class Header:
         totals, notices = style.div(name="totals", css_classes=["totals"]), style.div(name="notice")
         banner = style.row(notices, self._show, visible=False, margin=(6, 0, 0, 0), styles={"align-items": "start"})
         content = style.column(
-            style.controls(state, self._device, self._rank, totals, style.div(), self._pause, *self.export.controls),
+            style.controls(state, self._device, self._rank, totals, style.div(), self._pause, self.export.root),
             banner,
         )
         parts = {"state": state, "totals": totals, "notices": notices, "banner": banner, "pulse": self._pulse}
