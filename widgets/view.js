@@ -25,8 +25,6 @@ class View {
     Object.assign(this, {element, version, siblings, id: randomId(), queue: Promise.resolve()})
     this.notice = Object.assign(document.createElement("div"), {className: "gpuviz-notice", role: "status"})
     this.screen = Object.assign(document.createElement("div"), {className: "gpuviz-screen", textContent: "gpuviz: starting …"})
-    // The notebook cannot see the search box inside the shadow root, and would take its keys for shortcuts.
-    this.screen.setAttribute("data-lm-suppress-shortcuts", "")
     element.replaceChildren(this.notice, this.screen)
   }
 
@@ -62,6 +60,8 @@ class View {
     this.onControl ||= message.view === this.id && message.control
     document.on_change((event) => this.changed(event.events ?? [event]), true)
     this.views = await Bokeh.require("embed/standalone").add_document_standalone(document, this.screen)
+    // The notebook cannot see the search box inside the shadow root, and would take its keys for shortcuts.
+    for (const root of this.screen.children) root.setAttribute("data-lm-suppress-shortcuts", "")
     this.screen.style.minHeight = this.notice.textContent = ""
     this.screen.inert = false
     this.element.gpuvizDocument = document
