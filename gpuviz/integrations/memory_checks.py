@@ -17,6 +17,8 @@ from gpuviz.analysis.shapes import tensors_of
 from gpuviz.analysis.text import MOST_OWNERS, owner_lines
 from gpuviz.capture.referrers.holders import holders
 from gpuviz.core import NEVER, Rows, select
+from gpuviz.recording.lifecycle import OwnJob
+from gpuviz.recording.recorder import Recording
 from gpuviz.session.mirror import device_name
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
@@ -65,7 +67,8 @@ class MemoryChecks:
     def __enter__(self) -> MemoryChecks:
         gc.collect()  # Otherwise an earlier test's garbage could be freed in this one, and hide a part of its peak.
         self._folder = tempfile.TemporaryDirectory(prefix="gpuviz-")
-        self._session = api.record(Path(self._folder.name, "test.gpuviz"), shapes=True)
+        file = Path(self._folder.name, "test.gpuviz")
+        self._session = api.session_of(OwnJob(Recording(file, cpu=None, max_disk=None, shapes=True, is_last=False)))
         return self
 
     def __exit__(self, *exception: object) -> None:

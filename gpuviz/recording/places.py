@@ -109,10 +109,13 @@ def is_spool(folder: Path) -> bool:
     return any(folder.glob(".upload-*"))
 
 
+def own_files(folder: Path) -> list[Path]:
+    return [*own_recordings(folder), *(file for file in folder.iterdir() if _MARKER.fullmatch(file.name))]
+
+
 def remove(folder: Path) -> None:
     """Remove what gpuviz made. The folder itself stays if anything else is in it."""
     with contextlib.suppress(OSError):
-        markers = [file for file in folder.iterdir() if _MARKER.fullmatch(file.name)]
-        for file in (*own_recordings(folder), *markers):
+        for file in own_files(folder):
             file.unlink(missing_ok=True)
         folder.rmdir()

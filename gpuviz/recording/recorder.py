@@ -62,7 +62,6 @@ def parse_max_disk(max_disk: int | str | None) -> int:
 class Recording:
     latency = 0.4
     inherited = False  # Whether this process records only because an ancestor does.
-    is_last = True  # Whether `last` comes to mean this recording.
     ending = Ending()
 
     def __init__(
@@ -74,8 +73,10 @@ class Recording:
         shapes: bool | None = None,
         overwrite: bool = False,
         logs_hangs: bool = False,
+        is_last: bool = True,
     ) -> None:
-        limit, self.is_unnamed = parse_max_disk(max_disk), path is None
+        """`is_last` says whether `last` comes to mean this recording."""
+        limit, self.is_unnamed, self.is_last = parse_max_disk(max_disk), path is None, is_last
         self.url = object_store.checked(path) if is_url(path) else None
         self._is_temporary = self.is_unnamed or bool(self.url)  # Whether gpuviz chooses the folder.
         if path is None and (first_rank := children.first_ranks_folder()):

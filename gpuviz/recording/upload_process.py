@@ -18,12 +18,13 @@ from gpuviz.formats.write.upload import Upload
 from gpuviz.paths import SUFFIX
 from gpuviz.session.status import is_running
 
+from . import places
 from .spool import Spool, UploadState
 
 EVERY_S, _LOOK_S = 2, 0.1
 GIVES_UP_AFTER_S = 600  # Counted from the job's end.
 
-_REMOVE_AFTER = 'while [ -e "/proc/$1/exe" ]; do sleep 1; done; rm -rf -- "$2"'
+_REMOVE_AFTER = 'while [ -e "/proc/$1/exe" ]; do sleep 1; done; cd "$2" && shift 2 && rm -f -- "$@" && rmdir -- "$PWD"'
 
 
 class Uploader:
@@ -72,7 +73,8 @@ class Uploader:
         for upload in self._uploads.values():
             self._keeps_trying(upload.finish)
         # The job's own session may still read the spool. A shell takes less memory to wait for that than Python does.
-        os.execv("/bin/sh", ["sh", "-c", _REMOVE_AFTER, "sh", str(self._job), str(self._spool.folder)])
+        files = [self._spool.folder, *places.own_files(self._spool.folder)]
+        os.execv("/bin/sh", ["sh", "-c", _REMOVE_AFTER, "sh", str(self._job), *files])
 
 
 def main() -> None:

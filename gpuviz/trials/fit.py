@@ -73,7 +73,7 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
     room, most = parse_capacity(capacity), parse_most(most)
     with Scratch() as scratch, Trial(scratch) as trial:
         trial.at_the_end(_free_unused_memory)
-        job = OwnJob(recording := Recording(scratch.recording / "fit.gpuviz", cpu=None, max_disk=None))
+        job = OwnJob(recording := Recording(scratch.recording / "fit.gpuviz", cpu=None, max_disk=None, is_last=False))
         trial.at_the_end(job.stop)
         trial.isolate()
 

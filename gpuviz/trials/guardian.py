@@ -54,6 +54,9 @@ def _kill_descendants() -> None:
     while new := [each for each in psutil.Process().children(recursive=True) if each not in killed]:
         kill(new)
         killed.update(new)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            continue
 
 
 def remove_made_files(scratch: Path, caches: Sequence[str]) -> None:

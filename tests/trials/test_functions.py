@@ -4,6 +4,8 @@ import contextlib
 import copy
 import os
 import random
+import select
+import socket
 import subprocess
 import threading
 import time
@@ -166,3 +168,36 @@ def test_a_run_whose_memory_fell_is_no_proof(cpu):
 def test_most_must_be_a_whole_number(most):
     with pytest.raises(gpuviz.GpuvizError, match="most must be"):
         gpuviz.fit(print, most=most)
+
+
+def fit_a_step_that_publishes(endpoint):
+    import huggingface_hub
+    import torch
+
+    hub = huggingface_hub.HfApi(endpoint=endpoint, token="none")
+
+    def step(batch):
+        hub.upload_folder(repo_id="me/model", folder_path=".", run_as_future=True).result()
+        hub.upload_file(repo_id="me/model", path_in_repo="weights", path_or_fileobj=b"untrained")
+        return torch.ones(batch)
+
+    return gpuviz.fit(step, capacity="1MiB", most=2)["batch"]
+
+
+@pytest.mark.release
+def test_nothing_is_uploaded_to_the_hub(cpu):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert cpu.call(fit_a_step_that_publishes, f"http://127.0.0.1:{server.getsockname()[1]}") == 2
+        assert not select.select([server], [], [], 0)[0]
+
+
+def record_and_fit():
+    import torch
+
+    gpuviz.record("job.gpuviz").stop()
+    gpuviz.fit(torch.ones, capacity="1MiB", most=2)
+    return gpuviz.open("last").path.name
+
+
+def test_last_is_still_the_users_own_recording(cpu):
+    assert cpu.call(record_and_fit) == "job.gpuviz"

@@ -43,7 +43,7 @@ saving = lightning.pytorch.callbacks.ModelCheckpoint(
 trainer = lightning.Trainer(
     max_steps=steps, callbacks=[saving], default_root_dir="out", devices=1, enable_progress_bar=False
 )
-data = torch.utils.data.DataLoader(torch.randn(4096, 64, 64), batch_size=batch)
+data = torch.utils.data.DataLoader(torch.randn(64, 64).expand(4096, 64, 64), batch_size=batch)
 trainer.fit(Model(), data, ckpt_path="last" if "resume" in sys.argv else None)
 """
 

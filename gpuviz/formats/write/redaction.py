@@ -53,6 +53,8 @@ KEPT_FACTS: dict[str, Rule] = {
     "where_since": rule.numbers,
     "mode": rule.fallback_mode,
     "error": rule.error_type,
+    "command_error": rule.replaced_by("the command failed"),
+    "rendezvous": rule.numbered("rendezvous"),
     "versions": rule.versions,
     "driver": rule.version,
     "folders": rule.replaced_by(rule.FOLDERS),
@@ -71,6 +73,8 @@ KEPT_IN_HEADER: dict[str, Rule] = {
     "job": rule.numbered("job"),
     "family": rule.numbered("family"),
     "host": rule.numbered("host"),
+    "rendezvous": rule.numbered("rendezvous"),
+    "agent": rule.numbered("agent"),
     "pid": rule.replaced_by(None),
     "program": rule.file,
 }
