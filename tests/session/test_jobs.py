@@ -37,7 +37,8 @@ def test_ranks_that_no_launcher_named_are_joined_by_their_store(tmp_path, record
         facts = {"rank": int(name[1]), "rendezvous": f"h:{port}"}
         record(name, start, 50, facts, rank=None, job=name, world_size=1)
     assert found(tmp_path) == ("b0b1", "", "a0a1")
-    assert len(Run.open(gpuviz.open(tmp_path).export(tmp_path / "copy/job.gpuviz", redact=True)).traces) == 2
+    copy = gpuviz.open(tmp_path).export(tmp_path / "copy/job.gpuviz", redact=True)
+    assert len(gpuviz.open(copy).report()["processes"]) == 2
 
 
 @pytest.mark.parametrize("other", ["h:2", "g:1"])

@@ -235,7 +235,7 @@ def _members(source: Source, open_zip: OpenZip, scratch: str) -> list[Source]:
     return found
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
         deep = len(Path(parent).relative_to(folder).parts) >= _DEEPEST_FOLDER
         folders[:] = [] if deep else sorted(name for name in folders if not _is_hidden(name))
@@ -272,7 +272,7 @@ class Finder:
         self._scratch.cleanup()
 
     def search(self, path: Path) -> None:
-        for file in _files_under(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path.is_dir can raise)
+        for file in files_under(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path.is_dir can raise)
             before = len(self.sources)
             try:
                 self._unwrap(on_disk(file), 0)

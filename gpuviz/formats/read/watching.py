@@ -17,7 +17,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.threads import background_thread
 from gpuviz.throttle import Throttle
 
-from .sources import Finder, _files_under, on_disk
+from .sources import Finder, files_under, on_disk
 
 _SETTLED_AFTER_S = 1  # A file that was written more recently than this may be only half there.
 _SHARE, _SHORTEST_S = 0.02, 1
@@ -74,7 +74,7 @@ class _Survey:
 
     def take(self, *, settled_only: bool) -> tuple[list[Path], dict[Path, Version]]:
         plain, others = {}, {}
-        for file in _files_under(self._path) if self._path.is_dir() else [self._path]:
+        for file in files_under(self._path) if self._path.is_dir() else [self._path]:
             with contextlib.suppress(OSError):  # It has gone, or has not come yet.
                 status, known = file.stat(), self._others.get(file)
                 version = status.st_ino, status.st_size, status.st_mtime_ns
