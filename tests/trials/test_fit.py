@@ -161,3 +161,18 @@ def test_under_ddp_only_steps_that_differ_are_said_to(cpu, length, varies):
 def test_a_command_that_cannot_be_measured(cpu, command, cause):
     cpu.run("-m", "gpuviz", "fit", "--", *command, status=2)
     assert cause in cpu.notices[-1]
+
+
+def fit_a_job_with_new_code_for_each_batch():
+    import torch
+
+    def step(batch):
+        exec(
+            compile(f"def kernel_{batch}(): torch.ones({batch}, 1024)\nkernel_{batch}()", "", "exec"), {"torch": torch}
+        )
+
+    return gpuviz.fit(step, capacity="400KiB")["batch"]
+
+
+def test_runs_whose_lines_differ_still_give_an_answer(cpu):
+    assert 98 <= cpu.call(fit_a_job_with_new_code_for_each_batch) <= 100

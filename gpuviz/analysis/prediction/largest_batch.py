@@ -65,6 +65,15 @@ def parse_most(most: Any) -> int:
     return min(int(most or LARGEST_BATCH), LARGEST_BATCH)
 
 
+def _with_growth(workload: Workload, other: Workload, ratio: float) -> Workload:
+    """Growth is measured against the other run if their lines match. torch.compile writes new ones for each batch."""
+    guessed = batch.with_growth(workload)
+    try:
+        return batch.with_growth_from(guessed, other, ratio)[0]
+    except GpuvizError:
+        return guessed
+
+
 class _Search:
     def __init__(self, measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None]) -> None:
         self._measure, self._capacity, self._tell = measure, capacity, tell
@@ -137,7 +146,7 @@ class _Search:
         if len(near.workloads) != len(far.workloads):
             raise GpuvizError("the runs used different numbers of processes or GPUs, so they cannot be compared")
         pairs = zip(near.workloads, far.workloads, strict=True)
-        return [batch.with_growth_from(batch.with_growth(a), b, far.batch / near.batch)[0] for a, b in pairs]
+        return [_with_growth(a, b, far.batch / near.batch) for a, b in pairs]
 
     def predict(self, low: int, high: int) -> tuple[int, int]:
         """The largest batch from `low` up to, but not including, `high` that should fit, and its peak."""
