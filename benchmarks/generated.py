@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gpuviz.core import EVENT, Action, Rows
-from gpuviz.session.collectives import COLLECTIVE
-from gpuviz.session.members import pack_members
-from gpuviz.session.rows import FrameRow, GroupRow, LabelRow, OwnerRow, StackRow, Step
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.collectives import COLLECTIVE
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.members import pack_members
+from gpuviz.session.tables.rows import FrameRow, GroupRow, LabelRow, OwnerRow, StackRow, Step
 
 START = 1_700_000_000 * 10**9
 MS = 10**6

@@ -17,8 +17,8 @@ from generated import START
 
 import gpuviz
 from gpuviz.core import EVENT, Action, Rows
-from gpuviz.session.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow, Step
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow, Step
 from gpuviz.views.screen import Screen
 from gpuviz.views.sync.link import Link
 

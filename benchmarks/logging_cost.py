@@ -8,7 +8,7 @@ import torch
 from models import training_step
 
 import gpuviz
-from gpuviz.recording.exit_summary import print_summary
+from gpuviz.recording.job_log.exit_summary import print_summary
 from gpuviz.session.run import Run
 
 ROUNDS, STEPS = 3, 200

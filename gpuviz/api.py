@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from .analysis import diff as diffs
-from .analysis import report, tables, text
-from .analysis.blocks import live_block
-from .analysis.collectives_table import collectives
+from .analysis.blocks.lifetimes import live_block
 from .analysis.prediction import questions
-from .analysis.ranks.hangs import DEFAULT_HANG_AFTER
-from .analysis.timing.table import steps
+from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
+from .analysis.report import diff as diffs
+from .analysis.report import report, tables, text
+from .analysis.report.collectives_table import collectives
+from .analysis.report.steps_table import steps
 from .errors import GpuvizError
 from .formats.read.download import open_url
 from .formats.read.opening import open_run

@@ -13,8 +13,8 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
 from . import api
-from .analysis.diff import render
 from .analysis.prediction import largest_batch
+from .analysis.report.diff import render
 from .capture import controller
 from .capture.referrers.releasing import release
 from .capture.torch_build import imported_torch

@@ -29,7 +29,7 @@ def own_recordings_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    from gpuviz.session import writer
+    from gpuviz.session.file import writer
 
     monkeypatch.setattr(writer, "CHUNK_EVENTS", 300)
 

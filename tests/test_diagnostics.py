@@ -52,7 +52,7 @@ def break_the_oom_finding():
     from truth import empty
 
     import gpuviz
-    from gpuviz.recording import oom_log
+    from gpuviz.recording.job_log import oom_log
 
     oom_log.memory_findings = None
     try:

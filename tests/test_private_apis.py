@@ -6,7 +6,7 @@ import pytest
 from truth import MIB, empty
 
 from gpuviz.capture import ipython_internals, torch_internals
-from gpuviz.views import bokeh_internals
+from gpuviz.views.drawing import bokeh_internals
 from gpuviz.views.sync import control
 
 

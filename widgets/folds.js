@@ -1,4 +1,4 @@
-// Converts between true seconds and positions on the axis, as gpuviz/analysis/folds.py does.
+// Converts between true seconds and positions on the axis, as gpuviz/analysis/blocks/folds.py does.
 // `folds` is a source with a row for each fold: its `start` and `end` in seconds, and its `left` and `right` on the axis.
 
 function acrossFolds(value, [fromStart, fromEnd], [toStart, toEnd]) {

@@ -33,7 +33,7 @@ function dispatch(index, event) {
   event.stopPropagation()
 }
 
-// gpuviz/views/time_axis.py gives each plot over time the axis's sources as its tags.
+// gpuviz/views/drawing/time_axis.py gives each plot over time the axis's sources as its tags.
 const cursorOf = ({tags: [, cursor]}) => cursor.data.x[0]
 const actOnAxis = ({tags: [extent]}, action) => act(action, extent)
 

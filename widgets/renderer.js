@@ -1,4 +1,4 @@
-// What every script in panels/ runs on. gpuviz/views/renderer.py is the other end, and gives each script `parts`, the
+// What every script in panels/ runs on. gpuviz/views/drawing/renderer.py is the other end, and gives each script `parts`, the
 // Bokeh models to fill in, and `look`, the palette.
 //
 // A script defines `panel`, with `draw(frame)` and the text for each of its `reasons` to be empty. It may also have a

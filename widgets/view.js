@@ -93,7 +93,7 @@ class View {
   changed(events) {
     const ours = events.filter((event) => event.sync)
     if (!ours.length) return
-    this.document._new_models?.clear()  // gpuviz/views/bokeh_internals.py says why.
+    this.document._new_models?.clear()  // gpuviz/views/drawing/bokeh_internals.py says why.
     const patch = this.document.create_json_patch(ours)
     this.send({kind: "patch", patch})
     const shared = patch.events.filter((event) => event.kind === "ModelChanged" && !/^(inner|outer)_/.test(event.attr))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 
-from .owners import Owner
+from .attribution.owners import Owner
 
 # Most serious first.
 KINDS = (

@@ -10,10 +10,10 @@ from gpuviz.units import SECOND
 
 from .finding import Finding
 from .memory.findings import memory_findings
-from .ranks.hangs import DEFAULT_HANG_AFTER, hangs
-from .ranks.matching import matched_calls
-from .ranks.mismatches import mismatches
-from .ranks.stragglers import stalls, stragglers
+from .ranks.calls.matching import matched_calls
+from .ranks.hangs.findings import DEFAULT_HANG_AFTER, hangs
+from .ranks.hangs.mismatches import mismatches
+from .ranks.stragglers.findings import stalls, stragglers
 from .timing.findings import slow_steps, with_late_part
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuviz.core import NEVER, PINNED
 from gpuviz.errors import GpuvizError
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 

@@ -9,12 +9,12 @@ from types import ModuleType
 from gpuviz.diagnostics import boundary, explain, log
 from gpuviz.errors import GpuvizError
 from gpuviz.session.modes import explain_mode
-from gpuviz.session.rows import info_rows
+from gpuviz.session.tables.rows import info_rows
 from gpuviz.terminal import say
 
 from . import ranges, torch_internals
 from .collectives.groups import Groups
-from .compiled.source import CompiledCode
+from .compiled.generated_frames import CompiledCode
 from .fallback.counters import Counters, why_no_events
 from .fallback.history import History
 from .native.parameter_labels import ParameterLabels

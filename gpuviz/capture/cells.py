@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from gpuviz.session.rows import CellFileRow, CellRow, Note, Range
+from gpuviz.session.tables.rows import CellFileRow, CellRow, Note, Range
 
 from . import ranges
 from .ipython_internals import CellFiles

@@ -20,7 +20,7 @@ import wrapt
 
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary, log, optional
-from gpuviz.session.rows import FatalRow
+from gpuviz.session.tables.rows import FatalRow
 from gpuviz.threads import background_thread
 
 from . import clock, outcome, ranges

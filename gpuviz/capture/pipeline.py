@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from gpuviz.core import Rows, compact, survey
-from gpuviz.session.columns import MICROSECOND
-from gpuviz.session.mirror import Mirror
-from gpuviz.session.notes import Notes
-from gpuviz.session.rows import FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
+from gpuviz.session.file.columns import MICROSECOND
+from gpuviz.session.file.mirror import Mirror
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
 from gpuviz.terminal import say
 
 from .cells import Cells

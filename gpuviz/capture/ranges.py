@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from gpuviz.environment import is_launched
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import Note, Range, Step, Thinned
+from gpuviz.session.tables.rows import Note, Range, Step, Thinned
 
 from . import clock
 

@@ -3,7 +3,7 @@
 import json
 
 from gpuviz import api
-from gpuviz.analysis.diff import render
+from gpuviz.analysis.report.diff import render
 
 from .arguments import AsJson, RecordingPath
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
-from gpuviz.analysis.ranks.clocks import run_start
+from gpuviz.analysis.ranks.calls.clocks import run_start
 from gpuviz.terminal import printable
 from gpuviz.units import parse_ranks, parse_time
 

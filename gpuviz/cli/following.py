@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from gpuviz.analysis import text
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
+from gpuviz.analysis.report import text
 from gpuviz.analysis.selection import highest_device, main_device, select_devices
 from gpuviz.analysis.timing.steps import last_step_time
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.status import State, Status, job_status, process_statuses
 from gpuviz.session.trace import Trace

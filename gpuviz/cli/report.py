@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
-from gpuviz.analysis.gate import Gate
-from gpuviz.analysis.ranks.hangs import DEFAULT_HANG_AFTER
+from gpuviz.analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
+from gpuviz.analysis.report.gate import Gate
 from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say
 

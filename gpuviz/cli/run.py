@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuviz.capture.attachment import wanted_mode
-from gpuviz.recording import any_command, launch
+from gpuviz.recording.launch import any_command, script
 
 
 def run(
@@ -24,4 +24,4 @@ def run(
     options: dict[str, Any] = {"output": output, "quiet": quiet, "cpu": cpu, "shapes": shapes, "max_disk": max_disk}
     if not module and any_command.is_a_command(command[0], after_dashes=sys.argv[-len(command) - 1] == "--"):
         any_command.run(command, **options)
-    launch.run(command, is_module=module, overwrite=overwrite, **options)
+    script.run(command, is_module=module, overwrite=overwrite, **options)

@@ -10,7 +10,7 @@
 #include "layout.h"
 #include "replay.h"
 #include "simulation.h"
-#include "input_limits.h"
+#include "input_checks.h"
 
 namespace nb = nanobind;
 using namespace gpuviz;

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuviz.analysis.owners import cells_at
-from gpuviz.analysis.tables import origin_fields
+from gpuviz.analysis.attribution.owners import cells_at
+from gpuviz.analysis.report.tables import origin_fields
 from gpuviz.core import PINNED, Action, Rows, select
 from gpuviz.errors import GpuvizError
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 
 from .hook import Hook
 

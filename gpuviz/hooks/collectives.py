@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuviz.analysis.collectives_table import as_table, members_of
+from gpuviz.analysis.report.collectives_table import as_table, members_of
 from gpuviz.capture import clock
 from gpuviz.core import Rows, select
-from gpuviz.session.collectives import Flag, has
-from gpuviz.session.rows import DestroyedRow, GroupRow, Note
+from gpuviz.session.file.collectives import Flag, has
+from gpuviz.session.tables.rows import DestroyedRow, GroupRow, Note
 
 from .hook import Hook
 

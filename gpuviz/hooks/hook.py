@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gpuviz.analysis.owners import Owners
-from gpuviz.analysis.tables import OWNER_FIELDS
+from gpuviz.analysis.attribution.owners import Owners
+from gpuviz.analysis.report.tables import OWNER_FIELDS
 from gpuviz.capture import controller
 from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.outcome import Ending
@@ -15,8 +15,8 @@ from gpuviz.core import Rows
 from gpuviz.diagnostics import explain
 from gpuviz.environment import launched_rank
 from gpuviz.errors import GpuvizError
-from gpuviz.session.notes import Notes
-from gpuviz.session.rows import KeyedNote, Note, Range
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import KeyedNote, Note, Range
 from gpuviz.terminal import say
 
 from . import delivery

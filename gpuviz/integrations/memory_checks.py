@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from gpuviz import api
-from gpuviz.analysis.blocks import live_at
-from gpuviz.analysis.by_owner import blocks_of_row, by_owner, by_site
-from gpuviz.analysis.owners import owners_of
-from gpuviz.analysis.shapes import tensors_of
-from gpuviz.analysis.text import MOST_OWNERS, owner_lines
+from gpuviz.analysis.attribution.by_owner import blocks_of_row, by_owner, by_site
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.attribution.shapes import tensors_of
+from gpuviz.analysis.blocks.lifetimes import live_at
+from gpuviz.analysis.report.text import MOST_OWNERS, owner_lines
 from gpuviz.capture.referrers.holders import holders
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.recording.lifecycle import OwnJob
 from gpuviz.recording.recorder import Recording
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import format_size

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Unpack
 
 from gpuviz import api
-from gpuviz.analysis.text import finding_lines
+from gpuviz.analysis.report.text import finding_lines
 from gpuviz.capture import ranges
 from gpuviz.diagnostics import boundary
 from gpuviz.environment import is_launched
 from gpuviz.recording import children
 from gpuviz.recording.lifecycle import OwnJob, latest_job
 from gpuviz.recording.recorder import Recording
-from gpuviz.session.rows import Range, TrainerFacts, info_rows
+from gpuviz.session.tables.rows import Range, TrainerFacts, info_rows
 from gpuviz.terminal import say
 
 from .destination import Destination, keep_out_of_git

@@ -11,7 +11,7 @@ from gpuviz.capture import clock
 from gpuviz.capture.collectives.world import World, default_world
 from gpuviz.capture.torch_build import imported_torch
 from gpuviz.diagnostics import optional
-from gpuviz.session.header import Header
+from gpuviz.session.file.header import Header
 
 
 def world() -> World | None:

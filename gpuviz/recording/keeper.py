@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpuviz.session.header import Header
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.header import Header
+from gpuviz.session.file.writer import Writer
 from gpuviz.terminal import say
 
 _GRACE_S = 2  # The job may still be in the middle of removing the folder.

@@ -7,7 +7,7 @@ import weakref
 
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
-from gpuviz.analysis.metrics import Metrics, metrics
+from gpuviz.analysis.report.metrics import Metrics, metrics
 from gpuviz.diagnostics import optional
 from gpuviz.session.run import Run
 from gpuviz.threads import background_thread

@@ -19,7 +19,7 @@ from gpuviz import environment
 from gpuviz.capture.collectives.world import World
 from gpuviz.diagnostics import optional
 from gpuviz.paths import SUFFIX, recordings_folder
-from gpuviz.session.header import Header, read_header
+from gpuviz.session.file.header import Header, read_header
 
 IN_USE_FOR_S = 120  # A recording that was written this recently may still be running.
 _LONGEST_WAIT_FOR_LOCK_S = 5

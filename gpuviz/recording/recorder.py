@@ -19,17 +19,18 @@ from gpuviz.environment import RUN_VARIABLE, ParentRecording, parent_recording, 
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.formats import object_store
 from gpuviz.paths import SUFFIX, StrPath, as_path, is_url, note_last
-from gpuviz.session import collectives
-from gpuviz.session.header import Header
-from gpuviz.session.rows import Note, info_rows
-from gpuviz.session.writer import Writer
+from gpuviz.session.file import collectives
+from gpuviz.session.file.header import Header
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import Note, info_rows
 from gpuviz.terminal import say
 from gpuviz.units import GIB, MIB, format_size, parse_size
 
-from . import children, identity, oom_log, places, retention, saved_holders
-from .hang_log import HangLog
+from . import children, identity, places, retention, saved_holders
+from .job_log import oom_log
+from .job_log.hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
-from .spool import Spool
+from .upload.spool import Spool
 
 DEFAULT_MAX_DISK = GIB
 SMALLEST_MAX_DISK = MIB

@@ -21,8 +21,8 @@ from gpuviz.terminal import say
 from gpuviz.units import GIB
 
 from . import places
-from .spool import Spool
 from .time_limit import OutOfTime, time_limit
+from .upload.spool import Spool
 
 MOST_KEPT, KEPT_FOR_S = 20, 7 * 24 * 3600  # A kept recording is removed only when it is past both limits.
 MOST_BYTES = 10 * GIB  # Past this, the oldest go whatever their age.

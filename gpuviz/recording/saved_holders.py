@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuviz.analysis.blocks import live_at
-from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.memory.leaks import leaks
 from gpuviz.analysis.memory.ooms import OWNERS_NAMED
-from gpuviz.analysis.owners import owners_of
 from gpuviz.capture import clock, ranges
 from gpuviz.capture.referrers.holders import holders, says_it_gave_up
 from gpuviz.core import NEVER
 from gpuviz.diagnostics import optional
-from gpuviz.session.rows import HoldersRow
+from gpuviz.session.tables.rows import HoldersRow
 from gpuviz.session.trace import Trace
 
 LONGEST_SEARCH_S = 2

@@ -21,16 +21,17 @@ from gpuviz.errors import GpuvizError, first_line
 from gpuviz.terminal import say
 from gpuviz.units import MIB, SECOND, format_size
 
-from . import collectives, modes, records
-from .chunk import Checkpoint, Chunk
-from .collectives import Collectives
-from .expansion import check_expansion
-from .header import Header
-from .notes import Notes
-from .records import LINK, Extent, Record, RecordFile
-from .rows import Gap, KeyedNote, Loss, Note, Range, decode
-from .spills import Spills
-from .trimming import summaries
+from . import modes
+from .file import collectives, records
+from .file.chunk import Checkpoint, Chunk
+from .file.collectives import Collectives
+from .file.expansion import check_expansion
+from .file.header import Header
+from .file.records import LINK, Extent, Record, RecordFile
+from .file.spills import Spills
+from .file.trimming import summaries
+from .tables.notes import Notes
+from .tables.rows import Gap, KeyedNote, Loss, Note, Range, decode
 
 LOADED_CHUNKS = 6
 CHECKED_AT_ONCE = 64 * MIB  # In a larger file, a chunk is checked for damage only when it is needed.

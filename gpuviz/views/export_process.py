@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from gpuviz.diagnostics import boundary, explain
-from gpuviz.session.descriptors import Reader
-from gpuviz.session.records import Extent
+from gpuviz.session.file.descriptors import Reader
+from gpuviz.session.file.records import Extent
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.threads import background_thread

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NotRequired, TypedDict
 
-from gpuviz.analysis.ledger import Ledger
+from gpuviz.analysis.blocks.ledger import Ledger
 from gpuviz.core import Rows
 
 

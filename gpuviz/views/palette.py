@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.analysis.owners import Grouping
+from gpuviz.analysis.blocks.grouping import Grouping
 from gpuviz.core import Rows
 
 # From Okabe and Ito's palette, then grey for everyone else.

@@ -11,20 +11,20 @@ from bokeh import models
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 
-from . import style
+from .drawing import style
+from .drawing.time_axis import TimeAxis
 from .export_process import Export
-from .focus import Focus
-from .panels.collectives import CollectivesPanel
 from .panels.findings import FindingsPanel
 from .panels.header import Header
-from .panels.owners import OwnersPanel
-from .panels.pinned import PinnedPanel
-from .panels.segments import SegmentsPanel
+from .panels.memory.owners import OwnersPanel
+from .panels.memory.pinned import PinnedPanel
+from .panels.memory.segments import SegmentsPanel
+from .panels.memory.timeline import TimelinePanel
+from .panels.ranks.collectives import CollectivesPanel
 from .panels.steps import StepsPanel
-from .panels.timeline import TimelinePanel
-from .scene import Scene
-from .time_axis import TimeAxis
-from .viewer import Viewer
+from .state.focus import Focus
+from .state.scene import Scene
+from .state.viewer import Viewer
 
 
 class Tab(Protocol):

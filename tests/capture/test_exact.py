@@ -11,7 +11,7 @@ import gpuviz
 
 
 def random_jobs(seeds):
-    from gpuviz.session import writer
+    from gpuviz.session.file import writer
 
     writer.CHUNK_EVENTS = 2000
     streams, kept, expected = make_streams(), [[] for _ in range(4)], []

@@ -7,7 +7,7 @@ from rich.console import Console
 import gpuviz
 from gpuviz.cli import following
 from gpuviz.core import Action
-from gpuviz.session.rows import ModuleRow
+from gpuviz.session.tables.rows import ModuleRow
 
 JOB = """
 import gpuviz, pathlib, time, torch

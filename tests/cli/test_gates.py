@@ -5,12 +5,12 @@ import traces
 from traces import MIB, START
 
 import gpuviz
-from gpuviz.analysis.gate import Gate
+from gpuviz.analysis.report.gate import Gate
 from gpuviz.api import run_of
 from gpuviz.core import Action
-from gpuviz.session import records
-from gpuviz.session.rows import FatalRow, Gap
-from gpuviz.session.writer import Writer
+from gpuviz.session.file import records
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import FatalRow, Gap
 
 
 def job(path, size=MIB, notes=(), finish=True, **header):

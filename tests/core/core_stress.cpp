@@ -6,7 +6,7 @@
 #include "core/batches.h"
 #include "core/binning.h"
 #include "core/simulation.h"
-#include "core/input_limits.h"
+#include "core/input_checks.h"
 
 using namespace gpuviz;
 

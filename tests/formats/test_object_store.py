@@ -11,7 +11,7 @@ import gpuviz
 from gpuviz.formats import object_store
 from gpuviz.formats.object_store import Store
 from gpuviz.formats.read.download import Download
-from gpuviz.formats.write.upload import Upload
+from gpuviz.recording.upload.uploader import Upload
 
 
 @pytest.fixture

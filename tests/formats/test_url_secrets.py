@@ -12,7 +12,7 @@ import gpuviz
 from gpuviz import cli
 from gpuviz.formats import object_store
 from gpuviz.formats.read import download
-from gpuviz.recording.spool import Spool
+from gpuviz.recording.upload.spool import Spool
 
 WITH_SECRETS = [
     "s3://key:xyzzy@bucket/run",

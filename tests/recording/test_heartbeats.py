@@ -6,8 +6,8 @@ from processes import wait_until
 from truth import empty
 
 import gpuviz
-from gpuviz.session import records, writer
-from gpuviz.session.trimming import summaries
+from gpuviz.session.file import records, writer
+from gpuviz.session.file.trimming import summaries
 
 
 def end_a_chunk_just_before_a_heartbeat():

@@ -60,7 +60,7 @@ def test_spilled_events_are_not_counted_twice(fake_gpus):
 def get_stuck_while_catching_up(method):
     """Python recovers from a stall, calls that method of the writer once, and is then stuck for good."""
     from gpuviz.capture import controller
-    from gpuviz.session import writer
+    from gpuviz.session.file import writer
 
     def stick(*arguments):
         original(*arguments)

@@ -15,8 +15,8 @@ from gpuviz.capture.collectives.world import World
 from gpuviz.cli import listing
 from gpuviz.paths import recordings_folder
 from gpuviz.recording import places, retention
-from gpuviz.recording.spool import Spool, UploadState
-from gpuviz.session import writer
+from gpuviz.recording.upload.spool import Spool, UploadState
+from gpuviz.session.file import writer
 
 PATIENT = "from gpuviz.recording import retention; retention.LONGEST_S = 200\n"
 LOOP = """

@@ -5,10 +5,10 @@ import traces
 from traces import START
 
 import gpuviz
-from gpuviz.analysis.restarts import earlier_attempts
-from gpuviz.session.rows import info_rows
+from gpuviz.analysis.report.restarts import earlier_attempts
+from gpuviz.session.file.writer import Writer
 from gpuviz.session.run import Run
-from gpuviz.session.writer import Writer
+from gpuviz.session.tables.rows import info_rows
 from gpuviz.units import SECOND
 
 

@@ -6,7 +6,7 @@ import json
 from processes import wait_until
 from screen import Screen
 
-from gpuviz.views import style
+from gpuviz.views.drawing import style
 from gpuviz.views.sync.link import Link
 
 _START = """async ([source, css]) => {

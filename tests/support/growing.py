@@ -8,9 +8,9 @@ import traces
 from traces import MIB
 
 from gpuviz.core import EVENT, Action
-from gpuviz.session.collectives import COLLECTIVE
-from gpuviz.session.rows import CellRow, DeviceRow, FatalRow, GroupRow, LabelRow, PinnedSample, Range, info_rows
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.collectives import COLLECTIVE
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import CellRow, DeviceRow, FatalRow, GroupRow, LabelRow, PinnedSample, Range, info_rows
 from gpuviz.units import MILLISECOND, SECOND
 
 _numbers = itertools.count()

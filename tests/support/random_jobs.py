@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from generated import MS, START, Rank
 
-from gpuviz.session.rows import DestroyedRow, info_rows
+from gpuviz.session.tables.rows import DestroyedRow, info_rows
 
 S = 1000 * MS
 FAULTS = (None, None, "stuck", "killed", "raised", "extra call", "skipped call", "wrong size")

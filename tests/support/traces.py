@@ -5,8 +5,8 @@ import random
 import numpy as np
 
 from gpuviz.core import EVENT, Action
-from gpuviz.session.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow
 
 START = 1_700_000_000 * 10**9
 MIB = 1 << 20

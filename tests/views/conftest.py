@@ -8,7 +8,7 @@ from processes import Python
 from screen import EVIL, Screen, chromium
 
 import gpuviz
-from gpuviz.session.rows import CellRow, FrameRow, ModuleRow, Range, SourceRow
+from gpuviz.session.tables.rows import CellRow, FrameRow, ModuleRow, Range, SourceRow
 
 expect.set_options(timeout=30_000)
 

@@ -14,7 +14,7 @@ from processes import wait_until
 import gpuviz
 from gpuviz.cli import arguments
 from gpuviz.core import EVENT, PINNED, Action
-from gpuviz.session.rows import PinnedSample
+from gpuviz.session.tables.rows import PinnedSample
 from gpuviz.units import MIB, SECOND
 from gpuviz.views.screen import Screen
 

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuviz
-from gpuviz.analysis.blocks import live_at
-from gpuviz.analysis.folds import TimeScale
+from gpuviz.analysis.blocks.folds import TimeScale
+from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import Action
-from gpuviz.session.rows import CellRow, Range
+from gpuviz.session.tables.rows import CellRow, Range
 from gpuviz.units import MIB, SECOND
-from gpuviz.views.viewer import Viewer
+from gpuviz.views.state.viewer import Viewer
 
 
 def scene_of(path):

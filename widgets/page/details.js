@@ -1,4 +1,4 @@
-// The selected owner or block, as gpuviz/views/details.py describes it.
+// The selected owner or block, as gpuviz/views/panels/details.py describes it.
 
 const ownerDetails = ({place, module, folded_module, phase, stack}) => ({place, module, folded_module, phase, stack})
 

@@ -1,4 +1,4 @@
-// Supplies the OwnersFrame, as gpuviz/views/panels/owners.py does live.
+// Supplies the OwnersFrame, as gpuviz/views/panels/memory/owners.py does live.
 
 function ledger(page, live) {
   const {total: device, outside, others} = driverAt(page)

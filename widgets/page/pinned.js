@@ -1,4 +1,4 @@
-// Supplies the PinnedFrame, as gpuviz/views/panels/pinned.py does live.
+// Supplies the PinnedFrame, as gpuviz/views/panels/memory/pinned.py does live.
 
 // For each column, the value of `standing` when it begins, or any higher value of `peaks` inside it.
 function highestByColumn(edges, times, standing, peaks) {

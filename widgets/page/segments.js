@@ -1,4 +1,4 @@
-// Supplies the SegmentsFrame and the picture of addresses over time, as gpuviz/views/panels/segments.py does live.
+// Supplies the SegmentsFrame and the picture of addresses over time, as gpuviz/views/panels/memory/segments.py does live.
 
 const MOST_SHAPES = 20000
 

@@ -1,4 +1,4 @@
-// Supplies the TimelineFrame, as gpuviz/views/panels/timeline.py does live.
+// Supplies the TimelineFrame, as gpuviz/views/panels/memory/timeline.py does live.
 
 const MOST_SINGLES = 400
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.module_names import layer_of
-from gpuviz.analysis.owners import owners_of
-from gpuviz.analysis.roles import ROLES, roles_of
+from gpuviz.analysis.attribution.module_names import layer_of
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.attribution.roles import ROLES, roles_of
+from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
-
-from .trimmed import blocks_at_peak
 
 
 class Part(NamedTuple):

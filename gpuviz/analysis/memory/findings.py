@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gpuviz.analysis.fatal_errors import fatal_ooms
 from gpuviz.analysis.finding import Finding, at_place
-from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.grids import highest_allocated
-from gpuviz.analysis.refusals import fatal_ooms
 from gpuviz.analysis.selection import select_devices
 from gpuviz.core import NEVER
 from gpuviz.session.run import Run

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.blocks import allocated_after, blocks_between, live_at
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.loops import Loop, call_site, loops
+from gpuviz.analysis.attribution.owners import Author, Line, Owner, cells_at, owners_of
+from gpuviz.analysis.blocks.lifetimes import allocated_after, blocks_between, live_at
+from gpuviz.analysis.blocks.trimmed import known_live_at, sampled_owners
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.owners import Line, Owner, Source, cells_at, owners_of
 from gpuviz.analysis.prediction import limits
-from gpuviz.analysis.timing.loops import Loop, call_site, loops
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB, counted, format_size
 
-from . import garbage
-from .trimmed import known_live_at, sampled_owners
+from . import reference_cycles
 
 MOST_LEAKS = 3
 _WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
@@ -175,14 +175,14 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
 def _model_caller(owner: Owner) -> Owner:
     """The same owner, placed at the user's line that called the model, or its constructor."""
     outside = call_site(owner) or itertools.takewhile(lambda line: line.function != "__init__", owner.stack)
-    own = [line for line in outside if line.source is Source.USER]
+    own = [line for line in outside if line.author is Author.USER]
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
 
 def _called_back(owner: Owner) -> bool:
     """Whether its line is in a function of the user's that a framework called, such as `training_step`."""
-    sources = [line.source for line in owner.stack]
-    return Source.LIBRARY in sources and Source.USER in sources[sources.index(Source.LIBRARY) :]
+    authors = [line.author for line in owner.stack]
+    return Author.LIBRARY in authors and Author.USER in authors[authors.index(Author.LIBRARY) :]
 
 
 def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | None:
@@ -249,7 +249,7 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     if not (is_last or loop.trains or loop.calls_a_model()):  # It prepared data for what came after it.
         return []
     growing = {growth.owner: growth for growth in _swelling(loop, live) + _piling_up(loop, live)}
-    collected = garbage.owners_collected(trace, loop.device, int(loop.moments[-1])) if growing else set()
+    collected = reference_cycles.owners_collected(trace, loop.device, int(loop.moments[-1])) if growing else set()
     kept = [growth for growth in growing.values() if growth.owner not in collected]
     kept = [g for g in kept if (until < NEVER - 1 and is_last) or not _was_released(loop, g, is_last=is_last)]
     forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]

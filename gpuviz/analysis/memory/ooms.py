@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import refusals
-from gpuviz.analysis.blocks import LIVE, Layout, layout_at
-from gpuviz.analysis.by_owner import blocks_of_row, by_owner, by_site
+from gpuviz.analysis import fatal_errors
+from gpuviz.analysis.attribution.by_owner import blocks_of_row, by_owner, by_site
+from gpuviz.analysis.attribution.owners import cells_at, owners_of
+from gpuviz.analysis.attribution.shapes import main_tensor, tensor_of
+from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.blocks.lifetimes import LIVE, Layout, layout_at
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.owners import cells_at, owners_of
 from gpuviz.analysis.prediction import fixes, limits, settings
 from gpuviz.analysis.prediction.earlier_work import LeftOver
 from gpuviz.analysis.prediction.fixes import Fix
 from gpuviz.analysis.prediction.limits import Limit
 from gpuviz.analysis.prediction.whole_step import WholeStep, whole_step
-from gpuviz.analysis.shapes import main_tensor, tensor_of
 from gpuviz.core import Rows, select
 from gpuviz.core.simulation import segment_size
-from gpuviz.session.rows import Oom
+from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import GIB, SECOND, counted, format_size
 
@@ -250,7 +250,7 @@ def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: 
         message = f"The program caught and survived {count:,} out-of-memory errors, the last{message}"
     else:
         message = f"The program caught and survived an out-of-memory error{message}"
-    if mended := None if survived else refusals.mended_in(trace, oom):
+    if mended := None if survived else fatal_errors.mended_in(trace, oom):
         message = f"Mended in {mended.title}. {message}"
     return replace(bare, message=message, details=details, is_over=survived or bool(mended))
 

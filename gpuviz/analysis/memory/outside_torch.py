@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuviz.analysis.attribution.loops import Loop, loops, numbered_steps
+from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.finding import Details, Finding
-from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.timing.loops import Loop, loops, numbered_steps
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.analysis.attribution.owners import Author, Owner
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.owners import Owner, Source
 from gpuviz.analysis.prediction import checkpointing, optimizers, workload
 from gpuviz.analysis.prediction.checkpointing import saves_activations
 from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
-from gpuviz.analysis.timing.loops import call_site
 from gpuviz.core import Rows, select
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_size
 
-from . import garbage
+from . import reference_cycles
 
 _LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1
 _CHUNKS_OF_LOGITS = 8
@@ -103,7 +103,7 @@ def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
     if any(live["start"].min() < job.position(oom.time) < np.median(ends) for oom in job.trace.notes.ooms):
         return  # An error cut the pass short.
     since = select(blocks, made & (blocks["start"] >= live["start"].min()) & (blocks["start"] <= peak_at))
-    own = [line for line in call if line.source is Source.USER] or list(call)
+    own = [line for line in call if line.author is Author.USER] or list(call)
     if saves_activations(since, peak_at):
         owner = replace(job.owner(live["owner"][0]), site=own[-1], inner=own[-1])
         words = (
@@ -114,7 +114,7 @@ def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
 
 
 def _garbage(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
-    owners = list(garbage.owners_collected(job.trace, job.device, int(job.times[-1])))
+    owners = list(reference_cycles.owners_collected(job.trace, job.device, int(job.times[-1])))
     waiting = select(at_peak, np.isin(at_peak["owner"], owners))
     if len(waiting):
         in_use = sum(waiting["requested"][waiting["owner"] == owner][-1] for owner in set(waiting["owner"].tolist()))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.blocks import FREE, PENDING_FREE, Layout
-from gpuviz.session.notes import Notes
-from gpuviz.session.rows import DEFAULT_ORIGIN
+from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, Layout
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import DEFAULT_ORIGIN
 from gpuviz.session.trace import Trace
 
 

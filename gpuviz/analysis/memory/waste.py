@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.analysis import timeline
-from gpuviz.analysis.blocks import FREE, PENDING_FREE, layout_at, live_at
-from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.blocks import timeline
+from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, layout_at, live_at
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.owners import owners_of
 from gpuviz.analysis.prediction import limits, settings, what_if
 from gpuviz.core import NEVER, PINNED, Action, Rows, select
-from gpuviz.session.chunk import Checkpoint
+from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_duration, format_size
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from gpuviz.analysis.blocks import live_at
-from gpuviz.analysis.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.finding import Finding, at_place
-from gpuviz.analysis.owners import owners_of
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuviz.analysis import roles
 from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
 

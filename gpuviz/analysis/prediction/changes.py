@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import refusals, roles
+from gpuviz.analysis import fatal_errors
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
@@ -64,14 +65,14 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Baseline:
     """What predictions start from: the recorded requests, with a failed step completed."""
 
     workload: Workload
     step: WholeStep | None = None
     is_measured: bool = False  # Whether growth with the batch was read from two recordings.
 
-    def recent(self) -> Job:
+    def recent(self) -> Baseline:
         """Only the failed step and what is live in it, which is quicker to change."""
         if not (step := self.step):
             return self
@@ -87,15 +88,15 @@ class Job:
 
 def unfinished_step(trace: Trace, device: int) -> WholeStep | None:
     """The step that the job could not finish, unless it has been mended since."""
-    fatal = refusals.fatal_ooms(trace, device) if trace.has_segments(device) else []
-    return whole_step(trace, fatal[0]) if fatal and not refusals.mended_in(trace, fatal[0]) else None
+    fatal = fatal_errors.fatal_ooms(trace, device) if trace.has_segments(device) else []
+    return whole_step(trace, fatal[0]) if fatal and not fatal_errors.mended_in(trace, fatal[0]) else None
 
 
-def job_on(trace: Trace, device: int) -> Job:
+def baseline_of(trace: Trace, device: int) -> Baseline:
     if step := unfinished_step(trace, device):
-        return Job(step.expected, step)
+        return Baseline(step.expected, step)
     state = device, trace.totals(device), trace.notes.count
-    return Job(trace.cache.get(Job, lambda: batch.with_growth(load(trace, device)), inputs=state))
+    return Baseline(trace.cache.get(Baseline, lambda: batch.with_growth(load(trace, device)), inputs=state))
 
 
 def _applied(workload: Workload, change: Change, first: float) -> Workload:
@@ -110,15 +111,15 @@ def _applied(workload: Workload, change: Change, first: float) -> Workload:
     return optimizers.accumulating(workload) if change.accumulate else workload
 
 
-def _basis(job: Job, change: Change) -> str:
-    workload, parts = job.workload, ["The recorded requests are replayed through a model of the allocator"]
-    parts += [job.step.basis] if job.step else []
+def _basis(baseline: Baseline, change: Change) -> str:
+    workload, parts = baseline.workload, ["The recorded requests are replayed through a model of the allocator"]
+    parts += [baseline.step.basis] if baseline.step else []
     if change.scale != 1:
         guessed = (
             "read from its shape" if workload.batch else "guessed from its phase and size, since there are no shapes"
         )
         parts.append(
-            f"each block's growth with the batch is {'measured in two recordings' if job.is_measured else guessed}"
+            f"each block's growth with the batch is {'measured in two recordings' if baseline.is_measured else guessed}"
         )
     if change.checkpoint:
         parts.append("each checkpointed call keeps only its result, and runs again before its backward pass")
@@ -127,50 +128,56 @@ def _basis(job: Job, change: Change) -> str:
     return "; ".join(parts) + "."
 
 
-def _error(job: Job, change: Change, peak: int, unscaled: int) -> float:
+def _error(baseline: Baseline, change: Change, peak: int, unscaled: int) -> float:
     error = peak * (_BASE_ERROR + _CHECKPOINT_ERROR * bool(change.checkpoint or change.no_grad))
     error += peak * _OPTIMIZER_ERROR * bool(change.optimizer)
-    if change.scale != 1 and job.workload.device >= 0:
-        classes = module_classes(job.workload.trace).values()
+    if change.scale != 1 and baseline.workload.device >= 0:
+        classes = module_classes(baseline.workload.trace).values()
         error += peak * _CONVOLUTION_ERROR * any(re.fullmatch(r"Conv(Transpose)?\dd", kind) for kind in classes)
-    if change.optimizer == "adafactor" and job.workload.device >= 0:  # Its products may need cuBLAS's first workspace.
-        error += roles.WORKSPACE_SIZES[0] * (roles.WORKSPACE not in job.workload.blocks["role"])
-    is_surer = job.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
+    if (
+        change.optimizer == "adafactor" and baseline.workload.device >= 0
+    ):  # Its products may need cuBLAS's first workspace.
+        error += roles.WORKSPACE_SIZES[0] * (roles.WORKSPACE not in baseline.workload.blocks["role"])
+    is_surer = baseline.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
     error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
-    if job.step and job.step.is_floor:
-        error += peak * (_FIRST_STEP_ERROR + _UNLIKE_LAYER_ERROR * job.step.guessed_share)
+    if baseline.step and baseline.step.is_floor:
+        error += peak * (_FIRST_STEP_ERROR + _UNLIKE_LAYER_ERROR * baseline.step.guessed_share)
     # The allocator may hand out up to 1 MiB more than a large request asks for.
-    return error + (4 * MIB if job.workload.device >= 0 and change != Change() else 0)
+    return error + (4 * MIB if baseline.workload.device >= 0 and change != Change() else 0)
 
 
-def _notes(job: Job, limit: Limit | None) -> list[str]:
+def _notes(baseline: Baseline, limit: Limit | None) -> list[str]:
     notes = [limit.caveat] if limit and limit.caveat else []
     if limit is None:
         notes.append("The file does not hold the memory's size, so nothing is refused. Give a capacity to set one.")
-    if job.step and not job.step.is_known:
+    if baseline.step and not baseline.step.is_known:
         notes.append("The rest of the failed step is unknown, so this is only a floor.")
-    if job.step and job.step.growth:
+    if baseline.step and baseline.step.growth:
         notes.append(
-            f"Memory was still growing by {format_size(job.step.growth.per_step)} a step, so it runs out later."
+            f"Memory was still growing by {format_size(baseline.step.growth.per_step)} a step, so it runs out later."
         )
     return notes
 
 
 def predict(
-    job: Job, change: Change, settings: Settings, limit: Limit | None, *, with_margin: bool = False
+    baseline: Baseline, change: Change, settings: Settings, limit: Limit | None, *, with_margin: bool = False
 ) -> Prediction:
     """With `with_margin`, the job counts as fitting only if it would at the top of its range."""
-    trace, device, first = job.workload.trace, job.workload.device, job.step.first if job.step else 0
-    limit, unscaled = limit_under(trace, device, settings, limit), _applied(job.workload, change, first)
+    trace, device, first = (
+        baseline.workload.trace,
+        baseline.workload.device,
+        baseline.step.first if baseline.step else 0,
+    )
+    limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.workload, change, first)
     changed = batch.scaled(unscaled, change.scale)
     requested, free_run = changed.peak()[0], replay(changed, settings, None)
-    highest = job.step and job.step.highest and _applied(job.step.highest, change, first)
+    highest = baseline.step and baseline.step.highest and _applied(baseline.step.highest, change, first)
     bounds = [unscaled, highest] if highest else [unscaled]
-    if job.step and job.step.is_floor:
+    if baseline.step and baseline.step.is_floor:
         with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
-            bounds.append(_applied(job.step.floor, change, first))
+            bounds.append(_applied(baseline.step.floor, change, first))
     ends = [batch.scaled(each, change.scale, share).peak()[0] for each in bounds for share in ("least", "most")]
-    peak, error = free_run.peak_allocated, _error(job, change, requested, unscaled.peak()[0])
+    peak, error = free_run.peak_allocated, _error(baseline, change, requested, unscaled.peak()[0])
     low, high = (
         round(peak + min(*ends, requested) - requested - error),
         round(peak + max(*ends, requested) - requested + error),
@@ -182,9 +189,9 @@ def predict(
         outcome = outcome._replace(ooms=replay(batch.scaled(highest, change.scale), settings, room).ooms)
     if outcome.ooms:  # Then the peaks say what the job would need.
         outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
-    elif job.step and job.step.growth and limit:
+    elif baseline.step and baseline.step.growth and limit:
         outcome = outcome._replace(ooms=1)
-    words = change.in_words(job.workload.batch)
+    words = change.in_words(baseline.workload.batch)
     span = min(max(low, 0), outcome.peak_allocated), max(high, outcome.peak_allocated)
-    notes, covers = _notes(job, limit), (int(changed.times[0]), int(changed.times[-1]))
-    return Prediction(trace, device, settings, limit, outcome, notes, span, _basis(job, change), words, covers)
+    notes, covers = _notes(baseline, limit), (int(changed.times[0]), int(changed.times[-1]))
+    return Prediction(trace, device, settings, limit, outcome, notes, span, _basis(baseline, change), words, covers)

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.module_names import is_outermost, unwrapped
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.module_names import is_outermost, unwrapped
 from gpuviz.core import Rows
 from gpuviz.errors import GpuvizError
 from gpuviz.units import listed

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.timing.loops import loop_with
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.loops import loop_with
 from gpuviz.core import Rows, select
 
 from .checkpointing import saves_activations

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import refusals, roles
+from gpuviz.analysis import fatal_errors
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import Rows, select
-from gpuviz.session.rows import Oom, Range
+from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.trace import Trace
 
 from . import batch, optimizers
@@ -97,7 +98,7 @@ def _since_the_last_set_up(workload: Workload, cells: list[Range]) -> Workload:
 
 def workload_until(trace: Trace, oom: Oom) -> tuple[Workload, LeftOver | None]:
     """The blocks up to the refused request, with their growth with the batch."""
-    workload, cells = load(trace, oom.device, oom=oom), refusals.failed_cells(trace, before=oom.time)
+    workload, cells = load(trace, oom.device, oom=oom), fatal_errors.failed_cells(trace, before=oom.time)
     workload, left_over = _without_passes_cut_short(batch.with_growth(workload, at=FOREVER), cells)
     if left_over:  # Those blocks may have had another batch size.
         workload = batch.with_growth(workload, at=FOREVER)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.owners import Owner
-from gpuviz.analysis.timing.loops import call_site
-from gpuviz.session.rows import Oom
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.analysis.attribution.owners import Owner
+from gpuviz.session.tables.rows import Oom
 
 from .checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes, saves_activations
 from .parameters import layer_in

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from gpuviz.analysis import roles
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import Rows, select
 from gpuviz.units import counted
 

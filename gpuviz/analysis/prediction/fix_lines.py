@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuviz.session.notes import Notes
+from gpuviz.session.tables.notes import Notes
 from gpuviz.units import listed
 
 from .changes import Change

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import Oom
+from gpuviz.session.tables.rows import Oom
 from gpuviz.units import counted, format_size
 
 from . import batch, changes, checkpointing, optimizers, settings, what_if
-from .changes import Change, Job
+from .changes import Baseline, Change
 from .fix_lines import lines_for
 from .limits import Limit
 from .parameters import module_classes
@@ -124,18 +124,18 @@ class Search:
     def __init__(self, step: WholeStep, oom: Oom, limit: Limit) -> None:
         self._step, self._oom, self._limit = step, oom, limit
         facts = step.floor.trace.notes.info.get("trainer", {})
-        self._whole = Job(step.expected, step)
-        self._job = self._whole.recent()
+        self._whole = Baseline(step.expected, step)
+        self._baseline = self._whole.recent()
         if step.trains and (known := facts.get("batch")):
-            self._job = replace(self._job, workload=replace(self._job.workload, batch=known))
+            self._baseline = replace(self._baseline, workload=replace(self._baseline.workload, batch=known))
         self._passes_seen = None if step.is_floor else optimizers.passes_per_step(step.expected, step.first)
         self._passes_per_step = facts.get("accumulation", self._passes_seen)
         self._recorded = settings.recorded(step.floor.trace, oom.time)
         self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
 
-    def _tried(self, job: Job, change: Change, wanted: Settings) -> Fix:
-        prediction = changes.predict(job, change, wanted, self._limit, with_margin=True)
-        return Fix(change, prediction, job.workload.batch, self._step.trains, self._passes_per_step)
+    def _tried(self, baseline: Baseline, change: Change, wanted: Settings) -> Fix:
+        prediction = changes.predict(baseline, change, wanted, self._limit, with_margin=True)
+        return Fix(change, prediction, baseline.workload.batch, self._step.trains, self._passes_per_step)
 
     def setting(self) -> Fix | None:
         serving = settings_that_serve(self._step, self._oom, self._limit)
@@ -149,14 +149,14 @@ class Search:
     def _change(self, change: Change) -> Fix | None:
         """The change with the recorded settings, or with expandable segments if it is too tight without them."""
         try:
-            fix = self._tried(self._job, change, self._recorded)
+            fix = self._tried(self._baseline, change, self._recorded)
         except GpuvizError:  # It does not apply to this job.
             return None
         peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
         # Holes are hard to foresee in a step that never ran, so a close fit gets the setting that leaves fewest.
         if self._recorded.expandable or peak > room or (fix.fits and peak < 0.85 * room):
             return fix
-        return self._tried(self._job, change, self._recorded.changed(expandable_segments="True"))
+        return self._tried(self._baseline, change, self._recorded.changed(expandable_segments="True"))
 
     def _smaller_batch(self, besides: Change) -> Fix | None:
         """The largest that fits and keeps the effective batch, or else the largest that fits.
@@ -164,7 +164,7 @@ class Search:
         Accumulating keeps the gradients during the forward pass, which may not fit at any batch.
         """
         largest = None
-        for scale in batch.smaller_batches(self._job.workload.batch):
+        for scale in batch.smaller_batches(self._baseline.workload.batch):
             fix = self._change(besides._replace(scale=scale))
             if fix and fix.is_close and besides == Change():
                 self.too_little = [fix]
@@ -182,7 +182,7 @@ class Search:
         return kept if (kept := self._change(change)) and kept.fits else None
 
     def _changes(self) -> Iterator[Fix | None]:
-        step, workload = self._step, self._job.workload
+        step, workload = self._step, self._baseline.workload
         if step.keeps_graph:
             yield self._change(Change(no_grad=True))
         if not step.trains:

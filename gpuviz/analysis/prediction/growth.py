@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import Rows
 from gpuviz.units import KIB
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError

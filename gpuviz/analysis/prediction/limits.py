@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuviz.analysis.blocks import layout_at
-from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.blocks.lifetimes import layout_at
 from gpuviz.core.simulation import segment_size
-from gpuviz.session.rows import Oom
+from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size
 

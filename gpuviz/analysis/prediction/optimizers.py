@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
+from gpuviz.analysis.attribution import roles
 from gpuviz.core import Rows, select
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import OptimizerRow
+from gpuviz.session.tables.rows import OptimizerRow
 from gpuviz.units import listed
 
 from .parameters import Parameter, trainable

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.module_names import is_outermost
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.module_names import is_outermost
 from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode

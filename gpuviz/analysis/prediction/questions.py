@@ -11,14 +11,14 @@ from typing import Any
 from gpuviz.analysis.selection import highest_device
 from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
 from gpuviz.units import format_size, parse_size
 
 from . import batch, changes, limits, settings, what_if
-from .changes import Change, Job
+from .changes import Baseline, Change
 from .limits import Limit
 from .settings import Settings
 from .what_if import Prediction
@@ -58,15 +58,15 @@ def _positive(name: str, value: Any, kind: type) -> float:
     return float(value)  # type: ignore[arg-type]
 
 
-def _scale(question: Question, job: Job) -> float:
+def _scale(question: Question, baseline: Baseline) -> float:
     if question.batch is None:
         return 1 if question.batch_scale is None else _positive("batch_scale", question.batch_scale, numbers.Real)
     if question.batch_scale is not None:
         raise GpuvizError("give batch or batch_scale, not both")
     size = _positive("batch", question.batch, numbers.Integral)
-    if job.workload.batch is None:
+    if baseline.workload.batch is None:
         raise GpuvizError("batch: this recording's shapes do not show its batch size; give a multiple with batch_scale")
-    return size / job.workload.batch
+    return size / baseline.workload.batch
 
 
 def _patterns(checkpoint: Any) -> tuple[str, ...]:
@@ -84,19 +84,19 @@ def _optimizer(name: Any) -> str | None:
     return None if name is None else str(name).lower()
 
 
-def _job(trace: Trace, device: int, also: Run | None) -> Job:
+def _baseline(trace: Trace, device: int, also: Run | None) -> Baseline:
     if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
         raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
-    job = changes.job_on(trace, device)
+    baseline = changes.baseline_of(trace, device)
     if also is None:
-        return job
+        return baseline
     same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
-    other = changes.job_on(*highest_device(also, same_rank))
-    measured, ratio = batch.with_growth_from(job.workload, other.workload)
-    own, theirs = job.workload.batch, other.workload.batch
+    other = changes.baseline_of(*highest_device(also, same_rank))
+    measured, ratio = batch.with_growth_from(baseline.workload, other.workload)
+    own, theirs = baseline.workload.batch, other.workload.batch
     if own and theirs and not math.isclose(theirs / own, ratio, rel_tol=0.02):
         measured = replace(measured, batch=None)  # The first dimension is not what was changed.
-    return replace(job, workload=measured, is_measured=True)
+    return replace(baseline, workload=measured, is_measured=True)
 
 
 def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Settings]) -> Limit | None:
@@ -122,9 +122,9 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     tried = tried or ([recorded] if question.changes_the_job or device < 0 else what_if.candidates(recorded, limit))
     step = changes.unfinished_step(trace, device)
     if question.changes_the_job or device < 0 or (step and not step.is_one_request):
-        job = _job(trace, device, question.also)
-        change = Change(_scale(question, job), _patterns(question.checkpoint), _optimizer(question.optimizer))
-        found = [changes.predict(job, change, wanted, limit) for wanted in tried]
+        baseline = _baseline(trace, device, question.also)
+        change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
+        found = [changes.predict(baseline, change, wanted, limit) for wanted in tried]
     else:
         found = what_if.predict(trace, device, tried, limit)
     return found if question.confs else what_if.ranked(found)

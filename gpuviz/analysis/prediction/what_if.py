@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuviz.analysis.ledger import driver_at
+from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import UNLIMITED, Outcome, Rules, Simulation
-from gpuviz.session.chunk import Checkpoint
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.chunk import Checkpoint
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.trace import Trace
 from gpuviz.units import counted
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuviz.analysis.timing.loops import call_site
-from gpuviz.session.rows import Oom
+from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import listed
 

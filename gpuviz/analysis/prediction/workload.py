@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.analysis import roles
-from gpuviz.analysis.blocks import blocks_between
-from gpuviz.analysis.module_names import is_outermost
-from gpuviz.analysis.owners import Owner, Source, owners_of
-from gpuviz.analysis.shapes import Tensor, size_of, tensors_of
-from gpuviz.analysis.timing.loops import call_site
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.analysis.attribution.module_names import is_outermost
+from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
+from gpuviz.analysis.attribution.shapes import Tensor, size_of, tensors_of
+from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import PHASES, Oom
+from gpuviz.session.tables.rows import PHASES, Oom
 from gpuviz.session.trace import Trace
 
 from .parameters import Parameter, layer_in, parameters_among
@@ -47,7 +47,7 @@ PLANNED = np.dtype(
 def _site(owner: Owner) -> object:
     """An owner without the user's outer calls or line numbers, so that it is the same in another cell or recording."""
     callers = call_site(owner) or owner.stack
-    first = max((n for n, line in enumerate(callers) if line.source is Source.USER), default=0)
+    first = max((n for n, line in enumerate(callers) if line.author is Author.USER), default=0)
     lines = tuple(
         (line.function, re.sub(r"\b\d+\b", "0", line.text or "") or line.line) for line in owner.stack[first:]
     )

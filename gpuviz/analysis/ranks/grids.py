@@ -11,12 +11,12 @@ from gpuviz.core import Rows
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
-from .clocks import offsets
-from .hangs import DEFAULT_HANG_AFTER
-from .lateness import lateness_of
-from .matching import MatchedCalls
-from .outliers import NOTICEABLE
-from .stragglers import straggler_sets
+from .calls.clocks import offsets
+from .calls.matching import MatchedCalls
+from .hangs.findings import DEFAULT_HANG_AFTER
+from .stragglers.findings import straggler_sets
+from .stragglers.lateness import lateness_of
+from .stragglers.outliers import NOTICEABLE
 
 
 class LatenessGrid(NamedTuple):

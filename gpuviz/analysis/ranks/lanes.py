@@ -8,12 +8,12 @@ import numpy as np
 
 from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.collectives import Flag, has
+from gpuviz.session.file.collectives import Flag, has
 
-from .clocks import offsets
-from .lateness import lateness_of
-from .matching import Group, MatchedCalls
-from .waits import open_waits, wait_in
+from .calls.clocks import offsets
+from .calls.matching import Group, MatchedCalls
+from .hangs.waits import open_waits, wait_in
+from .stragglers.lateness import lateness_of
 
 STATES = ("queued", "waiting for others", "transferring", "failed")
 QUEUED, WAITING, TRANSFERRING, FAILED = range(4)

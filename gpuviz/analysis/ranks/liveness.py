@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.owners import Owner, owners_of
+from gpuviz.analysis.attribution.owners import Owner, owners_of
 from gpuviz.core import Rows
-from gpuviz.session.rows import Frame
 from gpuviz.session.run import SILENT_AFTER
 from gpuviz.session.status import is_gone, is_starting
+from gpuviz.session.tables.rows import Frame
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_duration
 
-from .digests import Member
-from .groups import Group
+from .calls.digests import Member
+from .calls.groups import Group
 
 MISSED_BEATS = 3 * SECOND
 _NOTED_WITHIN = SECOND  # The others can lose their connection to a rank just before it notes that it has left.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.core import Rows
-from gpuviz.session.series import UNKNOWN
+from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpuviz.analysis.finding import Details, Finding
-from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.core import NEVER, Rows
 from gpuviz.session.run import Run
-from gpuviz.session.series import UNKNOWN
+from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, format_duration
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.intervals import merged
-from gpuviz.analysis.owners import owners_of
 from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.collectives import Flag, has
-from gpuviz.session.rows import PHASES
+from gpuviz.session.file.collectives import Flag, has
+from gpuviz.session.tables.rows import PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 

@@ -7,16 +7,16 @@ from bisect import bisect_right
 
 import numpy as np
 
-from gpuviz.analysis.blocks import blocks_between
+from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.analysis.intervals import overlap
-from gpuviz.analysis.ranks.clocks import offsets
-from gpuviz.analysis.ranks.lateness import lateness_of
-from gpuviz.analysis.ranks.matching import matched_calls
+from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.ranks.calls.matching import matched_calls
+from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.collectives import Flag, has
+from gpuviz.session.file.collectives import Flag, has
 from gpuviz.session.run import Run
-from gpuviz.session.series import UNKNOWN
+from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 
 from .device_times import add_device_times

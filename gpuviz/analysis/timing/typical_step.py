@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuviz.core import NEVER, Rows
 from gpuviz.session.run import Run
-from gpuviz.session.series import UNKNOWN
+from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration
 

@@ -17,8 +17,8 @@ from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.diagnostics import boundary, optional
-from gpuviz.session.members import pack_members
-from gpuviz.session.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
+from gpuviz.session.tables.members import pack_members
+from gpuviz.session.tables.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
 
 from . import library
 from .whereabouts import Whereabouts

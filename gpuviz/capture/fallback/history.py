@@ -17,7 +17,7 @@ from gpuviz.capture.source import Source
 from gpuviz.capture.torch_internals import devices_with_context, memory_snapshot, memory_statistics
 from gpuviz.core import Action
 from gpuviz.formats.read.builder import Builder
-from gpuviz.formats.read.snapshot import EntryReader
+from gpuviz.formats.read.snapshots.reader import EntryReader
 from gpuviz.throttle import Throttle
 
 RING_ENTRIES = 1 << 16

@@ -23,8 +23,8 @@ from gpuviz.capture.torch_internals import (
     storage_address,
 )
 from gpuviz.diagnostics import optional
-from gpuviz.session.notes import Notes
-from gpuviz.session.rows import ModelRow, Note, OptimizerRow, TensorRow
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import ModelRow, Note, OptimizerRow, TensorRow
 from gpuviz.throttle import Throttle
 
 from .tracker import Tracker

@@ -7,8 +7,8 @@ from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.core import Action, survey
 from gpuviz.errors import GpuvizError
-from gpuviz.session import collectives
-from gpuviz.session.rows import DroppedCalls, Step, decode
+from gpuviz.session.file import collectives
+from gpuviz.session.tables.rows import DroppedCalls, Step, decode
 
 from .tracker import RING_SLOTS, Tracker
 

@@ -15,7 +15,7 @@ import numpy as np
 from gpuviz.capture import clock
 from gpuviz.capture.torch_internals import module_call_code
 from gpuviz.core import EVENT, Rows
-from gpuviz.session.rows import Note, encode
+from gpuviz.session.tables.rows import Note, encode
 
 from . import libraries
 from .build import build

@@ -21,7 +21,7 @@ from gpuviz.paths import PACKAGE
 from gpuviz.session.run import Holder
 from gpuviz.units import format_size
 
-from .limits import LONGEST_SEARCH_S, Limits
+from .allowance import LONGEST_SEARCH_S, Limits
 from .objects import instances, subclasses
 from .plain_data import base_container
 from .references import GRAPH, References, Routes, locals_of

@@ -17,7 +17,7 @@ import numpy as np
 from gpuviz.capture import torch_internals
 from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES
 
-from .limits import Limits
+from .allowance import Limits
 from .objects import own_dict
 from .plain_data import LEAVES, PlainData, base_container
 

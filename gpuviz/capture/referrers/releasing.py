@@ -11,8 +11,8 @@ from gpuviz.capture.ipython_internals import output_cache
 from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say
 
+from .allowance import Limits
 from .holders import LAST_ERROR, is_ipythons, leftovers
-from .limits import Limits
 from .references import References
 
 

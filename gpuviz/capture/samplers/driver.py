@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from gpuviz.diagnostics import optional
-from gpuviz.session.rows import DeviceProperties
+from gpuviz.session.tables.rows import DeviceProperties
 
 
 class Usage(NamedTuple):

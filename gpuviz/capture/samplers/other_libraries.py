@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from gpuviz.diagnostics import optional
-from gpuviz.session.rows import LibraryPool
+from gpuviz.session.tables.rows import LibraryPool
 
 # Each is found by a module that shows it to be in use.
 _NAMES = {

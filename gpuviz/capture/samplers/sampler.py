@@ -18,9 +18,9 @@ from gpuviz.core import PINNED
 from gpuviz.diagnostics import optional
 from gpuviz.environment import login_name
 from gpuviz.paths import PACKAGE
-from gpuviz.session import rows
-from gpuviz.session.mirror import Mirror
-from gpuviz.session.rows import DeviceProperties, InfoRow, Note, info_rows
+from gpuviz.session.file.mirror import Mirror
+from gpuviz.session.tables import rows
+from gpuviz.session.tables.rows import DeviceProperties, InfoRow, Note, info_rows
 from gpuviz.units import SECOND
 
 from . import other_libraries

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuviz.core import EVENT, Rows
-from gpuviz.session import rows
-from gpuviz.session.collectives import COLLECTIVE, Flag
-from gpuviz.session.header import Header
-from gpuviz.session.members import pack_members
-from gpuviz.session.rows import PHASES, Frame, Note
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.collectives import COLLECTIVE, Flag
+from gpuviz.session.file.header import Header
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables import rows
+from gpuviz.session.tables.members import pack_members
+from gpuviz.session.tables.rows import PHASES, Frame, Note
 from gpuviz.units import MILLISECOND, SECOND
 
 MOST_FRAMES = 256

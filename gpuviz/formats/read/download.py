@@ -19,8 +19,8 @@ from gpuviz.session.run import MAX_RANKS, Run
 from gpuviz.threads import background_thread
 from gpuviz.units import format_size
 
-from .limits import LARGEST_FILE
 from .opening import open_run
+from .unpacking.bounds import LARGEST_FILE
 
 POLL_S = 1
 _AT_ONCE, _TRIES = 16, 3

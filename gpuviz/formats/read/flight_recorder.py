@@ -6,13 +6,13 @@ import json
 import math
 from typing import Any
 
-from gpuviz.session.collectives import Flag
-from gpuviz.session.rows import ProgressRow
+from gpuviz.session.file.collectives import Flag
 from gpuviz.session.run import MAX_RANKS
+from gpuviz.session.tables.rows import ProgressRow
 
 from . import nccl_names
 from .builder import Builder, Call, GroupFacts, integer, text
-from .snapshot_frames import StackReader
+from .stack_frames import StackReader
 
 
 def recognises(document: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 
-from gpuviz.session.collectives import Flag
+from gpuviz.session.file.collectives import Flag
 from gpuviz.units import MILLISECOND
 
 from .builder import Builder, Call, GroupFacts

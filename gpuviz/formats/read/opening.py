@@ -16,15 +16,18 @@ from gpuviz.session.run import MAX_RANKS, Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 
-from . import documents, flight_recorder, profiler, snapshot
+from . import flight_recorder
 from .builder import Builder
-from .documents import Refused
-from .garbage import without_garbage_collection
 from .merging import merged_calls
+from .profiler import reader as profiler
 from .progress import Progress
 from .rank_numbers import natural_order, ranks_of, skeleton
-from .sources import Finder, Source, on_disk
-from .spool import Spool
+from .snapshots import reader as snapshot
+from .unpacking import documents
+from .unpacking.collector_pause import without_garbage_collection
+from .unpacking.documents import Refused
+from .unpacking.inputs import Finder, Input, on_disk
+from .unpacking.temporary_store import TemporaryStore
 from .watching import Contents, WatchedRun, completeness, identity
 
 _FORMATS = (snapshot, flight_recorder, profiler)  # The most detailed comes first.
@@ -54,7 +57,7 @@ def _reading(name: str) -> Iterator[None]:
 class _Item:
     """One rank's part of one file."""
 
-    source: Source
+    source: Input
     format: ModuleType
     possible: set[int] | None
     document: Any  # None for one of many snapshots. Those are parsed later, so that only one is in memory at a time.
@@ -89,11 +92,11 @@ class _Opening:
         self._alone = len(finder.sources) == 1 and not path.is_dir()
         self._items: list[_Item] = []
         self._traces: dict[object, Trace] = {}
-        self._spool = Spool(finder.scratch)
+        self._store = TemporaryStore(finder.scratch)
         self._share = 0.0
         self.errors, self.warnings = dict(finder.errors), list[str]()
 
-    def _parse(self, source: Source) -> tuple[Any, int]:
+    def _parse(self, source: Input) -> tuple[Any, int]:
         data: Any = source.read(lambda count: self._progress.show(f"reading {source.name}", self._share))
         with _reading(source.name):
             if source.kind == "html":
@@ -102,13 +105,13 @@ class _Opening:
                     return data, len(data)
             return (documents.from_json if source.kind == "json" else documents.from_pickle)(data), len(data)
 
-    def _add_trace(self, source: Source) -> None:
+    def _add_trace(self, source: Input) -> None:
         with source.blaming():
             in_place = source.path and not source.path.is_relative_to(self._finder.scratch)
-            trace = Trace(source.path) if source.path and in_place else self._spool.add(source.name, source.pieces())
+            trace = Trace(source.path) if source.path and in_place else self._store.add(source.name, source.pieces())
         _keep_the_longest(self._traces, trace)
 
-    def _add(self, source: Source) -> None:
+    def _add(self, source: Input) -> None:
         if source.kind == "gpuviz":
             return self._add_trace(source)
         if source.kind is None:
@@ -140,7 +143,7 @@ class _Opening:
         return None
 
     def _gather(self) -> None:
-        sources, passed_over = self._finder.sources, list[Source]()
+        sources, passed_over = self._finder.sources, list[Input]()
         for number, source in enumerate(sources):  # Reading a page can add to this list.
             self._share = number / len(sources) / 2
             self._progress.show(f"reading {source.name}", self._share)
@@ -226,7 +229,7 @@ class _Opening:
             try:
                 with _reading(name):
                     builders.pop(rank).write(file, rank, calls)
-                traces.append(self._spool.add(name, on_disk(file).pieces()))
+                traces.append(self._store.add(name, on_disk(file).pieces()))
                 file.unlink()
             except GpuvizError as error:
                 self.errors[name] = error

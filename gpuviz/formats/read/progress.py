@@ -12,7 +12,7 @@ from gpuviz.analysis.progress import listener
 from gpuviz.session.run import Run
 from gpuviz.terminal import printable, say
 
-from .garbage import without_garbage_collection
+from .unpacking.collector_pause import without_garbage_collection
 
 QUIET_S, LINE_EVERY_S = 1.5, 5
 

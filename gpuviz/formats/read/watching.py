@@ -17,7 +17,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.threads import background_thread
 from gpuviz.throttle import Throttle
 
-from .sources import Finder, files_under, on_disk
+from .unpacking.inputs import Finder, files_under, on_disk
 
 _SETTLED_AFTER_S = 1  # A file that was written more recently than this may be only half there.
 _SHARE, _SHORTEST_S = 0.02, 1

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gpuviz.analysis.ranks.clocks import offsets
+from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.selection import on_own_clock, span_arguments
 from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpuviz.analysis import tables
-from gpuviz.analysis.collectives_table import collectives
+from gpuviz.analysis.report import tables
+from gpuviz.analysis.report.collectives_table import collectives
 from gpuviz.session.run import Run
 
 

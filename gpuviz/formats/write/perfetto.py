@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpuviz.analysis.collectives_table import as_table
-from gpuviz.analysis.owners import owners_of
-from gpuviz.analysis.ranks.clocks import offsets, run_start
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.ranks.calls.clocks import offsets, run_start
+from gpuviz.analysis.report.collectives_table import as_table
 from gpuviz.core import NEVER
-from gpuviz.session.mirror import device_name
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 

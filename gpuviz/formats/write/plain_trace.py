@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuviz.core import Action, Replay, Rows, select
-from gpuviz.session.chunk import Checkpoint
+from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.trace import Trace
 
 _UNDO = {

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-from gpuviz.session import rows
-from gpuviz.session.header import Header
-from gpuviz.session.rows import Note
+from gpuviz.session.file.header import Header
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
+from gpuviz.session.tables import rows
+from gpuviz.session.tables.rows import Note
 from gpuviz.session.trace import Trace
 
 from . import redaction_rules as rule

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from gpuviz.analysis.attribution.roles import ROLES
 from gpuviz.analysis.prediction import settings
-from gpuviz.analysis.roles import ROLES
 from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
 

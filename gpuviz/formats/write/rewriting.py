@@ -8,14 +8,14 @@ from pathlib import Path
 
 from gpuviz.core import NEVER, Rows, select
 from gpuviz.paths import SUFFIX
-from gpuviz.session.chunk import Checkpoint
-from gpuviz.session.header import Header
-from gpuviz.session.mirror import Mirror
-from gpuviz.session.rows import InfoRow
+from gpuviz.session.file.chunk import Checkpoint
+from gpuviz.session.file.header import Header
+from gpuviz.session.file.mirror import Mirror
+from gpuviz.session.file.writer import CHUNK_CALLS, Writer
 from gpuviz.session.run import Run
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, State, process_status
+from gpuviz.session.tables.rows import InfoRow
 from gpuviz.session.trace import Trace
-from gpuviz.session.writer import CHUNK_CALLS, Writer
 
 from .redaction import Redaction
 

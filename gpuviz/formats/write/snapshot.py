@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuviz.analysis.blocks import FREE, layout_at
-from gpuviz.analysis.owners import owners_of
+from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.blocks.lifetimes import FREE, layout_at
 from gpuviz.analysis.prediction.settings import ties_in
 from gpuviz.core import CPU, NEVER, Action, unsigned
 from gpuviz.errors import GpuvizError
-from gpuviz.session.rows import DEFAULT_ORIGIN
 from gpuviz.session.run import Run
+from gpuviz.session.tables.rows import DEFAULT_ORIGIN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB
 

@@ -97,7 +97,7 @@ class _Loader:
         if self._finder in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
             if _is_launched():
-                _call("recording.launched", "begin")
+                _call("recording.launch.in_the_job", "begin")
             elif "PYTHON_GPUVIZ_PARENT" in os.environ:
                 _call("recording.lifecycle", "in_new_process", torch)
             if "GPUVIZ_TRIAL" in os.environ:
@@ -106,7 +106,7 @@ class _Loader:
 
 def _at_exit() -> None:
     if _is_launched():
-        _call("recording.launched", "finish", ending[0] if ending else None)
+        _call("recording.launch.in_the_job", "finish", ending[0] if ending else None)
 
 
 sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from tornado import httpserver, netutil, web  # type: ignore[attr-defined]
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.threads import background_thread
-from gpuviz.views import style
+from gpuviz.views.drawing import style
 from gpuviz.views.export_process import Export
 
 from .visitors import Download, Socket, Visitors

@@ -13,7 +13,7 @@ from gpuviz.diagnostics import boundary
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.terminal import say
-from gpuviz.views.bokeh_internals import FORGET_NEW_MODELS
+from gpuviz.views.drawing.bokeh_internals import FORGET_NEW_MODELS
 from gpuviz.views.export_process import Export
 from gpuviz.views.screen import Screen
 from gpuviz.views.sync.link import BUDGET, SHORTEST_FRAME_S, VIEWER_BUDGET, frame_throttle

@@ -18,14 +18,14 @@ from IPython.display import display
 
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
-from gpuviz.views import style
+from gpuviz.views.drawing import style
 from gpuviz.views.export_process import Export
 from gpuviz.views.panels import diff
 from gpuviz.views.screen import Screen, chosen_views
+from gpuviz.views.state.viewer import Viewer
 from gpuviz.views.sync import control
 from gpuviz.views.sync.link import Link
 from gpuviz.views.sync.render_client import RemoteLink
-from gpuviz.views.viewer import Viewer
 
 from . import thumbnail
 

@@ -14,18 +14,19 @@ from bokeh.core.serialization import Serializer
 from bokeh.document import Document
 
 from gpuviz.analysis.finding import Finding
-from gpuviz.analysis.ranks.clocks import run_start
+from gpuviz.analysis.ranks.calls.clocks import run_start
 from gpuviz.formats.write import rewriting
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
-from gpuviz.views import palette, style
-from gpuviz.views.bokeh_internals import bokeh_js
-from gpuviz.views.calls_in_view import call_of, span_around
-from gpuviz.views.panels import pinned, segments
+from gpuviz.views import palette
+from gpuviz.views.drawing import style
+from gpuviz.views.drawing.bokeh_internals import bokeh_js
 from gpuviz.views.panels.header import device_label, process_label
+from gpuviz.views.panels.memory import pinned, segments
 from gpuviz.views.screen import Screen
-from gpuviz.views.viewer import COLUMN_PX
+from gpuviz.views.state.calls_in_view import call_of, span_around
+from gpuviz.views.state.viewer import COLUMN_PX
 
 from .page_data import Packer, device_data, pinned_data
 

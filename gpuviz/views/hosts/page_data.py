@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.analysis import timeline
-from gpuviz.analysis.by_owner import call_path
-from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.module_names import layer_of
-from gpuviz.analysis.owners import GROUPINGS, owners_of
-from gpuviz.analysis.ranks import buffers
-from gpuviz.analysis.roles import ROLES, roles_of
-from gpuviz.analysis.shapes import tensors_of
+from gpuviz.analysis.attribution.by_owner import call_path
+from gpuviz.analysis.attribution.module_names import layer_of
+from gpuviz.analysis.attribution.owners import GROUPINGS, owners_of
+from gpuviz.analysis.attribution.roles import ROLES, roles_of
+from gpuviz.analysis.attribution.shapes import tensors_of
+from gpuviz.analysis.blocks import timeline
+from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.ranks.calls import buffers
 from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Rows, select
-from gpuviz.session.collectives import Flag, has
+from gpuviz.session.file.collectives import Flag, has
 from gpuviz.session.trace import Trace
-from gpuviz.views.details import owner_details, private_pool, stream_name
-from gpuviz.views.panels.pinned import why_nothing_pinned
-from gpuviz.views.panels.segment_shapes import heading
-from gpuviz.views.panels.segments import why_no_segments
-from gpuviz.views.scene import Scene
+from gpuviz.views.panels.details import owner_details, private_pool, stream_name
+from gpuviz.views.panels.memory.pinned import why_nothing_pinned
+from gpuviz.views.panels.memory.segment_shapes import heading
+from gpuviz.views.panels.memory.segments import why_no_segments
+from gpuviz.views.state.scene import Scene
 
 ENVELOPE_BINS = 4096
 MOST_SAMPLES = MOST_CALLS = 20_000

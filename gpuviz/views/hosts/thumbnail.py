@@ -11,11 +11,11 @@ from PIL import Image, ImageDraw, ImageFont
 from gpuviz.session.run import Run
 from gpuviz.terminal import printable
 from gpuviz.units import format_duration, format_size
-from gpuviz.views.focus import Focus
 from gpuviz.views.palette import ALARM, INK, OTHER, OWNERS
 from gpuviz.views.panels.header import device_label
-from gpuviz.views.panels.timeline import bands
-from gpuviz.views.viewer import COLUMN_PX, Viewer
+from gpuviz.views.panels.memory.timeline import bands
+from gpuviz.views.state.focus import Focus
+from gpuviz.views.state.viewer import COLUMN_PX, Viewer
 
 WIDTH, HEIGHT = 900, 290
 LEFT, TOP, RIGHT, BOTTOM = 70, 36, 890, 216

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuviz.analysis.diff import MOST_SHOWN, headline, signed
+from gpuviz.analysis.report.diff import MOST_SHOWN, headline, signed
 from gpuviz.terminal import printable
 from gpuviz.units import format_size
 from gpuviz.views import palette

@@ -14,9 +14,9 @@ from gpuviz.diagnostics import boundary
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.units import MIB, format_size
-from gpuviz.views import style
+from gpuviz.views.drawing import style
 from gpuviz.views.export_process import Export, ExportProcess
-from gpuviz.views.focus import Focus
+from gpuviz.views.state.focus import Focus
 
 LARGEST = 256 * MIB
 LARGEST_IN_A_NOTEBOOK = 8 * MIB  # VS Code passes bytes on as a list of numbers, at about 2 MiB a second.

@@ -6,13 +6,13 @@ import functools
 from typing import ClassVar
 
 from gpuviz.analysis.finding import Finding
-from gpuviz.analysis.restarts import earlier_attempts
-from gpuviz.views import style
-from gpuviz.views.focus import Focus
+from gpuviz.analysis.report.restarts import earlier_attempts
+from gpuviz.views.drawing import style
+from gpuviz.views.drawing.renderer import Renderer
+from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty, FindingRow, FindingsFrame
-from gpuviz.views.renderer import Renderer
-from gpuviz.views.scene import Scene
-from gpuviz.views.time_axis import TimeAxis
+from gpuviz.views.state.focus import Focus
+from gpuviz.views.state.scene import Scene
 
 MOST_SHOWN = 12
 

@@ -6,20 +6,20 @@ import time
 
 from bokeh import models
 
-from gpuviz.analysis.ledger import driver_at
-from gpuviz.analysis.restarts import earlier_attempts
-from gpuviz.session.mirror import device_name
+from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.report.restarts import earlier_attempts
+from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.status import State
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import SECOND, format_ranks
-from gpuviz.views import style
+from gpuviz.views.drawing import style
+from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.export_process import Export
-from gpuviz.views.focus import Focus
 from gpuviz.views.frames import HeaderFrame
-from gpuviz.views.renderer import Renderer
-from gpuviz.views.scene import Scene
+from gpuviz.views.state.focus import Focus
+from gpuviz.views.state.scene import Scene
 
 from .download import ExportMenu
 

@@ -11,12 +11,13 @@ from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, steps_between
 from gpuviz.analysis.timing.typical_step import typical_step
 from gpuviz.core import Rows
 from gpuviz.units import SECOND
-from gpuviz.views import palette, style
-from gpuviz.views.focus import Focus
+from gpuviz.views import palette
+from gpuviz.views.drawing import style
+from gpuviz.views.drawing.renderer import Renderer
+from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty, StepsFrame
-from gpuviz.views.renderer import Renderer
-from gpuviz.views.scene import Scene
-from gpuviz.views.time_axis import TimeAxis
+from gpuviz.views.state.focus import Focus
+from gpuviz.views.state.scene import Scene
 
 MOST_BARS, MOST_EXPORTED_BARS = 400, 5000
 MOST_CHUNKS, MOST_EXPORTED_CHUNKS = 2, 16  # A step's parts need a replay of its chunk.

@@ -17,7 +17,7 @@ from gpuviz.diagnostics import boundary, optional
 from gpuviz.session.run import Run
 from gpuviz.terminal import say
 from gpuviz.throttle import Throttle
-from gpuviz.views.bokeh_internals import bokeh_js, encode_changes
+from gpuviz.views.drawing.bokeh_internals import bokeh_js, encode_changes
 from gpuviz.views.screen import Screen
 
 from .scheduler import scheduler

@@ -18,7 +18,7 @@ from typing import Any
 from gpuviz.session.run import Holder, Run
 from gpuviz.views.export_process import Export
 from gpuviz.views.screen import Screen
-from gpuviz.views.viewer import Viewer
+from gpuviz.views.state.viewer import Viewer
 
 from .link import VIEWER_BUDGET, Link
 

@@ -12,8 +12,8 @@ from traces import MIB, START
 
 import gpuviz
 from gpuviz import api
-from gpuviz.session.rows import DriverSample, Step, info_rows
-from gpuviz.session.writer import Writer
+from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.rows import DriverSample, Step, info_rows
 from gpuviz.units import SECOND
 
 # The MiB outside PyTorch that this process and the others hold, by step.

@@ -4,8 +4,8 @@ from truth import MIB
 import gpuviz
 from gpuviz.analysis.prediction.changes import Change
 from gpuviz.analysis.prediction.fix_lines import lines_for
-from gpuviz.session.notes import Notes
-from gpuviz.session.rows import info_rows
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import info_rows
 
 HUGGING_FACE = {"name": "transformers", "batch": 8, "evaluation_batch": 32, "accumulation": 3}
 

@@ -7,8 +7,8 @@ from packaging.version import Version
 from truth import MIB
 
 import gpuviz
-from gpuviz.analysis import roles
-from gpuviz.analysis.prediction.changes import job_on
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.changes import baseline_of
 from gpuviz.analysis.prediction.parameters import LayerSize
 from gpuviz.api import run_of
 
@@ -74,7 +74,7 @@ def workspaces_in(workload):
 def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     assert not cuda.call(follow, "language", 0.6, 128)[2]["ooms"]
     whole, refused = (gpuviz.open(cuda.folder / f"language-{number}.gpuviz") for number in range(2))
-    true, drafted = (workspaces_in(job_on(run_of(each).traces[0], 0).workload) for each in (whole, refused))
+    true, drafted = (workspaces_in(baseline_of(run_of(each).traces[0], 0).workload) for each in (whole, refused))
     assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.15"))
     assert drafted == pytest.approx(true, abs=MIB)
     assert any("longer inputs" in note for note in refused.report()["findings"][0]["notes"])

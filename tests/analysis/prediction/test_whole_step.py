@@ -6,10 +6,10 @@ import pytest
 from truth import MIB
 
 import gpuviz
-from gpuviz.analysis.blocks import blocks_between
+from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.analysis.prediction.whole_step import whole_step
 from gpuviz.api import run_of
-from gpuviz.session.rows import Oom
+from gpuviz.session.tables.rows import Oom
 
 
 def record_three_steps(job, accumulate):

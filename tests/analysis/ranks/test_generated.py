@@ -8,10 +8,10 @@ from generated import MS, START, Rank, data_parallel, hung
 
 import gpuviz
 from gpuviz.analysis.ranks import lanes
-from gpuviz.analysis.ranks.matching import matched_calls
+from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.formats.read import progress
-from gpuviz.session import writer
-from gpuviz.session.rows import DestroyedRow, info_rows
+from gpuviz.session.file import writer
+from gpuviz.session.tables.rows import DestroyedRow, info_rows
 
 S = 1000 * MS
 

@@ -11,8 +11,8 @@ from launcher import Torchrun
 from processes import ROOT, wait_until
 
 import gpuviz
+from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.grids import lateness_grid
-from gpuviz.analysis.ranks.matching import matched_calls
 
 JOBS = ROOT / "tests/support/gloo_jobs.py"
 SOURCE = JOBS.read_text().splitlines()

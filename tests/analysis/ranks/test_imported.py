@@ -7,7 +7,7 @@ import pytest
 
 import gpuviz
 from gpuviz.analysis.ranks import lanes
-from gpuviz.analysis.ranks.matching import matched_calls
+from gpuviz.analysis.ranks.calls.matching import matched_calls
 
 HOST = {"ph": "X", "pid": 1, "tid": 1}
 

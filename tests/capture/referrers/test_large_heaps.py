@@ -71,12 +71,12 @@ def test_a_tensor_is_found_behind_any_amount_of_plain_data(cpu):
 
 
 def search_past_the_limits():
-    from gpuviz.capture.referrers import limits
+    from gpuviz.capture.referrers import allowance
 
     in_reach = search(lambda tensor: chain(tensor, 2000))
     out_of_time = search(lambda tensor: [tensor], seconds=0)
-    share, limits.MOST_REFERENCES = 5000 / limits.MOST_REFERENCES, 5000
-    return limits.MOST_MEMORY * share, {
+    share, allowance.MOST_REFERENCES = 5000 / allowance.MOST_REFERENCES, 5000
+    return allowance.MOST_MEMORY * share, {
         "in reach": in_reach,
         "out of time": out_of_time,
         "deep": search(lambda tensor: chain(tensor, 20_000)),
@@ -121,14 +121,14 @@ def release_a_large_output():
     import torch
     from IPython.core.interactiveshell import InteractiveShell
 
-    from gpuviz.capture.referrers import limits
+    from gpuviz.capture.referrers import allowance
     from gpuviz.capture.referrers.releasing import release
 
     shell = InteractiveShell.instance(user_ns={"torch": torch, "chain": chain, "Box": Box})
     shell.run_cell("Box([7] * 300_000 + [torch.ones(1)])", store_history=True)
     dropped = release(torch, shell)
     shell.run_cell("chain(torch.ones(1), 2000)", store_history=True)
-    limits.MOST_REFERENCES = 1000
+    allowance.MOST_REFERENCES = 1000
     with pytest.raises(gpuviz.GpuvizError, match="gave up"):
         release(torch, shell)
     return dropped

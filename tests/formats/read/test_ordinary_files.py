@@ -12,7 +12,7 @@ from processes import Python
 from truth import MIB
 
 import gpuviz
-from gpuviz.session.rows import FrameRow, ModuleRow, Range
+from gpuviz.session.tables.rows import FrameRow, ModuleRow, Range
 
 
 def snapshot(address=4096, file="train.py"):

@@ -9,7 +9,7 @@ from pyarrow import parquet
 from truth import totals_by_rank
 
 import gpuviz
-from gpuviz.session import writer
+from gpuviz.session.file import writer
 
 
 @pytest.mark.parametrize("suffix", [".gpuviz", ".html", ".pickle", ".json"])

@@ -21,10 +21,10 @@ from truth import totals_by_rank
 import gpuviz
 from gpuviz.api import WRITERS, export_run
 from gpuviz.core import Action
-from gpuviz.session import rows
-from gpuviz.session.collectives import COLLECTIVE
-from gpuviz.session.header import Header
+from gpuviz.session.file.collectives import COLLECTIVE
+from gpuviz.session.file.header import Header
 from gpuviz.session.status import State, process_status
+from gpuviz.session.tables import rows
 from gpuviz.session.trace import Trace
 
 SECRET = "xyzzy"

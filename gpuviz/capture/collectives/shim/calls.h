@@ -14,7 +14,7 @@
 
 namespace gpuviz {
 
-// As in session/collectives.py.
+// As in session/file/collectives.py.
 enum CallFlag : uint8_t {
   kEstimated = 1,
   kAsync = 2,

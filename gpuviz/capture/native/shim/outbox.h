@@ -30,7 +30,7 @@ inline uint32_t crc32(std::string_view bytes) {
 template <class Number>
 std::string bytes_of(Number number) { return {reinterpret_cast<const char*>(&number), sizeof number}; }
 
-// As session/records.py frames it.
+// As session/file/records.py frames it.
 inline std::string record(const char* kind, const std::string& payload) {
   return kind + bytes_of<uint32_t>(payload.size()) + bytes_of(crc32(kind + payload)) + payload;
 }
@@ -102,7 +102,7 @@ class Outbox {
  private:
   static constexpr int64_t kStalledAfterNs = 700'000'000, kHeartbeatNs = 1'000'000'000;
   static constexpr uint64_t kEventsPerSpill = 1 << 18;
-  static constexpr off_t kIndexOffset = 16;  // As in session/records.py.
+  static constexpr off_t kIndexOffset = 16;  // As in session/file/records.py.
 
   std::mutex lock_;
   Clock clock_;

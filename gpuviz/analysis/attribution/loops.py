@@ -1,0 +1,203 @@
+"""Finds a job's loops and the ends of their steps: from optimizer steps or marks, or else from its allocations."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.blocks.lifetimes import blocks_between
+from gpuviz.core import Rows, select
+from gpuviz.session.trace import Trace
+
+from . import roles
+from .module_names import is_outermost
+from .owners import Author, Line, Owner, cells_at, owners_of
+
+FEWEST = 6
+MOST_LOOPS = 12
+_CHUNKS_READ = 3
+_COPIES = re.compile(r"/(python[\d.]+t?/copy|torch/serialization|safetensors/torch)\.py$")
+
+
+class Loop(NamedTuple):
+    moments: Rows  # The times at which its steps end. In a thinned recording, some are left out.
+    trains: bool
+    numbers: Rows  # The number of the step that ends at each moment, from 0.
+    began_earlier: bool = False  # Whether it may have had steps before the chunks that were read.
+
+    @classmethod
+    def of_every_step(cls, moments: Rows, trains: bool) -> Loop:
+        return cls(moments, trains, np.arange(len(moments)))
+
+    @property
+    def last(self) -> int:
+        return int(self.numbers[-1])
+
+    def step_at(self, times: Rows) -> Rows:
+        """The step that each time falls in. Steps that were left out are taken to be of equal length."""
+        after = np.searchsorted(self.moments, times)
+        steps = np.append(self.numbers, self.last + 1)[after]
+        if self.last >= len(self.moments):
+            inside = np.flatnonzero((after > 0) & (after < len(self.moments)))
+            at = after[inside]
+            share_left = (self.moments[at] - times[inside]) / (self.moments[at] - self.moments[at - 1])
+            count = self.numbers[at] - self.numbers[at - 1]
+            steps[inside] -= np.minimum((share_left * count).astype(np.int64), count - 1)
+        return steps
+
+    def end_of(self, step: int) -> int:
+        """When a step ended, on the same assumption."""
+        at = int(np.searchsorted(self.numbers, step))
+        (earlier, later), (start, end) = (each[[at - 1, at]].tolist() for each in (self.numbers, self.moments))
+        return end if later == step else end - (end - start) * (later - step) // (later - earlier)
+
+
+def call_site(owner: Owner) -> tuple[Line, ...] | None:
+    """The stack that leads to the outermost module call, if there is one."""
+    entered = (i for i, line in enumerate(owner.stack) if line.function in ("_wrapped_call_impl", "_call_impl"))
+    return None if (index := next(entered, None)) is None else owner.stack[:index]
+
+
+def _repeated_marks(trace: Trace, start: int, end: int) -> Rows:
+    ends: dict[str, list[int]] = {}
+    for span in trace.notes.ranges.values():
+        if span.kind == "mark" and span.end and span.start <= end and span.end >= start:
+            ends.setdefault(re.sub(r"\d+", "", str(span.name)), []).append(span.end)
+    steps = [times for name, times in ends.items() if re.search(r"step|iter|batch|epoch", name, re.IGNORECASE)]
+    return np.sort(np.array(max(steps, key=len, default=[]), np.int64))
+
+
+def _between_passes(blocks: Rows, guesses: Rows) -> Rows:
+    """Ends each step just before the first allocation that follows a backward pass and its optimizer."""
+    closing = (guesses == roles.GRADIENT) | (guesses == roles.STATE)
+    return blocks["allocated_at"][1:][closing[:-1] & ~closing[1:]] - 1
+
+
+def _stretches(keys: Rows, fewest: int) -> Iterator[tuple[int, int]]:
+    """The spans of indexes in which keys recur. Keys whose spans overlap belong to one loop."""
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+    begin, end = 0, -1
+    for first, last in sorted(np.column_stack([firsts, lasts])[counts >= fewest].tolist()):
+        if first > end >= 0:
+            yield begin, end + 1
+        begin, end = first if first > end else begin, max(end, last)
+    if end >= 0:
+        yield begin, end + 1
+
+
+def _once_a_step(owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
+    """Whether a line that recurs does so with the job's loop, and not with a loop over a model's layers."""
+    if (call := call_site(owner)) is None:
+        return True
+    if owner.module and not is_outermost(owner.module):  # Each layer has a path of its own.
+        return True
+    has_own_code = any(line.author is not Author.TORCH for line in owner.stack[len(call) :])
+    return is_first_of_its_call and (has_lines_outside or not has_own_code)
+
+
+def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Rows:
+    """The indexes at which a line that allocates once in each iteration does so."""
+    turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))  # One line can allocate several times in a row.
+    turns = turns if len(turns) > 1 else np.arange(len(keys))
+    distinct, firsts, counts = np.unique(keys[turns], return_index=True, return_counts=True)
+    order = [index for index in np.argsort(firsts).tolist() if counts[index] >= fewest]
+    described = [owners_of(trace)[int(owners[turns[firsts[index]]])] for index in order]
+    outside, candidates, calls_seen = any(call_site(owner) is None for owner in described), list[int](), set()
+    for index, owner in zip(order, described, strict=True):
+        is_first = (call := call_site(owner)) not in calls_seen
+        calls_seen.add(call)
+        if len(candidates) < 200 and _once_a_step(owner, is_first_of_its_call=is_first, has_lines_outside=outside):
+            candidates.append(index)
+    votes = Counter(counts[candidates].tolist())
+    count = min((count for count, voters in votes.items() if voters * 5 >= max(votes.values())), default=0)
+    # Where the chunks that were read begin or end inside a step, some of its lines have run once more than others.
+    agreeing = votes[count] + (votes[count + 1] if count >= FEWEST else 0)
+    # A line that runs only now and then does not make the step, so the loop's first line comes before it.
+    if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= agreeing:
+        count = counts[candidates[0]]
+    anchor = next((index for index in candidates if counts[index] == count), None)
+    return turns[:0] if anchor is None else turns[keys[turns] == distinct[anchor]]
+
+
+def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
+    """The indexes at which steps begin, in the loop where the last of these owners recurs. Two steps are enough."""
+    usable = np.flatnonzero(~np.isin(roles.roles_of(trace).guesses(owners), (roles.PARAMETER, roles.STATE)))
+    first, end = [(0, 0), *_stretches(owners[usable], 2)][-1]
+    inside = usable[first:end]
+    if end < len(usable) or not wanted or len(set(owners[inside].tolist())) < 2:
+        return usable[:0]
+    return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
+
+
+def _copies_many_tensors(owner: Owner) -> bool:
+    """Whether it is in one call that goes through a whole container, such as a state dict's deepcopy."""
+    return any(_COPIES.search(line.file) for line in owner.stack)
+
+
+def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
+    guesses = roles.roles_of(trace).guesses(blocks["owner"])
+    if (guesses == roles.GRADIENT).any():
+        yield Loop.of_every_step(_between_passes(blocks, guesses), True)
+        last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
+        blocks, guesses = blocks[last:], guesses[last:]
+    usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
+    usable = select(usable, ~owners_of(trace).mask(usable["owner"], _copies_many_tensors))
+    keys = usable["owner"] if usable["owner"].any() else usable["requested"]
+    for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
+        inside = usable[first:end]
+        moments = _repeated_marks(trace, *inside["allocated_at"][[0, -1]].tolist())
+        if len(moments) < FEWEST:
+            moments = inside["allocated_at"][_starts_of_steps(trace, inside["owner"], keys[first:end], FEWEST)] - 1
+            # A loop that frees nothing is building something, such as a model or a data set.
+            busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
+            moments = moments if len(busy) > len(moments) / 2 else moments[:0]
+        yield Loop.of_every_step(moments, False)
+
+
+def numbered_steps(trace: Trace, until: int) -> Loop:
+    """All the steps that were noted by `until`, as one loop."""
+    count = np.searchsorted(ends := trace.notes.steps.rows["time"], until, "right")
+    return Loop(ends[:count], True, trace.notes.step_numbers()[:count])
+
+
+def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> Iterator[Loop]:
+    """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
+    cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
+    backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)
+    step_of = np.searchsorted(ends, backward["allocated_at"])
+    cuts.update(int(step_of[first]) for first, _ in list(_stretches(backward["owner"], 2))[1:])
+    steps, numbers = trace.notes.steps.rows, trace.notes.step_numbers()
+    for own in np.split(np.arange(len(ends)), sorted(cuts)):
+        if len(own):
+            yield Loop(ends[own], bool((steps["start"][own] < ends[own]).any()), numbers[own] - numbers[own[0]])
+
+
+def loops(trace: Trace, device: int, until: int) -> list[Loop]:
+    """The last loops before `until`, in order. Each cell has its own."""
+    ends, starts = trace.notes.steps.rows["time"], trace.chunks(device)[0]
+    ends, begin = (
+        ends[: np.searchsorted(ends, until, "right")],
+        starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)],
+    )
+    begin = min(max(begin, trace.untrimmed_around(device, until)[0]), until)
+    blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
+    blocks = select(blocks, blocks["allocated_at"] > begin)
+    found = list(_training_loops(trace, ends, blocks))
+    # Other loops lie between two optimizer steps, and use lines that the steps do not.
+    gap_of = np.searchsorted(ends, blocks["allocated_at"])
+    owners, gaps = np.unique(distinct_rows(blocks["owner"], gap_of)[0][:, 0], return_counts=True)
+    is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, len(np.unique(gap_of)) / 4)])
+    is_other &= (gap_of == len(ends)) | ~np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.GRADIENT,))
+    others, gap_of = select(blocks, is_other), gap_of[is_other]
+    pieces = np.flatnonzero((np.diff(gap_of) != 0) | (np.diff(cells_at(trace.notes, others["allocated_at"])) != 0)) + 1
+    for piece in [piece for piece in np.split(others, pieces) if len(piece) >= FEWEST][-MOST_LOOPS:]:
+        found += [loop._replace(began_earlier=begin > starts[0]) for loop in _without_training(trace, piece)]
+    found = [loop for loop in found if len(loop.moments) > 1 and loop.last + 1 >= FEWEST]
+    return sorted(found, key=lambda loop: loop.moments[-1])[-MOST_LOOPS:]

@@ -1,0 +1,53 @@
+"""Shortens modules' paths for display, so that repeated layers share a row and wrappers are left out."""
+
+from __future__ import annotations
+
+import re
+
+from gpuviz.session.tables.notes import Notes
+from gpuviz.terminal import as_unicode
+
+# DDP and PEFT wrap the whole model. The others can wrap any part of it.
+_OUTER_WRAPPERS = re.compile(r"^(module(\.|$))?(base_model\.model(\.|$))?")
+_INNER_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
+
+
+def is_outermost(name: str) -> bool:
+    """The outermost module has no path, and is named by its class."""
+    return name.isidentifier() and name.lstrip("_")[:1].isupper()
+
+
+def unwrapped(path: str) -> str:
+    return _OUTER_WRAPPERS.sub("", ".".join(part for part in path.split(".") if part not in _INNER_WRAPPERS))
+
+
+def fold(path: str) -> str:
+    """Fold `module.h.3.mlp` into `h.*.mlp`. A number at the end is left to `ModuleNames`."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", unwrapped(path)) or ("compiled model" if "_orig_mod" in path else "model")
+
+
+def layer_of(folded: str) -> str:
+    """The repeated layer that a module is a part of, as `h.*` is for `h.*.mlp`. Any other module stands alone."""
+    outside, star, _ = folded.partition("*")
+    return outside + star
+
+
+class ModuleNames:
+    """Folds paths with the help of each module's class, where the recording has it."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._classes: dict[str, set[str]] = {}  # Two models can use the same path for different classes.
+        self._parents = {as_unicode(row.name).rpartition(".")[0] for row in notes.modules.values()}
+        for number, row in notes.modules.items():
+            if (kind := notes.module_classes[number].name) != row.name:
+                self._classes.setdefault(as_unicode(row.name), set()).add(as_unicode(kind))
+
+    def folded(self, path: str) -> str:
+        """A last number is folded for a ModuleList's item or a block of layers. One layer is `2 (Linear)`."""
+        folded, (parent, _, last) = fold(path), path.rpartition(".")
+        if not last.isdecimal():
+            return folded
+        if path in self._parents or self._classes.get(parent) == {"ModuleList"}:
+            return folded.removesuffix(last) + "*"
+        kinds = self._classes.get(path, ())
+        return f"{folded} ({min(kinds)})" if len(kinds) == 1 else folded

@@ -1,0 +1,1 @@
+"""Blocks over time: their lifetimes, their addresses, the timeline and the ledger."""

@@ -1,0 +1,65 @@
+"""Tells which out-of-memory errors ended the code that met them, and which have been mended since."""
+
+from __future__ import annotations
+
+from gpuviz.core import NEVER
+from gpuviz.session.tables.rows import Oom, Range
+from gpuviz.session.trace import Trace
+
+from .attribution.owners import owners_of
+from .blocks.lifetimes import allocated_after, blocks_between
+
+
+def _ended_cells(trace: Trace) -> list[Range]:
+    return [span for span in trace.notes.ranges.values() if span.kind == "cell" and span.end]
+
+
+def _ran_at(cell: Range, time: int) -> bool:
+    return cell.start <= time <= (cell.end or 0)
+
+
+def _was_survived(trace: Trace, oom: Oom) -> bool:
+    if trace.notes.info.get("succeeded") or any(_ran_at(cell, oom.time) for cell in _ended_cells(trace)):
+        return True
+    return allocated_after(trace, oom.device, oom.time)
+
+
+def fatal_ooms(trace: Trace, device: int) -> list[Oom]:
+    """The OOMs that the program did not catch, latest first. An uncaught error belongs to the last OOM before it."""
+    every = trace.notes.ooms
+    fatal = {max((oom for oom in every if oom.time <= time), default=None) for time in trace.notes.fatal}
+    ooms = [oom for oom in every if oom.device == device][::-1]
+    fatal.update(last for last in ooms[:1] if not _was_survived(trace, last))
+    return [oom for oom in ooms if oom in fatal]
+
+
+def failed_cells(trace: Trace, *, before: int) -> list[Range]:
+    """The cells that an error ended before that time. An old file shows only those that ran out of memory."""
+    cells = [cell for cell in _ended_cells(trace) if (cell.end or 0) < before]
+    return [cell for cell in cells if cell.failed or any(_ran_at(cell, time) for time in trace.notes.fatal)]
+
+
+def _got_through(trace: Trace, cell: Range) -> bool:
+    """Training is often stopped by hand. Two steps show that it fits, since the second has the optimizer's state."""
+    before, by_its_end = trace.notes.steps.rows["time"].searchsorted([cell.start, cell.end or NEVER])
+    return bool(not cell.failed or by_its_end - before >= 2)
+
+
+def mended_in(trace: Trace, oom: Oom) -> Range | None:
+    """A later cell that ran the failed line or module again, and got through with no OOM since."""
+    owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
+    cells = [cell for cell in _ended_cells(trace) if cell.start > latest and _got_through(trace, cell)]
+
+    def key(number: int) -> object:
+        """An edit moves a line to another cell, and may change its numbers, but seldom what it assigns to."""
+        owner = owners[number]
+        return owner.module, owner.phase, owner.code.partition("(")[0]
+
+    def ran_it(cell: Range) -> bool:
+        blocks = blocks_between(trace, oom.device, cell.start, cell.end or NEVER, to_their_ends=False, changing=True)
+        return key(oom.owner) in map(key, set(blocks["owner"][blocks["allocated_at"] > cell.start].tolist()))
+
+    def search() -> Range | None:
+        return next(filter(ran_it, cells), None)
+
+    return trace.cache.get((mended_in, oom), search, inputs=(len(cells), latest))

@@ -1,0 +1,1 @@
+"""Finds the ranks that keep the others waiting, and why."""

@@ -1,0 +1,28 @@
+"""The Arrow table behind `session.steps()`."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.selection import on_own_clock, span_arguments
+from gpuviz.analysis.timing.steps import COLUMNS, steps_between
+from gpuviz.session.run import Run
+from gpuviz.session.tables.series import UNKNOWN
+from gpuviz.session.trace import Trace
+
+from . import tables
+
+SCHEMA = pa.schema(dict.fromkeys(("rank", *COLUMNS), pa.int64()))
+
+
+def steps(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:
+    span, ahead = span_arguments(start, end), offsets(run)
+
+    def of(trace: Trace) -> pa.Table:
+        rows = steps_between(run, trace, *(on_own_clock(time, ahead[trace.rank]) for time in span))
+        columns = {name: tables.nullable(rows[name], rows[name] == UNKNOWN) for name in COLUMNS}
+        columns |= {name: rows[name] - ahead[trace.rank] for name in ("started_at", "ended_at")}
+        return pa.table({"rank": pa.repeat(trace.rank, len(rows)), **columns}, SCHEMA)
+
+    return tables.concatenated(run, SCHEMA, map(of, run.select(rank)))

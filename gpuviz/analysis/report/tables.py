@@ -1,0 +1,177 @@
+"""The Arrow tables behind `session.allocations()`, `session.segments()` and `session.pinned()`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuviz.analysis.attribution.owners import Owner, Owners, cells_at, owners_of
+from gpuviz.analysis.attribution.roles import ROLES, roles_of
+from gpuviz.analysis.attribution.shapes import tensors_of
+from gpuviz.analysis.blocks.lifetimes import FREE, STATES, blocks_between, layout_at
+from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.selection import on_own_clock, select_devices, span_arguments, time_argument
+from gpuviz.core import NEVER, PINNED, Rows
+from gpuviz.errors import GpuvizError
+from gpuviz.session.file.mirror import device_name
+from gpuviz.session.run import Run
+from gpuviz.session.tables.notes import Notes
+from gpuviz.session.tables.rows import Origin
+from gpuviz.session.trace import Trace
+
+_INT, _TEXT = pa.int64(), pa.string()
+_REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
+_WHERE = {"rank": _INT, "device": _TEXT}
+_TENSOR = {"operator": _TEXT, "dtype": _TEXT, "shape": pa.list_(_INT)}
+_SITE = {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT}
+
+ALLOCATIONS = pa.schema(
+    _WHERE | {"address": _INT, "size": _INT, "requested": _INT, "stream": _INT, "pool": _TEXT, "thread": _INT}
+    | dict.fromkeys(["allocated_at", "free_requested_at", "freed_at"], _INT)
+    | _SITE | {"phase": _TEXT, "cell": _INT, "stack": _REPEATED_TEXT, "role": _TEXT} | _TENSOR
+)  # fmt: skip
+SEGMENTS = pa.schema(
+    _WHERE | {"segment": _INT, "segment_size": _INT, "expandable": pa.bool_(), "stream": _INT, "pool": _TEXT}
+    | {"address": _INT, "size": _INT, "requested": _INT, "state": _TEXT} | _SITE | {"role": _TEXT} | _TENSOR
+)  # fmt: skip
+PINNED_HOST = pa.schema(
+    dict.fromkeys(["rank", "time", "held", "in_use", "cached", "blocks", "pin_calls", "pin_ns"], _INT)
+)
+
+OWNER_FIELDS: dict[str, Callable[[Owner], Any]] = {
+    "file": lambda owner: owner.site and owner.site.file,
+    "line": lambda owner: owner.site and owner.site.line,
+    "function": lambda owner: owner.site and owner.site.function,
+    "module": lambda owner: owner.module,
+    "phase": lambda owner: owner.phase,
+    "stack": lambda owner: owner.stack_text,
+}
+
+
+def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
+    if origin is None:
+        return dict.fromkeys(["stream", "pool", "thread"])
+    on_gpu = device >= 0
+    return {
+        "stream": origin.stream if on_gpu else None,
+        "pool": origin.pool if on_gpu else None,
+        "thread": origin.thread or None,
+    }
+
+
+def looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
+    """Make columns from numbers such as owners. `describe` gives one number's fields, and is called once for each."""
+    distinct, index = np.unique(numbers, return_inverse=True)
+    rows = [describe(number) for number in distinct.tolist()]
+    return {
+        name: pa.array([row[name] for row in rows], schema.field(name).type).take(index)
+        for name in describe(0).keys() & set(schema.names)
+    }
+
+
+def owner_columns(owners: Owners, numbers: Rows, schema: pa.Schema) -> dict[str, pa.Array]:
+    wanted = {name: field for name, field in OWNER_FIELDS.items() if name in schema.names}
+    return looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
+
+
+def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
+    return looked_up(numbers, lambda number: origin_fields(notes.origins.get(number), device), schema)
+
+
+def _role_column(trace: Trace, device: int, blocks: Rows, held: Rows | bool = True) -> pa.Array:
+    roles = np.zeros(len(blocks), np.int32)
+    if device != PINNED:
+        held = np.flatnonzero(np.broadcast_to(held, len(blocks)))
+        roles[held] = roles_of(trace).of_blocks(blocks.take(held), device, most_chunks=None)
+    return pa.array([None, *ROLES[1:]], _TEXT).take(roles)
+
+
+def _tensor_columns(trace: Trace, blocks: Rows) -> dict[str, pa.Array]:
+    tensors, index = tensors_of(trace, blocks)
+    return {
+        name: pa.array([getattr(each, name) for each in tensors], kind).take(index) for name, kind in _TENSOR.items()
+    }
+
+
+def nullable(values: Rows, unknown: Rows) -> pa.Array:
+    return pa.array(np.ascontiguousarray(values), mask=unknown)
+
+
+def _table(schema: pa.Schema, trace: Trace, device: int, columns: dict[str, Any]) -> pa.Table:
+    count = len(next(iter(columns.values())))
+    columns |= {"rank": pa.repeat(trace.rank, count), "device": pa.repeat(device_name(device), count)}
+    return pa.table({name: columns[name] for name in schema.names}, schema)
+
+
+def concatenated(run: Run, schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
+    """If a part of the run is lost, the table's metadata says so, and that travels with it into a Parquet file."""
+    table = pa.concat_tables(list(tables) or [schema.empty_table()])
+    return table.replace_schema_metadata({"gpuviz.missing": json.dumps(run.missing)}) if run.missing else table
+
+
+def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
+    span, ahead = span_arguments(start, end), offsets(run)
+
+    def of(trace: Trace, device: int) -> pa.Table:
+        blocks = blocks_between(trace, device, *(on_own_clock(time, ahead[trace.rank]) for time in span))
+        cells, untimed = cells_at(trace.notes, blocks["allocated_at"]), trace.notes.info.get("untimed", False)
+        columns: dict[str, Any] = {name: blocks[name] for name in ("address", "size", "requested")}
+        for name in ("allocated_at", "free_requested_at", "freed_at"):
+            columns[name] = nullable(
+                blocks[name] - ahead[trace.rank], (blocks[name] == 0) | (blocks[name] == NEVER) | untimed
+            )
+        columns["cell"], columns["role"] = nullable(cells, cells < 0), _role_column(trace, device, blocks)
+        columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS) | _tensor_columns(trace, blocks)
+        return _table(
+            ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
+        )
+
+    return concatenated(run, ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
+
+
+def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Table:
+    time, ahead = time_argument("at", at, NEVER - 1), offsets(run)
+
+    def of(trace: Trace, device: int) -> pa.Table:
+        layout = layout_at(trace, device, on_own_clock(time, ahead[trace.rank]))
+        if layout is None:
+            raise GpuvizError(
+                f"{trace.name}: the detail at that time was trimmed to keep within max_disk, or is damaged"
+            )
+        blocks, parents = layout.blocks, layout.segments.take(layout.segment_of)
+        columns = {
+            "segment": parents["address"],
+            "segment_size": parents["size"],
+            "expandable": parents["expandable"] != 0,
+            "address": blocks["address"],
+            "size": blocks["size"],
+            "requested": nullable(blocks["requested"], layout.state == FREE),
+            "state": pa.array(STATES).take(layout.state),
+            "role": _role_column(trace, device, blocks, layout.state != FREE),
+        }
+        columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS) | _tensor_columns(trace, blocks)
+        return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
+
+    return concatenated(
+        run,
+        SEGMENTS,
+        (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[0].has_segments(chosen[1])),
+    )
+
+
+def pinned(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:
+    (first, last), ahead = span_arguments(start, end), offsets(run)
+
+    def of(trace: Trace) -> pa.Table:
+        rows = trace.notes.pinned.rows.copy()
+        rows["time"] -= ahead[trace.rank]
+        rows = rows[(rows["time"] >= first) & (rows["time"] <= last)]
+        columns = {name: nullable(rows[name], rows[name] < 0) for name in rows.dtype.names or ()}
+        columns["cached"] = nullable(rows["held"] - rows["in_use"], rows["in_use"] < 0)
+        return _table(PINNED_HOST, trace, PINNED, columns)
+
+    return concatenated(run, PINNED_HOST, map(of, run.select(rank)))

@@ -1,0 +1,1 @@
+"""Reads torch.profiler's traces."""

@@ -1,0 +1,1 @@
+"""`gpuviz run`: starts a script or any command under a recording."""

@@ -1,0 +1,1 @@
+"""Copies a growing recording to an object store, from a process of its own."""

@@ -1,0 +1,1 @@
+"""The typed rows of a recording's notes, and the tables that gather them."""

@@ -1,0 +1,1 @@
+"""The Bokeh parts that panels are built from."""

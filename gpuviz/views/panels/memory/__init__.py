@@ -1,0 +1,1 @@
+"""The panels about one device's memory."""

@@ -1,0 +1,84 @@
+"""The Collectives tab: lanes, lateness and every rank's memory, beside the selected collective."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.ranks.calls.matching import MatchedCalls, matched_calls
+from gpuviz.units import format_ranks
+from gpuviz.views.drawing import style
+from gpuviz.views.drawing.renderer import Renderer
+from gpuviz.views.drawing.time_axis import TimeAxis
+from gpuviz.views.frames import CollectivesFrame, Empty, SelectedCall
+from gpuviz.views.state.focus import Call, Focus
+from gpuviz.views.state.scene import Scene
+
+from .call_table import call_table
+from .lanes import Lanes, part_of
+from .rank_grids import LatenessMap, MemoryByRank
+
+MOST_CALLS, MOST_EXPORTED_CALLS = 1200, 40_000
+LANES, LATENESS, MEMORY = range(3)
+
+
+def _selected(scene: Scene, matched: MatchedCalls, call: Call) -> SelectedCall | None:
+    group = next((each for each in matched.groups if each.name == call.group and call.rank in each.members), None)
+    if group is None or call.rank not in matched.members:
+        return None
+    lane = lanes.lane(matched, call.rank, group, 0, 2**62)
+    columns, kinds = call_table(matched, [lane.only(part_of(call, lane))], scene.origin - scene.ahead, detailed=True)
+    if not kinds:
+        return None
+    return SelectedCall(kind=kinds[int(columns["kind"][0])], figures={name: row[0] for name, row in columns.items()})
+
+
+class CollectivesPanel:
+    title: ClassVar[str] = "Collectives"
+
+    def __init__(self, focus: Focus, axis: TimeAxis) -> None:
+        self._lanes, self._lateness, self._memory = Lanes(focus, axis), LatenessMap(focus), MemoryByRank(focus, axis)
+        plots = [self._lanes.root, self._lateness.root, self._memory.root]
+        legends, sides = [style.filler() for _ in plots], [style.details(name) for name in ("call-details", None, None)]
+        self._switch = style.Switch(
+            ["Lanes", "Lateness", "Memory"],
+            lambda index: focus.set(panes=focus.panes | {"collectives": index}),
+            *(plots, legends, sides),
+        )
+        self._switch.root.name = "collectives-panes"
+        main = style.column(style.controls(self._switch.root, *legends, margin=(6, 0, 4, 0)), *plots)
+        parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
+        parts |= {"lanes": self._lanes.root, "memory": self._memory.root}
+        self._renderer = Renderer(
+            "collectives", style.beside(main, *sides), parts, lambda place: self._lanes.select(place["x"], place["y"])
+        )
+        self.root = self._renderer.root
+
+    def draw(self, scene: Scene, *, everything: bool) -> None:
+        focus, matched = scene.focus, matched_calls(scene.run)
+        if not matched.groups and len(scene.run.traces) < 2:
+            return self._renderer.show(Empty(empty="no_collectives"))
+        if not matched.complete and focus.window and scene.end < scene.latest:
+            matched = matched_calls(scene.run, scene.end)
+        shown = focus.panes.get("collectives", LANES if matched.groups else MEMORY)
+        self._switch.draw(shown)
+        panes = (LANES, LATENESS, MEMORY) if everything else (shown,)
+        if LANES in panes:
+            self._lanes.draw(scene, matched, MOST_EXPORTED_CALLS if focus.exporting else MOST_CALLS)
+        return self._renderer.show(
+            CollectivesFrame(
+                calls=sum(member.trace.collectives.count for member in matched.members.values()),
+                group_count=len(matched.groups),
+                groups=[
+                    (group.name, f"{group.description or 'group'}, {format_ranks(group.members, 3)}")
+                    for group in matched.groups[:6]
+                ],
+                lanes_shown=self._lanes.shown if LANES in panes else 0,
+                lanes=self._lanes.total if LANES in panes else 0,
+                complete=matched.complete,
+                selected=_selected(scene, matched, focus.call) if focus.call else None,
+                outlines=self._lanes.selected_outlines(scene) if LANES in panes else [],
+                lateness=self._lateness.draw(scene, matched) if LATENESS in panes else None,
+                memory=self._memory.draw(scene, focus.width // 3) if MEMORY in panes else None,
+            )
+        )
