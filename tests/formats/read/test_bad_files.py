@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from test_opening import as_page, tarred, zipped
 
 import gpuviz
-from gpuviz.formats.read.unpacking import budget
+from gpuviz.formats.read.unpacking import bounds
 
 
 class Trap:
@@ -45,7 +45,7 @@ BAD = {
 @pytest.mark.parametrize(("cause", "content"), BAD.items(), ids=list(BAD))
 def test_one_line_names_the_file_and_the_cause(tmp_path, monkeypatch, cause, content):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(budget, "LARGEST_FILE", 50_000)
+    monkeypatch.setattr(bounds, "LARGEST_FILE", 50_000)
     (tmp_path / "mine").write_bytes(content)
     with pytest.raises(gpuviz.GpuvizError, match=f"^{tmp_path}/mine: .*{cause}.*$"):
         gpuviz.open("mine")
