@@ -3,7 +3,7 @@
 #include <thread>
 #include <vector>
 
-#include "capture/native/shim/ring.h"
+#include "capture/native/shim/transport/ring.h"
 
 using namespace gpuviz;
 

@@ -50,7 +50,7 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
 
 
 def path(torch: ModuleType) -> Path:
-    sources = [*SOURCES.rglob("*"), *build.SOURCES.glob("*.h"), Path(__file__)]
+    sources = [*SOURCES.rglob("*"), *build.SOURCES.rglob("*.h"), Path(__file__)]
     return build.cached(torch, "collective hooks", sources, _compile)
 
 

@@ -152,7 +152,7 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
     # Steps are not timed on ROCm, where it is untested that polling an event leaves a graph capture alone.
     if torch.version.cuda and (runtime := runtime_flags(torch)):
         compiling, linking = [*compiling, "-DGPUVIZ_STEP_TIMES"], linking + runtime
-    run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "frames.c", "-o", scratch / "frames.o"])
+    run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "stacks/frames.c", "-o", scratch / "frames.o"])
     run_compiler([f"-I{python}", *compiling, SOURCES / "shim.cpp", scratch / "frames.o", "-o", library, *linking])
 
 
@@ -231,4 +231,4 @@ def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: C
 
 
 def build(torch: ModuleType) -> Path:
-    return cached(torch, "tracker", [*SOURCES.iterdir(), PACKAGE / "core/event.h"], _compile_tracker)
+    return cached(torch, "tracker", [*SOURCES.rglob("*"), PACKAGE / "core/event.h"], _compile_tracker)

@@ -1,4 +1,4 @@
-"""Tells the tracker how much to watch operators, from which it learns shapes (shim/shapes.h)."""
+"""Tells the tracker how much to watch operators, from which it learns shapes (shim/shapes/shapes.h)."""
 
 from __future__ import annotations
 

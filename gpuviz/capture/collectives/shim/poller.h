@@ -3,7 +3,7 @@
 #include <deque>
 #include <set>
 
-#include "../../native/shim/polling_thread.h"
+#include "../../native/shim/timing/polling_thread.h"
 #include "calls.h"
 
 namespace gpuviz {

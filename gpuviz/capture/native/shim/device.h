@@ -9,8 +9,8 @@
 #endif
 
 #include "owners.h"
-#include "shape_watch.h"
-#include "snapshots.h"
+#include "shapes/shape_watch.h"
+#include "transport/snapshots.h"
 
 namespace gpuviz::device {
 

@@ -8,8 +8,8 @@
 
 #include "owners.h"
 #include "redirect.h"
-#include "shape_watch.h"
-#include "snapshots.h"
+#include "shapes/shape_watch.h"
+#include "transport/snapshots.h"
 
 namespace gpuviz::host {
 

@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/function.h>
 #endif
 
-#include "steps.h"
+#include "timing/steps.h"
 #include "thread_callbacks.h"
 #include "tracker.h"
 

@@ -1,10 +1,10 @@
 // The C interface that tracker.py loads. One translation unit, so that torch's headers are parsed once.
-#include "python_frames.h"  // Python.h must come first
+#include "stacks/python_frames.h"  // Python.h must come first
 
 #include "host.h"
-#include "outbox.h"
+#include "transport/outbox.h"
 #include "services.h"
-#include "tensor_calls.h"
+#include "shapes/tensor_calls.h"
 #ifdef GPUVIZ_DEVICE
 #include "device.h"
 #endif

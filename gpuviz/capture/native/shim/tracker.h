@@ -9,14 +9,14 @@
 #include <memory>
 #include <optional>
 
-#include "clock.h"
-#include "forward_lines.h"
+#include "transport/clock.h"
+#include "stacks/forward_lines.h"
 #include "memo.h"
-#include "modules.h"
-#include "operator_stack.h"
-#include "recent_blocks.h"
-#include "ring.h"
-#include "stacks.h"
+#include "stacks/modules.h"
+#include "shapes/operator_stack.h"
+#include "shapes/recent_blocks.h"
+#include "transport/ring.h"
+#include "stacks/stacks.h"
 
 namespace torch::autograd {
 TORCH_API int get_current_graph_task_id();  // Its header would add much to the build time.

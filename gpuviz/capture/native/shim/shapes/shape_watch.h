@@ -1,7 +1,7 @@
 // Gives each allocation its turn, checks its fingerprint, and watches operators while shapes.h has something to learn.
 #pragma once
-#include "thread_callbacks.h"
-#include "tracker.h"
+#include "../thread_callbacks.h"
+#include "../tracker.h"
 
 namespace gpuviz::shape_watch {
 

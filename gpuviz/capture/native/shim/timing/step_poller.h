@@ -6,7 +6,7 @@
 
 #include "exposed.h"
 #include "polling_thread.h"
-#include "tracker.h"
+#include "../tracker.h"
 
 namespace gpuviz {
 

@@ -9,7 +9,7 @@
 #include <mutex>
 #include <new>
 
-#include "../../../core/event.h"
+#include "../../../../core/event.h"
 
 namespace gpuviz {
 

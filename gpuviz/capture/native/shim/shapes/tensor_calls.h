@@ -5,7 +5,7 @@
 #pragma once
 #include <ATen/core/Tensor.h>
 
-#include "redirect.h"
+#include "../redirect.h"
 #include "shape_watch.h"
 
 namespace gpuviz::tensor_calls {

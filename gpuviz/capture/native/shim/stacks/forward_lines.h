@@ -13,7 +13,7 @@
 #include <mutex>
 #include <vector>
 
-#include "memo.h"
+#include "../memo.h"
 
 namespace gpuviz {
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <thread>
 
-#include "tracker.h"
+#include "../tracker.h"
 
 namespace gpuviz {
 

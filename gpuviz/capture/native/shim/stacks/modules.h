@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "journal.h"
+#include "../transport/journal.h"
 #include "python_frames.h"
 
 namespace gpuviz {

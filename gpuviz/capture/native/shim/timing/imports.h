@@ -5,7 +5,7 @@
 #pragma once
 #include <atomic>
 
-#include "import_tables.h"
+#include "../import_tables.h"
 
 namespace gpuviz {
 

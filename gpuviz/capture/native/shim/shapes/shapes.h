@@ -14,8 +14,8 @@
 #include <unordered_map>
 
 #include "fingerprints.h"
-#include "journal.h"
-#include "memo.h"
+#include "../transport/journal.h"
+#include "../memo.h"
 
 namespace gpuviz {
 

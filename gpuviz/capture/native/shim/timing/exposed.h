@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "services.h"
+#include "../services.h"
 
 namespace gpuviz {
 

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "../../../core/event.h"
+#include "../../../../core/event.h"
 
 namespace gpuviz {
 

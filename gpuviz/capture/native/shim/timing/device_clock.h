@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime.h"
-#include "services.h"
+#include "../services.h"
 
 namespace gpuviz {
 

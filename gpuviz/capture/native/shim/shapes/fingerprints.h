@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "memo.h"
+#include "../memo.h"
 
 namespace gpuviz {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "tracker.h"
+#include "../tracker.h"
 
 namespace gpuviz {
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "journal.h"
+#include "../transport/journal.h"
 #include "python_frames.h"
 
 namespace gpuviz {

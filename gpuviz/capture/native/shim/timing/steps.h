@@ -2,9 +2,9 @@
 #pragma once
 #include <cstring>
 
-#include "services.h"
-#include "thread_callbacks.h"
-#include "tracker.h"
+#include "../services.h"
+#include "../thread_callbacks.h"
+#include "../tracker.h"
 #ifdef GPUVIZ_STEP_TIMES
 #include "waits.h"
 #endif
