@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes, Integers
 
 
-def distinct_rows(*columns: Rows) -> tuple[Rows, Rows]:
+def distinct_rows(*columns: NDArray[Any]) -> tuple[Integers, Indexes]:
     """The different rows of these integer columns, and each row's index into them, as np.unique(axis=0) gives."""
     order = np.lexsort(columns[::-1])
     table = np.column_stack([column[order].astype(np.int64) for column in columns])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Durations, Times
 
 
-def merged(starts: Rows, ends: Rows) -> tuple[Rows, Rows]:
+def merged(starts: Times, ends: Times) -> tuple[Times, Times]:
     """The union of intervals, in order."""
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
@@ -15,14 +15,14 @@ def merged(starts: Rows, ends: Rows) -> tuple[Rows, Rows]:
     return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]])
 
 
-def covered_by(times: Rows, starts: Rows, ends: Rows) -> Rows:
+def covered_by(times: Times, starts: Times, ends: Times) -> Durations:
     """For each time, the length of the merged intervals that lies before it."""
     index = np.searchsorted(starts, times, "right")
     before = np.append(0, np.cumsum(ends - starts))[index]
     return before - np.maximum(np.append(0, ends)[index] - times, 0) * (index > 0)
 
 
-def overlap(spans: tuple[Rows, Rows], starts: Rows, ends: Rows) -> Rows:
+def overlap(spans: tuple[Times, Times], starts: Times, ends: Times) -> Durations:
     """For each of the spans, how much of it these intervals cover. They may overlap each other."""
     union = merged(starts, ends)
     return covered_by(spans[1], *union) - covered_by(spans[0], *union)

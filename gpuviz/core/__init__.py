@@ -10,24 +10,47 @@ import _gpuviz_core
 import numpy as np
 from numpy.typing import NDArray
 
+from .array_types import (
+    BlockRecord,
+    Blocks,
+    ChangeRecord,
+    Changes,
+    EventRecord,
+    Events,
+    Indexes,
+    Integers,
+    LevelRecord,
+    Levels,
+    Mask,
+    Numbers,
+    Records,
+    Scalar,
+    Sizes,
+    SpanRecord,
+    Spans,
+)
+
 Rows = NDArray[Any]
 
 
-def _record(**fields: str) -> np.dtype[np.void]:
+def record_type(**fields: str) -> np.dtype[Any]:
+    """The dtype with these fields. Annotate the result with its scalar class."""
     return np.dtype(list(fields.items()))
 
 
-EVENT = _record(
+EVENT: np.dtype[EventRecord] = record_type(
     time="<i8", address="<i8", requested="<i8", size="<i8", owner="<u4", origin="<u4", max_split_mib="<u4",
     device="i1", action="u1", divisions="u1", flags="u1",
 )  # fmt: skip
-BLOCK = _record(
+BLOCK: np.dtype[BlockRecord] = record_type(
     address="<i8", size="<i8", requested="<i8", allocated_at="<i8", free_requested_at="<i8", freed_at="<i8",
     owner="<u4", origin="<u4",
 )  # fmt: skip
-SPAN = _record(address="<i8", size="<i8", start="<i8", end="<i8", origin="<u4", expandable="<u4")
-LEVEL = _record(time="<i8", allocated="<i8", reserved="<i8")
-CHANGE = _record(bytes="<i8", sample="<u4", owner="<u4")
+SPAN: np.dtype[SpanRecord] = record_type(
+    address="<i8", size="<i8", start="<i8", end="<i8", origin="<u4", expandable="<u4"
+)
+LEVEL: np.dtype[LevelRecord] = record_type(time="<i8", allocated="<i8", reserved="<i8")
+CHANGE: np.dtype[ChangeRecord] = record_type(bytes="<i8", sample="<u4", owner="<u4")
 
 STORED = ("time", "address", "requested", "size", "owner", "origin", "device", "action")
 _DEVICE_SLOTS = 256
@@ -74,7 +97,7 @@ class Totals(NamedTuple):
         )
 
 
-def _bytes(rows: Rows) -> Rows:
+def _bytes(rows: Records) -> NDArray[np.uint8]:
     return np.ascontiguousarray(rows).view(np.uint8)
 
 
@@ -83,7 +106,7 @@ def unsigned(address: int) -> int:
     return address % 2**64
 
 
-def select(rows: Rows, mask: Rows) -> Rows:
+def select(rows: NDArray[Scalar], mask: Mask) -> NDArray[Scalar]:
     """The same as `rows[mask]`, but several times faster, since that copies records field by field."""
     return rows.take(np.flatnonzero(mask))
 
@@ -114,63 +137,63 @@ class Replay:
         peak_at, peak_allocated, peak_reserved = native.peak
         return Totals(native.events, native.allocated, native.reserved, peak_at, max(peak_allocated, 0), peak_reserved)
 
-    def feed(self, events: Rows) -> None:
+    def feed(self, events: Events) -> None:
         """Apply this device's rows, completing their time, size, requested and owner in place."""
         self._native.feed(events.view(np.uint8))
 
-    def restore(self, state: Rows, time: int) -> None:
+    def restore(self, state: Events, time: int) -> None:
         self._native.restore(_bytes(state), time)
 
-    def checkpoint(self) -> Rows:
+    def checkpoint(self) -> Events:
         return self._native.checkpoint().view(EVENT)
 
     def forget_history(self, time: int) -> None:
         self._native = self._native.successor(time)
 
-    def blocks(self, start: int = 0, end: int = NEVER, *, changing: bool = False) -> Rows:
+    def blocks(self, start: int = 0, end: int = NEVER, *, changing: bool = False) -> Blocks:
         """Blocks that were held, live or pending, at some moment from `start` to `end`.
 
         With `changing`, blocks that were live throughout are left out.
         """
         return self._native.blocks(start, end, changing).view(BLOCK)
 
-    def tiles(self, segments: Rows, time: int) -> Rows:
+    def tiles(self, segments: Spans, time: int) -> Blocks:
         """The blocks and holes of those segments, in address order. A hole has only an address and a size."""
         return self._native.tiles(_bytes(segments), time).view(BLOCK)
 
-    def spans(self) -> Rows:
+    def spans(self) -> Spans:
         return self._native.spans().view(SPAN)
 
-    def levels(self) -> Rows:
+    def levels(self) -> Levels:
         return self._native.levels().view(LEVEL)
 
-    def sample(self, start: int, end: int, bins: int) -> Rows:
+    def sample(self, start: int, end: int, bins: int) -> Levels:
         return self._native.sample(start, end, bins).view(LEVEL)
 
-    def changes(self, samples: Rows) -> Rows:
+    def changes(self, samples: Levels) -> Changes:
         """How each owner's live bytes change from one sample to the next."""
         return self._native.changes(_bytes(samples)).view(CHANGE)
 
 
 class Survey(NamedTuple):
     first_of: dict[int, int]  # The index of each device's first event, not counting snapshots.
-    notable: Rows  # The indices of OOM, CUT and STEP events.
+    notable: Indexes  # The indices of OOM, CUT and STEP events.
 
 
-def survey(events: Rows) -> Survey:
+def survey(events: Events) -> Survey:
     found = _gpuviz_core.survey(_bytes(events)).view(np.int64)
     slots = np.flatnonzero(found[:_DEVICE_SLOTS] >= 0)
     return Survey(dict(zip(slots.astype(np.int8).tolist(), found[slots].tolist(), strict=True)), found[_DEVICE_SLOTS:])
 
 
-def compact(events: Rows, devices: Iterable[int]) -> Rows:
+def compact(events: Events, devices: Iterable[int]) -> Events:
     """Filter `events` in place, keeping only the allocator's own events on those devices."""
     wanted = np.zeros(_DEVICE_SLOTS, np.uint8)
     wanted[list(devices)] = 1
     return events[: _gpuviz_core.compact(events.view(np.uint8), wanted)]
 
 
-def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
+def to_columns(events: Events, time_unit: int) -> dict[str, Integers]:
     """Events in their stored form: times and addresses as differences, and `size` as its excess over `requested`."""
     data, at, columns = _gpuviz_core.to_columns(_bytes(events), time_unit), 0, {}
     for name in STORED:
@@ -178,14 +201,14 @@ def to_columns(events: Rows, time_unit: int) -> dict[str, Rows]:
     return columns
 
 
-def from_columns(columns: Mapping[str, Rows], time_unit: int) -> Rows:
+def from_columns(columns: Mapping[str, Integers], time_unit: int) -> Events:
     """The reverse of `to_columns`. A missing column is read as zeros."""
     none = np.zeros(len(next(iter(columns.values()))), np.uint8)
     stored = [np.require(columns.get(name, none), EVENT[name], ["C", "A"]).view(np.uint8) for name in STORED]
     return _gpuviz_core.from_columns(stored, time_unit).view(EVENT)
 
 
-def stack(changes: Rows, group_of_owner: Rows, samples: int, kept: int) -> tuple[Rows, Rows]:
+def stack(changes: Changes, group_of_owner: Numbers, samples: int, kept: int) -> tuple[Numbers, Sizes]:
     """The `kept` largest groups (padded with -1), and their live bytes at each sample."""
     table = _gpuviz_core.stack(_bytes(changes), group_of_owner, samples, kept).view(np.int64).reshape(-1, kept)
     return table[0], table[1:]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import _gpuviz_core
 import numpy as np
 
-from . import LEVEL, Rows
+from . import LEVEL
+from .array_types import Events, Levels
 
 UNLIMITED = 1 << 60
 
@@ -48,17 +49,17 @@ class Outcome(NamedTuple):
     retries: int
     ooms: int
     last_oom_at: int
-    levels: Rows
+    levels: Levels
 
 
 class Simulation:
     def __init__(self, rules: Rules, lane_of_origin: list[int]) -> None:
         self._native = _gpuviz_core.Simulation(*rules, lane_of_origin)
 
-    def restore(self, state: Rows, time: int) -> None:
+    def restore(self, state: Events, time: int) -> None:
         self._native.restore(np.ascontiguousarray(state).view(np.uint8), time)
 
-    def feed(self, events: Rows, device: int, until: int) -> None:
+    def feed(self, events: Events, device: int, until: int) -> None:
         self._native.feed(np.ascontiguousarray(events).view(np.uint8), device, until)
 
     def finish(self) -> Outcome:

@@ -16,8 +16,10 @@ import numpy as np
 import pyarrow as pa
 
 from gpuviz.cache import Cache
-from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Rows, Totals
+from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Totals
+from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError, first_line
+from gpuviz.session.file.collectives import Calls
 from gpuviz.terminal import say
 from gpuviz.units import MIB, SECOND, format_size
 
@@ -348,7 +350,7 @@ class Trace:
         """Whether a note is about a time after everything that has been read."""
         return getattr(note, "time", 0) > self.end
 
-    def _add_calls(self, rows: Rows) -> None:
+    def _add_calls(self, rows: Calls) -> None:
         if len(rows):
             self.collectives.add(rows)
             self._note_event(int(max(rows["issued_at"].max(), rows["ended_at"].max())))
@@ -397,7 +399,7 @@ class Trace:
     def all_chunks(self) -> list[Chunk]:
         return [*self._finished_chunks, self._tail]
 
-    def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Rows]:
+    def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Events]:
         self._check(chunk)
         with self.decoding():
             yield from chunk.contents(self._file)

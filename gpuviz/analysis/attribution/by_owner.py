@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Blocks
 
 from .owners import Author, Owner, Owners
 
@@ -18,7 +19,7 @@ class OwnerTotal(NamedTuple):
     blocks: int
 
 
-def by_owner(owners: Owners, blocks: Rows) -> list[OwnerTotal]:
+def by_owner(owners: Owners, blocks: Blocks) -> list[OwnerTotal]:
     """Each owner's bytes among these blocks, largest first."""
     numbers, index, counts = np.unique(blocks["owner"], return_inverse=True, return_counts=True)
     sizes = np.bincount(index, blocks["size"], len(numbers)).astype(np.int64)
@@ -39,7 +40,7 @@ def by_site(totals: list[OwnerTotal]) -> list[OwnerTotal]:
     return sorted(merged.values(), key=lambda total: -total.bytes)
 
 
-def blocks_of_row(owners: Owners, blocks: Rows, owner: Owner) -> Rows:
+def blocks_of_row(owners: Owners, blocks: Blocks, owner: Owner) -> Blocks:
     """The blocks that share this owner's row in a table."""
     alike = [number for number in np.unique(blocks["owner"]).tolist() if owners[number].row == owner.row]
     return select(blocks, np.isin(blocks["owner"], alike))

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
 from .owners import owners_of
@@ -15,7 +15,7 @@ from .shapes import tensor_of
 _TIED = ""  # Stands for a module that shares the model's largest parameter, as a language model's head does.
 
 
-def cast_weights(trace: Trace, blocks: Rows, parameters: dict[int, str]) -> list[int]:
+def cast_weights(trace: Trace, blocks: Blocks, parameters: dict[int, str]) -> list[int]:
     """The indexes of those copies among `blocks`. `parameters` has the module of each parameter, by its index."""
     shapes: dict[tuple[str, int], list[list[int] | None]] = {}  # By the module, and the size of a copy.
     largest = blocks["requested"][list(parameters)].max(initial=0)

@@ -12,7 +12,8 @@ import numpy as np
 
 from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers, RoleNumbers, Times
 from gpuviz.session.trace import Trace
 
 from . import roles
@@ -26,20 +27,20 @@ _COPIES = re.compile(r"/(python[\d.]+t?/copy|torch/serialization|safetensors/tor
 
 
 class Loop(NamedTuple):
-    moments: Rows  # The times at which its steps end. In a thinned recording, some are left out.
+    moments: Times  # The times at which its steps end. In a thinned recording, some are left out.
     trains: bool
-    numbers: Rows  # The number of the step that ends at each moment, from 0.
+    numbers: Numbers  # The number of the step that ends at each moment, from 0.
     began_earlier: bool = False  # Whether it may have had steps before the chunks that were read.
 
     @classmethod
-    def of_every_step(cls, moments: Rows, trains: bool) -> Loop:
+    def of_every_step(cls, moments: Times, trains: bool) -> Loop:
         return cls(moments, trains, np.arange(len(moments)))
 
     @property
     def last(self) -> int:
         return int(self.numbers[-1])
 
-    def step_at(self, times: Rows) -> Rows:
+    def step_at(self, times: Times) -> Numbers:
         """The step that each time falls in. Steps that were left out are taken to be of equal length."""
         after = np.searchsorted(self.moments, times)
         steps = np.append(self.numbers, self.last + 1)[after]
@@ -64,7 +65,7 @@ def call_site(owner: Owner) -> tuple[Line, ...] | None:
     return None if (index := next(entered, None)) is None else owner.stack[:index]
 
 
-def _repeated_marks(trace: Trace, start: int, end: int) -> Rows:
+def _repeated_marks(trace: Trace, start: int, end: int) -> Times:
     ends: dict[str, list[int]] = {}
     for span in trace.notes.ranges.values():
         if span.kind == "mark" and span.end and span.start <= end and span.end >= start:
@@ -73,13 +74,13 @@ def _repeated_marks(trace: Trace, start: int, end: int) -> Rows:
     return np.sort(np.array(max(steps, key=len, default=[]), np.int64))
 
 
-def _between_passes(blocks: Rows, guesses: Rows) -> Rows:
+def _between_passes(blocks: Blocks, guesses: RoleNumbers) -> Times:
     """Ends each step just before the first allocation that follows a backward pass and its optimizer."""
     closing = (guesses == roles.GRADIENT) | (guesses == roles.STATE)
     return blocks["allocated_at"][1:][closing[:-1] & ~closing[1:]] - 1
 
 
-def _stretches(keys: Rows, fewest: int) -> Iterator[tuple[int, int]]:
+def _stretches(keys: Integers, fewest: int) -> Iterator[tuple[int, int]]:
     """The spans of indexes in which keys recur. Keys whose spans overlap belong to one loop."""
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
@@ -102,7 +103,7 @@ def _once_a_step(owner: Owner, *, is_first_of_its_call: bool, has_lines_outside:
     return is_first_of_its_call and (has_lines_outside or not has_own_code)
 
 
-def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Rows:
+def _starts_of_steps(trace: Trace, owners: OwnerNumbers, keys: Integers, fewest: int) -> Indexes:
     """The indexes at which a line that allocates once in each iteration does so."""
     turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))  # One line can allocate several times in a row.
     turns = turns if len(turns) > 1 else np.arange(len(keys))
@@ -126,7 +127,7 @@ def _starts_of_steps(trace: Trace, owners: Rows, keys: Rows, fewest: int) -> Row
     return turns[:0] if anchor is None else turns[keys[turns] == distinct[anchor]]
 
 
-def loop_with(trace: Trace, owners: Rows, wanted: int) -> Rows:
+def loop_with(trace: Trace, owners: OwnerNumbers, wanted: int) -> Indexes:
     """The indexes at which steps begin, in the loop where the last of these owners recurs. Two steps are enough."""
     usable = np.flatnonzero(~np.isin(roles.roles_of(trace).guesses(owners), (roles.PARAMETER, roles.STATE)))
     first, end = [(0, 0), *_stretches(owners[usable], 2)][-1]
@@ -141,7 +142,7 @@ def _copies_many_tensors(owner: Owner) -> bool:
     return any(_COPIES.search(line.file) for line in owner.stack)
 
 
-def _without_training(trace: Trace, blocks: Rows) -> Iterator[Loop]:
+def _without_training(trace: Trace, blocks: Blocks) -> Iterator[Loop]:
     guesses = roles.roles_of(trace).guesses(blocks["owner"])
     if (guesses == roles.GRADIENT).any():
         yield Loop.of_every_step(_between_passes(blocks, guesses), True)
@@ -167,7 +168,7 @@ def numbered_steps(trace: Trace, until: int) -> Loop:
     return Loop(ends[:count], True, trace.notes.step_numbers()[:count])
 
 
-def _training_loops(trace: Trace, ends: Rows, blocks: Rows) -> Iterator[Loop]:
+def _training_loops(trace: Trace, ends: Times, blocks: Blocks) -> Iterator[Loop]:
     """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
     cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
     backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)

@@ -12,7 +12,7 @@ from itertools import dropwhile, takewhile
 import numpy as np
 
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Mask, Numbers, OwnerNumbers, Times
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import PHASES, CompiledRow, Frame, OwnerRow
 from gpuviz.session.trace import Trace
@@ -158,7 +158,7 @@ class Owners:
             self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
         return self._owners[number]
 
-    def mask(self, numbers: Rows, is_chosen: Callable[[Owner], bool]) -> Rows:
+    def mask(self, numbers: OwnerNumbers, is_chosen: Callable[[Owner], bool]) -> Mask:
         """Which of these numbers stand for a chosen owner. Each different owner is judged once."""
         return np.isin(numbers, [number for number in np.unique(numbers).tolist() if is_chosen(self[number])])
 
@@ -254,7 +254,7 @@ def owners_of(trace: Trace) -> Owners:
     return trace.cache.get(Owners, lambda: Owners(trace.notes))
 
 
-def cells_at(notes: Notes, times: Rows) -> Rows:
+def cells_at(notes: Notes, times: Times) -> Numbers:
     """The number of the cell that was running at each time, or -1."""
     cells = sorted((s.start, s.end or 2**63 - 1, s.name) for s in notes.ranges.values() if s.kind == "cell")
     starts, ends, numbers = np.array([(0, 0, -1), *cells], np.int64).T

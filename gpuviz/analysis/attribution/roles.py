@@ -13,8 +13,21 @@ import numpy as np
 from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.core import NEVER, Replay, Rows
-from gpuviz.session.tables.rows import DEFAULT_ORIGIN, PHASES
+from gpuviz.core import NEVER, Replay
+from gpuviz.core.array_types import (
+    Blocks,
+    Indexes,
+    Integers,
+    Levels,
+    Mask,
+    Numbers,
+    OwnerNumbers,
+    RoleNumbers,
+    Sizes,
+    Times,
+)
+from gpuviz.session.tables.rows import DEFAULT_ORIGIN, PHASES, Step
+from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
 
@@ -63,11 +76,11 @@ def _purpose(owner: Owner) -> int:
     return 0
 
 
-def _next_of(times: Rows, after: Rows) -> Rows:
+def _next_of(times: Times, after: Times) -> Times:
     return np.append(times, NEVER)[np.searchsorted(times, after, "right")]
 
 
-def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows, ooms: Rows) -> Rows:
+def _outlives_its_phase(blocks: Blocks, guess: RoleNumbers, steps: Samples[Step], ooms: Times) -> Mask:
     """A mask of the blocks that were still live when their phase ended, or at an OOM. `blocks` are oldest first."""
     born, freed = blocks["allocated_at"], blocks["free_requested_at"]
     backward_begins = _next_of(born[guess == GRADIENT], born)
@@ -79,14 +92,14 @@ def _outlives_its_phase(blocks: Rows, guess: Rows, steps: Rows, ooms: Rows) -> R
     return freed >= np.minimum(ends, _next_of(ooms, born))
 
 
-def _reaches_the_optimizer(blocks: Rows, guess: Rows, steps: Rows) -> Rows:
+def _reaches_the_optimizer(blocks: Blocks, guess: RoleNumbers, steps: Samples[Step]) -> Mask:
     """A mask of the blocks that were still live when the optimizer next ran, or after which it was not seen to run."""
     born = blocks["allocated_at"]
     runs_at = np.minimum(_next_of(born[guess == STATE], born), _next_of(steps["start"], born))
     return (blocks["free_requested_at"] >= runs_at) | (runs_at == NEVER)
 
 
-def _seen_as_workspaces(trace: Trace, blocks: Rows) -> Rows:
+def _seen_as_workspaces(trace: Trace, blocks: Blocks) -> Indexes:
     """The indexes of the blocks of a workspace's size that a matrix product was seen to allocate, and not to return.
 
     From torch 2.15, each product allocates its own and frees it again.
@@ -97,7 +110,7 @@ def _seen_as_workspaces(trace: Trace, blocks: Rows) -> Rows:
     return found[np.array([not each.form and str(each.operator).endswith("mm") for each in tensors], bool)[index]]
 
 
-def _may_be_a_workspace(trace: Trace, blocks: Rows, index: int) -> bool:
+def _may_be_a_workspace(trace: Trace, blocks: Blocks, index: int) -> bool:
     """Whether a block that stays is more than a tensor of the current pass, such as a gradient of the same size."""
     block, same_line = blocks[index], blocks["owner"] == blocks["owner"][index]
     ran_again = same_line[index + 1 :].any() or len(blocks) - index > _LONGEST_PASS
@@ -107,7 +120,7 @@ def _may_be_a_workspace(trace: Trace, blocks: Rows, index: int) -> bool:
     return ran_again and not replaces_another and not is_a_result
 
 
-def _workspaces(trace: Trace, blocks: Rows, guess: Rows) -> Rows:
+def _workspaces(trace: Trace, blocks: Blocks, guess: RoleNumbers) -> Indexes:
     """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays."""
     stays = blocks["free_requested_at"] == NEVER
     found = np.flatnonzero(stays & np.isin(blocks["requested"], WORKSPACE_SIZES))
@@ -121,7 +134,7 @@ def _workspaces(trace: Trace, blocks: Rows, guess: Rows) -> Rows:
     return found[np.array([_may_be_a_workspace(trace, blocks, index) for index in found.tolist()], bool)]
 
 
-def _outlives_steps(blocks: Rows, roles: Rows, steps: Rows) -> Rows:
+def _outlives_steps(blocks: Blocks, roles: RoleNumbers, steps: Times) -> Mask:
     """A mask of the blocks that a pass allocated and that then stayed for several steps, as a cached table does.
 
     Gradients can stay too, but then most of them do.
@@ -138,12 +151,12 @@ class Roles(Grouping):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.names, self._trace = list(ROLES), trace
-        self._guesses: Rows = np.zeros(1, np.int32)
-        self._purposes: Rows = np.zeros(1, np.int32)
-        self._learnt: Rows = np.zeros(0, np.uint32)
-        self._judged: list[tuple[object, Rows, Rows]] = []
+        self._guesses: RoleNumbers = np.zeros(1, np.int32)
+        self._purposes: RoleNumbers = np.zeros(1, np.int32)
+        self._learnt: OwnerNumbers = np.zeros(0, np.uint32)
+        self._judged: list[tuple[object, Blocks, RoleNumbers]] = []
 
-    def guesses(self, owners: Rows) -> Rows:
+    def guesses(self, owners: OwnerNumbers) -> RoleNumbers:
         """The role that each owner's phase and stack suggest, before lifetimes are looked at."""
         known, count = len(self._guesses), len(self._trace.notes.owners) + 1
         if known < count:
@@ -153,7 +166,7 @@ class Roles(Grouping):
             self.of_owner = np.append(self.of_owner, np.where(purposes > 0, purposes, guesses))
         return self._guesses[np.where(owners < len(self._guesses), owners, 0)]
 
-    def labelled(self, blocks: Rows) -> dict[int, tuple[int, str]]:
+    def labelled(self, blocks: Blocks) -> dict[int, tuple[int, str]]:
         """The role and module of each block that the recording labelled, by its index in `blocks`."""
         tensors, found = self._trace.notes.tensors, {}
         for index in np.flatnonzero(np.isin(blocks["address"], list(tensors))).tolist():
@@ -162,7 +175,7 @@ class Roles(Grouping):
                 found[index] = ROLES.index(label.role), str(label.module)
         return found
 
-    def of_replay(self, replay: Replay) -> tuple[Rows, Rows]:
+    def of_replay(self, replay: Replay) -> tuple[Blocks, RoleNumbers]:
         """A chunk's blocks, oldest first, and the role of each."""
         key = replay, replay.now, len(self._trace.notes.tensors)
         if cached := next((entry for entry in self._judged if entry[0] == key), None):
@@ -174,7 +187,7 @@ class Roles(Grouping):
         self._judged = [*self._judged[-5:], (key, blocks, roles)]
         return blocks, roles
 
-    def judge(self, blocks: Rows, device: int) -> Rows:
+    def judge(self, blocks: Blocks, device: int) -> RoleNumbers:
         """The role of each block. `blocks` are all those of some span of time, oldest first."""
         guess = self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
@@ -197,15 +210,15 @@ class Roles(Grouping):
             roles[index] = role
         return roles
 
-    def _of_whole(self, device: int) -> tuple[Rows, Rows]:
-        def judge() -> tuple[Rows, Rows]:
+    def _of_whole(self, device: int) -> tuple[Blocks, RoleNumbers]:
+        def judge() -> tuple[Blocks, RoleNumbers]:
             blocks = blocks_between(self._trace, device, 0, NEVER - 1)
             return blocks, self.judge(blocks, device)
 
         state = self._trace.totals(device).events, self._trace.notes.count
         return self._trace.cache.get((Roles, "whole"), judge, inputs=(device, *state))
 
-    def _learn(self, blocks: Rows, roles: Rows, now: int) -> None:
+    def _learn(self, blocks: Blocks, roles: RoleNumbers, now: int) -> None:
         owners, index = np.unique(np.minimum(blocks["owner"], len(self.of_owner) - 1), return_inverse=True)
         weight = blocks["size"] * (np.minimum(blocks["free_requested_at"], now) - blocks["allocated_at"] + 1.0)
         weights = np.bincount(index * len(ROLES) + roles, weight, len(owners) * len(ROLES))
@@ -217,7 +230,7 @@ class Roles(Grouping):
         ended = np.unique(blocks["owner"][blocks["free_requested_at"] != NEVER])
         self._learnt = np.union1d(self._learnt, ended)
 
-    def of_blocks(self, blocks: Rows, device: int, *, most_chunks: int | None = 3) -> Rows:
+    def of_blocks(self, blocks: Blocks, device: int, *, most_chunks: int | None = 3) -> RoleNumbers:
         """Blocks outside the last `most_chunks` get only their owner's first guess, which keeps a frame quick."""
         roles, (starts, chunks) = self.guesses(blocks["owner"]).copy(), self._trace.chunks(device)
         if not len(blocks) or not chunks:
@@ -234,7 +247,7 @@ class Roles(Grouping):
                 roles[mine] = _looked_up(blocks.take(mine), known, judged, roles[mine])
         return roles
 
-    def stack(self, replay: Replay, samples: Rows, kept: int) -> tuple[Rows, Rows]:
+    def stack(self, replay: Replay, samples: Levels, kept: int) -> tuple[Numbers, Sizes]:
         (blocks, roles), changes = self.of_replay(replay), np.zeros((len(samples) + 1) * kept)
         for column, sign in (("allocated_at", 1), ("free_requested_at", -1)):
             cells = np.searchsorted(samples["time"], blocks[column]) * kept + roles
@@ -243,8 +256,8 @@ class Roles(Grouping):
         return groups, changes.reshape(-1, kept).cumsum(axis=0)[:-1].astype(np.int64)
 
 
-def _looked_up(blocks: Rows, known: Rows, judged: Rows, otherwise: Rows) -> Rows:
-    def identity(rows: Rows) -> Rows:
+def _looked_up(blocks: Blocks, known: Blocks, judged: RoleNumbers, otherwise: RoleNumbers) -> RoleNumbers:
+    def identity(rows: Blocks) -> Integers:
         """A block is identified by its time, or by its address if it is older than the recording."""
         return np.where(rows["allocated_at"] > 0, rows["allocated_at"], -rows["address"])
 

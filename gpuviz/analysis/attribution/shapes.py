@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.arrays import distinct_rows
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks, Indexes
 from gpuviz.session.tables.rows import DEFAULT_ORIGIN
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
@@ -94,7 +94,7 @@ def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
     return _tensor(row.operator, row.dtype, row.shape)
 
 
-def tensors_of(trace: Trace, blocks: Rows) -> tuple[list[Tensor], Rows]:
+def tensors_of(trace: Trace, blocks: Blocks) -> tuple[list[Tensor], Indexes]:
     """The different tensors among these blocks, and each block's index into them."""
     keys, index = distinct_rows(blocks["owner"], blocks["origin"], blocks["requested"])
     tensors = [tensor_of(trace, *key) for key in keys.tolist()]
@@ -107,7 +107,7 @@ def tensors_of(trace: Trace, blocks: Rows) -> tuple[list[Tensor], Rows]:
     return tensors, index
 
 
-def forms_by_owner(trace: Trace, blocks: Rows) -> dict[int, Counter[str]]:
+def forms_by_owner(trace: Trace, blocks: Blocks) -> dict[int, Counter[str]]:
     """Each owner's bytes by dtype and shape. Blocks whose form is unknown are left out."""
     found = defaultdict[int, Counter[str]](Counter)
     if trace.notes.shapes or trace.notes.tensors or trace.notes.compiled:
@@ -119,7 +119,7 @@ def forms_by_owner(trace: Trace, blocks: Rows) -> dict[int, Counter[str]]:
     return found
 
 
-def main_tensor(trace: Trace, blocks: Rows) -> str:
+def main_tensor(trace: Trace, blocks: Blocks) -> str:
     """The dtype and shape that take most of these blocks' bytes, with a word if there are others too."""
     tensors, index = tensors_of(trace, blocks)
     sizes = Counter[str]()

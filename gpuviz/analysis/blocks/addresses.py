@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Addresses, Blocks, Integers, Numbers, Records, Times
 from gpuviz.session.trace import Trace
 
 from .folds import TimeScale
@@ -21,11 +23,13 @@ class Picture(NamedTuple):
     start: int
     end: int
     bytes: int  # The height. It covers every address that was ever reserved, with the gaps between segments removed.
-    addresses: Rows  # The address that each row shows.
-    pixels: Rows
+    addresses: Addresses  # The address that each row shows.
+    pixels: NDArray[np.uint8]
 
 
-def _paint(canvas: Rows, addresses: Rows, times: Rows, rows: Rows, begin: Rows, end: Rows, value: Rows | int) -> None:
+def _paint(
+    canvas: Integers, addresses: Addresses, times: Times, rows: Records, begin: Times, end: Times, value: Integers | int
+) -> None:
     """Mark only the four corners of each rectangle. A cumulative sum along both axes fills them in later."""
     low, high = np.searchsorted(addresses, rows["address"]), np.searchsorted(addresses, rows["address"] + rows["size"])
     left, right = np.searchsorted(times, begin), np.searchsorted(times, end)
@@ -42,7 +46,7 @@ def picture(
     end: int,
     around: int,
     shape: tuple[int, int],
-    colours: Callable[[Rows], Rows],
+    colours: Callable[[Blocks], Numbers],
     scale: TimeScale | None = None,
 ) -> Picture | None:
     """Draw the span, or only a few chunks near `around` if it is long. Returns None if nothing was reserved."""

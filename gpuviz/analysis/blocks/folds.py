@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Durations, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, SECOND
 
@@ -30,7 +30,7 @@ class TimeScale:
     fold_width: int = 0
 
     @cached_property
-    def knots(self) -> tuple[Rows, Rows]:
+    def knots(self) -> tuple[Durations, Durations]:
         """The start and end of each fold, as nanoseconds from `origin` and as positions."""
         edges = np.array(self.folds, np.int64).reshape(-1, 2) - self.origin
         removed = np.cumsum(np.maximum(edges[:, 1] - edges[:, 0] - self.fold_width, 0))
@@ -45,7 +45,7 @@ class TimeScale:
         elapsed = position + np.interp(position, positions, times - positions) if self.folds else position
         return self.origin + (np.round(elapsed).astype(np.int64) if np.ndim(elapsed) else round(elapsed))
 
-    def edges(self, start: int, end: int, count: int) -> Rows:
+    def edges(self, start: int, end: int, count: int) -> Times:
         """The times at which `count` columns of equal width begin, and then `end`."""
         return self.time(np.linspace(self.position(start), self.position(end), count + 1))
 
@@ -61,7 +61,7 @@ class TimeScale:
         return TimeScale(self.origin + shift, tuple((a + shift, b + shift) for a, b in self.folds), self.fold_width)
 
 
-def _changes(trace: Trace, start: int, end: int) -> Rows:
+def _changes(trace: Trace, start: int, end: int) -> Times:
     """Some of the times in that span at which the process did something. Finished chunks are not replayed."""
     found = [trace.collectives.between(start, end, _BINS)["issued_at"]]
     for device in trace.devices:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz import core
-from gpuviz.core import Replay, Rows
+from gpuviz.core import Replay
+from gpuviz.core.array_types import Blocks, Levels, Numbers, OwnerNumbers, Sizes
 
 UNKNOWN = "unknown or older than the recording"
 
@@ -15,7 +16,7 @@ class Grouping:
 
     def __init__(self) -> None:
         self.names = [UNKNOWN]
-        self.of_owner: Rows = np.zeros(1, np.int32)
+        self.of_owner: Numbers = np.zeros(1, np.int32)
         self.version = 0  # Rises when an owner moves to another group.
         self.renames = 0
         self._numbers = {UNKNOWN: 0}
@@ -26,12 +27,12 @@ class Grouping:
             self.names.append(name)
         return self._numbers[name]
 
-    def of(self, owners: Rows) -> Rows:
+    def of(self, owners: OwnerNumbers) -> Numbers:
         return self.of_owner[np.where(owners < len(self.of_owner), owners, 0)]
 
-    def of_blocks(self, blocks: Rows, device: int) -> Rows:
+    def of_blocks(self, blocks: Blocks, device: int) -> Numbers:
         return self.of(blocks["owner"])
 
-    def stack(self, replay: Replay, samples: Rows, kept: int) -> tuple[Rows, Rows]:
+    def stack(self, replay: Replay, samples: Levels, kept: int) -> tuple[Numbers, Sizes]:
         """The `kept` largest groups (padded with -1), and their live bytes at each sample."""
         return core.stack(replay.changes(samples), self.of_owner, len(samples), kept)

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Sizes, Times
 from gpuviz.session.tables.rows import DriverSample
 from gpuviz.session.trace import Trace
 
@@ -59,7 +59,7 @@ def private_pools(trace: Trace, device: int) -> list[int]:
     return list(sizes.values())
 
 
-def outside_torch(trace: Trace, device: int, times: Rows) -> Rows:
+def outside_torch(trace: Trace, device: int, times: Times) -> Sizes:
     """The bytes outside PyTorch at each time, less other processes' if those are known. It is 0 before any sample."""
     if not (series := trace.notes.driver.get(device)):
         return np.zeros(len(times), np.int64)

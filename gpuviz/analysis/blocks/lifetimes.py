@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Replay, Rows, select
+from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Replay, select
+from gpuviz.core.array_types import Blocks, Indexes, Numbers, Spans
 from gpuviz.session.trace import Trace
 
 STATES = ("live", "pending_free", "free")
@@ -16,7 +17,7 @@ LIVE, PENDING_FREE, FREE = range(3)
 
 def blocks_between(
     trace: Trace, device: int, start: int, end: int, *, to_their_ends: bool = True, changing: bool = False
-) -> Rows:
+) -> Blocks:
     """Every block that was held at some moment of the span, oldest first.
 
     With `to_their_ends`, later chunks are read to learn when each block was freed.
@@ -40,7 +41,7 @@ def blocks_between(
     return blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
 
 
-def live_at(trace: Trace, device: int, time: int) -> Rows | None:
+def live_at(trace: Trace, device: int, time: int) -> Blocks | None:
     """The blocks that are allocated at `time`. None if the events of that moment were trimmed or lost."""
     if (replay := trace.replay_at(device, time)) is None:
         return None
@@ -51,10 +52,10 @@ def live_at(trace: Trace, device: int, time: int) -> Rows | None:
 class Layout(NamedTuple):
     """A device at one moment. `blocks` includes the free ones, and covers the segments in address order."""
 
-    segments: Rows
-    blocks: Rows
-    state: Rows
-    segment_of: Rows
+    segments: Spans
+    blocks: Blocks
+    state: Numbers
+    segment_of: Indexes
 
     def total(self, state: int) -> int:
         return int(self.blocks["size"][self.state == state].sum())

@@ -6,9 +6,11 @@ from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz import core
-from gpuviz.core import LEVEL, NEVER, PINNED, Replay, Rows, Totals
+from gpuviz.core import LEVEL, NEVER, PINNED, Replay, Totals
+from gpuviz.core.array_types import Blocks, Indexes, Integers, Levels, Mask, Numbers, Records, Scalar, Sizes, Times
 from gpuviz.session.file.chunk import Chunk, Overview
 from gpuviz.session.file.writer import CHUNK_EVENTS, OVERVIEW_BINS
 from gpuviz.session.trace import LOADED_CHUNKS, Trace
@@ -31,21 +33,21 @@ _CROWDED = CHUNK_EVENTS * 5 // 4
 class Columns(NamedTuple):
     """For each column of pixels, the state at the moment when its allocated bytes were highest."""
 
-    time: Rows
-    allocated: Rows
-    reserved: Rows
-    groups: Rows  # The largest groups, largest first.
-    stacked: Rows  # Bytes by column and group. The rest of `allocated` belongs to smaller groups.
+    time: Times
+    allocated: Sizes
+    reserved: Sizes
+    groups: Numbers  # The largest groups, largest first.
+    stacked: Sizes  # Bytes by column and group. The rest of `allocated` belongs to smaller groups.
 
 
 class Singles(NamedTuple):
     """Allocations that begin or end on the screen, and the columns in which each is live."""
 
-    blocks: Rows
-    live: Rows
+    blocks: Blocks
+    live: Mask
 
 
-def _with_room(rows: Rows, length: int) -> Rows:
+def _with_room(rows: NDArray[Scalar], length: int) -> NDArray[Scalar]:
     if length <= len(rows):
         return rows
     larger = np.zeros((max(length, len(rows) * 3 // 2), *rows.shape[1:]), rows.dtype)
@@ -60,17 +62,17 @@ class _Overviews:
     """
 
     def __init__(self) -> None:
-        self.levels: Rows = np.zeros((0, _LEVEL_FIELDS), np.int64)
-        self._chunk_of: Rows = np.zeros(0, np.int64)
+        self.levels: Integers = np.zeros((0, _LEVEL_FIELDS), np.int64)
+        self._chunk_of: Indexes = np.zeros(0, np.int64)
         self._rows = 0
         self._overviews: list[Overview] = []
-        self._places: Rows = np.zeros(0, _PLACE)
-        self._stacks: dict[Grouping, tuple[int, dict[int, tuple[Rows, Rows]]]] = {}
+        self._places: Records = np.zeros(0, _PLACE)
+        self._stacks: dict[Grouping, tuple[int, dict[int, tuple[Numbers, Sizes]]]] = {}
 
     def __len__(self) -> int:
         return len(self._overviews)
 
-    def _add(self, levels: Rows, chunks: Rows | int) -> int:
+    def _add(self, levels: Integers, chunks: Indexes | int) -> int:
         at, self._rows = self._rows, self._rows + len(levels)
         self.levels, self._chunk_of = (_with_room(each, self._rows) for each in (self.levels, self._chunk_of))
         self.levels[at : self._rows], self._chunk_of[at : self._rows] = levels, chunks
@@ -89,13 +91,13 @@ class _Overviews:
         self._places["outline"][len(self) :][: len(new)] = at + 2 * np.arange(len(new))
         self._overviews += new
 
-    def _load(self, chunks: Rows) -> None:
+    def _load(self, chunks: Indexes) -> None:
         for index in np.unique(chunks[self._places["count"][chunks] == 0]).tolist():
             levels = self._overviews[index].levels
             at = self._add(levels.view(np.int64).reshape(-1, _LEVEL_FIELDS), index)
             self._places[index] = self._places["outline"][index], at, len(levels), levels["allocated"].argmax()
 
-    def rows_of(self, chunks: Rows, in_detail: Rows) -> Rows:
+    def rows_of(self, chunks: Indexes, in_detail: Mask) -> Indexes:
         """The rows of these chunks in `levels`: all of them where `in_detail`, and otherwise just the two."""
         self._load(chunks[in_detail])
         places = self._places[chunks]
@@ -105,7 +107,7 @@ class _Overviews:
         )
         return np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
 
-    def stacked(self, grouping: Grouping, rows: Rows) -> tuple[Rows, Rows]:
+    def stacked(self, grouping: Grouping, rows: Indexes) -> tuple[Numbers, Sizes]:
         """The groups and their bytes at those rows. A chunk is split into groups on first use."""
         if self._stacks.get(grouping, [None])[0] != grouping.version:
             self._stacks[grouping] = grouping.version, {}
@@ -126,7 +128,7 @@ class _Overviews:
         )
 
 
-def _highest_in_each(column: Rows, levels: Rows, count: int) -> tuple[Rows, Rows]:
+def _highest_in_each(column: Indexes, levels: Levels, count: int) -> tuple[Indexes, Sizes]:
     """For each column, the index of its highest level, and its highest reserved bytes.
 
     A column with no level of its own gets the last one before it.
@@ -152,7 +154,7 @@ def _needs_replay(chunk: Chunk, device: int, shown: float, whole: float) -> bool
     return whole > _TOO_COARSE or (shown > _WIDEST_OVERVIEW and not _is_crowded(chunk, device))
 
 
-def _sample(replay: Replay, pieces: list[tuple[int, int, int]], until: int) -> Rows:
+def _sample(replay: Replay, pieces: list[tuple[int, int, int]], until: int) -> Levels:
     """`until` is where the next chunk begins. A later piece would show this chunk's last level, long out of date."""
     if len(pieces) == 1:
         return replay.sample(*pieces[0])
@@ -180,9 +182,9 @@ def columns(
     wide = {i for i in widest if _needs_replay(chunks[i], device, widths[i - first], whole[i - first])}
 
     overviews = trace.cache.get((_Overviews, device), _Overviews)
-    parts: list[Rows] = []
+    parts: list[Integers] = []
     # For each part: its rows among the overviews or, if it was replayed, its groups and their bytes.
-    sources: list[Rows | tuple[Rows, Rows]] = []
+    sources: list[Indexes | tuple[Numbers, Sizes]] = []
     # Where several chunks share each column, only their peaks can be seen. The two at the edges may be cut, though.
     in_detail = (widths >= 1) | (last - first <= count)
     in_detail[:1] = in_detail[-1:] = True
@@ -193,8 +195,8 @@ def columns(
             replay = trace.replay(chunks[index], device) if index < last else None
             if replay or index == last:
                 passed = np.arange(begin, min(index, finished))
-                sources.append(rows := overviews.rows_of(passed, in_detail[passed - first]))
-                parts.append(overviews.levels[rows].ravel())
+                sources.append(outlined := overviews.rows_of(passed, in_detail[passed - first]))
+                parts.append(overviews.levels[outlined].ravel())
                 begin = index + 1
             if replay:
                 until = starts[index + 1] if index + 1 < len(starts) else NEVER
@@ -204,8 +206,8 @@ def columns(
         levels = np.concatenate(parts).view(LEVEL)
         levels = levels[: np.searchsorted(levels["time"], end, "right")]
         if not len(levels):
-            time, allocated, reserved = np.zeros((3, count), np.int64)
-            return Columns(time, allocated, reserved, np.zeros(0, np.int64), np.zeros((count, 0), np.int64))
+            time, allocated, held = np.zeros((3, count), np.int64)
+            return Columns(time, allocated, held, np.zeros(0, np.int64), np.zeros((count, 0), np.int64))
         column = np.floor(np.maximum(scale.position(levels["time"]) - left, -1) * density).astype(np.int64)
         chosen, reserved = _highest_in_each(column, levels, count)
 

@@ -6,7 +6,8 @@ from bisect import bisect_right
 
 import numpy as np
 
-from gpuviz.core import BLOCK, NEVER, Rows, select
+from gpuviz.core import BLOCK, NEVER, select
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
 from .lifetimes import live_at
@@ -22,7 +23,7 @@ def sampled_owners(trace: Trace, device: int, time: int) -> dict[int, int] | Non
         return chunk.overviews[device].held_at(time)
 
 
-def known_live_at(trace: Trace, device: int, time: int) -> Rows | None:
+def known_live_at(trace: Trace, device: int, time: int) -> Blocks | None:
     """The blocks that are allocated at `time`. If its events were trimmed, those that lasted until the next kept."""
     starts, chunks = trace.chunks(device)
     at = max(bisect_right(starts, time) - 1, 0)
@@ -33,7 +34,7 @@ def known_live_at(trace: Trace, device: int, time: int) -> Rows | None:
     return None if later is None else select(later, later["allocated_at"] <= time)
 
 
-def blocks_at_peak(trace: Trace, device: int) -> Rows | None:
+def blocks_at_peak(trace: Trace, device: int) -> Blocks | None:
     """If the peak's events were trimmed, each owner's bytes come as one block. An overview always samples the peak."""
     peak_at = trace.totals(device).peak_at
     if (held := sampled_owners(trace, device, peak_at)) is None:

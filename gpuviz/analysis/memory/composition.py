@@ -11,7 +11,7 @@ from gpuviz.analysis.attribution.module_names import layer_of
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.roles import ROLES, roles_of
 from gpuviz.analysis.blocks.trimmed import blocks_at_peak
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
 
@@ -26,7 +26,7 @@ class Part(NamedTuple):
         return ROLES[self.role]
 
 
-def composition(trace: Trace, device: int, blocks: Rows) -> list[Part]:
+def composition(trace: Trace, device: int, blocks: Blocks) -> list[Part]:
     """One part for each role among these blocks, largest first."""
     roles, owners = roles_of(trace), owners_of(trace)
     role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()

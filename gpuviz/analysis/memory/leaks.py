@@ -19,7 +19,8 @@ from gpuviz.analysis.blocks.lifetimes import allocated_after, blocks_between, li
 from gpuviz.analysis.blocks.trimmed import known_live_at, sampled_owners
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction import limits
-from gpuviz.core import NEVER, Rows, select
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Blocks, Mask, Numbers
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB, counted, format_size
 
@@ -74,7 +75,7 @@ class _Loop:
         born, freed = (self.step_at(blocks[name]) for name in ("allocated_at", "free_requested_at"))
         return Counter(blocks["owner"][(freed - born > 1) & (freed <= self.last)].tolist())
 
-    def last_step(self) -> Rows:
+    def last_step(self) -> Blocks:
         start, end = self.end_of(self.last - 1), self.end_of(self.last)
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         return select(blocks, blocks["allocated_at"] > start)
@@ -89,12 +90,12 @@ class _Loop:
         return int(blocks["requested"][(blocks["allocated_at"] > start) & (blocks["owner"] != without)].sum())
 
 
-def _bytes_by_owner(blocks: Rows) -> dict[int, int]:
+def _bytes_by_owner(blocks: Blocks) -> dict[int, int]:
     owners, index = np.unique(blocks["owner"], return_inverse=True)
     return dict(zip(owners.tolist(), np.bincount(index, blocks["requested"]).astype(np.int64).tolist(), strict=True))
 
 
-def _times_grown(steps: Rows, is_exact: Rows, span: int) -> int:
+def _times_grown(steps: Numbers, is_exact: Mask, span: int) -> int:
     """In how many steps an owner's blocks were made, if thinning left some of their `steps` only as estimates."""
     exact = steps[is_exact]
     exact = exact[exact > exact.min(initial=NEVER)]  # The first of those steps may be there only in part.
@@ -104,7 +105,7 @@ def _times_grown(steps: Rows, is_exact: Rows, span: int) -> int:
     return span if len(steps) >= 0.9 * span else len(np.unique(steps))
 
 
-def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
+def _piling_up(loop: _Loop, live: Blocks) -> list[Growth]:
     """The owners that still hold blocks from many different steps."""
     step_of, every_owner = loop.step_at(live["allocated_at"]), live["owner"]
     live, step_of = select(live, step_of >= _WARM_UP), step_of[step_of >= _WARM_UP]
@@ -133,7 +134,7 @@ def _piling_up(loop: _Loop, live: Rows) -> list[Growth]:
     return found
 
 
-def _swelling(loop: _Loop, live: Rows) -> list[Growth]:
+def _swelling(loop: _Loop, live: Blocks) -> list[Growth]:
     """The owners that replace a block with a larger one in each step, as torch.cat does, at a constant batch size."""
     first, found = max(loop.last - _WATCHED, _WARM_UP), []
     for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.end_of(loop.last - 1))):

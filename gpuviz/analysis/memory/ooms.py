@@ -19,7 +19,8 @@ from gpuviz.analysis.prediction.earlier_work import LeftOver
 from gpuviz.analysis.prediction.fixes import Fix
 from gpuviz.analysis.prediction.limits import Limit
 from gpuviz.analysis.prediction.whole_step import WholeStep, whole_step
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Blocks
 from gpuviz.core.simulation import segment_size
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
@@ -124,7 +125,7 @@ def _caveats(step: WholeStep, left_over: LeftOver | None, *, has_fixes: bool, la
     return lines
 
 
-def _contents(trace: Trace, oom: Oom, live: Rows) -> list[str]:
+def _contents(trace: Trace, oom: Oom, live: Blocks) -> list[str]:
     """A line for each of the largest roles and owners at the refusal."""
     owners, parts = owners_of(trace), composition(trace, oom.device, live)
     lines = [

@@ -7,7 +7,8 @@ import numpy as np
 from gpuviz.analysis.attribution.loops import Loop, loops, numbered_steps
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.finding import Details, Finding
-from gpuviz.core import Rows
+from gpuviz.session.tables.rows import DriverSample
+from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
 
@@ -42,7 +43,7 @@ def suspects(trace: Trace, device: int, outside: int, total: int | None = None) 
     return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
 
 
-def _growth(samples: Rows, loop: Loop) -> tuple[int, int, int] | None:
+def _growth(samples: Samples[DriverSample], loop: Loop) -> tuple[int, int, int] | None:
     """The bytes a step, the bytes in all and the steps that they took, if growth is steady and still going on."""
     step_of = loop.step_at(samples["time"])
     inside = (step_of > 0) & (step_of <= loop.last)  # The first step sets libraries up.

@@ -15,8 +15,8 @@ from gpuviz.analysis.attribution.owners import Author, Owner
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction import checkpointing, optimizers, workload
 from gpuviz.analysis.prediction.checkpointing import saves_activations
-from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, Workload
-from gpuviz.core import Rows, select
+from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
+from gpuviz.core import select
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_size
 
@@ -33,7 +33,7 @@ class _Cause(NamedTuple):
     words: str  # "{saving}" stands for the saving beside the peak.
 
 
-def _largest_owner(job: Workload, blocks: Rows) -> Owner:
+def _largest_owner(job: Workload, blocks: PlannedBlocks) -> Owner:
     owners, index = np.unique(blocks["owner"], return_inverse=True)
     return job.owner(owners[np.bincount(index, blocks["requested"]).argmax()])
 
@@ -42,7 +42,7 @@ def _saving(job: Workload, changed: Workload) -> int:
     return job.peak()[0] - changed.peak()[0]
 
 
-def _foreach(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     copies = select(at_peak, (at_peak["phase"] == OPTIMIZER) & (at_peak["role"] != roles.STATE))
     owner = _largest_owner(job, copies) if len(copies) else Owner()
     if any(line.function.startswith("_multi_tensor_") for line in owner.stack):
@@ -56,7 +56,7 @@ def _foreach(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
         yield _Cause("foreach", _saving(job, fused), owner, words)
 
 
-def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+def _logits(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     """The logits are the result of the last module that runs, and the loss makes more tensors of their shape."""
     blocks = job.blocks
     outside_layers = job.layers_of(blocks) == ""
@@ -81,7 +81,7 @@ def _logits(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
         yield _Cause("logits", _saving(job, job.with_blocks(chunked)), owner, words)
 
 
-def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     """A call of the model that saves activations, where no backward pass ever starts from that call."""
     blocks, by_call = job.blocks, defaultdict(list)
     for number in np.unique(blocks["owner"][blocks["phase"] == FORWARD]).tolist():
@@ -113,7 +113,7 @@ def _unused_graph(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
         yield _Cause("unused_graph", _saving(job, checkpointing.without_graphs(job, made)), owner, words)
 
 
-def _garbage(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+def _garbage(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     owners = list(reference_cycles.owners_collected(job.trace, job.device, int(job.times[-1])))
     waiting = select(at_peak, np.isin(at_peak["owner"], owners))
     if len(waiting):
@@ -126,7 +126,7 @@ def _garbage(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
         yield _Cause("garbage", int(waiting["requested"].sum() - in_use), owner, words)
 
 
-def _kv_cache(job: Workload, at_peak: Rows) -> Iterator[_Cause]:
+def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     cached = select(at_peak, at_peak["role"] == roles.KV_CACHE)
     blocks = select(job.blocks, (job.blocks["role"] == roles.KV_CACHE) & (job.blocks["start"] <= job.peak()[1]))
     if cached["requested"].sum() < at_peak["requested"].sum() / 4:

@@ -7,14 +7,15 @@ from bisect import bisect_right
 import numpy as np
 
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
 _FEWEST = 3  # Blocks of one owner. Fewer can be left over from setting up.
 _CLOCK_ERROR_NS = 20_000  # Events and collections are timed by different clocks.
 
 
-def collected(trace: Trace, device: int, until: int) -> Rows:
+def collected(trace: Trace, device: int, until: int) -> Blocks:
     """The recent blocks that were freed during a garbage collection, and that are the usual fate of their owners."""
     pauses, starts = trace.notes.pauses.rows, trace.chunks(device)[0]
     begin = starts[max(bisect_right(starts, until) - 2, 0)] if len(pauses) else until

@@ -10,7 +10,8 @@ from gpuviz.analysis.blocks import timeline
 from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, layout_at, live_at
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction import limits, settings, what_if
-from gpuviz.core import NEVER, PINNED, Action, Rows, select
+from gpuviz.core import NEVER, PINNED, Action, select
+from gpuviz.core.array_types import Events
 from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_duration, format_size
@@ -84,7 +85,7 @@ def over_reserved(trace: Trace, device: int) -> list[Finding]:
     return trace.cache.get((over_reserved, device), explain, inputs=peaks)
 
 
-def _segment_events(trace: Trace, device: int) -> Rows | None:
+def _segment_events(trace: Trace, device: int) -> Events | None:
     """The segment events of the last two chunks. None if few segments were freed in them."""
     chunks = trace.chunks(device)[1][-2:]
     replays = filter(None, (trace.replay(chunk, device) for chunk in chunks))

@@ -10,11 +10,12 @@ import numpy as np
 
 from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Counts, Indexes, Mask, Sizes
 from gpuviz.errors import GpuvizError
 
 from .parameters import module_classes, shards_in
-from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
+from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, PlannedBlocks, Workload
 
 _FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
 # A block's share that grows, and the least and the most that it could be.
@@ -61,7 +62,7 @@ class _Weights:
         return False
 
 
-def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
+def _recorded_batch(workload: Workload, blocks: PlannedBlocks) -> int | None:
     """The first dimension of the input, if the activations have it too. `blocks` hold no weights."""
     inputs, flat, deep = Counter[int](), Counter[int](), Counter[int]()
     kinds, index = distinct_rows(blocks["phase"], blocks["tensor"])
@@ -74,7 +75,7 @@ def _recorded_batch(workload: Workload, blocks: Rows) -> int | None:
     return next(iter(confirmed + usual), None) or None
 
 
-def _batch_at(workload: Workload, blocks: Rows, position: float) -> int | None:
+def _batch_at(workload: Workload, blocks: PlannedBlocks, position: float) -> int | None:
     """An evaluation, or an earlier cell, may use another batch size."""
     starts = workload.forward_starts()
     began = starts[starts <= position].max(initial=0)
@@ -83,7 +84,7 @@ def _batch_at(workload: Workload, blocks: Rows, position: float) -> int | None:
     ) or _recorded_batch(workload, blocks)
 
 
-def _edges_of_calls(workload: Workload) -> Rows:
+def _edges_of_calls(workload: Workload) -> Indexes:
     """The indexes that cut the blocks into passes, each with its inputs. After training, each new input begins one."""
     phases = workload.blocks["phase"]
     phased = np.flatnonzero(phases != NO_PHASE)
@@ -93,7 +94,7 @@ def _edges_of_calls(workload: Workload) -> Rows:
     return np.concatenate([[0], before[begins] + 1, [len(phases)]])
 
 
-def _batch_of_each(workload: Workload, telling: Rows, usual: int | None, position: float) -> Rows:
+def _batch_of_each(workload: Workload, telling: Mask, usual: int | None, position: float) -> Counts:
     """The batch size of each block's own pass, or 0. A job is often tried at a small batch before its real one.
 
     `telling` is a mask of the blocks whose shapes may show it. `usual` is the batch size at `position`.
@@ -136,7 +137,7 @@ def _by_shape(shape: tuple[int, ...], batch: int, flattened: set[int], *, lasts:
     return _MAY_BE_FIXED if any(size % batch == 0 for size in shape) else _MAY_GROW
 
 
-def _by_place_in_its_call(workload: Workload) -> Rows:
+def _by_place_in_its_call(workload: Workload) -> Mask:
     """A mask of the blocks whose place tells what they are, where an activation has the size of a weight.
 
     A forward call ends with its result. A backward call makes one gradient for a weight that trains. Unless that
@@ -202,7 +203,7 @@ def with_growth(workload: Workload, at: float | None = None) -> Workload:
     return replace(workload, blocks=blocks, batch=batch)
 
 
-def _blocks_by_site(workload: Workload) -> dict[object, Rows]:
+def _blocks_by_site(workload: Workload) -> dict[object, Indexes]:
     """The indexes of each site's blocks, in order. Workspaces are left out, since only one run may have made them."""
     sites, index = workload.sites()
     order = np.argsort(index, kind="stable")
@@ -210,7 +211,7 @@ def _blocks_by_site(workload: Workload) -> dict[object, Rows]:
     return dict(zip(sites, np.split(order, np.searchsorted(index[order], np.arange(1, len(sites)))), strict=False))
 
 
-def _ratio(own: Rows, other: Rows) -> float | None:
+def _ratio(own: Sizes, other: Sizes) -> float | None:
     """The ratio that most of the bytes which differ have."""
     differ = own != other
     ratios, index = np.unique(np.round(other[differ] / own[differ], 4), return_inverse=True)

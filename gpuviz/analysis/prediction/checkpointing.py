@@ -11,12 +11,12 @@ import numpy as np
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.module_names import is_outermost, unwrapped
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes, Mask, Numbers
 from gpuviz.errors import GpuvizError
 from gpuviz.units import listed
 
 from .parameters import layer_in
-from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
+from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Positions, Workload, free_at
 
 # Without autograd, a tensor is gone once about this many later ones have been made.
 _BRIEF = 4
@@ -33,7 +33,7 @@ def _matched_part(path: str, patterns: Sequence[str]) -> str:
     return ""
 
 
-def _units(workload: Workload, patterns: Sequence[str]) -> Rows:
+def _units(workload: Workload, patterns: Sequence[str]) -> Numbers:
     """For each block, a number for the chosen module that it was made in, or 0."""
     numbers = {"": 0}
     names = [_matched_part(path, patterns) if path and not is_outermost(path) else "" for path in workload.modules]
@@ -51,25 +51,25 @@ def usual_patterns(workload: Workload) -> list[str]:
     return sorted(pattern for pattern, size in sizes.items() if size > sizes.total() / 50)
 
 
-def saves_activations(blocks: Rows, at: float) -> bool:
+def saves_activations(blocks: PlannedBlocks, at: float) -> bool:
     """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
     made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
     kept = blocks["requested"][made & (blocks["end"] > at)]
     return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
 
 
-def recomputes(workload: Workload, chosen: Rows | bool = True) -> bool:
+def recomputes(workload: Workload, chosen: Mask | bool = True) -> bool:
     """Whether the recorded job already checkpoints those blocks' modules."""
     inside = workload.made_by(lambda owner: any(line.file.endswith("/utils/checkpoint.py") for line in owner.stack))
     return bool((inside & chosen & (workload.blocks["phase"] == FORWARD)).any())
 
 
-def _calls(blocks: Rows, units: Rows) -> list[tuple[Rows, float]]:
+def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, float]]:
     """Each forward call of a chosen module, as its blocks' indexes, with the position where its backward begins."""
     inside = np.flatnonzero((units > 0) & np.isin(blocks["phase"], (FORWARD, BACKWARD)))
     inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is no part of what a call saves or recomputes.
     keys = units[inside] * 4 + blocks["phase"][inside]
-    found, waiting, in_backward = [], dict[int, list[Rows]](), False
+    found, waiting, in_backward = [], dict[int, list[Indexes]](), False
     for run in np.split(inside, np.flatnonzero(np.diff(keys)) + 1):
         unit, is_backward = int(units[run[0]]), bool(blocks["phase"][run[0]] == BACKWARD)
         if in_backward and not is_backward:
@@ -82,14 +82,14 @@ def _calls(blocks: Rows, units: Rows) -> list[tuple[Rows, float]]:
     return found
 
 
-def _outputs(made: Rows, survives: Rows) -> Rows:
+def _outputs(made: PlannedBlocks, survives: Mask) -> Mask:
     """A mask of what a call leaves behind in any case: its last large tensor, and whatever is kept for good."""
     tensors = survives & (made["role"] != roles.CAST)
     large = tensors & (made["requested"] >= made["requested"][tensors].max(initial=0) / 100)
     return (np.arange(len(made)) == np.flatnonzero(large).max(initial=-1)) | (tensors & (made["end"] == FOREVER))
 
 
-def _soon_after(made: Rows) -> Rows:
+def _soon_after(made: PlannedBlocks) -> Positions:
     """For each of these forward blocks, about where it would be freed if nothing saved it."""
     large = made["start"][made["requested"] >= made["requested"].max(initial=0) / 100]
     later = np.append(large, np.full(_BRIEF, FOREVER))[np.searchsorted(large, made["start"], "right") + _BRIEF - 1]
@@ -131,7 +131,7 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
     return workload.with_blocks(blocks, *again)
 
 
-def without_graphs(workload: Workload, chosen: Rows) -> Workload:
+def without_graphs(workload: Workload, chosen: Mask) -> Workload:
     """The forward blocks in that mask are no longer saved for a backward pass."""
     blocks = workload.blocks.copy()
     index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD))

@@ -8,17 +8,18 @@ import numpy as np
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import loop_with
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Floats, Indexes, Mask, Numbers
 
 from .checkpointing import saves_activations
 from .optimizers import optimizer_steps
-from .workload import BACKWARD, FOREVER, FORWARD, Workload, free_at
+from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Workload, free_at
 
 _LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 
 
-def _start_within(workload: Workload, begins: Rows, first: int, end: int) -> int:
+def _start_within(workload: Workload, begins: Mask, first: int, end: int) -> int:
     """Where the step in that span begins. An attempt that was refused, and then started again, is no part of it."""
     found = first + np.flatnonzero(begins[first:end])
     refused = np.array([workload.position(oom.time) for oom in workload.trace.notes.ooms])
@@ -26,7 +27,7 @@ def _start_within(workload: Workload, begins: Rows, first: int, end: int) -> int
     return int(found[starts > refused[refused < starts[-1]].max(initial=-1)][0])
 
 
-def step_starts(workload: Workload) -> Rows:
+def step_starts(workload: Workload) -> Indexes:
     """The index of the first block of each step in the loop that failed. There are none if no step came before."""
     blocks, passes, sites = workload.blocks, workload.passes(), workload.sites()[1]
     for stride in range(1, min(_MOST_PASSES_IN_A_STEP, len(passes) - 1) + 1):
@@ -44,13 +45,13 @@ def step_starts(workload: Workload) -> Rows:
     return found if len(found) > 1 and owners[-1] in owners[found[-2] : found[-1]] else found[:0]
 
 
-def _is_made_once(blocks: Rows) -> Rows:
+def _is_made_once(blocks: PlannedBlocks) -> Mask:
     """A mask of the blocks that a later step does not make again. From torch 2.15, each product has a new workspace."""
     is_kept_workspace = (blocks["role"] == roles.WORKSPACE) & (blocks["end"] == FOREVER)
     return np.isin(blocks["role"], (roles.PARAMETER, roles.STATE)) | is_kept_workspace
 
 
-def _paired(sites: Rows, new: Rows, old: Rows) -> dict[int, int]:
+def _paired(sites: Numbers, new: Indexes, old: Indexes) -> dict[int, int]:
     """Match each of the `new` indexes with the `old` one that has the same place among its site's blocks."""
     waiting: dict[int, list[int]] = defaultdict(list)
     for index, site in zip(old[::-1].tolist(), sites[old[::-1]].tolist(), strict=True):
@@ -59,7 +60,7 @@ def _paired(sites: Rows, new: Rows, old: Rows) -> dict[int, int]:
     return {index: waiting[site].pop() for index, site in pairs if waiting[site]}
 
 
-def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
+def _resized(workload: Workload, rest: PlannedBlocks, pairs: dict[int, int]) -> Floats:
     """The sizes of the earlier step's remaining blocks, changed as those that both steps have reached were changed."""
     new, old = workload.blocks[list(pairs)], workload.blocks[list(pairs.values())]
     grows = old["linear"] > 0
@@ -70,7 +71,7 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
     # The same line in an earlier layer shows a block that grows in another way, as attention scores do.
     owners = workload.trace.notes.owners
 
-    def keys(blocks: Rows) -> list[tuple[int, int]]:
+    def keys(blocks: PlannedBlocks) -> list[tuple[int, int]]:
         return [(owners[n].stack if n in owners else 0, size) for n, size in blocks[["owner", "requested"]].tolist()]
 
     seen = dict(zip(keys(old[grows]), new["requested"][grows].tolist(), strict=True))
@@ -79,19 +80,19 @@ def _resized(workload: Workload, rest: Rows, pairs: dict[int, int]) -> Rows:
     return np.where((known >= 0) & (rest["linear"] > 0), known, np.round(sizes))
 
 
-def _no_longer_saves(new: Rows, old: Rows) -> bool:
+def _no_longer_saves(new: PlannedBlocks, old: PlannedBlocks) -> bool:
     """Whether this pass has freed most of what the earlier one saved, as an evaluation after a training step does."""
     was_saved = old["role"] == roles.ACTIVATION
     return bool((new["phase"] <= FORWARD).all() and 2 * (new["end"][was_saved] != FOREVER).sum() > was_saved.sum())
 
 
-def _saves_more(new: Rows, old: Rows, old_refusal: float) -> bool:
+def _saves_more(new: PlannedBlocks, old: PlannedBlocks, old_refusal: float) -> bool:
     """Whether the earlier step had freed most of what this one holds, as it has while most layers are frozen."""
     is_held = (new["end"] == FOREVER) & (new["phase"] == FORWARD)
     return bool(2 * (old["end"][is_held] < old_refusal).sum() > is_held.sum())
 
 
-def _took_another_path(new: Rows, old: Rows, pairs: dict[int, int]) -> bool:
+def _took_another_path(new: Indexes, old: Indexes, pairs: dict[int, int]) -> bool:
     """Whether the two steps made different blocks up to the refusal. At a batch of one, many copies are not needed."""
     reached = old[old <= pairs[int(new[-1])]]
     shared = np.isin(reached, list(pairs.values())).sum()

@@ -11,7 +11,8 @@ import numpy as np
 
 from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Mask
 from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.trace import Trace
 
@@ -30,7 +31,7 @@ class LeftOver(NamedTuple):
     cell: Range  # The one that left the most.
 
 
-def _cut_short_in(workload: Workload, cell: Range) -> Rows:
+def _cut_short_in(workload: Workload, cell: Range) -> Mask:
     """A mask of the blocks of the pass that was under way when that cell failed."""
     blocks, began, ended = workload.blocks, workload.position(cell.start), workload.position(cell.end or 0)
     earlier = np.append(blocks["start"][workload.passes()] - 0.5, workload.steps[:, 1])

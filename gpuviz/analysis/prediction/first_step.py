@@ -8,14 +8,15 @@ from collections import Counter
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Indexes, Mask
 from gpuviz.units import counted
 
 from . import optimizers
 from .checkpointing import recomputes
 from .logits import logits_of
 from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
-from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, Workload, free_at
+from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, PlannedBlocks, Workload, free_at
 
 
 class Draft:
@@ -57,17 +58,17 @@ class Draft:
         self._now += room
         return self._now
 
-    def _append(self, blocks: Rows) -> None:
+    def _append(self, blocks: PlannedBlocks) -> None:
         self._blocks = np.concatenate([self._blocks, blocks])
 
-    def _block(self, size: float, role: int, phase: int, module: int, *, grows: bool) -> Rows:
+    def _block(self, size: float, role: int, phase: int, module: int, *, grows: bool) -> PlannedBlocks:
         block = np.zeros(1, PLANNED)
         block[["requested", "start", "end", "done"]] = size, self._later(), FOREVER, FOREVER
         block[["role", "phase", "module", "origin"]] = role, phase, module, self._origin
         block[["linear", "least", "most"]] = grows, grows, grows
         return block
 
-    def _in_step(self, phase: int) -> Rows:
+    def _in_step(self, phase: int) -> Mask:
         return (np.arange(len(self._blocks)) >= self._first) & (self._blocks["phase"] == phase)
 
     def add_remaining_layers(self) -> None:
@@ -107,7 +108,7 @@ class Draft:
             added += 1
         self.assumptions += [f"{counted(added, 'more layer')} like those that ran"] if added else []
 
-    def _repeat(self, made: Rows, source: str, layer: str, of_activations: float, of_weights: float) -> None:
+    def _repeat(self, made: PlannedBlocks, source: str, layer: str, of_activations: float, of_weights: float) -> None:
         """Add the blocks that `source` made once more, for `layer`, with their sizes multiplied by those factors."""
         copy, workload = select(made, made["role"] != roles.WORKSPACE), self._workload
         first, last = made["start"][[0, -1]]
@@ -172,7 +173,7 @@ class Draft:
         parameters = self._workload.parameters
         return [] if self._as_floor and all(each.trains is None for each in parameters) else trainable(parameters)
 
-    def _add_workspaces(self) -> Rows:
+    def _add_workspaces(self) -> Indexes:
         """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's.
 
         From torch 2.15 each product has its own. One then stands for them all, and its index is returned to be freed.

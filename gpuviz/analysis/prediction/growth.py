@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes
 from gpuviz.units import KIB
 
 from .workload import FORWARD, Workload
@@ -23,12 +23,12 @@ class Growth(NamedTuple):
     is_kv_cache: bool
 
 
-def _compared(starts: Rows) -> Rows:
+def _compared(starts: Indexes) -> Indexes:
     """The first step is left out, since memory always rises in it."""
     return starts[1:][-_STEPS_COMPARED:]
 
 
-def inputs_grow(workload: Workload, starts: Rows) -> bool:
+def inputs_grow(workload: Workload, starts: Indexes) -> bool:
     """Whether most forward lines asked for more in each step, as they do in a loop that tries ever larger batches."""
     if len(edges := _compared(starts)) < 3:
         return False
@@ -38,7 +38,7 @@ def inputs_grow(workload: Workload, starts: Rows) -> bool:
     return bool((2 * (np.diff(asked, axis=0) > 0).sum(axis=1) > (asked[1:] > 0).sum(axis=1)).all())
 
 
-def kept_growth(workload: Workload, starts: Rows, *, has_growing_inputs: bool) -> Growth | None:
+def kept_growth(workload: Workload, starts: Indexes, *, has_growing_inputs: bool) -> Growth | None:
     """How fast the memory that is kept between steps rose, if it rose in each of the last ones."""
     blocks = workload.blocks
     edges = blocks["start"][_compared(starts)]

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Mask
 
 from .parameters import layer_in, module_classes, shards_in, without_a_teacher
-from .workload import Workload
+from .workload import PlannedBlocks, Workload
 
 _UPCASTS = re.compile(r"CausalLM|LMHead")  # Hugging Face's loss for these classes always works in 32 bits.
 
@@ -22,7 +22,7 @@ class Logits(NamedTuple):
     unbegun_decoder: str | None  # The path of its embedding. `elements` is then a guess from the encoder's tokens.
 
 
-def _tokens(workload: Workload, embedded: Rows, row: int) -> int:
+def _tokens(workload: Workload, embedded: PlannedBlocks, row: int) -> int:
     """`row` is the bytes of a norm's weight, which are also a token's unless FSDP has sharded it."""
     size, tensor = embedded[["requested", "tensor"]][embedded["requested"].argmax()].tolist()
     if shape := workload.tensors[tensor].shape:
@@ -30,7 +30,7 @@ def _tokens(workload: Workload, embedded: Rows, row: int) -> int:
     return size // row // shards_in(workload.trace)
 
 
-def logits_of(workload: Workload, forward: Rows) -> Logits | None:
+def logits_of(workload: Workload, forward: Mask) -> Logits | None:
     """`forward` is a mask of the pass's blocks. There are no logits if it is no language model, or fuses its loss."""
     classes, blocks = module_classes(workload.trace), workload.blocks[forward]
     parameters = without_a_teacher(workload.parameters)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import Rows, select
+from gpuviz.core import select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import OptimizerRow
 from gpuviz.units import listed
 
 from .parameters import Parameter, trainable
-from .workload import BACKWARD, FOREVER, NO_PHASE, OPTIMIZER, PLANNED, Workload
+from .workload import BACKWARD, FOREVER, NO_PHASE, OPTIMIZER, PLANNED, PlannedBlocks, Positions, Workload
 
 NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
@@ -117,7 +117,7 @@ def makes_copies(workload: Workload) -> bool:
     return bool(copies.sum() > sum(each.bytes for each in trainable(workload.parameters)) / 2)
 
 
-def step_blocks(needs: Needs, start: float, end: float, origin: int, *, with_state: bool) -> Rows:
+def step_blocks(needs: Needs, start: float, end: float, origin: int, *, with_state: bool) -> PlannedBlocks:
     """The blocks of one optimizer step between those positions."""
     groups = [needs.state if with_state else [], *needs.temporaries]
     blocks = np.zeros(sum(map(len, groups)), PLANNED)
@@ -130,7 +130,7 @@ def step_blocks(needs: Needs, start: float, end: float, origin: int, *, with_sta
     return blocks
 
 
-def optimizer_steps(workload: Workload) -> Rows:
+def optimizer_steps(workload: Workload) -> Positions:
     """Where each step begins and ends. In a snapshot, those are the runs of the optimizer's blocks."""
     if len(workload.steps):
         return workload.steps

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.module_names import is_outermost
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks, RoleNumbers
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
@@ -33,7 +33,7 @@ class Parameter(NamedTuple):
         return self.bytes // 4 if self.shape is None else math.prod(self.shape)
 
 
-def parameters_among(trace: Trace, blocks: Rows, role: Rows) -> list[Parameter]:
+def parameters_among(trace: Trace, blocks: Blocks, role: RoleNumbers) -> list[Parameter]:
     """The parameters that were live when the last of these blocks was allocated."""
     latest = blocks["allocated_at"][role != roles.OTHER].max(initial=0)
     live = blocks["free_requested_at"] > latest

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core import EVENT, LEVEL, NEVER, Action, Rows
+from gpuviz.core import EVENT, LEVEL, NEVER, Action
+from gpuviz.core.array_types import Events
 from gpuviz.core.simulation import Outcome, Simulation
 
 from .limits import Limit
@@ -15,7 +16,7 @@ from .workload import FOREVER, Workload
 _NOBODY = 2**32 - 1  # The model takes a release for empty_cache() if no request has its owner.
 
 
-def _events(workload: Workload) -> Rows:
+def _events(workload: Workload) -> Events:
     blocks, releases = workload.blocks, workload.releases
     edges = {Action.ALLOC: "start", Action.FREE_REQUESTED: "end", Action.FREE_COMPLETED: "done"}
     events = np.zeros(len(edges) * len(blocks) + len(releases), EVENT)

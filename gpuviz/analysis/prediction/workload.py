@@ -10,9 +10,10 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import call_site
@@ -20,7 +21,8 @@ from gpuviz.analysis.attribution.module_names import is_outermost
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.attribution.shapes import Tensor, size_of, tensors_of
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.core import BLOCK, CPU, NEVER, Rows, select
+from gpuviz.core import BLOCK, CPU, NEVER, record_type, select
+from gpuviz.core.array_types import Floats, Indexes, Mask, Record, Times
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import PHASES, Oom
 from gpuviz.session.trace import Trace
@@ -33,14 +35,16 @@ CHUNKS_READ = 4  # A prediction reads this many chunks, so that it costs the sam
 
 _LOSS = re.compile(r"cross_entropy|log_softmax|nll_loss|LMLoss")
 
-PLANNED = np.dtype(
-    [
-        ("requested", "i8"),
-        *((name, "f8") for name in ("start", "end", "done")),  # `end` is the free, and `done` its completion.
-        *((name, "i4") for name in ("owner", "origin", "role", "phase", "module", "tensor")),
-        # The shares of its size that grow with the batch and with its square, and the least and most of the first.
-        *((name, "f8") for name in ("linear", "square", "least", "most")),
-    ]
+
+PlannedRecord = Record[Literal["planned"]]  # One block of a workload.
+PlannedBlocks = NDArray[PlannedRecord]
+Positions = Floats  # In the order of events.
+PLANNED: np.dtype[PlannedRecord] = record_type(
+    requested="i8",
+    **dict.fromkeys(("start", "end", "done"), "f8"),  # `end` is the free, and `done` its completion.
+    **dict.fromkeys(("owner", "origin", "role", "phase", "module", "tensor"), "i4"),
+    # The shares of its size that grow with the batch and with its square, and the least and most of the first.
+    **dict.fromkeys(("linear", "square", "least", "most"), "f8"),
 )
 
 
@@ -58,16 +62,16 @@ def _site(owner: Owner) -> object:
 class Workload:
     trace: Trace
     device: int
-    blocks: Rows  # In order of `start`.
-    times: Rows  # The time of each whole position.
-    steps: Rows  # The positions at which each optimizer step began and ended.
-    releases: Rows  # The positions at which the job emptied the allocator's cache.
+    blocks: PlannedBlocks  # In order of `start`.
+    times: Times  # The time of each whole position.
+    steps: Positions  # The positions at which each optimizer step began and ended.
+    releases: Positions  # The positions at which the job emptied the allocator's cache.
     modules: list[str]  # Paths, by a block's `module`. The first is empty, and stands for none.
     tensors: list[Tensor]  # By a block's `tensor`. The first stands for an unknown one.
     parameters: list[Parameter]
     batch: int | None = None  # The recorded batch size, if shapes show it.
 
-    def with_blocks(self, *parts: Rows, **changes: Any) -> Workload:
+    def with_blocks(self, *parts: PlannedBlocks, **changes: Any) -> Workload:
         blocks = np.concatenate(parts)
         return replace(self, blocks=blocks.take(np.argsort(blocks["start"], kind="stable")), **changes)
 
@@ -88,7 +92,7 @@ class Workload:
         ends = self.blocks["done"][self.blocks["done"] != FOREVER]
         return float(max(self.blocks["start"].max(initial=0), ends.max(initial=0), self.steps.max(initial=0)))
 
-    def live_at(self, position: float) -> Rows:
+    def live_at(self, position: float) -> Mask:
         """A mask of the blocks that are allocated there."""
         return (self.blocks["start"] <= position) & (self.blocks["end"] > position)
 
@@ -104,38 +108,38 @@ class Workload:
         highest = inside[levels[inside].argmax()]
         return int(levels[highest]), float(blocks["start"][highest])
 
-    def sites(self) -> tuple[list[object], Rows]:
+    def sites(self) -> tuple[list[object], Indexes]:
         """The different places that allocate, and each block's index into them."""
         numbers, index = np.unique(self.blocks["owner"], return_inverse=True)
         found: dict[object, int] = {}
         of_owner = [found.setdefault(_site(self.owner(number)), len(found)) for number in numbers.tolist()]
         return list(found), np.array(of_owner, int)[index]
 
-    def layers_of(self, blocks: Rows) -> Rows:
+    def layers_of(self, blocks: PlannedBlocks) -> NDArray[np.object_]:
         """The path of each block's numbered layer, or an empty one."""
         return np.array([layer_in(path) for path in self.modules], object)[blocks["module"]]
 
-    def made_by(self, is_chosen: Callable[[Owner], bool]) -> Rows:
+    def made_by(self, is_chosen: Callable[[Owner], bool]) -> Mask:
         """A mask of the blocks whose owner is chosen."""
         return owners_of(self.trace).mask(self.blocks["owner"], is_chosen)
 
-    def made_by_a_loss(self) -> Rows:
+    def made_by_a_loss(self) -> Mask:
         """A mask of the blocks that a cross entropy made, going forward or backward."""
         return self.made_by(lambda owner: any(_LOSS.search(line.function) for line in owner.stack[-2:]))
 
-    def forward_starts(self, chosen: Rows | bool = True) -> Rows:
+    def forward_starts(self, chosen: Mask | bool = True) -> Positions:
         """The position at which each unbroken run of the chosen forward blocks begins."""
         is_forward = (self.blocks["phase"] == FORWARD) & chosen
         return self.blocks["start"][np.diff(is_forward.astype(int), prepend=0) > 0]
 
-    def passes(self) -> Rows:
+    def passes(self) -> Indexes:
         """The index of the first forward block of each pass. A pass includes its backward pass and optimizer."""
         phased = np.flatnonzero(self.blocks["phase"] != NO_PHASE)
         is_forward = self.blocks["phase"][phased] == FORWARD
         return phased[is_forward & ~np.append(False, is_forward[:-1])]
 
 
-def free_at(blocks: Rows, chosen: Any, position: Any) -> None:
+def free_at(blocks: PlannedBlocks, chosen: Mask | Indexes | slice | int, position: Positions | float) -> None:
     blocks["end"][chosen] = blocks["done"][chosen] = position
 
 
@@ -150,7 +154,7 @@ def _span(trace: Trace, device: int, around: int) -> tuple[int, int]:
     return max(starts[first] if first else 0, since), min(starts[last] - 1 if last < len(starts) else NEVER - 1, until)
 
 
-def _releases(trace: Trace, device: int, start: int, end: int) -> Rows:
+def _releases(trace: Trace, device: int, start: int, end: int) -> Times:
     """When segments were given back. That is left out if the allocator may have done it to make room."""
     replay = trace.replay_at(device, end)
     if replay is None or len(trace.notes.retries) or trace.notes.ooms:
@@ -159,7 +163,7 @@ def _releases(trace: Trace, device: int, start: int, end: int) -> Rows:
     return np.unique(ends[(ends >= start) & (ends <= end)])
 
 
-def _paths_within_layers(owners: list[Owner], index: Rows) -> tuple[list[str], Rows]:
+def _paths_within_layers(owners: list[Owner], index: Indexes) -> tuple[list[str], Indexes]:
     """Modules' paths, and each block's index into them. `index` is each block's owner.
 
     A layer may call a module outside the model's tree, such as a fused kernel's. Its blocks count as the layer's.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Floats, Indexes, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
@@ -22,10 +22,10 @@ from .stragglers.outliers import NOTICEABLE
 class LatenessGrid(NamedTuple):
     ranks: list[int]
     unit: str  # "step", or "collective" for a job with no optimizer
-    ends: Rows  # When each column ends, on the run's clock.
+    ends: Times  # When each column ends, on the run's clock.
     # By rank and column, how long the rank kept the others waiting, in nanoseconds. A straggler's row adds up to the
     # figure in its finding.
-    late: Rows
+    late: Floats
 
 
 def lateness_grid(matched: MatchedCalls, patience: int = DEFAULT_HANG_AFTER * SECOND) -> LatenessGrid | None:
@@ -44,7 +44,7 @@ def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:
     unit, ends = ("step", steps) if len(steps) > 1 else ("collective", times)
     late = np.zeros((len(ranks), len(ends)))
 
-    def column_of(times: Rows) -> Rows:
+    def column_of(times: Times) -> Indexes:
         return np.minimum(np.searchsorted(ends, times), len(ends) - 1)
 
     # One delay makes a rank late in several calls in a row, so a cell holds the longest and not the sum.
@@ -61,7 +61,7 @@ def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:
     return LatenessGrid(ranks, unit, ends, late)
 
 
-def colour_limit(late: Rows) -> float:
+def colour_limit(late: Floats) -> float:
     """The lateness to draw in the strongest colour. It follows the usual delay, so a stall cannot wash out the rest."""
     longest = late.max(axis=0, initial=0)
     if not len(longest := np.sort(longest[longest >= NOTICEABLE])):
@@ -69,13 +69,13 @@ def colour_limit(late: Rows) -> float:
     return float(longest[longest <= 3 * longest[(len(longest) - 1) // 2]][-1])
 
 
-def pooled(grid: Rows, rows: int, columns: int) -> tuple[Rows, Rows, Rows]:
+def pooled(grid: Floats, rows: int, columns: int) -> tuple[Floats, Indexes, Indexes]:
     """Max-pool a grid down to that shape. Also returns the first row and the first column that each cell covers."""
     firsts = [np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True)]
     return np.maximum.reduceat(np.maximum.reduceat(grid, firsts[1], axis=1), firsts[0], axis=0), *firsts  # type: ignore[return-value]
 
 
-def highest_allocated(trace: Trace, device: int, start: int, end: int, count: int, *, exact: bool) -> Rows:
+def highest_allocated(trace: Trace, device: int, start: int, end: int, count: int, *, exact: bool) -> Floats:
     """The highest allocated bytes in each of `count` columns. Unless `exact`, finished chunks are not replayed."""
     starts, chunks = trace.chunks(device)
     shown, highest = chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)], np.zeros(count)

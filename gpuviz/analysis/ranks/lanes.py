@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.intervals import covered_by, merged
-from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Durations, Floats, Indexes, Mask, Numbers, Times
+from gpuviz.session.file.collectives import Calls, Flag, has
 
 from .calls.clocks import offsets
 from .calls.matching import Group, MatchedCalls
@@ -17,20 +18,21 @@ from .stragglers.lateness import lateness_of
 
 STATES = ("queued", "waiting for others", "transferring", "failed")
 QUEUED, WAITING, TRANSFERRING, FAILED = range(4)
+NO_SPANS = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)  # As from `binned_spans`.
 
 
 class Lane(NamedTuple):
     rank: int
     group: Group
-    calls: Rows
-    edges: Rows  # Four times for each call, on the run's clock: issued, started, started on every rank, and ended.
-    is_message: Rows
+    calls: Calls
+    edges: Times  # Four times for each call, on the run's clock: issued, started, started on every rank, and ended.
+    is_message: Mask
 
-    def only(self, mask: Rows) -> Lane:
+    def only(self, mask: Mask) -> Lane:
         return self._replace(calls=self.calls[mask], edges=self.edges[mask], is_message=self.is_message[mask])
 
 
-def _last_arrivals(matched: MatchedCalls, group: Group, calls: Rows) -> Rows:
+def _last_arrivals(matched: MatchedCalls, group: Group, calls: Calls) -> Times:
     """When the last rank started each of these calls, or 0 if some rank has not started it."""
     arrivals = lateness_of(matched).arrivals.get(group)
     if arrivals is None or not len(arrivals.sequences):
@@ -58,7 +60,7 @@ def lane(matched: MatchedCalls, rank: int, group: Group, start: int, end: int) -
     )
 
 
-def spans(lane: Lane) -> tuple[Rows, Rows, Rows, Rows]:
+def spans(lane: Lane) -> tuple[Times, Times, Numbers, Indexes]:
     """The start, end, state and call of each span to draw. Transfers come last, so that they are drawn on top."""
     starts, ends = lane.edges[:, :3].T.ravel(), lane.edges[:, 1:].T.ravel()
     state, call = np.repeat(np.arange(3), len(lane.calls)), np.tile(np.arange(len(lane.calls)), 3)
@@ -67,7 +69,7 @@ def spans(lane: Lane) -> tuple[Rows, Rows, Rows, Rows]:
     return starts[shown], ends[shown], np.where(failed, FAILED, state)[shown], call[shown]
 
 
-def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Rows, Rows, Rows, Rows]:
+def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Times, Times, Numbers, Floats]:
     """The start, end, state and opacity of spans, for calls too many to draw. Each bin shows its main state."""
     starts, ends, state, _ = spans(lane)
     edges = start + np.linspace(0, end - start, bins + 1).astype(np.int64)
@@ -79,14 +81,14 @@ def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Rows, Row
     return edges[firsts][drawn], edges[np.append(firsts[1:], bins)][drawn], top[firsts][drawn], share[firsts][drawn]
 
 
-def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Rows, Rows]:
+def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Durations, Numbers]:
     """For each call, the time from the first rank's start to the last rank's, and that last rank.
 
     Both are -1 unless at least two ranks have started the call.
     """
     group = lane.group
 
-    def by_collective() -> tuple[Rows, Rows]:
+    def by_collective() -> tuple[Durations, Numbers]:
         started = group.column("started_at")
         came = started > 0
         started = started - np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import Owner, owners_of
-from gpuviz.core import Rows
+from gpuviz.session.file.collectives import CallRecord
 from gpuviz.session.run import SILENT_AFTER
 from gpuviz.session.status import is_gone, is_starting
 from gpuviz.session.tables.rows import Frame
@@ -71,7 +71,7 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
     return Liveness("alive", "is alive but absent")
 
 
-def last_call(member: Member, until: int) -> Rows | None:
+def last_call(member: Member, until: int) -> CallRecord | None:
     calls = np.flatnonzero(member.calls["issued_at"] <= until)
     return member.calls[calls[-1]] if len(calls) else None
 

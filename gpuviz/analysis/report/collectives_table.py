@@ -13,8 +13,9 @@ from gpuviz.analysis.ranks.calls.bandwidth import bandwidths
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.selection import device_filter, on_own_clock, span_arguments
-from gpuviz.core import Rows, select
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core import select
+from gpuviz.core.array_types import Numbers
+from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.tables.notes import Notes
@@ -44,8 +45,8 @@ def _peer(notes: Notes, key: int) -> int | None:
     return members[index] if 0 <= index < len(members) else None
 
 
-def as_table(calls: Rows, notes: Notes, owners: Owners, rank: int, ahead: int) -> pa.Table:
-    def described(name: str, numbers: Rows, describe: Any) -> dict[str, pa.Array]:
+def as_table(calls: Calls, notes: Notes, owners: Owners, rank: int, ahead: int) -> pa.Table:
+    def described(name: str, numbers: Numbers, describe: Any) -> dict[str, pa.Array]:
         return tables.looked_up(numbers, lambda number: {name: describe(number)}, SCHEMA)
 
     columns: dict[str, Any] = {"sequence": calls["sequence"]}

@@ -14,7 +14,8 @@ from gpuviz.analysis.attribution.owners import Author, Line, owners_of
 from gpuviz.analysis.attribution.shapes import main_tensor
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.selection import highest_device
-from gpuviz.core import Rows, select
+from gpuviz.core import select
+from gpuviz.core.array_types import Blocks
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
@@ -31,7 +32,7 @@ MOST_SHOWN = 20
 
 class Peak(NamedTuple):
     trace: Trace
-    blocks: Rows
+    blocks: Blocks
 
     @property
     def totals(self) -> list[OwnerTotal]:

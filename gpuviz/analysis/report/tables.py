@@ -15,7 +15,8 @@ from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks.lifetimes import FREE, STATES, blocks_between, layout_at
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.selection import on_own_clock, select_devices, span_arguments, time_argument
-from gpuviz.core import NEVER, PINNED, Rows
+from gpuviz.core import NEVER, PINNED
+from gpuviz.core.array_types import Blocks, Integers, Mask, Numbers, OwnerNumbers
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
@@ -63,7 +64,7 @@ def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
     }
 
 
-def looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
+def looked_up(numbers: Numbers, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
     """Make columns from numbers such as owners. `describe` gives one number's fields, and is called once for each."""
     distinct, index = np.unique(numbers, return_inverse=True)
     rows = [describe(number) for number in distinct.tolist()]
@@ -73,31 +74,31 @@ def looked_up(numbers: Rows, describe: Callable[[int], dict[str, Any]], schema: 
     }
 
 
-def owner_columns(owners: Owners, numbers: Rows, schema: pa.Schema) -> dict[str, pa.Array]:
+def owner_columns(owners: Owners, numbers: OwnerNumbers, schema: pa.Schema) -> dict[str, pa.Array]:
     wanted = {name: field for name, field in OWNER_FIELDS.items() if name in schema.names}
     return looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
 
 
-def _origin_columns(notes: Notes, numbers: Rows, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
+def _origin_columns(notes: Notes, numbers: Numbers, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
     return looked_up(numbers, lambda number: origin_fields(notes.origins.get(number), device), schema)
 
 
-def _role_column(trace: Trace, device: int, blocks: Rows, held: Rows | bool = True) -> pa.Array:
+def _role_column(trace: Trace, device: int, blocks: Blocks, held: Mask | bool = True) -> pa.Array:
     roles = np.zeros(len(blocks), np.int32)
     if device != PINNED:
-        held = np.flatnonzero(np.broadcast_to(held, len(blocks)))
-        roles[held] = roles_of(trace).of_blocks(blocks.take(held), device, most_chunks=None)
+        chosen = np.flatnonzero(np.broadcast_to(held, len(blocks)))
+        roles[chosen] = roles_of(trace).of_blocks(blocks.take(chosen), device, most_chunks=None)
     return pa.array([None, *ROLES[1:]], _TEXT).take(roles)
 
 
-def _tensor_columns(trace: Trace, blocks: Rows) -> dict[str, pa.Array]:
+def _tensor_columns(trace: Trace, blocks: Blocks) -> dict[str, pa.Array]:
     tensors, index = tensors_of(trace, blocks)
     return {
         name: pa.array([getattr(each, name) for each in tensors], kind).take(index) for name, kind in _TENSOR.items()
     }
 
 
-def nullable(values: Rows, unknown: Rows) -> pa.Array:
+def nullable(values: Integers, unknown: Mask) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), mask=unknown)
 
 

@@ -13,7 +13,7 @@ from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.analysis.memory.composition import Part, by_layer, largest_modules, peak_composition
 from gpuviz.analysis.selection import highest_device
 from gpuviz.analysis.timing.typical_step import first_with_steps, typical_step
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.status import is_starting
@@ -52,7 +52,7 @@ def _beside_tensors(trace: Trace, device: int, *, is_only_device: bool) -> list[
     return ["", *(line + where for line in lines)] if lines else []
 
 
-def owner_lines(trace: Trace, blocks: Rows, most: int = MOST_OWNERS) -> list[str]:
+def owner_lines(trace: Trace, blocks: Blocks, most: int = MOST_OWNERS) -> list[str]:
     """A table of the largest owners among these blocks."""
     owners, rows = owners_of(trace), []
     for _, owner, size, _ in by_site(by_owner(owners, blocks))[:most]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes, Records, Times
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
@@ -13,12 +13,12 @@ _TIMED_PARTS = ("forward", "backward", "optimizer")
 _SAME_MOMENT = MILLISECOND  # A step and its device times are noted separately, each with a reading of the clock.
 
 
-def _nearest(times: Rows, wanted: Rows) -> Rows:
+def _nearest(times: Times, wanted: Times) -> Indexes:
     """For each wanted time, the index of the nearest of the sorted `times`."""
     return np.searchsorted(times[:-1] + np.diff(times) // 2, wanted)
 
 
-def add_device_times(trace: Trace, steps: Rows) -> None:
+def add_device_times(trace: Trace, steps: Records) -> None:
     """Steps that the device did not time are left as they are."""
     ends, every_end = steps["host_ended_at"], trace.notes.steps.rows["time"]
     timed = trace.notes.device_steps.between(int(ends[0]) - _SAME_MOMENT, int(ends[-1]) + _SAME_MOMENT)

@@ -8,13 +8,14 @@ import numpy as np
 
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ranks.calls.clocks import offsets
-from gpuviz.core import NEVER, Rows
+from gpuviz.core import NEVER
+from gpuviz.core.array_types import Durations
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, format_duration
 
-from .steps import PARTS
+from .steps import PARTS, Steps
 from .typical_step import TypicalStep, first_with_steps, latest_steps, typical_step
 
 FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND
@@ -58,7 +59,7 @@ def slow_steps(run: Run) -> list[Finding]:
     ]
 
 
-def _late_before_forward(run: Run, late: Trace, punctual: Trace, own: Rows, theirs: Rows) -> Rows:
+def _late_before_forward(run: Run, late: Trace, punctual: Trace, own: Steps, theirs: Steps) -> Durations:
     """For each step, how much later than the other rank this one began its pass, with all its collectives done.
 
     This needs no device times, since a device cannot begin a pass before its host does.

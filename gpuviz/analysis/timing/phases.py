@@ -8,8 +8,9 @@ import numpy as np
 
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.intervals import merged
-from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Blocks, Numbers, OwnerNumbers, Times
+from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.tables.rows import PHASES
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
@@ -21,25 +22,25 @@ _PROMPTLY = 5 * MILLISECOND
 class Passes(NamedTuple):
     """Forward and backward passes, in order."""
 
-    starts: Rows
-    ends: Rows
-    phases: Rows
+    starts: Times
+    ends: Times
+    phases: Numbers
 
-    def of(self, phase: int) -> tuple[Rows, Rows]:
+    def of(self, phase: int) -> tuple[Times, Times]:
         return self.starts[self.phases == phase], self.ends[self.phases == phase]
 
 
-def phases_of(trace: Trace, owners: Rows) -> Rows:
+def phases_of(trace: Trace, owners: OwnerNumbers) -> Numbers:
     numbers, index = np.unique(owners, return_inverse=True)
     return np.array([PHASES.index(owners_of(trace)[number].phase) for number in numbers.tolist()], int)[index]
 
 
-def _last_by(times: Rows, limits: Rows) -> Rows:
+def _last_by(times: Times, limits: Times) -> Times:
     """For each limit, the latest of the sorted times that is not after it, or 0."""
     return np.append(0, times)[np.searchsorted(times, limits, "right")]
 
 
-def passes(trace: Trace, blocks: Rows, calls: Rows, stops: Rows) -> Passes:
+def passes(trace: Trace, blocks: Blocks, calls: Calls, stops: Times) -> Passes:
     """`blocks` are oldest first. No pass goes on past one of `stops`, where an optimizer begins or ends.
 
     A forward pass lasts until its backward pass. Any other pass lasts until its last allocation, free or collective.
@@ -58,7 +59,7 @@ def passes(trace: Trace, blocks: Rows, calls: Rows, stops: Rows) -> Passes:
     return Passes(starts, np.where(leads_on, following, np.maximum(ends, starts)), phases[firsts])
 
 
-def held_up(blocks: Rows, calls: Rows) -> tuple[Rows, Rows]:
+def held_up(blocks: Blocks, calls: Calls) -> tuple[Times, Times]:
     """The intervals in which the job waited for one of these calls, which have all ended.
 
     It waited for an asynchronous call from its last allocation or free, if the next one came as soon as the call ended.

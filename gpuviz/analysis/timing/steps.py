@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_right
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.analysis.intervals import overlap
@@ -13,8 +15,9 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
-from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core import NEVER, record_type, select
+from gpuviz.core.array_types import Blocks, Durations, Record, Sizes, Times
+from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
@@ -25,19 +28,20 @@ from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
 PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
 OVERLAPPING = ("communication", "waiting", "exposed", "gc")
 COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
-# Times are on the rank's own clock. `started_at` and `ended_at` are the GPU's where it timed the step.
-STEP = np.dtype(
-    [
-        *((name, "<i8") for name in (*COLUMNS, "host_started_at", "host_ended_at")),
-        ("passes", "<i8"),
-        ("first_pass_at", "<i8"),  # On the host.
-        ("follows_a_step", "?"),  # False for the first of a run or a cell.
-        ("calls_block", "?"),  # Whether each of its collectives holds up the stream that computes.
-    ]
+
+
+# One step, on the rank's own clock. `started_at` and `ended_at` are the GPU's where it timed the step.
+StepRecord = Record[Literal["step"]]
+Steps = NDArray[StepRecord]
+STEP: np.dtype[StepRecord] = record_type(
+    **dict.fromkeys((*COLUMNS, "host_started_at", "host_ended_at", "passes"), "<i8"),
+    first_pass_at="<i8",  # On the host.
+    follows_a_step="?",  # False for the first of a run or a cell.
+    calls_block="?",  # Whether each of its collectives holds up the stream that computes.
 )
 
 
-def _bare_steps(trace: Trace) -> Rows:
+def _bare_steps(trace: Trace) -> Steps:
     """A row for each optimizer step, with only its number and times. A cell's first step starts with the cell."""
     notes = trace.notes
     ends, steps = notes.steps.rows["time"], np.full(len(notes.steps), UNKNOWN, STEP)
@@ -50,12 +54,12 @@ def _bare_steps(trace: Trace) -> Rows:
     return steps[ends > notes.thinned_until("steps")]
 
 
-def _timed_calls(trace: Trace, start: int, end: int) -> Rows:
+def _timed_calls(trace: Trace, start: int, end: int) -> Calls:
     calls = trace.collectives.between(start, end)
     return select(calls, (calls["started_at"] > 0) & (calls["ended_at"] > 0) & ~has(calls, Flag.UNTIMED))
 
 
-def _peaks(blocks: Rows, steps: Rows) -> Rows:
+def _peaks(blocks: Blocks, steps: Steps) -> Sizes:
     times = np.append(blocks["allocated_at"], blocks["free_requested_at"])
     order = np.argsort(times, kind="stable")
     levels = np.concatenate([[0], np.append(blocks["size"], -blocks["size"])[order].cumsum(), [0]])
@@ -63,7 +67,7 @@ def _peaks(blocks: Rows, steps: Rows) -> Rows:
     return np.maximum.reduceat(levels, np.column_stack([first, last + 1]).ravel())[::2]
 
 
-def _all_block_compute(trace: Trace, blocks: Rows, calls: Rows) -> bool:
+def _all_block_compute(trace: Trace, blocks: Blocks, calls: Calls) -> bool:
     """A blocking call on the stream that computes hides behind nothing. Of any other call, that cannot be told."""
     origins = np.unique(blocks["origin"][phases_of(trace, blocks["owner"]) == FORWARD]).tolist()
     streams = {trace.notes.origins[number].stream for number in origins if number in trace.notes.origins}
@@ -71,7 +75,7 @@ def _all_block_compute(trace: Trace, blocks: Rows, calls: Rows) -> bool:
     return is_plain or not len(calls)
 
 
-def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
+def _from_allocations(trace: Trace, device: int, steps: Steps) -> Steps:
     """Fill in what the allocations of these steps show."""
     steps, start, end = steps.copy(), int(steps["started_at"][0]), int(steps["ended_at"][-1])
     if any(trace.replay_at(device, time) is None for time in (start, end)):
@@ -102,7 +106,7 @@ def _from_allocations(trace: Trace, device: int, steps: Rows) -> Rows:
     return steps
 
 
-def _by_chunk(trace: Trace, device: int, steps: Rows, wanted: slice, most_chunks: int | None) -> Rows:
+def _by_chunk(trace: Trace, device: int, steps: Steps, wanted: slice, most_chunks: int | None) -> Steps:
     """Each chunk's steps are worked out together, and kept."""
     starts, found = trace.chunks(device)[0], steps[wanted].copy()
     chunk_of = np.searchsorted(starts, steps["ended_at"], "right")
@@ -117,7 +121,7 @@ def _by_chunk(trace: Trace, device: int, steps: Rows, wanted: slice, most_chunks
     return found
 
 
-def _one_for_each_iteration(steps: Rows) -> Rows:
+def _one_for_each_iteration(steps: Steps) -> Steps:
     """Join each step that has no pass to the one just before it, as when a loop has two optimizers."""
     ends, lengths = steps["ended_at"], steps["ended_at"] - steps["started_at"]
     leader = np.maximum.accumulate(np.where(steps["passes"] != 0, np.arange(len(steps)), 0))
@@ -132,7 +136,7 @@ def _one_for_each_iteration(steps: Rows) -> Rows:
     return joined
 
 
-def _waiting(run: Run, trace: Trace, spans: tuple[Rows, Rows]) -> Rows | int:
+def _waiting(run: Run, trace: Trace, spans: tuple[Times, Times]) -> Durations | int:
     matched, ahead = matched_calls(run), offsets(run)[trace.rank]
     if any(len(group.ranks) < len(group.members) and group.calls for group in matched.groups_of(trace.rank)):
         return UNKNOWN
@@ -141,7 +145,7 @@ def _waiting(run: Run, trace: Trace, spans: tuple[Rows, Rows]) -> Rows | int:
     return np.where(spans[0] < known_since, UNKNOWN, waited)
 
 
-def _add_overlapping(run: Run, trace: Trace, steps: Rows) -> None:
+def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
     spans, pauses = (steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
     if trace.mode == "native":
         steps["gc"] = overlap((steps["host_started_at"], steps["host_ended_at"]), pauses["start"], pauses["time"])
@@ -155,7 +159,7 @@ def _add_overlapping(run: Run, trace: Trace, steps: Rows) -> None:
     steps["exposed"] = np.where(steps["calls_block"], whole, np.minimum(steps["exposed"], whole))
 
 
-def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None) -> Rows:
+def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None) -> Steps:
     """The rank's steps that overlap the span, as STEP. Unknown is -1.
 
     With `most_chunks`, only the steps in that many of the last chunks get what needs a replay, such as a peak.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.core import NEVER, Rows
+from gpuviz.core import NEVER
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration
 
-from .steps import OVERLAPPING, PARTS, steps_between
+from .steps import OVERLAPPING, PARTS, Steps, steps_between
 
 MOST_STEPS = 40
 PART_NAMES = dict(zip(PARTS, ("between steps", "forward", "backward", "optimizer"), strict=True))
@@ -42,7 +42,7 @@ class TypicalStep(NamedTuple):
         return "; ".join(clauses)
 
 
-def latest_steps(run: Run, trace: Trace) -> Rows:
+def latest_steps(run: Run, trace: Trace) -> Steps:
     """The first step of a run or a cell warms up, so it is left out unless there is no other.
 
     Where most steps have parts or an exposed time, those without are left out too. A GPU may still be running one.
@@ -56,7 +56,7 @@ def latest_steps(run: Run, trace: Trace) -> Rows:
     return steps
 
 
-def _mean_of(steps: Rows) -> TypicalStep:
+def _mean_of(steps: Steps) -> TypicalStep:
     times = {name: None if (steps[name] == UNKNOWN).any() else int(steps[name].mean()) for name in PARTS + OVERLAPPING}
     length = int((steps["ended_at"] - steps["started_at"]).mean())
     return TypicalStep(len(steps), int(steps["ended_at"].max()), length, times)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuviz.core import EVENT, Rows
-from gpuviz.session.file.collectives import COLLECTIVE, Flag
+from gpuviz.core import EVENT
+from gpuviz.core.array_types import Events
+from gpuviz.session.file.collectives import COLLECTIVE, Calls, Flag
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables import rows
@@ -97,9 +98,9 @@ class GroupFacts(NamedTuple):
 class Memory(NamedTuple):
     """One device's history. `last_state` is set only if replaying the events does not lead to it."""
 
-    first_state: Rows
-    events: Rows
-    last_state: Rows | None = None
+    first_state: Events
+    events: Events
+    last_state: Events | None = None
 
 
 @dataclass
@@ -192,7 +193,7 @@ class Builder:
         finally:
             writer.abandon()
 
-    def _call_rows(self, calls: list[Call]) -> Rows:
+    def _call_rows(self, calls: list[Call]) -> Calls:
         table = np.zeros(len(calls), COLLECTIVE)
         table["id"] = np.arange(len(calls)) + 1
         for name in set(COLLECTIVE.names or ()) & Call.__annotations__.keys():
@@ -201,7 +202,7 @@ class Builder:
         return table
 
 
-def events_of(tuples: Iterable[tuple[int, int, int, int, int, int]], device: int) -> Rows:
+def events_of(tuples: Iterable[tuple[int, int, int, int, int, int]], device: int) -> Events:
     """Make events from tuples of action, address, requested size, size, owner and origin."""
     columns = np.array(list(tuples), np.int64).reshape(-1, 6).T
     events = np.zeros(columns.shape[1], EVENT)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuviz.core import Action, Replay, Rows, select
+from gpuviz.core import Action, Replay, select
+from gpuviz.core.array_types import Events
 from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.trace import Trace
 
@@ -17,12 +18,12 @@ _UNDO = {
 }
 
 
-def _missing_from(other: Rows, state: Rows) -> Rows:
+def _missing_from(other: Events, state: Events) -> Events:
     known = set(other[["action", "address", "size"]].tolist())
     return select(state, np.array([row not in known for row in state[["action", "address", "size"]].tolist()], bool))
 
 
-def _difference(old: Rows, new: Rows, time: int) -> Rows:
+def _difference(old: Events, new: Events, time: int) -> Events:
     gone = _missing_from(new, select(old, old["action"] != Action.FREE_REQUESTED))[::-1].copy()
     requests = select(gone, gone["action"] == Action.ALLOC)
     requests["action"], gone["action"] = Action.FREE_REQUESTED, [_UNDO[action] for action in gone["action"].tolist()]
@@ -31,7 +32,7 @@ def _difference(old: Rows, new: Rows, time: int) -> Rows:
     return events
 
 
-def plain_events(trace: Trace, device: int) -> Iterator[Rows]:
+def plain_events(trace: Trace, device: int) -> Iterator[Events]:
     """Yield the events in batches, with every size and owner filled in."""
     replay = Replay(device)
     for chunk in trace.chunks(device)[1]:

@@ -6,9 +6,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from gpuviz.core import NEVER, Rows, select
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Events
 from gpuviz.paths import SUFFIX
 from gpuviz.session.file.chunk import Checkpoint
+from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.file.writer import CHUNK_CALLS, Writer
@@ -22,7 +24,7 @@ from .redaction import Redaction
 _FACTS = {State.UNFINISHED: COPIED_WHILE_RUNNING, State.KILLED: COPIED_AFTER_A_KILL}
 
 
-def _calls_as_at(calls: Rows, end: int) -> Rows:
+def _calls_as_at(calls: Calls, end: int) -> Calls:
     calls = calls.copy()
     calls["error"][calls["ended_at"] > end] = 0
     for name in ("started_at", "ended_at"):
@@ -30,7 +32,7 @@ def _calls_as_at(calls: Rows, end: int) -> Rows:
     return calls
 
 
-def _same(first: Rows, second: Rows) -> bool:
+def _same(first: Events, second: Events) -> bool:
     return len(first) == len(second) and all(
         (first[name] == second[name]).all() for name in ("address", "size", "action")
     )
@@ -48,7 +50,7 @@ class _Copier:
             for device, replay in self._mirror.items():
                 self._writer.checkpoint(device, replay.checkpoint(), max(self._start, replay.now))
 
-    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+    def checkpoint(self, device: int, state: Events, time: int) -> None:
         if time > self._end:
             return
         if time > self._start:
@@ -59,7 +61,7 @@ class _Copier:
         if self._begun and not (known and self._writer.has(device)):
             self._writer.checkpoint(device, state, time)
 
-    def events(self, events: Rows) -> None:
+    def events(self, events: Events) -> None:
         self._mirror.feed(select(events, events["time"] <= self._start))
         if len(inside := select(events, (events["time"] > self._start) & (events["time"] <= self._end))):
             self.begin()

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuviz.core import CHANGE, LEVEL, PINNED, Rows, Totals, survey
+from gpuviz.core import CHANGE, LEVEL, PINNED, Totals, survey
+from gpuviz.core.array_types import Changes, Events, Levels
 
 from . import columns, records
 from .columns import MICROSECOND
@@ -28,10 +29,10 @@ class Overview:
     encoded_changes: bytes
 
     @cached_property
-    def levels(self) -> Rows:
+    def levels(self) -> Levels:
         return columns.decode_rows(self.encoded_levels, LEVEL)
 
-    def changes(self) -> Rows:
+    def changes(self) -> Changes:
         return columns.decode_rows(self.encoded_changes, CHANGE)
 
     def held_at(self, time: int) -> dict[int, int]:
@@ -65,7 +66,7 @@ def overviews_of(meta: dict[str, Any], parts: list[bytes]) -> dict[int, Overview
 
 class Checkpoint(NamedTuple):
     device: int
-    state: Rows
+    state: Events
     time: int
 
 
@@ -74,7 +75,7 @@ class Chunk:
     offset: int  # Where its first record is. It is 0 once the chunk's events have been trimmed away.
     end: int
     overviews: dict[int, Overview] | None = None  # None while the chunk is being written.
-    spilled: Rows | None = None  # Events that follow its records, and that only the native thread has written.
+    spilled: Events | None = None  # Events that follow its records, and that only the native thread has written.
     readable_until: int | None = None  # If the chunk is damaged, the time of its last event before the damage.
     _mirror: Mirror = field(default_factory=Mirror)
     _starts: dict[int, int] = field(default_factory=dict)
@@ -85,7 +86,7 @@ class Chunk:
         self.set_spilled(None)
         self.overviews = overviews_of(meta, parts)
 
-    def set_spilled(self, events: Rows | None) -> None:
+    def set_spilled(self, events: Events | None) -> None:
         self.spilled = events
         if self._replayed_spill:
             self.unload()
@@ -105,7 +106,7 @@ class Chunk:
         overviews = (self.overviews or {}).values()
         return (min(o.start for o in overviews), max(o.end for o in overviews)) if overviews else None
 
-    def contents(self, file: RecordFile) -> Iterator[Checkpoint | Rows]:
+    def contents(self, file: RecordFile) -> Iterator[Checkpoint | Events]:
         """Yield the chunk's checkpoints and batches of events, in the order in which they were written."""
         devices: set[int] = set()
         for content in self._read(file, self.offset, self.spilled, devices) if self.offset else ():
@@ -134,8 +135,8 @@ class Chunk:
         return self._mirror
 
     def _read(
-        self, file: RecordFile, offset: int, spilled: Rows | None, known: Container[int]
-    ) -> Iterator[Checkpoint | Rows]:
+        self, file: RecordFile, offset: int, spilled: Events | None, known: Container[int]
+    ) -> Iterator[Checkpoint | Events]:
         for record in file.records(offset, self.end):
             if record.kind == records.CHECKPOINT:
                 meta, (part, *_) = records.unpack(record.payload)

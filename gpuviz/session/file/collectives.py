@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntFlag
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuviz.core import NEVER, Rows, select
+from gpuviz.core import NEVER, record_type, select
+from gpuviz.core.array_types import Indexes, Integers, Mask, Numbers, Record
 
 from . import columns, records
 from .batch_offsets import offsets_of
 
+CallRecord = Record[Literal["call"]]  # One collective call, or one send or receive.
+Calls = NDArray[CallRecord]
+
 _WIDE = ("id", "sequence", "bytes", "output_bytes", "stream", "issued_at", "started_at", "ended_at", "input", "output")
 # `group`, `operation`, `dtype` and `error` are numbers of labels. Unknown is 0, or -1 for `peer` and `device`.
-COLLECTIVE = np.dtype(
-    [(name, "<i8") for name in _WIDE]
-    + [("group", "<u4"), ("owner", "<u4"), ("peer", "<i4"), ("operation", "<u2"), ("dtype", "<u2"), ("error", "<u2")]
-    + [("device", "i1"), ("flags", "u1")]
-)
+COLLECTIVE: np.dtype[CallRecord] = record_type(
+    **dict.fromkeys(_WIDE, "<i8"),
+    group="<u4", owner="<u4", peer="<i4", operation="<u2", dtype="<u2", error="<u2", device="i1", flags="u1",
+)  # fmt: skip
 NONE = np.zeros(0, COLLECTIVE)
 _TYPES = {name: COLLECTIVE[name] for name in COLLECTIVE.names or ()}
-Columns = dict[str, Rows]  # The same fields, each in an array of its own.
+Columns = dict[str, Integers]  # The same fields, each in an array of its own.
 
 
 class Flag(IntFlag):
@@ -35,32 +39,32 @@ class Flag(IntFlag):
     UNSIZED = 64  # The imported file does not give all its sizes, so a size of 0 is unknown.
 
 
-def has(rows: Rows, flags: Flag) -> Rows:
+def has(rows: Calls | CallRecord, flags: Flag) -> Mask:
     return rows["flags"] & int(flags) != 0
 
 
-def in_flight(rows: Rows) -> Rows:
+def in_flight(rows: Calls) -> Mask:
     """A mask of the calls that the rank is still waiting for."""
     return (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED | Flag.UNAWAITED)
 
 
-def unfinished(rows: Rows) -> Rows:
+def unfinished(rows: Calls) -> Calls:
     return select(rows, (rows["ended_at"] == 0) & ~has(rows, Flag.CAPTURED))
 
 
-def _last_places(ids: Rows) -> Rows | None:
+def _last_places(ids: Numbers) -> Indexes | None:
     """Where each call's last row is, in order of issue. It is None if that is every row in turn."""
     if len(ids) < 2 or (ids[1:] > ids[:-1]).all():
         return None
     return len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
 
 
-def latest(rows: Rows) -> Rows:
+def latest(rows: Calls) -> Calls:
     """The last row of each call, in order of issue."""
     return rows if (places := _last_places(rows["id"])) is None else rows.take(places)
 
 
-def joined(parts: Sequence[Rows]) -> Rows:
+def joined(parts: Sequence[Calls]) -> Calls:
     """Concatenate rows as bytes, which NumPy does much faster than it concatenates records."""
     whole = [part for part in parts if len(part)]
     return (
@@ -70,12 +74,12 @@ def joined(parts: Sequence[Rows]) -> Rows:
     )
 
 
-def from_journal(rows: list[list[Any]]) -> Rows:
+def from_journal(rows: list[list[Any]]) -> Calls:
     """Pick out the calls from the native tracker's journal, where they are mixed with notes."""
     return latest(np.array([tuple(row[1:]) for row in rows if row[0] == "collectives"], COLLECTIVE))
 
 
-def encode(rows: Rows) -> bytes:
+def encode(rows: Calls) -> bytes:
     stored = {name: rows[name] for name in COLLECTIVE.names or ()}
     return columns.encode(stored | {name: np.diff(rows[name], prepend=0) for name in _WIDE})
 
@@ -92,14 +96,14 @@ def _decode_columns(part: bytes) -> Columns:
     return found
 
 
-def as_rows(calls: Columns) -> Rows:
+def as_rows(calls: Columns) -> Calls:
     rows = np.zeros(len(calls["id"]), COLLECTIVE)
     for name, column in calls.items():
         rows[name] = column
     return rows
 
 
-def decode(part: bytes) -> Rows:
+def decode(part: bytes) -> Calls:
     return as_rows(_decode_columns(part))
 
 
@@ -120,12 +124,12 @@ class Collectives:
         self.version = 0
         self._stored: list[Stored] = []
         self._counted = self._last_counted = 0
-        self._open: list[Rows] = [NONE]
+        self._open: list[Calls] = [NONE]
         self._merged_at = self._new = 0  # The version at which `_open` was merged, and its calls that no chunk counts.
-        self._latest_answer: tuple[object, Rows] = None, NONE
+        self._latest_answer: tuple[object, Calls] = None, NONE
         self._waiting = 0, False
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Calls) -> None:
         self._open.append(rows)
         self.version += 1
 
@@ -137,7 +141,7 @@ class Collectives:
         self._open = [select(rows := self._open_rows(), rows["id"] > self._last_counted)]
         self.version += 1
 
-    def _open_rows(self) -> Rows:
+    def _open_rows(self) -> Calls:
         if self._merged_at != self.version:
             self._open = [latest(joined(self._open))]
             self._merged_at, self._new = self.version, int(np.count_nonzero(self._open[0]["id"] > self._last_counted))
@@ -164,13 +168,13 @@ class Collectives:
             self._waiting = self.version, bool(in_flight(latest(joined([*carried, self._open_rows()]))).any())
         return self._waiting[1]
 
-    def between(self, start: int = 0, end: int = NEVER, most: int = NEVER) -> Rows:
+    def between(self, start: int = 0, end: int = NEVER, most: int = NEVER) -> Calls:
         """The last `most` calls that overlap that span, in order of issue."""
         if self._latest_answer[0] != (question := (self.version, start, end, most)):
             self._latest_answer = question, self.read(start, end, most)
         return self._latest_answer[1]
 
-    def read(self, start: int, end: int, most: int) -> Rows:
+    def read(self, start: int, end: int, most: int) -> Calls:
         """The same, but the answer is not kept for next time."""
         if not self._stored and not start and end == NEVER:
             return self._open_rows()[-most:]

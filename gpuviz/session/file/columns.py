@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from gpuviz.core import Rows, from_columns, to_columns
+from gpuviz.core import from_columns, to_columns
+from gpuviz.core.array_types import Events, Integers, Records, Scalar
 
 from . import records
 
@@ -19,7 +20,7 @@ _WRITING = pa.ipc.IpcWriteOptions(use_threads=False)
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
 
 
-def encode(columns: Mapping[str, Rows]) -> bytes:
+def encode(columns: Mapping[str, NDArray[np.generic]]) -> bytes:
     # pa.array is avoided because it would import pandas into the watched process.
     arrays = [
         pa.Array.from_buffers(
@@ -53,7 +54,7 @@ def _is_plain_batch(message: pa.ipc.Message) -> bool:
     return batch is not None and _field(metadata, batch, _BATCH_COMPRESSION) is None
 
 
-def decode(part: bytes) -> dict[str, Rows]:
+def decode(part: bytes) -> dict[str, Integers]:
     messages = pa.ipc.MessageReader.open_stream(data := records.decompress(part))
     messages.read_next_message()  # This is the schema.
     if not _is_plain_batch(messages.read_next_message()):
@@ -66,11 +67,11 @@ def decode(part: bytes) -> dict[str, Rows]:
     }
 
 
-def encode_rows(rows: Rows) -> bytes:
+def encode_rows(rows: Records) -> bytes:
     return encode({name: rows[name] for name in rows.dtype.names or ()})
 
 
-def decode_rows(part: bytes, dtype: np.dtype[Any]) -> Rows:
+def decode_rows(part: bytes, dtype: np.dtype[Scalar]) -> NDArray[Scalar]:
     columns = decode(part)
     rows = np.zeros(len(next(iter(columns.values()))), dtype)
     for name in columns.keys() & set(dtype.names or ()):
@@ -78,9 +79,9 @@ def decode_rows(part: bytes, dtype: np.dtype[Any]) -> Rows:
     return rows
 
 
-def encode_events(events: Rows, time_unit: int) -> bytes:
+def encode_events(events: Events, time_unit: int) -> bytes:
     return encode(to_columns(events, time_unit))
 
 
-def decode_events(part: bytes, time_unit: int) -> Rows:
+def decode_events(part: bytes, time_unit: int) -> Events:
     return from_columns(decode(part), time_unit)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gpuviz.core import CPU, PINNED, Replay, Rows
+from gpuviz.core import CPU, PINNED, Replay
+from gpuviz.core.array_types import Events
 
 
 def device_name(device: int) -> str:
@@ -10,12 +11,12 @@ def device_name(device: int) -> str:
 
 
 class Mirror(dict[int, Replay]):
-    def restore(self, device: int, state: Rows, time: int) -> None:
+    def restore(self, device: int, state: Events, time: int) -> None:
         if device not in self:
             self[device] = Replay(device)
         self[device].restore(state, time)
 
-    def feed(self, events: Rows) -> None:
+    def feed(self, events: Events) -> None:
         for replay in self.values():
             replay.feed(events)
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.core import Action, Rows, select
+from gpuviz.core import Action, select
+from gpuviz.core.array_types import Events, Indexes, Mask
 
 
 class Spills:
     def __init__(self) -> None:
-        self._batches: list[tuple[Rows, Rows]] = []  # Events, and the position of each in the tracker's ring.
+        self._batches: list[tuple[Events, Indexes]] = []  # Events, and the position of each in the tracker's ring.
         self._spilled_to = self._written_to = self._still_to_write = 0
         self.changed = True  # Whether `unwritten` may have a new answer.
 
-    def add(self, events: Rows, wanted: Rows, end: int) -> None:
+    def add(self, events: Events, wanted: Mask, end: int) -> None:
         """`end` is the ring's position after the events. The native thread may write an event more than once."""
         positions = np.arange(end - len(events), end)
         wanted = wanted & (events["action"] < Action.CUT) & (positions >= self._spilled_to)
@@ -30,7 +31,7 @@ class Spills:
         if not self._still_to_write:
             self._batches = [batch for batch in self._batches if (batch[1][-1:] >= self._written_to).any()]
 
-    def unwritten(self) -> Rows | None:
+    def unwritten(self) -> Events | None:
         """The spilled events that follow the last ordinary record, if there are any."""
         self.changed = False
         if not self._batches or self._spilled_to < self._written_to:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpuviz.core import Rows, Totals
+from gpuviz.core import Totals
+from gpuviz.core.array_types import Changes, Indexes, Numbers, Times
 from gpuviz.session.tables import rows
 from gpuviz.session.tables.rows import Note, Thinned
 from gpuviz.session.tables.step_numbers import step_numbers
@@ -25,7 +26,7 @@ MOST_OOMS, MOST_TENSORS = 100, 20_000
 Item = TypeVar("Item")
 
 
-def _summed(changes: Rows) -> Rows:
+def _summed(changes: Changes) -> Changes:
     """Add up the changes that have the same sample and owner."""
     keys, index = np.unique(changes["sample"].astype(np.int64) << 32 | changes["owner"], return_inverse=True)
     summed = np.zeros(len(keys), changes.dtype)
@@ -60,7 +61,7 @@ def _evenly(items: Sequence[Item]) -> list[Item]:
     return list(items[::-1][:: len(items) // MOST_OF_A_KIND + 1][::-1])
 
 
-def _landmarks(ends: Rows, numbers: Rows) -> Rows:
+def _landmarks(ends: Times, numbers: Numbers) -> Indexes:
     """The indexes of the steps from which the others' times can best be interpolated.
 
     Half are evenly spaced. The rest are where the pace changes, as after a warm-up or around an evaluation.

@@ -12,12 +12,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpuviz.core import Replay, Rows, survey
+from gpuviz.core import Replay, survey
+from gpuviz.core.array_types import Events, Levels
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.session.tables.rows import InfoRow, Note, Oom, encode
 
 from . import collectives, columns, records
 from .chunk import Overview, pack_summary
+from .collectives import Calls
 from .columns import MICROSECOND
 from .descriptors import Descriptor
 from .header import Header
@@ -35,7 +37,7 @@ def _create(path: Path) -> Descriptor:
     return Descriptor(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL)
 
 
-def _overview_levels(replay: Replay, start: int) -> Rows:
+def _overview_levels(replay: Replay, start: int) -> Levels:
     """A notebook's work is a few short bursts, so the bins are made finer until enough of them hold something."""
     bins = OVERVIEW_BINS
     while len(levels := replay.sample(start, replay.now, bins)) < min(OVERVIEW_BINS, replay.totals.events) // 2:
@@ -52,7 +54,7 @@ class Writer:
         self._mirror = Mirror()
         self._starts: dict[int, int] = {}
         self._chunk_notes: list[Note] = []
-        self._chunk_calls: list[Rows] = []
+        self._chunk_calls: list[Calls] = []
         self._last_call = 0
         self._chunk_records = self._latest_summary = self._end = 0
         self._to_repeat = 0  # The bytes of notes and calls that will be written again when the chunk ends.
@@ -76,12 +78,12 @@ class Writer:
             raise Unwritable(f"{path}: {error.strerror}") from None
         self._chunk_start = self._end
 
-    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+    def checkpoint(self, device: int, state: Events, time: int) -> None:
         """Write a device's whole state. That is needed before its first event, and after events were lost."""
         self._mirror.restore(device, state, time)
         self._write_checkpoint(device, state)
 
-    def events(self, events: Rows) -> None:
+    def events(self, events: Events) -> None:
         """Write one batch of events, for devices that have a checkpoint. Replay fills in their sizes in place."""
         if not len(events):
             return
@@ -91,7 +93,7 @@ class Writer:
         fields = ["time", "device", "requested", "address", "owner", "origin"]
         self.notes([Oom(*oom) for oom in events.take(survey(events).notable)[fields].tolist()])
 
-    def stream(self, events: Rows, tidy: Callable[[int], None] | None = None) -> None:
+    def stream(self, events: Events, tidy: Callable[[int], None] | None = None) -> None:
         """Write any number of events. `tidy`, if given, is called to end each chunk that they fill."""
         while len(events):
             part, events = np.split(events, [max(self.room, 1)])
@@ -107,7 +109,7 @@ class Writer:
             self._chunk_notes += notes
             self._chunk_records += len(notes) * CHUNK_RECORDS // CHUNK_NOTES
 
-    def collectives(self, rows: Rows) -> None:
+    def collectives(self, rows: Calls) -> None:
         self._append(records.COLLECTIVES, payload := records.pack({}, collectives.encode(rows)))
         self._to_repeat += len(payload)
         self._chunk_calls.append(rows)
@@ -207,7 +209,7 @@ class Writer:
     def _progress(self) -> dict[str, int]:
         return {"position": self.position} | ({"still_to_write": self._still_to_write} if self._still_to_write else {})
 
-    def _write_checkpoint(self, device: int, state: Rows) -> None:
+    def _write_checkpoint(self, device: int, state: Events) -> None:
         time = self._mirror[device].now
         self._starts.setdefault(device, time)
         self._append(
@@ -235,7 +237,7 @@ class Writer:
         self._chunk_start, self._chunk_notes, self._starts = self._end, [], {}
         self._chunk_records = self._to_repeat = 0
 
-    def _repeat_calls(self, calls: Rows) -> dict[str, int]:
+    def _repeat_calls(self, calls: Calls) -> dict[str, int]:
         """Write the chunk's calls again as one batch, so that a reader need not scan the chunk for them."""
         offset = self._append(records.COLLECTIVES, records.pack({"repeated": True}, collectives.encode(calls)))
         new = int((calls["id"] > self._last_call).sum())

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Numbers
 from gpuviz.terminal import as_unicode
 
 from . import rows
@@ -124,7 +124,7 @@ class Notes:
         """The time after which that table has all its rows."""
         return max((row.time for row in self.thinned if row.table == table), default=0)
 
-    def step_numbers(self) -> Rows:
+    def step_numbers(self) -> Numbers:
         """The number of each row of `steps` in the whole run."""
         return step_numbers(self.steps.rows["time"], self.thinned)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuviz.core import Rows
+from gpuviz.core import record_type
+from gpuviz.core.array_types import Record
 
 from .rows import Sample
 
@@ -14,12 +16,15 @@ SampleType = TypeVar("SampleType", bound=Sample)
 UNKNOWN = -1
 
 
+Samples = NDArray[Record[SampleType]]
+
+
 class Series(Generic[SampleType]):
     """`rows` has one integer column for each field of the row type, with -1 where the field is None."""
 
     def __init__(self, row_type: type[SampleType]) -> None:
         self._row_type = row_type
-        self._rows = np.zeros(16, [(name, "<i8") for name in row_type._fields])
+        self._rows: Samples[SampleType] = np.zeros(16, record_type(**dict.fromkeys(row_type._fields, "<i8")))
         self._count = 0
 
     def __len__(self) -> int:
@@ -32,15 +37,15 @@ class Series(Generic[SampleType]):
         self._count += 1
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> Samples[SampleType]:
         return self._rows[: self._count]
 
-    def between(self, start: int, end: int) -> Rows:
+    def between(self, start: int, end: int) -> Samples[SampleType]:
         """The rows in that span, preceded by the last row before it."""
         first, last = np.searchsorted(self.rows["time"], [start, end], "right")
         return self.rows[max(first - 1, 0) : last]
 
-    def typed(self, rows: Rows) -> list[SampleType]:
+    def typed(self, rows: Samples[SampleType]) -> list[SampleType]:
         make = self._row_type._make
         return [make(None if field < 0 else field for field in row) for row in rows.tolist()]  # type: ignore[misc]
 

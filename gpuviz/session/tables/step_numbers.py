@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Numbers, Times
 
 from .rows import Thinned
 
 
-def step_numbers(ends: Rows, thinned: Iterable[Thinned]) -> Rows:
+def step_numbers(ends: Times, thinned: Iterable[Thinned]) -> Numbers:
     """The number, from 0, of the step that ended at each of those sorted times."""
     left_out, first = np.zeros(len(ends), np.int64), 0
     for row in sorted((row for row in thinned if row.table == "steps"), key=lambda row: row.time):

@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
-from gpuviz.core import Rows
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core.array_types import Durations, Floats, Mask, Sizes
+from gpuviz.session.file.collectives import Calls, Flag, has
 
 from .clocks import offsets
 from .digests import MESSAGES, Member
@@ -28,7 +28,7 @@ def bus_factor(operation: str | None, members: int) -> float:
     return others if operation in _SPREAD else float(operation in _WHOLE)
 
 
-def _sizes(member: Member, calls: Rows, members: int) -> Rows:
+def _sizes(member: Member, calls: Calls, members: int) -> Sizes:
     """The size of the whole array. In a gather or a scatter, only the root's call shows more than one rank's part."""
     given, got = calls["bytes"], calls["output_bytes"]
     part = np.where((given > 0) & ((given < got) | (got == 0)), given, got)
@@ -37,7 +37,7 @@ def _sizes(member: Member, calls: Rows, members: int) -> Rows:
     return np.where(in_parts, part * members, np.maximum(given, got))
 
 
-def _is_timed(member: Member, calls: Rows) -> Rows:
+def _is_timed(member: Member, calls: Calls) -> Mask:
     return (calls["started_at"] > 0) & (calls["ended_at"] > 0) & (calls["error"] == 0) & ~has(calls, _guessed(member))
 
 
@@ -46,7 +46,7 @@ def _guessed(member: Member) -> Flag:
     return Flag.UNTIMED | (Flag.ESTIMATED if member.trace.has_heartbeats else Flag(0))
 
 
-def _collective_times(matched: MatchedCalls, group: Group) -> Rows:
+def _collective_times(matched: MatchedCalls, group: Group) -> Durations:
     """For each of the group's columns, the time from the last rank's start to the end, or 0 if it is unknown."""
     if not 1 < len(group.members) == len(group.ranks):
         return np.zeros(len(group.sequences), np.int64)
@@ -59,7 +59,7 @@ def _collective_times(matched: MatchedCalls, group: Group) -> Rows:
     return np.where(group.all_synchronising, (ends - starts).min(axis=0), whole) * timed
 
 
-def _message_times(matched: MatchedCalls, group: Group, rank: int, calls: Rows) -> Rows:
+def _message_times(matched: MatchedCalls, group: Group, rank: int, calls: Calls) -> Durations:
     """The same for sends and receives, each of which is paired with its peer's call of the same number."""
     member, ahead, times = matched.members[rank], offsets(matched.run), np.zeros(len(calls), np.int64)
     keys = calls["sequence"] * 2 + member.labelled(calls, "operation", ["send"])
@@ -81,7 +81,7 @@ def _message_times(matched: MatchedCalls, group: Group, rank: int, calls: Rows) 
     return times
 
 
-def _speeds(member: Member, calls: Rows, members: int, times: Rows) -> Rows:
+def _speeds(member: Member, calls: Calls, members: int, times: Durations) -> Floats:
     sizes = _sizes(member, calls, members)
     # Coalesced calls run as one, and so share their times.
     apart = np.ones(len(calls), bool)
@@ -95,11 +95,11 @@ def _speeds(member: Member, calls: Rows, members: int, times: Rows) -> Rows:
     return np.stack([algorithm, algorithm * factor])
 
 
-def bandwidths(matched: MatchedCalls, rank: int, calls: Rows) -> Rows:
+def bandwidths(matched: MatchedCalls, rank: int, calls: Calls) -> Floats:
     """Two rows, the algorithm and the bus bandwidth of these calls of a rank's, in bytes per second. Unknown is NaN."""
     member, found = matched.members[rank], np.full((2, len(calls)), np.nan)
 
-    def fill(own: Rows, speeds: Rows) -> None:
+    def fill(own: Calls, speeds: Floats) -> None:
         _, wanted, places = np.intersect1d(calls["id"], own["id"], return_indices=True)
         found[:, wanted] = speeds[:, places]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.blocks.lifetimes import FREE, Layout
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Mask, Spans
 from gpuviz.session.trace import Trace
 
 
@@ -21,7 +21,7 @@ def in_collectives(trace: Trace, device: int, time: int, layout: Layout) -> dict
     return found
 
 
-def registered(trace: Trace, segments: Rows) -> Rows:
+def registered(trace: Trace, segments: Spans) -> Mask:
     """A mask of the segments that are registered with NCCL, as inferred from torch's settings."""
     pools = trace.notes.registered
     if not pools:

@@ -15,10 +15,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis.attribution.owners import Owner, owners_of
-from gpuviz.core import Rows
-from gpuviz.session.file.collectives import COLLECTIVE, NONE, Columns, as_rows, joined
+from gpuviz.core.array_types import Indexes, Mask, Numbers
+from gpuviz.session.file.collectives import COLLECTIVE, NONE, CallRecord, Calls, Columns, as_rows, joined
 from gpuviz.session.trace import Trace
 
 # No rank can finish one of these before every rank has started it, so they end at the same moment on all ranks.
@@ -40,7 +41,7 @@ class Member:
         self.unsettled = NONE  # The calls that have failed or not ended.
         self._collectives, self._end, self._most = trace.collectives.frozen(), end, most
 
-    def read(self) -> Rows:
+    def read(self) -> Calls:
         with self.trace.decoding():
             return self._collectives.read(0, self._end, self._most)
 
@@ -49,7 +50,7 @@ class Member:
             return self._collectives.read_columns(0, self._end, self._most)
 
     @cached_property
-    def calls(self) -> Rows:
+    def calls(self) -> Calls:
         return self.read()
 
     def label(self, number: Any) -> str | None:
@@ -64,14 +65,14 @@ class Member:
                 texts[number] = str(text)
         return texts
 
-    def labelled(self, calls: Rows, column: str, names: Sequence[str]) -> Rows:
+    def labelled(self, calls: Calls, column: str, names: Sequence[str]) -> Mask:
         """A mask of the calls whose label in `column` is one of `names`."""
         return self.by_label(calls[column], lambda text: text in names)
 
-    def by_label(self, numbers: Rows, value_of: Callable[[str], Any]) -> Rows:
+    def by_label(self, numbers: Numbers, value_of: Callable[[str], Any]) -> NDArray[Any]:
         return np.array([value_of(text) for text in self.label_texts()]).take(numbers, mode="clip")
 
-    def owner(self, call: Rows) -> Owner:
+    def owner(self, call: CallRecord) -> Owner:
         return owners_of(self.trace)[int(call["owner"])]
 
 
@@ -79,9 +80,9 @@ class Digest(NamedTuple):
     """The calls of a few ranks, one rank after another."""
 
     members: list[Member]
-    columns: dict[str, Rows]
-    is_message: Rows
-    group: Rows  # A place in `groups`.
+    columns: dict[str, NDArray[Any]]
+    is_message: Mask
+    group: Indexes  # A place in `groups`.
     groups: list[tuple[Member, int]]  # Each rank's groups, by their labels.
 
 

@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes, Mask, Numbers, Scalar
+from gpuviz.session.file.collectives import CallRecord, Calls
 from gpuviz.units import format_ranks
 
 from .digests import Member
@@ -17,15 +19,15 @@ from .digests import Member
 _NO_DESCRIPTION = "undefined"  # What torch calls a group that was given none.
 
 
-class CallsByRank(Mapping[int, Rows]):
+class CallsByRank(Mapping[int, Calls]):
     """Some of a job's calls. A rank's rows are read when they are first asked for."""
 
-    def __init__(self, places: Rows | range = range(0), users: Sequence[tuple[Member, int]] = ()) -> None:
+    def __init__(self, places: Indexes | range = range(0), users: Sequence[tuple[Member, int]] = ()) -> None:
         """`places` are the calls' among all the job's. `users` has each rank that may have one, and its first place."""
         self.places = places
         self.spans: dict[int, tuple[int, int]] = {}  # Each rank's part of `places`.
         self._users = {member.trace.rank: (member, first) for member, first in users} if len(places) else {}
-        self._rows: dict[int, Rows] = {}
+        self._rows: dict[int, Calls] = {}
         starts = [first for _, first in self._users.values()]
         if starts and not isinstance(places, range):
             starts = np.searchsorted(places, starts).tolist()
@@ -33,7 +35,7 @@ class CallsByRank(Mapping[int, Rows]):
             if start < end:
                 self.spans[rank] = start, end
 
-    def __getitem__(self, rank: int) -> Rows:
+    def __getitem__(self, rank: int) -> Calls:
         if rank not in self._rows:
             (start, end), (member, first) = self.spans[rank], self._users[rank]
             is_all = end - start == member.count
@@ -49,7 +51,7 @@ class CallsByRank(Mapping[int, Rows]):
     def __len__(self) -> int:
         return len(self.spans)
 
-    def shift(self, rank: int, sequences: Rows, by: int) -> None:
+    def shift(self, rank: int, sequences: Numbers, by: int) -> None:
         """Add to a rank's sequence numbers, in its rows and in the job's column of them."""
         self._rows[rank] = self[rank].copy()
         self._rows[rank]["sequence"] += by
@@ -67,7 +69,7 @@ class Group:
         self.matched = weakref.ref(matched)  # It is weak, so that a run's calls are freed as soon as they are outdated.
         self.calls = self.messages = CallsByRank()  # Sends and receives are in `messages`, and in no table.
         self.is_renumbered = False
-        self._job_columns: dict[str, Rows] = matched.columns
+        self._job_columns: dict[str, NDArray[Any]] = matched.columns
 
     @property
     def title(self) -> str:
@@ -80,17 +82,17 @@ class Group:
         return list(self.calls)
 
     @cached_property
-    def starts(self) -> Rows:
+    def starts(self) -> Indexes:
         """Where each rank's calls begin in `values`."""
         return np.array([start for start, _ in self.calls.spans.values()], np.int64)
 
-    def values(self, name: str) -> Rows:
+    def values(self, name: str) -> NDArray[Any]:
         """One column of the digests, for all the group's collectives, one rank after another. Do not change it."""
         column, places = self._job_columns[name], self.calls.places
         return column[: len(places)] if isinstance(places, range) else column.take(places)
 
     @cached_property
-    def _layout(self) -> tuple[Rows, Rows | None]:
+    def _layout(self) -> tuple[Numbers, Indexes | None]:
         """The sequence number of each column, and each call's cell. That is None if they fill the table in order."""
         every, counts = self.values("sequence"), [end - start for start, end in self.calls.spans.values()]
         if not counts:
@@ -107,15 +109,15 @@ class Group:
         return sequences, cells
 
     @property
-    def sequences(self) -> Rows:
+    def sequences(self) -> Numbers:
         return self._layout[0]
 
-    def columns_of(self, rank: int) -> Rows | slice:
+    def columns_of(self, rank: int) -> Indexes | slice:
         """The columns of a table that a rank's calls belong in."""
         sequences, cells = self._layout
         return slice(None) if cells is None else cells[slice(*self.calls.spans[rank])] % len(sequences)
 
-    def table(self, values: Rows) -> Rows:
+    def table(self, values: NDArray[Scalar]) -> NDArray[Scalar]:
         """Lay out an array that is ordered like `values`. Missing calls are 0. The table may share its memory."""
         sequences, cells = self._layout
         if cells is not None:
@@ -123,24 +125,24 @@ class Group:
             values[cells] = given
         return values.reshape(len(self.ranks), len(sequences))
 
-    def column(self, name: str) -> Rows:
+    def column(self, name: str) -> NDArray[Any]:
         """A table of one column of the digests. Do not change it."""
         return self.table(self.values(name))
 
     @cached_property
-    def all_synchronising(self) -> Rows:
+    def all_synchronising(self) -> Mask:
         """A mask of the columns in which every rank made a synchronising call."""
         return np.asarray(self.column("synchronising").all(axis=0))
 
     @cached_property
-    def failed(self) -> Rows:
+    def failed(self) -> Mask:
         """A mask of the columns in which some rank's call failed."""
         return np.asarray(self.column("failed").any(axis=0))
 
-    def call(self, rank: int, sequence: int) -> Rows | None:
+    def call(self, rank: int, sequence: int) -> CallRecord | None:
         if (calls := self.calls.get(rank)) is None:
             return None
         return calls[found[0]] if len(found := np.flatnonzero(calls["sequence"] == sequence)) else None
 
-    def peer(self, call: Rows) -> int | None:
+    def peer(self, call: CallRecord) -> int | None:
         return self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) else None

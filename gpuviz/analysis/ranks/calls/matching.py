@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis import progress
 from gpuviz.cache import Cache
-from gpuviz.core import NEVER, Rows, select
-from gpuviz.session.file.collectives import Flag
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Numbers
+from gpuviz.session.file.collectives import CallRecord, Flag
 from gpuviz.session.run import Run
 
 from .digests import SYNCHRONISING, Member, digests
@@ -28,7 +31,7 @@ class MatchedCalls:
         self.cache = Cache()
         most = max((MOST_LIVE_CALLS if run.live else MOST_CALLS) // max(len(run.traces), 1), _FEWEST_CALLS)
         self.members = {t.rank: Member(t, end, most) for t in sorted(run.traces, key=lambda trace: trace.rank)}
-        self.columns: dict[str, Rows] = {}  # The digests of all calls, one rank after another.
+        self.columns: dict[str, NDArray[Any]] = {}  # The digests of all calls, one rank after another.
         self.groups: list[Group] = []
         self._numbers: dict[tuple[str, Sequence[int]], int] = {}
         self._by_label: dict[tuple[int, int], Group] = {}
@@ -40,7 +43,7 @@ class MatchedCalls:
             for rank in {*group.calls, *group.messages}:
                 self._by_rank.setdefault(rank, []).append(group)
 
-    def group_of(self, rank: int, call: Rows) -> Group:
+    def group_of(self, rank: int, call: CallRecord) -> Group:
         return self._by_label.get((rank, int(call["group"]))) or self._by_label[rank, -1]
 
     def groups_of(self, rank: int) -> list[Group]:
@@ -57,7 +60,7 @@ class MatchedCalls:
         self._by_label[rank, label if name else -1] = self.groups[self._numbers[key]]
         return self._numbers[key]
 
-    def _gather(self, expected: int) -> tuple[Rows, dict[int, list[tuple[Member, int]]]]:
+    def _gather(self, expected: int) -> tuple[Numbers, dict[int, list[tuple[Member, int]]]]:
         """Fill `columns`. Returns each call's bucket, and each group's ranks with the places of their first calls.
 
         A group has one bucket for its collectives, and the next for its messages. Captured calls are in bucket 0.
@@ -84,7 +87,7 @@ class MatchedCalls:
             progress.reached("matching collectives", SHARE_OF_ANALYSIS * done / len(members))
         return self.columns.pop("bucket", np.zeros(0, np.int32))[:filled], users
 
-    def _sort_into_groups(self, buckets: Rows, users: dict[int, list[tuple[Member, int]]]) -> None:
+    def _sort_into_groups(self, buckets: Numbers, users: dict[int, list[tuple[Member, int]]]) -> None:
         if len(self.groups) == 1 and (buckets == 1).all():
             self.groups[0].calls = CallsByRank(range(len(buckets)), users[0])
             return

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import Author, Line, Owner, owners_of
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Numbers, OwnerNumbers
 
 from .digests import Member
 from .matching import Group, MatchedCalls
@@ -44,20 +44,20 @@ def where_it_parts(owner: Owner, other: Owner) -> Owner:
     return replace(owner, site=line) if line and line.author is Author.USER else owner
 
 
-def _paths(member: Member, owners: Rows, numbers: dict[tuple[str, ...], int]) -> Rows:
+def _paths(member: Member, owners: OwnerNumbers, numbers: dict[tuple[str, ...], int]) -> Numbers:
     """A number for each call's stack, which is the same on every rank."""
     distinct, owner = np.unique(owners, return_inverse=True)
     places = (tuple(line.place for line in _lines(owners_of(member.trace)[each])) for each in distinct.tolist())
     return np.array([numbers.setdefault(each, len(numbers)) for each in places], np.int64)[owner]
 
 
-def _pattern(owners: Rows) -> bytes:
+def _pattern(owners: OwnerNumbers) -> bytes:
     """The order in which a rank's owners recur, whatever numbers it gave them."""
     _, firsts, owner = np.unique(owners, return_index=True, return_inverse=True)
     return firsts[owner].tobytes()
 
 
-def _alike(group: Group, first: int) -> list[tuple[list[int], Rows]]:
+def _alike(group: Group, first: int) -> list[tuple[list[int], OwnerNumbers]]:
     """Sets of ranks whose stacks recur in the same order, each with its first rank's owners. The largest comes first.
 
     Describing every rank's stacks would be slow, and ranks that are out of step cannot have the same order.
@@ -70,21 +70,21 @@ def _alike(group: Group, first: int) -> list[tuple[list[int], Rows]]:
     for rank, start, end, is_whole in zip(group.ranks, starts.tolist(), ends.tolist(), whole.tolist(), strict=True):
         if is_whole:
             by_numbers.setdefault(owners[start:end].tobytes(), []).append(rank)
-    found: dict[bytes, tuple[list[int], Rows]] = {}
+    found: dict[bytes, tuple[list[int], OwnerNumbers]] = {}
     for numbers, ranks in by_numbers.items() if len(by_numbers) > 1 else ():
         own = np.frombuffer(numbers, owners.dtype)
         found.setdefault(_pattern(own), ([], own))[0].extend(ranks)
     return sorted(found.values(), key=lambda entry: -len(entry[0]))
 
 
-def _fits(one: Rows, other: Rows, clashes: int) -> bool:
+def _fits(one: Numbers, other: Numbers, clashes: int) -> bool:
     """Whether two paths start alike, and then explain at least half of that many clashes."""
     length = min(len(one), len(other), _FURTHEST)
     differ = one[:length] != other[:length]
     return length > 0 and not differ[:_COMPARED].any() and 2 * int(differ.sum()) <= clashes
 
 
-def _fits_at_an_offset(longer: Rows, shorter: Rows, clashes: int) -> bool:
+def _fits_at_an_offset(longer: Numbers, shorter: Numbers, clashes: int) -> bool:
     offsets = np.flatnonzero(longer == shorter[0])[:_MOST_TRIED].tolist()
     return any(_fits(longer[offset:], shorter, clashes) for offset in offsets)
 
@@ -95,7 +95,7 @@ class _Fork(NamedTuple):
     clashes: int  # How many later calls are paired with the wrong ones.
 
 
-def _fork(one: Rows, other: Rows) -> _Fork | None:
+def _fork(one: Numbers, other: Numbers) -> _Fork | None:
     """Where two ranks' paths part for good."""
     length = min(len(one), len(other))
     differ = one[:length] != other[:length]
@@ -121,7 +121,7 @@ def _fork(one: Rows, other: Rows) -> _Fork | None:
     return None
 
 
-def habit(keys: Rows) -> int:
+def habit(keys: Numbers) -> int:
     """For how many of its last calls a rank has been repeating something that it did before."""
     ends = np.flatnonzero(keys[:-1] == keys[-1:])
     for length in range(_LONGEST_HABIT):

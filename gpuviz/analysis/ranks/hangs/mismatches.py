@@ -11,19 +11,18 @@ from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import Parting, parting, where_it_parts
-from gpuviz.core import Rows
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.session.file.collectives import CallRecord, Flag, has
 from gpuviz.units import format_ranks, listed
 
 _RULE = "Every rank must make the same calls in the same order."
 
 
-def size_of(call: Rows) -> int | None:
+def size_of(call: CallRecord) -> int | None:
     return None if has(call, Flag.UNSIZED) and not call["bytes"] else int(call["bytes"])
 
 
 def _finding(
-    matched: MatchedCalls, group: Group, sides: list[list[int]], blamed: list[int], calls: list[Rows]
+    matched: MatchedCalls, group: Group, sides: list[list[int]], blamed: list[int], calls: list[CallRecord]
 ) -> Finding:
     """`sides` are the sets of ranks that agree among themselves, and `calls` has one call from each."""
     members = [matched.members[side[0]] for side in sides]

@@ -10,8 +10,7 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.digests import MESSAGES
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.liveness import MISSED_BEATS, Liveness, liveness
-from gpuviz.core import Rows
-from gpuviz.session.file.collectives import Flag
+from gpuviz.session.file.collectives import CallRecord, Calls, Flag
 
 _MOST_OPEN = 8  # For each rank.
 _NOT_AWAITED = int(Flag.CAPTURED | Flag.UNAWAITED)
@@ -24,7 +23,7 @@ class Wait:
     group: Group
     operation: str
     sequence: int
-    calls: dict[int, Rows] = field(default_factory=dict)  # The call of each rank that has entered it.
+    calls: dict[int, CallRecord] = field(default_factory=dict)  # The call of each rank that has entered it.
     absent: set[int] = field(default_factory=set)
     passed: set[int] = field(default_factory=set)  # The ranks that have finished it.
     since: int = 0
@@ -53,7 +52,7 @@ def state_of(matched: MatchedCalls, rank: int, wait: Wait) -> Liveness:
     return liveness(matched.members.get(rank), wait.group, until, connection_lost=wait.connection_lost)
 
 
-def _blocking_calls(calls: Rows) -> list[Rows]:
+def _blocking_calls(calls: Calls) -> list[CallRecord]:
     """A rank's first failed call in each group, and its running calls. If none is running, its first queued call."""
     first_failures, started, queued = dict[int, int](), list[int](), list[int]()
     names = "group", "error", "started_at", "flags"

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
-from gpuviz.core import Rows
+from gpuviz.core import record_type
+from gpuviz.core.array_types import Durations, Mask, Record
 
 from .lateness import LateStarts, lateness_of
 from .outliers import NOTICEABLE
 
-# One late arrival, which ended at `end`. `group` is a place in `MatchedCalls.groups`. `LateStarts` explains the rest.
-DELAY = np.dtype([(name, "<i8") for name in ("rank", "group", "sequence", "since", "end", "behind", "late")])
+DelayRecord = Record[Literal["delay"]]  # One late arrival, which ended at `end`.
+Delays = NDArray[DelayRecord]
+# `group` is a place in `MatchedCalls.groups`. `LateStarts` explains the rest.
+DELAY: np.dtype[DelayRecord] = record_type(
+    **dict.fromkeys(("rank", "group", "sequence", "since", "end", "behind", "late"), "<i8")
+)
 MOST_FINDINGS = 8
 
 
@@ -22,9 +28,9 @@ class LateRank(NamedTuple):
     """One rank's late arrivals in all its groups, in order."""
 
     rank: int
-    delays: Rows
-    charges: Rows  # What each cost the others, were this the only late rank.
-    occasions: Rows  # The same charges, added up for each time that the rank fell behind.
+    delays: Delays
+    charges: Durations  # What each cost the others, were this the only late rank.
+    occasions: Durations  # The same charges, added up for each time that the rank fell behind.
 
     @property
     def cost(self) -> int:
@@ -35,7 +41,7 @@ class LateRank(NamedTuple):
         return len(self.occasions)
 
 
-def charged(delays: Rows) -> Rows:
+def charged(delays: Delays) -> Durations:
     """What each delay, of those given in any order, added to the waiting.
 
     A rank that falls behind once is late in each of its groups in turn, and several ranks can be late at once. So
@@ -55,7 +61,7 @@ def charged(delays: Rows) -> Rows:
     return charges
 
 
-def _late_rank(delays: Rows) -> LateRank:
+def _late_rank(delays: Delays) -> LateRank:
     charges, occasions, began = charged(delays), list[int](), 0
     for since, end, charge in zip(delays["since"].tolist(), delays["end"].tolist(), charges.tolist(), strict=True):
         if occasions and (since < began or charge < NOTICEABLE):  # It had not caught up with this group yet.
@@ -66,11 +72,11 @@ def _late_rank(delays: Rows) -> LateRank:
     return LateRank(int(delays["rank"][0]), delays, charges, np.array(occasions))
 
 
-def delays_of(late_ranks: Iterable[LateRank]) -> Rows:
+def delays_of(late_ranks: Iterable[LateRank]) -> Delays:
     return np.concatenate([late.delays.view(np.int64) for late in late_ranks]).view(DELAY)
 
 
-def late_ranks(matched: MatchedCalls, chosen: dict[Group, tuple[LateStarts, Rows]]) -> list[LateRank]:
+def late_ranks(matched: MatchedCalls, chosen: dict[Group, tuple[LateStarts, Mask]]) -> list[LateRank]:
     """Gather the late starts that each group's mask picks out, by rank, with the most costly first."""
     parts, arrivals = [np.zeros(0, DELAY)], lateness_of(matched).arrivals
     for number, group in enumerate(matched.groups):

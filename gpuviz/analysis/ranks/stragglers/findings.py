@@ -13,11 +13,12 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
 from gpuviz.analysis.ranks.liveness import last_seen
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Durations, Mask, Times
+from gpuviz.session.file.collectives import CallRecord
 from gpuviz.units import counted, format_duration, format_ranks
 
 from .causes import Cause, advice, why_late
-from .charges import MOST_FINDINGS, LateRank, charged, delays_of, late_ranks, late_together
+from .charges import MOST_FINDINGS, DelayRecord, LateRank, charged, delays_of, late_ranks, late_together
 from .lateness import lateness_of
 from .outliers import FEWEST_DELAYS, NOTICEABLE, beyond_chance, suspects, tally
 
@@ -30,7 +31,7 @@ class Stragglers(NamedTuple):
 
     ranks: list[LateRank]
     causes: list[Cause]
-    charges: Rows  # For each of their delays, in the order of `ranks`. No other set is charged for the same wait.
+    charges: Durations  # For each of their delays, in the order of `ranks`. No other set is charged for the same wait.
 
 
 def _standing_out(matched: MatchedCalls, patience: int) -> set[int]:
@@ -51,13 +52,13 @@ def _worst_group(matched: MatchedCalls, late: LateRank) -> Group:
     return matched.groups[int(np.bincount(late.delays["group"], late.charges).argmax())]
 
 
-def _time_span(matched: MatchedCalls, late: LateRank) -> Rows:
+def _time_span(matched: MatchedCalls, late: LateRank) -> Times:
     """The first and the last use of the group that a rank delayed most."""
     last = lateness_of(matched).arrivals[_worst_group(matched, late)].last
     return np.array([last.min(), last.max()])
 
 
-def _stalled(matched: MatchedCalls, patience: int) -> tuple[Rows, Rows]:
+def _stalled(matched: MatchedCalls, patience: int) -> tuple[Times, Times]:
     """The intervals in which some group was stalled."""
     starts, ends = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for arrivals in lateness_of(matched).arrivals.values():
@@ -109,7 +110,7 @@ def _typical(late: LateRank) -> int:
     return int(np.median(late.occasions))
 
 
-def _costliest_call(matched: MatchedCalls, late: LateRank, among: Rows) -> tuple[Group, Rows, Rows]:
+def _costliest_call(matched: MatchedCalls, late: LateRank, among: Mask) -> tuple[Group, CallRecord, DelayRecord]:
     """The group, the call and the delay that cost most, of those in the mask."""
     delay = late.delays[np.argmax(late.charges * among)]
     group = matched.groups[int(delay["group"])]
@@ -137,7 +138,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
         f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}, "
         f"{'up to ' if fewest < times else ''}{times:,} times.",
         f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
-        f"{cost / max(np.ptp(_time_span(matched, worst)), cost, 1):.0%} of the time.",
+        f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
         shared_hosts(matched.run, ranks),
         advice(found.causes),
     ]
@@ -159,7 +160,7 @@ def stragglers(matched: MatchedCalls, patience: int) -> list[Finding]:
 
 
 def _stall(
-    matched: MatchedCalls, blamed: list[int], group: Group, call: Rows, span: tuple[int, int], times: int
+    matched: MatchedCalls, blamed: list[int], group: Group, call: CallRecord, span: tuple[int, int], times: int
 ) -> Finding:
     """`call` is that of the first rank in `blamed`."""
     member, length = matched.members[blamed[0]], span[1] - span[0]

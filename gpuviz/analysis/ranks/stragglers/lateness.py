@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import parting
-from gpuviz.core import Rows
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core.array_types import Durations, Indexes, Mask, Scalar, Times
+from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.units import MILLISECOND
 
 from .outliers import NOTICEABLE, beyond_chance, suspects, tally
@@ -22,23 +23,23 @@ MESSAGE_WAITS = "sends and receives"
 _NO_TIMES = np.zeros(0, np.int64)
 
 
-def _spans(calls: Rows, ahead: int) -> tuple[Rows, Rows]:
+def _spans(calls: Calls, ahead: int) -> tuple[Times, Times]:
     """When the calls that have ended began and ended, on the run's clock."""
     ran = (calls["started_at"] > 0) & (calls["ended_at"] > calls["started_at"])
     return calls["started_at"][ran] - ahead, calls["ended_at"][ran] - ahead
 
 
-def _lower_median(table: Rows) -> Rows:
+def _lower_median(table: Times) -> Times:
     middle = (len(table) - 1) // 2
     return np.partition(np.ascontiguousarray(table.T), middle, axis=1)[:, middle].copy()
 
 
-def _only(table: Rows, columns: Rows) -> Rows:
+def _only(table: NDArray[Scalar], columns: Mask) -> NDArray[Scalar]:
     """Keep the masked columns. If that is all of them, skip the copy, which is slow with a thousand ranks."""
     return table if columns.all() else table.compress(columns, axis=1)
 
 
-def _on_time(times: Rows) -> tuple[Rows, Rows | None]:
+def _on_time(times: Times) -> tuple[Times, Indexes | None]:
     """When a punctual rank started each call, and the rows of the ranks that set that standard, unless all do.
 
     It is the median rank's start. But if most ranks are slow, a few are often earlier, and then it is their median.
@@ -72,7 +73,7 @@ class Arrivals:
             self.times = _only(started, self.whole) - self._ahead
         self.first, self.last = self.times.min(axis=0), self.times.max(axis=0)
 
-    def _counted_back_from_the_end(self, started: Rows) -> Rows:
+    def _counted_back_from_the_end(self, started: Times) -> Times:
         """Correct start times for clock drift, using the fact that a synchronising call ends on all ranks at once."""
         group, ends = self.group, _only(self.group.column("ended_at"), self.whole)
         times = started - ends
@@ -82,7 +83,7 @@ class Arrivals:
         return times
 
     @cached_property
-    def _loose(self) -> tuple[Rows, Rows]:
+    def _loose(self) -> tuple[Indexes, Times]:
         """The columns that a rank may leave before all have come, such as broadcasts, and when each stopped waiting."""
         group = self.group
         columns = np.flatnonzero(~group.all_synchronising[self.whole])
@@ -93,19 +94,19 @@ class Arrivals:
         return columns, np.where(ends > 0, np.minimum(ends - self._ahead, last), last)
 
     @cached_property
-    def longest_wait(self) -> Rows:
+    def longest_wait(self) -> Durations:
         longest, (columns, until) = self.last - self.first, self._loose
         longest[columns] = (until - self.times[:, columns]).max(axis=0).clip(0)
         return longest
 
     @cached_property
-    def all_stayed(self) -> Rows:
+    def all_stayed(self) -> Mask:
         """A mask of the calls that no rank left much before the last one came."""
         stayed, (columns, until) = np.ones(len(self.last), bool), self._loose
         stayed[columns] = until.min(axis=0) > self.last[columns] - MILLISECOND
         return stayed
 
-    def waits(self, row: int) -> tuple[Rows, Rows]:
+    def waits(self, row: int) -> tuple[Times, Times]:
         """When a rank waited for the others."""
         until = self.last.copy()
         until[self._loose[0]] = self._loose[1][row]
@@ -116,23 +117,23 @@ class Arrivals:
 class LateStarts(NamedTuple):
     """The collectives of a group that some rank came late to. Tables have a row for each rank."""
 
-    columns: Rows  # Their places in the group's `Arrivals`.
-    since: Rows  # When the group's ranks had last met. Only what happened after that can have made one late.
-    behind: Rows  # How far each rank would have been behind a punctual one, had none of them waited elsewhere.
-    late: Rows  # The part of that for which a punctual rank really waited.
-    yardsticks: Rows | None  # The rows of the punctual ranks, if most are not.
+    columns: Indexes  # Their places in the group's `Arrivals`.
+    since: Times  # When the group's ranks had last met. Only what happened after that can have made one late.
+    behind: Durations  # How far each rank would have been behind a punctual one, had none of them waited elsewhere.
+    late: Durations  # The part of that for which a punctual rank really waited.
+    yardsticks: Indexes | None  # The rows of the punctual ranks, if most are not.
 
 
 class Lateness:
     def __init__(self, matched: MatchedCalls) -> None:
         self._matched = matched
         self.arrivals = {group: Arrivals(matched, group) for group in matched.groups if len(group.ranks) > 1}
-        self._waits: dict[int, dict[object, tuple[Rows, Rows]]] = {}
+        self._waits: dict[int, dict[object, tuple[Times, Times]]] = {}
 
-    def waits_of(self, rank: int) -> dict[object, tuple[Rows, Rows]]:
+    def waits_of(self, rank: int) -> dict[object, tuple[Times, Times]]:
         """The intervals in which a rank waited for others, by group. Sends and receives are under MESSAGE_WAITS."""
         if rank not in self._waits:
-            found: dict[object, tuple[Rows, Rows]] = {}
+            found: dict[object, tuple[Times, Times]] = {}
             for group in self._matched.groups_of(rank):
                 if group in self.arrivals and rank in group.calls:
                     found[group] = self.arrivals[group].waits(bisect_left(group.ranks, rank))
@@ -141,7 +142,7 @@ class Lateness:
             self._waits[rank] = found
         return self._waits[rank]
 
-    def all_waits(self, rank: int, *, but: object = None) -> tuple[Rows, Rows]:
+    def all_waits(self, rank: int, *, but: object = None) -> tuple[Times, Times]:
         parts = [spans for group, spans in self.waits_of(rank).items() if group is not but]
         if not (parts := [part for part in parts if len(part[0])]):
             return _NO_TIMES, _NO_TIMES
@@ -165,14 +166,14 @@ class Lateness:
                 found[group] = LateStarts(columns, since, behind, late, yardsticks)
         return found
 
-    def behind_the_first(self, group: Group, columns: Rows) -> LateStarts:
+    def behind_the_first(self, group: Group, columns: Indexes) -> LateStarts:
         """The same for these columns, but compared with the earliest rank."""
         since, times, unhindered = self._unhindered(self.arrivals[group], columns)
         behind = unhindered - unhindered.min(axis=0)
         late = np.minimum(times - times.min(axis=0), self.arrivals[group].longest_wait[columns])
         return LateStarts(columns, since, behind, np.minimum(late, behind), None)
 
-    def _unhindered(self, arrivals: Arrivals, columns: Rows) -> tuple[Rows, Rows, Rows]:
+    def _unhindered(self, arrivals: Arrivals, columns: Indexes) -> tuple[Times, Times, Times]:
         """When the ranks had last met, when each started, and when it would have if it had not waited elsewhere."""
         group, times = arrivals.group, arrivals.times.take(columns, axis=1)
         met = np.maximum.accumulate(arrivals.last * (arrivals.all_stayed & ~self._overlapped(arrivals)))
@@ -187,7 +188,7 @@ class Lateness:
                 row -= covered[: len(row)] - covered[len(row) :]
         return since, times, unhindered
 
-    def _hindrances(self, rank: int, group: Group) -> tuple[Rows, Rows]:
+    def _hindrances(self, rank: int, group: Group) -> tuple[Times, Times]:
         """When a rank may have been held up outside this group. With a member's file missing, a whole call counts."""
         waits, ahead = self.all_waits(rank, but=group), offsets(self._matched.run)[rank]
         for other in self._matched.groups_of(rank):
@@ -196,7 +197,7 @@ class Lateness:
                 waits = merged(np.append(waits[0], starts), np.append(waits[1], ends))
         return waits
 
-    def _overlapped(self, arrivals: Arrivals) -> Rows:
+    def _overlapped(self, arrivals: Arrivals) -> Mask:
         """A mask of the calls that no rank stops for: all but the last of a backward pass's, such as DDP's buckets."""
         group, rank = arrivals.group, arrivals.group.ranks[0]
         member = self._matched.members[rank]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Counts, Durations, Indexes, Mask
 from gpuviz.units import MILLISECOND
 
 NOTICEABLE = 15 * MILLISECOND  # A busy host's scheduler can cause any shorter delay.
@@ -17,7 +17,7 @@ _CHANCE = 0.01  # The most likely that noise may be to single out some rank.
 _LEVELS = 12
 
 
-def tally(delays: Rows) -> Rows:
+def tally(delays: Durations) -> Counts:
     """For each row, how many delays reach each of a ladder of lengths. It starts at half of NOTICEABLE, and doubles."""
     rows, columns = np.nonzero(delays >= NOTICEABLE // 2)
     level = np.minimum(np.log2(delays[rows, columns] / (NOTICEABLE // 2)).astype(np.int64), _LEVELS - 1)
@@ -25,7 +25,7 @@ def tally(delays: Rows) -> Rows:
     return counts[:, ::-1].cumsum(axis=1)[:, ::-1]
 
 
-def suspects(counts: Rows, yardsticks: Rows | None = None) -> Rows:
+def suspects(counts: Counts, yardsticks: Indexes | None = None) -> Mask:
     """A mask, by rank and length, of delays that are far more frequent than a typical rank's of half that length.
 
     The typical rank is taken from the rows `yardsticks`, or else from all.
@@ -35,7 +35,7 @@ def suspects(counts: Rows, yardsticks: Rows | None = None) -> Rows:
     return counts[:, 1:] >= np.maximum(_TIMES_AS_OFTEN * typical[:-1], FEWEST_DELAYS)
 
 
-def beyond_chance(tallies: Sequence[Rows], suspected: Sequence[Rows]) -> Rows:
+def beyond_chance(tallies: Sequence[Counts], suspected: Sequence[Mask]) -> Mask:
     """A mask of the suspects that noise cannot explain, over the rows of several groups that are alike."""
     counts, kept = np.concatenate(tallies), np.concatenate(suspected)
     often = np.maximum(counts[:, 1:], 1)

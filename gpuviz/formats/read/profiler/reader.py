@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.core import CPU, Action, Rows
+from gpuviz.core import CPU, Action
+from gpuviz.core.array_types import Sizes, Times
 from gpuviz.formats.read import nccl_names
 from gpuviz.formats.read.builder import Builder, Call, GroupFacts, Memory, events_of, integer, text
 from gpuviz.formats.read.builder import address as as_address
@@ -44,7 +45,7 @@ def parts(document: Any) -> dict[int | None, Any]:
     return {None if rank is None else integer(rank): document}
 
 
-def _sizes(events: list[Event], key: str) -> Rows:
+def _sizes(events: list[Event], key: str) -> Sizes:
     values = np.array([integer(event["args"].get(key, 0)) for event in events], np.int64)
     if np.abs(values).max(initial=0) >= 2**52:
         raise ValueError("a size is out of range")
@@ -111,7 +112,7 @@ class _Reader:
         )
         return max(integer(time), 10**6)
 
-    def _times(self, events: list[Event]) -> Rows:
+    def _times(self, events: list[Event]) -> Times:
         return np.array([self._time(event) // 1000 * 1000 for event in events], np.int64)
 
     def read_memory(self) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core import EVENT, Action, Rows
+from gpuviz.core import EVENT, Action
+from gpuviz.core.array_types import Events, Indexes, Sizes, Times
 
 UNEXPLAINED = "not broken down"  # The placeholder block's owner.
 _FAR = 1 << 60  # Above every real address.
 
 
-def allocated_events(times: Rows, levels: Rows, owner: int, device: int) -> tuple[Rows, Rows]:
+def allocated_events(times: Times, levels: Sizes, owner: int, device: int) -> tuple[Events, Indexes]:
     """Events that resize the placeholder block, and the index of the level that each comes from."""
     changed = np.flatnonzero(np.diff(levels, prepend=0))
     events = np.zeros(len(changed), EVENT)
@@ -20,7 +21,7 @@ def allocated_events(times: Rows, levels: Rows, owner: int, device: int) -> tupl
     return events, changed
 
 
-def reserved_events(times: Rows, levels: Rows, device: int) -> tuple[Rows, Rows]:
+def reserved_events(times: Times, levels: Sizes, device: int) -> tuple[Events, Indexes]:
     changes = np.diff(levels, prepend=0)
     changed = np.flatnonzero(changes)
     events = np.zeros(len(changed), EVENT)
@@ -31,7 +32,7 @@ def reserved_events(times: Rows, levels: Rows, device: int) -> tuple[Rows, Rows]
     return events, changed
 
 
-def interleaved(*parts: tuple[Rows, Rows]) -> Rows:
+def interleaved(*parts: tuple[Events, Indexes]) -> Events:
     """Merge events in the order of their indices. Equal indices keep the order of `parts`."""
     return np.concatenate([events for events, _ in parts])[
         np.argsort(np.concatenate([at for _, at in parts]), kind="stable")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core import Action, Replay, Rows, select
+from gpuviz.core import Action, Replay, select
+from gpuviz.core.array_types import Events
 from gpuviz.formats.read.builder import Memory
 
 _UNDO = {
@@ -15,11 +16,11 @@ _UNDO = {
 }
 
 
-def _of_kind(rows: Rows, *actions: Action) -> Rows:
+def _of_kind(rows: Events, *actions: Action) -> Events:
     return select(rows, np.isin(rows["action"], actions))
 
 
-def _first_state(device: int, last: Rows, events: Rows) -> Rows:
+def _first_state(device: int, last: Events, events: Events) -> Events:
     replay = Replay(device)
     replay.restore(_of_kind(last, Action.SEGMENT_ALLOC, Action.SEGMENT_MAP), 1)
     undone = _of_kind(events, *_UNDO)[::-1].copy()
@@ -43,11 +44,11 @@ def _first_state(device: int, last: Rows, events: Rows) -> Rows:
     return state
 
 
-def _outline(state: Rows) -> list[tuple[int, int, int]]:
+def _outline(state: Events) -> list[tuple[int, int, int]]:
     return state[["action", "address", "size"]].tolist()
 
 
-def rebuild(device: int, last: Rows, events: Rows) -> Memory:
+def rebuild(device: int, last: Events, events: Events) -> Memory:
     held = _of_kind(last, Action.ALLOC)
     if len(held) and len(allocations := np.flatnonzero(events["action"] == Action.ALLOC)[::-1]):
         addresses, latest = np.unique(events["address"][allocations], return_index=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.core import EVENT, EXPANDABLE, PINNED, Action, Replay, Rows
+from gpuviz.core import EVENT, EXPANDABLE, PINNED, Action, Replay
+from gpuviz.core.array_types import Addresses, Events, Integers, Numbers
 from gpuviz.core.simulation import Ties
 from gpuviz.formats.read.builder import UNTIMED_START, UNTIMED_TICK, Builder, events_of, integer, text
 from gpuviz.formats.read.builder import address as as_address
@@ -30,7 +31,7 @@ def recognises(document: Any) -> bool:
     return isinstance(document, dict) and isinstance(document.get("segments"), list)
 
 
-def _column(entries: list[dict[str, Any]], key: str) -> Rows:
+def _column(entries: list[dict[str, Any]], key: str) -> Integers:
     is_address = key in ("addr", "stream")
     try:
         values = np.fromiter(map(itemgetter(key), entries), np.int64, len(entries))
@@ -42,7 +43,7 @@ def _column(entries: list[dict[str, Any]], key: str) -> Rows:
     return values
 
 
-def _apply_settings(events: Rows, settings: dict[str, Any], expandable: bool) -> None:
+def _apply_settings(events: Events, settings: dict[str, Any], expandable: bool) -> None:
     events["max_split_mib"] = min(max(integer(settings.get("max_split_size", -1)), 0) // MIB, 2**31)
     events["flags"] = EXPANDABLE * bool(settings.get("expandable_segments", expandable))
     if isinstance(by_size := settings.get("roundup_power2_divisions"), dict) and any(by_size.values()):
@@ -66,7 +67,7 @@ class EntryReader:
     def _origin(self, stream: Any, pool: Any) -> int:
         return self._builder.names.number(Origin, 0, as_address(stream or 0), *map(integer, (pool or (0, 0))[:2]))
 
-    def state(self, device: int, segments: list[dict[str, Any]]) -> Rows:
+    def state(self, device: int, segments: list[dict[str, Any]]) -> Events:
         rows = []
         for segment in segments:
             origin = self._origin(segment.get("stream"), segment.get("segment_pool_id"))
@@ -97,7 +98,7 @@ class EntryReader:
             raise ValueError("a block is out of range")
         return state
 
-    def events(self, device: int, entries: list[dict[str, Any]], last: Rows) -> Rows:
+    def events(self, device: int, entries: list[dict[str, Any]], last: Events) -> Events:
         self._spend(len(entries))
         events = np.zeros(len(entries), EVENT)
         names = map(itemgetter("action"), entries)
@@ -133,7 +134,7 @@ class EntryReader:
         )
         return events
 
-    def _origins(self, entries: list[dict[str, Any]], addresses: Rows, last: Rows) -> Rows:
+    def _origins(self, entries: list[dict[str, Any]], addresses: Addresses, last: Events) -> Numbers:
         streams, index = np.unique(_column(entries, "stream"), return_inverse=True)
         if entries and "pool_id" in entries[0]:
             pools = list(map(tuple, map(itemgetter("pool_id"), entries)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from bokeh import events, models
 from bokeh.transform import linear_cmap
+from numpy.typing import ArrayLike
 
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.clocks import offsets
@@ -100,7 +101,8 @@ class Lanes:
         start, end, origin = (time - scene.ahead for time in (scene.start, scene.end, scene.origin))
         self._lanes = [lanes.lane(matched, rank, group, start, end) for rank, group in chosen]
         singly = sum(len(lane.calls) for lane in self._lanes) <= most_calls
-        parts, first, scale = [tuple(np.zeros((len(self._spans.data), 0)))], 0, scene.scale.shifted(-scene.ahead)
+        parts: list[tuple[ArrayLike, ...]] = [tuple(np.zeros((len(self._spans.data), 0)))]
+        first, scale = 0, scene.scale.shifted(-scene.ahead)
         for row, lane in enumerate(self._lanes):
             if singly:
                 left, right, state, call = lanes.spans(lane)
@@ -108,7 +110,7 @@ class Lanes:
             else:
                 pieces = scale.pieces(start, end, max(scene.focus.width // 5, 50))
                 binned = [lanes.binned_spans(lane, *piece) for piece in pieces if piece[:2] not in scale.folds]
-                left, right, state, alpha = map(np.concatenate, zip(*binned or [(np.zeros(0),) * 4], strict=True))
+                left, right, state, alpha = map(np.concatenate, zip(*binned or [lanes.NO_SPANS], strict=True))
                 call = np.full(len(left), -1)
             half = np.where(state == lanes.QUEUED, 0.12, 0.38)
             parts.append(
