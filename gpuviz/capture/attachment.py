@@ -12,7 +12,7 @@ from gpuviz.session.modes import explain_mode
 from gpuviz.session.tables.rows import info_rows
 from gpuviz.terminal import say
 
-from . import ranges, torch_internals
+from . import process_changes, ranges, torch_internals
 from .collectives.groups import Groups
 from .compiled.generated_frames import CompiledCode
 from .fallback.counters import Counters, why_no_events
@@ -56,6 +56,8 @@ class Attachment(Source):
         if tracker:
             ring = [ThreadModules(torch, tracker), RingReader(tracker), ParameterLabels(torch, tracker)]
             self._sources += [Groups(torch, tracker), *ring, ShapeBudget(tracker), CompiledCode(torch)]
+        else:
+            ranges.post(*info_rows(collectives_unseen=True))
         self.sampler = Sampler(torch, tracker or PythonAllocator(torch))
         self._sources.append(self.sampler)
         if torch_internals.is_initialising_cuda(torch):  # That is where a child process starts its recording.
@@ -125,8 +127,13 @@ class Attachment(Source):
             with boundary(self._fall_back_to_counters):
                 if cause := why_no_events(self.torch):
                     raise GpuvizError(cause)
+                change = "allocator_tracker" if self.tracker else "memory_history"
+                # A tracker that an earlier recording attached cannot be taken off again.
+                if process_changes.is_off(change) and not (self.tracker and self.tracker.watches_device):
+                    raise GpuvizError(process_changes.why_missing(change))
                 if self.tracker:
                     self.tracker.attach_device()
+                    process_changes.applied(change)
                 else:
                     self._sources.insert(-1, History(self.torch))
                 log.debug("attached to CUDA in %s mode", "native" if self.tracker else "history")

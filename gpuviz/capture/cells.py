@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuviz.session.tables.rows import CellFileRow, CellRow, Note, Range
 
-from . import ranges
+from . import process_changes, ranges
 from .ipython_internals import CellFiles
 
 
@@ -26,11 +26,13 @@ class Cells:
         shell.magics_manager.register_lazy("gpuviz", "gpuviz")  # Findings advise it, even with no %load_ext.
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
+        process_changes.applied("ipython_events")
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):
             self._shell.events.unregister("pre_run_cell", self._before_cell)
             self._shell.events.unregister("post_run_cell", self._after_cell)
+            process_changes.undone("ipython_events")
 
     def _count_of_outer_cell(self) -> int:
         return len(self._shell.history_manager.input_hist_raw) - 1

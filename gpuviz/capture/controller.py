@@ -20,10 +20,10 @@ import wrapt
 
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary, log, optional
-from gpuviz.session.tables.rows import FatalRow
+from gpuviz.session.tables.rows import FatalRow, info_rows
 from gpuviz.threads import background_thread
 
-from . import clock, outcome, ranges
+from . import clock, outcome, process_changes, ranges
 from .attachment import Attachment, wanted_mode
 from .cells import Cells
 from .ipython_internals import current_shell
@@ -82,14 +82,20 @@ class Controller:
         self._failure: str | None = None
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], bool, Future[None]]] = queue.SimpleQueue()
         ranges.outbox = ranges.outbox or deque()
+        if left_out := process_changes.left_out():
+            ranges.post(*info_rows(left_out=left_out))
+        self.delays_forks = not process_changes.is_off("fork_wait")
+        if self.delays_forks:
+            process_changes.applied("fork_wait")
         if torch := imported_torch():
             self._attach(torch)
-        elif "torch" not in sys.modules:
+        elif "torch" not in sys.modules and not process_changes.is_off("import_hook"):
             wrapt.register_post_import_hook(self._attach_late, "torch")
-        self._patches = Patches()
+            process_changes.applied("import_hook")
+        self._patches = Patches("exec_functions")
         for name in ("execv", "execve"):  # The other functions of that family call these.
             self._patches.wrap(os, name, self._exec)
-        if shell := current_shell():
+        if (shell := current_shell()) and not process_changes.is_off("ipython_events"):
             self.pipeline.cells = Cells(shell, report_failure)
         self._thread = background_thread("controller", self._run)
         self._thread.start()
@@ -241,7 +247,7 @@ class Controller:
         tracker = self._attachment.tracker if self._attachment else None
         if self._attachment:
             self._attachment.drain(self.pipeline, urgent=urgent)
-        elif torch := imported_torch():  # Another thread was in the middle of importing it when we started.
+        elif torch := imported_torch():  # There is no import hook, or it was being imported when we started.
             self._attach(torch)
             self._follow_clients()
         for client in self.clients.copy():
@@ -250,6 +256,8 @@ class Controller:
     def _close(self) -> None:
         with self._attaching:
             self._let_go()
+        if self.delays_forks:
+            process_changes.undone("fork_wait")
         if self._attachment:
             self._attachment.close()
 
@@ -350,7 +358,7 @@ def finish_everything() -> None:
 
 def _before_fork() -> None:
     """Wait for any drain to end, so that the child does not inherit a lock of Arrow's or torch's that is held."""
-    if _current and not _current.closed and _current.working.acquire(timeout=1):
+    if _current and not _current.closed and _current.delays_forks and _current.working.acquire(timeout=1):
         _held_for_fork.append(_current.working)
 
 

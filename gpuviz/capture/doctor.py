@@ -20,6 +20,7 @@ from typing import NamedTuple
 from gpuviz.errors import GpuvizError
 from gpuviz.paths import build_folder, recordings_folder
 
+from . import process_changes
 from .attachment import wanted_mode
 from .collectives import library
 from .fallback.counters import why_no_events
@@ -79,6 +80,11 @@ def _machine() -> Iterator[Check]:
         yield _judged(mode != "history", "GPUVIZ_CAPTURE", mode or "unset", "Unset it for the native tracker.", NOTE)
     except GpuvizError as error:
         yield Check(FAILED, "GPUVIZ_CAPTURE", str(error), "Unset it.")
+    if complaint := process_changes.complaint():
+        yield Check(FAILED, process_changes.VARIABLE, complaint, "Correct it; a name that is unknown has no effect.")
+    else:
+        off = ",".join(process_changes.turned_off())
+        yield _judged(not off, process_changes.VARIABLE, off or "unset", "The table below says what is lost.", NOTE)
 
 
 def _gpu(torch: ModuleType) -> Iterator[Check]:
@@ -121,6 +127,8 @@ def _trial() -> Check:
         return Check(FAILED, "trial recording", (done.stderr.splitlines() or [f"status {done.returncode}"])[-1], fix)
     device, mode, expected, found = json.loads(done.stdout.splitlines()[-1])
     detail = f"{found:,} bytes of {expected:,} on {device}, in {mode} mode"
+    if device == "cpu" and "cpu_allocator" in process_changes.turned_off():
+        return Check(NOTE, "trial recording", detail, f"{process_changes.why_missing('cpu_allocator')}.")
     return _judged(found == expected, "trial recording", detail, "Fix what failed above.")
 
 

@@ -22,6 +22,10 @@ class ProcessChange(NamedTuple):
     lost: str  # What a recording lacks without it.
     remains: str | None = None  # What is left of it once recording stops. None means that it is undone.
 
+    @property
+    def at_stop(self) -> str:
+        return self.remains or "Undone."
+
 
 CHANGES = (
     # Memory.
@@ -55,6 +59,12 @@ CHANGES = (
         "Python stacks.",
         "The watcher stays and returns at once.",
     ),
+    ProcessChange(
+        "driver_queries",
+        "Starts NVML or AMD SMI, and asks it for each GPU's usage.",
+        "Memory outside PyTorch, and that of other processes.",
+        "NVML is shut down. AMD SMI stays, since torch uses it too.",
+    ),
     # Collectives.
     ProcessChange(
         "collective_kernels",
@@ -63,11 +73,94 @@ CHANGES = (
         "The kernels stay and only forward, since removing one is unsafe while other threads run.",
     ),
     ProcessChange(
+        "nccl_timing",
+        "Turns on NCCL's timing in each group that makes asynchronous calls.",
+        "Measured times of those calls. They are estimated.",
+        "It stays on, since the job may have asked for it too.",
+    ),
+    ProcessChange(
+        "nccl_internals",
+        "Reads private members of torch's NCCL backend: a call's events, stream and error.",
+        "Measured times of asynchronous calls, and NCCL's name for an error.",
+    ),
+    ProcessChange(
+        "work_wrapper",
+        "Wraps the `Work` of a call that has no future, such as gloo's `send` and `recv`.",
+        "When those calls end, and hangs in them.",
+    ),
+    ProcessChange(
+        "group_functions",
+        "Wraps the functions that create, abort and destroy process groups, and `register_mem_pool`.",
+        "A group's first calls and its end, registered pools, and workers that use only gloo.",
+    ),
+    ProcessChange(
+        "coalescing",
+        "Wraps the methods of `ProcessGroup` that start and end coalescing.",
+        "Measured times of coalesced calls, such as those of `batch_isend_irecv`.",
+    ),
+    ProcessChange(
+        "graph_capture",
+        "Wraps `CUDAGraph.capture_begin` and `capture_end`, to leave CUDA events alone in between.",
+        "Measured times of all collectives on a GPU. They are estimated.",
+    ),
+    ProcessChange(
+        "stack_samples",
+        "Reads the main thread's stack once a second, while there is a process group.",
+        "What an absent rank was doing.",
+    ),
+    ProcessChange(
         "terminate_handler",
         "Sets a `std::terminate` handler that writes what is queued, and then calls the earlier handler.",
         "The last moments of a rank that gloo or NCCL aborts.",
     ),
     # Python.
+    ProcessChange(
+        "compile_functions",
+        "Wraps the methods by which `torch.compile` sets up a backend and hands it a graph.",
+        "The modules and lines behind Inductor's code.",
+        "The methods are restored. An import hook may stay, and does nothing.",
+    ),
+    ProcessChange("exec_functions", "Wraps `os.execv` and `os.execve`.", "The last half second before an exec."),
+    ProcessChange("gc_callback", "Adds a function to `gc.callbacks`.", "Garbage-collection pauses."),
+    ProcessChange(
+        "heap_scans",
+        "Scans Python's heap now and then, holding the GIL, for optimizers, FSDP's shards and modules.",
+        "Optimizers' options and state, and the names of modules that run on other threads.",
+        "Nothing is left after a scan.",
+    ),
+    ProcessChange(
+        "holder_search",
+        "Walks the job's objects with the garbage collector paused: at an OOM, after a leak, and when asked.",
+        "Which variable holds a tensor.",
+        "Nothing is left after a search.",
+    ),
+    ProcessChange(
+        "ipython_events",
+        "Adds IPython callbacks before and after each cell, and registers `%gpuviz`.",
+        "Cells, and the verdict under a cell that runs out of memory.",
+        "The callbacks are removed. `%gpuviz` stays, since findings advise it.",
+    ),
+    ProcessChange(
+        "import_hook",
+        "Adds an import hook for torch, if `gpuviz.record` comes before that import.",
+        "Up to half a second after the import.",
+        "The hook stays and does nothing.",
+    ),
+    ProcessChange(
+        "child_processes",
+        "Sets `PYTHON_GPUVIZ_PARENT` and puts a `sitecustomize` on `PYTHONPATH`, when recording to a folder.",
+        "Child processes, such as those of `mp.spawn`.",
+    ),
+    ProcessChange(
+        "fork_wait",
+        "Delays a fork by up to a second, until gpuviz's thread holds no lock.",
+        "Nothing, but a forked child may inherit a held lock of Arrow's or torch's.",
+    ),
+    ProcessChange(
+        "exit_alarm",
+        "Borrows `SIGALRM` at exit, to limit the search for problems and the summary to 1.5 s each.",
+        "Nothing, but exit may take longer.",
+    ),
     ProcessChange(
         "heartbeat",
         "Runs a native thread that writes to the recording while Python is stuck.",
@@ -85,6 +178,11 @@ def turned_off() -> list[str]:
     """The rows that GPUVIZ_OFF names now, in the table's order."""
     asked = _asked(os.environ.get(VARIABLE, ""))
     return [name for name in _NAMES if name in asked]
+
+
+def left_out() -> dict[str, str]:
+    """What is lost with each row that is off, for the recording to say."""
+    return {change.name: change.lost for change in CHANGES if is_off(change.name)}
 
 
 def complaint() -> str | None:
@@ -130,4 +228,5 @@ def applied(name: str) -> None:
 
 
 def undone(name: str) -> None:
-    log.debug("undid %s", _checked(name))
+    remains = CHANGES[_NAMES.index(name)].remains
+    log.debug(f"stopped using {name}. {remains}" if remains else f"undid {name}")

@@ -10,6 +10,7 @@ import socket
 from pathlib import Path
 
 from gpuviz import environment
+from gpuviz.capture import process_changes
 from gpuviz.environment import PARENT_VARIABLE, ParentRecording, as_variable, is_launched
 
 BOOT = str(Path(__file__).parent / "boot")
@@ -49,14 +50,17 @@ def first_ranks_folder() -> str | None:
 
 def invite(recording: ParentRecording) -> None:
     """Have the children that start from now on join this recording."""
-    _offers.append(recording)
-    publish()
+    if not process_changes.is_off("child_processes"):
+        _offers.append(recording)
+        publish()
+        process_changes.applied("child_processes")
 
 
 def withdraw(recording: ParentRecording | None) -> None:
     if recording and recording in _offers:
         _offers.remove(recording)
         publish()
+        process_changes.undone("child_processes")
 
 
 def for_a_command(

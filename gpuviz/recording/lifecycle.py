@@ -105,7 +105,7 @@ def _join_parent() -> None:
 
 def stand_by(torch: ModuleType) -> None:
     """In a child process, arrange to join the parent's recording at the first use of CUDA or a process group."""
-    patches, c10d = Patches(), torch_internals.c10d_of(torch)
+    patches, c10d = Patches("group_functions"), torch_internals.c10d_of(torch)
 
     def before_first_group(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         patches.undo()

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import time
 from collections.abc import Iterator
+
+from gpuviz.capture import process_changes
 
 
 class OutOfTime(BaseException):
@@ -20,6 +23,11 @@ def time_limit(seconds: float) -> Iterator[None]:
 
     if seconds <= 0:
         raise OutOfTime
+    if process_changes.is_off("exit_alarm"):
+        yield
+        return
+    process_changes.applied("exit_alarm")
+    (jobs_delay, jobs_interval), began = signal.setitimer(signal.ITIMER_REAL, 0), time.monotonic()
     previous = signal.signal(signal.SIGALRM, expire)
     try:
         # It repeats, since Python discards an error that is raised inside a finalizer.
@@ -28,3 +36,6 @@ def time_limit(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+        if jobs_delay:  # An alarm that fell due meanwhile rings now.
+            signal.setitimer(signal.ITIMER_REAL, max(jobs_delay - (time.monotonic() - began), 1e-6), jobs_interval)
+        process_changes.undone("exit_alarm")

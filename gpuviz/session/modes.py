@@ -1,4 +1,4 @@
-"""Explains the fallback capture modes: what each leaves out, and how to get the native one."""
+"""Explains what a fallback capture mode or GPUVIZ_OFF leaves out of a recording."""
 
 from __future__ import annotations
 
@@ -13,4 +13,11 @@ _FIXES = {
 
 
 def explain_mode(mode: str, cause: str) -> str:
-    return f"{_LIMITS.get(mode, mode)} Why: {cause.rstrip('.')}. {_FIXES.get(mode, '')}"
+    fix = "Unset it to see more." if cause.startswith("GPUVIZ_OFF") else _FIXES.get(mode, "")
+    return f"{_LIMITS.get(mode, mode)} Why: {cause.rstrip('.')}. {fix}"
+
+
+def explain_left_out(lost: dict[str, str]) -> str:
+    return " ".join(
+        [f"Recorded with GPUVIZ_OFF={','.join(lost)}.", *(f"Lost: {what}" for what in lost.values() if what)]
+    )

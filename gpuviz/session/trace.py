@@ -129,10 +129,23 @@ class Trace:
 
     @property
     def mode_notice(self) -> str | None:
-        """What a fallback mode or a snapshot leaves out."""
+        """What a fallback mode, GPUVIZ_OFF or a snapshot leaves out."""
+        notices = []
         if fallback := self.notes.info.get("mode"):
-            return modes.explain_mode(str(fallback[0]), str(fallback[1]))
-        return self._explain_snapshot() if self.mode == "snapshot" else None
+            notices.append(modes.explain_mode(str(fallback[0]), str(fallback[1])))
+        if self.left_out:
+            notices.append(modes.explain_left_out(self.left_out))
+        return " ".join(notices) or (self._explain_snapshot() if self.mode == "snapshot" else None)
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The names that were in GPUVIZ_OFF, each with what is lost."""
+        found = self.notes.info.get("left_out")
+        return found if isinstance(found, dict) else {}
+
+    @property
+    def misses_collectives(self) -> bool:
+        return bool(self.notes.info.get("collectives_unseen"))
 
     def _explain_snapshot(self) -> str | None:
         """A snapshot's history may cover only the end of the run."""

@@ -64,6 +64,8 @@ const panel = {
   reasons: {
     no_collectives: "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
       "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
+    unseen: "Collectives were not recorded, so some may have run, or hung. They need the native tracker and its collective " +
+      "hooks, with no collective_kernels in GPUVIZ_OFF. Run gpuviz doctor to see which was missing.",
   },
 
   input: {lanes: {key: (frame, event, plot) => laneKeys(frame, event, plot) || timeKeys(frame, event, plot)}, memory: {key: timeKeys}},

@@ -80,6 +80,10 @@ class Gate:
         for trace in run.traces:
             if trace.failure:
                 yield f"rank {trace.rank} stopped recording early ({trace.failure})"
+            if trace.left_out:
+                yield f"rank {trace.rank} was recorded with GPUVIZ_OFF={','.join(trace.left_out)}"
+            elif self._named & _ABOUT_RANKS and trace.misses_collectives and trace.mode == "native":
+                yield f"rank {trace.rank} could not record collectives"
             if needs_memory and (dropped := sum(gap.dropped for gap in trace.notes.gaps)):
                 yield f"rank {trace.rank} dropped {dropped:,} events"
             if self._kinds & _ABOUT_RANKS and len(trace.notes.dropped):

@@ -147,9 +147,9 @@ def _waiting(run: Run, trace: Trace, spans: tuple[Times, Times]) -> Durations | 
 
 def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
     spans, pauses = (steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
-    if trace.mode == "native":
+    if trace.mode == "native" and "gc_callback" not in trace.left_out:
         steps["gc"] = overlap((steps["host_started_at"], steps["host_ended_at"]), pauses["start"], pauses["time"])
-    if trace.mode == "native" or trace.collectives.count:
+    if (trace.mode == "native" and not trace.misses_collectives) or trace.collectives.count:
         calls = _timed_calls(trace, int(spans[0][0]), int(spans[1][-1]))
         steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
         steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0

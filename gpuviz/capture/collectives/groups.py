@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from gpuviz.capture import clock, torch_internals
+from gpuviz.capture import clock, process_changes, ranges, torch_internals
 from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
@@ -38,16 +38,22 @@ class Groups(Source):
         self._hooks: Any = None  # The functions of library.py, once they have been started.
         self._tried = False
         self._lock = threading.RLock()
-        self._patches = Patches()
+        self._applied: list[str] = []  # The rows of process_changes.py that the hooks act on.
+        self._lifetimes = Patches("group_functions")
+        self._coalescing, self._captures = Patches("coalescing"), Patches("graph_capture")
         # torch reuses the names of destroyed groups, so each group that exists now has a unique label too.
         self._labels: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
         self._whereabouts = Whereabouts()
+        self._samples_stacks = not process_changes.is_off("stack_samples")
         self._last_words: deque[tuple[list[InfoRow], threading.Event]] = deque()
+        if process_changes.is_off("collective_kernels"):
+            self._c10d = None
+            ranges.post(*info_rows(collectives_unseen=True))
         if self._c10d:
-            self._patches.wrap(self._c10d, torch_internals.CREATE_GROUP, self._create)
+            self._lifetimes.wrap(self._c10d, torch_internals.CREATE_GROUP, self._create)
             for name in torch_internals.UNREGISTER_GROUPS:
-                self._patches.wrap(self._c10d, name, self._unregister)
+                self._lifetimes.wrap(self._c10d, name, self._unregister)
             self._find_existing()
 
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
@@ -55,19 +61,22 @@ class Groups(Source):
             notes, written = self._last_words.popleft()
             pipeline.note(notes)
             written.set()
-        if not self._c10d or not self._find_existing():
-            return
-        if urgent and self._hooks:
+        has_groups = self._c10d and self._find_existing()
+        if urgent and self._hooks:  # A group that has just been destroyed may have calls whose ends are not yet noted.
             self._hooks.collectives_catch_up()
-        pipeline.note(self._whereabouts.sample(clock.now()))
+        if has_groups and self._samples_stacks:
+            pipeline.note(self._whereabouts.sample(clock.now()))
 
     def close(self) -> None:
-        self._patches.undo()
+        self.disown()
         if self._hooks:
             self._hooks.collectives_stop()
+            for name in self._applied:
+                process_changes.undone(name)
 
     def disown(self) -> None:
-        self._patches.undo()
+        for patches in (self._lifetimes, self._coalescing, self._captures):
+            patches.undo()
 
     def _find_existing(self) -> bool:
         """Note groups that were made before the recording began, or by splitting. Returns whether any exists."""
@@ -88,20 +97,39 @@ class Groups(Source):
             self._tried = True
             with boundary("collectives are not recorded"):
                 hooks = library.load(self._torch)
-                hooks.collectives_start(self._tracker.services())
+                allowed = self._allowed()
+                hooks.collectives_start(self._tracker.services(), *allowed.values())
                 self._hooks = hooks
+                self._applied = ["collective_kernels", *(name for name, is_on in allowed.items() if is_on)]
+                self._applied += ["stack_samples"] if self._samples_stacks else []
+                for name in self._applied:
+                    process_changes.applied(name)
                 self._wrap_what_the_dispatcher_misses()
+            if not self._hooks:
+                self._tracker.note(*info_rows(collectives_unseen=True))
         return self._hooks is not None
+
+    def _allowed(self) -> dict[str, bool]:
+        """What the hooks may do, in the order of `Allowed` in shim/calls.h."""
+        # Polling an event is safe only if it can be paused during a graph capture.
+        events = not process_changes.is_off("cuda_events") and not self._captures.is_off
+        internals = not process_changes.is_off("nccl_internals")
+        return {
+            "cuda_events": events,
+            "nccl_internals": internals,
+            "nccl_timing": not process_changes.is_off("nccl_timing") and events and internals,
+            "work_wrapper": not process_changes.is_off("work_wrapper"),
+        }
 
     def _wrap_what_the_dispatcher_misses(self) -> None:
         group, graph = self._c10d.ProcessGroup, self._torch.cuda.CUDAGraph
-        self._patches.wrap(group, torch_internals.START_COALESCING, self._start_coalescing)
-        self._patches.wrap(group, torch_internals.END_COALESCING, self._end_coalescing)
-        self._patches.wrap(group, "abort", self._abort)
-        self._patches.wrap(graph, "capture_begin", self._capture_begin)
-        self._patches.wrap(graph, "capture_end", self._capture_end)
+        self._coalescing.wrap(group, torch_internals.START_COALESCING, self._start_coalescing)
+        self._coalescing.wrap(group, torch_internals.END_COALESCING, self._end_coalescing)
+        self._lifetimes.wrap(group, "abort", self._abort)
+        self._captures.wrap(graph, "capture_begin", self._capture_begin)
+        self._captures.wrap(graph, "capture_end", self._capture_end)
         if nccl := getattr(self._c10d, "ProcessGroupNCCL", None):
-            self._patches.wrap(nccl, "register_mem_pool", self._register_pool)
+            self._lifetimes.wrap(nccl, "register_mem_pool", self._register_pool)
 
     def _create(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with self._lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_void_p
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -19,7 +19,7 @@ _FORWARDED = {
     "abort", "getFuture", "getFutureResult", "getDuration", "getSequencenumber", "getTimeout",
 }  # fmt: skip
 _FUNCTIONS: libraries.Signatures = {
-    "collectives_start": (libraries.ERROR, c_void_p),
+    "collectives_start": (libraries.ERROR, c_void_p, c_bool, c_bool, c_bool, c_bool),
     "collectives_stop": (None,),
     "collectives_catch_up": (None,),
     "group_created": (None, c_char_p, c_char_p),
@@ -29,7 +29,7 @@ _FUNCTIONS: libraries.Signatures = {
 }
 
 
-def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
+def _compile(torch: ModuleType, scratch: Path, library: Path) -> str:
     compiling, linking = build.torch_flags(torch)
     c10d = build.torch_headers(torch) / "torch/csrc/distributed/c10d"
     compiling += ["-O1", "-DUSE_DISTRIBUTED", *build.forwarding_flags(c10d / "Work.hpp", "Work", _FORWARDED, "WORK")]
@@ -44,8 +44,9 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> None:
         private = [*backends, "-DUSE_C10D_NCCL", "-fno-access-control", f"-idirafter{SOURCES / 'include'}"]
         try:
             return build.run_compiler([*command, *private, f"-l{backend}"])
-        except build.CompileError:
+        except build.CompileError as error:
             say("this torch's NCCL backend is unfamiliar, so asynchronous collectives get estimated times")
+            return str(error) + build.run_compiler(command)
     return build.run_compiler(command)
 
 

@@ -16,7 +16,7 @@ import wrapt
 from gpuviz.capture import torch_internals
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
-from gpuviz.capture.referrers.objects import instances, subclasses
+from gpuviz.capture.referrers.objects import scan_for, subclasses
 from gpuviz.capture.source import Source
 from gpuviz.diagnostics import optional
 from gpuviz.session.tables.rows import CompiledRow, FrameRow
@@ -30,7 +30,7 @@ _FX_FILE, _ASSIGNED_NAME = "<eval_with_key>", re.compile(r"\s*(\w*)")
 
 class CompiledCode(Source):
     def __init__(self, torch: ModuleType) -> None:
-        self._torch, self._patches, self._closed = torch, Patches(), False
+        self._torch, self._patches, self._closed = torch, Patches("compile_functions"), False
         self._forward: deque[Sources] = deque(maxlen=_MOST_GRAPHS)
         self._backward: deque[Sources] = deque(maxlen=_MOST_GRAPHS)
         self._frames_seen = 0
@@ -39,6 +39,8 @@ class CompiledCode(Source):
             torch_internals.DYNAMO_GRAPH: self._dynamo_compiles,
             torch_internals.INDUCTOR_GRAPH: self._inductor_compiles,
         }
+        if self._patches.is_off:
+            return
         if torch_internals.DYNAMO_GRAPH.module in sys.modules:  # A model may be waiting for its first call.
             self._watch_compilers()
         for name in torch_internals.COMPILE_WRAPPERS:
@@ -78,7 +80,7 @@ class CompiledCode(Source):
                 lines, list(self._backward if is_backward(file) else self._forward)
             ).source_of
         # Other backends run a graph as Python code, with one line for each node.
-        modules = instances(subclasses(self._torch.fx.GraphModule))
+        modules = scan_for(subclasses(self._torch.fx.GraphModule))
         graph = next((each.graph for each in modules if type(each).forward.__code__.co_filename == file), None)
         sources = sources_in(graph) if graph else {}
         names = [found[1] for line in lines if (found := _ASSIGNED_NAME.match(line))]

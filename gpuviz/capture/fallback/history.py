@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from gpuviz.capture import torch_internals
+from gpuviz.capture import process_changes, torch_internals
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_internals import devices_with_context, memory_snapshot, memory_statistics
@@ -80,10 +80,12 @@ class History(Source):
         if not torch_internals.is_recording_history(self._torch):
             torch_internals.start_history(self._torch, RING_ENTRIES)
             self._ours = True
+            process_changes.applied("memory_history")
 
     def close(self) -> None:
         if self._ours:
             torch_internals.stop_history(self._torch)
+            process_changes.undone("memory_history")
 
     def _counted(self, device: int) -> int:
         found = memory_statistics(self._torch, device)

@@ -41,7 +41,8 @@ _FORWARDED = {
 }  # fmt: skip
 
 
-Compile = Callable[[ModuleType, Path, Path], None]  # It takes torch, a scratch folder and the library to make.
+# It takes torch, a scratch folder and the library to make, and returns the compiler's warnings.
+Compile = Callable[[ModuleType, Path, Path], str]
 
 
 class CompileError(Exception):
@@ -106,10 +107,15 @@ def torch_headers(torch: ModuleType) -> Path:
     return own if (own / "c10").is_dir() else Path(sys.prefix, "include")
 
 
+def others_headers(*folders: Path) -> list[str]:
+    """Flags for headers whose warnings are not ours. Naming /usr/include again would hide the C++ library's own."""
+    return [f"-isystem{folder}" for folder in folders if folder != Path("/usr/include")]
+
+
 def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
     """The flags for compiling, and those for linking, a library against this torch."""
     root, headers = torch_folder(torch), torch_headers(torch)
-    compiling = ["-std=c++20", "-shared", f"-I{headers}", f"-I{headers / 'torch/csrc/api/include'}"]
+    compiling = ["-std=c++20", "-shared", *others_headers(headers, headers / "torch/csrc/api/include")]
     compiling.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     linking = [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-lc10", "-ltorch_cpu", "-lpthread"]
     if torch.version.cuda:
@@ -134,14 +140,18 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "") or ["g++"]
 
 
-def run_compiler(arguments: Sequence[str | Path]) -> None:
-    command = [*compiler(), "-O2", "-w", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", *map(str, arguments)]
+def run_compiler(arguments: Sequence[str | Path]) -> str:
+    """Returns the warnings. They never fail a build, since a user's compiler may have new ones; they fail a test."""
+    options = ["-O2", "-Wall", "-Wextra", "-Wno-error", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt"]
+    command = [*compiler(), *options, *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
+    printed = (done.stdout + done.stderr).decode(errors="replace")
     if done.returncode:
-        raise CompileError((done.stdout + done.stderr).decode(errors="replace"))
+        raise CompileError(printed)
+    return printed
 
 
-def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
+def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> str:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
@@ -152,8 +162,9 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> None:
     # Steps are not timed on ROCm, where it is untested that polling an event leaves a graph capture alone.
     if torch.version.cuda and (runtime := runtime_flags(torch)):
         compiling, linking = [*compiling, "-DGPUVIZ_STEP_TIMES"], linking + runtime
-    run_compiler([f"-I{python}", "-x", "c", "-c", SOURCES / "stacks/frames.c", "-o", scratch / "frames.o"])
-    run_compiler([f"-I{python}", *compiling, SOURCES / "shim.cpp", scratch / "frames.o", "-o", library, *linking])
+    headers, frames = others_headers(python), scratch / "frames.o"
+    printed = run_compiler([*headers, "-x", "c", "-c", SOURCES / "stacks/frames.c", "-o", frames])
+    return printed + run_compiler([*headers, *compiling, SOURCES / "shim.cpp", frames, "-o", library, *linking])
 
 
 def _digest(file: Path) -> str:
@@ -192,10 +203,11 @@ def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile)
         say(f"building the {title} for torch {torch.__version__}; this happens once and takes about half a minute ...")
         began, output = time.monotonic(), library.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            built = Path(scratch, library.name)
             try:
-                compile_it(torch, Path(scratch), built := Path(scratch, library.name))
+                output.write_text(compile_it(torch, Path(scratch), built), encoding="utf-8")
             except CompileError as error:
-                output.write_text(str(error))
+                output.write_text(str(error), encoding="utf-8")
                 raise GpuvizError(
                     f"the {title} did not compile against torch {torch.__version__}; see {output}"
                 ) from None
@@ -214,7 +226,10 @@ def _machine() -> list[object]:
 
 
 def cached(torch: ModuleType, title: str, sources: Sequence[Path], compile_it: Compile) -> Path:
-    """The path of a library for this torch, which is compiled first unless the cache has it."""
+    """The path of a library for this torch, which is compiled first unless the cache has it.
+
+    What the compiler printed is kept beside it, with the suffix `.log`.
+    """
     identity = [torch.__version__, torch.version.git_version, torch.__file__, sys.version, sys.abiflags, *_machine()]
     contents = (source.read_bytes() for source in sorted([*sources, Path(__file__)]) if source.is_file())
     name = (

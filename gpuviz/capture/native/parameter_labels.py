@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuviz.capture import clock
 from gpuviz.capture.pipeline import Pipeline
-from gpuviz.capture.referrers.objects import attributes, instances, subclasses
+from gpuviz.capture.referrers.objects import attributes, scan_for, subclasses
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_internals import (
     BUFFERS,
@@ -46,7 +46,7 @@ def _shards() -> dict[int, Any]:
     """While a module of FSDP2's runs, it holds gathered copies of its parameters. This maps their ids to the shards."""
     module, name = FSDP_PARAMETER
     kind = getattr(sys.modules.get(module), name, None)
-    pairs = map(gathered_and_sharded, instances({kind}) if kind else ())
+    pairs = map(gathered_and_sharded, scan_for({kind}) if kind else ())
     return {id(gathered): shard for gathered, shard in pairs if gathered is not None}
 
 
@@ -88,7 +88,7 @@ class _Optimizers:
     def current(self) -> list[Any]:
         if self.may_have_changed:
             self._references_then = self._references()
-            self._found = list(map(weakref.ref, instances(subclasses(self._base))))
+            self._found = list(map(weakref.ref, scan_for(subclasses(self._base))))
         return [each() for each in self._found]
 
 

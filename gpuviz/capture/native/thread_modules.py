@@ -8,7 +8,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from gpuviz.capture.pipeline import Pipeline
-from gpuviz.capture.referrers.objects import instances, subclasses
+from gpuviz.capture.referrers.objects import scan_for, subclasses
 from gpuviz.capture.source import Source
 from gpuviz.throttle import Throttle
 
@@ -29,7 +29,7 @@ class ThreadModules(Source):
         with self._throttle.running():
             running = set(unnamed.values())
             classes = {kind for kind in subclasses(self._module_class) if id(kind) in running}
-            found = {id(module): module for module in instances(classes)}
+            found = {id(module): module for module in scan_for(classes)}
             for address in unnamed:
                 if address in found:
                     self._tracker.name_module(found[address])

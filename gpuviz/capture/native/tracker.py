@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuviz.capture import clock
+from gpuviz.capture import clock, process_changes
 from gpuviz.capture.torch_internals import module_call_code
 from gpuviz.core import EVENT, Rows
 from gpuviz.session.tables.rows import Note, encode
@@ -86,12 +86,14 @@ class Tracker:
 
     def start(self) -> None:
         self._native.start(clock.boot_to_unix, threading.main_thread().ident or 0)
-        if self._gc_callback not in gc.callbacks:
+        if self._gc_callback not in gc.callbacks and not process_changes.is_off("gc_callback"):
             gc.callbacks.append(self._gc_callback)
+            process_changes.applied("gc_callback")
 
     def stop(self) -> None:
         if self._gc_callback in gc.callbacks:
             gc.callbacks.remove(self._gc_callback)
+            process_changes.undone("gc_callback")
         self._native.stop_heartbeat()
         self._native.stop()
         self._native.stop_timing_steps()

@@ -14,6 +14,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from gpuviz.capture import process_changes
 from gpuviz.capture.ipython_internals import current_shell, output_cache
 from gpuviz.capture.torch_internals import seen_and_kept_bytes, storage_address
 from gpuviz.diagnostics import optional
@@ -207,6 +208,11 @@ def holders(
     The locals of the functions that `error` has just left are searched too. If the search gives up, at `seconds` or at
     its limit of memory, the last holder says so.
     """
+    if process_changes.is_off("holder_search"):
+        return [
+            [Holder("unknown", f"not searched for: {process_changes.why_missing('holder_search')}")] for _ in groups
+        ]
+    process_changes.applied("holder_search")
     collecting, limits = gc.isenabled(), Limits(seconds)
     gc.disable()  # Otherwise the search could trigger the collection of the very cycle that it looks for.
     try:

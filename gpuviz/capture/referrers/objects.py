@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 from typing import Any
 
+from gpuviz.capture import process_changes
+
 
 def subclasses(base: type) -> set[type]:
     found, waiting = set(), [base]
@@ -18,6 +20,14 @@ def subclasses(base: type) -> set[type]:
 def instances(kinds: set[type]) -> list[Any]:
     """Every instance of those classes. Unlike gc.get_objects(), this takes no reference to any other object."""
     return [candidate for candidate in gc.get_referrers(*kinds) if type(candidate) in kinds]
+
+
+def scan_for(kinds: set[type]) -> list[Any]:
+    """`instances`, for a scan that nobody asked for. There are none if GPUVIZ_OFF leaves such scans out."""
+    if process_changes.is_off("heap_scans"):
+        return []
+    process_changes.applied("heap_scans")
+    return instances(kinds)
 
 
 def attributes(thing: object) -> dict[str, Any]:

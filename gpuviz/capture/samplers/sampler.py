@@ -10,7 +10,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
-from gpuviz.capture import clock
+from gpuviz.capture import clock, process_changes
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_build import torch_folder
@@ -80,6 +80,7 @@ class Sampler(Source):
     def close(self) -> None:
         if self._driver:
             self._driver.close()
+            process_changes.undone("driver_queries")
 
     def forget(self) -> None:
         """Report everything again, for a recording that has just begun."""
@@ -112,13 +113,14 @@ class Sampler(Source):
         pipeline.note(notes)
 
     def usage(self, device: int) -> Usage:
-        if self._driver is None:
+        if self._driver is None and not process_changes.is_off("driver_queries"):
+            process_changes.applied("driver_queries")
             self._driver = AmdDriver() if self._torch.version.hip else NvidiaDriver()
             self._unsent += info_rows(driver=self._driver.version)
         if device not in self._devices:
             self._devices[device] = _describe_device(self._torch, device)
             self._unsent.append(rows.DeviceRow(device, self._devices[device]))
-        return self._driver.usage(self._devices[device])
+        return self._driver.usage(self._devices[device]) if self._driver else Usage()
 
     def _sample_device(self, now: int, device: int) -> list[Note]:
         reserved, retries = self.allocator.reserved_and_retries(device)

@@ -52,6 +52,8 @@ KEPT_FACTS: dict[str, Rule] = {
     **dict.fromkeys((COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL), rule.numbers),
     "where_since": rule.numbers,
     "mode": rule.fallback_mode,
+    "left_out": rule.switches,
+    "collectives_unseen": rule.numbers,
     "error": rule.error_type,
     "command_error": rule.replaced_by("the command failed"),
     "rendezvous": rule.numbered("rendezvous"),

@@ -190,6 +190,11 @@ def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:
     return matching("history|counters", "history")(names, mode_and_cause[0]), LEFT_OUT
 
 
+def switches(names: Names, left_out: Any) -> dict[str, str]:
+    """Keeps that something was off, and the one name that analysis asks for."""
+    return {matching("gc_callback", "...")(names, name): "" for name in left_out}
+
+
 def error_type(names: Names, line: Any) -> str | None:
     """Keeps the type of an exception, if it is Python's or torch's."""
     name = str(line).partition(":")[0].rpartition(".")[2]

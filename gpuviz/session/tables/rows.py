@@ -160,6 +160,8 @@ class Info(TypedDict, total=False):
     rank: int
     rendezvous: str  # Where the default process group's ranks met: a TCP store's HOST:PORT, or a file store's path.
     mode: tuple[str, str]  # A fallback capture mode, and why it was used.
+    left_out: dict[str, str]  # The names in GPUVIZ_OFF, each with what the recording lacks for it.
+    collectives_unseen: bool  # Whether collectives could not be recorded, so that having none means nothing.
     cpu: bool  # Whether CPU tensors are recorded.
     succeeded: bool  # Whether the watched code ended without an error.
     error: str | None  # The last line of that error's traceback.

@@ -62,7 +62,11 @@ def test_the_job_goes_on_with_no_compiler(cpu, tmp_path):
 def copy_into_the_cache(library):
     import torch
 
-    return build.cached(torch, "tracker", [], lambda torch, scratch, output: shutil.copy(library, output))
+    def copy(torch, scratch, output):
+        shutil.copy(library, output)
+        return ""
+
+    return build.cached(torch, "tracker", [], copy)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

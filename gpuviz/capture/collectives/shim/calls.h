@@ -1,5 +1,6 @@
 // One collective call, and the numbering of calls and of the words that describe them.
 #pragma once
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <charconv>
@@ -30,14 +31,23 @@ struct Fields {
 };
 
 struct Group {
-  bool seen_created = false, timed = false;
-  std::atomic<bool> timed_well{false};  // the backend's own events served for the last asynchronous call
+  bool seen_created = false;
+  bool timing_enabled = false;  // Whether we have turned on NCCL's timing.
+  std::atomic<bool> timed_by_backend{false};  // Whether NCCL's own CUDA events timed the last asynchronous call.
   int64_t label = 0, collectives = -1;
   std::map<std::pair<int64_t, int64_t>, int64_t> messages;  // by operation and peer
 };
 
+// Which changes to the process GPUVIZ_OFF allows. See process_changes.py.
+struct Allowed {
+  bool cuda_events, nccl_internals, nccl_timing, work_wrapper;
+};
+
 class Registry {
  public:
+  explicit Registry(Allowed changes) : allowed(changes) {}
+
+  const Allowed allowed;
   std::mutex lock;
   std::unordered_map<std::string, Group> groups;
   int64_t last_id = 0;
@@ -66,8 +76,10 @@ class Registry {
   std::unordered_map<std::string, int64_t> labels_;
 
   static std::string json_safe(std::string text) {
-    for (char& c : text)
-      if (c < ' ' || c > '~' || c == '"' || c == '\\') c = c == '"' ? '\'' : '?';
+    for (char& c : text) {
+      if (c == '"') c = '\'';
+      if (c < ' ' || c > '~' || c == '\\') c = '?';
+    }
     return text;
   }
 };
@@ -78,6 +90,7 @@ inline std::atomic<Registry*> registry{nullptr};
 class Call {
  public:
   Call(Registry* owner, const Fields& fields) : registry_(owner), fields_(fields) {}
+  const Allowed& allowed() const { return registry_->allowed; }
   const Fields& issued() const { return fields_; }  // Read only the fields that never change.
 
   // Each change sends the whole row again; the latest one counts.
@@ -89,11 +102,13 @@ class Call {
       if (fields_.error) return;
       change(fields_);
       const Fields& f = fields_;
-      char row[512] = "[\"collectives\"";
+      char row[32 + sizeof(Fields) / sizeof(int64_t) * (1 + kLongestNumber)] = "[\"collectives\"";
       char* end = row + sizeof "[\"collectives\"" - 1;
       for (int64_t value : {f.id, f.sequence, f.bytes, f.output_bytes, f.stream, f.issued_at, f.started_at, f.ended_at, f.input,
-                            f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags})
-        *end++ = ',', end = std::to_chars(end, std::end(row), value).ptr;
+                            f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags}) {
+        *end++ = ',';
+        end = std::to_chars(end, end + kLongestNumber, value).ptr;
+      }
       *end++ = ']';
       services.note(row, end - row);
     } catch (...) {
@@ -102,7 +117,10 @@ class Call {
 
   void end_now(uint8_t flags = 0) {
     update([&](Fields& f) {
-      if (!f.ended_at) f.ended_at = services.now(), f.flags = (f.flags | flags) & ~kUnawaited;
+      if (!f.ended_at) {
+        f.ended_at = services.now();
+        f.flags = (f.flags | flags) & ~kUnawaited;
+      }
       if (!f.started_at) f.started_at = f.issued_at;
       services.call_ended({f.started_at, f.ended_at});
     });
@@ -117,6 +135,8 @@ class Call {
   }
 
  private:
+  static constexpr size_t kLongestNumber = 20;
+
   Registry* registry_;
   std::mutex lock_;
   Fields fields_;
@@ -126,7 +146,8 @@ class Call {
     for (const char* name : {"ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument",
                              "ncclInvalidUsage", "ncclRemoteError", "ncclInProgress"})
       if (message.find(name) != std::string::npos) return name;
-    size_t begin = message.starts_with('[') ? std::min(message.find("] ") + 2, message.size()) : 0;
+    size_t location_end = message.starts_with('[') ? message.find("] ") : std::string::npos;
+    size_t begin = location_end == std::string::npos ? 0 : location_end + 2;
     std::string line = message.substr(begin, std::min<size_t>(message.find('\n', begin) - begin, 160));
     return line.empty() ? "error" : line;
   }

@@ -25,10 +25,12 @@ class Observation {
 
   void before(const Operator& op, const c10::IValue* arguments) {
     Registry* names = registry;
+    if (!names) return;
     auto group = arguments[op.group].toCustomClass<c10d::ProcessGroup>();
-    Payload input(arguments[op.input]), output = op.output == op.input ? input : Payload(arguments[op.output]);
+    Payload input(arguments[op.input]);
+    Payload output = op.output == op.input ? input : Payload(arguments[op.output]);
     const Payload& own = op.is_scatter || !input.device ? output : input;
-    if (!names || !own.device || own.device->is_meta()) return;
+    if (!own.device || own.device->is_meta()) return;
     auto backend = group->getBackend(own.device->type());
     std::string backend_name = backend->getBackendName();
     if (backend_name == "fake") return;
@@ -42,7 +44,10 @@ class Observation {
     fields.owner = services.owner();
     fields.operation = names->label(names->operation_labels[op.number], [&] { return op.name; });
     if (!op.is_barrier) {
-      fields.bytes = own.bytes, fields.output_bytes = output.bytes, fields.input = input.address, fields.output = output.address;
+      fields.bytes = own.bytes;
+      fields.output_bytes = output.bytes;
+      fields.input = input.address;
+      fields.output = output.address;
       fields.dtype = names->label(names->dtype_labels[uint8_t(own.dtype)], [&] { return own.dtype_name(); });
     }
     if (op.peer >= 0) fields.peer = arguments[op.peer].toInt();
@@ -50,7 +55,7 @@ class Observation {
     if (async_ && !op.point_to_point) fields.flags |= kAsync;
     number(*names, op, *group, *backend, fields);
 #ifdef GPUVIZ_DEVICE
-    if (on_device_) prepare_device(fields);
+    if (on_device_) prepare_device(names->allowed, fields);
 #endif
     call = std::make_shared<Call>(names, fields);
     call->update([](Fields&) {});
@@ -63,11 +68,12 @@ class Observation {
 #ifdef GPUVIZ_DEVICE
     if (on_device_ && coalesced.depth) {
       coalesced.device = call->issued().device;
-      return coalesced.calls.push_back(call);
+      coalesced.calls.push_back(call);
+      return;
     }
     if (on_device_) {
       bool by_backend = time_on_device({call}, call->issued().device, stream_, ready_, work, async_);
-      if (async_) group_->timed_well = by_backend;
+      if (async_) group_->timed_by_backend = by_backend;
       return;
     }
 #endif
@@ -84,11 +90,13 @@ class Observation {
     std::lock_guard<std::mutex> guard(names.lock);
     Group& group = names.groups[name];
     if (!group.label) group.label = names.label(name);
-    if (group.collectives < 0) group.collectives = ignoring_errors([&] { return backend.getSequenceNumberForGroup(); });
+    if (group.collectives < 0) group.collectives = calls_so_far(backend);
     // A blocking call needs no help from the backend, whose timing would cost it one more event.
-    if (on_device_ && (async_ || coalesced.depth) && !std::exchange(group.timed, true))
-      ignoring_errors([&] { return backend.enableCollectivesTiming(), 0; });
-    backend_times_it_ = async_ && group.timed_well && !op.point_to_point;
+    if (on_device_ && (async_ || coalesced.depth) && names.allowed.nccl_timing && !group.timing_enabled) {
+      group.timing_enabled = true;
+      enable_timing(backend);
+    }
+    backend_times_it_ = async_ && group.timed_by_backend && !op.point_to_point;
     group_ = &group;
     fields.id = ++names.last_id;
     fields.group = group.label;
@@ -96,24 +104,36 @@ class Observation {
     if (!group.seen_created) fields.flags |= kLateGroup;
   }
 
-  template <class Work>
-  static int64_t ignoring_errors(Work work) try {
-    return work();
-  } catch (const std::exception&) {
+  static int64_t calls_so_far(c10d::Backend& backend) try {
+    return backend.getSequenceNumberForGroup();
+  } catch (const std::exception&) {  // Not every backend counts them.
     return 0;
+  }
+
+  // It is never turned off, since the job may have asked for it too by then, and would fail without it.
+  static void enable_timing([[maybe_unused]] c10d::Backend& backend) try {
+#ifdef GPUVIZ_NCCL  // Otherwise its events cannot be read.
+    backend.enableCollectivesTiming();
+#endif
+  } catch (const std::exception&) {  // Not every backend has timing.
   }
 
 #ifdef GPUVIZ_DEVICE
   cudaStream_t stream_ = nullptr;
   Stamp ready_;
 
-  void prepare_device(Fields& fields) {
+  void prepare_device(const Allowed& allowed, Fields& fields) {
     stream_ = current_stream(fields.device);
     fields.stream = int64_t(stream_);
     if (async_ || stream_ || coalesced.depth) services.call_may_overlap([] { return poller->catch_up(); });
+    if (capturing(stream_)) {
+      fields.flags |= kCaptured;
+      fields.started_at = 0;
+      return;
+    }
     fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
-    if (capturing(stream_)) fields.flags = (fields.flags | kCaptured) & ~kEstimated, fields.started_at = 0;
-    else if (!coalesced.depth && !backend_times_it_ && poller->captures <= 0) ready_ = stamp(fields.device, stream_);
+    if (allowed.cuda_events && !coalesced.depth && !backend_times_it_ && poller->captures <= 0)
+      ready_ = stamp(fields.device, stream_);
   }
 #endif
 };
@@ -161,7 +181,10 @@ void register_kernels() {
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto handle = name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
     if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
-    if (auto op = Operator::from(handle->schema())) op->number = operators.size(), operators[&handle->schema()] = *op;
+    std::optional<Operator> op = Operator::from(handle->schema());
+    if (!op) continue;
+    op->number = operators.size();
+    operators[&handle->schema()] = *op;
   }
   for (const auto& [schema, op] : operators)
     kernels.impl(schema->name().c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
@@ -181,14 +204,15 @@ void create_state() {
 extern "C" {
 
 // Null, or the error's text.
-const char* gpuviz_collectives_start(const Services* from_tracker) try {
+const char* gpuviz_collectives_start(const Services* from_tracker, bool cuda_events, bool nccl_internals, bool nccl_timing,
+                                     bool work_wrapper) try {
   if (!services.now) {
     services = *from_tracker;
     create_state();
     pthread_atfork(nullptr, nullptr, create_state);
     register_kernels();
   }
-  registry = new Registry;
+  registry = new Registry({cuda_events, nccl_internals, nccl_timing, work_wrapper});
   return nullptr;
 } catch (const std::exception& error) {
   return strdup(error.what());
@@ -196,30 +220,37 @@ const char* gpuviz_collectives_start(const Services* from_tracker) try {
 
 // `label` tells it from an earlier group of the same name.
 void gpuviz_group_created(const char* name, const char* label) {
-  if (Registry* names = registry) {
-    std::lock_guard<std::mutex> guard(names->lock);
-    Group& group = names->groups[name];
-    group.seen_created = true, group.timed = group.timed_well = false;
-    group.label = names->label(label), group.collectives = 0;
-    group.messages.clear();
-  }
+  Registry* names = registry;
+  if (!names) return;
+  std::lock_guard<std::mutex> guard(names->lock);
+  Group& group = names->groups[name];
+  group.seen_created = true;
+  group.timing_enabled = false;
+  group.timed_by_backend = false;
+  group.label = names->label(label);
+  group.collectives = 0;
+  group.messages.clear();
 }
 
 // 0 as coalescing starts, 1 just before it ends.
 void gpuviz_coalescing(int ending) {
   coalesced.depth = !ending;
 #ifdef GPUVIZ_DEVICE
-  if (ending && !coalesced.calls.empty())
+  if (ending && !coalesced.calls.empty() && coalesced.calls.front()->allowed().cuda_events)
     coalesced_ready = stamp(coalesced.device, current_stream(coalesced.device));
 #endif
 }
 
 #ifdef GPUVIZ_DEVICE
-void gpuviz_collectives_stop() { registry = nullptr, poller->stop(); }
+void gpuviz_collectives_stop() {
+  registry = nullptr;
+  poller->stop();
+}
 void gpuviz_collectives_catch_up() { poller->catch_up(); }
 void gpuviz_count_capture(int change) { poller->count_capture(change); }
 void gpuviz_group_aborted(const char* label) {
-  if (Registry* names = registry) poller->fail_group(names->label(label));
+  Registry* names = registry;
+  if (names) poller->fail_group(names->label(label));
 }
 #else
 void gpuviz_collectives_stop() { registry = nullptr; }

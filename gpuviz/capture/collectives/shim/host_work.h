@@ -12,7 +12,10 @@ inline bool end_with_future(const WorkPtr& work, const CallPtr& call) {
   try {
     // Without uses_future the callback would record the tensors on a stream, and so delay their frees.
     work->getFuture()->addCallback(
-        [call](c10::ivalue::Future& future) { future.hasError() ? call->fail(future.tryRetrieveErrorMessage()) : call->end_now(); },
+        [call](c10::ivalue::Future& future) {
+          if (future.hasError()) call->fail(future.tryRetrieveErrorMessage());
+          else call->end_now();
+        },
         /*uses_future=*/false);
     return true;
   } catch (const std::exception&) {
@@ -34,7 +37,10 @@ class AwaitedWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     if (awaited_.exchange(true)) return inner_->wait(timeout);
-    call_->update([](Fields& f) { f.flags &= ~kUnawaited, f.started_at = services.now(); });
+    call_->update([](Fields& f) {
+      f.flags &= ~kUnawaited;
+      f.started_at = services.now();
+    });
     try {
       bool completed = inner_->wait(timeout);
       call_->end_now();
@@ -67,13 +73,15 @@ class AwaitedWork final : public c10d::Work {
   CallPtr call_;
   std::atomic<bool> awaited_{false};
 };
+#endif
 
-inline WorkPtr end_when_awaited(WorkPtr work, const CallPtr& call) { return c10::make_intrusive<AwaitedWork>(std::move(work), call); }
-#else
+// Returns the work to give to the caller.
 inline WorkPtr end_when_awaited(WorkPtr work, const CallPtr& call) {
+#ifdef GPUVIZ_WORK
+  if (call->allowed().work_wrapper) return c10::make_intrusive<AwaitedWork>(std::move(work), call);
+#endif
   call->end_now(kEstimated);
   return work;
 }
-#endif
 
 }  // namespace gpuviz

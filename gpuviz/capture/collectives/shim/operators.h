@@ -37,7 +37,8 @@ struct Operator {
         break;
       }
     op.point_to_point = op.name == "send" || op.name == "recv";
-    op.is_scatter = op.name == "scatter", op.is_barrier = op.name == "barrier";
+    op.is_scatter = op.name == "scatter";
+    op.is_barrier = op.name == "barrier";
     return op;
   }
 };
@@ -50,15 +51,7 @@ struct Payload {
 
   explicit Payload(const c10::IValue& value) { add(value); }
 
-  std::string dtype_name() const {
-    static const std::unordered_map<std::string, const char*> kNames = {
-        {"Float", "float32"}, {"Double", "float64"}, {"Half", "float16"}, {"Long", "int64"}, {"Int", "int32"},
-        {"Short", "int16"}, {"Char", "int8"}, {"Byte", "uint8"}, {"ComplexFloat", "complex64"}, {"ComplexDouble", "complex128"}};
-    std::string name = c10::toString(dtype);
-    if (auto known = kNames.find(name); known != kNames.end()) return known->second;
-    for (char& c : name) c = tolower(c);
-    return name;
-  }
+  std::string dtype_name() const { return std::string(c10::getDtypeNames(dtype).first); }
 
  private:
   void add(const c10::IValue& value) {

@@ -66,8 +66,11 @@ class Poller : public PollingThread {
     for (auto& [key, lane] : lanes_) {
       announce_queued(lane);
       if (lane.timings.empty() || captures > 0 || cudaSetDevice(key.first) != cudaSuccess) continue;
-      for (; !lane.timings.empty() && captures <= 0 && settle(lane.timings.front(), lane, /*on_default_stream=*/!key.second); ++done)
+      while (!lane.timings.empty() && captures <= 0) {
+        if (!settle(lane.timings.front(), lane, /*on_default_stream=*/!key.second)) break;
         lane.timings.pop_front();
+        ++done;
+      }
       for (auto& timing : lane.timings)
         for (auto& call : timing.calls)
           if (aborted_in_this_pass_.count(call->issued().group)) call->fail("aborted");
@@ -78,10 +81,17 @@ class Poller : public PollingThread {
   // A call counts as started while it is being launched, since that can block. Correcting its row is left to this
   // thread, which spares the caller the work.
   static void announce_queued(Lane& lane) {
-    for (auto timing = lane.timings.rbegin(); timing != lane.timings.rend() && !std::exchange(timing->announced, true); ++timing)
-      for (auto& call : timing->calls) call->update([](Fields& f) { f.started_at = 0, f.flags &= ~kEstimated; });
+    for (auto timing = lane.timings.rbegin(); timing != lane.timings.rend() && !timing->announced; ++timing) {
+      timing->announced = true;
+      for (auto& call : timing->calls)
+        call->update([](Fields& f) {
+          f.started_at = 0;
+          f.flags &= ~kEstimated;
+        });
+    }
   }
 
+  // Notes whatever has happened to a call since the last pass. Returns whether it is over.
   bool settle(Timing& timing, Lane& lane, bool on_default_stream) {
     DeviceClock& device = clock(timing.device);
     cudaError_t end = cudaEventQuery(timing.end.get());
@@ -92,7 +102,8 @@ class Poller : public PollingThread {
     bool starts = !timing.started_at && (end == cudaSuccess || cudaEventQuery(timing.start.get()) == cudaSuccess);
     if (starts)
       timing.started_at = std::max(device.time_of(timing.start, timing.estimated), timing.after_previous ? lane.last_end : 0);
-    int64_t ended_at = end == cudaSuccess ? lane.last_end = device.time_of(timing.end, timing.estimated) : 0;
+    int64_t ended_at = end == cudaSuccess ? device.time_of(timing.end, timing.estimated) : 0;
+    if (ended_at) lane.last_end = ended_at;
     if (starts || ended_at)
       for (auto& call : timing.calls)
         call->update([&](Fields& f) {
@@ -101,7 +112,7 @@ class Poller : public PollingThread {
           if (timing.estimated || timing.after_previous) f.flags |= kEstimated;
         });
     if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, on_default_stream});
-    return ended_at;
+    return ended_at != 0;
   }
 };
 inline Poller* poller = nullptr;

@@ -56,6 +56,8 @@ class CollectivesPanel:
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
         focus, matched = scene.focus, matched_calls(scene.run)
+        if not matched.groups and any(trace.misses_collectives for trace in scene.run.traces):
+            return self._renderer.show(Empty(empty="unseen"))
         if not matched.groups and len(scene.run.traces) < 2:
             return self._renderer.show(Empty(empty="no_collectives"))
         if not matched.complete and focus.window and scene.end < scene.latest:

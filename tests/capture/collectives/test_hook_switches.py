@@ -1,0 +1,112 @@
+"""What GPUVIZ_OFF takes from the collective hooks, on PyTorch's real NCCL backend and on gloo."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import standin
+
+import gpuviz
+
+
+def reduce_on_nccl():
+    """Returns whether NCCL's timing is on."""
+    import torch
+    import torch.distributed as dist
+
+    with gpuviz.record("a.gpuviz"):
+        standin.join_nccl_group(1)
+        x = torch.empty(256, device="cuda")
+        for _ in range(2):
+            dist.all_reduce(x)
+            (work := dist.all_reduce(x, async_op=True)).wait()
+        torch.cuda.synchronize()
+        try:
+            is_timed = work._get_duration() is not None
+        except RuntimeError:
+            is_timed = False
+        dist.destroy_process_group()
+    return is_timed
+
+
+@pytest.mark.parametrize(
+    ("name", "measured"),
+    [
+        ("", [True, True]),
+        ("nccl_timing", [True, False]),
+        ("nccl_internals", [True, False]),
+        ("cuda_events", [False, False]),
+        ("graph_capture", [False, False]),
+    ],
+)
+def test_a_time_that_cannot_be_measured_is_marked_as_estimated(fake_gpus, built_hooks, monkeypatch, name, measured):
+    """`measured` is for a blocking call and for an asynchronous one."""
+    monkeypatch.setenv("GPUVIZ_OFF", name)
+    assert fake_gpus.call(reduce_on_nccl) == (not name)
+    calls = gpuviz.open(fake_gpus.folder / "a.gpuviz").collectives().to_pylist()
+    assert len(calls) == 4 and all(call["ended_at"] for call in calls)
+    assert [not call["estimated"] for call in calls[2:]] == measured
+
+
+def receive_before_the_send():
+    """Both ranks are in this process. Returns the call as it stood while there was nothing to receive."""
+    import torch
+    import torch.distributed as dist
+
+    store = dist.HashStore()
+
+    def join(rank):
+        group = dist.ProcessGroup(store, rank, 2)
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, 2))
+        return group
+
+    with ThreadPoolExecutor(2) as pool:
+        sender, receiver = pool.map(join, range(2))
+    with gpuviz.record("a.gpuviz") as session:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        receiving = receiver.recv([received := torch.zeros(3)], 0, 0)
+        (call,) = session.collectives().to_pylist()
+        sender.send([torch.ones(3)], 1, 0).wait()
+        receiving.wait()
+    assert received.sum() == 3
+    return {key: call[key] for key in ("ended_at", "estimated")}
+
+
+@pytest.mark.parametrize("name", ["", "work_wrapper"])
+def test_only_the_wrapper_sees_that_a_receive_is_unfinished(cpu, built_hooks, monkeypatch, name):
+    monkeypatch.setenv("GPUVIZ_OFF", name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    call = cpu.call(receive_before_the_send)
+    assert call["estimated"] and (call["ended_at"] is None) == (not name)
+
+
+DTYPES = [
+    "bool",
+    "uint8",
+    "int8",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "float8_e4m3fn",
+]
+
+
+def broadcast_each_dtype():
+    import torch
+    import torch.distributed as dist
+
+    with gpuviz.record("a.gpuviz") as session:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for name in DTYPES:
+            with contextlib.suppress(RuntimeError):  # A call that gloo refuses is recorded too.
+                dist.group.WORLD.broadcast([torch.zeros(2, dtype=getattr(torch, name))]).wait()
+    return session.collectives()["dtype"].to_pylist()
+
+
+def test_dtypes_have_torchs_own_names(cpu, built_hooks, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert cpu.call(broadcast_each_dtype) == DTYPES
