@@ -12,13 +12,34 @@ from pathlib import Path
 
 import pytest
 from folders import contents
-from processes import wait_until
+from processes import ROOT, missing, wait_until
 
 from gpuviz.trials import diversion
 from gpuviz.trials.scratch import Scratch
 
 FOLDERS = [".", "out", "out/old", "new", "out/new"]
 FILES = [f"{folder}/{name}" for folder in FOLDERS for name in ("a", "b", "last")]
+
+
+@pytest.fixture(scope="module")
+def sanitized_library(tmp_path_factory):
+    """AddressSanitizer is left out, since it stands in for the same functions of the C library."""
+    if not shutil.which("gcc"):
+        missing("gcc")
+    library = tmp_path_factory.mktemp("sanitized") / "diversion.so"
+    as_installed = ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-delete-null-pointer-checks", "-Wl,-Bsymbolic"]
+    checks = ["-fsanitize=undefined,bounds-strict", "-fno-sanitize-recover=all", "-fstack-protector-all"]
+    warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-missing-attributes"]
+    sources = ROOT.glob("gpuviz/trials/diversion/*.c")
+    subprocess.run(["gcc", "-O1", *as_installed, *checks, *warnings, *sources, "-o", library, "-ldl"], check=True)
+    return str(library)
+
+
+@pytest.fixture(autouse=True, params=["installed", "sanitized"])
+def each_build(request, monkeypatch):
+    if request.param == "sanitized":
+        library = request.getfixturevalue("sanitized_library")
+        monkeypatch.setattr(diversion, "_library_file", lambda: library)
 
 
 def make_earlier_run(folder):
