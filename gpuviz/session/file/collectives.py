@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from gpuviz.core import NEVER, record_type, select
 from gpuviz.core.array_types import Indexes, Integers, Mask, Numbers, Record
 
-from . import columns, records
-from .batch_offsets import offsets_of
+from . import columns
 
 CallRecord = Record[Literal["call"]]  # One collective call, or one send or receive.
 Calls = NDArray[CallRecord]
@@ -85,10 +84,7 @@ def encode(rows: Calls) -> bytes:
 
 
 def _decode_columns(part: bytes) -> Columns:
-    if (offsets := offsets_of(data := records.decompress(part))) is None:
-        stored = columns.decode(part)
-    else:
-        stored = {name: np.frombuffer(data, kind, offsets.rows, at) for name, (kind, at) in offsets.columns.items()}
+    stored = columns.decode(part)
     found, count = {}, len(stored["id"])
     for name, kind in _TYPES.items():
         column = stored[name].astype(kind, copy=False) if name in stored else np.zeros(count, kind)
