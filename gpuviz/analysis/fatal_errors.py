@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from gpuviz.core import NEVER
+from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom, Range
+from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 
 from .attribution.owners import owners_of
@@ -62,4 +64,6 @@ def mended_in(trace: Trace, oom: Oom) -> Range | None:
     def search() -> Range | None:
         return next(filter(ran_it, cells), None)
 
-    return trace.cache.get((mended_in, oom), search, inputs=(len(cells), latest))
+    # Events after the last of these cells cannot change the answer.
+    lag = Lag(Table.EVENTS, renew_on=min(trace.last_event, max((cell.end or 0 for cell in cells), default=0)))
+    return trace.cache.get((mended_in, oom), search, reads=Table.NAMES, given=cells, lag=lag)

@@ -25,7 +25,7 @@ class OwnerBytes(TypedDict):
 
 
 class Details(TypedDict, total=False):
-    """The further keys that each kind of finding adds to the report. docs/findings.md explains them."""
+    """The further keys that each kind of finding adds to the report. docs/api.md lists them."""
 
     # Findings about memory:
     rank: int
@@ -42,7 +42,6 @@ class Details(TypedDict, total=False):
     missing: int
     limit: int
     limit_inferred: bool
-    spare: dict[str, int]
     owners: list[OwnerBytes]
     survived: bool
     # leak:

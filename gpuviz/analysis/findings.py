@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
+from gpuviz.session.tables.versions import Table
 from gpuviz.units import SECOND
 
 from .finding import Finding
@@ -22,10 +24,15 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
     if not (math.isfinite(hang_after) and hang_after > 0):
         raise GpuvizError(f"hang_after must be a positive number of seconds, not {hang_after}")
     matched, patience = matched_calls(run), round(min(hang_after, 1e9) * SECOND)
-    # Only hangs depend on the time that has passed. The rest stay the same until there is a new call.
-    disagreements = matched.cache.get(mismatches, lambda: mismatches(matched))
+    # Only hangs depend on the time that has passed.
+    reads = CALL_TABLES | Table.NAMES
+    disagreements = matched.cache.get(mismatches, lambda: mismatches(matched), reads=reads)
     delays = matched.cache.get(
-        stragglers, lambda: stragglers(matched, patience) + stalls(matched, patience), inputs=patience
+        stragglers,
+        lambda: stragglers(matched, patience) + stalls(matched, patience),
+        reads=reads,
+        given=patience,
+        lag=UNTIL_THE_NEXT_CALL,
     )
     return disagreements + hangs(matched, patience, disagreements) + delays
 

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gpuviz.cache import Cache
 from gpuviz.errors import GpuvizError
 from gpuviz.paths import SUFFIX
 from gpuviz.units import SECOND
 
+from .cache import Cache
 from .jobs import Job, jobs, rendezvous
+from .tables.versions import RunVersions
 from .trace import Trace
 
 MAX_RANKS = 16_384
@@ -57,7 +58,7 @@ class Run:
         self.url: str | None = None  # Set if `path` is only a local copy of what is in an object store.
         self.outage: str | None = None  # Why that copy cannot be updated at the moment.
         self.follow = follow
-        self.version = 0  # Rises whenever more has been read.
+        self.versions = RunVersions()
         self.generation = 0  # Rises when another job, or another attempt, takes the place of the one in `traces`.
         self.lock = threading.RLock()
         self.traces: list[Trace] = []
@@ -67,7 +68,7 @@ class Run:
         self.job: LiveJob | None = None  # Set while `own_file` is being recorded.
         self.remarks: list[str] = []  # About files that are doubtful, or were passed over for better ones.
         self.unreadable: dict[str, str] = {}  # The error for each file that could not be read.
-        self.cache = Cache()
+        self.cache = Cache(self.versions)
         self._opened: dict[Path, Trace] = {}
         self._arranged: list[tuple[Trace, tuple[int | None, str | None]]] = []  # With their ranks and rendezvous.
         _runs.add(self)
@@ -165,9 +166,9 @@ class Run:
             return False
         with self.lock:
             grew = [trace.refresh() for trace in self._growing()]
-            changed = self._discover() or any(grew)
-            self.version += changed
-            return changed
+            if any(grew):
+                self.versions.update([trace.versions for trace in self.traces])
+            return self._discover() or any(grew)
 
     def _growing(self) -> list[Trace]:
         """The files to read on in. Those with no rank yet may turn out to be ranks of the job that is shown."""
@@ -234,6 +235,7 @@ class Run:
         spare = itertools.count(world)
         for trace in self.traces:
             trace.rank = next(spare) if trace.own_rank is None else trace.own_rank
+        self.versions.arrange([trace.versions for trace in self.traces])
         return True
 
     def select(self, rank: int | None) -> list[Trace]:

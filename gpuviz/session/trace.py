@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuviz.cache import Cache
 from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Totals
 from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError, first_line
@@ -24,6 +23,7 @@ from gpuviz.terminal import say
 from gpuviz.units import MIB, SECOND, format_size
 
 from . import modes
+from .cache import Cache
 from .file import collectives, records
 from .file.chunk import Checkpoint, Chunk
 from .file.collectives import Collectives
@@ -34,6 +34,7 @@ from .file.spills import Spills
 from .file.trimming import summaries
 from .tables.notes import Notes
 from .tables.rows import Gap, KeyedNote, Loss, Note, Range, decode
+from .tables.versions import Table
 
 LOADED_CHUNKS = 6
 CHECKED_AT_ONCE = 64 * MIB  # In a larger file, a chunk is checked for damage only when it is needed.
@@ -79,7 +80,8 @@ class Trace:
         check_expansion(file, self.name, size)
         self._file = file
         self.notes = Notes(self._most_marks)
-        self.cache = Cache()
+        self.versions = self.notes.versions
+        self.cache = Cache(self.versions)
         self.collectives = Collectives()
         self.calls_trimmed_until = 0  # Collectives from before this time may be missing.
         self.python_stalled = 0  # How long our thread had been waiting for the GIL at the last heartbeat.
@@ -215,6 +217,7 @@ class Trace:
         self._read_records(size)
         if self._spills.changed:
             self._tail.set_spilled(self._spills.unwritten())
+            self.versions.touch(Table.EVENTS)
 
     def _read_records(self, size: int) -> None:
         while True:
@@ -278,11 +281,13 @@ class Trace:
             if record.kind in (records.EVENTS, records.CHECKPOINT):
                 start = max(start, records.unpack(record.payload)[0]["time"])
         chunk.end, chunk.readable_until = offset, start
+        self.versions.touch(Table.EVENTS)
         loss = self._loss(offset, start, end := max(end, start))
         self.notes.apply([loss, *(Gap(device, start, end, 0) for device in chunk.overviews or {})])
         say(f"{self.name}: {loss.message}")
 
     def _read(self, record: Record) -> None:
+        self.versions.touch(Table.CLOCK)
         if record.kind == records.SUMMARY:
             # A trimmed chunk's notes are only in its summary.
             return self._finish_chunk(record, notes_read=bool(LINK.unpack_from(record.payload)[1]))
@@ -303,9 +308,11 @@ class Trace:
             self.end = max(self.end, meta["time"])
             if record.kind != records.STOP:
                 self._has_events = True
+                self.versions.touch(Table.EVENTS)
                 self._note_event(meta["time"])
             if record.kind == records.STOP:
                 self.finished, self.failure, self._spills = True, meta["failure"], Spills()
+                self.versions.touch(Table.ENDING)
             self._spills.note_record(meta)
         return None
 
@@ -331,6 +338,8 @@ class Trace:
         chunk.end = summary.offset
         chunk.finish(meta, parts)
         self._finished_chunks.append(chunk)
+        self.versions.touch(Table.EVENTS)
+        self.versions.touch(Table.CLOCK)
         notes = decode(meta["notes"])
         if damaged_at is not None:  # Some of these have been read already, and only keyed ones can be applied twice.
             self.notes.apply(note for note in notes if isinstance(note, KeyedNote | Range) or self._is_later(note))
@@ -338,6 +347,7 @@ class Trace:
             self.notes.apply(notes)
         if calls := meta.get("collectives"):
             self.collectives.finish_chunk(calls, encoded := chunk.repeated_calls(self._file, calls["at"]))
+            self.versions.touch(Table.COLLECTIVES)
             self.calls_trimmed_until = self.calls_trimmed_until if encoded else calls["end"]
             self._note_event(calls["end"])
         span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
@@ -366,6 +376,7 @@ class Trace:
     def _add_calls(self, rows: Calls) -> None:
         if len(rows):
             self.collectives.add(rows)
+            self.versions.touch(Table.COLLECTIVES)
             self._note_event(int(max(rows["issued_at"].max(), rows["ended_at"].max())))
 
     def _note_event(self, time: int) -> None:

@@ -251,7 +251,7 @@ class Owners:
 
 
 def owners_of(trace: Trace) -> Owners:
-    return trace.cache.get(Owners, lambda: Owners(trace.notes))
+    return trace.cache.keep(Owners, lambda: Owners(trace.notes))
 
 
 def cells_at(notes: Notes, times: Times) -> Numbers:

@@ -28,6 +28,7 @@ from gpuviz.core.array_types import (
 )
 from gpuviz.session.tables.rows import DEFAULT_ORIGIN, PHASES, Step
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import KIB, MIB
 
@@ -52,6 +53,7 @@ _KV_FILE = re.compile(r"/(cache_utils|kv_?cache)\.py$")
 _KV_ASSIGNMENT = re.compile(r"[^=(]*\b((k|v|kv|key|value)_?cache|cache_(k|v|kv)|past_(key|value|kv))\w*[^=(]*=[^=]")
 # cuBLAS's workspace from Hopper on and before it, and cuBLASLt's. Each thread gets its own for each stream.
 WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
+ROLE_TABLES = Table.EVENTS | Table.NAMES | Table.SHAPES | Table.TENSORS | Table.STEPS | Table.OOMS | Table.INFO
 
 
 def _first_guess(owner: Owner) -> int:
@@ -177,9 +179,11 @@ class Roles(Grouping):
 
     def of_replay(self, replay: Replay) -> tuple[Blocks, RoleNumbers]:
         """A chunk's blocks, oldest first, and the role of each."""
-        key = replay, replay.now, len(self._trace.notes.tensors)
-        if cached := next((entry for entry in self._judged if entry[0] == key), None):
-            return cached[1:]
+        # Steps and shapes come with the events that they describe, so they need not renew a chunk that has ended.
+        key = replay, replay.now, self._trace.versions.of(Table.TENSORS | Table.OOMS)
+        for known, blocks, roles in self._judged:
+            if known == key:
+                return blocks, roles
         blocks = replay.blocks()
         blocks = blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
         roles = self.judge(blocks, replay.device)
@@ -215,8 +219,7 @@ class Roles(Grouping):
             blocks = blocks_between(self._trace, device, 0, NEVER - 1)
             return blocks, self.judge(blocks, device)
 
-        state = self._trace.totals(device).events, self._trace.notes.count
-        return self._trace.cache.get((Roles, "whole"), judge, inputs=(device, *state))
+        return self._trace.cache.get((Roles, "whole"), judge, reads=ROLE_TABLES, given=device)
 
     def _learn(self, blocks: Blocks, roles: RoleNumbers, now: int) -> None:
         owners, index = np.unique(np.minimum(blocks["owner"], len(self.of_owner) - 1), return_inverse=True)
@@ -269,6 +272,6 @@ def _looked_up(blocks: Blocks, known: Blocks, judged: RoleNumbers, otherwise: Ro
 
 
 def roles_of(trace: Trace) -> Roles:
-    roles = trace.cache.get(Roles, lambda: Roles(trace))
+    roles = trace.cache.keep(Roles, lambda: Roles(trace))
     roles.guesses(np.zeros(0, np.int64))
     return roles

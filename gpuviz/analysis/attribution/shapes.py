@@ -13,6 +13,7 @@ import numpy as np
 from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.core.array_types import Blocks, Indexes
 from gpuviz.session.tables.rows import DEFAULT_ORIGIN
+from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
@@ -80,7 +81,7 @@ def _gathered_weight(trace: Trace, requested: int) -> Tensor:
                 found[row.requested].add(_tensor(None, row.dtype, row.shape))
         return {size: forms.pop() for size, forms in found.items() if len(forms) == 1}
 
-    return trace.cache.get(_gathered_weight, by_size, inputs=len(trace.notes.shapes)).get(requested, Tensor())
+    return trace.cache.get(_gathered_weight, by_size, reads=Table.SHAPES | Table.NAMES).get(requested, Tensor())
 
 
 def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:

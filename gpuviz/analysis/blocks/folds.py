@@ -89,7 +89,8 @@ def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
         cells = sorted((s.start, s.end or notebook.end) for s in notebook.notes.ranges.values() if s.kind == "cell")
         pauses = [(a[1] + shift, b[0] + shift) for a, b in itertools.pairwise(cells) if b[0] - a[1] >= SHORTEST_FOLD]
         longest = sorted(pauses, key=lambda pause: pause[0] - pause[1])[:MOST_FOLDS]
-        known: dict[Span, Span | None] = notebook.cache.get(_idle_spans, dict, inputs=clocks)
+        # A pause is over once the next cell has begun, so each is looked at only once.
+        known: dict[Span, Span | None] = notebook.cache.keep(_idle_spans, dict, given=clocks)
         with notebook.decoding():
             known.update({pause: _idle_part(clocks[:_MOST_TRACES], *pause) for pause in longest if pause not in known})
         return sorted(filter(None, map(known.get, longest)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Replay, select
 from gpuviz.core.array_types import Blocks, Indexes, Numbers, Spans
+from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 
 STATES = ("live", "pending_free", "free")
@@ -72,9 +73,9 @@ def layout_at(trace: Trace, device: int, time: int) -> Layout | None:
         return Layout(np.zeros(0, SPAN), np.zeros(0, BLOCK), np.zeros(0, int), np.zeros(0, int))
     if (replay := trace.replay_at(device, time)) is None:
         return None
-    # This is cached because a zoom redraws the screen without moving the cursor.
+    # This is cached because a zoom redraws the screen without moving the cursor. Only this one replay is read.
     time = min(max(time, starts[0]), NEVER - 1)
-    return trace.cache.get(Layout, lambda: _layout(replay, time), inputs=(replay, replay.now, time))
+    return trace.cache.get(Layout, lambda: _layout(replay, time), reads=Table.NONE, given=(replay, replay.now, time))
 
 
 def _layout(replay: Replay, time: int) -> Layout:

@@ -181,7 +181,7 @@ def columns(
     widest = (first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > 0)
     wide = {i for i in widest if _needs_replay(chunks[i], device, widths[i - first], whole[i - first])}
 
-    overviews = trace.cache.get((_Overviews, device), _Overviews)
+    overviews = trace.cache.keep((_Overviews, device), _Overviews)
     parts: list[Integers] = []
     # For each part: its rows among the overviews or, if it was replayed, its groups and their bytes.
     sources: list[Indexes | tuple[Numbers, Sizes]] = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuviz.analysis.attribution.module_names import layer_of
 from gpuviz.analysis.attribution.owners import owners_of
-from gpuviz.analysis.attribution.roles import ROLES, roles_of
+from gpuviz.analysis.attribution.roles import ROLE_TABLES, ROLES, roles_of
 from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
@@ -49,7 +49,7 @@ def peak_composition(trace: Trace, device: int) -> list[Part] | None:
         blocks = blocks_at_peak(trace, device)
         return None if blocks is None else composition(trace, device, blocks)
 
-    return trace.cache.get((peak_composition, device), compute, inputs=(trace.totals(device), trace.notes.count))
+    return trace.cache.get((peak_composition, device), compute, reads=ROLE_TABLES)
 
 
 def largest_modules(part: Part, most: int = 3) -> str:

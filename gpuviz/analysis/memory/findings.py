@@ -10,7 +10,9 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.grids import highest_allocated
 from gpuviz.analysis.selection import select_devices
 from gpuviz.core import NEVER
+from gpuviz.session.cache import Lag
 from gpuviz.session.run import Run
+from gpuviz.session.tables.versions import NOTES, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_ranks
 
@@ -22,6 +24,7 @@ from .wrong_device import on_others_gpus
 
 MOST_DEVICES = 8
 _MOST_CHECKED_FOR_LEAKS = 64
+_READS = Table.EVENTS | Table.ENDING | NOTES
 
 
 def _of_device(trace: Trace, device: int) -> list[Finding]:
@@ -40,9 +43,12 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
 
 
 def _cached(trace: Trace, device: int) -> list[Finding]:
-    state = trace.totals(device).events, trace.notes.count, trace.rank, trace.end - trace.last_event > SECOND
+    # Time that merely passes changes nothing, except that some findings catch up when the job goes idle.
+    lag = Lag(Table.CLOCK, renew_on=trace.end - trace.last_event > SECOND)
     with trace.decoding():
-        return trace.cache.get((memory_findings, device), lambda: _of_device(trace, device), inputs=state)
+        return trace.cache.get(
+            (memory_findings, device), lambda: _of_device(trace, device), reads=_READS, given=trace.rank, lag=lag
+        )
 
 
 def _rise(trace: Trace, device: int) -> int:
@@ -62,8 +68,8 @@ def _by_urgency(run: Run) -> list[tuple[Trace, int]]:
         rise = max(_rise(trace, device), 0) if len(every) > MOST_DEVICES else 0
         return ran_out, rise, device >= 0, trace.totals(device).peak_allocated
 
-    every = select_devices(run)
-    return run.cache.get(_by_urgency, lambda: sorted(every, key=urgency, reverse=True), inputs=run.version)
+    every, reads = select_devices(run), Table.EVENTS | Table.CLOCK | Table.OOMS | Table.STEPS
+    return run.cache.get(_by_urgency, lambda: sorted(every, key=urgency, reverse=True), reads=reads)
 
 
 def examined(run: Run) -> list[tuple[Trace, int]]:
@@ -72,9 +78,9 @@ def examined(run: Run) -> list[tuple[Trace, int]]:
 
 
 def _leaks_only(trace: Trace, device: int) -> list[Finding]:
-    state = trace.totals(device).events, trace.notes.count, trace.rank
+    lag = Lag(Table.CLOCK)  # The end of the recording only picks the driver's latest sample.
     with trace.decoding():
-        return trace.cache.get((leaks, device), lambda: leaks(trace, device), inputs=state)
+        return trace.cache.get((leaks, device), lambda: leaks(trace, device), reads=_READS, given=trace.rank, lag=lag)
 
 
 def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:

@@ -18,11 +18,13 @@ from gpuviz.analysis.prediction import fixes, limits, settings
 from gpuviz.analysis.prediction.earlier_work import LeftOver
 from gpuviz.analysis.prediction.fixes import Fix
 from gpuviz.analysis.prediction.limits import Limit
-from gpuviz.analysis.prediction.whole_step import WholeStep, whole_step
+from gpuviz.analysis.prediction.whole_step import LEARNT_AFTER_AN_OOM, WholeStep, whole_step
 from gpuviz.core import select
 from gpuviz.core.array_types import Blocks
 from gpuviz.core.simulation import segment_size
+from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom
+from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import GIB, SECOND, counted, format_size
 
@@ -203,7 +205,6 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
         limit=limit.bytes,
         limit_inferred=limit.bounds is not None or size_unknown,
         conf=conf,
-        spare=unused.by_cause,
         owners=[{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
     )
     return words
@@ -221,12 +222,14 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
         unknown = _Words("the detail of that moment was not recorded.")
         return finding, _explain(trace, oom, layout, finding) if layout else unknown
 
-    notes, series = trace.notes, trace.notes.driver.get(oom.device)
+    series = trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
-    # What is learnt soon after the refusal still describes it. A later run in the same notebook does not.
+    # What is learnt soon after the OOM still describes it. A later run in the same notebook does not, so from then on
+    # the diagnosis stays as it is, unless the job names a holder.
     is_recent = trace.last_event - oom.time < _SETTLES_WITHIN
-    known = (len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames) if is_recent else ()
-    return trace.cache.get((Oom, oom), diagnose, inputs=(sampled_since, known, list(notes.holders.values())))
+    reads = Table.HOLDERS | LEARNT_AFTER_AN_OOM if is_recent else Table.HOLDERS
+    lag = Lag(EVERYTHING, renew_on=(sampled_since, is_recent))
+    return trace.cache.get((Oom, oom), diagnose, reads=reads, given=trace.rank, lag=lag)
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:

@@ -17,6 +17,8 @@ from gpuviz.analysis.prediction import checkpointing, optimizers, workload
 from gpuviz.analysis.prediction.checkpointing import saves_activations
 from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
 from gpuviz.core import select
+from gpuviz.session.cache import Lag
+from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_size
 
@@ -163,13 +165,11 @@ def peak_causes(trace: Trace, device: int) -> list[Finding]:
     totals = trace.totals(device)
     if totals.peak_allocated < _LEAST_BYTES or not totals.events or not trace.replay_at(device, totals.peak_at):
         return []
-    # What follows the peak shows what its blocks were. After a while there is nothing more to learn from that.
-    state = (
-        totals.peak_allocated,
-        totals.events.bit_length(),
-        trace.finished,
-        len(trace.notes.tensors),
-        trace.notes.renames,
-    )
+    # What follows the peak shows what its blocks were, but less and less so. The causes are therefore looked for again
+    # only at a new peak, when the events have doubled, and when the job goes idle or ends.
     is_idle = trace.end - trace.last_event > SECOND
-    return trace.cache.get((peak_causes, device), lambda: _findings(trace, device), inputs=(*state, is_idle))
+    lag = Lag(EVERYTHING, renew_on=(totals.peak_allocated, totals.events.bit_length(), is_idle, trace.finished))
+    reads = Table.NAMES | Table.TENSORS | Table.OOMS
+    return trace.cache.get(
+        (peak_causes, device), lambda: _findings(trace, device), reads=reads, given=trace.rank, lag=lag
+    )

@@ -12,7 +12,9 @@ from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction import limits, settings, what_if
 from gpuviz.core import NEVER, PINNED, Action, select
 from gpuviz.core.array_types import Events
+from gpuviz.session.cache import Lag
 from gpuviz.session.file.chunk import Checkpoint
+from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, SECOND, format_duration, format_size
 
@@ -81,8 +83,9 @@ def over_reserved(trace: Trace, device: int) -> list[Finding]:
         finding = _stranded(trace, device, time, wasted) if time else None
         return [finding] if finding else []
 
-    peaks = totals.peak_reserved, totals.peak_allocated, trace.notes.renames
-    return trace.cache.get((over_reserved, device), explain, inputs=peaks)
+    # It replays the run under several settings, so it is done again only at a new peak.
+    lag = Lag(EVERYTHING, renew_on=(totals.peak_reserved, totals.peak_allocated))
+    return trace.cache.get((over_reserved, device), explain, reads=Table.NAMES, given=trace.rank, lag=lag)
 
 
 def _segment_events(trace: Trace, device: int) -> Events | None:

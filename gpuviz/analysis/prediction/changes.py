@@ -13,6 +13,7 @@ from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.attribution import roles
 from gpuviz.core import select
 from gpuviz.errors import GpuvizError
+from gpuviz.session.tables.versions import NOTES, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size, listed
 
@@ -95,8 +96,10 @@ def unfinished_step(trace: Trace, device: int) -> WholeStep | None:
 def baseline_of(trace: Trace, device: int) -> Baseline:
     if step := unfinished_step(trace, device):
         return Baseline(step.expected, step)
-    state = device, trace.totals(device), trace.notes.count
-    return Baseline(trace.cache.get(Baseline, lambda: batch.with_growth(load(trace, device)), inputs=state))
+    reads = Table.EVENTS | NOTES
+    return Baseline(
+        trace.cache.get(Baseline, lambda: batch.with_growth(load(trace, device)), reads=reads, given=device)
+    )
 
 
 def _applied(workload: Workload, change: Change, first: float) -> Workload:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom
+from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import listed
 
@@ -15,6 +17,8 @@ from .first_step import Draft
 from .growth import Growth, inputs_grow, kept_growth
 from .optimizers import optimizer_steps
 from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
+
+LEARNT_AFTER_AN_OOM = Table.NAMES | Table.SHAPES | Table.TENSORS | Table.MODELS
 
 
 class WholeStep(NamedTuple):
@@ -116,6 +120,5 @@ def whole_step(trace: Trace, oom: Oom) -> WholeStep:
         workload, left_over = earlier_work.workload_until(trace, oom)
         return complete(workload, oom)._replace(left_over=left_over)
 
-    notes = trace.notes
-    known = oom, len(notes.tensors), len(notes.shapes), len(notes.optimizers), notes.renames
-    return trace.cache.get(WholeStep, compute, inputs=known)
+    # Of the other tables, only what came before the OOM is read.
+    return trace.cache.get(WholeStep, compute, reads=LEARNT_AFTER_AN_OOM, given=oom, lag=Lag(EVERYTHING))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL
 from gpuviz.core.array_types import Floats, Indexes, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
@@ -29,7 +30,13 @@ class LatenessGrid(NamedTuple):
 
 
 def lateness_grid(matched: MatchedCalls, patience: int = DEFAULT_HANG_AFTER * SECOND) -> LatenessGrid | None:
-    return matched.cache.get(LatenessGrid, lambda: _lateness_grid(matched, patience), inputs=patience)
+    return matched.cache.get(
+        LatenessGrid,
+        lambda: _lateness_grid(matched, patience),
+        reads=CALL_TABLES,
+        given=patience,
+        lag=UNTIL_THE_NEXT_CALL,
+    )
 
 
 def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:

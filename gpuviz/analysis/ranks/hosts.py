@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from gpuviz.session.run import Run
+from gpuviz.session.tables.versions import Table
 from gpuviz.terminal import as_unicode
 from gpuviz.units import listed
 
@@ -19,7 +20,7 @@ def _ranks_by_host(run: Run) -> dict[str, set[int]]:
                 found.setdefault(as_unicode(str(host)), set()).add(trace.rank)
         return found
 
-    return run.cache.get(_ranks_by_host, gather, inputs=run.version)
+    return run.cache.get(_ranks_by_host, gather, reads=Table.INFO)
 
 
 def hosts_of(run: Run, ranks: Collection[int]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.intervals import covered_by, merged
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Durations, Floats, Indexes, Mask, Numbers, Times
 from gpuviz.session.file.collectives import Calls, Flag, has
@@ -99,7 +100,7 @@ def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Durations, Numbers]
 
     if not group.calls:
         return np.full(len(lane.calls), -1), np.full(len(lane.calls), -1)
-    skew, last_rank = matched.cache.get((arrival_skew, group), by_collective)
+    skew, last_rank = matched.cache.get((arrival_skew, group), by_collective, reads=CALL_TABLES)
     index = np.minimum(np.searchsorted(group.sequences, lane.calls["sequence"]), len(skew) - 1)
     return np.where(lane.is_message, -1, skew[index]), np.where(lane.is_message, -1, last_rank[index])
 

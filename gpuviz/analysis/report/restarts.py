@@ -42,9 +42,9 @@ def _describe(path: Path, traces: list[Trace], subject: str) -> dict[str, Any]:
 
 
 def earlier_attempts(run: Run) -> list[dict[str, Any]]:
-    """The report's entries for the latest few attempts, each analysed on its own."""
+    """The report's entries for the latest few attempts, each analysed on its own, and only once."""
     return [
-        run.cache.get(("attempt", *traces), functools.partial(_describe, run.path, traces, "An earlier attempt"))
+        run.cache.keep(("attempt", *traces), functools.partial(_describe, run.path, traces, "An earlier attempt"))
         for traces in run.earlier_attempts[-MOST_ATTEMPTS:]
     ]
 
@@ -53,6 +53,6 @@ def other_jobs(run: Run) -> list[dict[str, Any]]:
     """The same entries for the latest few unrelated jobs."""
     describe = functools.partial(_describe, run.path, subject="Another job in this folder")
     return [
-        run.cache.get(("job", *job.traces), functools.partial(describe, job.traces))
+        run.cache.keep(("job", *job.traces), functools.partial(describe, job.traces))
         for job in run.other_jobs[-MOST_ATTEMPTS:]
     ]

@@ -17,9 +17,11 @@ from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, record_type, select
 from gpuviz.core.array_types import Blocks, Durations, Record, Sizes, Times
+from gpuviz.session.cache import Lag
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
+from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 
 from .device_times import add_device_times
@@ -112,10 +114,12 @@ def _by_chunk(trace: Trace, device: int, steps: Steps, wanted: slice, most_chunk
     chunk_of = np.searchsorted(starts, steps["ended_at"], "right")
     for chunk in np.unique(chunk_of[wanted])[-(most_chunks or len(steps)) :].tolist():
         first, last = np.searchsorted(chunk_of, [chunk, chunk + 1]).tolist()
-        # A step's calls and events can reach the file after the step itself.
-        growth = chunk >= len(starts) - 1 and (trace.collectives.version, trace.last_event)
+        # A step's calls and events can reach the file after the step itself, but not a whole chunk later.
+        reads = Table.EVENTS | Table.COLLECTIVES if chunk >= len(starts) - 1 else Table.NONE
         work_out = functools.partial(_from_allocations, trace, device, steps[first:last])
-        known = trace.cache.get((_by_chunk, device, chunk), work_out, inputs=(first, last, growth))
+        known = trace.cache.get(
+            (_by_chunk, device, chunk), work_out, reads=reads, given=(first, last), lag=Lag(EVERYTHING)
+        )
         begin, end = max(first, wanted.start), min(last, wanted.stop)
         found[begin - wanted.start : end - wanted.start] = known[begin - first : end - first]
     return found
@@ -164,8 +168,9 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
 
     With `most_chunks`, only the steps in that many of the last chunks get what needs a replay, such as a peak.
     """
-    inputs = len(trace.notes.steps), len(trace.notes.thinned)
-    steps, device = trace.cache.get(_bare_steps, lambda: _bare_steps(trace), inputs=inputs), main_device(trace)
+    lag = Lag(Table.RANGES)  # A cell is noted before its steps are.
+    steps = trace.cache.get(_bare_steps, lambda: _bare_steps(trace), reads=Table.STEPS | Table.THINNED, lag=lag)
+    device = main_device(trace)
     first = int(np.searchsorted(steps["ended_at"], start))
     wanted = slice(first, max(bisect_right(steps["started_at"], end), first))
     if wanted.start == wanted.stop:

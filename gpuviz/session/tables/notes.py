@@ -15,15 +15,18 @@ from . import rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 from .step_numbers import step_numbers
+from .versions import TABLE_OF_NOTES, Table, Versions, table_of_fact
 
 MOST_TENSORS = 1 << 18
 _EVICTION_BATCH = 1000
+_VERSIONED_AS = {kind: TABLE_OF_NOTES[name] for name, kind in rows.ROW_TYPES.items()}
 
 
 class Notes:
     def __init__(self, most_marks: int | None = None) -> None:
         """Inside the job, pass `most_marks`. Only about that many finished marks, the newest, are then kept."""
         self._most_marks, self._evict_at = most_marks, (most_marks or 0) + _EVICTION_BATCH
+        self.versions = Versions()
         self.count = 0  # Notes applied so far.
         self.renames = 0  # Rises when a module or a cell is renamed, so that cached names can be dropped.
 
@@ -77,31 +80,40 @@ class Notes:
         for note in notes:
             self.count += 1
             table = self._tables[type(note)]
-            if type(table) is Series:
-                table.append(note)
-            elif isinstance(note, rows.InfoRow):
-                self._info[note.name] = note.value
-            elif isinstance(note, rows.DriverSample):
-                self.driver[note.device].append(note)
-            elif isinstance(table, dict):
-                key = note[0]
-                if isinstance(note, (rows.ModuleRow, rows.CellFileRow)) and table.get(key, note) != note:
-                    self.renames += 1
-                if isinstance(note, rows.CompiledRow):
-                    self.renames += 1
-                elif isinstance(note, rows.ModuleRow):
-                    self.module_classes.setdefault(note.number, note)
-                elif isinstance(note, rows.ShapeRow):
-                    self.shape_numbers[note.owner, note.turn, note.requested] = note.number
-                table[key] = note
+            if isinstance(note, rows.InfoRow):
+                self._apply_fact(note)
+            elif isinstance(table, dict) and not isinstance(note, rows.DriverSample):
+                self._apply_keyed(table, note)
             else:
-                table.append(note)
+                (table[note.device] if isinstance(note, rows.DriverSample) else table).append(note)
+                self.versions.touch(_VERSIONED_AS[type(note)])
         if self._most_marks is None:
             return
         if len(self.ranges) > self._evict_at:
             self._evict_marks(self._most_marks)
         for address in list(itertools.islice(self.tensors, max(len(self.tensors) - MOST_TENSORS, 0))):
             del self.tensors[address]
+            self.versions.touch(Table.TENSORS)
+
+    def _apply_fact(self, fact: rows.InfoRow) -> None:
+        if fact.name not in self._info or self._info[fact.name] != fact.value:
+            self._info[fact.name] = fact.value
+            self.versions.touch(table_of_fact(fact.name))
+
+    def _apply_keyed(self, table: dict[Any, Note], note: Note) -> None:
+        key, *_ = note
+        if (earlier := table.get(key)) == note:
+            return
+        table[key] = note
+        if isinstance(note, rows.ModuleRow):
+            self.module_classes.setdefault(note.number, note)
+        elif isinstance(note, rows.ShapeRow):
+            self.shape_numbers[note.owner, note.turn, note.requested] = note.number
+        if (versioned := _VERSIONED_AS[type(note)]) is not Table.NAMES:
+            self.versions.touch(versioned)
+        elif earlier or isinstance(note, rows.CompiledRow):  # That describes a frame which may be in use already.
+            self.renames += 1
+            self.versions.touch(versioned)
 
     def _evict_marks(self, most: int) -> None:
         finished = [span for span in self.ranges.values() if span.kind == "mark" and span.end is not None]
@@ -109,6 +121,8 @@ class Notes:
         for span in evicted:
             del self.ranges[span.number]
         if evicted:
+            self.versions.touch(Table.RANGES)
+            self.versions.touch(Table.THINNED)
             others = [row for row in self.thinned if row.table != "marks"]
             self.thinned = self._tables[rows.Thinned] = [
                 *others,

@@ -11,7 +11,7 @@ from gpuviz.session.file.collectives import Calls, Flag, has
 
 from .clocks import offsets
 from .digests import MESSAGES, Member
-from .matching import Group, MatchedCalls
+from .matching import CALL_TABLES, Group, MatchedCalls
 
 _SPREAD = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 _WHOLE = ("broadcast", "reduce", *MESSAGES)
@@ -105,7 +105,9 @@ def bandwidths(matched: MatchedCalls, rank: int, calls: Calls) -> Floats:
 
     for group in matched.groups_of(rank):
         if (own := group.calls.get(rank)) is not None:
-            times = matched.cache.get((bandwidths, group), functools.partial(_collective_times, matched, group))
+            times = matched.cache.get(
+                (bandwidths, group), functools.partial(_collective_times, matched, group), reads=CALL_TABLES
+            )
             fill(own, _speeds(member, own, len(group.members), times[group.columns_of(rank)]))
         if (own := group.messages.get(rank)) is not None:
             fill(own, _speeds(member, own, len(group.members), _message_times(matched, group, rank, own)))

@@ -12,7 +12,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 
-from .matching import Group, MatchedCalls, matched_calls
+from .matching import CALL_TABLES, Group, MatchedCalls, matched_calls
 
 _SAMPLES, _SETTLED_AFTER = 512, 32
 _SAME_HOST_SLACK = 20 * MILLISECOND  # Ranks on one host share a clock, so a smaller offset is scheduling noise.
@@ -63,15 +63,15 @@ def _align(matched: MatchedCalls, settled: dict[Trace, int]) -> dict[int, int]:
 
 def offsets(run: Run) -> dict[int, int]:
     """For each rank, how far its clock is ahead of the run's clock, which is that of the lowest rank."""
-    settled: dict[Trace, int] = run.cache.get("settled clocks", dict)
+    settled: dict[Trace, int] = run.cache.keep("settled clocks", dict)
 
     def compute() -> dict[int, int]:
         if len(run.traces) < 2 or all(trace in settled for trace in run.traces):
             return {trace.rank: settled.get(trace, 0) for trace in run.traces}
         matched = matched_calls(run)
-        return matched.cache.get(offsets, lambda: _align(matched, settled))
+        return matched.cache.get(offsets, lambda: _align(matched, settled), reads=CALL_TABLES)
 
-    return run.cache.get(offsets, compute, inputs=run.version)
+    return run.cache.get(offsets, compute, reads=CALL_TABLES)
 
 
 def run_start(run: Run) -> int:

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuviz.analysis import progress
-from gpuviz.cache import Cache
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Numbers
+from gpuviz.session.cache import Cache, Lag
 from gpuviz.session.file.collectives import CallRecord, Flag
 from gpuviz.session.run import Run
+from gpuviz.session.tables.versions import EVERYTHING, Table
 
 from .digests import SYNCHRONISING, Member, digests
 from .groups import CallsByRank, Group
@@ -21,6 +22,9 @@ from .groups import CallsByRank, Group
 MOST_CALLS, MOST_LIVE_CALLS = 1 << 24, 1 << 17  # For all ranks together.
 _FEWEST_CALLS = 256  # For each rank.
 SHARE_OF_ANALYSIS = 0.6  # Matching takes about this much of the time.
+CALL_TABLES = Table.COLLECTIVES | Table.GROUPS | Table.ENDING  # Fewer calls are matched while a job runs.
+# What explains a delay, such as a step or a garbage collection, comes before the call that it delays.
+UNTIL_THE_NEXT_CALL = Lag(EVERYTHING)
 
 
 class MatchedCalls:
@@ -28,7 +32,7 @@ class MatchedCalls:
 
     def __init__(self, run: Run, end: int = NEVER) -> None:
         self.run = run
-        self.cache = Cache()
+        self.cache = Cache(run.versions)
         most = max((MOST_LIVE_CALLS if run.live else MOST_CALLS) // max(len(run.traces), 1), _FEWEST_CALLS)
         self.members = {t.rank: Member(t, end, most) for t in sorted(run.traces, key=lambda trace: trace.rank)}
         self.columns: dict[str, NDArray[Any]] = {}  # The digests of all calls, one rank after another.
@@ -128,11 +132,5 @@ class MatchedCalls:
 
 def matched_calls(run: Run, end: int = NEVER) -> MatchedCalls:
     """The matched calls up to `end`. For a very long run, only the latest ones are included."""
-    latest = end == NEVER
-
-    def for_current_calls() -> MatchedCalls:
-        calls = [(trace.rank, trace.collectives, trace.collectives.version) for trace in run.traces]
-        return run.cache.get((MatchedCalls, latest), lambda: MatchedCalls(run, end), inputs=(end, run.live, calls))
-
-    # Checking every rank for new calls is itself slow, so it is done only when the run has grown.
-    return run.cache.get((matched_calls, latest), for_current_calls, inputs=(end, run.version))
+    key = MatchedCalls, end == NEVER
+    return run.cache.get(key, lambda: MatchedCalls(run, end), reads=CALL_TABLES, given=(end, run.follow))

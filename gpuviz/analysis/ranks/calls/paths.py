@@ -13,9 +13,10 @@ import numpy as np
 
 from gpuviz.analysis.attribution.owners import Author, Line, Owner, owners_of
 from gpuviz.core.array_types import Numbers, OwnerNumbers
+from gpuviz.session.tables.versions import Table
 
 from .digests import Member
-from .matching import Group, MatchedCalls
+from .matching import CALL_TABLES, Group, MatchedCalls
 
 _COMPARED = 8  # So many calls must agree at an offset, unless the recording ends first.
 _FURTHEST = 1024  # No more calls than this are compared.
@@ -160,4 +161,6 @@ def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
 
 def parting(matched: MatchedCalls, group: Group) -> Parting | None:
     """The first place where the paths of a group's ranks part."""
-    return matched.cache.get((Parting, group), lambda: _parting(matched, group) if len(group.ranks) > 1 else None)
+    if len(group.ranks) < 2:
+        return None
+    return matched.cache.get((Parting, group), lambda: _parting(matched, group), reads=CALL_TABLES | Table.NAMES)

@@ -8,9 +8,10 @@ import numpy as np
 
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.digests import MESSAGES
-from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, Group, MatchedCalls
 from gpuviz.analysis.ranks.liveness import MISSED_BEATS, Liveness, liveness
 from gpuviz.session.file.collectives import CallRecord, Calls, Flag
+from gpuviz.session.tables.versions import EVERYTHING
 
 _MOST_OPEN = 8  # For each rank.
 _NOT_AWAITED = int(Flag.CAPTURED | Flag.UNAWAITED)
@@ -85,7 +86,7 @@ def _settle_collective(matched: MatchedCalls, wait: Wait) -> bool:
     Returns False if the wait is not real, because the waiting ranks' files merely lag behind the others.
     """
     group, ahead = wait.group, offsets(matched.run)
-    progress = matched.cache.get((_progress, group), lambda: _progress(matched, group))
+    progress = matched.cache.get((_progress, group), lambda: _progress(matched, group), reads=CALL_TABLES)
     furthest = max((finished for _, finished in progress.values()), default=0)
     if not wait.error and all(progress.get(rank, (0, 0))[0] < furthest for rank in wait.calls):
         return False
@@ -126,12 +127,12 @@ def may_be_behind(matched: MatchedCalls, rank: int, wait: Wait) -> bool:
     end = matched.members[rank].trace.end - offsets(matched.run)[rank]
     if cause == "silent":
         return end < wait.since + MISSED_BEATS
-    met = matched.cache.get((_last_meeting, wait.group), lambda: _last_meeting(matched, wait.group))
+    met = matched.cache.get((_last_meeting, wait.group), lambda: _last_meeting(matched, wait.group), reads=CALL_TABLES)
     return end < met - MISSED_BEATS
 
 
 def open_waits(matched: MatchedCalls) -> list[Wait]:
-    return matched.cache.get(open_waits, lambda: _open_waits(matched), inputs=matched.run.version)
+    return matched.cache.get(open_waits, lambda: _open_waits(matched), reads=EVERYTHING)
 
 
 def wait_in(matched: MatchedCalls, group: Group, sequence: int) -> Wait | None:

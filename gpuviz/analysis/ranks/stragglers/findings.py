@@ -10,7 +10,7 @@ from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
-from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
 from gpuviz.analysis.ranks.liveness import last_seen
 from gpuviz.core.array_types import Durations, Mask, Times
@@ -103,7 +103,13 @@ def _find_stragglers(matched: MatchedCalls, patience: int) -> list[Stragglers]:
 
 
 def straggler_sets(matched: MatchedCalls, patience: int) -> list[Stragglers]:
-    return matched.cache.get(Stragglers, lambda: _find_stragglers(matched, patience), inputs=patience)
+    return matched.cache.get(
+        Stragglers,
+        lambda: _find_stragglers(matched, patience),
+        reads=CALL_TABLES,
+        given=patience,
+        lag=UNTIL_THE_NEXT_CALL,
+    )
 
 
 def _typical(late: LateRank) -> int:

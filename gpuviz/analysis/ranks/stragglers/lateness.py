@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
-from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
+from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import parting
 from gpuviz.core.array_types import Durations, Indexes, Mask, Scalar, Times
 from gpuviz.session.file.collectives import Calls, Flag, has
@@ -215,4 +215,4 @@ class Lateness:
 
 
 def lateness_of(matched: MatchedCalls) -> Lateness:
-    return matched.cache.get(Lateness, lambda: Lateness(matched))
+    return matched.cache.get(Lateness, lambda: Lateness(matched), reads=CALL_TABLES, lag=UNTIL_THE_NEXT_CALL)

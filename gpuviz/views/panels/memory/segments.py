@@ -11,7 +11,8 @@ from bokeh.transform import linear_cmap
 from gpuviz.analysis.blocks import addresses
 from gpuviz.analysis.blocks.lifetimes import PENDING_FREE, Layout, layout_at
 from gpuviz.analysis.ranks.calls import buffers
-from gpuviz.cache import Cache
+from gpuviz.session.cache import Cache, Lag
+from gpuviz.session.tables.versions import NOTES, Table
 from gpuviz.session.trace import Trace
 from gpuviz.views import palette
 from gpuviz.views.drawing import style
@@ -93,7 +94,7 @@ class SegmentsPanel:
     def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
         self._scene: Scene | None = None
-        self._cache = Cache()
+        self._cache: Cache | None = None
         parts = _segment_map()
         self._picture = axis.plot(HEIGHT, "Addresses over time", name="address-picture")
         self._image = style.source("image", "x", "width", "height", name="addresses")
@@ -127,12 +128,17 @@ class SegmentsPanel:
 
     def _frame(self, scene: Scene, layout: Layout, *, picture_narrowed: bool) -> SegmentsFrame:
         trace, grouping, block, zoom = scene.trace, scene.palette.grouping, scene.focus.block, scene.focus.map_zoom
-        # Zooming the timeline changes none of these inputs, and so does not go through every block again.
-        inputs = trace, scene.device, scene.cursor, zoom, trace.notes.count, len(layout.blocks), grouping
+        if self._cache is None or self._cache.versions is not trace.versions:
+            self._cache = Cache(trace.versions)
+        # Zooming the timeline changes none of this, and so does not go through every block again.
+        moment = scene.device, scene.cursor
+        lag = Lag(Table.EVENTS, renew_on=len(layout.blocks))  # Events after the cursor leave its blocks as they were.
         drawn, summaries = self._cache.get(
             shapes,
             lambda: shapes(scene, layout, zoom),
-            inputs=(*inputs, grouping.version, scene.palette.slots.copy()),
+            reads=NOTES,
+            given=(*moment, zoom, grouping, grouping.version, scene.palette.slots.copy()),
+            lag=lag,
         )
         origins, heading_of = np.unique(layout.segments["origin"], return_inverse=True)
         in_use = buffers.in_collectives(trace, scene.device or 0, scene.cursor, layout)
@@ -148,7 +154,7 @@ class SegmentsPanel:
             shapes=drawn,
             summaries=summaries,
             buffers=[Buffer(**place_of(layout, index), call=call) for index, call in in_use.items()],
-            holes=self._cache.get(holes, lambda: holes(layout), inputs=inputs),
+            holes=self._cache.get(holes, lambda: holes(layout), reads=NOTES, given=moment, lag=lag),
             pending=layout.total(PENDING_FREE),
             thinned=False,
             selected_place=place_of(layout, selected[0]) if selected else None,
