@@ -17,9 +17,8 @@ import torch.distributed as dist
 from torch.profiler import record_function
 
 import gpuviz
-from gpuviz.analysis.intervals import merged, overlap
+from gpuviz.analysis.intervals import Intervals, merged, overlap
 from gpuviz.analysis.timing.steps import PARTS
-from gpuviz.core import Rows
 
 STEPS, WARM_UP = 8, 4
 Event = dict[str, Any]
@@ -44,7 +43,7 @@ def trainer(kind: str) -> Callable[[], None]:
     return step
 
 
-def _intervals(events: list[Event]) -> tuple[Rows, Rows]:
+def _intervals(events: list[Event]) -> Intervals:
     starts, lengths = (np.array([event[name] * 1000 for event in events], np.int64) for name in ("ts", "dur"))
     return merged(starts, starts + lengths)
 
@@ -61,10 +60,10 @@ def profiled_steps(events: list[Event]) -> list[dict[str, int]]:
 
     def done_by(time: float) -> int:
         before = [kernel for kernel in kernels if launched_at.get(kernel["args"]["correlation"], time) < time]
-        return int(_intervals(before)[1][-1])
+        return int(_intervals(before).ends[-1])
 
     ends = np.array(sorted(done_by(each["ts"] + each["dur"]) for each in ranges)).reshape(-1, len(PARTS))
-    spans, parts = (ends[:-1, -1], ends[1:, -1]), np.diff(np.column_stack([ends[:-1, -1], ends[1:]]))
+    spans, parts = Intervals(ends[:-1, -1], ends[1:, -1]), np.diff(np.column_stack([ends[:-1, -1], ends[1:]]))
     computing = [kernel for kernel in kernels if "nccl" not in kernel["name"]]
     exposed = overlap(spans, *_intervals(kernels)) - overlap(spans, *_intervals(computing))
     return [dict(zip((*PARTS, "exposed"), row, strict=True)) for row in np.column_stack([parts, exposed]).tolist()]

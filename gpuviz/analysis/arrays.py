@@ -1,20 +1,31 @@
-"""Array operations that NumPy's own functions do too slowly for a recording's blocks."""
+"""Finds the different values, or the different rows, among a recording's blocks."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpuviz.core.array_types import Indexes, Integers
+from gpuviz.core import record_type
+from gpuviz.core.array_types import Indexes, Integers, Mask, Records
 
 
-def distinct_rows(*columns: NDArray[Any]) -> tuple[Integers, Indexes]:
-    """The different rows of these integer columns, and each row's index into them, as np.unique(axis=0) gives."""
-    order = np.lexsort(columns[::-1])
-    table = np.column_stack([column[order].astype(np.int64) for column in columns])
+def first_places(values: Integers) -> Indexes:
+    """Where each different value first occurs, in order of value."""
+    _, places = np.unique(values, return_index=True)
+    return places
+
+
+class Distinct(NamedTuple):
+    rows: Records
+    row_of: Indexes  # For each of the rows that were given.
+
+
+def distinct_rows(**columns: Integers | Mask) -> Distinct:
+    """The different rows of these columns, sorted, with a field for each column. np.unique(axis=0) is much slower."""
+    order = np.lexsort(list(columns.values())[::-1])
+    table = np.column_stack([column[order].astype(np.int64) for column in columns.values()])
     is_new = np.append(True, (table[1:] != table[:-1]).any(axis=1))[: len(table)]
     index = np.empty(len(table), np.int64)
     index[order] = is_new.cumsum() - 1
-    return table[is_new], index
+    return Distinct(table[is_new].ravel().view(record_type(**dict.fromkeys(columns, "i8"))), index)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpuviz.core.array_types import Durations, Times
 
 
-def merged(starts: Times, ends: Times) -> tuple[Times, Times]:
+class Intervals(NamedTuple):
+    starts: Times
+    ends: Times
+
+
+def merged(starts: Times, ends: Times) -> Intervals:
     """The union of intervals, in order."""
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
     apart = starts[1:] > reach[:-1]
-    return np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]])
+    return Intervals(np.concatenate([starts[:1], starts[1:][apart]]), np.concatenate([reach[:-1][apart], reach[-1:]]))
 
 
 def covered_by(times: Times, starts: Times, ends: Times) -> Durations:
@@ -22,7 +29,7 @@ def covered_by(times: Times, starts: Times, ends: Times) -> Durations:
     return before - np.maximum(np.append(0, ends)[index] - times, 0) * (index > 0)
 
 
-def overlap(spans: tuple[Times, Times], starts: Times, ends: Times) -> Durations:
+def overlap(spans: Intervals, starts: Times, ends: Times) -> Durations:
     """For each of the spans, how much of it these intervals cover. They may overlap each other."""
     union = merged(starts, ends)
-    return covered_by(spans[1], *union) - covered_by(spans[0], *union)
+    return covered_by(spans.ends, *union) - covered_by(spans.starts, *union)

@@ -35,7 +35,8 @@ def highest_device(run: Run, rank: int | None = None, device: Any = None) -> tup
     selected = [(trace, number) for trace, number in select_devices(run, rank, device) if number != PINNED]
     if not selected:
         raise GpuvizError(f"{run.path}: no memory was recorded there")
-    return max(selected, key=lambda pair: (pair[1] >= 0, pair[0].totals(pair[1]).peak_allocated))
+    heights = {(trace, number): (number >= 0, trace.totals(number).peak_allocated) for trace, number in selected}
+    return max(heights, key=heights.__getitem__)
 
 
 def main_device(trace: Trace) -> int | None:

@@ -16,7 +16,7 @@ def run(
     cpu: Annotated[bool | None, typer.Option(help="Record CPU tensors. Default: only with no GPU.")] = None,
     shapes: Annotated[bool | None, typer.Option(help="Watch every operator, or none. Default: learn them.")] = None,
     max_disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Limit for each file. Default: 1GiB.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing NAME.gpuviz.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no summary at the end.")] = False,
 ) -> None:
     """Run a script, or any command, and record it."""

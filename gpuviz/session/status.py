@@ -13,7 +13,7 @@ from gpuviz.units import SECOND
 from .run import Run
 from .trace import Trace
 
-# A heartbeat comes every second. A process in a container can look gone while it runs, so it must be silent too.
+# A heartbeat comes every second. A container's pid may be invisible, so its heartbeats must have stopped too.
 KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
 # Of a process on another machine that has yet to import torch, nothing can be told. After this long it is doubted.
 LONGEST_START = 600 * SECOND

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,11 @@ class _Track:
     chunks: list[Chunk] = field(default_factory=list)
 
 
+class DeviceChunks(NamedTuple):
+    starts: list[int]  # When each of the chunks starts.
+    chunks: list[Chunk]
+
+
 class Trace:
     def __init__(
         self, path: Path, name: str | None = None, extent: Extent | None = None, *, most_marks: int | None = None
@@ -96,7 +101,7 @@ class Trace:
         self._damaged_tail: Loss | None = None
         self._unchecked: dict[Chunk, tuple[int, int]] = {}  # With the span of time that each covers.
         with self.decoding():
-            self.header: Header = records.unpack(first.payload)[0]
+            self.header: Header = records.unpack(first.payload).meta
             self.start = self.end = self.last_event = self._summarised_to = int(self.header["time"])
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
@@ -126,15 +131,16 @@ class Trace:
 
     @property
     def mode(self) -> str:
-        fallback = self.notes.info.get("mode")
-        return fallback[0] if fallback else self.header["mode"]
+        mode, *_ = self.notes.info.get("mode") or [self.header["mode"]]
+        return mode
 
     @property
     def mode_notice(self) -> str | None:
         """What a fallback mode, GPUVIZ_OFF or a snapshot leaves out."""
         notices = []
         if fallback := self.notes.info.get("mode"):
-            notices.append(modes.explain_mode(str(fallback[0]), str(fallback[1])))
+            mode, cause, *_ = map(str, fallback)
+            notices.append(modes.explain_mode(mode, cause))
         if self.left_out:
             notices.append(modes.explain_left_out(self.left_out))
         return " ".join(notices) or (self._explain_snapshot() if self.mode == "snapshot" else None)
@@ -211,7 +217,7 @@ class Trace:
     def _header_at_path(self) -> Header | None:
         other = RecordFile(self.path)
         first = other.record_at(records.PREAMBLE.size, other.size())
-        return records.unpack(first.payload)[0] if first else None
+        return records.unpack(first.payload).meta if first else None
 
     def _read_tail(self, size: int) -> None:
         self._read_records(size)
@@ -241,9 +247,9 @@ class Trace:
             return
         end = self.end
         if last and last.kind == records.BEAT:
-            end = records.HEARTBEAT.unpack_from(last.payload)[0]
+            end, _ = records.HEARTBEAT.unpack_from(last.payload)
         elif last and last.kind in (records.EVENTS, records.STOP):
-            end = records.unpack(last.payload)[0]["time"]
+            end = records.unpack(last.payload).meta["time"]
         loss = self._loss(offset, self.end, max(end, self.end))
         if not self._damaged_tail:
             say(f"{self.name}: {loss.message}")
@@ -279,7 +285,7 @@ class Trace:
         """Keep the chunk's events up to the damage, and note the loss of the rest."""
         for record in self._file.records(chunk.offset, offset) if chunk.offset else ():
             if record.kind in (records.EVENTS, records.CHECKPOINT):
-                start = max(start, records.unpack(record.payload)[0]["time"])
+                start = max(start, records.unpack(record.payload).meta["time"])
         chunk.end, chunk.readable_until = offset, start
         self.versions.touch(Table.EVENTS)
         loss = self._loss(offset, start, end := max(end, start))
@@ -290,10 +296,10 @@ class Trace:
         self.versions.touch(Table.CLOCK)
         if record.kind == records.SUMMARY:
             # A trimmed chunk's notes are only in its summary.
-            return self._finish_chunk(record, notes_read=bool(LINK.unpack_from(record.payload)[1]))
+            return self._finish_chunk(record, notes_read=bool(records.link_of(record.payload).first_record))
         self._tail.end, self._damaged_tail = record.end, None  # On NFS, a record can look damaged for a moment.
         if record.kind == records.NOTES:
-            self.notes.apply(decode(records.unpack(record.payload)[0]))
+            self.notes.apply(decode(records.unpack(record.payload).meta))
         elif record.kind == records.BEAT:
             beat, self.python_stalled = records.HEARTBEAT.unpack_from(record.payload)
             self.end = max(self.end, beat)
@@ -304,7 +310,7 @@ class Trace:
         elif record.kind == records.SPILL:
             self._read_spill(record.payload)
         elif record.kind in (records.EVENTS, records.CHECKPOINT, records.STOP):
-            meta = records.unpack(record.payload)[0]
+            meta = records.unpack(record.payload).meta
             self.end = max(self.end, meta["time"])
             if record.kind != records.STOP:
                 self._has_events = True
@@ -324,7 +330,7 @@ class Trace:
         self._add_calls(collectives.from_journal(journal))
         if count:
             events = np.frombuffer(payload, EVENT, count, records.PENDING.size)
-            # The ring may hold CPU events that only another recording asked for.
+            # Recordings share one ring, so CPU events are skipped unless this one enabled them.
             self._spills.add(events, (events["device"] != CPU) | bool(self.notes.info.get("cpu")), position)
             self._note_event(int(events["time"][-1]))
 
@@ -332,7 +338,7 @@ class Trace:
         """`damaged_at` is where reading stopped, if the summary was found by searching past damage."""
         meta, parts = records.unpack(summary.payload[LINK.size :])
         chunk, self._tail, self._damaged_tail = self._tail, Chunk(summary.end, summary.end), None
-        first_record = LINK.unpack_from(summary.payload)[1]
+        first_record = records.link_of(summary.payload).first_record
         # If the damage took an earlier summary, the records that were read belong to that lost chunk.
         chunk.offset = first_record if damaged_at is None or first_record == chunk.offset else 0
         chunk.end = summary.offset
@@ -405,12 +411,13 @@ class Trace:
         found = (self._tracks.keys() | self._tail_starts().keys()) - {PINNED}
         return sorted(found, key=lambda device: (device < 0, device))
 
-    def chunks(self, device: int) -> tuple[list[int], list[Chunk]]:
-        """When each of a device's chunks starts, and the chunks."""
+    def chunks(self, device: int) -> DeviceChunks:
         track = self._tracks.get(device)
         starts, chunks = (track.starts, track.chunks) if track else ([], [])
         tail_start = self._tail_starts().get(device)
-        return (starts, chunks) if tail_start is None else ([*starts, tail_start], [*chunks, self._tail])
+        if tail_start is None:
+            return DeviceChunks(starts, chunks)
+        return DeviceChunks([*starts, tail_start], [*chunks, self._tail])
 
     def untrimmed_around(self, device: int, time: int) -> tuple[int, int]:
         """The span around `time` in which none of the device's events were trimmed. It is empty if those were."""

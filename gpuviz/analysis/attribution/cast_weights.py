@@ -42,8 +42,8 @@ def cast_weights(trace: Trace, blocks: Blocks, parameters: dict[int, str]) -> li
     most, calls = {key: weights_like(*key) for key in set(keys)}, np.cumsum(~followed)[candidates].tolist()
     # A call copies each weight once, and then its input, which may be of the same size.
     found, copied = [], Counter[tuple[int, int]]()
-    for index, key, call in zip(candidates.tolist(), keys, calls, strict=True):
-        if copied[call, key[-1]] < most[key]:
-            copied[call, key[-1]] += 1
+    for index, (owner, origin, size), call in zip(candidates.tolist(), keys, calls, strict=True):
+        if copied[call, size] < most[owner, origin, size]:
+            copied[call, size] += 1
             found.append(index)
     return found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.core import select
 from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers, RoleNumbers, Times
@@ -83,7 +83,7 @@ def _between_passes(blocks: Blocks, guesses: RoleNumbers) -> Times:
 def _stretches(keys: Integers, fewest: int) -> Iterator[tuple[int, int]]:
     """The spans of indexes in which keys recur. Keys whose spans overlap belong to one loop."""
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-    lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+    lasts = len(keys) - 1 - first_places(keys[::-1])
     begin, end = 0, -1
     for first, last in sorted(np.column_stack([firsts, lasts])[counts >= fewest].tolist()):
         if first > end >= 0:
@@ -182,18 +182,19 @@ def _training_loops(trace: Trace, ends: Times, blocks: Blocks) -> Iterator[Loop]
 
 def loops(trace: Trace, device: int, until: int) -> list[Loop]:
     """The last loops before `until`, in order. Each cell has its own."""
-    ends, starts = trace.notes.steps.rows["time"], trace.chunks(device)[0]
+    ends, starts = trace.notes.steps.rows["time"], trace.chunks(device).starts
     ends, begin = (
         ends[: np.searchsorted(ends, until, "right")],
         starts[max(bisect_right(starts, until) - _CHUNKS_READ, 0)],
     )
-    begin = min(max(begin, trace.untrimmed_around(device, until)[0]), until)
+    untrimmed_since, _ = trace.untrimmed_around(device, until)
+    begin = min(max(begin, untrimmed_since), until)
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
     blocks = select(blocks, blocks["allocated_at"] > begin)
     found = list(_training_loops(trace, ends, blocks))
     # Other loops lie between two optimizer steps, and use lines that the steps do not.
     gap_of = np.searchsorted(ends, blocks["allocated_at"])
-    owners, gaps = np.unique(distinct_rows(blocks["owner"], gap_of)[0][:, 0], return_counts=True)
+    owners, gaps = np.unique(distinct_rows(owner=blocks["owner"], gap=gap_of).rows["owner"], return_counts=True)
     is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, len(np.unique(gap_of)) / 4)])
     is_other &= (gap_of == len(ends)) | ~np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.GRADIENT,))
     others, gap_of = select(blocks, is_other), gap_of[is_other]

@@ -212,7 +212,10 @@ class Owners:
     def _describe_stack(self, number: int, compiled: CompiledRow | None) -> Owner:
         if (key := (number, compiled is None)) not in self._stacks:
             lines = [self._line(frame) for frame in self._notes.frames_of(number)]
-            lines += [self._shown(Frame(*frame[:3]), frame[3]) for frame in (compiled.stack if compiled else ())]
+            lines += [
+                self._shown(Frame(file, line, function), text)
+                for file, line, function, text, *_ in (compiled.stack if compiled else ())
+            ]
             self._stacks[key] = self._describe_lines(lines)
         return self._stacks[key]
 

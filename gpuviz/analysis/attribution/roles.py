@@ -10,7 +10,7 @@ import re
 
 import numpy as np
 
-from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.core import NEVER, Replay
@@ -107,7 +107,7 @@ def _seen_as_workspaces(trace: Trace, blocks: Blocks) -> Indexes:
     From torch 2.15, each product allocates its own and frees it again.
     """
     found = np.flatnonzero(np.isin(blocks["requested"], WORKSPACE_SIZES))
-    kinds, index = distinct_rows(*(blocks[name][found] for name in ("owner", "origin", "requested")))
+    kinds, index = distinct_rows(**{name: blocks[name][found] for name in ("owner", "origin", "requested")})
     tensors = [tensor_of(trace, *kind) for kind in kinds.tolist()]
     return found[np.array([not each.form and str(each.operator).endswith("mm") for each in tensors], bool)[index]]
 
@@ -131,8 +131,7 @@ def _workspaces(trace: Trace, blocks: Blocks, guess: RoleNumbers) -> Indexes:
     # A snapshot has no threads, but the phase tells the backward thread from the main one.
     origins = [trace.notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
     lanes = np.array([hash((origin.thread, origin.stream, origin.pool_id)) for origin in origins], np.int64)
-    kinds = np.column_stack([lanes, blocks["requested"][found], guess[found]])
-    found = found[np.unique(kinds, axis=0, return_index=True)[1]]
+    found = found[first_places(distinct_rows(lane=lanes, size=blocks["requested"][found], role=guess[found]).row_of)]
     return found[np.array([_may_be_a_workspace(trace, blocks, index) for index in found.tolist()], bool)]
 
 

@@ -97,7 +97,7 @@ def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
 
 def tensors_of(trace: Trace, blocks: Blocks) -> tuple[list[Tensor], Indexes]:
     """The different tensors among these blocks, and each block's index into them."""
-    keys, index = distinct_rows(blocks["owner"], blocks["origin"], blocks["requested"])
+    keys, index = distinct_rows(owner=blocks["owner"], origin=blocks["origin"], requested=blocks["requested"])
     tensors = [tensor_of(trace, *key) for key in keys.tolist()]
     labels = trace.notes.tensors
     for at in np.flatnonzero(np.isin(blocks["address"], list(labels))).tolist():

@@ -6,7 +6,7 @@ import itertools
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,15 @@ SHORTEST_FOLD = SECOND
 MOST_FOLDS = 200
 _ONE_FOLD, _ALL_FOLDS = 0.03, 0.25  # The most that they may take of the axis, as shares of the unfolded time.
 _MOST_TRACES, _BINS = 16, 256
-Span = tuple[int, int]
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class TimeScale:
     def knots(self) -> tuple[Durations, Durations]:
         """The start and end of each fold, as nanoseconds from `origin` and as positions."""
         edges = np.array(self.folds, np.int64).reshape(-1, 2) - self.origin
-        removed = np.cumsum(np.maximum(edges[:, 1] - edges[:, 0] - self.fold_width, 0))
+        removed = np.cumsum(np.maximum(np.diff(edges).ravel() - self.fold_width, 0))
         return edges.ravel(), edges.ravel() - np.append(0, removed.repeat(2))[:-1]
 
     def position(self, time: Any) -> Any:
@@ -58,7 +66,7 @@ class TimeScale:
 
     def shifted(self, shift: int) -> TimeScale:
         """The same scale, for a clock that is `shift` ahead."""
-        return TimeScale(self.origin + shift, tuple((a + shift, b + shift) for a, b in self.folds), self.fold_width)
+        return TimeScale(self.origin + shift, tuple(Span(a + shift, b + shift) for a, b in self.folds), self.fold_width)
 
 
 def _changes(trace: Trace, start: int, end: int) -> Times:
@@ -80,15 +88,16 @@ def _idle_part(clocks: list[tuple[Trace, int]], start: int, end: int) -> Span | 
     cuts = np.sort(np.concatenate([[start, end], *times]))
     longest = int(np.diff(cuts).argmax())
     first, last = cuts[longest : longest + 2].tolist()
-    return (first, last) if last - first >= max(SHORTEST_FOLD, (end - start) // 3) else None
+    return Span(first, last) if last - first >= max(SHORTEST_FOLD, (end - start) // 3) else None
 
 
 def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
     """Only the pauses between cells are looked at. In a script, a long silence may be the hang that is looked for."""
-    for notebook, shift in (pair for pair in clocks if pair[0].notes.cells or pair[0].notes.cell_files):
-        cells = sorted((s.start, s.end or notebook.end) for s in notebook.notes.ranges.values() if s.kind == "cell")
-        pauses = [(a[1] + shift, b[0] + shift) for a, b in itertools.pairwise(cells) if b[0] - a[1] >= SHORTEST_FOLD]
-        longest = sorted(pauses, key=lambda pause: pause[0] - pause[1])[:MOST_FOLDS]
+    for notebook, shift in ((trace, shift) for trace, shift in clocks if trace.notes.cells or trace.notes.cell_files):
+        cells = sorted(Span(s.start, s.end or notebook.end) for s in notebook.notes.ranges.values() if s.kind == "cell")
+        between = (Span(a.end + shift, b.start + shift) for a, b in itertools.pairwise(cells))
+        pauses = [pause for pause in between if pause.length >= SHORTEST_FOLD]
+        longest = sorted(pauses, key=lambda pause: -pause.length)[:MOST_FOLDS]
         # A pause is over once the next cell has begun, so each is looked at only once.
         known: dict[Span, Span | None] = notebook.cache.keep(_idle_spans, dict, given=clocks)
         with notebook.decoding():
@@ -99,10 +108,10 @@ def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
 
 def time_scale(clocks: list[tuple[Trace, int]], origin: int, first: int, last: int) -> TimeScale:
     """The scale for activity from `first` to `last`. With each trace comes what to add to its times."""
-    folds = tuple(span for span in _idle_spans(clocks) if first <= span[0] and span[1] <= last)
+    folds = tuple(span for span in _idle_spans(clocks) if first <= span.start and span.end <= last)
     if not folds:
         return TimeScale(origin)
-    work = max(last - first - sum(end - start for start, end in folds), MILLISECOND)
+    work = max(last - first - sum(fold.length for fold in folds), MILLISECOND)
     # A power of two changes seldom as the recording grows, so that the axis holds still.
     width = 2 ** int(np.log2(work * min(_ONE_FOLD, _ALL_FOLDS / len(folds))))
-    return TimeScale(origin, tuple(fold for fold in folds if fold[1] - fold[0] > 2 * width), width)
+    return TimeScale(origin, tuple(fold for fold in folds if fold.length > 2 * width), width)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.arrays import first_places
 from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Replay, select
 from gpuviz.core.array_types import Blocks, Indexes, Numbers, Spans
 from gpuviz.session.tables.versions import Table
@@ -34,7 +35,7 @@ def blocks_between(
         blocks = replay.blocks(start, end, changing=changing)
         if starts[index] > end and index > first:  # This chunk is read only for the frees of earlier blocks.
             blocks = select(blocks, np.isin(blocks["address"], carried["address"]))
-            blocks = blocks.take(np.sort(np.unique(blocks["address"], return_index=True)[1]))
+            blocks = blocks.take(np.sort(first_places(blocks["address"])))
         ended = blocks["freed_at"] != NEVER
         finished.append(select(blocks, ended))
         carried = select(blocks, ~ended)

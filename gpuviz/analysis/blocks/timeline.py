@@ -109,9 +109,10 @@ class _Overviews:
 
     def stacked(self, grouping: Grouping, rows: Indexes) -> tuple[Numbers, Sizes]:
         """The groups and their bytes at those rows. A chunk is split into groups on first use."""
-        if self._stacks.get(grouping, [None])[0] != grouping.version:
-            self._stacks[grouping] = grouping.version, {}
-        known, chunks = self._stacks[grouping][1], self._chunk_of[rows]
+        version, known = self._stacks.get(grouping, (None, {}))
+        if version != grouping.version:
+            _, known = self._stacks[grouping] = grouping.version, {}
+        chunks = self._chunk_of[rows]
         self._load(chunks)
         places = self._places[chunks]
         own = np.select(
@@ -124,7 +125,7 @@ class _Overviews:
             known[index] = core.stack(changes, grouping.of_owner, count, GROUPS_PER_CHUNK)
         found = [known[index] for index in chunks.tolist()]
         return np.array([names for names, _ in found]), np.array(
-            [each[1][row] for each, row in zip(found, own.tolist(), strict=True)]
+            [sizes[row] for (_, sizes), row in zip(found, own.tolist(), strict=True)]
         )
 
 
@@ -218,7 +219,8 @@ def columns(
             source, shown = sources[part], slice(cuts[part], cuts[part + 1])
             rows = chosen[shown] - offsets[part]
             if isinstance(source, tuple):
-                names[shown], values[shown] = source[0], source[1][rows]
+                source_groups, sizes = source
+                names[shown], values[shown] = source_groups, sizes[rows]
             else:
                 names[shown], values[shown] = overviews.stacked(grouping, source[rows])
 
@@ -234,7 +236,7 @@ def columns(
 
 def first_activity(trace: Trace) -> int:
     """Where the time axis starts. Importing torch and starting CUDA are left out, since they can dwarf the rest."""
-    starts = [start for device in (*trace.devices, PINNED) for start in trace.chunks(device)[0][:1]]
+    starts = [start for device in (*trace.devices, PINNED) for start in trace.chunks(device).starts[:1]]
     starts += [group.created_at for group in trace.notes.groups.values()]
     pinned = trace.notes.pinned.rows
     starts += pinned["time"][pinned["peak_held"] > 0][:1].tolist()
@@ -264,7 +266,8 @@ def totals_until(trace: Trace, device: int, time: int | None) -> Totals:
     levels = replay.sample(starts[begun - 1], time, 1) if replay else (chunk.overviews or {})[device].levels
     if not len(levels := levels[levels["time"] <= time]):
         return totals
-    (_, allocated, reserved), (peak_at, peak, _) = levels[-1].tolist(), levels[levels["allocated"].argmax()].tolist()
+    allocated, reserved = levels[["allocated", "reserved"]][-1].tolist()
+    peak_at, peak = levels[["time", "allocated"]][levels["allocated"].argmax()].tolist()
     return totals.then(Totals(0, allocated, reserved, peak_at, peak, int(levels["reserved"].max())))
 
 

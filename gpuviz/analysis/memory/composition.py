@@ -63,4 +63,4 @@ def by_layer(parts: list[Part]) -> dict[str, Counter[str]]:
         for module, size in part.modules:
             if module:
                 layers.setdefault(layer_of(module), Counter())[part.name] += size
-    return dict(sorted(layers.items(), key=lambda entry: -entry[1].total()))
+    return {layer: layers[layer] for layer in sorted(layers, key=lambda layer: -layers[layer].total())}

@@ -69,7 +69,7 @@ class _Loop:
     @cached_property
     def late_frees(self) -> Counter[int]:
         """For each owner, how many of its blocks were recently freed after living for more than one step."""
-        starts, end = self.trace.chunks(self.device)[0], int(self.moments[-1])
+        starts, end = self.trace.chunks(self.device).starts, int(self.moments[-1])
         start = max(starts[max(bisect_right(starts, end) - 2, 0)], self.end_of(max(self.last - 63, 0)))
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         born, freed = (self.step_at(blocks[name]) for name in ("allocated_at", "free_requested_at"))
@@ -195,7 +195,7 @@ def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | N
 
 
 def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | None) -> Finding:
-    """`whole` is _GRAPH or _MODEL if the owners make one of those together."""
+    """`whole` says whether these leaks are parts of one autograd graph or of one model."""
     trace, owners, graph = loop.trace, owners_of(loop.trace), whole == _GRAPH
     group = sorted(group, key=lambda growth: -growth.per_step)
     rate, held = max(round(sum(growth.per_step for growth in group)), 1), sum(growth.bytes for growth in group)

@@ -152,7 +152,7 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     step, allocated = whole_step(trace, oom), int(live["size"].sum())
     rounding = allocated - int(live["requested"].sum())
     at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
-    needs, expected = (max(each.peak(step.first)[0] + rounding, at_least) for each in step[:2])
+    needs, expected = (max(each.peak(step.first).bytes + rounding, at_least) for each in (step.floor, step.expected))
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
     missing = needs - limit.bytes if needs > limit.bytes else max(reserved + asked - limit.bytes, 1)
     outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)

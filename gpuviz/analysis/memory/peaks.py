@@ -41,7 +41,7 @@ def _largest_owner(job: Workload, blocks: PlannedBlocks) -> Owner:
 
 
 def _saving(job: Workload, changed: Workload) -> int:
-    return job.peak()[0] - changed.peak()[0]
+    return job.peak().bytes - changed.peak().bytes
 
 
 def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
@@ -70,7 +70,7 @@ def _logits(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     alike = np.isclose(blocks["requested"], size, rtol=0.05) | np.isclose(blocks["requested"], size / 2, rtol=0.05)
     alike &= outside_layers & np.isin(blocks["phase"], (FORWARD, BACKWARD))
     alike &= np.isin(blocks["role"], (roles.ACTIVATION, roles.TEMPORARY))
-    held = select(blocks, alike & job.live_at(job.peak()[1]))
+    held = select(blocks, alike & job.live_at(job.peak().position))
     if held["requested"].sum() > at_peak["requested"].sum() * 0.4:
         chunked = blocks.copy()
         chunked["requested"][alike] //= _CHUNKS_OF_LOGITS
@@ -93,7 +93,7 @@ def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         if len(forward := select(at_peak, at_peak["phase"] == FORWARD))
         else None
     )
-    made, peak_at = np.isin(blocks["owner"], by_call[call]), job.peak()[1]
+    made, peak_at = np.isin(blocks["owner"], by_call[call]), job.peak().position
     if not call or not made.any():
         return
     live = select(blocks, made & job.live_at(peak_at))
@@ -130,7 +130,7 @@ def _garbage(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 
 def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     cached = select(at_peak, at_peak["role"] == roles.KV_CACHE)
-    blocks = select(job.blocks, (job.blocks["role"] == roles.KV_CACHE) & (job.blocks["start"] <= job.peak()[1]))
+    blocks = select(job.blocks, (job.blocks["role"] == roles.KV_CACHE) & (job.blocks["start"] <= job.peak().position))
     if cached["requested"].sum() < at_peak["requested"].sum() / 4:
         return
     # The first of its lines runs once for each token, or once for each layer where modules have no paths.
@@ -148,7 +148,7 @@ def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 
 def _findings(trace: Trace, device: int) -> list[Finding]:
     job, totals = workload.load(trace, device), trace.totals(device)
-    at_peak, found = select(job.blocks, job.live_at(job.peak()[1])), []
+    at_peak, found = select(job.blocks, job.live_at(job.peak().position)), []
     for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
         for name, saving, owner, words in find(job, at_peak):
             if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):

@@ -17,7 +17,7 @@ _CLOCK_ERROR_NS = 20_000  # Events and collections are timed by different clocks
 
 def collected(trace: Trace, device: int, until: int) -> Blocks:
     """The recent blocks that were freed during a garbage collection, and that are the usual fate of their owners."""
-    pauses, starts = trace.notes.pauses.rows, trace.chunks(device)[0]
+    pauses, starts = trace.notes.pauses.rows, trace.chunks(device).starts
     begin = starts[max(bisect_right(starts, until) - 2, 0)] if len(pauses) else until
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False, changing=True)
     blocks = select(blocks, (blocks["free_requested_at"] <= until) & (blocks["owner"] > 0))

@@ -28,7 +28,7 @@ _IDLE_FOR = 60 * SECOND
 
 def _when_reserved_peaked(trace: Trace, device: int) -> int | None:
     peak = trace.totals(device).peak_reserved
-    for chunk in trace.chunks(device)[1]:
+    for chunk in trace.chunks(device).chunks:
         if chunk.overviews is None or chunk.overviews[device].totals.peak_reserved == peak:
             replay = trace.replay(chunk, device)
             levels = replay.levels() if replay else None
@@ -90,7 +90,7 @@ def over_reserved(trace: Trace, device: int) -> list[Finding]:
 
 def _segment_events(trace: Trace, device: int) -> Events | None:
     """The segment events of the last two chunks. None if few segments were freed in them."""
-    chunks = trace.chunks(device)[1][-2:]
+    chunks = trace.chunks(device).chunks[-2:]
     replays = filter(None, (trace.replay(chunk, device) for chunk in chunks))
     if sum(int((replay.spans()["end"] != NEVER).sum()) for replay in replays) < _FEWEST_FLUSHES:
         return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.attribution import roles
 from gpuviz.core import select
 from gpuviz.core.array_types import Counts, Indexes, Mask, Sizes
@@ -65,7 +65,7 @@ class _Weights:
 def _recorded_batch(workload: Workload, blocks: PlannedBlocks) -> int | None:
     """The first dimension of the input, if the activations have it too. `blocks` hold no weights."""
     inputs, flat, deep = Counter[int](), Counter[int](), Counter[int]()
-    kinds, index = distinct_rows(blocks["phase"], blocks["tensor"])
+    kinds, index = distinct_rows(phase=blocks["phase"], tensor=blocks["tensor"])
     for (phase, tensor), size in zip(kinds.tolist(), np.bincount(index, blocks["requested"]).astype(int), strict=True):
         if (shape := workload.tensors[tensor].shape) and len(shape) >= 2 and phase in (NO_PHASE, FORWARD):
             (inputs if phase == NO_PHASE else flat if len(shape) == 2 else deep)[shape[0]] += size
@@ -149,8 +149,8 @@ def _by_place_in_its_call(workload: Workload) -> Mask:
     call = np.cumsum(is_last) - is_last
     returns_at = np.append(blocks["start"], FOREVER)[np.flatnonzero(is_last) + 1][call]
     order = np.lexsort((np.where(blocks["end"] < returns_at, -blocks["end"], 0), ~is_gradient))
-    kinds = distinct_rows(call[order], blocks["requested"][order])[1]
-    is_chosen = np.isin(np.arange(len(blocks)), order[np.unique(kinds, return_index=True)[1]])
+    kinds = distinct_rows(call=call[order], size=blocks["requested"][order]).row_of
+    is_chosen = np.isin(np.arange(len(blocks)), order[first_places(kinds)])
     trains = np.array([path in training for path in workload.modules])[module] | np.isin(module, module[is_gradient])
     is_weights_gradient = (phase == BACKWARD) & is_chosen & trains
     return (module > 0) & (is_weights_gradient | ((phase == FORWARD) & is_last))
@@ -161,31 +161,45 @@ def with_growth(workload: Workload, at: float | None = None) -> Workload:
 
     The workload's batch size is the one in use at position `at`, or else at the peak.
     """
-    blocks, weights, at = workload.blocks.copy(), _Weights(workload), at or workload.peak()[1]
+    blocks, weights, at = workload.blocks.copy(), _Weights(workload), at or workload.peak().position
     free = ~np.isin(blocks["role"], _FIXED_ROLES) & (blocks["phase"] != OPTIMIZER)
     starts = blocks["start"][workload.passes()]
     lasts = np.searchsorted(starts, blocks["end"]) - np.searchsorted(starts, blocks["start"], "right") >= 2
     lasts = (blocks["phase"] == NO_PHASE) & (lasts | (blocks["end"] == FOREVER))
-    columns = [blocks["module"], blocks["requested"], blocks["tensor"], blocks["phase"], blocks["role"], lasts]
-    columns += [_by_place_in_its_call(workload), workload.made_by_a_loss()]
-    kinds, index = distinct_rows(*(column[free] for column in columns))
-    like_weight = np.array([weights.matches(*kind[:3]) and not kind[-1] for kind in kinds.tolist()], bool)
+    columns = {name: blocks[name] for name in ("module", "requested", "tensor", "phase", "role")}
+    columns |= {"lasting": lasts, "is_placed": _by_place_in_its_call(workload), "is_of_loss": workload.made_by_a_loss()}
+    kinds, index = distinct_rows(**{name: column[free] for name, column in columns.items()})
+    like_weight = np.array([weights.matches(*each) for each in kinds[["module", "requested", "tensor"]].tolist()], bool)
+    like_weight &= kinds["is_of_loss"] == 0
     telling = free.copy()
-    telling[free] = ~(like_weight & (kinds[:, 3] != NO_PHASE))[index]
+    telling[free] = ~(like_weight & (kinds["phase"] != NO_PHASE))[index]
     batch = _batch_at(workload, select(blocks, telling), at)
     batches = np.zeros(len(kinds), int)
     batches[index] = np.where(lasts, batch or 0, _batch_of_each(workload, telling, batch, at))[free]
-    activation_sizes = set(kinds[(kinds[:, 3] == FORWARD) & (~like_weight | (kinds[:, 6] > 0)), 1].tolist())
-    saved_sizes = set(kinds[kinds[:, 4] == roles.ACTIVATION, 1].tolist())
+    activation_sizes = set(
+        kinds["requested"][(kinds["phase"] == FORWARD) & (~like_weight | (kinds["is_placed"] > 0))].tolist()
+    )
+    saved_sizes = set(kinds["requested"][kinds["role"] == roles.ACTIVATION].tolist())
     flattened = _flattened_lengths(workload)
     in_a_pass = blocks["requested"][blocks["phase"] == FORWARD].sum() / max(len(starts), 1)
 
-    def growth(kind: list[int], is_like_weight: bool, own_batch: int) -> tuple[int, ...]:
-        module, size, tensor, phase, role, lasting, is_placed, is_of_loss = kind
+    def growth(
+        is_like_weight: bool,
+        own_batch: int,
+        *,
+        module: int,
+        requested: int,
+        tensor: int,
+        phase: int,
+        role: int,
+        lasting: int,
+        is_placed: int,
+        is_of_loss: int,
+    ) -> tuple[int, ...]:
         described = workload.tensors[tensor]
-        if is_like_weight and (role == roles.GRADIENT or size not in activation_sizes | saved_sizes):
+        if is_like_weight and (role == roles.GRADIENT or requested not in activation_sizes | saved_sizes):
             return _MAY_GROW if phase == NO_PHASE and not lasting else _FIXED
-        if is_like_weight and is_placed and phase == BACKWARD and size <= weights.largest(module):
+        if is_like_weight and is_placed and phase == BACKWARD and requested <= weights.largest(module):
             return _MAY_GROW
         if is_like_weight:  # The sizes match by chance, or it is a weight's gradient on its way to being added.
             return _GROWS if role == roles.ACTIVATION and described.shape is None else _MAY_BE_FIXED
@@ -194,10 +208,13 @@ def with_growth(workload: Workload, at: float | None = None) -> Workload:
         if batch and described.shape is not None and (len(described.shape), described.dtype) != (1, "uint8"):
             return _by_shape(described.shape, own_batch, flattened[own_batch], lasts=bool(lasting))
         if lasting:
-            return _MAY_BE_FIXED if size < in_a_pass / 10 and role != roles.OLDER else _MAY_GROW
+            return _MAY_BE_FIXED if requested < in_a_pass / 10 and role != roles.OLDER else _MAY_GROW
         return _GROWS
 
-    shares = list(map(growth, kinds.tolist(), like_weight.tolist(), batches.tolist()))
+    shares = [
+        growth(is_like_weight, own_batch, **dict(zip(columns, kind, strict=True)))
+        for kind, is_like_weight, own_batch in zip(kinds.tolist(), like_weight.tolist(), batches.tolist(), strict=True)
+    ]
     for name, column in zip(("linear", "least", "most"), np.array(shares).reshape(-1, 3).T, strict=True):
         blocks[name][free] = column[index]
     return replace(workload, blocks=blocks, batch=batch)
@@ -250,8 +267,8 @@ def with_growth_from(workload: Workload, also: Workload, ratio: float | None = N
     known.update((keys[at], found) for at, found in exact.items())
     for at, key in enumerate(keys):
         if found := exact.get(at) or known.get(key):
-            blocks["linear"][at] = blocks["least"][at] = blocks["most"][at] = found[0]
-            blocks["square"][at] = found[1]
+            linear, blocks["square"][at] = found
+            blocks["linear"][at] = blocks["least"][at] = blocks["most"][at] = linear
     return replace(workload, blocks=blocks), ratio
 
 

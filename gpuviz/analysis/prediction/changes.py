@@ -173,14 +173,14 @@ def predict(
     )
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.workload, change, first)
     changed = batch.scaled(unscaled, change.scale)
-    requested, free_run = changed.peak()[0], replay(changed, settings, None)
+    requested, free_run = changed.peak().bytes, replay(changed, settings, None)
     highest = baseline.step and baseline.step.highest and _applied(baseline.step.highest, change, first)
     bounds = [unscaled, highest] if highest else [unscaled]
     if baseline.step and baseline.step.is_floor:
         with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
             bounds.append(_applied(baseline.step.floor, change, first))
-    ends = [batch.scaled(each, change.scale, share).peak()[0] for each in bounds for share in ("least", "most")]
-    peak, error = free_run.peak_allocated, _error(baseline, change, requested, unscaled.peak()[0])
+    ends = [batch.scaled(each, change.scale, share).peak().bytes for each in bounds for share in ("least", "most")]
+    peak, error = free_run.peak_allocated, _error(baseline, change, requested, unscaled.peak().bytes)
     low, high = (
         round(peak + min(*ends, requested) - requested - error),
         round(peak + max(*ends, requested) - requested + error),

@@ -13,7 +13,7 @@ from gpuviz.core.array_types import Floats, Indexes, Mask, Numbers
 
 from .checkpointing import saves_activations
 from .optimizers import optimizer_steps
-from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Workload, free_at
+from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Workload, free_at, steps_from
 
 _LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
@@ -29,7 +29,7 @@ def _start_within(workload: Workload, begins: Mask, first: int, end: int) -> int
 
 def step_starts(workload: Workload) -> Indexes:
     """The index of the first block of each step in the loop that failed. There are none if no step came before."""
-    blocks, passes, sites = workload.blocks, workload.passes(), workload.sites()[1]
+    blocks, passes, sites = workload.blocks, workload.passes(), workload.sites().site_of
     for stride in range(1, min(_MOST_PASSES_IN_A_STEP, len(passes) - 1) + 1):
         starts = passes[::-stride][::-1]
         if sites[-1] not in (previous := sites[starts[-2] : passes[-stride]]):
@@ -102,7 +102,7 @@ def _took_another_path(new: Indexes, old: Indexes, pairs: dict[int, int]) -> boo
 def continued(workload: Workload, previous: int, current: int) -> Workload | None:
     """The workload up to the end of the failed step. The two steps begin at those indexes."""
     blocks, failed = workload.blocks.copy(), len(workload.blocks) - 1
-    sites = workload.sites()[1]
+    sites = workload.sites().site_of
     repeats = np.flatnonzero(~_is_made_once(blocks))
     earlier = repeats[(repeats >= previous) & (repeats < current)]
     so_far = np.union1d(repeats[repeats >= current], [failed])
@@ -136,7 +136,7 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     rest["start"] += shift
     free_at(rest, slice(None), np.where(rest["end"] < turned, rest["end"] + shift, FOREVER))
     steps = optimizer_steps(workload)
-    steps = steps[(steps[:, 0] > original["start"][pairs[failed]]) & (steps[:, 1] < turned)]
+    steps = steps[(steps["start"] > original["start"][pairs[failed]]) & (steps["end"] < turned)]
     # A graph that had no backward pass is freed whole, and no sooner than the next result takes its variable.
     if saves_activations(original[earlier], now):
         graph = np.setdiff1d(earlier[original["role"][earlier] == roles.ACTIVATION], list(twins))
@@ -152,4 +152,8 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
             first = rest["start"][rest["phase"] == BACKWARD][0] if copy["role"] == roles.GRADIENT else copy["start"]
             free_at(blocks, index, first - 0.1)
     rest = select(rest, rest["end"] > rest["start"])
-    return workload.with_blocks(blocks, rest, steps=np.concatenate([optimizer_steps(workload), steps + shift]))
+    return workload.with_blocks(
+        blocks,
+        rest,
+        steps=np.concatenate([optimizer_steps(workload), steps_from(steps["start"] + shift, steps["end"] + shift)]),
+    )

@@ -34,7 +34,7 @@ class LeftOver(NamedTuple):
 def _cut_short_in(workload: Workload, cell: Range) -> Mask:
     """A mask of the blocks of the pass that was under way when that cell failed."""
     blocks, began, ended = workload.blocks, workload.position(cell.start), workload.position(cell.end or 0)
-    earlier = np.append(blocks["start"][workload.passes()] - 0.5, workload.steps[:, 1])
+    earlier = np.append(blocks["start"][workload.passes()] - 0.5, workload.steps["end"])
     inside = (blocks["start"] > earlier[earlier < ended].max(initial=began)) & (blocks["start"] < ended)
     if not saves_activations(select(blocks, inside), ended):  # The job may have meant to keep earlier calls' results.
         inside &= blocks["start"] >= workload.forward_starts(inside).max(initial=0)
@@ -76,7 +76,7 @@ def _after(workload: Workload, position: float) -> Workload:
     """The workload as if the recording had begun at that position."""
     blocks = select(workload.blocks, workload.blocks["done"] > position)
     blocks["phase"][blocks["start"] < position] = NO_PHASE
-    return workload.with_blocks(blocks, steps=workload.steps[workload.steps[:, 0] > position])
+    return workload.with_blocks(blocks, steps=workload.steps[workload.steps["start"] > position])
 
 
 def _with_only_the_new_model(workload: Workload, since: int) -> Workload:
@@ -88,7 +88,7 @@ def _with_only_the_new_model(workload: Workload, since: int) -> Workload:
 
 
 def _since_the_last_set_up(workload: Workload, cells: list[Range]) -> Workload:
-    step_ends, passes = optimizers.optimizer_steps(workload)[:, 1], workload.blocks["start"][workload.passes()]
+    step_ends, passes = optimizers.optimizer_steps(workload)["end"], workload.blocks["start"][workload.passes()]
     last_step = step_ends[step_ends < passes.max(initial=0)].max(initial=0)
     stepped_at = [int(workload.times[int(last_step)])] if last_step else []
     for since in sorted([*stepped_at, *(cell.end or 0 for cell in cells)], reverse=True):

@@ -31,8 +31,9 @@ def first_of_last_call(workload: Workload, oom: Oom) -> int:
     layers = [
         (index, layer) for index in forward.tolist() if (layer := layer_in(workload.modules[blocks["module"][index]]))
     ]
+    _, first_layer = next(iter(layers), (0, None))
     restarts = [
-        before for (before, old), (_, new) in zip(layers, layers[1:], strict=False) if new == layers[0][1] != old
+        before for (before, old), (_, new) in zip(layers, layers[1:], strict=False) if new == first_layer != old
     ]
     return int(forward[forward > max(restarts, default=-1)][0]) if len(forward) else first
 

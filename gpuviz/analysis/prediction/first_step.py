@@ -16,7 +16,17 @@ from . import optimizers
 from .checkpointing import recomputes
 from .logits import logits_of
 from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
-from .workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PLANNED, PlannedBlocks, Workload, free_at
+from .workload import (
+    BACKWARD,
+    FOREVER,
+    FORWARD,
+    OPTIMIZER,
+    PLANNED,
+    PlannedBlocks,
+    Workload,
+    free_at,
+    steps_from,
+)
 
 
 class Draft:
@@ -176,7 +186,8 @@ class Draft:
     def _add_workspaces(self) -> Indexes:
         """cuBLAS takes one workspace for the forward pass's thread, and one for the backward pass's.
 
-        From torch 2.15 each product has its own. One then stands for them all, and its index is returned to be freed.
+        From torch 2.15 each matmul has a temporary workspace. They are modelled as one block, whose index is returned
+        so that the caller can free it.
         """
         blocks, workload, first_added = self._blocks, self._workload, len(self._blocks)
         of_that_size = np.isin(blocks["requested"], roles.WORKSPACE_SIZES[:2])
@@ -269,8 +280,10 @@ class Draft:
             self.assumptions += [f"{optimizers.recorded_class(workload)}'s state"] if needs.state else []
         free_at(blocks, in_optimizer & (blocks["end"] == FOREVER), self._later())
         blocks["role"][in_optimizer] = roles.TEMPORARY  # The update that failed is drafted afresh, with its state.
-        span = self._later(), self._later()
-        self._append(optimizers.step_blocks(needs or optimizers.Needs([], []), *span, self._origin, with_state=True))
+        start, end = self._later(), self._later()
+        self._append(
+            optimizers.step_blocks(needs or optimizers.Needs([], []), start, end, self._origin, with_state=True)
+        )
         blocks = self._blocks
         gradients = (blocks["role"] == roles.GRADIENT) & (blocks["end"] == FOREVER)
         free_at(blocks, gradients, self._later())
@@ -282,4 +295,4 @@ class Draft:
         if len(in_backward := again["start"][again["phase"] == BACKWARD]) and not self._under_trainer:
             self._gradients, self._next_backward_at = np.flatnonzero(gradients), float(in_backward.min())
         self._append(again)
-        self._steps = np.concatenate([self._steps, [span, np.add(span, shift)]])
+        self._steps = np.concatenate([self._steps, steps_from([start, start + shift], [end, end + shift])])

@@ -69,7 +69,8 @@ def _with_growth(workload: Workload, other: Workload, ratio: float) -> Workload:
     """Growth is measured against the other run if their lines match. torch.compile writes new ones for each batch."""
     guessed = batch.with_growth(workload)
     try:
-        return batch.with_growth_from(guessed, other, ratio)[0]
+        measured, _ = batch.with_growth_from(guessed, other, ratio)
+        return measured
     except GpuvizError:
         return guessed
 

@@ -14,7 +14,17 @@ from gpuviz.session.tables.rows import OptimizerRow
 from gpuviz.units import listed
 
 from .parameters import Parameter, trainable
-from .workload import BACKWARD, FOREVER, NO_PHASE, OPTIMIZER, PLANNED, PlannedBlocks, Positions, Workload
+from .workload import (
+    BACKWARD,
+    FOREVER,
+    NO_PHASE,
+    OPTIMIZER,
+    PLANNED,
+    OptimizerSteps,
+    PlannedBlocks,
+    Workload,
+    steps_from,
+)
 
 NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
@@ -130,12 +140,13 @@ def step_blocks(needs: Needs, start: float, end: float, origin: int, *, with_sta
     return blocks
 
 
-def optimizer_steps(workload: Workload) -> Positions:
+def optimizer_steps(workload: Workload) -> OptimizerSteps:
     """Where each step begins and ends. In a snapshot, those are the runs of the optimizer's blocks."""
     if len(workload.steps):
         return workload.steps
     edges = np.flatnonzero(np.diff(np.concatenate([[0], workload.blocks["phase"] == OPTIMIZER, [0]]).astype(int)))
-    return workload.blocks["start"][edges.reshape(-1, 2) - np.arange(2)] + [-0.1, 0.1]
+    firsts, ends = edges.reshape(-1, 2).T
+    return steps_from(workload.blocks["start"][firsts] - 0.1, workload.blocks["start"][ends - 1] + 0.1)
 
 
 def _updated(workload: Workload, step_at: float) -> list[Parameter]:
@@ -158,19 +169,19 @@ def with_optimizer(workload: Workload, name: str) -> Workload:
         if not can_be_fused(workload):
             raise GpuvizError(f"optimizer: {recorded} has no fused form")
         return workload.with_blocks(others, select(blocks, is_state))
-    if not (parameters := _updated(workload, steps[-1, 0])):
+    if not (parameters := _updated(workload, steps["start"][-1])):
         raise GpuvizError("optimizer: this recording does not show which parameters train")
     needs, origin = needs_of(name, parameters, on_gpu=workload.device >= 0), int(blocks["origin"][-1])
     added = [step_blocks(needs, start, end, origin, with_state=not n) for n, (start, end) in enumerate(steps.tolist())]
     # A later step than the recording holds, or one before it, would find the state there already.
-    if len(steps) == 1 or blocks["start"][is_state].min(initial=FOREVER) < steps[0, 0]:
+    if len(steps) == 1 or blocks["start"][is_state].min(initial=FOREVER) < steps["start"][0]:
         added[0]["start"][added[0]["role"] == roles.STATE] = 0
     return workload.with_blocks(others, *added)
 
 
 def passes_per_step(workload: Workload, until: float) -> int | None:
     """How many batches the last whole step before that position accumulated. None if there was no such step."""
-    ends = optimizer_steps(workload)[:, 1]
+    ends = optimizer_steps(workload)["end"]
     began_here = len(workload.trace.notes.steps.rows) <= len(ends)
     edges = np.append([-FOREVER] * began_here, ends[ends <= until + 1])
     phased = select(workload.blocks, workload.blocks["phase"] != NO_PHASE)

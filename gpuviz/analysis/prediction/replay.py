@@ -34,7 +34,7 @@ def _events(workload: Workload) -> Events:
 
 def _on_the_host(workload: Workload, limit: Limit | None) -> Outcome:
     """CPU tensors come straight from malloc, so nothing is rounded or cached."""
-    events, peak = _events(workload), workload.peak()[0]
+    events, peak = _events(workload), workload.peak().bytes
     signs = (events["action"] == Action.ALLOC).astype(np.int64) - (events["action"] == Action.FREE_REQUESTED)
     levels = np.zeros(len(events), LEVEL)
     levels["time"] = events["time"]

@@ -123,7 +123,7 @@ def _caveats(trace: Trace, device: int, wanted: Settings, limit: Limit | None, o
         notes.append("garbage_collection_threshold acts only under torch.cuda.set_per_process_memory_fraction.")
     if len({sample.text for sample in trace.notes.settings}) > 1:
         notes.append("The job changed its settings as it ran; the replay keeps one set throughout.")
-    if any(gap.device == device for gap in trace.notes.gaps) or any(not c.offset for c in trace.chunks(device)[1]):
+    if any(gap.device == device for gap in trace.notes.gaps) or any(not c.offset for c in trace.chunks(device).chunks):
         notes.append("Parts of the recording were dropped or trimmed, and are not replayed.")
     return notes
 

@@ -77,7 +77,7 @@ def _from_earlier_step(workload: Workload) -> WholeStep | None:
             draft.add_optimizer_and_next_step()
         basis = ", with ".join([basis, *drafts[1].assumptions])
         return WholeStep(drafts[0].finished(), drafts[1].finished(), basis, began, trains=True, growth=growth)
-    peak_at = workload.peak(step["start"][0], began)[1]
+    peak_at = workload.peak(step["start"][0], began).position
     keeps_graph = not trains and saves_activations(step[step["start"] <= peak_at], peak_at)
     whole = WholeStep(done, done, basis, began, is_floor=False, trains=trains, keeps_graph=keeps_graph, growth=growth)
     return whole._replace(inputs_grow=has_growing_inputs)
@@ -111,7 +111,7 @@ def complete(workload: Workload, oom: Oom) -> WholeStep:
         basis, is_known = f"{basis}; the rest is unknown, since {reason}", False
     keeps_graph = not trains and failed_pass.builds_a_graph(workload, first)
     step = WholeStep(floor.finished(), expected.finished(), basis, began, is_known=is_known, trains=trains)
-    guessed_share = expected.guessed / max(step.expected.peak()[0], 1)
+    guessed_share = expected.guessed / max(step.expected.peak().bytes, 1)
     return step._replace(keeps_graph=keeps_graph, highest=expected.finished_at_most(), guessed_share=guessed_share)
 
 

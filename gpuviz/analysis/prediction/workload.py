@@ -10,10 +10,10 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import call_site
@@ -48,6 +48,24 @@ PLANNED: np.dtype[PlannedRecord] = record_type(
 )
 
 
+# Where an optimizer step begins and ends.
+OptimizerSteps = NDArray[Record[Literal["optimizer step"]]]
+
+
+def steps_from(starts: ArrayLike, ends: ArrayLike) -> OptimizerSteps:
+    return np.column_stack([starts, ends]).astype(float).ravel().view(record_type(start="f8", end="f8"))
+
+
+class Sites(NamedTuple):
+    places: list[object]
+    site_of: Indexes  # For each block.
+
+
+class Peak(NamedTuple):
+    bytes: int
+    position: float
+
+
 def _site(owner: Owner) -> object:
     """An owner without the user's outer calls or line numbers, so that it is the same in another cell or recording."""
     callers = call_site(owner) or owner.stack
@@ -64,7 +82,7 @@ class Workload:
     device: int
     blocks: PlannedBlocks  # In order of `start`.
     times: Times  # The time of each whole position.
-    steps: Positions  # The positions at which each optimizer step began and ended.
+    steps: OptimizerSteps
     releases: Positions  # The positions at which the job emptied the allocator's cache.
     modules: list[str]  # Paths, by a block's `module`. The first is empty, and stands for none.
     tensors: list[Tensor]  # By a block's `tensor`. The first stands for an unknown one.
@@ -90,13 +108,13 @@ class Workload:
     @property
     def last_position(self) -> float:
         ends = self.blocks["done"][self.blocks["done"] != FOREVER]
-        return float(max(self.blocks["start"].max(initial=0), ends.max(initial=0), self.steps.max(initial=0)))
+        return float(max(self.blocks["start"].max(initial=0), ends.max(initial=0), self.steps["end"].max(initial=0)))
 
     def live_at(self, position: float) -> Mask:
         """A mask of the blocks that are allocated there."""
         return (self.blocks["start"] <= position) & (self.blocks["end"] > position)
 
-    def peak(self, start: float = -FOREVER, end: float = FOREVER) -> tuple[int, float]:
+    def peak(self, start: float = -FOREVER, end: float = FOREVER) -> Peak:
         """The most bytes that are requested at once in that span, and the position where that is."""
         blocks = self.blocks
         order = np.argsort(blocks["end"], kind="stable")
@@ -104,16 +122,16 @@ class Workload:
         levels = blocks["requested"].cumsum() - freed[np.searchsorted(blocks["end"][order], blocks["start"], "right")]
         inside = np.flatnonzero((blocks["start"] >= start) & (blocks["start"] < end))
         if not len(inside):
-            return 0, start
+            return Peak(0, start)
         highest = inside[levels[inside].argmax()]
-        return int(levels[highest]), float(blocks["start"][highest])
+        return Peak(int(levels[highest]), float(blocks["start"][highest]))
 
-    def sites(self) -> tuple[list[object], Indexes]:
+    def sites(self) -> Sites:
         """The different places that allocate, and each block's index into them."""
         numbers, index = np.unique(self.blocks["owner"], return_inverse=True)
         found: dict[object, int] = {}
         of_owner = [found.setdefault(_site(self.owner(number)), len(found)) for number in numbers.tolist()]
-        return list(found), np.array(of_owner, int)[index]
+        return Sites(list(found), np.array(of_owner, int)[index])
 
     def layers_of(self, blocks: PlannedBlocks) -> NDArray[np.object_]:
         """The path of each block's numbered layer, or an empty one."""
@@ -207,15 +225,15 @@ def load(trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom:
     blocks["role"], blocks["tensor"] = role, tensor + 1
     steps = trace.notes.steps.rows
     steps = steps[(steps["start"] >= start) & (steps["time"] <= end) & (steps["start"] < steps["time"])]
-    edges = [np.searchsorted(times, steps[name], "right") - gap for name, gap in (("start", 0.6), ("time", 0.4))]
+    began, ended = (np.searchsorted(times, steps[name], "right") - gap for name, gap in (("start", 0.6), ("time", 0.4)))
     # A step that has a closure runs the passes too, and updates the parameters only after them.
     in_passes = np.append(0, np.sort(blocks["start"][np.isin(blocks["phase"], (FORWARD, BACKWARD))]))
-    edges[0] = np.maximum(edges[0], in_passes[np.searchsorted(in_passes, edges[1]).clip(1) - 1] + 0.4)
+    began = np.maximum(began, in_passes[np.searchsorted(in_passes, ended).clip(1) - 1] + 0.4)
     releases = np.searchsorted(times, _releases(trace, device, start, end)) - 0.5
     parameters = parameters_among(trace, found, role)
     kept = select(blocks, blocks["end"] > blocks["start"])
     return Workload(
-        trace, device, kept, times, np.column_stack(edges), releases, modules, [Tensor(), *tensors], parameters
+        trace, device, kept, times, steps_from(began, ended), releases, modules, [Tensor(), *tensors], parameters
     )
 
 

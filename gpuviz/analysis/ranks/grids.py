@@ -78,8 +78,8 @@ def colour_limit(late: Floats) -> float:
 
 def pooled(grid: Floats, rows: int, columns: int) -> tuple[Floats, Indexes, Indexes]:
     """Max-pool a grid down to that shape. Also returns the first row and the first column that each cell covers."""
-    firsts = [np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True)]
-    return np.maximum.reduceat(np.maximum.reduceat(grid, firsts[1], axis=1), firsts[0], axis=0), *firsts  # type: ignore[return-value]
+    tops, lefts = (np.arange(0, size, -(-size // most)) for size, most in zip(grid.shape, (rows, columns), strict=True))
+    return np.maximum.reduceat(np.maximum.reduceat(grid, lefts, axis=1), tops, axis=0), tops, lefts
 
 
 def highest_allocated(trace: Trace, device: int, start: int, end: int, count: int, *, exact: bool) -> Floats:

@@ -26,11 +26,21 @@ class Lane(NamedTuple):
     rank: int
     group: Group
     calls: Calls
-    edges: Times  # Four times for each call, on the run's clock: issued, started, started on every rank, and ended.
     is_message: Mask
+    # Each call's times, on the run's clock.
+    issued: Times
+    started: Times
+    all_started: Times  # When it had started on every rank.
+    ended: Times
+
+    @property
+    def edges(self) -> tuple[Times, Times, Times, Times]:
+        return self.issued, self.started, self.all_started, self.ended
 
     def only(self, mask: Mask) -> Lane:
-        return self._replace(calls=self.calls[mask], edges=self.edges[mask], is_message=self.is_message[mask])
+        return Lane(
+            self.rank, self.group, self.calls[mask], self.is_message[mask], *(each[mask] for each in self.edges)
+        )
 
 
 def _last_arrivals(matched: MatchedCalls, group: Group, calls: Calls) -> Times:
@@ -56,14 +66,13 @@ def lane(matched: MatchedCalls, rank: int, group: Group, start: int, end: int) -
     started = np.where((calls["started_at"] > 0) & ~has(calls, Flag.UNAWAITED), calls["started_at"] - ahead, ended)
     last = _last_arrivals(matched, group, calls) * ~is_message
     full = np.where(last > 0, last, np.where(in_flight | (calls["error"] > 0), ended, started))
-    return Lane(
-        rank, group, calls, np.stack([issued, started, np.clip(full, started, ended), ended], axis=1), is_message
-    )
+    return Lane(rank, group, calls, is_message, issued, started, np.clip(full, started, ended), ended)
 
 
 def spans(lane: Lane) -> tuple[Times, Times, Numbers, Indexes]:
     """The start, end, state and call of each span to draw. Transfers come last, so that they are drawn on top."""
-    starts, ends = lane.edges[:, :3].T.ravel(), lane.edges[:, 1:].T.ravel()
+    starts = np.concatenate([lane.issued, lane.started, lane.all_started])
+    ends = np.concatenate([lane.started, lane.all_started, lane.ended])
     state, call = np.repeat(np.arange(3), len(lane.calls)), np.tile(np.arange(len(lane.calls)), 3)
     failed = (lane.calls["error"] > 0)[call] & (state > QUEUED)
     shown = (ends > starts) | ((state == TRANSFERRING) & (lane.calls["ended_at"] > 0)[call])

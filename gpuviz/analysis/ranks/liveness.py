@@ -81,7 +81,8 @@ def _sampled_stacks(trace: Trace, until: int) -> Iterator[tuple[int, Stack]]:
     info = trace.notes.info
     stays = list(info.get("stays", []))
     if where := info.get("where"):
-        stays.append((min(info.get("where_since", where[0]), where[0]), *where))
+        seen_at, frames = where
+        stays.append((min(info.get("where_since", seen_at), seen_at), seen_at, frames))
     return ((min(last, until), stack) for first, last, stack in stays if first <= until)
 
 
@@ -100,4 +101,6 @@ def last_seen(member: Member, until: int, *, has_ended: bool = True) -> Owner | 
             newest = blocks[np.argsort(blocks["allocated_at"])[-1000:]][["allocated_at", "owner"]].tolist()
             sightings += [(time, owners[owner]) for time, owner in newest]
     known = [(time, owner) for time, owner in sightings if owner.site]
-    return max(known, key=lambda seen: (seen[1].outside_torch, seen[0]))[1] if known else None
+    ranking = [(owner.outside_torch, time) for time, owner in known]
+    _, owner = known[ranking.index(max(ranking))] if known else (0, None)
+    return owner

@@ -70,13 +70,13 @@ def as_table(calls: Calls, notes: Notes, owners: Owners, rank: int, ahead: int) 
 
 
 def collectives(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:
-    span, wanted, ahead = span_arguments(start, end), device_filter(device), offsets(run)
+    (first, last), wanted, ahead = span_arguments(start, end), device_filter(device), offsets(run)
     matched, parts = matched_calls(run), []
     if not matched.complete and end is not None:
-        matched = matched_calls(run, span[1])
+        matched = matched_calls(run, last)
     for trace in run.select(rank):
         with trace.decoding():
-            calls = trace.collectives.between(*(on_own_clock(time, ahead[trace.rank]) for time in span))
+            calls = trace.collectives.between(*(on_own_clock(time, ahead[trace.rank]) for time in (first, last)))
             calls = select(calls, np.isin(calls["device"], list(filter(wanted, np.unique(calls["device"]).tolist()))))
             table = as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank])
             speeds = [pa.array(row, mask=np.isnan(row)) for row in bandwidths(matched, trace.rank, calls)]

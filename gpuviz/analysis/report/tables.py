@@ -160,7 +160,7 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
     return concatenated(
         run,
         SEGMENTS,
-        (of(*chosen) for chosen in select_devices(run, rank, device) if chosen[0].has_segments(chosen[1])),
+        (of(trace, number) for trace, number in select_devices(run, rank, device) if trace.has_segments(number)),
     )
 
 

@@ -22,8 +22,8 @@ def add_device_times(trace: Trace, steps: Records) -> None:
     """Steps that the device did not time are left as they are."""
     ends, every_end = steps["host_ended_at"], trace.notes.steps.rows["time"]
     timed = trace.notes.device_steps.between(int(ends[0]) - _SAME_MOMENT, int(ends[-1]) + _SAME_MOMENT)
-    around = np.searchsorted(every_end, ends[[0, -1]])
-    neighbours = every_end[max(around[0] - 1, 0) : around[1] + 2]
+    first, last = np.searchsorted(every_end, ends[[0, -1]])
+    neighbours = every_end[max(first - 1, 0) : last + 2]
     own_end = neighbours[_nearest(neighbours, timed["time"])]
     is_wanted = (abs(own_end - timed["time"]) < _SAME_MOMENT) & np.isin(own_end, ends)
     timed, at = timed[is_wanted], np.searchsorted(ends, own_end[is_wanted])

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.analysis.intervals import overlap
+from gpuviz.analysis.intervals import Intervals, overlap
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, record_type, select
-from gpuviz.core.array_types import Blocks, Durations, Record, Sizes, Times
+from gpuviz.core.array_types import Blocks, Durations, Record, Sizes
 from gpuviz.session.cache import Lag
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.run import Run
@@ -92,8 +92,8 @@ def _from_allocations(trace: Trace, device: int, steps: Steps) -> Steps:
     first_pass = np.append(found.starts, NEVER)[np.searchsorted(found.starts, steps["started_at"])]
     has_set_up = ~steps["follows_a_step"] & (first_pass < steps["ended_at"])
     steps["started_at"][has_set_up] = first_pass[has_set_up]
-    spans = steps["started_at"], steps["ended_at"]
-    steps["passes"] = np.searchsorted(found.starts, spans[1]) - np.searchsorted(found.starts, spans[0])
+    spans = Intervals(steps["started_at"], steps["ended_at"])
+    steps["passes"] = np.searchsorted(found.starts, spans.ends) - np.searchsorted(found.starts, spans.starts)
     steps["first_pass_at"] = np.where(steps["passes"] > 0, first_pass, UNKNOWN)
     steps["peak_allocated"] = _peaks(held, steps)
     if device >= 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
@@ -102,15 +102,15 @@ def _from_allocations(trace: Trace, device: int, steps: Steps) -> Steps:
     steps["exposed"] = overlap(spans, *held_up(held, calls))
     steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
     # An optimizer that is given a closure runs the passes itself, and does its own work after them.
-    last_pass = np.append(0, found.ends)[np.searchsorted(found.starts, spans[1])]
-    steps["optimizer"] = spans[1] - np.maximum.reduce([optimizer_starts, last_pass, spans[0]])
-    steps["between"] = spans[1] - spans[0] - sum(steps[name] for name in PARTS[1:])
+    last_pass = np.append(0, found.ends)[np.searchsorted(found.starts, spans.ends)]
+    steps["optimizer"] = spans.ends - np.maximum.reduce([optimizer_starts, last_pass, spans.starts])
+    steps["between"] = spans.ends - spans.starts - sum(steps[name] for name in PARTS[1:])
     return steps
 
 
 def _by_chunk(trace: Trace, device: int, steps: Steps, wanted: slice, most_chunks: int | None) -> Steps:
     """Each chunk's steps are worked out together, and kept."""
-    starts, found = trace.chunks(device)[0], steps[wanted].copy()
+    starts, found = trace.chunks(device).starts, steps[wanted].copy()
     chunk_of = np.searchsorted(starts, steps["ended_at"], "right")
     for chunk in np.unique(chunk_of[wanted])[-(most_chunks or len(steps)) :].tolist():
         first, last = np.searchsorted(chunk_of, [chunk, chunk + 1]).tolist()
@@ -140,25 +140,27 @@ def _one_for_each_iteration(steps: Steps) -> Steps:
     return joined
 
 
-def _waiting(run: Run, trace: Trace, spans: tuple[Times, Times]) -> Durations | int:
+def _waiting(run: Run, trace: Trace, spans: Intervals) -> Durations | int:
     matched, ahead = matched_calls(run), offsets(run)[trace.rank]
     if any(len(group.ranks) < len(group.members) and group.calls for group in matched.groups_of(trace.rank)):
         return UNKNOWN
-    waited = overlap((spans[0] - ahead, spans[1] - ahead), *lateness_of(matched).all_waits(trace.rank))
+    waited = overlap(Intervals(spans.starts - ahead, spans.ends - ahead), *lateness_of(matched).all_waits(trace.rank))
     known_since = 0 if matched.complete else matched.members[trace.rank].calls["issued_at"][0]
-    return np.where(spans[0] < known_since, UNKNOWN, waited)
+    return np.where(spans.starts < known_since, UNKNOWN, waited)
 
 
 def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
-    spans, pauses = (steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
+    spans, pauses = Intervals(steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
     if trace.mode == "native" and "gc_callback" not in trace.left_out:
-        steps["gc"] = overlap((steps["host_started_at"], steps["host_ended_at"]), pauses["start"], pauses["time"])
+        steps["gc"] = overlap(
+            Intervals(steps["host_started_at"], steps["host_ended_at"]), pauses["start"], pauses["time"]
+        )
     if (trace.mode == "native" and not trace.misses_collectives) or trace.collectives.count:
-        calls = _timed_calls(trace, int(spans[0][0]), int(spans[1][-1]))
+        calls = _timed_calls(trace, int(spans.starts[0]), int(spans.ends[-1]))
         steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
         steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0
     steps["gc"][steps["host_started_at"] < trace.notes.thinned_until("pauses")] = UNKNOWN
-    steps[["communication", "waiting"]][spans[0] < trace.calls_trimmed_until] = UNKNOWN, UNKNOWN
+    steps[["communication", "waiting"]][spans.starts < trace.calls_trimmed_until] = UNKNOWN, UNKNOWN
     whole = steps["communication"]
     steps["exposed"] = np.where(steps["calls_block"], whole, np.minimum(steps["exposed"], whole))
 

@@ -67,13 +67,13 @@ class Names:
     def shape(
         self, owner: int, size: int, operator: str | None, dtype: str | None, shape: Sequence[int] | None
     ) -> None:
-        """Note what that owner's blocks of that size hold. Whatever differs among them becomes unknown."""
+        """Record the operator, dtype and shape for an owner and a size. Fields that conflict become None."""
         seen = rows.ShapeRow(
             len(self._shapes) + 1, owner, 0, size, operator, dtype, None if shape is None else list(shape)
         )
         if known := self._shapes.get((owner, size)):
-            pairs = zip(known[1:], seen[1:], strict=True)
-            seen = rows.ShapeRow._make([known.number, *(old if old == new else None for old, new in pairs)])
+            pairs = zip(known, seen._replace(number=known.number), strict=True)
+            seen = rows.ShapeRow._make(old if old == new else None for old, new in pairs)
         if seen != known:
             self._shapes[owner, size] = seen
             self.notes.append(seen)

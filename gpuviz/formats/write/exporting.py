@@ -28,9 +28,8 @@ def _chosen(run: Run, ranks: Iterable[int] | int | None) -> list[Trace]:
 
 def _narrowed(run: Run, traces: list[Trace], span: tuple[int, int], redact: bool, folder: str) -> Run:
     ahead, redaction, copies = offsets(run), Redaction(run.traces) if redact else None, []
-    if not any(
-        trace.start - ahead[trace.rank] <= span[1] and span[0] <= trace.end - ahead[trace.rank] for trace in traces
-    ):
+    start, end = span
+    if not any(trace.start - ahead[trace.rank] <= end and start <= trace.end - ahead[trace.rank] for trace in traces):
         raise GpuvizError("nothing was recorded in that time range")
     for trace in traces:
         file = Path(folder, f"{trace.rank}{SUFFIX}")

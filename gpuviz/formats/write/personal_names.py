@@ -45,9 +45,9 @@ def _paths(trace: Trace) -> set[str]:
     """Every path that may say whose recording this is."""
     notes = trace.notes
     stacks: list[Any] = [row.stack for row in notes.compiled.values()]
-    stacks += [stay[-1] for stay in (*notes.info.get("stays", ()), notes.info.get("where")) if stay]
+    stacks += [frames for *_, frames in filter(None, (*notes.info.get("stays", ()), notes.info.get("where")))]
     paths = [trace.header.get("program"), *notes.cell_files, *(row.file for row in notes.frames.values())]
-    paths += [frame[0] for stack in stacks for frame in stack]
+    paths += [file for stack in stacks for file, *_ in stack]
     paths += [f"{folder}/" for folder in notes.info.get("folders", {}).values()]
     return {str(path).replace("\\", "/") for path in paths if path}
 

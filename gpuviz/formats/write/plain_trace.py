@@ -35,7 +35,7 @@ def _difference(old: Events, new: Events, time: int) -> Events:
 def plain_events(trace: Trace, device: int) -> Iterator[Events]:
     """Yield the events in batches, with every size and owner filled in."""
     replay = Replay(device)
-    for chunk in trace.chunks(device)[1]:
+    for chunk in trace.chunks(device).chunks:
         for content in trace.contents(chunk):
             if not isinstance(content, Checkpoint):
                 events = select(content, content["device"] == device)

@@ -187,7 +187,8 @@ def trainer(names: Names, facts: Any) -> dict[str, Any]:
 
 
 def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:
-    return matching("history|counters", "history")(names, mode_and_cause[0]), LEFT_OUT
+    mode, *_ = mode_and_cause
+    return matching("history|counters", "history")(names, mode), LEFT_OUT
 
 
 def switches(names: Names, left_out: Any) -> dict[str, str]:
@@ -203,7 +204,8 @@ def error_type(names: Names, line: Any) -> str | None:
 
 
 def timed_error(names: Names, raised: Any) -> Any:
-    return numbers(names, raised[0]), error_type(names, raised[1])
+    time, error, *_ = raised
+    return numbers(names, time), error_type(names, error)
 
 
 def allocator_settings(names: Names, text: Any) -> str:

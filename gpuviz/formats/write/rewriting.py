@@ -90,12 +90,13 @@ def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction
             writer.end_chunk_if_full(first)
         copier, chunks = _Copier(writer, start, end), trace.all_chunks()
         for chunk, following in zip(chunks, [*chunks[1:], None], strict=True):
-            span = chunk.span or (0, NEVER)
-            if span[0] > end or (following and following.offset and following.span and following.span[0] <= start):
+            began, ended = chunk.span or (0, NEVER)
+            next_began, _ = (following and following.offset and following.span) or (NEVER, NEVER)
+            if began > end or next_began <= start:
                 continue
-            if not chunk.offset and chunk.overviews and span[0] >= start:
+            if not chunk.offset and chunk.overviews and began >= start:
                 copier.begin()
-                writer.notes([oom for oom in trace.notes.ooms if span[0] <= oom.time <= span[1]])
+                writer.notes([oom for oom in trace.notes.ooms if began <= oom.time <= ended])
                 writer.overview_only(chunk.overviews)
             for content in trace.contents(chunk):
                 copier.checkpoint(*content) if isinstance(content, Checkpoint) else copier.events(content)

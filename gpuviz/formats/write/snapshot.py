@@ -7,7 +7,7 @@ import itertools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks.lifetimes import FREE, layout_at
@@ -39,39 +39,46 @@ def _frames_of(trace: Trace) -> Frames:
     return frames
 
 
+class _Tile(NamedTuple):
+    """A block or a hole."""
+
+    segment: int
+    state: int
+    address: int
+    size: int
+    requested: int
+    owner: int
+
+
 def _segments(trace: Trace, device: int, index: int, frames: Frames) -> list[dict[str, Any]]:
     layout = layout_at(trace, device, NEVER - 1)
     if layout is None:
         return []
-    rows = zip(
-        layout.segment_of.tolist(),
-        layout.blocks[["address", "size", "requested", "owner"]].tolist(),
-        layout.state.tolist(),
-        strict=True,
-    )
+    fields = (layout.blocks[name].tolist() for name in ("address", "size", "requested", "owner"))
+    rows = map(_Tile, layout.segment_of.tolist(), layout.state.tolist(), *fields)
     segments = []
-    for number, members in itertools.groupby(rows, key=lambda row: row[0]):
-        segment, states = layout.segments[number], [(block, state) for _, block, state in members]
+    for number, members in itertools.groupby(rows, key=lambda tile: tile.segment):
+        segment, tiles = layout.segments[number], list(members)
         origin, size = trace.notes.origins.get(int(segment["origin"]), DEFAULT_ORIGIN), int(segment["size"])
         small = size == 2 * MIB or (segment["expandable"] and size % (20 * MIB) != 0)
         blocks = [
             {
-                "address": unsigned(block[0]),
-                "size": block[1],
-                "requested_size": block[2],
-                "state": _STATES[state],
-                "frames": frames(block[3]),
+                "address": unsigned(tile.address),
+                "size": tile.size,
+                "requested_size": tile.requested,
+                "state": _STATES[tile.state],
+                "frames": frames(tile.owner),
             }
-            for block, state in states
+            for tile in tiles
         ]
         segments.append(
             {
                 "device": index,
                 "address": unsigned(int(segment["address"])),
                 "total_size": size,
-                "allocated_size": sum(block[1] for block, state in states if not state),
-                "active_size": sum(block[1] for block, state in states if state != FREE),
-                "requested_size": sum(block[2] for block, _ in states),
+                "allocated_size": sum(tile.size for tile in tiles if not tile.state),
+                "active_size": sum(tile.size for tile in tiles if tile.state != FREE),
+                "requested_size": sum(tile.requested for tile in tiles),
                 "stream": unsigned(origin.stream),
                 "segment_type": "small" if small else "large",
                 "segment_pool_id": origin.pool_id,
@@ -120,7 +127,7 @@ def write(run: Run, path: Path) -> None:
         raise GpuvizError("there is no memory in this session to make a snapshot of")
     if (events := sum(trace.totals(device).events for trace, device in devices)) > MOST_EVENTS:
         raise GpuvizError(f"{events:,} events are too many for a snapshot; choose a time range or fewer ranks")
-    first = devices[0][0]
+    first, _ = devices[0]
     if len(run.traces) == 1:  # With one rank, each GPU keeps its own index.
         devices = [(first, device) for device in range(max(first.devices) + 1)] + (
             [(first, CPU)] if first.has(CPU) else []

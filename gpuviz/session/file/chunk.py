@@ -142,7 +142,7 @@ class Chunk:
                 meta, (part, *_) = records.unpack(record.payload)
                 yield Checkpoint(meta["device"], columns.decode_events(part, 1), meta["time"])
             elif record.kind == records.EVENTS:
-                yield columns.decode_events(records.unpack(record.payload)[1][0], MICROSECOND)
+                yield columns.decode_events(records.unpack(record.payload).parts[0], MICROSECOND)
         if spilled is not None:
             for device in survey(spilled).first_of:
                 if device != PINNED and device not in known:

@@ -55,7 +55,8 @@ def _last_places(ids: Numbers) -> Indexes | None:
     """Where each call's last row is, in order of issue. It is None if that is every row in turn."""
     if len(ids) < 2 or (ids[1:] > ids[:-1]).all():
         return None
-    return len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+    _, from_the_end = np.unique(ids[::-1], return_index=True)
+    return len(ids) - 1 - from_the_end
 
 
 def latest(rows: Calls) -> Calls:
@@ -75,7 +76,7 @@ def joined(parts: Sequence[Calls]) -> Calls:
 
 def from_journal(rows: list[list[Any]]) -> Calls:
     """Pick out the calls from the native tracker's journal, where they are mixed with notes."""
-    return latest(np.array([tuple(row[1:]) for row in rows if row[0] == "collectives"], COLLECTIVE))
+    return latest(np.array([tuple(fields) for table, *fields in rows if table == "collectives"], COLLECTIVE))
 
 
 def encode(rows: Calls) -> bytes:
@@ -122,8 +123,9 @@ class Collectives:
         self._counted = self._last_counted = 0
         self._open: list[Calls] = [NONE]
         self._merged_at = self._new = 0  # The version at which `_open` was merged, and its calls that no chunk counts.
-        self._latest_answer: tuple[object, Calls] = None, NONE
-        self._waiting = 0, False
+        self._question: object = None  # The latest one to `between`.
+        self._answer = NONE
+        self._checked_at, self._in_flight = 0, False  # The version at which `any_in_flight` was worked out.
 
     def add(self, rows: Calls) -> None:
         self._open.append(rows)
@@ -148,7 +150,7 @@ class Collectives:
         self._open_rows()
         other = Collectives()
         vars(other).update(
-            vars(self), _stored=self._stored.copy(), _open=self._open.copy(), _latest_answer=(None, NONE)
+            vars(self), _stored=self._stored.copy(), _open=self._open.copy(), _question=None, _answer=NONE
         )
         return other
 
@@ -159,16 +161,17 @@ class Collectives:
 
     @property
     def any_in_flight(self) -> bool:
-        if self._waiting[0] != self.version:
+        if self._checked_at != self.version:
             carried = [decode(stored.encoded) for stored in self._stored[-1:] if stored.unfinished]
-            self._waiting = self.version, bool(in_flight(latest(joined([*carried, self._open_rows()]))).any())
-        return self._waiting[1]
+            self._in_flight = bool(in_flight(latest(joined([*carried, self._open_rows()]))).any())
+            self._checked_at = self.version
+        return self._in_flight
 
     def between(self, start: int = 0, end: int = NEVER, most: int = NEVER) -> Calls:
         """The last `most` calls that overlap that span, in order of issue."""
-        if self._latest_answer[0] != (question := (self.version, start, end, most)):
-            self._latest_answer = question, self.read(start, end, most)
-        return self._latest_answer[1]
+        if self._question != (question := (self.version, start, end, most)):
+            self._question, self._answer = question, self.read(start, end, most)
+        return self._answer
 
     def read(self, start: int, end: int, most: int) -> Calls:
         """The same, but the answer is not kept for next time."""

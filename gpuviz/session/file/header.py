@@ -34,4 +34,4 @@ def read_header(path: Path) -> Header:
     first = file.record_at(records.PREAMBLE.size, file.size())
     if first is None or first.kind != records.HEADER:
         raise GpuvizError(f"{path}: the header is cut off or damaged")
-    return records.unpack(first.payload)[0]
+    return records.unpack(first.payload).meta

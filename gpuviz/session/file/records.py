@@ -22,7 +22,7 @@ VERSION = 1
 PREAMBLE = struct.Struct("<8sIxxxxQ")  # The magic bytes, the version, and the offset of the latest summary.
 INDEX_OFFSET = 16
 FRAME = struct.Struct("<4sII")  # A record's kind, its payload's length, and the CRC-32 of kind and payload.
-LINK = struct.Struct("<QQ")  # Starts a summary: the offsets of the previous one and of its chunk's events, or 0.
+LINK = struct.Struct("<QQ")
 PENDING = struct.Struct("<QQ")  # The ring's position after the spilled events, and how many there are.
 HEARTBEAT = struct.Struct("<qq")  # The time, and the nanoseconds since Python last drained the ring.
 
@@ -44,6 +44,18 @@ class Record(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + FRAME.size + len(self.payload)
+
+
+class Payload(NamedTuple):
+    meta: Any
+    parts: list[bytes]
+
+
+class Link(NamedTuple):
+    """The offsets that start a summary. Each is 0 if there is no such record."""
+
+    previous: int
+    first_record: int  # Of its chunk.
 
 
 def frame(kind: bytes, payload: bytes) -> bytes:
@@ -68,13 +80,18 @@ def pack(meta: Any, *parts: bytes) -> bytes:
     return compress(json.dumps(meta, separators=(",", ":")).encode()) + b"".join(parts)
 
 
-def unpack(payload: bytes) -> tuple[Any, list[bytes]]:
+def link_of(summary: bytes) -> Link:
+    return Link._make(LINK.unpack_from(summary))
+
+
+def unpack(payload: bytes) -> Payload:
     parts, at = [], 0
     while at < len(payload):
-        end = at + PART.size + PART.unpack_from(payload, at)[0]
+        stored, _ = PART.unpack_from(payload, at)
+        end = at + PART.size + stored
         parts.append(payload[at:end])
         at = end
-    return json.loads(decompress(parts[0], JSON_ALLOWANCE)), parts[1:]
+    return Payload(json.loads(decompress(parts[0], JSON_ALLOWANCE)), parts[1:])
 
 
 class Extent(NamedTuple):
@@ -141,7 +158,10 @@ class RecordFile:
     def is_whole(self, offset: int, limit: int) -> bool:
         """Whether a record's every byte is in the file. One that is whole and cannot be read is damaged."""
         head = self.read(offset, FRAME.size)
-        return len(head) == FRAME.size and offset + FRAME.size + FRAME.unpack(head)[1] <= limit
+        if len(head) != FRAME.size:
+            return False
+        _, length, _ = FRAME.unpack(head)
+        return offset + FRAME.size + length <= limit
 
     def record_at(self, offset: int, limit: int) -> Record | None:
         """The record there, or None if it is unfinished or damaged."""

@@ -29,7 +29,9 @@ class Spills:
         if "position" in meta:
             self._written_to, self._still_to_write = meta["position"], meta.get("still_to_write", 0)
         if not self._still_to_write:
-            self._batches = [batch for batch in self._batches if (batch[1][-1:] >= self._written_to).any()]
+            self._batches = [
+                (events, positions) for events, positions in self._batches if (positions[-1:] >= self._written_to).any()
+            ]
 
     def unwritten(self) -> Events | None:
         """The spilled events that follow the last ordinary record, if there are any."""

@@ -103,7 +103,7 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
     kept: list[Note] = []
     for kind, found in by_type.items():
         if issubclass(kind, rows.KeyedNote | rows.Range):
-            found = list({note[0]: note for note in found}.values())
+            found = list({rows.key_of(note): note for note in found}.values())
         if kind is rows.Range:
             marks = sorted((s for s in found if s.kind == "mark" and s.end), key=lambda span: span.start - span.end)
             brief = {span.number for span in marks[MOST_OF_A_KIND:]}

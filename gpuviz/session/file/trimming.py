@@ -31,7 +31,7 @@ def summaries(file: RecordFile, latest: int, limit: int) -> list[Record] | None:
         if not record or record.kind != records.SUMMARY or len(record.payload) < LINK.size:
             return None
         found.append(record)
-        offset, limit = LINK.unpack_from(record.payload)[0], record.offset
+        offset, limit = records.link_of(record.payload).previous, record.offset
     return found[::-1]
 
 
@@ -58,15 +58,15 @@ def _peaks(chunks: list[Record]) -> list[int]:
     found = []
     for device, track in tracks.items():
         peak = max((overview.totals for _, overview in track), key=lambda totals: totals.peak_allocated)
-        at = max(bisect_right(track, peak.peak_at, key=lambda entry: entry[1].start) - 1, 0)
+        index, _ = track[max(bisect_right([overview.start for _, overview in track], peak.peak_at) - 1, 0)]
         if peak.peak_allocated:
-            found.append((device >= 0, device != PINNED, peak.peak_allocated, track[at][0]))
+            found.append((device >= 0, device != PINNED, peak.peak_allocated, index))
     return list(dict.fromkeys(index for *_, index in sorted(found, reverse=True)))
 
 
 def _events_of(chunk: Record) -> range:
     """The offsets of a chunk's records. It is empty if they were dropped."""
-    return range(LINK.unpack_from(chunk.payload)[1] or chunk.offset, chunk.offset)
+    return range(records.link_of(chunk.payload).first_record or chunk.offset, chunk.offset)
 
 
 def _memory_only(file: RecordFile, chunk: Record) -> list[range]:

@@ -101,7 +101,7 @@ class Notes:
             self.versions.touch(table_of_fact(fact.name))
 
     def _apply_keyed(self, table: dict[Any, Note], note: Note) -> None:
-        key, *_ = note
+        key = rows.key_of(note)
         if (earlier := table.get(key)) == note:
             return
         table[key] = note

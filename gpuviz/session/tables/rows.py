@@ -435,6 +435,12 @@ ROW_TYPES: dict[str, type[Note]] = {
 _TABLE_NAMES = {row_type: table for table, row_type in ROW_TYPES.items()}
 
 
+def key_of(note: Note) -> Any:
+    """What identifies a keyed note or a range: its first field."""
+    key, *_ = note
+    return key
+
+
 def encode(notes: Iterable[Note]) -> list[list[Any]]:
     return [[_TABLE_NAMES[type(note)], *note] for note in notes]
 

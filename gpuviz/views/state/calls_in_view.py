@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.clocks import run_start
@@ -33,8 +35,8 @@ def span_around(run: Run, call: Call, finding: Finding) -> tuple[int, int] | Non
     if group is None:
         return None
     lane = lanes.lane(matched, call.rank, group, 0, 2**62)
-    near = lane.edges[~lane.is_message & (abs(lane.calls["sequence"] - call.sequence) <= _CALLS_AROUND)]
-    if not len(near):
+    near = np.array(lane.only(~lane.is_message & (abs(lane.calls["sequence"] - call.sequence) <= _CALLS_AROUND)).edges)
+    if not near.size:
         return None
     start, end = min(int(near.min()), finding.time - finding.details.get("late_ns", 0)), int(near.max())
     return None if 4 * (end - start) > run.end - run_start(run) else (start, max(end, finding.time) + 1)

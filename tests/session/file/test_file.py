@@ -37,7 +37,7 @@ def test_chunks_change_nothing(recording, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "CHUNK_EVENTS", 10**6)
     traces.write(tmp_path / "whole.gpuviz", ROWS)
     chunked, whole = gpuviz.open(path), gpuviz.open(tmp_path / "whole.gpuviz")
-    assert len(Trace(path).chunks(0)[0]) > 5 and device_of(chunked) == device_of(whole)
+    assert len(Trace(path).chunks(0).starts) > 5 and device_of(chunked) == device_of(whole)
     assert device_of(whole)["peak_allocated"] == traces.levels(events)[1].sum(axis=1).max()
     for first, last in [(0, 1999), (500, 510), (299, 300), (900, 1700), (1999, 1999)]:
         span = {"start": int(events["time"][first]), "end": int(events["time"][last])}
@@ -49,7 +49,7 @@ def test_chunks_change_nothing(recording, tmp_path, monkeypatch):
 def test_opening_reads_no_detail_and_few_chunks_stay_loaded(tmp_path):
     traces.write(tmp_path / "long.gpuviz", traces.random_rows(2, 6000))
     session = gpuviz.open(tmp_path / "long.gpuviz")
-    chunks = session._run.traces[0].chunks(0)[1]
+    chunks = session._run.traces[0].chunks(0).chunks
     assert session._run.traces[0].totals(0).events == 6000
     assert not any(chunk._mirror for chunk in chunks)
     session.allocations()

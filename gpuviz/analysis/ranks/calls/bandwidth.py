@@ -63,7 +63,7 @@ def _message_times(matched: MatchedCalls, group: Group, rank: int, calls: Calls)
     """The same for sends and receives, each of which is paired with its peer's call of the same number."""
     member, ahead, times = matched.members[rank], offsets(matched.run), np.zeros(len(calls), np.int64)
     keys = calls["sequence"] * 2 + member.labelled(calls, "operation", ["send"])
-    # If the group is older than the recording, two ranks may have begun to count at different messages.
+    # If recording began after the group was created, sends and receives may be numbered differently on each rank.
     usable = _is_timed(member, calls) & ~has(calls, Flag.LATE_GROUP) & (rank in group.members)
     for place in np.unique(calls["peer"][usable]).tolist():
         if not 0 <= place < len(group.members) or (peer := group.members[place]) not in group.messages:

@@ -110,7 +110,8 @@ class Group:
 
     @property
     def sequences(self) -> Numbers:
-        return self._layout[0]
+        sequences, _ = self._layout
+        return sequences
 
     def columns_of(self, rank: int) -> Indexes | slice:
         """The columns of a table that a rank's calls belong in."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis.arrays import first_places
 from gpuviz.analysis.attribution.owners import Author, Line, Owner, owners_of
 from gpuviz.core.array_types import Numbers, OwnerNumbers
 from gpuviz.session.tables.versions import Table
@@ -58,8 +59,13 @@ def _pattern(owners: OwnerNumbers) -> bytes:
     return firsts[owner].tobytes()
 
 
-def _alike(group: Group, first: int) -> list[tuple[list[int], OwnerNumbers]]:
-    """Sets of ranks whose stacks recur in the same order, each with its first rank's owners. The largest comes first.
+class _Alike(NamedTuple):
+    ranks: list[int]
+    owners: OwnerNumbers  # The first rank's.
+
+
+def _alike(group: Group, first: int) -> list[_Alike]:
+    """Sets of ranks whose stacks recur in the same order. The largest comes first.
 
     Describing every rank's stacks would be slow, and ranks that are out of step cannot have the same order.
     """
@@ -71,11 +77,11 @@ def _alike(group: Group, first: int) -> list[tuple[list[int], OwnerNumbers]]:
     for rank, start, end, is_whole in zip(group.ranks, starts.tolist(), ends.tolist(), whole.tolist(), strict=True):
         if is_whole:
             by_numbers.setdefault(owners[start:end].tobytes(), []).append(rank)
-    found: dict[bytes, tuple[list[int], OwnerNumbers]] = {}
+    found: dict[bytes, _Alike] = {}
     for numbers, ranks in by_numbers.items() if len(by_numbers) > 1 else ():
         own = np.frombuffer(numbers, owners.dtype)
-        found.setdefault(_pattern(own), ([], own))[0].extend(ranks)
-    return sorted(found.values(), key=lambda entry: -len(entry[0]))
+        found.setdefault(_pattern(own), _Alike([], own)).ranks.extend(ranks)
+    return sorted(found.values(), key=lambda alike: -len(alike.ranks))
 
 
 def _fits(one: Numbers, other: Numbers, clashes: int) -> bool:
@@ -102,21 +108,23 @@ def _fork(one: Numbers, other: Numbers) -> _Fork | None:
     differ = one[:length] != other[:length]
     if not differ.any():
         return None
-    shared = np.isin(one, other), np.isin(other, one)
-    clashes = np.flatnonzero(differ & shared[0][:length] & shared[1][:length])
+    one_shared, other_shared = np.isin(one, other), np.isin(other, one)
+    clashes = np.flatnonzero(differ & one_shared[:length] & other_shared[:length])
     out_of_step = len(clashes) > 0 and clashes[-1] >= length - _LATEST
-    places = np.flatnonzero(differ & (shared[0][:length] | shared[1][:length]))
-    firsts = np.unique(one[places] << 32 | other[places], return_index=True)[1]  # Each pair of stacks is tried once.
+    places = np.flatnonzero(differ & (one_shared[:length] | other_shared[:length]))
+    firsts = first_places(one[places] << 32 | other[places])  # Each pair of stacks is tried once.
     for place in np.sort(places[firsts])[:_MOST_TRIED].tolist():
-        rests = one[place:][shared[0][place:]], other[place:][shared[1][place:]]
+        one_rest, other_rest = one[place:][one_shared[place:]], other[place:][other_shared[place:]]
         later = int(((clashes > place) & (clashes < place + _FURTHEST)).sum()) if out_of_step else 0
-        if not (shared[0][place] and shared[1][place]):
-            extra = int(shared[0][place])
-            if _fits(*rests, later) and (later or len((one, other)[extra]) > length):
+        if not (one_shared[place] and other_shared[place]):
+            extra = int(one_shared[place])
+            if _fits(one_rest, other_rest, later) and (later or len((one, other)[extra]) > length):
                 return _Fork(place, extra, later)
         elif later or place == length - 1:
             agreed = one[:place][~differ[:place]]  # Ranks that take turns at two lines have never agreed on both.
-            is_shifted = _fits_at_an_offset(*rests, later) or _fits_at_an_offset(rests[1], rests[0], later)
+            is_shifted = _fits_at_an_offset(one_rest, other_rest, later) or _fits_at_an_offset(
+                other_rest, one_rest, later
+            )
             if is_shifted and one[place] in agreed and other[place] in agreed:
                 return _Fork(place, None, later + 1)
     return None
@@ -144,7 +152,8 @@ def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
     ]
     if not forks:
         return None
-    fork, _, own = min(forks, key=lambda entry: entry[0].place)
+    earliest = min(each.place for each, _, _ in forks)
+    fork, own = next((each, path) for each, _, path in forks if each.place == earliest)
     strays = sorted(rank for each, ranks, _ in forks if each.place == fork.place for rank in ranks)
     others = sorted({rank for ranks, owners in sets if len(owners) > fork.place for rank in ranks}.difference(strays))
     # The majority is taken to be right. On a tie, so is the side that made no new call, or that kept to its habit.

@@ -24,7 +24,7 @@ def _sides(matched: MatchedCalls, wait: Wait) -> list[tuple[str, list[int]]]:
     sides: dict[str, list[int]] = {}
     for rank, call in sorted(wait.calls.items()):
         sides.setdefault(matched.members[rank].label(call["operation"]) or wait.operation, []).append(rank)
-    return sorted(sides.items(), key=lambda side: -len(side[1]))
+    return [(name, sides[name]) for name in sorted(sides, key=lambda name: -len(sides[name]))]
 
 
 def hang(
@@ -99,4 +99,5 @@ def account(
         f"{'each of ' if len(ranks) > 1 else ''}{format_ranks(ranks)} {words}" for (_, words), ranks in accounts.items()
     ]
     why = "; ".join(told[:_MOST_TOLD]) + ("; and others." if len(told) > _MOST_TOLD else ".")
-    return next(iter(accounts))[0], why, owners[0]
+    (cause, _), *_ = accounts
+    return cause, why, owners[0]

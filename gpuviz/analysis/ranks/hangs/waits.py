@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,18 +66,23 @@ def _blocking_calls(calls: Calls) -> list[CallRecord]:
     return [calls[place] for place in (*first_failures.values(), *(started[:_MOST_OPEN] or queued[:1]))]
 
 
-def _progress(matched: MatchedCalls, group: Group) -> dict[int, tuple[int, int]]:
+class _Progress(NamedTuple):
+    issued: int = 0
+    finished: int = 0
+
+
+def _progress(matched: MatchedCalls, group: Group) -> dict[int, _Progress]:
     """The last sequence numbers that each member issued and finished in this group."""
     sequences = group.values("sequence")
     done = sequences * ((group.values("ended_at") > 0) & ~group.values("failed"))
     latest = (np.maximum.reduceat(numbers, group.starts).tolist() for numbers in (sequences, done))
-    recorded = dict(zip(group.ranks, zip(*latest, strict=True), strict=True))
-    found = {rank: recorded.get(rank, (0, 0)) for rank in group.members}
+    recorded = dict(zip(group.ranks, map(_Progress, *latest), strict=True))
+    found = {rank: recorded.get(rank, _Progress()) for rank in group.members}
     for rank in found.keys() & matched.members.keys():
         if dumped := matched.members[rank].trace.notes.progress.get(group.name):
             issued, finished = dumped.issued_and_finished
             if finished <= group.sequences[-1]:  # Otherwise the dump must have counted sends and receives too.
-                found[rank] = max(issued, found[rank][0]), max(finished, found[rank][1])
+                found[rank] = _Progress(max(issued, found[rank].issued), max(finished, found[rank].finished))
     return found
 
 
@@ -88,7 +94,7 @@ def _settle_collective(matched: MatchedCalls, wait: Wait) -> bool:
     group, ahead = wait.group, offsets(matched.run)
     progress = matched.cache.get((_progress, group), lambda: _progress(matched, group), reads=CALL_TABLES)
     furthest = max((finished for _, finished in progress.values()), default=0)
-    if not wait.error and all(progress.get(rank, (0, 0))[0] < furthest for rank in wait.calls):
+    if not wait.error and all(progress.get(rank, _Progress()).issued < furthest for rank in wait.calls):
         return False
     for rank, (_, finished) in progress.items():
         if finished >= wait.sequence and rank not in wait.calls:
@@ -161,7 +167,8 @@ def _open_waits(matched: MatchedCalls) -> list[Wait]:
             if call["error"] and (not wait.error or call["ended_at"] - ahead[rank] < wait.failed_at):
                 wait.error, wait.failed_at = member.label(call["error"]), int(call["ended_at"]) - ahead[rank]
     waits = []
-    for (_, key), wait in sorted(found.items(), key=lambda item: item[1].sequence):
+    for group, key in sorted(found, key=lambda place: found[place].sequence):
+        wait = found[group, key]
         if isinstance(key, tuple):
             wait.absent = {rank for rank in key if rank is not None} - wait.calls.keys()
         elif not _settle_collective(matched, wait):

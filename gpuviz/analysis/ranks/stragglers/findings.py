@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuviz.analysis import progress
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.intervals import covered_by, merged
+from gpuviz.analysis.intervals import Intervals, covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
@@ -58,7 +58,7 @@ def _time_span(matched: MatchedCalls, late: LateRank) -> Times:
     return np.array([last.min(), last.max()])
 
 
-def _stalled(matched: MatchedCalls, patience: int) -> tuple[Times, Times]:
+def _stalled(matched: MatchedCalls, patience: int) -> Intervals:
     """The intervals in which some group was stalled."""
     starts, ends = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for arrivals in lateness_of(matched).arrivals.values():
@@ -169,7 +169,8 @@ def _stall(
     matched: MatchedCalls, blamed: list[int], group: Group, call: CallRecord, span: tuple[int, int], times: int
 ) -> Finding:
     """`call` is that of the first rank in `blamed`."""
-    member, length = matched.members[blamed[0]], span[1] - span[0]
+    member, (start, end) = matched.members[blamed[0]], span
+    length = end - start
     owner = member.owner(call)
     sentences = [
         f"{format_ranks(blamed)} kept {group.title} waiting for {format_duration(length)} before "
@@ -180,7 +181,7 @@ def _stall(
     details = Details(group=group.name, sequence=int(call["sequence"]), late_ns=length, times=times)
     details |= Details(rank=blamed[0], hosts=hosts_of(matched.run, blamed))
     message = " ".join(filter(None, sentences))
-    return Finding("stall", message, sorted(blamed), span[1], "own_code", owner=owner, details=details)
+    return Finding("stall", message, sorted(blamed), end, "own_code", owner=owner, details=details)
 
 
 def _stalled_messages(matched: MatchedCalls, patience: int) -> list[Finding]:
@@ -189,12 +190,12 @@ def _stalled_messages(matched: MatchedCalls, patience: int) -> list[Finding]:
         for rank, calls in group.messages.items():
             long = (calls["started_at"] > 0) & (calls["ended_at"] - calls["started_at"] >= patience)
             for call in calls[long & (calls["error"] == 0)][-MOST_FINDINGS:]:
-                span = int(call["started_at"]) - ahead[rank], int(call["ended_at"]) - ahead[rank]
+                start, end = span = int(call["started_at"]) - ahead[rank], int(call["ended_at"]) - ahead[rank]
                 if (peer := group.peer(call)) is None or peer not in group.messages:
                     continue
-                if np.diff(covered_by(np.array(span), *lateness.all_waits(peer)))[0] * 2 < span[1] - span[0]:
+                if np.diff(covered_by(np.array(span), *lateness.all_waits(peer)))[0] * 2 < end - start:
                     theirs = group.messages[peer]
-                    answer = theirs[np.argmin(np.abs(theirs["started_at"] - ahead[peer] - span[1]))]
+                    answer = theirs[np.argmin(np.abs(theirs["started_at"] - ahead[peer] - end))]
                     found[peer] = _stall(matched, [peer], group, answer, span, 1)
     return list(found.values())
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuviz.analysis.intervals import covered_by, merged
+from gpuviz.analysis.intervals import Intervals, covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import parting
@@ -23,10 +23,10 @@ MESSAGE_WAITS = "sends and receives"
 _NO_TIMES = np.zeros(0, np.int64)
 
 
-def _spans(calls: Calls, ahead: int) -> tuple[Times, Times]:
+def _spans(calls: Calls, ahead: int) -> Intervals:
     """When the calls that have ended began and ended, on the run's clock."""
     ran = (calls["started_at"] > 0) & (calls["ended_at"] > calls["started_at"])
-    return calls["started_at"][ran] - ahead, calls["ended_at"][ran] - ahead
+    return Intervals(calls["started_at"][ran] - ahead, calls["ended_at"][ran] - ahead)
 
 
 def _lower_median(table: Times) -> Times:
@@ -106,12 +106,12 @@ class Arrivals:
         stayed[columns] = until.min(axis=0) > self.last[columns] - MILLISECOND
         return stayed
 
-    def waits(self, row: int) -> tuple[Times, Times]:
+    def waits(self, row: int) -> Intervals:
         """When a rank waited for the others."""
-        until = self.last.copy()
-        until[self._loose[0]] = self._loose[1][row]
+        until, (columns, left_at) = self.last.copy(), self._loose
+        until[columns] = left_at[row]
         long = until - self.times[row] >= MILLISECOND
-        return self.times[row][long], until[long]
+        return Intervals(self.times[row][long], until[long])
 
 
 class LateStarts(NamedTuple):
@@ -128,12 +128,12 @@ class Lateness:
     def __init__(self, matched: MatchedCalls) -> None:
         self._matched = matched
         self.arrivals = {group: Arrivals(matched, group) for group in matched.groups if len(group.ranks) > 1}
-        self._waits: dict[int, dict[object, tuple[Times, Times]]] = {}
+        self._waits: dict[int, dict[object, Intervals]] = {}
 
-    def waits_of(self, rank: int) -> dict[object, tuple[Times, Times]]:
+    def waits_of(self, rank: int) -> dict[object, Intervals]:
         """The intervals in which a rank waited for others, by group. Sends and receives are under MESSAGE_WAITS."""
         if rank not in self._waits:
-            found: dict[object, tuple[Times, Times]] = {}
+            found: dict[object, Intervals] = {}
             for group in self._matched.groups_of(rank):
                 if group in self.arrivals and rank in group.calls:
                     found[group] = self.arrivals[group].waits(bisect_left(group.ranks, rank))
@@ -142,11 +142,11 @@ class Lateness:
             self._waits[rank] = found
         return self._waits[rank]
 
-    def all_waits(self, rank: int, *, but: object = None) -> tuple[Times, Times]:
+    def all_waits(self, rank: int, *, but: object = None) -> Intervals:
         parts = [spans for group, spans in self.waits_of(rank).items() if group is not but]
-        if not (parts := [part for part in parts if len(part[0])]):
-            return _NO_TIMES, _NO_TIMES
-        return merged(np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts]))
+        if not (parts := [part for part in parts if len(part.starts)]):
+            return Intervals(_NO_TIMES, _NO_TIMES)
+        return merged(np.concatenate([part.starts for part in parts]), np.concatenate([part.ends for part in parts]))
 
     @cached_property
     def own(self) -> dict[Group, LateStarts]:
@@ -161,7 +161,10 @@ class Lateness:
                 since, times, unhindered = self._unhindered(arrivals, columns)
                 usual, yardsticks = _on_time(unhindered)
                 behind = np.maximum(unhindered - usual, 0)
-                late = behind if unhindered is times else np.clip(times - _on_time(times)[0], 0, behind)
+                late = behind
+                if unhindered is not times:
+                    punctual, _ = _on_time(times)
+                    late = np.clip(times - punctual, 0, behind)
                 late = np.minimum(late, arrivals.longest_wait[columns])
                 found[group] = LateStarts(columns, since, behind, late, yardsticks)
         return found
@@ -183,18 +186,18 @@ class Lateness:
             return since, times, times
         unhindered = times.copy()
         for row, rank in zip(unhindered, group.ranks, strict=True):
-            if len((waits := self._hindrances(rank, group))[0]):
+            if len((waits := self._hindrances(rank, group)).starts):
                 covered = covered_by(np.append(row, since), *waits)
                 row -= covered[: len(row)] - covered[len(row) :]
         return since, times, unhindered
 
-    def _hindrances(self, rank: int, group: Group) -> tuple[Times, Times]:
+    def _hindrances(self, rank: int, group: Group) -> Intervals:
         """When a rank may have been held up outside this group. With a member's file missing, a whole call counts."""
         waits, ahead = self.all_waits(rank, but=group), offsets(self._matched.run)[rank]
         for other in self._matched.groups_of(rank):
             if other is not group and rank in other.calls and len(other.ranks) < len(other.members):
                 starts, ends = _spans(other.calls[rank], ahead)
-                waits = merged(np.append(waits[0], starts), np.append(waits[1], ends))
+                waits = merged(np.append(waits.starts, starts), np.append(waits.ends, ends))
         return waits
 
     def _overlapped(self, arrivals: Arrivals) -> Mask:

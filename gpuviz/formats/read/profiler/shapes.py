@@ -26,6 +26,7 @@ _DTYPES = {
 }  # fmt: skip
 _BY_NAME = {name: dtype for dtype, (name, _, _) in _DTYPES.items()}
 _BY_NUMBER = {str(number): dtype for dtype, (_, number, _) in _DTYPES.items()}
+_ITEM_SIZES = {dtype: size for dtype, (_, _, size) in _DTYPES.items()}
 _ONLY_ALLOCATE = ("aten::empty", "aten::new_empty", "aten::resize_")
 _DTYPE_ARGUMENT = {"aten::empty": 1, "aten::empty_strided": 2}
 _PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}  # Where the two factors begin.
@@ -50,8 +51,8 @@ def _result(operator: Event) -> tuple[str | None, list[int] | None]:
     if name in _PRODUCTS and dims:
         left, right = dims[_PRODUCTS[name] :][:2]
         return _BY_NAME.get(types[0]), [*left[:-1], right[-1]]
-    if name in _ELEMENTWISE and len({dtype for _, dtype in tensors}) == 1 and "float" in tensors[0][1]:
-        return tensors[0][1], list(np.broadcast_shapes(*(shape for shape, _ in tensors)))
+    if name in _ELEMENTWISE and len(dtypes := [*{dtype for _, dtype in tensors}]) == 1 and "float" in dtypes[0]:
+        return dtypes[0], list(np.broadcast_shapes(*(shape for shape, _ in tensors)))
     return None, None
 
 
@@ -64,7 +65,7 @@ def describe(enclosing: list[Event], size: int, *, on_gpu: bool) -> Described:
     with contextlib.suppress(ValueError, TypeError, LookupError):  # Old traces write their arguments in other ways.
         dtype, shape = _result(operators[-1])
         if dtype and shape is not None and len(shape) <= 12:
-            needed = math.prod(sizes := tuple(map(int, shape))) * _DTYPES[dtype][2]
+            needed = math.prod(sizes := tuple(map(int, shape))) * _ITEM_SIZES[dtype]
             if 0 <= size - needed <= (0 if not on_gpu else MIB + 511 if needed > MIB else 511):
                 return working[-1]["name"], dtype, sizes
     return working[-1]["name"], None, None

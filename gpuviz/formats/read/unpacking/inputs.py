@@ -225,8 +225,10 @@ def _members(source: Input, open_zip: OpenZip, scratch: str) -> list[Input]:
                 if entry.isfile():
                     members.append((entry.name, functools.partial(_tar_member, path, entry), entry.size))
     # An archive of a hidden folder, such as ~/.cache/gpuviz, is read. Hidden things beside visible ones are not.
-    visible = [member for member in members if not _is_hidden(member[0])]
-    visible = visible or [member for member in members if not _is_hidden(member[0].rpartition("/")[2])]
+    visible = [(name, opener, size) for name, opener, size in members if not _is_hidden(name)]
+    visible = visible or [
+        (name, opener, size) for name, opener, size in members if not _is_hidden(name.rpartition("/")[2])
+    ]
     found = [
         Input(f"{source.name}/{name}", opener, source.budget, size, _charged=size) for name, opener, size in visible
     ]

@@ -67,7 +67,7 @@ def call_table(matched: MatchedCalls, shown: list[Lane], origin: int, *, detaile
         speeds = np.nan_to_num(bandwidths(matched, lane.rank, calls)) if detailed else (unknown, unknown)
         skew, last_rank = lanes.arrival_skew(matched, lane) if detailed else (unknown, unknown)
         identity = kind_of + len(kinds), np.full(len(calls), row), np.full(len(calls), lane.rank), collective
-        times = np.diff(lane.edges, axis=1, prepend=origin).T / SECOND
+        times = np.diff(lane.edges, axis=0, prepend=origin) / SECOND
         parts.append(
             (*identity, calls["sequence"], calls["bytes"], finished, *times, *speeds, skew / SECOND, last_rank)
         )

@@ -109,7 +109,7 @@ class Lanes:
                 alpha, call, first = np.ones(len(call)), call + first, first + len(lane.calls)
             else:
                 pieces = scale.pieces(start, end, max(scene.focus.width // 5, 50))
-                binned = [lanes.binned_spans(lane, *piece) for piece in pieces if piece[:2] not in scale.folds]
+                binned = [lanes.binned_spans(lane, a, b, bins) for a, b, bins in pieces if (a, b) not in scale.folds]
                 left, right, state, alpha = map(np.concatenate, zip(*binned or [lanes.NO_SPANS], strict=True))
                 call = np.full(len(left), -1)
             half = np.where(state == lanes.QUEUED, 0.12, 0.38)
@@ -166,8 +166,9 @@ class Lanes:
         call, outlines = self._focus.call, list[Outline]()
         for row, lane in enumerate(self._lanes):
             if call and lane.group.name == call.group and call.rank in lane.group.members:
-                edges = scene.seconds(lane.edges[part_of(call, lane)] + scene.ahead).tolist()
-                outlines += [Outline(row=row, start=issued, end=ended) for issued, _, _, ended in edges]
+                part = lane.only(part_of(call, lane))
+                starts, ends = (scene.seconds(times + scene.ahead).tolist() for times in (part.issued, part.ended))
+                outlines += [Outline(row=row, start=start, end=end) for start, end in zip(starts, ends, strict=True)]
         return outlines
 
     def select(self, x: float | None, y: float | None) -> None:
@@ -176,8 +177,8 @@ class Lanes:
         if not 0 <= row < len(self._lanes) or not len((lane := self._lanes[row]).calls):
             return self._focus.set(call=None)
         time = self._focus.time(x or 0) - self._ahead
-        away = np.maximum(np.maximum(lane.edges[:, 1] - time, time - lane.edges[:, 3]), 0)
-        index = int(np.lexsort((lane.edges[:, 3], away))[0])
+        away = np.maximum(np.maximum(lane.started - time, time - lane.ended), 0)
+        index = int(np.lexsort((lane.ended, away))[0])
         call = lane.calls[index]
         message = int(call["id"]) if lane.is_message[index] else None
         return self._focus.set(call=Call(lane.rank, lane.group.name, int(call["sequence"]), message))
