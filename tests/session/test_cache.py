@@ -15,7 +15,6 @@ from processes import ROOT
 
 import gpuviz
 from gpuviz.analysis.attribution import shapes
-from gpuviz.analysis.memory import findings as memory_findings
 from gpuviz.analysis.prediction import changes
 from gpuviz.analysis.ranks import grids, lanes
 from gpuviz.analysis.ranks.calls.matching import matched_calls
@@ -194,10 +193,9 @@ def test_each_computation_reads_only_the_tables_that_it_names(monkeypatch, tmp_p
         for tab in TABS:
             screen.focus.set(tabs=(tab,))
             screen.draw()
-    # These need FSDP2, more devices than are examined in full, a question, other panes, and a rank that has died.
+    # These need FSDP2, a question, other panes, and a rank that has died.
     trace = gpuviz.open(DATA / "trained/resnet-x1.gpuviz")._run.traces[0]
     shapes._gathered_weight(trace, 512)
-    memory_findings._leaks_only(trace, 0)
     changes.baseline_of(trace, 0)
     group, *_ = (matched := matched_calls(gpuviz.open(tmp_path / "hung")._run)).groups
     lanes.arrival_skew(matched, lanes.lane(matched, 0, group, 0, NEVER))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpuviz.analysis.fatal_errors import fatal_ooms
@@ -24,7 +25,6 @@ from .wrong_device import on_others_gpus
 
 MOST_DEVICES = 8
 _MOST_CHECKED_FOR_LEAKS = 64
-_READS = Table.EVENTS | Table.ENDING | NOTES
 
 
 def _of_device(trace: Trace, device: int) -> list[Finding]:
@@ -42,13 +42,12 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
     return found + growing
 
 
-def _cached(trace: Trace, device: int) -> list[Finding]:
-    # Time that merely passes changes nothing, except that some findings catch up when the job goes idle.
-    lag = Lag(Table.CLOCK, renew_on=trace.end - trace.last_event > SECOND)
+def _cached(trace: Trace, device: int, find: Callable[[Trace, int], list[Finding]]) -> list[Finding]:
+    # Other devices' events change nothing. Nor does passing time, except that some findings catch up at a pause.
+    lag = Lag(Table.EVENTS | Table.CLOCK, renew_on=(trace.totals(device).events, trace.end - trace.last_event > SECOND))
+    reads = NOTES | Table.ENDING
     with trace.decoding():
-        return trace.cache.get(
-            (memory_findings, device), lambda: _of_device(trace, device), reads=_READS, given=trace.rank, lag=lag
-        )
+        return trace.cache.get((find, device), lambda: find(trace, device), reads=reads, given=trace.rank, lag=lag)
 
 
 def _rise(trace: Trace, device: int) -> int:
@@ -77,17 +76,11 @@ def examined(run: Run) -> list[tuple[Trace, int]]:
     return _by_urgency(run)[:MOST_DEVICES]
 
 
-def _leaks_only(trace: Trace, device: int) -> list[Finding]:
-    lag = Lag(Table.CLOCK)  # The end of the recording only picks the driver's latest sample.
-    with trace.decoding():
-        return trace.cache.get((leaks, device), lambda: leaks(trace, device), reads=_READS, given=trace.rank, lag=lag)
-
-
 def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
     devices = select_devices(run) if every_device else examined(run)
-    found = [(trace, finding) for trace, device in devices for finding in _cached(trace, device)]
+    found = [(trace, finding) for trace, device in devices for finding in _cached(trace, device, _of_device)]
     for trace, device in _by_urgency(run)[len(devices) : _MOST_CHECKED_FOR_LEAKS]:
-        found += [(trace, finding) for finding in _leaks_only(trace, device)] if trace.mode != "counters" else []
+        found += [(trace, finding) for finding in _cached(trace, device, leaks)] if trace.mode != "counters" else []
     found += [
         (trace, finding)
         for trace in run.traces[: None if every_device else MOST_DEVICES]
