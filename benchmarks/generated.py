@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuviz.core import EVENT, Action, Rows
+from gpuviz.core import EVENT, Action
+from gpuviz.core.array_types import Sizes, Times
 from gpuviz.session.file.collectives import COLLECTIVE
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables.members import pack_members
@@ -72,7 +73,7 @@ class Rank:
         self._count += len(rows)
         self.writer.collectives(rows)
 
-    def allocate(self, times: Rows, sizes: Rows) -> None:
+    def allocate(self, times: Times, sizes: Sizes) -> None:
         """Each block replaces the last."""
         events = np.zeros(len(times), EVENT)
         events["time"], events["address"], events["action"] = self._origin + times, 512, Action.ALLOC

@@ -16,7 +16,8 @@ import numpy as np
 from generated import START
 
 import gpuviz
-from gpuviz.core import EVENT, Action, Rows
+from gpuviz.core import EVENT, Action
+from gpuviz.core.array_types import Addresses, Events, OwnerNumbers, Sizes
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow, Step
 from gpuviz.views.screen import Screen
@@ -27,14 +28,14 @@ LINES, LAYERS, BLOCKS_IN_A_STEP, STEADY_BLOCKS, CROWD = 20, 12, 3000, 600, 200_0
 ACTIONS = 100
 
 
-def _events(action: Action, addresses: Rows, sizes: Rows | int, owners: Rows | int = 0) -> Rows:
+def _events(action: Action, addresses: Addresses, sizes: Sizes | int, owners: OwnerNumbers | int = 0) -> Events:
     events = np.zeros(len(addresses), EVENT)
     events["action"], events["address"], events["owner"], events["origin"] = action, addresses, owners, 1
     events["requested"] = events["size"] = sizes
     return events
 
 
-def _one_step(generator: np.random.Generator) -> Rows:
+def _one_step(generator: np.random.Generator) -> Events:
     """Like a training step: every fourth block is kept until the backward pass, and the others are freed at once."""
     sizes = np.tile(generator.integers(1, 4096, in_a_layer := BLOCKS_IN_A_STEP // LAYERS) * 512, LAYERS)
     owners = (generator.integers(1, LINES + 1, in_a_layer) + LINES * np.arange(LAYERS)[:, None]).ravel()

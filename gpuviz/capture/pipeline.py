@@ -6,7 +6,9 @@ import linecache
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from gpuviz.core import Rows, compact, survey
+from gpuviz.core import compact, survey
+from gpuviz.core.array_types import Events
+from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.columns import MICROSECOND
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables.notes import Notes
@@ -19,10 +21,10 @@ _HISTORY_KEPT = 1 << 15
 
 
 class Sink(Protocol):
-    def checkpoint(self, device: int, state: Rows, time: int) -> None: ...
-    def events(self, events: Rows, devices: list[int], position: int) -> None: ...
+    def checkpoint(self, device: int, state: Events, time: int) -> None: ...
+    def events(self, events: Events, devices: list[int], position: int) -> None: ...
     def notes(self, notes: Sequence[Note]) -> None: ...
-    def collectives(self, rows: Rows) -> None: ...
+    def collectives(self, rows: Calls) -> None: ...
 
 
 class Pipeline:
@@ -41,7 +43,7 @@ class Pipeline:
             self.steps += sum(isinstance(note, Step) for note in notes)
             self._to_sinks(lambda sink: sink.notes(notes))
 
-    def collectives(self, calls: Rows) -> None:
+    def collectives(self, calls: Calls) -> None:
         if len(calls):
             self._to_sinks(lambda sink: sink.collectives(calls))
 
@@ -64,7 +66,7 @@ class Pipeline:
         cells = self.cells.name_files(files) if self.cells else []
         return [*notes, *(line for line in lines if line.text), *cells]
 
-    def resynchronise(self, device: int, state: Rows, time: int, dropped: int) -> None:
+    def resynchronise(self, device: int, state: Events, time: int, dropped: int) -> None:
         """Take `state`, from a snapshot, as the device's true state at this point. The first call starts the device."""
         replay = self.mirror.get(device)
         if device in self._cut:
@@ -80,12 +82,12 @@ class Pipeline:
         if len(state) or replay:  # An idle device stays out of the recording until it is used.
             self._restore(device, state, time)
 
-    def _restore(self, device: int, state: Rows, time: int) -> None:
+    def _restore(self, device: int, state: Events, time: int) -> None:
         self.mirror.restore(device, state, time)
         state = self.mirror[device].checkpoint()
         self._to_sinks(lambda sink: sink.checkpoint(device, state, time))
 
-    def feed(self, events: Rows, position: int = 0) -> None:
+    def feed(self, events: Events, position: int = 0) -> None:
         """`position` is that of the tracker's ring after these events, if they come from it."""
         if not len(events):
             return

@@ -49,9 +49,9 @@ def _moment(run: Run, found: list[Finding]) -> Moment:
     if not run.traces:
         return Moment("waiting for a job", [], [], [])
     statuses, blamed = process_statuses(run), {rank for finding in found for rank in finding.ranks}
-    pairs = zip(run.traces, statuses, strict=True)
-    shown = sorted(pairs, key=lambda pair: (pair[0].rank not in blamed, pair[1].state is State.RUNNING))[:MOST_RANKS]
-    rows = [_row(*pair) for pair in sorted(shown, key=lambda pair: pair[0].rank)]
+    status_of = dict(zip(run.traces, statuses, strict=True))
+    shown = sorted(run.traces, key=lambda t: (t.rank not in blamed, status_of[t].state is State.RUNNING))[:MOST_RANKS]
+    rows = [_row(trace, status_of[trace]) for trace in sorted(shown, key=lambda trace: trace.rank)]
     owners = text.largest_owners(*highest_device(run), MOST_OWNERS) if select_devices(run) else []
     return Moment(job_status(run, statuses).state.value, rows, owners, found)
 
@@ -87,8 +87,9 @@ def _print_changes(moments: Iterator[Moment]) -> None:
         if is_due := time.monotonic() >= due:
             due = time.monotonic() + PLAIN_EVERY_S
         for row in moment.ranks if is_due else ():
-            if printed.get(row[0]) != row:
-                printed[row[0]] = row
+            rank, *_ = row
+            if printed.get(rank) != row:
+                printed[rank] = row
                 print(", ".join(f"{name} {cell}" for name, cell in zip(_HEAD, row, strict=True) if cell != ""))
         for finding in moment.findings:
             if finding.identity not in told:

@@ -9,7 +9,8 @@ import numpy as np
 
 from gpuviz.analysis.attribution.owners import cells_at
 from gpuviz.analysis.report.tables import origin_fields
-from gpuviz.core import PINNED, Action, Rows, select
+from gpuviz.core import PINNED, Action, select
+from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
 
@@ -49,12 +50,12 @@ class AllocatorHook(Hook):
             raise GpuvizError(f"unknown action {unknown[0]!r}; the actions are {', '.join(ACTIONS)}")
         self._actions = [ACTIONS[name] for name in names]
 
-    def events(self, events: Rows, devices: list[int], position: int) -> None:
+    def events(self, events: Events, devices: list[int], position: int) -> None:
         wanted = np.isin(events["action"], self._actions) & (events["device"] != PINNED)
         chosen = select(events, wanted)
         self._post(lambda: self._as_dataclasses(chosen), len(chosen))
 
-    def _as_dataclasses(self, events: Rows) -> Iterable[AllocatorEvent]:
+    def _as_dataclasses(self, events: Events) -> Iterable[AllocatorEvent]:
         fields = events[["action", "time", "device", "address", "size", "requested", "owner", "origin"]].tolist()
         rank = self._rank
         for row, cell in zip(fields, cells_at(self._names, events["time"]).tolist(), strict=True):

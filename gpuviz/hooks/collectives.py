@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuviz.analysis.report.collectives_table import as_table, members_of
 from gpuviz.capture import clock
-from gpuviz.core import Rows, select
-from gpuviz.session.file.collectives import Flag, has
+from gpuviz.core import select
+from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.tables.rows import DestroyedRow, GroupRow, Note
 
 from .hook import Hook
@@ -70,7 +70,7 @@ class CollectiveHook(Hook):
         super().open()
         self._since = clock.now()
 
-    def collectives(self, rows: Rows) -> None:
+    def collectives(self, rows: Calls) -> None:
         rows = select(rows, (rows["issued_at"] >= self._since) & ~np.isin(rows["id"], self._last_ended))
         ended = (rows["ended_at"] > 0) | has(rows, Flag.CAPTURED)
         # A timeout can be reported after a call has ended, and must not deliver the call a second time.
@@ -84,7 +84,7 @@ class CollectiveHook(Hook):
             self._started = np.setdiff1d(np.append(self._started, due["id"]), rows["id"][ended])
         self._post(lambda: self._as_dataclasses(due), len(due))
 
-    def _as_dataclasses(self, calls: Rows) -> Iterable[CollectiveEvent]:
+    def _as_dataclasses(self, calls: Calls) -> Iterable[CollectiveEvent]:
         members = {label: tuple(members_of(self._names, label)) for label in np.unique(calls["group"]).tolist()}
         rows = as_table(calls, self._names, self._owners, self._rank, 0).to_pylist()
         for row, label in zip(rows, calls["group"].tolist(), strict=True):

@@ -16,7 +16,8 @@ from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.report.text import MOST_OWNERS, owner_lines
 from gpuviz.capture.referrers.holders import holders
-from gpuviz.core import NEVER, Rows, select
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Blocks
 from gpuviz.recording.lifecycle import OwnJob
 from gpuviz.recording.recorder import Recording
 from gpuviz.session.file.mirror import device_name
@@ -37,7 +38,7 @@ def _over_the_limit(trace: Trace, device: int, limit: int) -> list[str]:
     return lines if live is None else lines + owner_lines(trace, select(live, live["allocated_at"] > 0))
 
 
-def _made_by_the_test(trace: Trace, live: Rows) -> Rows:
+def _made_by_the_test(trace: Trace, live: Blocks) -> Blocks:
     """A module that the test was the first to import may keep constants, which are no leak."""
     owners, made = owners_of(trace), select(live, live["allocated_at"] > 0)
     numbers = np.unique(made["owner"]).tolist()

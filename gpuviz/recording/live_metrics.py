@@ -54,7 +54,10 @@ class LiveMetrics:
         device, known = self._latest
         numbers = known | {"findings": len(self.findings)}
         if job and device is not None and (now := job.in_use(device)):
-            numbers.update(allocated=now[0], reserved=now[1], peak_allocated=max(known["peak_allocated"], now[0]))
+            allocated, reserved = now
+            numbers.update(
+                allocated=allocated, reserved=reserved, peak_allocated=max(known["peak_allocated"], allocated)
+            )
         return numbers
 
 

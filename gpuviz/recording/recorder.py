@@ -13,13 +13,15 @@ from gpuviz.capture import clock
 from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.outcome import Ending
 from gpuviz.capture.pipeline import Pipeline
-from gpuviz.core import CPU, Rows, select
+from gpuviz.core import CPU, select
+from gpuviz.core.array_types import Events
 from gpuviz.diagnostics import optional
 from gpuviz.environment import RUN_VARIABLE, ParentRecording, parent_recording, rank_variable
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.formats import object_store
 from gpuviz.paths import SUFFIX, StrPath, as_path, is_url, note_last
 from gpuviz.session.file import collectives
+from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables.rows import Note, info_rows
@@ -179,11 +181,11 @@ class Recording:
             state["time"] = 0  # This marks the blocks as older than the recording.
             self.checkpoint(device, state, max(replay.now, self._writer.start))
 
-    def checkpoint(self, device: int, state: Rows, time: int) -> None:
+    def checkpoint(self, device: int, state: Events, time: int) -> None:
         if device != CPU or self.cpu:
             self._writer.checkpoint(device, state, time)
 
-    def events(self, events: Rows, devices: list[int], position: int) -> None:
+    def events(self, events: Events, devices: list[int], position: int) -> None:
         if CPU in devices and not self.cpu:
             events = select(events, events["device"] != CPU)
         self._writer.position = position
@@ -195,7 +197,7 @@ class Recording:
                 self._tidy(clock.now())
             self._writer.notes(notes[first : first + _NOTES_PER_RECORD])
 
-    def collectives(self, rows: Rows) -> None:
+    def collectives(self, rows: Calls) -> None:
         if len(rows := select(rows, rows["issued_at"] >= self._writer.start)):
             self._writer.collectives(rows)
             self._unfinished = collectives.unfinished(collectives.latest(collectives.joined([self._unfinished, rows])))
@@ -232,14 +234,15 @@ class Recording:
             self._stop_heartbeat()
             self._writer.trim()
             if heartbeat:
-                self._start_heartbeat(heartbeat[0])
+                tracker, _ = heartbeat
+                self._start_heartbeat(tracker)
 
     def _start_heartbeat(self, tracker: Tracker) -> None:
         # The number changes if the job has closed our descriptor. It can also come back the same, so add it each time.
-        if self._heartbeat != (heartbeat := (tracker, self._writer.file.fileno())):
+        if self._heartbeat != (tracker, descriptor := self._writer.file.fileno()):
             self._stop_heartbeat()
-        self._heartbeat = heartbeat
-        tracker.add_file(heartbeat[1])
+        self._heartbeat = tracker, descriptor
+        tracker.add_file(descriptor)
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.blocks.grouping import Grouping
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks, Numbers, OwnerNumbers
 
 # From Okabe and Ito's palette, then grey for everyone else.
 OWNERS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#e3d534", "#8d95a0")
@@ -45,13 +45,13 @@ class Palette:
         unused = [slot for slot in range(BANDS) if slot not in self.slots.values()]
         self.slots |= dict(zip((group for group in groups if group not in self.slots), unused, strict=False))
 
-    def _of_groups(self, groups: Rows) -> Rows:
+    def _of_groups(self, groups: Numbers) -> Numbers:
         by_group = np.full(len(self.grouping.names), OTHER, np.uint8)
         by_group[list(self.slots)] = list(self.slots.values())
         return by_group[groups]
 
-    def slots_of(self, owners: Rows) -> Rows:
+    def slots_of(self, owners: OwnerNumbers) -> Numbers:
         return self._of_groups(self.grouping.of(owners))
 
-    def slots_of_blocks(self, blocks: Rows, device: int) -> Rows:
+    def slots_of_blocks(self, blocks: Blocks, device: int) -> Numbers:
         return self._of_groups(self.grouping.of_blocks(blocks, device))

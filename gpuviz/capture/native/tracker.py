@@ -14,7 +14,8 @@ import numpy as np
 
 from gpuviz.capture import clock, process_changes
 from gpuviz.capture.torch_internals import module_call_code
-from gpuviz.core import EVENT, Rows
+from gpuviz.core import EVENT
+from gpuviz.core.array_types import Events
 from gpuviz.session.tables.rows import Note, encode
 
 from . import libraries
@@ -71,7 +72,7 @@ _RELEASING_GIL: libraries.Signatures = {
 
 
 class Batch(NamedTuple):
-    events: Rows
+    events: Events
     journal: list[list[Any]]  # Notes and collective calls, as JSON rows.
     position: int  # The position in the ring after the last event.
 
@@ -131,7 +132,7 @@ class Tracker:
         """Put a CUT event in the ring for each device. `snapshot_rows` then gives the device's state at that event."""
         self._native.snapshot()
 
-    def snapshot_rows(self, number: int, device: int) -> Rows:
+    def snapshot_rows(self, number: int, device: int) -> Events:
         rows = np.empty(self._native.snapshot_rows(number, device, None), EVENT)
         self._native.snapshot_rows(number, device, rows.ctypes.data)
         return rows

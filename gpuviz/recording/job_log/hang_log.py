@@ -11,9 +11,8 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import between_ranks
 from gpuviz.analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from gpuviz.capture import clock
-from gpuviz.core import Rows
 from gpuviz.diagnostics import boundary, optional
-from gpuviz.session.file.collectives import NONE, in_flight
+from gpuviz.session.file.collectives import NONE, Calls, in_flight
 from gpuviz.session.file.descriptors import Descriptor
 from gpuviz.session.run import SILENT_AFTER, Run
 from gpuviz.terminal import say
@@ -64,7 +63,7 @@ class HangLog:
         self._handled = self._last_call = 0
         self._unfinished, self._push_after = NONE, _LAST_PUSH + 1
 
-    def check(self, unfinished: Rows) -> None:
+    def check(self, unfinished: Calls) -> None:
         """Look for a call that has waited too long. A new thread analyses it, so the controller can go on.
 
         `unfinished` is a new array whenever a call has been made or has ended.

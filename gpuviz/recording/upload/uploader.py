@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from gpuviz.formats.object_store import COPIED_AT_ONCE, Part, Store
 
 _MERGED_AT = 8  # So many parts of one level become one of the next, which keeps a long run's listing short.
+
+
+class _Stored(NamedTuple):
+    part: Part
+    level: int  # How often its bytes have been merged.
 
 
 class Upload:
@@ -20,12 +25,12 @@ class Upload:
         self.name = f"{file.stem}-{os.urandom(4).hex()}{file.suffix}"
         self._source: BinaryIO | None = None  # It stays open, so that a new file cannot get the same inode.
         self._generation = 0
-        self._parts: list[tuple[Part, int]] = []  # Each with its level.
+        self._parts: list[_Stored] = []
         self._outdated: list[Part] = []
 
     @property
     def sent(self) -> int:
-        return self._parts[-1][0].end if self._parts else 0
+        return self._parts[-1].part.end if self._parts else 0
 
     def _current_source(self) -> BinaryIO:
         if self._source is None or not os.path.samestat(os.fstat(self._source.fileno()), self._file.stat()):
@@ -48,10 +53,10 @@ class Upload:
     def _add(self, source: BinaryIO, replaced: int, end: int, level: int) -> None:
         """Store one part, in place of the last `replaced` ones."""
         kept = self._parts[: len(self._parts) - replaced]
-        part = Part(self.name, self._generation, kept[-1][0].end if kept else 0, end)
+        part = Part(self.name, self._generation, kept[-1].part.end if kept else 0, end)
         self._copy(source, part.name, part.start, part.end)
         self._outdated += [old for old, _ in self._parts[len(kept) :]]
-        self._parts = [*kept, (part, level)]
+        self._parts = [*kept, _Stored(part, level)]
 
     def send_new_bytes(self) -> None:
         if not self._file.exists():  # It is being replaced.
@@ -61,8 +66,8 @@ class Upload:
             self._add(source, 0, size, 0)
 
     def tidy(self) -> None:
-        while self._source and len(last := self._parts[-_MERGED_AT:]) == _MERGED_AT and last[0][1] == last[-1][1]:
-            self._add(self._source, _MERGED_AT, self.sent, last[0][1] + 1)
+        while self._source and len(last := self._parts[-_MERGED_AT:]) == _MERGED_AT and last[0].level == last[-1].level:
+            self._add(self._source, _MERGED_AT, self.sent, last[0].level + 1)
         if self._parts:
             self._remove_outdated()
 

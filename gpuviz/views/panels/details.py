@@ -6,7 +6,8 @@ import numpy as np
 
 from gpuviz.analysis.attribution.owners import Author, Owner
 from gpuviz.analysis.attribution.shapes import Tensor, tensors_of
-from gpuviz.core import NEVER, Rows, unsigned
+from gpuviz.core import NEVER, unsigned
+from gpuviz.core.array_types import BlockRecord
 from gpuviz.session.tables.rows import Origin
 from gpuviz.units import SECOND
 from gpuviz.views.frames import BlockDetails, OwnerDetails, StackLine
@@ -39,7 +40,7 @@ def private_pool(origin: Origin | None) -> str | None:
     return origin.pool if origin and origin.is_private_pool else None
 
 
-def block_details(scene: Scene, block: Rows | None) -> BlockDetails | None:
+def block_details(scene: Scene, block: BlockRecord | None) -> BlockDetails | None:
     if block is None or scene.device is None:
         return None
     requested, born, freeing, freed = (

@@ -55,10 +55,11 @@ def _endings(scene: Scene) -> list[str]:
     sentences, traces = [], scene.run.traces
     for state, words in _ENDINGS.items():
         ended = [(trace, status) for trace, status in zip(traces, scene.statuses, strict=True) if status.state is state]
-        ended = [pair for pair in ended if pair[0].own_rank is not None or not pair[0].header.get("descendant")]
+        ended = [(t, status) for t, status in ended if t.own_rank is not None or not t.header.get("descendant")]
         if not ended or (state is State.DISCONNECTED and len(ended) == len(traces)):
             continue
-        first, status = min(ended, key=lambda pair: pair[0].end)  # The first to fail usually took the others down.
+        first = min(dict(ended), key=lambda trace: trace.end)  # The first to fail usually took the others down.
+        status = dict(ended)[first]
         if state is State.FAILED and len(traces) == 1 and not status.error:  # The state's label has said it all.
             continue
         who = process_label(first) if len(traces) > 1 else "the job"

@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 from bokeh import models
 
-from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, steps_between
+from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, Steps, steps_between
 from gpuviz.analysis.timing.typical_step import typical_step
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Indexes
 from gpuviz.units import SECOND
 from gpuviz.views import palette
 from gpuviz.views.drawing import style
@@ -24,7 +24,7 @@ MOST_CHUNKS, MOST_EXPORTED_CHUNKS = 2, 16  # A step's parts need a replay of its
 _TIP = "return `step ${whole(row.step)}: ${duration(row.top - row.bottom)} ${row.name}`"
 
 
-def _longest_of_each_run(steps: Rows, most: int) -> Rows:
+def _longest_of_each_run(steps: Steps, most: int) -> Indexes:
     """Cut the steps into `most` runs. Each is drawn as its longest step, so that a slow one is never hidden."""
     size = -(-len(steps) // most)
     lengths = np.pad(steps["ended_at"] - steps["started_at"], (0, -len(steps) % size)).reshape(-1, size)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuviz.analysis.blocks.folds import TimeScale
 from gpuviz.analysis.finding import Finding
-from gpuviz.core import Rows
+from gpuviz.core.array_types import BlockRecord
 from gpuviz.units import SECOND
 
 NO_SELECTION: dict[str, Any] = {"block": None, "owner": None, "holders": None}
@@ -50,7 +50,7 @@ class Focus:
     window: tuple[int, int] | None = None  # None shows the whole recording.
     cursor: int | None = None  # None follows the end of a running job, or is the peak of one that has ended.
     paused_at: int | None = None
-    block: Rows | None = None
+    block: BlockRecord | None = None
     owner: int | None = None
     holders: Holders | None = None
     call: Call | None = None

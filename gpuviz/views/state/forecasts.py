@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from gpuviz.analysis.prediction import changes, checkpointing, questions, settings, what_if
 from gpuviz.analysis.prediction.questions import Question
-from gpuviz.core import NEVER, Rows
+from gpuviz.core import NEVER
+from gpuviz.core.array_types import Levels
 from gpuviz.errors import GpuvizError
 from gpuviz.session.trace import Trace
 
@@ -18,7 +19,7 @@ _OPTIMIZERS = {"fused optimizer": "fused", "8-bit AdamW": "adamw8bit", "Adafacto
 
 class Forecast(NamedTuple):
     change: str  # In words.
-    levels: Rows  # The predicted memory over time, as core.LEVEL.
+    levels: Levels  # The predicted memory over time.
     span: tuple[int, int]  # The times that the prediction covers.
     peak_reserved: int
     peak_allocated: tuple[int, int] | None  # Its range, if the job itself is changed.

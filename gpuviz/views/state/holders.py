@@ -7,7 +7,8 @@ import numpy as np
 from gpuviz.analysis.attribution.by_owner import by_owner
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks.lifetimes import live_at
-from gpuviz.core import NEVER, Rows, select
+from gpuviz.core import NEVER, select
+from gpuviz.core.array_types import Blocks
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 
@@ -19,7 +20,7 @@ def can_ask(run: Run, trace: Trace, focus: Focus) -> bool:
     return reachable and focus.selection is not None and not focus.exporting
 
 
-def still_live(trace: Trace, device: int | None, focus: Focus) -> Rows:
+def still_live(trace: Trace, device: int | None, focus: Focus) -> Blocks:
     """The blocks of the selection that are live at the end of the recording."""
     block, live = focus.block, live_at(trace, device or 0, NEVER - 1)
     assert live is not None  # The end of a recording is never trimmed.

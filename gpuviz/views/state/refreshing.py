@@ -21,19 +21,25 @@ class Progress(NamedTuple):
     is_final: bool
 
 
+class _Entry(NamedTuple, Generic[Value]):
+    question: object
+    progress: Progress
+    value: Value
+
+
 class Refreshed(Generic[Value]):
     """While the recording grows, the result is renewed within `share`, and at least every `longest` seconds."""
 
     def __init__(self, share: float, longest: float = float("inf")) -> None:
         self._share, self._longest = share, longest
-        self._entry: tuple[object, Progress, Value] | None = None
+        self._entry: _Entry[Value] | None = None
         self._cost = self._ended = 0.0
 
     def get(self, question: object, progress: Progress, compute: Callable[[], Value]) -> tuple[Value, int | None]:
         """The result and, if the recording has moved on since, the time up to which it holds."""
-        if self._entry is None or self._entry[0] != question or self._is_due(self._entry[1], progress):
+        if self._entry is None or self._entry.question != question or self._is_due(self._entry.progress, progress):
             began = time.thread_time()
-            self._entry = question, progress, compute()
+            self._entry = _Entry(question, progress, compute())
             self._cost, self._ended = time.thread_time() - began, time.monotonic()
         _, then, value = self._entry
         return value, then.time if then.time < progress.time else None

@@ -11,7 +11,8 @@ from gpuviz.analysis.blocks.folds import TimeScale
 from gpuviz.analysis.blocks.lifetimes import Layout, layout_at
 from gpuviz.analysis.blocks.timeline import Columns
 from gpuviz.analysis.finding import Finding
-from gpuviz.core import Rows, Totals
+from gpuviz.core import Totals
+from gpuviz.core.array_types import Blocks, Numbers, Times
 from gpuviz.session.run import Run
 from gpuviz.session.status import Status
 from gpuviz.session.trace import Trace
@@ -21,7 +22,7 @@ from gpuviz.views.palette import Palette
 from .focus import Focus
 from .forecasts import Forecast
 
-Time = int | Rows
+Time = int | Times
 
 
 class Dated(NamedTuple):
@@ -69,11 +70,11 @@ class Scene:
         """A time as it is shown to the user: the true seconds since the origin."""
         return None if time is None else (time - self.origin) / SECOND
 
-    def edges(self, count: int) -> Rows:
+    def edges(self, count: int) -> Times:
         """The times at the edges of `count` columns across the screen."""
         return self.scale.edges(self.start, self.end, count)
 
-    def slots(self, blocks: Rows) -> Rows:
+    def slots(self, blocks: Blocks) -> Numbers:
         return self.palette.slots_of_blocks(blocks, self.device or 0)
 
     @property

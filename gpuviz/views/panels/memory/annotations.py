@@ -85,15 +85,15 @@ class Annotations:
         notes = scene.trace.notes
         ranges, last = list(notes.ranges.values()), min(scene.end, scene.latest)
         times = np.array([(span.start, span.end or last) for span in ranges], np.int64).reshape(-1, 2)
-        edges = scene.seconds(times.clip(scene.start, max(last, scene.start)))
-        widths = edges[:, 1] - edges[:, 0]
+        lefts, rights = scene.seconds(times.clip(scene.start, max(last, scene.start))).T
+        widths = rights - lefts
         # A cell is drawn however short it is, so that it can be clicked.
         visible = (widths >= pixel) | ((widths > 0) & np.array([span.kind == "cell" for span in ranges], bool))
         widest = np.flatnonzero(visible)[np.argsort(-widths[visible], kind="stable")[:MOST_RANGES]]
-        spans = [(ranges[index], *edges[index].tolist()) for index in widest.tolist()]
         columns: dict[str, list[Any]] = {name: [] for name in self.ranges.data}
         lane_ends = np.full(LANES, -np.inf)
-        for span, start, end in sorted(spans, key=lambda span: (span[1], -span[2])):
+        for index in widest[np.lexsort((-rights[widest], lefts[widest]))].tolist():
+            span, start, end = ranges[index], float(lefts[index]), float(rights[index])
             if not (free := np.flatnonzero(lane_ends <= start)).size:
                 continue
             lane_ends[free[0]], top = end, 1 - LANE * int(free[0])

@@ -13,7 +13,7 @@ from gpuviz.analysis.attribution.shapes import forms_by_owner
 from gpuviz.analysis.blocks.ledger import ledger
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.memory.composition import by_layer, composition
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Blocks
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
@@ -29,7 +29,7 @@ LAYERS_PANE = 2
 MOST_PATHS = 2000  # Smaller owners are still in the table, but they would be too thin to see in the flame graph.
 
 
-def _owner_rows(scene: Scene, blocks: Rows) -> tuple[list[OwnerRow], list[tuple[str, str]]]:
+def _owner_rows(scene: Scene, blocks: Blocks) -> tuple[list[OwnerRow], list[tuple[str, str]]]:
     """The frame's rows and steps. Owners that differ only in their layer's number are merged, to keep it small."""
     totals, rows, steps = by_owner(scene.owners, blocks), dict[object, OwnerRow](), dict[tuple[str, str], int]()
     slots = scene.palette.slots_of(np.array([total.number for total in totals], int)).tolist()

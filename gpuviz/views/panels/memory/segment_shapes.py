@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.blocks.lifetimes import FREE, Layout
-from gpuviz.core import Rows, unsigned
+from gpuviz.core import unsigned
+from gpuviz.core.array_types import Floats, Indexes
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import SECOND
 from gpuviz.views.frames import Holes, Place, Shapes
@@ -38,7 +39,7 @@ def holes(layout: Layout) -> Holes:
     )
 
 
-def _shape_starts(position: Rows, width: Rows) -> Rows:
+def _shape_starts(position: Floats, width: Floats) -> Indexes:
     """The index of each shape's first block. If there are too many blocks, small neighbours share a shape.
 
     `position` is the segment's number plus the share of it that lies before the block. `width` is its own share.

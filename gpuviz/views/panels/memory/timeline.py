@@ -12,7 +12,8 @@ from gpuviz.analysis.attribution.owners import GROUPINGS
 from gpuviz.analysis.blocks import timeline
 from gpuviz.analysis.blocks.ledger import driver_at, outside_torch
 from gpuviz.analysis.blocks.timeline import Columns
-from gpuviz.core import BLOCK, NEVER, Rows
+from gpuviz.core import BLOCK, NEVER
+from gpuviz.core.array_types import Blocks
 from gpuviz.units import SECOND
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
@@ -91,7 +92,7 @@ class TimelinePanel:
     def __init__(self, focus: Focus, axis: TimeAxis) -> None:
         self._focus = focus
         self._scene: Scene | None = None
-        self._single_blocks: Rows = np.zeros(0, BLOCK)
+        self._single_blocks: Blocks = np.zeros(0, BLOCK)
         plot = axis.plot(HEIGHT, "Memory over time", toolbar_location="right", name="timeline")
         # A plot that is hidden has no width.
         plot.on_change("inner_width", lambda attr, old, new: focus.set(width=min(max(new, 200), 1600)) if new else None)
@@ -147,8 +148,9 @@ class TimelinePanel:
     def _go_to_peak(self) -> None:
         if self._scene and self._scene.totals:
             peak, window = self._scene.totals.peak_at, self._focus.window
-            if window and not window[0] <= peak <= window[1]:
-                half = (window[1] - window[0]) // 2
+            start, end = window or (peak, peak)
+            if not start <= peak <= end:
+                half = (end - start) // 2
                 window = peak - half, peak + half
             self._focus.set(cursor=peak, block=None, window=window)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.bandwidth import bandwidths
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls
 from gpuviz.analysis.ranks.lanes import Lane
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Floats
 from gpuviz.session.file.collectives import Flag, has
 from gpuviz.units import SECOND, format_ranks
 from gpuviz.views.frames import CallKind
@@ -24,7 +25,7 @@ FIELDS = (
 
 
 class CallTable(NamedTuple):
-    columns: dict[str, Rows]  # One array for each of FIELDS. Times are seconds, and bandwidths are bytes per second.
+    columns: dict[str, Floats]  # One array for each of FIELDS. Times are seconds, and bandwidths are bytes per second.
     kinds: list[CallKind]
 
 
@@ -52,7 +53,7 @@ def _kind(matched: MatchedCalls, lane: Lane, index: int, *, detailed: bool) -> C
 def call_table(matched: MatchedCalls, shown: list[Lane], origin: int, *, detailed: bool) -> CallTable:
     """Describe every call in these lanes. Stacks, speeds, skews and absent ranks need `detailed`."""
     kinds: list[CallKind] = []
-    parts: list[tuple[Rows, ...]] = [tuple(np.zeros(0) for _ in FIELDS)]
+    parts: list[tuple[ArrayLike, ...]] = [tuple(np.zeros(0) for _ in FIELDS)]
     for row, lane in enumerate(shown):
         calls, group, unknown = lane.calls, lane.group, np.full(len(lane.calls), -1)
         finished = calls["ended_at"] > 0

@@ -15,7 +15,7 @@ from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.lanes import Lane
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Mask
 from gpuviz.terminal import printable
 from gpuviz.units import SECOND
 from gpuviz.views import palette
@@ -50,15 +50,18 @@ def _chosen_lanes(scene: Scene, matched: MatchedCalls) -> tuple[list[tuple[int, 
     named = {finding.details.get("group") for finding in scene.findings}
 
     def precedence(lane: tuple[int, Group]) -> tuple[bool, bool, bool, int]:
-        rank, group, is_near = lane[0], lane[1].name, lane[0] == own or lane[0] in blamed
-        is_selected = call is not None and group == call.group and (is_near or rank == call.rank)
-        return not is_selected, not (is_near and group in named), not is_near, abs(rank - own)
+        rank, group = lane
+        is_near = rank == own or rank in blamed
+        is_selected = call is not None and group.name == call.group and (is_near or rank == call.rank)
+        return not is_selected, not (is_near and group.name in named), not is_near, abs(rank - own)
 
-    kept = sorted(every, key=precedence)[:MOST_LANES]
-    return sorted(kept, key=lambda lane: (lane[0], len(lane[1].name), lane[1].name)), len(every)
+    order = {
+        (rank, group): (rank, len(group.name), group.name) for rank, group in sorted(every, key=precedence)[:MOST_LANES]
+    }
+    return sorted(order, key=order.__getitem__), len(every)
 
 
-def part_of(call: Call, lane: Lane) -> Rows:
+def part_of(call: Call, lane: Lane) -> Mask:
     """A mask of the calls in a lane that belong to the selected collective."""
     if call.message is None:
         return (lane.calls["sequence"] == call.sequence) & ~lane.is_message

@@ -14,7 +14,7 @@ from gpuviz.analysis.ranks import grids
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls
 from gpuviz.analysis.selection import main_device
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Floats, Indexes, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 from gpuviz.views import palette
@@ -45,12 +45,12 @@ def _shades(colour: str) -> list[str]:
 
 def _highest_allocated(
     trace: Trace, device: int, scale: TimeScale, span_from_origin: tuple[int, int], count: int, *, exact: bool
-) -> Rows:
+) -> Floats:
     start, end = (scale.origin + time for time in span_from_origin)
     if not scale.folds:
         return grids.highest_allocated(trace, device, start, end, count, exact=exact)
     columns = timeline.columns(trace, device, owners_of(trace).grouping("phase"), start, end, count, 0, scale)
-    return columns.allocated * (scale.edges(start, end, count)[:-1] <= trace.end)
+    return columns.allocated.astype(float) * (scale.edges(start, end, count)[:-1] <= trace.end)
 
 
 class RankGrid:
@@ -69,9 +69,9 @@ class RankGrid:
         )
         plot.update(min_border_bottom=20)
         plot.on_event(events.Tap, self._clicked)
-        self._drawn: tuple[list[int], Rows, Rows] | None = None
+        self._drawn: tuple[list[int], Indexes, Floats] | None = None
 
-    def show(self, ranks: list[int], values: Rows, left: float, right: float, high: float, columns: int) -> None:
+    def show(self, ranks: list[int], values: Floats, left: float, right: float, high: float, columns: int) -> None:
         cells, rows, _ = grids.pooled(values, MOST_ROWS, columns)
         self._image.data = {
             "image": [cells.astype(np.float32)],
@@ -94,8 +94,10 @@ class RankGrid:
 
     def _clicked(self, event: Any) -> None:
         """Selects the rank that gave the cell its colour."""
-        if self._drawn and event.x is not None and event.y is not None and 0 <= round(event.y) < len(self._drawn[1]):
-            ranks, rows, values = self._drawn
+        if not self._drawn or event.x is None or event.y is None:
+            return
+        ranks, rows, values = self._drawn
+        if 0 <= round(event.y) < len(rows):
             first, last = [*rows, len(ranks)][round(event.y) :][:2]
             column = int((event.x - self._image.data["x"][0]) / self._image.data["width"][0] * values.shape[1])
             reach = -(-values.shape[1] // MOST_COLUMNS)
@@ -114,7 +116,7 @@ class LatenessMap(RankGrid):
             palette.LATE,
             "return `${who}: ${duration(cell)} late, at number ${Math.round(x)}`",
         )
-        self._ends: Rows = np.zeros(0, np.int64)
+        self._ends: Times = np.zeros(0, np.int64)
         self._ahead = 0
 
     def draw(self, scene: Scene, matched: MatchedCalls) -> LatenessSummary | None:
