@@ -18,8 +18,8 @@ def _print_changes() -> None:
     for change in process_changes.CHANGES:
         head = f"{'OFF' if change.name in off else 'on':<7} {change.name}".ljust(len(_INDENT))
         print(textwrap.fill(change.what, _WIDTH, initial_indent=head, subsequent_indent=_INDENT))
-        details = f"Lost without it: {change.lost} At stop: {change.at_stop}"
-        print(textwrap.fill(details, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT))
+        for detail in (f"Lost without it: {change.lost}", f"At stop: {change.at_stop}"):
+            print(textwrap.fill(detail, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT))
 
 
 def doctor() -> None:

@@ -10,6 +10,14 @@ _FIXES = {
     "history": "`gpuviz doctor` tells how to get the native tracker.",
     "counters": "Use PyTorch's default allocator to see each allocation.",
 }
+# Names in GPUVIZ_OFF without which a kind of finding can be missed.
+NEEDED_FOR = {
+    "collective_kernels": {"mismatch", "hang", "straggler", "stall"},
+    "work_wrapper": {"hang", "stall"},
+    "operator_callbacks": {"leak", "slow_step"},
+    "code_dealloc": {"leak"},
+    "gc_callback": {"slow_step"},
+}
 
 
 def explain_mode(mode: str, cause: str) -> str:
@@ -18,6 +26,5 @@ def explain_mode(mode: str, cause: str) -> str:
 
 
 def explain_left_out(lost: dict[str, str]) -> str:
-    return " ".join(
-        [f"Recorded with GPUVIZ_OFF={','.join(lost)}.", *(f"Lost: {what}" for what in lost.values() if what)]
-    )
+    details = (f"Lost without {name}: {what}" for name, what in lost.items() if what)
+    return " ".join([f"Recorded with GPUVIZ_OFF={','.join(lost)}.", *details])

@@ -6,9 +6,11 @@ import pytest
 from processes import ROOT
 from typer.testing import CliRunner
 
+from gpuviz.analysis.finding import KINDS
 from gpuviz.capture import doctor, process_changes
 from gpuviz.capture.process_changes import CHANGES
 from gpuviz.cli import app
+from gpuviz.session.modes import NEEDED_FOR
 
 NAMES = [change.name for change in CHANGES]
 
@@ -17,6 +19,10 @@ def test_the_manual_has_the_same_table():
     rows = [f"| `{each.name}` | {each.what} | {each.lost} | {each.at_stop} |" for each in CHANGES]
     written = [line for line in (ROOT / "docs/process.md").read_text().splitlines() if line.startswith("| `")]
     assert written == rows, "\n".join(["docs/process.md should hold:", *rows])
+
+
+def test_the_gate_knows_rows_and_findings_by_their_real_names():
+    assert NEEDED_FOR.keys() <= set(NAMES) and set().union(*NEEDED_FOR.values()) <= set(KINDS)
 
 
 @pytest.mark.parametrize("value", ["coalescing,gc_callback", " GC_Callback , coalescing,", "gc_callback coalescing"])

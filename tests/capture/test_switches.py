@@ -136,7 +136,8 @@ def test_missing_collectives_never_pass_for_healthy_ones(cpu, built_hooks, off):
     gpuviz.open(cpu.folder / "run").export(copy := cpu.folder / "copy.gpuviz", redact=True)
     for session in map(gpuviz.open, (cpu.folder / "run", copy)):
         (objection,) = Gate(["hang"], None).objections(run_of(session), hang_after=10)
-        assert "was recorded with GPUVIZ_OFF=" in objection
+        assert "GPUVIZ_OFF=collective_kernels" in objection
+        assert not Gate(["oom"], "1GiB").objections(run_of(session), hang_after=10)
         (screen := Screen(run_of(session))).draw(everything=True)
         assert frame_of(screen, "collectives") == {"empty": "unseen"}
 

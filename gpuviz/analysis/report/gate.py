@@ -14,6 +14,7 @@ from gpuviz.analysis.selection import highest_device, select_devices
 from gpuviz.analysis.timing.findings import slow_steps
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
+from gpuviz.session.modes import NEEDED_FOR
 from gpuviz.session.run import Run
 from gpuviz.units import format_ranks, format_size, parse_size
 
@@ -80,8 +81,8 @@ class Gate:
         for trace in run.traces:
             if trace.failure:
                 yield f"rank {trace.rank} stopped recording early ({trace.failure})"
-            if trace.left_out:
-                yield f"rank {trace.rank} was recorded with GPUVIZ_OFF={','.join(trace.left_out)}"
+            if needed := [name for name in trace.left_out if self._kinds & NEEDED_FOR.get(name, set())]:
+                yield f"rank {trace.rank} was recorded with GPUVIZ_OFF={','.join(needed)}"
             elif self._named & _ABOUT_RANKS and trace.misses_collectives and trace.mode == "native":
                 yield f"rank {trace.rank} could not record collectives"
             if needs_memory and (dropped := sum(gap.dropped for gap in trace.notes.gaps)):

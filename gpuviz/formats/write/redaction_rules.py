@@ -11,6 +11,7 @@ from typing import Any
 from gpuviz.analysis.attribution.roles import ROLES
 from gpuviz.analysis.prediction import settings
 from gpuviz.errors import GpuvizError
+from gpuviz.session.modes import NEEDED_FOR
 from gpuviz.session.trace import Trace
 
 from .personal_names import PersonalNames
@@ -192,8 +193,8 @@ def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:
 
 
 def switches(names: Names, left_out: Any) -> dict[str, str]:
-    """Keeps that something was off, and the one name that analysis asks for."""
-    return {matching("gc_callback", "...")(names, name): "" for name in left_out}
+    """Keeps that something was off, and the names that analysis asks for."""
+    return {name if name in NEEDED_FOR else "...": "" for name in left_out}
 
 
 def error_type(names: Names, line: Any) -> str | None:

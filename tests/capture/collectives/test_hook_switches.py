@@ -1,10 +1,12 @@
 """What GPUVIZ_OFF takes from the collective hooks, on PyTorch's real NCCL backend and on gloo."""
 
 import contextlib
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import standin
+from processes import wait_until
 
 import gpuviz
 
@@ -46,6 +48,31 @@ def test_a_time_that_cannot_be_measured_is_marked_as_estimated(fake_gpus, built_
     calls = gpuviz.open(fake_gpus.folder / "a.gpuviz").collectives().to_pylist()
     assert len(calls) == 4 and all(call["ended_at"] for call in calls)
     assert [not call["estimated"] for call in calls[2:]] == measured
+
+
+def lose_the_other_rank():
+    import torch
+    import torch.distributed as dist
+
+    with gpuviz.record("a.gpuviz") as session:
+        standin.join_nccl_group(1)
+        standin.set_busy(True)
+        dist.all_reduce(torch.empty(256, device="cuda"), async_op=True)
+        ctypes.CDLL(None).standin_set_nccl_error(6)
+        error = wait_until(lambda: session.collectives()["error"].to_pylist()[-1])
+    ctypes.CDLL(None).standin_set_nccl_error(0)
+    standin.set_busy(False)
+    dist.destroy_process_group()
+    return error
+
+
+@pytest.mark.parametrize(("name", "error"), [("", "ncclRemoteError"), ("nccl_internals", "communicator error")])
+def test_an_error_has_nccls_name_if_that_may_be_read(fake_gpus, built_hooks, monkeypatch, name, error):
+    monkeypatch.setenv("GPUVIZ_OFF", name)
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # Otherwise the watchdog ends the process.
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1")  # Otherwise it sleeps for a minute.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    assert fake_gpus.call(lose_the_other_rank) == error
 
 
 def receive_before_the_send():

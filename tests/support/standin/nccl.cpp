@@ -19,7 +19,12 @@ int ncclBcast(void*, size_t, int, int, void*, void* stream) { return run_on(stre
 
 int ncclGetUniqueId(char* id) { return memset(id, 1, 128), 0; }
 int ncclCommInitRankConfig(char** communicator) { return *communicator = new char, 0; }
-int ncclCommGetAsyncError(void*, int* error) { return *error = 0; }
+static std::atomic<int> async_error{0};
+void standin_set_nccl_error(int error) { async_error = error; }
+int ncclCommGetAsyncError(void*, int* error) {
+  *error = async_error;
+  return 0;
+}
 int ncclCommUserRank(void*, int* rank) { return *rank = 0; }
 int ncclCommCount(void*, int* ranks) { return *ranks = 2, 0; }
 int ncclCommRegister() { return 0; }
