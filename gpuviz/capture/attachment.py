@@ -106,6 +106,8 @@ class Attachment(Source):
             self._watching_cpu = on
             if self.tracker is None:
                 say("CPU tensors are not recorded: that needs the native tracker")
+            elif on and process_changes.is_off("cpu_allocator"):
+                say(f"CPU tensors are not recorded: {process_changes.why_missing('cpu_allocator')}")
             elif not self.tracker.watch_cpu(on):
                 say("CPU tensors are not recorded: the program has its own CPU allocator")
             elif on:

@@ -212,9 +212,9 @@ class Recording:
         if self.cpu and not self._cpu_noted:
             self._cpu_noted = True
             self.notes(info_rows(cpu=True))
-        if tracker is None:
+        if not (tracker and tracker.has_heartbeat):
             self._writer.beat(clock.now())
-        else:
+        if tracker:
             self._start_heartbeat(tracker)
 
     def before_exec(self, program: str, environment: Mapping[Any, Any]) -> None:

@@ -34,6 +34,7 @@ class RingReader(Source):
             pipeline.note([DroppedCalls(clock.now(), dropped)])
         if urgent:
             tracker.catch_up_with_steps()
+        tracker.log_debug_lines()
         for device in pipeline.mirror:
             if device >= 0 and tracker.watches_device:
                 tracker.check(device)

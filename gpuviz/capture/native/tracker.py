@@ -16,11 +16,14 @@ from gpuviz.capture import clock, process_changes
 from gpuviz.capture.torch_internals import module_call_code
 from gpuviz.core import EVENT
 from gpuviz.core.array_types import Events
+from gpuviz.diagnostics import log
 from gpuviz.session.tables.rows import Note, encode
+from gpuviz.terminal import say
 
 from . import libraries
 from .build import build
 from .libraries import ERROR
+from .switches import Switches
 
 RING_SLOTS = 1 << 20
 BATCH_EVENTS = 1 << 17
@@ -29,8 +32,13 @@ _MAX_UNNAMED_MODULES = 4096
 # These use Python objects, or are so quick that taking the GIL back would cost more than the call.
 _HOLDING_GIL: libraries.Signatures = {
     "init": (ERROR, py_object, py_object, c_uint64),
-    "start": (ERROR, c_int64, c_ulong),
+    "start": (ERROR, c_int64, c_ulong, POINTER(Switches)),
     "stop": (ERROR,),
+    "watch_code_deaths": (c_bool, c_bool),
+    "install_terminate_handler": (None,),
+    "remove_terminate_handler": (c_bool,),
+    "time_steps": (c_char_p,),
+    "debug_lines": (c_char_p,),
     "gc_callback": (py_object,),
     "services": (c_void_p,),
     "note": (None, c_char_p),
@@ -81,27 +89,61 @@ class Tracker:
     def __init__(self, torch: ModuleType) -> None:
         self._native = libraries.load(build(torch), holding_gil=_HOLDING_GIL, releasing_gil=_RELEASING_GIL)
         self.watches_device = False
+        self._switches = Switches()
+        self._applied: list[str] = []  # The rows of process_changes.CHANGES that are in force.
         self._buffer = np.empty(BATCH_EVENTS, EVENT)
         self._gc_callback = self._native.gc_callback()
         self._native.init(torch.nn.Module, module_call_code(torch), RING_SLOTS)
 
     def start(self) -> None:
-        self._native.start(clock.boot_to_unix, threading.main_thread().ident or 0)
+        switches = self._switches = Switches.from_environment()
+        if switches.code_dealloc and not self._native.watch_code_deaths(True):
+            say("Python stacks are not recorded: other tools have taken all of Python's code watchers")
+            switches.code_dealloc = False
+        self._native.start(clock.boot_to_unix, threading.main_thread().ident or 0, switches)
+        for name in ("operator_callbacks", "import_tables", "code_dealloc", "module_references", "heartbeat"):
+            if getattr(switches, name):
+                self._note_applied(name)
         if self._gc_callback not in gc.callbacks and not process_changes.is_off("gc_callback"):
             gc.callbacks.append(self._gc_callback)
-            process_changes.applied("gc_callback")
+            self._note_applied("gc_callback")
 
     def stop(self) -> None:
         if self._gc_callback in gc.callbacks:
             gc.callbacks.remove(self._gc_callback)
-            process_changes.undone("gc_callback")
         self._native.stop_heartbeat()
         self._native.stop()
         self._native.stop_timing_steps()
+        was_removed = {
+            "code_dealloc": self._native.watch_code_deaths(False),
+            "terminate_handler": self._native.remove_terminate_handler(),
+        }
+        self.log_debug_lines()
+        applied, self._applied = self._applied, []
+        for name in applied:
+            if was_removed.get(name, True):
+                process_changes.undone(name)
+            else:
+                log.debug("%s stays and only forwards, since another tool has wrapped it", name)
+
+    def _note_applied(self, name: str) -> None:
+        if name not in self._applied:
+            self._applied.append(name)
+            process_changes.applied(name)
+
+    def log_debug_lines(self) -> None:
+        for line in self._native.debug_lines().decode().splitlines():
+            log.debug("%s", line)
+
+    @property
+    def has_heartbeat(self) -> bool:
+        return self._switches.heartbeat
 
     def watch_cpu(self, on: bool) -> bool:
         """Returns False if the job has its own CPU allocator, which cannot be wrapped."""
-        return self._native.watch_cpu(on)
+        if (succeeded := self._native.watch_cpu(on)) and on:
+            self._note_applied("cpu_allocator")
+        return succeeded
 
     def set_shapes(self, shapes: bool | None) -> None:
         """`shapes` is as for `gpuviz.record`."""
@@ -119,7 +161,10 @@ class Tracker:
         self._native.check_last_shapes()
 
     def watch_pinned(self) -> bool:
-        return self._native.watch_pinned(True)
+        if process_changes.is_off("pinned_allocator") or not self._native.watch_pinned(True):
+            return False
+        self._note_applied("pinned_allocator")
+        return True
 
     def device_initialised(self) -> bool:
         return hasattr(self._native, "device_initialised") and self._native.device_initialised()
@@ -127,6 +172,16 @@ class Tracker:
     def attach_device(self) -> None:
         self._native.attach_device()
         self.watches_device = True
+        self._time_steps()
+
+    def _time_steps(self) -> None:
+        # Events are recorded as redirected calls return, and only a callback shows where the optimizer starts.
+        if off := next(filter(process_changes.is_off, ("cuda_events", "import_tables", "operator_callbacks")), None):
+            log.debug("steps are not timed: %s", process_changes.why_missing(off))
+        elif cause := self._native.time_steps():
+            log.debug("steps are not timed: %s", cause.decode())
+        else:
+            self._note_applied("cuda_events")
 
     def snapshot(self) -> None:
         """Put a CUT event in the ring for each device. `snapshot_rows` then gives the device's state at that event."""
@@ -158,6 +213,9 @@ class Tracker:
 
     def services(self) -> int:
         """The address of the table of functions that the collective hooks call (shim/services.h)."""
+        if not process_changes.is_off("terminate_handler"):  # Only collectives end a job that way.
+            self._native.install_terminate_handler()
+            self._note_applied("terminate_handler")
         return self._native.services()
 
     def note(self, *notes: Note) -> None:

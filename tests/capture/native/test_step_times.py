@@ -1,7 +1,10 @@
 """A GPU's step times, against events that the job records itself. The host runs ahead of the device throughout."""
 
 import contextlib
+import ctypes
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import standin
@@ -98,10 +101,109 @@ def test_the_parts_are_the_devices_and_add_up(cuda, job):
     assert hints == (["data"] if job == "waiting for data" else [])
 
 
-@pytest.mark.parametrize("where", ["side stream", "private pool"])
-def test_where_events_on_the_default_stream_could_mislead_the_parts_are_null(cuda, where):
+@pytest.mark.parametrize(("where", "cause"), [("side stream", "runs on a side stream"), ("private pool", "a MemPool")])
+def test_where_events_on_the_default_stream_could_mislead_the_parts_are_null(cuda, monkeypatch, where, cause):
+    monkeypatch.setenv("GPUVIZ_DEBUG", "1")
     steps = run(cuda, where=where)[1].steps().to_pylist()
     assert len(steps) == STEPS and {step[part] for step in steps for part in PARTS} == {None}
+    assert any("a step was not timed" in line and cause in line for line in cuda.notices)
+
+
+def small_step():
+    import torch
+
+    model = torch.nn.Linear(8, 8, device="cuda")
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.empty(8, device="cuda")
+
+    def step():
+        model(x).backward(torch.empty(8, device="cuda"))
+        standin.launch(2)
+        optimizer.step()
+
+    return step
+
+
+def use_the_allocator_during_each_event():
+    """Returns, for each event, whether another thread could take the allocator's lock meanwhile."""
+    import torch
+
+    from gpuviz.capture.native.tracker import load_tracker
+
+    def take_the_lock():
+        if threading.current_thread() is threading.main_thread():
+            could.append(not wait([pool.submit(tracker.reserved_and_retries, 0)], timeout=20).not_done)
+        return 0
+
+    step, tracker, could = small_step(), load_tracker(torch), []
+    torch.autograd.set_multithreading_enabled(False)
+    with gpuviz.record(), ThreadPoolExecutor(1) as pool, standin.before_each_record(take_the_lock):
+        step()
+    return could
+
+
+def test_no_event_is_recorded_under_the_allocators_lock(fake_gpus):
+    assert fake_gpus.call(use_the_allocator_during_each_event) == [True] * 5
+
+
+def fail_to_record_events(jobs_error):
+    import torch
+
+    class Model(torch.nn.Module):
+        def forward(self):
+            return torch.empty(256, device="cuda")
+
+    runtime, model, invalid_handle = ctypes.CDLL(None), Model(), 400
+    with gpuviz.record():
+        model()
+        gpuviz.step()
+        with standin.before_each_record(lambda: invalid_handle):
+            runtime.standin_set_last_error(jobs_error)
+            model()
+            gpuviz.step()
+            return runtime.cudaGetLastError()
+
+
+@pytest.mark.parametrize(("jobs_error", "cause"), [(0, "would not record an event"), (9, "had a CUDA error pending")])
+def test_the_job_finds_its_own_cuda_error_and_none_of_ours(fake_gpus, monkeypatch, jobs_error, cause):
+    monkeypatch.setenv("GPUVIZ_DEBUG", "1")
+    assert fake_gpus.call(fail_to_record_events, jobs_error) == jobs_error
+    assert cause in fake_gpus.stderr
+
+
+def train_without_shapes():
+    import torch
+
+    step = small_step()
+    with gpuviz.record("a.gpuviz", shapes=False):
+        for _ in range(3):
+            step()
+            torch.cuda.synchronize()
+
+
+def test_steps_are_timed_without_shapes(fake_gpus):
+    fake_gpus.call(train_without_shapes)
+    session = gpuviz.open(fake_gpus.folder / "a.gpuviz")
+    assert [step["backward"] is None for step in session.steps().to_pylist()] == [False] * 3
+    assert set(session.allocations()["operator"].to_pylist()) == {None}
+
+
+def step_inside_backward_too():
+    import torch
+
+    model = torch.nn.Linear(8, 8, bias=False, device="cuda")
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.empty(8, device="cuda")
+    with gpuviz.record("a.gpuviz"):
+        for _ in range(2):
+            model(x).backward(x)
+            optimizer.step()
+        model.weight.register_post_accumulate_grad_hook(lambda weight: optimizer.step())
+        for _ in range(3):
+            model(x).backward(x)
+
+
+def test_an_optimizer_that_steps_inside_backward_is_seen(cuda):
+    cuda.call(step_inside_backward_too)
+    assert gpuviz.open(cuda.folder / "a.gpuviz").steps().num_rows == 5
 
 
 def many_short_steps():

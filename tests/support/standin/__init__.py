@@ -1,5 +1,6 @@
 """Builds the stand-in CUDA runtime, and gives the environment that makes a process use it. For tests only."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -31,6 +32,15 @@ def environment(library, *, devices=1, mib=16384):
 def set_busy(busy):
     """While busy, no event completes, so frees after `record_stream` stay pending."""
     ctypes.CDLL(None).standin_set_busy(busy)
+
+
+@contextlib.contextmanager
+def before_each_record(callback):
+    """Calls it as each CUDA event is recorded. It returns that call's status, which is 0 for success."""
+    native = ctypes.CFUNCTYPE(ctypes.c_int)(callback)
+    ctypes.CDLL(None).standin_before_record(native)
+    yield
+    ctypes.CDLL(None).standin_before_record(None)
 
 
 def launch(milliseconds):

@@ -75,6 +75,7 @@ Streams& streams = *new Streams;
 std::atomic<uintptr_t> handles{0x10000};
 std::atomic<bool> streams_busy{false};
 std::atomic<unsigned> devices_touched{0};
+std::atomic<int (*)()> before_record{nullptr};
 thread_local int current_device = 0, last_error = kOk;
 
 template <class Value, class Given>
@@ -92,6 +93,9 @@ extern "C" {
 
 // For tests: while busy, no recorded event completes.
 void standin_set_busy(bool busy) { streams_busy = busy; }
+// It is called as each event is recorded, and returns that call's status.
+void standin_before_record(int (*callback)()) { before_record = callback; }
+void standin_set_last_error(int error) { last_error = error; }
 void standin_launch_on(void* stream, int microseconds) { streams.free_at(stream, 0, microseconds * 1000ll); }
 unsigned standin_devices_touched() { return devices_touched; }
 size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kContextBytes + kNeighbourBytes; }
@@ -100,6 +104,7 @@ int cudaGetDeviceCount(int* count) { return put(count, device_count()); }
 int cudaGetDevice(int* device) { return put(device, current_device); }
 int cudaSetDevice(int device) { return devices_touched |= 1 << device, put(&current_device, device); }
 int cudaGetLastError() { int error = last_error; return last_error = kOk, error; }
+int cudaPeekAtLastError() { return last_error; }
 int cudaDriverGetVersion(int* version) { return put(version, 13000); }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return put(least, 0), put(greatest, -3); }
 int cudaMemGetInfo(size_t* free, size_t* total) {
@@ -117,7 +122,13 @@ int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream);
 int cudaStreamCreateWithFlags(uintptr_t* stream) { return new_handle(stream); }
 // An event is the time at which it completes.
 int cudaEventCreateWithFlags(int64_t** event) { return put(event, new int64_t()); }
-int cudaEventRecord(int64_t* event, void* stream) { return put(event, streams.free_at(stream)); }
+int cudaEventRecord(int64_t* event, void* stream) {
+  auto callback = before_record.load();
+  int status = callback ? callback() : kOk;
+  if (status == kOk) return put(event, streams.free_at(stream));
+  last_error = status;
+  return status;
+}
 int cudaEventRecordWithFlags(int64_t* event, void* stream) { return cudaEventRecord(event, stream); }
 int cudaEventQuery(int64_t* event) { return streams_busy || *event > now() ? kNotReady : kOk; }
 int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) { return put(milliseconds, (*end - *start) / 1e6); }
@@ -131,7 +142,7 @@ int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync)
-SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaPeekAtLastError)
+SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
 
 // A pluggable allocator.
 uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }

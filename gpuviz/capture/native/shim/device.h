@@ -12,6 +12,10 @@
 #include "shapes/shape_watch.h"
 #include "transport/snapshots.h"
 
+// Newer versions of torch deprecate the CUDA allocator's settings, but they are the only ones that every version obeys.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 namespace gpuviz::device {
 
 #ifdef GPUVIZ_HIP_NAMES
@@ -27,6 +31,11 @@ inline std::atomic<bool> attached{false};
 // Snapshot entries all claim device 0, but come from the calling thread in device order.
 inline thread_local int next_cut_device = -1;
 
+[[gnu::cold, gnu::noinline]] inline void cut_next_device() {
+  snapshots->cut(next_cut_device);
+  ++next_cut_device;
+}
+
 // Settings can change at any time with no event, so each allocation carries those that decided its size.
 inline void note_policy(Event& event) {
   event.divisions = std::min<size_t>(Config::roundup_power2_divisions(event.requested), 128);
@@ -36,29 +45,60 @@ inline void note_policy(Event& event) {
   if (Config::expandable_segments()) event.flags |= kExpandable;
 }
 
-inline void note_private_pool(Event& event) {
+// Tells, from an address alone, that a block cannot be the first of a private pool's segment.
+class PrivateSegments {
+ public:
+  void add(uint64_t address) { bits_ |= address; }
+  void snapshot_added() { complete_in_ = generation.load(); }
+  bool may_start_at(uint64_t address) const { return complete_in_ != generation || !(address & ~bits_); }
+
+ private:
+  std::atomic<uint64_t> bits_{0};  // Every bit that is set in the address of some segment. They are highly aligned.
+  std::atomic<uint32_t> complete_in_{0};  // The generation in which older segments were added too.
+};
+inline PrivateSegments private_segments;
+
+// No event says that a MemPool has no_split. Replay tells it from the count of split blocks after an allocation in an
+// empty segment. That count is slow to get, so the blocks further into a segment go without it.
+[[gnu::cold, gnu::noinline]] inline void note_private_pool(Event& event) {
   event.flags |= kPrivatePool;
+  if (!private_segments.may_start_at(event.address)) return;
   if (caching::getDeviceStats(event.device).inactive_split[0].current % 2) event.flags |= kOddHoles;
+}
+
+// One straight run of code takes fewer cache lines than many small functions do.
+[[gnu::flatten]] inline void on_allocation(Thread& thread, Event& event, bool in_private_pool) {
+  note_policy(event);
+  event.owner = owners::current(thread);
+  shape_watch::note(thread, event, event.address);
+  if (in_private_pool) note_private_pool(event);
+  tracker->ring.push(event);
+  step_timer->allocated(thread, event.device, in_private_pool);
+}
+
+[[gnu::cold, gnu::noinline]] inline void on_rare_event(Thread& thread, Event& event, bool in_private_pool) {
+  uint8_t action = event.action;
+  if (action > kAnnotate) return;
+  if (action != kSnapshot && action != kAnnotate) event.owner = owners::current(thread);
+  if (action == kOom) shape_watch::note(thread, event, /*address=*/0);
+  if (action == kSegmentAlloc && in_private_pool) private_segments.add(event.address);
+  tracker->ring.push(event);
 }
 
 // Runs under the device's lock, where taking the GIL would deadlock.
 template <class Entry>
 void on_entry(const Entry& entry) {
-  auto action = uint8_t(entry.action_);
-  if (action == kSnapshot && next_cut_device >= 0) return snapshots->cut(next_cut_device++);
-  if (action > kAnnotate) return;
+  if (uint8_t(entry.action_) == kSnapshot && next_cut_device >= 0) return cut_next_device();
   Thread& thread = Thread::current();
-  auto [pool_high, pool_low] = entry.mempool_;
-  Event event{int64_t(entry.time_.approx_t_), entry.addr_, int64_t(entry.size_), 0, 0,
-              thread.origin(uint64_t(entry.stream_), pool_high, pool_low), 0, entry.device_, action};
-  if (action == kAlloc) note_policy(event);
-  if (action == kAlloc || (action >= kSegmentAlloc && action <= kSegmentUnmap) || action == kOom)
-    event.owner = owners::current(thread);
-  if (action == kAlloc || action == kOom) shape_watch::note(thread, event, action == kAlloc ? event.address : 0);
-  if (action == kAlloc && (pool_high || pool_low)) note_private_pool(event);
-  tracker->ring.push(event);
-  if (action == kAlloc) step_timer->allocated(thread, event.device, pool_high || pool_low);
-  else if (action == kFreeRequested) step_timer->freed(thread);
+  PoolId pool = entry.mempool_;
+  Event event = new_event(uint8_t(entry.action_), entry.device_, entry.time_.approx_t_);
+  event.address = entry.addr_;
+  event.requested = entry.size_;
+  event.origin = thread.origin.on(uint64_t(entry.stream_), pool);
+  if (event.action == kFreeRequested) tracker->ring.request_free(event);
+  else if (event.action == kFreeCompleted) tracker->ring.complete_free(event);
+  else if (event.action == kAlloc) on_allocation(thread, event, pool != kDefaultPool);
+  else on_rare_event(thread, event, pool != kDefaultPool);
 }
 
 inline bool initialised() { return caching::get()->initialized(); }
@@ -85,11 +125,16 @@ inline void snapshot() {
   } cutting;
   for (const auto& segment : segments(caching::get(), 0)) {
     auto& rows = snapshots->rows[{snapshots->last, segment.device}];
-    auto [pool_high, pool_low] = segment.owner_private_pool_id;
-    uint32_t origin = tracker->origin(0, uint64_t(segment.stream), pool_high, pool_low);
+    PoolId pool = segment.owner_private_pool_id;
+    uint32_t origin = tracker->origins.id(0, uint64_t(segment.stream), pool);
+    if (pool != kDefaultPool) private_segments.add(segment.address);
     auto add = [&](uint8_t action, uint64_t address, int64_t requested, int64_t size) {
-      uint8_t flags = pool_high || pool_low ? kPrivatePool : 0;
-      rows.push_back({0, address, requested, size, 0, origin, 0, segment.device, action, 0, flags});
+      Event& row = rows.emplace_back(new_event(action, segment.device, 0));
+      row.address = address;
+      row.requested = requested;
+      row.size = size;
+      row.origin = origin;
+      if (pool != kDefaultPool) row.flags = kPrivatePool;
     };
     uint64_t address = segment.address;
     add(segment.is_expandable ? kSegmentMap : kSegmentAlloc, address, segment.total_size, segment.total_size);
@@ -99,6 +144,7 @@ inline void snapshot() {
       address += block.size;
     }
   }
+  private_segments.snapshot_added();
 }
 
 // Puts the allocator's counters in the ring at a point where they are known to hold.
@@ -106,7 +152,9 @@ inline void check(int8_t device) {
   for (int attempt = 0; attempt < 8; ++attempt) {
     uint64_t seen = tracker->ring.seen(device);
     auto stats = caching::getDeviceStats(device);
-    Event counters{ticks(), 0, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, 0, 0, 0, device, kCheck};
+    Event counters = new_event(kCheck, device, ticks());
+    counters.requested = stats.allocated_bytes[0].current;
+    counters.size = stats.reserved_bytes[0].current;
     if (tracker->ring.push_check(counters, seen)) return;
   }
 }
@@ -131,3 +179,5 @@ inline std::string settings() {
 }
 
 }  // namespace gpuviz::device
+
+#pragma GCC diagnostic pop

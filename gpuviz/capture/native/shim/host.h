@@ -2,6 +2,7 @@
 // everything and swaps the deleter. Tensors keep pointers to it, so it lives as long as the process.
 #pragma once
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
 #ifdef GPUVIZ_PINNED
 #include <ATen/core/CachingHostAllocator.h>
 #endif
@@ -18,27 +19,41 @@ class Blocks {
  public:
   explicit Blocks(int8_t device) : device_(device) {}
   std::atomic<bool> watched{false};
-  std::atomic<int64_t> bytes{0};
 
-  void allocated(void* context, void* address, int64_t requested, int64_t size) {
+  int64_t bytes() {
+    std::lock_guard<std::mutex> guard(lock_);
+    return bytes_;
+  }
+
+  [[gnu::flatten]] void allocated(void* context, void* address, int64_t requested, int64_t size) {
     Thread& thread = Thread::current();
-    Event event{0, uint64_t(address), requested, size, owners::current(thread), thread.origin(0, 0, 0), 0, device_, kAlloc};
+    Event event = new_event(kAlloc, device_, 0);
+    event.address = uint64_t(address);
+    event.requested = requested;
+    event.size = size;
+    event.owner = owners::current(thread);
+    event.origin = thread.origin.on_host();
     shape_watch::note(thread, event, event.address);
     std::lock_guard<std::mutex> guard(lock_);
     event.time = ticks();
     live_[context] = event;
-    bytes += size;
+    bytes_ += size;
     tracker->ring.push(event);
   }
 
-  void freed(void* context) {
-    uint32_t origin = Thread::current().origin(0, 0, 0);
+  [[gnu::flatten]] void freed(void* context) {
+    uint32_t origin = Thread::current().origin.on_host();
     std::lock_guard<std::mutex> guard(lock_);
-    auto block = live_.extract(context);
-    if (!block) return;  // older than the recording, or oneDNN's
-    bytes -= block.mapped().size;
-    for (uint8_t action : {kFreeRequested, kFreeCompleted})
-      tracker->ring.push({ticks(), block.mapped().address, 0, 0, 0, origin, 0, device_, action});
+    auto block = live_.find(context);
+    if (block == live_.end()) return;  // It is older than the recording, or oneDNN's.
+    Event event = new_event(kFreeRequested, device_, ticks());
+    event.address = block->second.address;
+    event.origin = origin;
+    bytes_ -= block->second.size;
+    live_.erase(block);
+    tracker->ring.request_free(event);
+    event.action = kFreeCompleted;
+    tracker->ring.complete_free(event);
   }
 
   void snapshot() {
@@ -52,14 +67,17 @@ class Blocks {
   void stop_watching() {
     watched = false;
     std::lock_guard<std::mutex> guard(lock_);
-    live_ = {};
-    bytes = 0;
+    live_ = Table();
+    bytes_ = 0;
   }
 
  private:
+  // It is flat, since a node for each block would churn the job's heap. The key is the deleter's context.
+  using Table = ska::flat_hash_map<void*, Event>;
   const int8_t device_;
   std::mutex lock_;
-  std::unordered_map<void*, Event> live_;
+  int64_t bytes_ = 0;
+  Table live_;
 };
 inline Blocks *cpu_blocks = nullptr, *pinned_blocks = nullptr;
 
@@ -109,7 +127,7 @@ inline bool watch_cpu(bool on) {
   CpuAllocator* wrapper = cpu_wrapper;
   c10::Allocator* current = c10::GetCPUAllocator();
   if (!on) {
-    bare_storages->set(false);
+    if (allowed.import_tables) bare_storages->set(false);
     if (current == wrapper) c10::SetCPUAllocator(wrapper->inner);
     cpu_blocks->stop_watching();
     return true;
@@ -121,7 +139,7 @@ inline bool watch_cpu(bool on) {
     c10::SetCPUAllocator(wrapper);
   }
   cpu_blocks->watched = c10::GetCPUAllocator() == wrapper;
-  bare_storages->set(cpu_blocks->watched);
+  if (cpu_blocks->watched && allowed.import_tables) bare_storages->set(true);
   return cpu_blocks->watched;
 }
 
@@ -197,7 +215,8 @@ inline bool watch_pinned(bool on) {
     wrapper->inner = current;
     at::setHostAllocator(at::kCUDA, wrapper);
   }
-  return pinned_blocks->watched = at::getHostAllocator(at::kCUDA) == wrapper;
+  pinned_blocks->watched = at::getHostAllocator(at::kCUDA) == wrapper;
+  return pinned_blocks->watched;
 }
 #else
 inline bool watch_pinned(bool) { return false; }

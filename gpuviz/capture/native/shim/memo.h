@@ -46,8 +46,12 @@ class Memo {
       for (uint32_t i = 1; i < entries_.size(); ++i) slot_of(entries_[i].key) = i;
     }
     uint32_t& slot = slot_of(key);
-    if (!slot) entries_.push_back({key}), slot = entries_.size() - 1;
-    return entries_[last_].next = slot;
+    if (!slot) {
+      slot = entries_.size();
+      entries_.push_back({key});
+    }
+    entries_[last_].next = slot;
+    return slot;
   }
 };
 

@@ -1,4 +1,5 @@
 // Decides who owns an allocation and in which phase, from the Python stack and from what autograd is doing.
+// device.h and host.h call `current` for each allocation, so this is the place to start reading.
 #pragma once
 #include <ATen/SequenceNumber.h>
 #if __has_include(<torch/csrc/autograd/node.h>)
@@ -7,51 +8,56 @@
 #include <torch/csrc/autograd/function.h>
 #endif
 
-#include "timing/steps.h"
+#include "thread.h"
 #include "thread_callbacks.h"
-#include "tracker.h"
+#include "timing/steps.h"
 
 namespace gpuviz::owners {
 
-using Observer = std::unique_ptr<at::ObserverContext>;
-
-inline ForwardTable& forward_table(Thread& thread) {
-  auto& table = thread.forward.table;
-  if (!table) table = tracker->forward_tables.create(at::RecordFunction::currentThreadId());
-  return *table;
+[[gnu::cold, gnu::noinline]] inline void create_forward_table(ForwardLines& lines) {
+  lines.table = tracker->forward_tables.create(at::RecordFunction::currentThreadId());
 }
 
 // Each callback removes itself when it is no longer needed, since no other thread can.
-inline Observer operator_starts(const at::RecordFunction& function) {
+inline std::unique_ptr<at::ObserverContext> operator_starts(const at::RecordFunction& function) {
   bool needed = false;
   guarded([&] {
     Thread& thread = Thread::current();
-    Walker walker(thread.is_main);
-    needed = walker && thread.operators_to_watch > 0 && --thread.operators_to_watch > 0;
+    Callers::Walk walk(thread.callers);
+    if (!walk || !thread.autograd.operators_to_watch) return;
+    --thread.autograd.operators_to_watch;
+    needed = thread.autograd.operators_to_watch > 0;
     if (!needed || function.seqNr() < 0) return;
+    ForwardLines& lines = thread.autograd.forward_lines;
+    if (!lines.table) create_forward_table(lines);
     // Several operators may announce the same number. The last of them is the one that takes it.
-    forward_table(thread).set(function.seqNr(), thread.caller(thread.operator_callers).site);
-    thread.forward.next_node = std::min<uint64_t>(thread.forward.next_node, function.seqNr());
+    lines.table->set(function.seqNr(), thread.callers.of_operator().site);
+    lines.next_node = std::min<uint64_t>(lines.next_node, function.seqNr());
   });
   if (!needed) thread_callbacks::remove(operator_starts);
   return nullptr;
 }
 
-__attribute__((noinline)) inline void add_callbacks(Thread& thread, bool in_backward) {
-  // A callback that is added during a backward pass is gone again when the pass ends.
-  if (!thread.watches_steps && !in_backward)
-    thread.watches_steps = thread_callbacks::add(at::RecordScope::USER_SCOPE, steps::range_starts, steps::range_ends);
-  if (thread.operators_to_watch > 0) thread_callbacks::add(at::RecordScope::FUNCTION, operator_starts);
+// A callback that is added during a backward pass is gone again when the pass ends, so the steps' one waits.
+inline bool needs_step_callback(const Thread& thread) {
+  return thread.steps.needs_callback && !thread.autograd.in_backward;
+}
+
+[[gnu::cold, gnu::noinline]] inline void add_callbacks(Thread& thread) {
+  if (needs_step_callback(thread)) thread.steps.needs_callback = !steps::add_callback();
+  if (thread.autograd.operators_to_watch) thread_callbacks::add(at::RecordScope::FUNCTION, operator_starts);
 }
 
 // Notes the autograd nodes made since the last allocation. Returns whether autograd is recording this operator.
-inline bool note_nodes(Thread& thread, Site site) {
-  ForwardLines& lines = thread.forward;
+inline bool note_nodes(ThreadAutograd& autograd, Site site) {
+  ForwardLines& lines = autograd.forward_lines;
   uint64_t node = at::sequence_number::peek();
   bool made_nodes = node > lines.next_node;
-  if (made_nodes) {
-    forward_table(thread);
-    if (lines.fill_gap(node, site)) thread.operators_to_watch = Thread::kOperatorsWatchedPerNewGap;
+  // With no operator ever watched, the lines of a gap would stay guesses.
+  if (made_nodes && allowed.operator_callbacks) {
+    if (!lines.table) create_forward_table(lines);
+    bool is_new_gap = lines.fill_gap(node, site);
+    if (is_new_gap) autograd.operators_to_watch = ThreadAutograd::kOperatorsWatchedPerNewGap;
   }
   lines.last_made_nodes = made_nodes || (lines.last_made_nodes && site.key() == lines.last_site.key());
   lines.next_node = node;
@@ -59,29 +65,39 @@ inline bool note_nodes(Thread& thread, Site site) {
   return lines.last_made_nodes;
 }
 
-// Returns whether this thread is in a backward pass, and finds the forward line of the node that it is running.
-inline bool follow_backward(Thread& thread) {
+// Finds whether this thread is in a backward pass, and the forward line of the node that it is running.
+inline void follow_backward(ThreadAutograd& autograd) {
   auto node = torch::autograd::get_current_node();
-  // The engine's final callbacks run after the last node, and are charged to it.
-  if (!node) return thread.in_backward = thread.in_backward && torch::autograd::get_current_graph_task_id() != -1;
+  if (!node) {
+    // The engine's final callbacks run after the last node, and are charged to it.
+    if (autograd.in_backward) autograd.in_backward = is_in_graph_task();
+    return;
+  }
+  autograd.in_backward = true;
   // AccumulateGrad has no number. It runs just after the node that feeds it, and keeps that node's line.
-  if (node->sequence_nr() != UINT64_MAX)
-    thread.backward_site = thread.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
-  return thread.in_backward = true;
+  if (node->sequence_nr() == UINT64_MAX) return;
+  autograd.backward_site = autograd.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
+}
+
+inline Phase phase_of(const Thread& thread, const Caller& caller, bool recorded_by_autograd) {
+  if (thread.autograd.in_backward) return kBackward;
+  if (caller.in_module || recorded_by_autograd) return kForward;
+  return thread.steps.optimizer_depth ? kOptimizer : kNoPhase;
 }
 
 inline uint32_t current(Thread& thread) {
-  Walker walker(thread.is_main);
-  if (!walker) return 0;
-  Caller& caller = thread.caller(thread.allocation_callers);
-  bool recorded_by_autograd = note_nodes(thread, caller.site), in_backward = follow_backward(thread);
-  if (caller.site.stack && (thread.operators_to_watch > 0 || !thread.watches_steps)) add_callbacks(thread, in_backward);
-  if (in_backward) thread.phase = kBackward;
-  else if (caller.in_module || recorded_by_autograd) thread.phase = kForward;
-  else thread.phase = thread.optimizer_depth ? kOptimizer : kNoPhase;
+  Callers::Walk walk(thread.callers);
+  if (!walk) return 0;
+  Caller& caller = thread.callers.of_allocation();
+  ThreadAutograd& autograd = thread.autograd;
+  bool recorded_by_autograd = note_nodes(autograd, caller.site);
+  follow_backward(autograd);
+  if (caller.in_python && (autograd.operators_to_watch || needs_step_callback(thread))) add_callbacks(thread);
+  thread.steps.phase = phase_of(thread, caller, recorded_by_autograd);
   // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
-  bool own_line = !in_backward || caller.module_is_innermost || !thread.backward_site.stack;
-  return own_line ? thread.owner(caller, thread.phase) : thread.backward_owner(caller.telling_frame);
+  if (autograd.in_backward && !caller.module_is_innermost && autograd.backward_site.stack)
+    return thread.callers.backward_owner(autograd.backward_site, caller.telling_frame);
+  return thread.callers.owner(caller, thread.steps.phase);
 }
 
 }  // namespace gpuviz::owners

@@ -17,10 +17,11 @@ class Redirect {
  public:
   // A mangled name spells out the parameters' types, so a torch in which they differ is left alone.
   template <auto replacement>
-  static Redirect to(const char* mangled_name) {
+  static Redirect to(const char* mangled_name,
+                     ImportSearch::Files callers = {"libtorch_cpu.so", "libtorch_cuda.so", "libtorch_hip.so",
+                                                    "libtorch_python.so"}) {
     Redirect made;
-    made.entries_ = ImportSearch::find(
-        mangled_name, {"libtorch_cpu.so", "libtorch_cuda.so", "libtorch_hip.so", "libtorch_python.so"});
+    made.entries_ = ImportSearch::find(mangled_name, callers);
     made.replacement_ = reinterpret_cast<void*>(replacement);
     if (!made.entries_.empty()) made.original_ = look_up(mangled_name, made.entries_.front().library_path);
     original<replacement> = reinterpret_cast<decltype(replacement)>(made.original_);
@@ -55,6 +56,7 @@ class Redirect {
     if (now == wanted) return true;
     bool belongs_to_another_tool = now != original_ && now != replacement_ && !entry.library.contains(uintptr_t(now));
     if (belongs_to_another_tool) return false;
+    if (wanted == original_ && now != replacement_) return true;  // The loader has yet to fill it, so it was never changed.
     void* page = reinterpret_cast<void*>(page_of(uintptr_t(entry.address)));
     if (entry.is_read_only && mprotect(page, getpagesize(), PROT_READ | PROT_WRITE)) return false;
     target = wanted;

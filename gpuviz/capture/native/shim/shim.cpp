@@ -2,9 +2,11 @@
 #include "stacks/python_frames.h"  // Python.h must come first
 
 #include "host.h"
-#include "transport/outbox.h"
 #include "services.h"
-#include "shapes/tensor_calls.h"
+#include "tensor_calls.h"
+#include "timing/backward_calls.h"
+#include "transport/outbox.h"
+#include "transport/terminate_handler.h"
 #ifdef GPUVIZ_DEVICE
 #include "device.h"
 #endif
@@ -40,12 +42,14 @@ void after_fork() noexcept {
 
 void thread_ends(Thread& thread) {
   shape_watch::finish_line(thread);
-  if (thread.forward.table) tracker->forward_tables.thread_ended(at::RecordFunction::currentThreadId());
+  if (thread.autograd.forward_lines.table) tracker->forward_tables.thread_ended(at::RecordFunction::currentThreadId());
 }
 
 void forget_code(PyCodeObject* code) {
   guarded([&] { tracker->stacks.forget(code); });
 }
+
+using CodeDeaths = python::CodeDeaths<forget_code>;
 
 PyObject* module_died(PyObject*, PyObject* weak) {
   tracker->modules.died(weak);
@@ -60,16 +64,28 @@ PyObject* gc_phase(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   guarded([&] {
     int64_t now = outbox->now();
     uint64_t events = tracker->ring.head();
-    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) began = now, events_before = events;
+    if (count < 1 || !PyUnicode_CompareWithASCIIString(arguments[0], "start")) {
+      began = now;
+      events_before = events;
+      return;
+    }
     // A short collection matters too if it freed tensors.
-    else if (began && (now - began >= kShortestPauseNs || events != events_before))
-      tracker->journal.add("pauses", now, std::exchange(began, 0));
+    if (began && (now - began >= kShortestPauseNs || events != events_before)) tracker->journal.add("pauses", now, began);
+    began = 0;
   });
   Py_RETURN_NONE;
 }
 
 void write_out() {
   guarded([] { outbox->write_out(); });
+}
+
+using Terminate = TerminateHandler<write_out>;
+
+// Shapes are learnt from operators, and a block's line is part of what they are remembered by.
+ShapeMode possible_shape_mode(ShapeMode wanted) {
+  bool can_learn = allowed.operator_callbacks && (allowed.code_dealloc || wanted == kAllShapes);
+  return can_learn ? wanted : kNoShapes;
 }
 
 const Services kServices{
@@ -114,44 +130,46 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     Modules::base_class = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_class));
     Modules::call_impl = reinterpret_cast<PyCodeObject*>(Py_NewRef(call_impl));
     Modules::on_death = PyCFunction_New(&on_death, nullptr);
-    if (!python::watch_code_deaths<forget_code>()) throw std::runtime_error("no free slot for a code watcher");
     ring_slots = slots;
     services = kServices;
     create_state();
     waits::find();
     tensor_calls::find();
+    backward_calls::find();
     host::find_default_cpu_allocator();
     Thread::create_key<thread_ends>();
     pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
   });
 }
 
-const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread) {
+const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread, const Switches* switches) {
   return attempt([&] {
+    allowed = *switches;
     tracker->stacks.clear();
     tracker->modules.clear();
     tracker->shapes.clear();
     tracker->forward_tables.clear();
     snapshots->rows.clear();
     outbox->start(boot_to_unix);
-    {
-      std::lock_guard<std::mutex> guard(tracker->origins_lock);
-      tracker->origins.clear();
-    }
+    tracker->origins.clear();
     tracker->main_thread = pthread_t(main_thread);
     tracker->failed = false;
-    step_timer->start();
+    backward_calls::watch(allowed.import_tables && allowed.operator_callbacks);
     ++generation;
     recording = true;
     // Other threads add their callbacks when they first allocate.
-    owners::add_callbacks(Thread::current(), false);
+    owners::add_callbacks(Thread::current());
   });
 }
 
 const char* gpuviz_stop() {
   return attempt([] {
     recording = false;
-    while (tracker->walkers) sched_yield();
+    tracker->walkers.wait_for_all();
+    waits::restore();
+    backward_calls::watch(false);
+    tensor_calls::watch_for_shapes(false);
+    tensor_calls::watch_for_timing(false);
     host::watch_cpu(false);
     host::watch_pinned(false);
     tracker->modules.clear();
@@ -159,27 +177,40 @@ const char* gpuviz_stop() {
   });
 }
 
+bool gpuviz_watch_code_deaths(bool on) { return on ? CodeDeaths::start() : CodeDeaths::stop(); }
+void gpuviz_install_terminate_handler() { Terminate::install(); }
+bool gpuviz_remove_terminate_handler() { return Terminate::remove(); }
+
+// Returns null, or why steps cannot be timed.
+const char* gpuviz_time_steps() {
+  if (!kBuiltToTimeSteps) return "that needs a build of torch with a shared CUDA runtime";
+  if (!backward_calls::sees_passes || !tensor_calls::watch_for_timing(true)) {
+    tensor_calls::watch_for_timing(false);
+    return "this torch's calls that create tensors and run backward passes cannot be redirected";
+  }
+  step_timer->start();
+  return nullptr;
+}
+
+const char* gpuviz_debug_lines() {
+  text_result = tracker->debug_log.take();
+  return text_result.c_str();
+}
+
 PyObject* gpuviz_gc_callback() {
-  static PyMethodDef definition{"gpuviz_gc_phase", PyCFunction(gc_phase), METH_FASTCALL, nullptr};
+  // Python's type for any method has fewer parameters. A cast through void (*)() says that this is intended.
+  auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(gc_phase));
+  static PyMethodDef definition{"gpuviz_gc_phase", function, METH_FASTCALL, nullptr};
   return PyCFunction_New(&definition, nullptr);
 }
 
-const Services* gpuviz_services() {
-  // gloo and NCCL's watchdog end a failed job through std::terminate. What led to it must reach the file first.
-  static std::terminate_handler previous = std::set_terminate([] {
-    write_out();
-    previous ? previous() : abort();
-  });
-  return &kServices;
-}
+const Services* gpuviz_services() { return &kServices; }
 
 void gpuviz_note(const char* row) { kServices.note(row, strlen(row)); }
 uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
 
 void gpuviz_end_step() {
-  guarded([] {
-    if (Thread& thread = Thread::current(); !std::exchange(thread.optimizer_stepped, false)) steps::end(thread, 0);
-  });
+  guarded([] { steps::end_by_hand(Thread::current()); });
 }
 
 void gpuviz_name_module(PyObject* module) {
@@ -202,8 +233,9 @@ void gpuviz_forget_module(PyObject* address) {
   guarded([&] { tracker->modules.give_up_on(address); });
 }
 
-void gpuviz_set_shape_mode(int mode) {
-  tensor_calls::watch(mode != kNoShapes);
+void gpuviz_set_shape_mode(ShapeMode wanted) {
+  ShapeMode mode = possible_shape_mode(wanted);
+  tensor_calls::watch_for_shapes(mode != kNoShapes && allowed.import_tables);
   tracker->shapes.budget.mode = mode;
 }
 void gpuviz_top_up_shape_budget(double seconds) { tracker->shapes.budget.top_up(seconds); }
@@ -218,14 +250,18 @@ const char* gpuviz_watch_operators() {
 
 const char* gpuviz_in_use(int index, int64_t* allocated, int64_t* reserved) {
   return attempt([&] {
-    *allocated = *reserved = host::cpu_blocks->bytes;
+    *allocated = index < 0 ? host::cpu_blocks->bytes() : 0;
+    *reserved = *allocated;
 #ifdef GPUVIZ_DEVICE
     if (index >= 0) std::tie(*allocated, *reserved) = device::allocated_and_reserved(index);
 #endif
   });
 }
 
-uint64_t gpuviz_backlog() { return tracker->ring.head() - tracker->ring.tail(); }
+uint64_t gpuviz_backlog() {
+  uint64_t released = tracker->ring.released();
+  return tracker->ring.head() - released;
+}
 bool gpuviz_dropping() { return tracker->ring.broken(); }
 bool gpuviz_failed() { return tracker->failed; }
 bool gpuviz_watch_cpu(bool on) { return host::watch_cpu(on); }
@@ -251,8 +287,9 @@ size_t gpuviz_snapshot_rows(uint64_t number, int device, Event* out) {
   auto found = snapshots->rows.find({number, device});
   if (found == snapshots->rows.end()) return 0;
   size_t count = found->second.size();
-  if (out) std::copy_n(found->second.begin(), count, out);
-  if (out) snapshots->rows.erase(found);
+  if (!out) return count;
+  std::copy_n(found->second.begin(), count, out);
+  snapshots->rows.erase(found);
   return count;
 }
 
@@ -279,7 +316,10 @@ const char* gpuviz_counters(int index, int64_t* reserved, int64_t* retries) {
   return attempt([&] { std::tie(*reserved, *retries) = device::reserved_and_retries(index); });
 }
 const char* gpuviz_memory_fraction(int index, double* out) { return attempt([&] { *out = device::memory_fraction(index); }); }
-const char* gpuviz_settings() { return (text_result = device::settings()).c_str(); }
+const char* gpuviz_settings() {
+  text_result = device::settings();
+  return text_result.c_str();
+}
 #endif
 
 }  // extern "C"

@@ -21,7 +21,10 @@ inline void before_fork() {
   for (int tries = 0; changing && tries < 100'000; ++tries) sched_yield();
 }
 inline void after_fork_in_parent() { --forking; }
-inline void after_fork_in_child() { changing = forking = 0; }
+inline void after_fork_in_child() {
+  changing = 0;
+  forking = 0;
+}
 
 template <class Change>
 bool unless_forking(Change change) {
@@ -29,7 +32,9 @@ bool unless_forking(Change change) {
     Changing() { ++changing; }
     ~Changing() { --changing; }
   } guard;
-  return !forking && (change(), true);
+  if (forking) return false;
+  change();
+  return true;
 }
 
 // No handle is kept, because autograd copies a thread's callbacks to other threads and later restores older ones.
@@ -47,8 +52,10 @@ inline bool add(at::RecordScope scope, Start start, End end = nullptr, bool with
   });
 }
 
-inline void remove(Start start) {
-  if (auto handle = find(start)) unless_forking([&] { at::removeCallback(handle); });
+// Returns whether it was there, and is now gone.
+inline bool remove(Start start) {
+  at::CallbackHandle handle = find(start);
+  return handle && unless_forking([&] { at::removeCallback(handle); });
 }
 
 }  // namespace gpuviz::thread_callbacks

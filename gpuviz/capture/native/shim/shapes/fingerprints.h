@@ -1,14 +1,14 @@
 // What is noted about every block, so that a shape that was learnt from one block is given only to others like it.
 //
 // An operator creates a tensor with some sizes and a dtype, and may reshape it before returning it: a linear layer
-// makes [2048, 4] for a batch of [64, 32] and for one of [8, 256]. tensor_calls.h sees both moments.
+// makes [2048, 4] for a batch of [64, 32] and for one of [8, 256]. ../tensor_calls.h sees both moments.
 #pragma once
 #include <c10/core/ScalarType.h>
 #include <c10/util/ArrayRef.h>
 
+#include <atomic>
+#include <bit>
 #include <utility>
-
-#include "../memo.h"
 
 namespace gpuviz {
 
@@ -18,7 +18,7 @@ constexpr SizesHash kNoSizesYet = 0, kNotReshaped = 2, kCreationUnseen = 4;
 
 inline SizesHash hash_sizes(c10::IntArrayRef sizes) {
   uint64_t hash = 1;
-  for (int64_t size : sizes) hash = mix(hash, size);
+  for (int64_t size : sizes) hash = (std::rotl(hash, 29) ^ size) * 0x9E3779B97F4A7C15ull;
   return hash >> 32 | 1;
 }
 
@@ -26,20 +26,26 @@ inline SizesHash hash_sizes(c10::IntArrayRef sizes) {
 class Creating {
  public:
   Creating(c10::IntArrayRef sizes, c10::ScalarType dtype)
-      : sizes_(sizes), dtype_(dtype), outer_(std::exchange(innermost_, this)) {}
+      : sizes_(sizes), dtype_(dtype), innermost_(innermost_on_thread_), outer_(innermost_) {
+    innermost_ = this;
+  }
   Creating(const Creating&) = delete;
   ~Creating() { innermost_ = outer_; }
 
+  // An unseen reshape would not show in a fingerprint. So unless all of those are seen, creations count as unseen too.
+  static inline std::atomic<bool> sees_reshapes{false};
+
   static std::pair<SizesHash, c10::ScalarType> now() {
-    const Creating* creating = innermost_;
-    if (!creating) return {kCreationUnseen, c10::ScalarType::Undefined};
+    const Creating* creating = innermost_on_thread_;
+    if (!creating || !sees_reshapes.load(std::memory_order_relaxed)) return {kCreationUnseen, c10::ScalarType::Undefined};
     return {hash_sizes(creating->sizes_), creating->dtype_};
   }
 
  private:
-  static inline thread_local const Creating* innermost_ = nullptr;
+  static inline thread_local const Creating* innermost_on_thread_ = nullptr;
   const c10::IntArrayRef sizes_;
   const c10::ScalarType dtype_;
+  const Creating*& innermost_;  // In a shared library, each lookup of a thread_local is a call.
   const Creating* const outer_;
 };
 

@@ -15,9 +15,12 @@ namespace gpuviz {
 
 class OperatorStack {
  public:
-  struct Block { Kind kind; uint32_t origin; uint64_t address; size_t depth; Observation seen; };
+  struct Block { Kind kind; uint32_t origin; uint64_t address; size_t depth; Observation seen{}; };
 
-  OperatorStack() { running_.reserve(64), blocks_.reserve(kMostBlocks); }
+  OperatorStack() {
+    running_.reserve(64);
+    blocks_.reserve(kMostBlocks);
+  }
   bool empty() const { return running_.empty(); }
 
   void enter(const at::RecordFunction& function) {
@@ -45,12 +48,15 @@ class OperatorStack {
     blocks_.clear();
   }
 
-  // `address` is 0 for a request that was refused.
+  // `address` is 0 for a request that ran out of memory.
   template <class Report>
   void allocated(const Kind& kind, uint32_t origin, uint64_t address, Report report) {
     for (Block& earlier : blocks_)
       if (earlier.address == address) earlier.address = 0;  // It has been freed.
-    if (blocks_.size() == kMostBlocks) report(blocks_.front()), blocks_.erase(blocks_.begin());
+    if (blocks_.size() == kMostBlocks) {
+      report(blocks_.front());
+      blocks_.erase(blocks_.begin());
+    }
     Block& block = blocks_.emplace_back(Block{kind, origin, address, running_.size()});
     auto working = std::find_if(running_.rbegin(), running_.rend(), [](auto& each) { return !each.only_allocates; });
     block.seen.operator_name = (working == running_.rend() ? running_.front() : *working).name;
@@ -59,10 +65,10 @@ class OperatorStack {
 
  private:
   static constexpr size_t kMostBlocks = 64;  // A foreach operator makes more, and the oldest are reported early.
-  struct Operator { const void* range; bool only_allocates; OperatorName name; };
+  struct Operator { const void* range; bool only_allocates; OperatorName name{}; };
   std::vector<Operator> running_;
   std::vector<Block> blocks_;
-  Form asked_for_;  // The arguments of the aten::empty that is running. A refused request has no output to read.
+  Form asked_for_;  // The arguments of the aten::empty that is running. A failed request has no output to read.
 
   static bool only_allocates(const char* name) {
     return !strncmp(name, "aten::empty", 11) || !strncmp(name, "aten::new_empty", 15) || !strncmp(name, "aten::resize_", 13);
@@ -78,7 +84,9 @@ class OperatorStack {
   }
 
   static Form form_asked_for(const char* name, c10::ArrayRef<const c10::IValue> inputs) {
-    size_t dtype_at = !strcmp(name, "aten::empty") ? 1 : !strcmp(name, "aten::empty_strided") ? 2 : 0;
+    size_t dtype_at = 0;
+    if (!strcmp(name, "aten::empty")) dtype_at = 1;
+    if (!strcmp(name, "aten::empty_strided")) dtype_at = 2;
     if (!dtype_at || inputs.size() < 6 || !inputs[0].isIntList()) return {};
     const c10::IValue& dtype = inputs[dtype_at];
     if (!dtype.isInt() && !dtype.isNone()) return {};

@@ -9,7 +9,7 @@ namespace gpuviz {
 class RecentBlocks {
  public:
   struct Block {
-    uint64_t address;  // It is 0 for a request that was refused.
+    uint64_t address;  // It is 0 for a request that ran out of memory.
     uint64_t stack_hash;
     Kind kind;
     uint32_t origin;
@@ -23,13 +23,16 @@ class RecentBlocks {
     if (block.kind.owner != owner_) close(unreshaped);
     if (end_ - begin_ == kMost) drop_oldest(unreshaped);
     owner_ = block.kind.owner;
-    blocks_[end_++ % kMost] = block;
+    blocks_[end_ % kMost] = block;
+    ++end_;
   }
 
   template <class Unreshaped>
   void close(Unreshaped unreshaped) {
     while (begin_ != end_) drop_oldest(unreshaped);
-    begin_ = end_ = 0;  // The usual line has one block, which then stays in one cache line.
+    // The usual line has one block, which then stays in one cache line.
+    begin_ = 0;
+    end_ = 0;
   }
 
   // The newest is looked at first, since an address may have been freed and used again.
@@ -48,7 +51,8 @@ class RecentBlocks {
 
   template <class Unreshaped>
   void drop_oldest(Unreshaped unreshaped) {
-    const Block& oldest = blocks_[begin_++ % kMost];
+    const Block& oldest = blocks_[begin_ % kMost];
+    ++begin_;
     if (oldest.address && !oldest.is_noted) unreshaped(oldest);
   }
 };

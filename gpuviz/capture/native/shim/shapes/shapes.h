@@ -70,7 +70,11 @@ class WatchBudget {
  public:
   std::atomic<int> mode{kNoShapes};
 
-  void reset() { to_watch_ = kAtStart, for_learning_ = kMostForLearning, for_checking_ = 0; }
+  void reset() {
+    to_watch_ = kAtStart;
+    for_learning_ = kMostForLearning;
+    for_checking_ = 0;
+  }
 
   bool watching() const {
     int now = mode.load(std::memory_order_relaxed);
@@ -84,7 +88,9 @@ class WatchBudget {
   // Called when there is something to learn. A job whose sizes never repeat soon uses up the allowance for that.
   void watch_for_a_while() {
     int64_t granted = std::min(kAfterNews - to_watch_, for_learning_.load());
-    if (granted > 0 && (granted >= kShortestWatch || to_watch_ > 0)) to_watch_ += granted, for_learning_ -= granted;
+    if (granted <= 0 || (granted < kShortestWatch && to_watch_ <= 0)) return;
+    to_watch_ += granted;
+    for_learning_ -= granted;
   }
 
   // Called by the controller as time passes. A job that runs fewer than kPerSecond operators is watched throughout.
@@ -93,7 +99,8 @@ class WatchBudget {
     for_learning_ = std::min(for_learning_ + earned, kMostForLearning);
     for_checking_ += earned;
     if (to_watch_ <= 0 && for_checking_ < kShortestWatch) return;
-    to_watch_ += std::min(std::exchange(for_checking_, 0), std::max<int64_t>(kAtStart - to_watch_, 0));
+    to_watch_ += std::min(for_checking_, std::max<int64_t>(kAtStart - to_watch_, 0));
+    for_checking_ = 0;
   }
 
  private:
@@ -128,7 +135,7 @@ class Shapes {
     });
   }
 
-  void created(const Kind& kind, SizesHash sizes, c10::ScalarType dtype, bool watched) {
+  [[gnu::cold, gnu::noinline]] void created(const Kind& kind, SizesHash sizes, c10::ScalarType dtype, bool watched) {
     update(kind, [&](Entry& entry) { entry.likeness.created(sizes, dtype, watched); });
   }
 
@@ -147,8 +154,8 @@ class Shapes {
   static constexpr size_t kMaxEntries = 1 << 16;
   struct Entry {
     uint32_t number;
-    Likeness likeness;
-    std::optional<Observation> known;  // It is empty until a block of this kind has been watched.
+    Likeness likeness{};
+    std::optional<Observation> known{};  // It is empty until a block of this kind has been watched.
   };
 
   Journal& journal_;

@@ -71,7 +71,9 @@ class ForwardTables {
  public:
   std::shared_ptr<ForwardTable> create(uint64_t thread) {
     std::lock_guard<std::mutex> guard(lock_);
-    return tables_[thread] = std::make_shared<ForwardTable>();
+    auto table = std::make_shared<ForwardTable>();
+    tables_[thread] = table;
+    return table;
   }
 
   // Only the threads that ended last keep their tables, up to two full tables' worth of nodes in all.
@@ -88,7 +90,7 @@ class ForwardTables {
     }
   }
 
-  std::shared_ptr<ForwardTable> find(uint64_t thread) {
+  [[gnu::cold, gnu::noinline]] std::shared_ptr<ForwardTable> find(uint64_t thread) {
     std::lock_guard<std::mutex> guard(lock_);
     auto table = tables_.find(thread);
     return table == tables_.end() ? nullptr : table->second;
@@ -114,9 +116,14 @@ class ForwardTables {
 class BackwardLines {
  public:
   Site find(ForwardTables& tables, uint64_t thread, uint64_t node) {
-    if (!table_ || thread != thread_) table_ = tables.find(thread_ = thread);
+    if (!table_ || thread != thread_) {
+      table_ = tables.find(thread);
+      thread_ = thread;
+    }
     Site site;
-    if (table_) table_->get(node, site), table_->prefetch_before(node);
+    if (!table_) return site;
+    table_->get(node, site);
+    table_->prefetch_before(node);
     return site;
   }
 
@@ -136,14 +143,14 @@ class ForwardLines {
   // An allocation at `site` found the sequence at `node`, past next_node. Returns whether this gap is new.
   bool fill_gap(uint64_t node, Site site) {
     uint64_t count = node - next_node;
-    if (count > kLongestGap) {  // Only a tracer makes this many nodes without allocating.
+    if (count > kLongestGap) [[unlikely]] {  // Only a tracer makes this many nodes without allocating.
       for (uint64_t n = node - kLongestGap; n < node; ++n) fill(n, site);
       return false;
     }
-    if (sites_.size() > kMaxSites) gaps_ = {}, sites_.resize(1);
+    if (sites_.size() > kMaxSites) forget_gaps();
     uint32_t& first = gaps_[mix(mix(last_site.key(), site.key()), count)];
     bool added = !first;
-    if (added) first = sites_.size(), sites_.resize(first + count, site);
+    if (added) first = add_gap(count, site);
     for (uint64_t i = 0; i < count; ++i) sites_[first + i] = fill(next_node + i, sites_[first + i]);
     __builtin_prefetch(sites_.data() + first + count + 4);
     return added;
@@ -153,6 +160,16 @@ class ForwardLines {
   static constexpr uint64_t kLongestGap = 1024, kMaxSites = 1 << 19;
   Memo<uint32_t> gaps_;  // Where each gap's lines begin in `sites_`, or 0 for a new gap.
   std::vector<Site> sites_{1};
+
+  [[gnu::cold, gnu::noinline]] void forget_gaps() {
+    gaps_ = {};
+    sites_.resize(1);
+  }
+
+  [[gnu::cold, gnu::noinline]] uint32_t add_gap(uint64_t count, Site guess) {
+    sites_.resize(sites_.size() + count, guess);
+    return sites_.size() - count;
+  }
 
   // If the operator itself was seen, its line wins over the guess.
   Site fill(uint64_t node, Site guess) {

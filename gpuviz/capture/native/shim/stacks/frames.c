@@ -47,11 +47,12 @@ static uint64_t with_frame(uint64_t hash, _PyInterpreterFrame* frame) {
 // Following a linked list waits for one cache miss after another. So each thread keeps the stack that it saw last, and
 // checks that the outer frames are still the same. The CPU can load those all at once, since it knows their addresses.
 enum { kDeepest = 255 };
+struct SeenFrame { _PyInterpreterFrame* frame; const void* instruction; };
 struct GpuvizLastStack {
   int depth;
   uint8_t depth_by_address[256];  // A hint: where in `frames` a frame with such an address was put.
-  // These are outermost first, from index 1.
-  struct { _PyInterpreterFrame* frame; const void* instruction; } frames[kDeepest + 1];
+  // These are outermost first, from index 1. Index 0 holds no frame.
+  struct SeenFrame frames[kDeepest + 1];
   struct { uint64_t hash; _PyInterpreterFrame* call; } so_far[kDeepest + 1];
 };
 #define HINT(last, frame) (last)->depth_by_address[(uintptr_t)(frame) * 0x9E3779B97F4A7C15ull >> 56]
@@ -60,15 +61,18 @@ struct GpuvizLastStack* gpuviz_new_last_stack(void) { return calloc(1, sizeof(st
 
 // Checks outward from a frame that is on the stack now. Returns the depth of the first that has changed, or else 0.
 static int first_changed(const struct GpuvizLastStack* last, int depth) {
-  while (depth && INSTRUCTION(last->frames[depth].frame) == last->frames[depth].instruction &&
-         last->frames[depth].frame->previous == last->frames[depth - 1].frame)
-    --depth;
-  return depth;
+  const struct SeenFrame* seen = &last->frames[depth];
+  for (const _PyInterpreterFrame* frame = seen->frame; frame; --seen) {
+    const _PyInterpreterFrame* caller = seen[-1].frame;
+    if (INSTRUCTION(frame) != seen->instruction || frame->previous != caller) break;
+    frame = caller;
+  }
+  return seen - last->frames;
 }
 
 // Brings `last` up to date. Returns false if the stack is too deep for it.
-static int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame, const PyCodeObject* call_impl) {
-  _PyInterpreterFrame* fresh[2 * kDeepest];
+__attribute__((always_inline)) static inline int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame, const PyCodeObject* call_impl) {
+  _PyInterpreterFrame* fresh[2 * kDeepest];  // The frames that must be stored anew, innermost first.
   int count = 0, depth = 0;
   for (; frame && count < kDeepest; frame = frame->previous) {
     int at = HINT(last, frame);
@@ -78,15 +82,16 @@ static int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame
         depth = at;
         break;
       }
-      while (at > changed) fresh[count++] = last->frames[at--].frame;
+      for (; at > changed; --at) fresh[count++] = last->frames[at].frame;
       frame = last->frames[changed].frame;
     }
     fresh[count++] = frame;
   }
   if (depth + count >= kDeepest) return 0;
-  while (count--) {
-    frame = fresh[count];
-    HINT(last, frame) = ++depth;
+  for (; count; --count) {
+    frame = fresh[count - 1];
+    ++depth;
+    HINT(last, frame) = depth;
     last->frames[depth].frame = frame;
     last->frames[depth].instruction = INSTRUCTION(frame);
     last->so_far[depth].hash = with_frame(last->so_far[depth - 1].hash, frame);

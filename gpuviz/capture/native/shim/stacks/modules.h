@@ -37,7 +37,8 @@ class Modules {
     for (auto outer = chain.rbegin(); outer != chain.rend(); ++outer) {
       Entry& entry = entries_[*outer];
       if (entry.weak || entry.type == Py_TYPE(*outer)) continue;
-      entry = first_sight(*outer, std::exchange(inside_new_model, true));
+      entry = first_sight(*outer, inside_new_model);
+      inside_new_model = true;
       unnamed_.push_back(*outer);
     }
     return entries_[module].id;
@@ -125,7 +126,7 @@ class Modules {
     PyTypeObject* type = nullptr;
     Class* kind = nullptr;
     PyObject* weak = nullptr;
-    std::string path;  // empty for a root
+    std::string path{};  // It is empty for a root.
   };
   using Entries = std::unordered_map<PyObject*, Entry>;
 
@@ -149,7 +150,8 @@ class Modules {
 
   uint32_t new_id(const std::string& name) {
     if (last_id_ == kMaxIds) return 0;
-    journal_.add("modules", ++last_id_, json_string(name));
+    ++last_id_;
+    journal_.add("modules", last_id_, json_string(name));
     return last_id_;
   }
 
@@ -162,7 +164,10 @@ class Modules {
 
   void drop(Entries::iterator entry) {
     Class& kind = *entry->second.kind;
-    if (entry->second.path.empty() && ++kind.deaths == kThrowawayDeaths) kind.shared_id = new_id(kind.name);
+    if (entry->second.path.empty()) {
+      ++kind.deaths;
+      if (kind.deaths == kThrowawayDeaths) kind.shared_id = new_id(kind.name);
+    }
     entries_.erase(entry);
     ++epoch;
   }
@@ -209,7 +214,10 @@ class Modules {
     std::lock_guard<std::mutex> guard(lock_);
     Entry& entry = entries_[module];
     if (!entry.weak && entry.type != Py_TYPE(module)) entry = first_sight(module);
-    if (weak && !entry.weak) addresses_[entry.weak = weak] = module;
+    if (weak && !entry.weak) {
+      entry.weak = weak;
+      addresses_[weak] = module;
+    }
     if (path.empty() || path == entry.path || (!rename && !entry.path.empty())) return;
     entry.path = path;
     if (entry.id && entry.id != entry.kind->shared_id) return journal_.add("modules", entry.id, json_string(path));

@@ -38,12 +38,15 @@ inline int line_at(const PyCodeObject* code, int offset) {
   int line = code->co_firstlineno;
   for (int covered = 0; byte < end && covered <= offset;) {
     int kind = *byte >> 3 & 15;
-    covered += (*byte++ & 7) + 1;
+    covered += (*byte & 7) + 1;
+    ++byte;
     if (kind == 13 || kind == 14) {  // the line's change follows as a signed varint
       unsigned value = 0;
       for (int shift = 0; byte < end; shift += 6) {
         value |= unsigned(*byte & 63) << shift;
-        if (!(*byte++ & 64)) break;
+        bool goes_on = *byte & 64;
+        ++byte;
+        if (!goes_on) break;
       }
       line += value & 1 ? -int(value >> 1) : int(value >> 1);
     } else if (kind >= 10 && kind <= 12) {
@@ -55,23 +58,58 @@ inline int line_at(const PyCodeObject* code, int offset) {
 }
 
 // Calls `forget` with the GIL held just before any code object is freed, since its address will be reused.
+// `start` returns whether it is watching, and `stop` whether it took a watcher away.
 template <void (*forget)(PyCodeObject*)>
-bool watch_code_deaths() {
+class CodeDeaths {
 #if PY_VERSION_HEX >= 0x030C0000
-  int watcher = PyCode_AddWatcher([](PyCodeEvent event, PyCodeObject* code) {
+ public:
+  static bool start() {
+    if (watcher_ < 0) watcher_ = PyCode_AddWatcher(on_event);
+    if (watcher_ < 0) PyErr_Clear();  // Python has room for only a few watchers.
+    return watcher_ >= 0;
+  }
+
+  static bool stop() {
+    if (watcher_ < 0) return false;
+    if (PyCode_ClearWatcher(watcher_) < 0) PyErr_Clear();
+    watcher_ = -1;
+    return true;
+  }
+
+ private:
+  static inline int watcher_ = -1;
+
+  static int on_event(PyCodeEvent event, PyCodeObject* code) {
     if (event == PY_CODE_EVENT_DESTROY) forget(code);
     return 0;
-  });
-  if (watcher < 0) PyErr_Clear();
-  return watcher >= 0;
+  }
 #else
-  static destructor original = PyCode_Type.tp_dealloc;
-  PyCode_Type.tp_dealloc = [](PyObject* code) {
+ public:
+  static bool start() {
+    if (is_installed_) return true;
+    original_ = PyCode_Type.tp_dealloc;
+    PyCode_Type.tp_dealloc = dealloc;
+    is_installed_ = true;
+    return true;
+  }
+
+  // Another tool may since have wrapped our function, which must then stay.
+  static bool stop() {
+    if (PyCode_Type.tp_dealloc != dealloc) return false;
+    PyCode_Type.tp_dealloc = original_;
+    is_installed_ = false;
+    return true;
+  }
+
+ private:
+  static inline destructor original_ = nullptr;
+  static inline bool is_installed_ = false;
+
+  static void dealloc(PyObject* code) {
     forget(reinterpret_cast<PyCodeObject*>(code));
-    original(code);
-  };
-  return true;
+    original_(code);
+  }
 #endif
-}
+};
 
 }  // namespace gpuviz::python

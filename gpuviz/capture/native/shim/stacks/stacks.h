@@ -50,7 +50,7 @@ class Stacks {
     return id;
   }
 
-  uint32_t extend(uint32_t stack, uint32_t frame) {
+  [[gnu::cold, gnu::noinline]] uint32_t extend(uint32_t stack, uint32_t frame) {
     std::lock_guard<std::mutex> guard(lock_);
     return intern(nodes_, uint64_t(stack) << 32 | frame, "stacks", stack, frame);
   }
@@ -59,7 +59,7 @@ class Stacks {
     return uint64_t(stack) << 32 | module << 2 | phase;
   }
 
-  uint32_t owner(uint32_t stack, uint32_t module, Phase phase) {
+  [[gnu::cold, gnu::noinline]] uint32_t owner(uint32_t stack, uint32_t module, Phase phase) {
     std::lock_guard<std::mutex> guard(lock_);
     return intern(owners_, owner_key(stack, module, phase), "owners", stack, module, phase);
   }

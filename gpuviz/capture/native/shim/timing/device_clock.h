@@ -19,7 +19,10 @@ class DeviceClock {
     cudaEvent_t event = nullptr;
     {
       std::lock_guard<std::mutex> guard(lock_);
-      if (!spare_.empty()) event = spare_.back(), spare_.pop_back();
+      if (!spare_.empty()) {
+        event = spare_.back();
+        spare_.pop_back();
+      }
     }
     if (!event && cudaEventCreateWithFlags(&event, cudaEventDefault) != cudaSuccess) return nullptr;
     Stamp stamp(event, [this](cudaEvent_t used) {
@@ -65,7 +68,8 @@ class DeviceClock {
     for (int attempt = 0; attempt < 4; ++attempt) {
       if (unfinished_ && cudaEventQuery(unfinished_.get()) == cudaErrorNotReady) return;
       int64_t not_before = services.now();
-      if (!(unfinished_ = record(idle_stream_))) return;
+      unfinished_ = record(idle_stream_);
+      if (!unfinished_) return;
       for (int64_t asked = services.now(); cudaEventQuery(unfinished_.get()) == cudaErrorNotReady; asked = services.now()) {
         not_before = asked;
         if (asked - tried_at_ > effort.longest_spin_ns) return;

@@ -56,7 +56,9 @@ class ExposedTime {
     int64_t total = 0, reached = step.start;
     for (const Interval& each : intervals) {
       int64_t start = std::max(each.start, reached), end = std::min(each.end, step.end);
-      if (start < end) total += end - start, reached = end;
+      if (start >= end) continue;
+      total += end - start;
+      reached = end;
     }
     return total;
   }

@@ -20,8 +20,7 @@ class Import {
     is_read_only_ = std::ranges::any_of(entries_, &ImportEntry::is_read_only);
   }
 
-  // Returns true only if no call can have missed the replacement since the last time. Nothing is ever put back, since
-  // the replacement may be running on another thread.
+  // Returns true only if no call can have missed the replacement since the last time.
   bool redirect() {
     if (entries_.empty() || is_read_only_) return false;
     bool missed = false;
@@ -30,9 +29,19 @@ class Import {
       void *now = target, *first = nullptr;
       if (now == replacement_ || entry.library.contains(uintptr_t(now))) continue;  // An unfilled entry points inwards.
       missed = true;
-      if (original_.compare_exchange_strong(first, now) || first == now) target.compare_exchange_strong(now, replacement_);
+      bool leads_to_original = original_.compare_exchange_strong(first, now) || first == now;
+      if (leads_to_original) target.compare_exchange_strong(now, replacement_);
     }
     return !missed;
+  }
+
+  // A call that is still inside the replacement comes to no harm, since the original is remembered for good.
+  void restore() {
+    if (is_read_only_) return;
+    for (const ImportEntry& entry : entries_) {
+      void* expected = replacement_;
+      std::atomic_ref<void*>(*entry.address).compare_exchange_strong(expected, original_);
+    }
   }
 
  private:

@@ -44,9 +44,11 @@ class PollingThread {
   // Call it, with `inbox_lock_` held, for each item that is put in the inbox.
   void count_new_item() {
     ++waiting_;
-    if (std::exchange(dozing_, false)) wake_.notify_all();  // This is a system call, so it is made only after a quiet spell.
+    if (dozing_) wake_.notify_all();  // This is a system call, so it is made only after a quiet spell.
+    dozing_ = false;
     // Detached: if CUDA holds it up, say during an abort, nothing must wait for it.
-    if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
+    if (!running_) std::thread([this] { run(); }).detach();
+    running_ = true;
   }
 
  private:
@@ -77,7 +79,8 @@ class PollingThread {
       dozing_ = quiet_passes > 50;
       if (!stopping_) wake_.wait_for(guard, std::chrono::milliseconds(dozing_ ? 1000 : 20));
     }
-    running_ = stopping_ = false;
+    running_ = false;
+    stopping_ = false;
     wake_.notify_all();
   }
 };

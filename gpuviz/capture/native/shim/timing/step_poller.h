@@ -26,11 +26,13 @@ struct TimedStep {
   uint32_t generation = gpuviz::generation;
 };
 
+inline void log_untimed_step(const char* reason) { tracker->debug_log.add("a step was not timed: ", reason); }
+
 class StepPoller : public PollingThread {
  public:
   void watch(TimedStep step) {
     std::lock_guard<std::mutex> guard(inbox_lock_);
-    if (waiting_ >= kMostSteps) return;
+    if (waiting_ >= kMostSteps) return log_untimed_step("the GPU is too many steps behind");
     inbox_.push_back(std::move(step));
     count_new_item();
   }
@@ -60,9 +62,13 @@ class StepPoller : public PollingThread {
 
   // Returns false if the device has not finished the step yet.
   bool settle(const TimedStep& step) {
-    if (step.generation != generation || cudaSetDevice(step.device) != cudaSuccess) return true;
-    cudaError_t status = cudaEventQuery(step.boundaries.back().stamp.get());
-    if (status == cudaSuccess) guarded([&] { note(step); });
+    if (step.generation != generation) return true;
+    cudaError_t status = cudaSetDevice(step.device);
+    if (status == cudaSuccess) status = cudaEventQuery(step.boundaries.back().stamp.get());
+    guarded([&] {
+      if (status == cudaSuccess) note(step);
+      else if (status != cudaErrorNotReady) log_untimed_step("CUDA reported an error for its last event");
+    });
     return status != cudaErrorNotReady;
   }
 
@@ -78,11 +84,13 @@ class StepPoller : public PollingThread {
       Phase part = step.boundaries[i - 1].next;
       if (!first_pass_at && (part == kForward || part == kBackward)) first_pass_at = now;
       int64_t until = std::max(now, device.time_of(step.boundaries[i].stamp, estimated));
-      spent[part] += until - std::exchange(now, until);
+      spent[part] += until - now;
+      now = until;
     }
-    if (estimated) return;
+    if (estimated) return log_untimed_step("the GPU was too busy for its clock to be matched with the host's");
     if (first_pass_at) steps_are_short = now - started_at < kShortStepNs;
-    last_end_ = step.boundaries.back().stamp, last_ended_at_ = now;
+    last_end_ = step.boundaries.back().stamp;
+    last_ended_at_ = now;
     tracker->journal.add("device_steps", step.ended_on_host, started_at, now, first_pass_at ? first_pass_at : now,
                          spent[kForward], spent[kBackward], spent[kOptimizer], exposed_time(step, {started_at, now}));
   }

@@ -1,9 +1,11 @@
 // Records a CUDA event wherever a step goes from one part to the next. Nothing here waits for the device.
 //
-// One thread's steps are timed, on one device's default stream. A step that does not fit that is left untimed.
+// One thread's steps are timed, on one device's default stream. A step that does not fit that is left untimed, and the
+// debug log says why.
 #pragma once
 #include <mutex>
 
+#include "../thread.h"
 #include "step_poller.h"
 
 namespace gpuviz {
@@ -11,44 +13,61 @@ namespace gpuviz {
 class StepTimer {
  public:
   void catch_up() { poller_.catch_up(); }
-  void stop() { poller_.stop(); }
 
   void start() {
     std::lock_guard<std::mutex> guard(lock_);
-    boundaries_.clear(), stalls_.clear();
+    forget_step();
+    device_ = -1;
+    stepping_thread_ = nullptr;
+    saw_private_pool_ = false;
+    why_untimed_ = nullptr;
     poller_.catch_up_with_calls = nullptr;
-    part_ = kNoPhase, device_ = -1, stepping_thread_ = nullptr;
-    is_timed_ = true, saw_private_pool_ = poller_.steps_are_short = false;
+    poller_.steps_are_short = false;
+    is_on_ = true;
   }
 
-  // These two run under the allocator's lock, for each of its events, so the usual case only compares.
-  void allocated(const Thread& thread, int device, bool in_private_pool) {
-    // A CUDA graph's replay allocates nothing, so its time would be charged to the wrong part.
-    if (in_private_pool) saw_private_pool_ = true;
-    if (thread.phase != kForward && thread.phase != kBackward) return freed(thread);
-    if (thread.phase == part_ && device == device_) return;
-    if (thread.phase == kBackward || is_stepping(thread)) begin(thread.phase, device);
+  void stop() {
+    is_on_ = false;
+    due_thread_ = nullptr;
+    poller_.stop();
   }
 
-  // backward() frees the loss's own gradient as it returns, which shows that the pass is over.
-  void freed(const Thread& thread) {
-    if (part_ == kBackward && is_stepping(thread) && torch::autograd::get_current_graph_task_id() == -1)
-      begin(thread.optimizer_depth ? kOptimizer : kNoPhase, device_);
+  // This runs under the allocator's lock, where a CUDA call that blocks would hold up every thread. So it only notes
+  // that a part is due, and `allocator_returned` begins it, still before the operator launches its kernel.
+  void allocated(Thread& thread, int device, bool in_private_pool) {
+    if (in_private_pool) saw_private_pool_.store(true, std::memory_order_relaxed);
+    Phase phase = thread.steps.phase;
+    if (phase != kForward && phase != kBackward) return;
+    if (phase == part_ && device == device_) [[likely]] return;
+    if (!is_on_ || (phase == kForward && !is_stepping(thread))) return;
+    thread.steps.due_part = phase;
+    thread.steps.due_device = device;
+    due_thread_ = &thread;
+  }
+
+  void allocator_returned() {
+    if (due_thread_.load(std::memory_order_relaxed)) begin_due_part();
+  }
+
+  void backward_returned() {
+    if (!is_on_ || part_ != kBackward || is_in_graph_task()) return;  // A checkpoint runs one pass inside another.
+    begin(Thread::current().steps.optimizer_depth ? kOptimizer : kNoPhase, device_);
   }
 
   void optimizer_starts(const Thread& thread) {
-    if (is_stepping(thread) && device_ >= 0) begin(kOptimizer, device_);
+    if (is_on_ && is_stepping(thread) && device_ >= 0) begin(kOptimizer, device_);
   }
 
   void call_may_overlap(CatchUp catch_up) { poller_.catch_up_with_calls.store(catch_up, std::memory_order_relaxed); }
   void call_ended(const EndedCall& call) { poller_.exposed.add(call); }
-  bool collectives_overlap() const { return poller_.catch_up_with_calls; }
+  bool needs_waits() const { return is_on_ && poller_.catch_up_with_calls; }
 
   // The default stream reaches this event when it runs out of work, and the next when the wait is over.
   // A wait on the host holds that stream up only if the waiting thread is the one that feeds it.
   Stamp stall_begins(bool on_host) {
-    if (int device; !collectives_overlap() || cudaGetDevice(&device) != cudaSuccess || device != device_) return nullptr;
-    if (on_host && torch::autograd::get_current_graph_task_id() == -1 && !is_stepping(Thread::current())) return nullptr;
+    int device;
+    if (!needs_waits() || cudaGetDevice(&device) != cudaSuccess || device != device_) return nullptr;
+    if (on_host && !is_in_graph_task() && !is_stepping(Thread::current())) return nullptr;
     std::lock_guard<std::mutex> guard(lock_);
     return stall_stamp();
   }
@@ -59,38 +78,50 @@ class StepTimer {
   }
 
   void step_ends(const Thread& thread, bool saw_every_wait) {
+    if (!is_on_) return;
     int64_t now = services.now();
     std::lock_guard<std::mutex> guard(lock_);
-    is_timed_ = is_timed_ && is_stepping(thread) && !boundaries_.empty();
+    if (!is_stepping(thread)) give_up("another thread ended the step before it");
+    if (boundaries_.empty()) give_up("no forward or backward pass allocated on a GPU");
     stepping_thread_ = &thread;
     bool times_next = !poller_.steps_are_short || now - last_timed_at_ >= kShortStepsEveryNs;
-    // torch's current stream is asked for only here, where the job has surely left any side stream of a framework's.
-    Stamp end = device_ >= 0 && (is_timed_ || times_next) && !current_stream(device_) ? stamp() : nullptr;
-    if (is_timed_ && end) {
-      boundaries_.push_back({end, kNoPhase});
-      poller_.watch({device_, last_timed_at_ = now, std::move(boundaries_), std::move(stalls_), saw_every_wait && !missed_stall_});
+    Attempt end;  // One event ends this step and starts the next.
+    if (device_ >= 0 && (!why_untimed_ || times_next)) end = last_stamp();
+    give_up(end.failure);
+    if (why_untimed_) {
+      log_untimed_step(why_untimed_);
+    } else {
+      boundaries_.push_back({end.event, kNoPhase});
+      last_timed_at_ = now;
+      poller_.watch({device_, now, std::move(boundaries_), std::move(stalls_), saw_every_wait && !missed_stall_});
     }
-    boundaries_.clear(), stalls_.clear(), missed_stall_ = false;
-    if (end && times_next) boundaries_.push_back({std::move(end), kNoPhase});
-    is_timed_ = device_ < 0 || !boundaries_.empty();
-    part_ = kNoPhase;
+    forget_step();
+    why_untimed_ = times_next ? end.failure : "steps take under 1 ms, so only ten in a second are timed";
+    if (end.event && times_next) boundaries_.push_back({std::move(end.event), kNoPhase});
   }
 
  private:
   static constexpr int64_t kShortStepsEveryNs = 100'000'000;
   static constexpr size_t kMostBoundaries = 4096, kMostStalls = 4096;
 
-  StepPoller poller_;
-  std::atomic<Phase> part_{kNoPhase};
+  struct Attempt {
+    Stamp event;
+    const char* failure = nullptr;  // Why there is no event.
+  };
+
+  // Each allocation reads these, so they share a cache line. The threads are only compared, since they may have ended.
+  alignas(64) std::atomic<Phase> part_{kNoPhase};
   std::atomic<int> device_{-1};
-  std::atomic<const Thread*> stepping_thread_{nullptr};  // It is only compared, since the thread may have ended.
-  std::atomic<bool> saw_private_pool_{false};
+  std::atomic<const Thread*> stepping_thread_{nullptr}, due_thread_{nullptr};
+  std::atomic<bool> is_on_{false}, saw_private_pool_{false};
 
   std::mutex lock_;
   std::vector<Boundary> boundaries_;
   std::vector<Stall> stalls_;
-  bool is_timed_ = true, missed_stall_ = false;
+  const char* why_untimed_ = nullptr;  // It is null while this step is being timed.
+  bool missed_stall_ = false;
   int64_t last_timed_at_ = 0;
+  StepPoller poller_;
 
   // The thread that ended the last step, or before any the main one. A loader's thread may run modules too.
   bool is_stepping(const Thread& thread) const {
@@ -98,30 +129,67 @@ class StepTimer {
     return stepping ? stepping == &thread : thread.is_main;
   }
 
-  __attribute__((noinline)) void begin(Phase part, int device) {
+  // The first reason is the one that is logged.
+  void give_up(const char* reason) {
+    if (!why_untimed_) why_untimed_ = reason;
+  }
+
+  void forget_step() {
+    boundaries_.clear();
+    stalls_.clear();
+    missed_stall_ = false;
+    part_ = kNoPhase;
+    due_thread_ = nullptr;
+  }
+
+  [[gnu::cold, gnu::noinline]] void begin_due_part() {
+    guarded([this] {
+      const Thread& thread = Thread::current();
+      if (due_thread_ == &thread) begin(thread.steps.due_part, thread.steps.due_device);
+    });
+  }
+
+  void begin(Phase part, int device) {
     std::lock_guard<std::mutex> guard(lock_);
-    if ((device_ >= 0 && device != device_) || boundaries_.size() >= kMostBoundaries) is_timed_ = false;
-    part_ = part, device_ = device;
-    if (!is_timed_) return;
-    if (Stamp event = stamp()) boundaries_.push_back({std::move(event), part});
-    else is_timed_ = false;
+    if (device_ >= 0 && device != device_) give_up("it ran on more than one GPU");
+    if (boundaries_.size() >= kMostBoundaries) give_up("it had too many passes");
+    part_ = part;
+    device_ = device;
+    due_thread_ = nullptr;
+    if (why_untimed_) return;
+    Attempt start = stamp();
+    give_up(start.failure);
+    if (start.event) boundaries_.push_back({std::move(start.event), part});
   }
 
   Stamp stall_stamp() {
-    Stamp event = is_timed_ && !missed_stall_ && stalls_.size() < kMostStalls ? stamp() : nullptr;
+    Stamp event = !why_untimed_ && !missed_stall_ && stalls_.size() < kMostStalls ? stamp().event : nullptr;
     missed_stall_ = !event;
     return event;
   }
 
-  // Null if the step cannot be timed.
-  Stamp stamp() try {
-    if (saw_private_pool_) return nullptr;
+  // torch's current stream is asked for only here, where the job has surely left any side stream of a framework's.
+  Attempt last_stamp() {
+    if (current_stream(device_)) return {nullptr, "the job runs on a side stream"};
+    return stamp();
+  }
+
+  Attempt stamp() {
+    // A CUDA graph's replay allocates nothing, so its time would be charged to the wrong part.
+    if (saw_private_pool_) return {nullptr, "the job has used a CUDA graph or a MemPool"};
+    // CUDA keeps one error for each thread, so a failure of ours would replace the job's.
+    if (cudaPeekAtLastError() != cudaSuccess) return {nullptr, "the job had a CUDA error pending"};
+    if (Stamp event = record()) return {std::move(event), nullptr};
+    cudaGetLastError();  // This error can only be ours. If it stayed, the job's next kernel launch would report it.
+    return {nullptr, "CUDA would not record an event, as happens during a graph capture"};
+  }
+
+  Stamp record() try {
     OnDevice guard(device_);
     // The question fails, harmlessly, in just the case where an event would break another stream's graph capture.
     auto status = cudaStreamCaptureStatusNone;
-    Stamp event = cudaStreamIsCapturing(nullptr, &status) == cudaSuccess ? poller_.clock(device_).record(nullptr) : nullptr;
-    if (!event) cudaGetLastError();  // Otherwise the job's next kernel launch would report our error.
-    return event;
+    if (cudaStreamIsCapturing(nullptr, &status) != cudaSuccess) return nullptr;
+    return poller_.clock(device_).record(nullptr);
   } catch (const c10::Error&) {
     return nullptr;
   }

@@ -3,21 +3,26 @@
 #include <cstring>
 
 #include "../services.h"
+#include "../thread.h"
 #include "../thread_callbacks.h"
-#include "../tracker.h"
 #ifdef GPUVIZ_STEP_TIMES
 #include "waits.h"
 #endif
 
 namespace gpuviz {
 
-#ifndef GPUVIZ_STEP_TIMES
+#ifdef GPUVIZ_STEP_TIMES
+constexpr bool kBuiltToTimeSteps = true;
+#else
+constexpr bool kBuiltToTimeSteps = false;
+
 struct StepTimer {
   void start() {}
   void catch_up() {}
   void stop() {}
-  void allocated(const Thread&, int, bool) {}
-  void freed(const Thread&) {}
+  void allocated(Thread&, int, bool) {}
+  void allocator_returned() {}
+  void backward_returned() {}
   void optimizer_starts(const Thread&) {}
   void call_may_overlap(CatchUp) {}
   void call_ended(const EndedCall&) {}
@@ -28,13 +33,16 @@ inline StepTimer* step_timer = nullptr;
 namespace waits {
 inline void find() {}
 inline bool watch() { return false; }
+inline void restore() {}
 }  // namespace waits
 #endif
 
 namespace steps {
 
 inline void end(Thread& thread, int64_t optimizer_ns) {
-  tracker->ring.push({ticks(), 0, optimizer_ns, 0, 0, 0, 0, kNoDevice, kStep});
+  Event event = new_event(kStep, kNoDevice, ticks());
+  event.requested = optimizer_ns;
+  tracker->ring.push(event);
   step_timer->step_ends(thread, /*saw_every_wait=*/waits::watch());
 }
 
@@ -42,13 +50,17 @@ inline void end(Thread& thread, int64_t optimizer_ns) {
 inline bool is_step(const at::RecordFunction& range) { return !strncmp(range.name(), "Optimizer.step#", 15); }
 
 inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunction& range) {
-  if (!recording) thread_callbacks::remove(range_starts);
+  if (!recording || !allowed.operator_callbacks) {
+    thread_callbacks::remove(range_starts);
+    return nullptr;
+  }
   guarded([&] {
     if (!is_step(range)) return;
-    if (Thread& thread = Thread::current(); !thread.optimizer_depth++) {
-      thread.step_began = boot_ns();
-      step_timer->optimizer_starts(thread);
-    }
+    Thread& thread = Thread::current();
+    ++thread.steps.optimizer_depth;
+    if (thread.steps.optimizer_depth > 1) return;
+    thread.steps.optimizer_began = boot_ns();
+    step_timer->optimizer_starts(thread);
   });
   return nullptr;
 }
@@ -56,10 +68,21 @@ inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunctio
 inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
   guarded([&] {
     Thread& thread = Thread::current();
-    if (!is_step(range) || !thread.optimizer_depth || --thread.optimizer_depth) return;
-    thread.optimizer_stepped = true;
-    end(thread, boot_ns() - thread.step_began);
+    if (!is_step(range) || !thread.steps.optimizer_depth) return;
+    --thread.steps.optimizer_depth;
+    if (thread.steps.optimizer_depth) return;
+    thread.steps.optimizer_stepped = true;
+    end(thread, boot_ns() - thread.steps.optimizer_began);
   });
+}
+
+// Returns false if it must be tried again later.
+inline bool add_callback() { return thread_callbacks::add(at::RecordScope::USER_SCOPE, range_starts, range_ends); }
+
+// For gpuviz.step(). It is ignored if an optimizer has ended the step already.
+inline void end_by_hand(Thread& thread) {
+  if (!thread.steps.optimizer_stepped) end(thread, 0);
+  thread.steps.optimizer_stepped = false;
 }
 
 }  // namespace steps

@@ -10,6 +10,7 @@ namespace gpuviz::waits {
 
 enum Function { kStreamWaitEvent, kStreamSynchronize, kEventSynchronize, kDeviceSynchronize, kFunctions };
 inline Import* imports[kFunctions];
+inline std::atomic<bool> are_redirected{false};
 
 template <class... Arguments>
 cudaError_t forward(Function function, bool may_stall, Arguments... arguments) {
@@ -38,7 +39,17 @@ inline void find() {
 
 // Returns whether every wait since the last call was seen. A job with no overlapping collective is left untouched.
 inline bool watch() {
-  return step_timer->collectives_overlap() && std::ranges::count_if(imports, &Import::redirect) == kFunctions;
+  if (!allowed.import_tables || !allowed.cuda_waits || !step_timer->needs_waits()) return false;
+  if (!are_redirected) tracker->debug_log.add("applied cuda_waits");
+  are_redirected = true;
+  return std::ranges::count_if(imports, &Import::redirect) == kFunctions;
+}
+
+inline void restore() {
+  if (!are_redirected) return;
+  for (Import* import : imports) import->restore();
+  are_redirected = false;
+  tracker->debug_log.add("undid cuda_waits");
 }
 
 }  // namespace gpuviz::waits

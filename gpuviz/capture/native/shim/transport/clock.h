@@ -32,6 +32,7 @@ class Clock {
     if (readings_.size() > 64) readings_.erase(readings_.begin() + 1);
     size_t after = 1;
     for (Event* event = events; event != events + count; ++event) {
+      while (after > 1 && readings_[after - 1].ticks > event->time) --after;  // A free may have waited beside the ring.
       while (after + 1 < readings_.size() && readings_[after].ticks < event->time) ++after;
       const Reading &a = readings_[after - 1], &b = readings_[after];
       double share = double(event->time - a.ticks) / std::max<int64_t>(1, b.ticks - a.ticks);
@@ -50,7 +51,9 @@ class Clock {
     int64_t shortest = INT64_MAX;
     for (int i = 0; i < 3; ++i) {
       int64_t before = ticks(), time = now(), width = ticks() - before;
-      if (width < shortest) shortest = width, best = {before + width / 2, time};
+      if (width >= shortest) continue;
+      shortest = width;
+      best = {before + width / 2, time};
     }
     return best;
   }

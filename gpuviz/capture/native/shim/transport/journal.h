@@ -47,14 +47,14 @@ class Journal {
   template <class... Fields>
   void add(const char* table, const Fields&... fields) {
     std::string row = std::string("[\"") + table + '"';
-    ((row += ',', row += text(fields)), ...);
+    for (const std::string& field : {text(fields)...}) row.append(",").append(field);
     std::lock_guard<std::mutex> guard(lock_);
     rows_ += row + "],";
   }
 
   void add_row(std::string_view row) {
     std::lock_guard<std::mutex> guard(lock_);
-    if (rows_.size() < kMaxBytes) (rows_ += row) += ',';
+    if (rows_.size() < kMaxBytes) rows_.append(row).append(",");
     else ++dropped;
   }
   std::atomic<uint64_t> dropped{0};

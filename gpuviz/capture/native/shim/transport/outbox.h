@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <condition_variable>
 #include <map>
 #include <thread>
@@ -44,19 +45,21 @@ class Outbox {
     tracker->ring.clear();
     tracker->journal.release(SIZE_MAX);
     released_at_ = boot_ns();
-    spilled_events_ = spilled_journal_ = spill_until_ = 0;
+    forget_spills();
+    spill_until_ = 0;
   }
 
   // Copies up to `room` events and the journal that names them. Both stay queued until release().
   size_t take(Event* out, size_t room, uint64_t* position, const char** journal) {
     std::lock_guard<std::mutex> guard(lock_);
-    uint64_t from = tracker->ring.tail();
-    *position = taken_to_ = std::min(tracker->ring.head(), from + room);
+    Ring::Cursor from = tracker->ring.tail();
+    taken_to_ = tracker->ring.copy(from, std::min(tracker->ring.head(), from.events + room), out);
     taken_journal_ = tracker->journal.unread();
+    *position = taken_to_.events;
     *journal = taken_journal_.c_str();
-    tracker->ring.copy(from, taken_to_, out);
-    clock_.convert(out, taken_to_ - from);
-    return taken_to_ - from;
+    size_t count = taken_to_.events - from.events;
+    clock_.convert(out, count);
+    return count;
   }
 
   void release() {
@@ -70,7 +73,7 @@ class Outbox {
   void add_file(int descriptor) {
     std::lock_guard<std::mutex> guard(files_lock_);
     files_[descriptor].identity = identity(descriptor);
-    if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
+    if (allowed.heartbeat && !thread_.joinable()) thread_ = std::thread([this] { run(); });
   }
 
   void remove_file(int descriptor) {
@@ -82,9 +85,10 @@ class Outbox {
 
   // From a thread that may be about to end the process, so it waits for nobody.
   void write_out() {
-    for (int tries = 0; tries < 100; ++tries, usleep(1000)) {
+    for (int tries = 0; tries < 100; ++tries) {
       std::unique_lock<std::mutex> files(files_lock_, std::defer_lock), state(lock_, std::defer_lock);
       if (std::try_lock(files, state) < 0) return append(pending(tracker->ring.head()));
+      usleep(1000);
     }
   }
 
@@ -106,7 +110,8 @@ class Outbox {
 
   std::mutex lock_;
   Clock clock_;
-  uint64_t taken_to_ = 0, spilled_events_ = 0, spill_until_ = 0;
+  Ring::Cursor taken_to_, spilled_to_;
+  uint64_t spill_until_ = 0;
   std::string taken_journal_;
   size_t spilled_journal_ = 0;
   int64_t released_at_ = 0, heartbeat_at_ = 0;
@@ -134,7 +139,7 @@ class Outbox {
     int64_t now = boot_ns();
     bool stalled = now - released_at_ > kStalledAfterNs;
     if (stalled) spill_until_ = tracker->ring.head();
-    std::string records = stalled || spill_until_ > tracker->ring.tail() ? pending(spill_until_) : "";
+    std::string records = stalled || spill_until_ > tracker->ring.released() ? pending(spill_until_) : "";
     if (now - heartbeat_at_ < kHeartbeatNs) return records;
     heartbeat_at_ = now;
     return records + record("BEAT", bytes_of(clock_.now()) + bytes_of(now - released_at_));
@@ -144,26 +149,32 @@ class Outbox {
     bool found = false;
     for (auto& [descriptor, file] : files_) {
       uint64_t latest = 0;
-      if (identity(descriptor) == file.identity && pread(descriptor, &latest, sizeof latest, kIndexOffset) > 0)
-        found |= std::exchange(file.latest_summary, latest) != latest;
+      if (identity(descriptor) != file.identity || pread(descriptor, &latest, sizeof latest, kIndexOffset) <= 0) continue;
+      found |= latest != file.latest_summary;
+      file.latest_summary = latest;
     }
     return found;
   }
 
+  void forget_spills() {
+    spilled_to_ = {};
+    spilled_journal_ = 0;
+  }
+
   std::string pending(uint64_t until) {
     // A reader looks for spills only in a file's last chunk, so what Python has yet to write is spilled again there.
-    if (has_new_chunk()) spilled_events_ = spilled_journal_ = 0;
-    uint64_t from = std::max(tracker->ring.tail(), spilled_events_);
-    uint64_t to = std::clamp(until, from, from + kEventsPerSpill);
+    if (has_new_chunk()) forget_spills();
+    Ring::Cursor from = spilled_to_.events > tracker->ring.released() ? spilled_to_ : tracker->ring.tail();
+    until = std::clamp(until, from.events, from.events + kEventsPerSpill);
     std::string journal = tracker->journal.unread(spilled_journal_);
-    if (from == to && journal.empty()) return "";
-    std::vector<Event> events(to - from);
-    tracker->ring.copy(from, to, events.data());
+    if (from.events == until && journal.empty()) return "";
+    std::vector<Event> events(until - from.events);
+    spilled_to_ = tracker->ring.copy(from, until, events.data());
+    events.resize(spilled_to_.events - from.events);
     clock_.convert(events.data(), events.size());
-    spilled_events_ = to;
     spilled_journal_ += journal.size();
     std::string rows(reinterpret_cast<const char*>(events.data()), events.size() * sizeof(Event));
-    return record("PEND", bytes_of(to) + bytes_of<uint64_t>(events.size()) + rows + journal);
+    return record("PEND", bytes_of(spilled_to_.events) + bytes_of<uint64_t>(events.size()) + rows + journal);
   }
 
   // One write to a file opened for appending never interleaves with the controller's. On Linux, pwrite appends too,

@@ -13,7 +13,11 @@ struct Snapshots {
   uint64_t last = 0;
   std::map<std::pair<uint64_t, int>, std::vector<Event>> rows;  // by number and device
 
-  void cut(int8_t device) { tracker->ring.push_cut({ticks(), last, 0, 0, 0, 0, 0, device, kCut}); }
+  void cut(int8_t device) {
+    Event event = new_event(kCut, device, ticks());
+    event.address = last;
+    tracker->ring.push_cut(event);
+  }
 };
 inline Snapshots* snapshots = nullptr;
 

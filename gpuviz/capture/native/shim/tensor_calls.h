@@ -1,12 +1,14 @@
-// Sees the sizes and dtype with which torch creates or reshapes a tensor, whether or not operators are being watched.
+// Redirects the calls with which torch creates or reshapes a tensor. They go on unchanged.
 //
 // The allocator is told only a number of bytes, and a RecordFunction callback is too slow to leave on. But nearly every
-// tensor gets its memory in one of a few functions, so torch's calls to those pass through here and go on unchanged.
+// tensor gets its memory in one of a few functions. They show its sizes and dtype, and their return is the step timer's
+// chance to call CUDA: the allocator's lock is free again, and the operator has not launched its kernel yet.
 #pragma once
 #include <ATen/core/Tensor.h>
 
-#include "../redirect.h"
-#include "shape_watch.h"
+#include "redirect.h"
+#include "shapes/shape_watch.h"
+#include "timing/steps.h"
 
 namespace gpuviz::tensor_calls {
 
@@ -14,7 +16,14 @@ using at::IntArrayRef;
 using at::Tensor;
 using MemoryFormat = std::optional<c10::MemoryFormat>;
 
+// It lasts for one call that may allocate.
+struct Allocating : Creating {
+  using Creating::Creating;
+  ~Allocating() { step_timer->allocator_returned(); }
+};
+
 inline void note_reshape(const Tensor& tensor, IntArrayRef sizes) {
+  if (!Creating::sees_reshapes.load(std::memory_order_relaxed)) return;
   guarded([&] {
     // The fields are read directly, because a tensor subclass could run Python code for the usual accessors.
     const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
@@ -25,25 +34,25 @@ inline void note_reshape(const Tensor& tensor, IntArrayRef sizes) {
 
 inline at::TensorBase empty(IntArrayRef sizes, c10::Allocator* allocator, c10::DispatchKeySet keys,
                             c10::ScalarType dtype, MemoryFormat format) {
-  Creating creating(sizes, dtype);
+  Allocating allocating(sizes, dtype);
   return original<empty>(sizes, allocator, keys, dtype, format);
 }
 
 inline at::TensorBase empty_strided(IntArrayRef sizes, IntArrayRef strides, c10::Allocator* allocator,
                                     c10::DispatchKeySet keys, c10::ScalarType dtype) {
-  Creating creating(sizes, dtype);
+  Allocating allocating(sizes, dtype);
   return original<empty_strided>(sizes, strides, allocator, keys, dtype);
 }
 
 inline const Tensor& resize_cpu(const Tensor& tensor, IntArrayRef sizes, MemoryFormat format) {
   note_reshape(tensor, sizes);
-  Creating creating(sizes, tensor.scalar_type());
+  Allocating allocating(sizes, tensor.scalar_type());
   return original<resize_cpu>(tensor, sizes, format);
 }
 
 inline const Tensor& resize_cuda(const Tensor& tensor, IntArrayRef sizes, MemoryFormat format) {
   note_reshape(tensor, sizes);
-  Creating creating(sizes, tensor.scalar_type());
+  Allocating allocating(sizes, tensor.scalar_type());
   return original<resize_cuda>(tensor, sizes, format);
 }
 
@@ -73,6 +82,8 @@ struct Redirects {
                           "NS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE"),
       Redirect::to<empty_strided>("_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorE"
                                   "NS1_14DispatchKeySetENS1_10ScalarTypeE"),
+  };
+  std::vector<Redirect> resizing{
       Redirect::to<resize_cpu>("_ZN2at6native7resize_ERKNS_6TensorEN3c108ArrayRefIlEE"
                                "St8optionalINS4_12MemoryFormatEE"),
       Redirect::to<resize_cuda>("_ZN2at6native12resize_cuda_ERKNS_6TensorEN3c108ArrayRefIlEE"
@@ -83,11 +94,35 @@ inline const Redirects* redirects = nullptr;
 
 inline void find() { redirects = new Redirects; }
 
-// A block whose creation goes unseen gets no shape. An unseen reshape would not show, so creation depends on those.
-inline void watch(bool on) {
-  bool sees_reshapes = true;
-  for (const Redirect& redirect : redirects->reshaping) sees_reshapes &= redirect.set(on);
-  for (const Redirect& redirect : redirects->creating) redirect.set(on && sees_reshapes);
+// What the redirects are needed for. They are changed only with the GIL held.
+inline bool for_shapes = false, for_timing = false;
+
+inline bool set_all(const std::vector<Redirect>& group, bool on) {
+  bool all_set = true;
+  for (const Redirect& redirect : group) all_set &= redirect.set(on);
+  return all_set;
+}
+
+// Returns whether new tensors are seen. Few get their memory by being resized, so those calls are not essential.
+inline bool set_allocating() {
+  set_all(redirects->resizing, for_shapes || for_timing);
+  return set_all(redirects->creating, for_shapes || for_timing);
+}
+
+inline void watch_for_shapes(bool on) {
+  if (on == for_shapes) return;
+  for_shapes = on;
+  bool all_set = set_all(redirects->reshaping, on);
+  Creating::sees_reshapes = on && all_set;
+  set_allocating();
+}
+
+// Returns whether the step timer will hear of each new tensor.
+inline bool watch_for_timing(bool on) {
+  if (on == for_timing) return on;
+  for_timing = on;
+  bool sees_creations = set_allocating();
+  return on && sees_creations;
 }
 
 }  // namespace gpuviz::tensor_calls

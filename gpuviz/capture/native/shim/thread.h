@@ -1,0 +1,75 @@
+// One thread's state, in a part for each feature. With these caches, the usual event takes no lock but the ring's.
+#pragma once
+#include <memory>
+#include <utility>
+
+#include "shapes/thread_shapes.h"
+#include "stacks/callers.h"
+#include "tracker.h"
+
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // Its header would add much to the build time.
+}
+
+namespace gpuviz {
+
+inline bool is_in_graph_task() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+// What owners.h knows of autograd on one thread.
+struct ThreadAutograd {
+  static constexpr int kOperatorsWatchedPerNewGap = 2000;
+  bool in_backward = false;
+  int operators_to_watch = allowed.operator_callbacks ? kOperatorsWatchedPerNewGap : 0;
+  Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
+  ForwardLines forward_lines;
+  BackwardLines backward_lines;
+};
+
+// Where one thread is in its training step (timing/steps.h).
+struct ThreadSteps {
+  Phase phase = kNoPhase;  // That of its last allocation.
+  int optimizer_depth = 0;
+  bool needs_callback = allowed.operator_callbacks;
+  bool optimizer_stepped = false;
+  int64_t optimizer_began = 0;
+  Phase due_part = kNoPhase;  // With `due_device`, the part that this thread is about to begin.
+  int due_device = -1;
+};
+
+class alignas(64) Thread {
+  const uint32_t generation_ = generation;  // With `origin`, this is all that a free reads, and they share a cache line.
+
+ public:
+  const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);
+  ThreadOrigin origin{tracker->origins};
+  ThreadSteps steps;
+  ThreadAutograd autograd;
+  Callers callers{is_main};
+  ThreadShapes shapes;
+
+  static Thread& current() {
+    Thread* thread = current_;
+    return thread && thread->generation_ == generation.load(std::memory_order_relaxed) ? *thread : renew();
+  }
+
+  // A pthread key is used, and not a thread_local destructor, because tensors are still freed while those run.
+  template <void (*ends)(Thread&)>
+  static void create_key() {
+    pthread_key_create(&key_, [](void*) {
+      std::unique_ptr<Thread> ended(std::exchange(current_, nullptr));
+      if (ended && ended->generation_ == generation) guarded([&] { ends(*ended); });
+    });
+  }
+
+ private:
+  static inline thread_local Thread* current_ = nullptr;
+  static inline pthread_key_t key_;
+
+  [[gnu::cold, gnu::noinline]] static Thread& renew() {
+    delete std::exchange(current_, new Thread);
+    pthread_setspecific(key_, current_);
+    return *current_;
+  }
+};
+
+}  // namespace gpuviz
