@@ -1,9 +1,10 @@
 """The frames: everything that the browser needs in order to draw each panel, with no markup or layout in it.
 
-Python supplies them live, and the scripts in widgets/page supply the same ones in an exported page. Either way, the
-panel's file in widgets/panels draws them. Sizes are bytes. Times are positions on the axis, which are seconds less
-folded idle time, and durations are seconds, unless a comment says otherwise.
-A `slot` is an index into the palette.
+Python supplies them live. In an exported page, the scripts in widgets/page work out those of the timeline, the segments
+and the owners, and look up the rest. Either way, the panel's file in widgets/panels draws them.
+
+Sizes are bytes. Times are positions on the axis, which are seconds less folded idle time, and durations are seconds,
+unless a comment says otherwise. A `slot` is an index into the palette.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 from typing import NotRequired, TypedDict
 
 from gpuviz.analysis.blocks.ledger import Ledger
-from gpuviz.core import Rows
+from gpuviz.core.array_types import Counts, Floats, Indexes, Integers, Sizes
 
 
 class Empty(TypedDict):
@@ -68,17 +69,17 @@ class HeaderFrame(TypedDict):
 class Band(TypedDict):
     name: str
     slot: int
-    bytes: Rows  # For each column.
+    bytes: Sizes  # For each column.
 
 
 class Singles(TypedDict):
     """Allocations to draw as shapes of their own, lowest first. Each field has one value for each allocation."""
 
-    size: Rows
-    slot: Rows
-    first: Rows  # The first column in which it is live.
-    end: Rows  # The column after the last.
-    life: Rows  # -1 if it is unknown.
+    size: Sizes
+    slot: Indexes
+    first: Indexes  # The first column in which it is live.
+    end: Indexes  # The column after the last.
+    life: Floats  # -1 if it is unknown.
     summary: list[str]
 
 
@@ -101,9 +102,9 @@ class TimelineFrame(TypedDict):
     elapsed: float  # The cursor in true seconds, with the folded time.
     zoomed: bool
     on_gpu: bool
-    allocated: Rows  # For each column.
-    reserved: Rows
-    outside: Rows  # What this process holds outside PyTorch. It is 0 where the driver did not say.
+    allocated: Sizes  # For each column.
+    reserved: Sizes
+    outside: Sizes  # What this process holds outside PyTorch. It is 0 where the driver did not say.
     bands: list[Band]  # Lowest first. The rest of `allocated` is drawn on top of them, in grey.
     singles: Singles | None
     limit: int | None
@@ -113,23 +114,23 @@ class TimelineFrame(TypedDict):
 class Segments(TypedDict):
     """Each field has one value for each segment, in address order."""
 
-    size: Rows
-    heading: Rows  # An index into the frame's `headings`.
-    registered: Rows
+    size: Sizes
+    heading: Indexes  # An index into the frame's `headings`.
+    registered: Integers
 
 
 class Shapes(TypedDict):
     """Each field has one value for each shape. A shape is one block, or a run of blocks too small to tell apart."""
 
-    block: Rows  # The number by which a click selects it.
-    segment: Rows
-    offset: Rows
-    size: Rows
-    count: Rows
-    state: Rows  # An index into analysis.blocks.STATES.
-    slot: Rows
-    summary: Rows  # An index into the frame's `summaries`.
-    age: Rows  # -1 if it is unknown.
+    block: Indexes  # The number by which a click selects it.
+    segment: Indexes
+    offset: Sizes
+    size: Sizes
+    count: Counts
+    state: Indexes  # An index into analysis.blocks.STATES.
+    slot: Indexes
+    summary: Indexes  # An index into the frame's `summaries`.
+    age: Floats  # -1 if it is unknown.
 
 
 class Place(TypedDict):
@@ -212,15 +213,19 @@ class PinnedSite(TypedDict):
     blocks: int
 
 
-class PinnedFrame(TypedDict):
+class PinnedMoment(TypedDict):
+    counters: PinnedCounters
+    sites: list[PinnedSite]
+    rounding: int
+
+
+class PinnedFrame(PinnedMoment):
     start: float
     end: float
     latest: float
-    held: Rows  # For each column.
-    in_use: Rows  # -1 where it is unknown.
-    counters: PinnedCounters  # At the cursor, as are the rest.
-    sites: list[PinnedSite]
-    rounding: int
+    held: Sizes  # For each column.
+    in_use: Sizes  # -1 where it is unknown.
+    as_of: float | None  # The time of the moment's figures, if an exported page holds none for the cursor.
 
 
 class CallKind(TypedDict):
@@ -277,7 +282,9 @@ class CollectivesFrame(TypedDict):
 
 class StepsFrame(TypedDict):
     cursor: float
-    steps: dict[str, Rows]  # The columns of `session.steps()`, with each bar's `left`, `right` and `length`.
+    steps: dict[
+        str, Floats | Integers
+    ]  # The columns of `session.steps()`, with each bar's `left`, `right` and `length`.
     steps_in_a_bar: int
     typical: dict[str, float]  # The same durations. In both, unknown is -1.
     on_gpu: bool

@@ -56,7 +56,7 @@ def chosen_views(views: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _useful_tab(scene: Scene) -> str:
+def useful_tab(scene: Scene) -> str:
     if scene.device is not None and scene.trace.has_segments(scene.device):
         return "segments"
     return "collectives" if scene.trace.collectives.count else "owners"
@@ -81,8 +81,9 @@ class Screen:
             [TABS[name].title for name in self.tab_names],
             lambda index: focus.set(tabs=focus.with_tab(self.tab_names[index])),
             self._places,
+            name="tabs",
         )
-        self._tabs.root.update(name="tabs", css_classes=["tabs"], margin=0, sizing_mode="stretch_width")
+        self._tabs.root.update(css_classes=["tabs"], margin=0, sizing_mode="stretch_width")
         self._drawn: tuple[int, bool] | None = None
         parts = [part.root for part in (self._header, self._timeline, self._places and self._tabs) if part]
         self.root = self._styled(style.column(*parts, *self._places, margin=(2, 4)))
@@ -168,7 +169,7 @@ class Screen:
             self._timeline.draw(scene)
         if not (names := self.tab_names):
             return
-        shown = next(name for name in (*scene.focus.tabs, _useful_tab(scene), names[0]) if name in names)
+        shown = next(name for name in (*scene.focus.tabs, useful_tab(scene), names[0]) if name in names)
         count = "…" if scene.dated.findings_to_come else len(scene.findings)
         counts = {"findings": f" ({count})"} if count else {}
         style.assign(self._tabs.root, labels=[TABS[name].title + counts.get(name, "") for name in names])

@@ -33,7 +33,11 @@ _POINT = """async ([name, x, y]) => {{
 
 def frame_of(screen, panel):
     """The frame that Python last gave a panel of a gpuviz.views.screen.Screen. This needs no browser."""
-    data = screen.root.select_one({"name": f"{panel}-frame"}).data
+    return frame_in(screen.root.select_one({"name": f"{panel}-frame"}))
+
+
+def frame_in(source):
+    data = source.data
     return json.loads(data["json"][0], object_hook=lambda d: data["arrays"][0][d["$array"]] if "$array" in d else d)
 
 

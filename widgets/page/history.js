@@ -1,4 +1,6 @@
-// One device's blocks and segments, as gpuviz/views/hosts/page_data.py packed them. Times are nanoseconds on the axis.
+// One device's blocks and segments, from gpuviz/views/hosts/page_data.py. Times are nanoseconds from the axis's zero.
+// A block is an index into the columns of `blocks`, which are oldest first. One that is older than the recording was
+// born at -Infinity.
 
 // The first index whose value exceeds `limit`.
 function after(sorted, limit) {
@@ -11,138 +13,124 @@ function after(sorted, limit) {
   return low
 }
 
-function unpack(bytes, place) {
-  if (place.index) {
-    const values = unpack(bytes, place.values)
-    return unpack(bytes, place.index).map((index) => values[index])
-  }
-  const {at, count, width, least, running} = place
-  const values = new Float64Array(count).fill(least)
-  for (let plane = 0; plane < width; plane++) {
-    const [start, scale] = [at + plane * count, 256 ** plane]
-    for (let i = 0; i < count; i++) values[i] += bytes[start + i] * scale
-  }
-  if (running) for (let i = 1; i < count; i++) values[i] += values[i - 1]
-  return values
+// The first index whose value is at least `time`. Times are whole numbers.
+const notBefore = (sorted, time) => after(sorted, time - 1)
+const ascending = (a, b) => a < b ? -1 : +(a > b)
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high)
+const distinct = (values) => [...new Set(values)].sort(ascending)
+const indexes = (first, end) => Array.from({length: end - first}, (_, i) => first + i)
+const pick = (column, rows) => Float64Array.from(rows, (row) => column[row])
+
+function runningTotals(values) {
+  let sum = 0
+  return values.map((value) => sum += value)
 }
 
-const unpackTable = (bytes, places) => Object.fromEntries(Object.entries(places).map(([name, place]) => [name, unpack(bytes, place)]))
-const [LIVE, PENDING, FREE] = [0, 1, 2]
+// The value under `key`, which starts as `initial`.
+const entryOf = (map, key, initial) => map.get(key) ?? map.set(key, initial).get(key)
 
 class History {
-  constructor(packed, bytes) {
-    const table = (places) => unpackTable(bytes, places)
-    Object.assign(this, packed, {blocks: table(packed.blocks), spans: table(packed.spans), envelope: table(packed.envelope)})
-    const {microseconds, rest} = table(packed.times)
-    this.times = Float64Array.from([...microseconds.map((time, i) => time * 1000 + rest[i]), Infinity])
-    const {values, rows} = packed.owners
-    this.owners = rows.map((row) => Object.fromEntries(Object.entries(row).map(([name, index]) => [name, values[index]])))
-    // A block's times are stored as moments, which are indices into `times`.
-    const {blocks} = this
-    blocks.freeing = blocks.born.map((born, i) => born + blocks.lived[i])
-    blocks.freed = blocks.freeing.map((freeing, i) => freeing + blocks.pended[i])
-    this.allocated = new Float64Array(this.times.length)
-    blocks.size.forEach((size, i) => {
-      this.allocated[blocks.born[i]] += size
-      this.allocated[blocks.freeing[i]] -= size
-    })
-    for (let i = 1; i < this.allocated.length; i++) this.allocated[i] += this.allocated[i - 1]
+  constructor(data) {
+    const {gaps, addressGaps, blocks, kinds, spans, chunks, owners} = data
+    Object.assign(this, data)
+    const times = [-Infinity, ...runningTotals(gaps), Infinity]
+    const born = runningTotals(blocks.sinceLast)
+    const freeing = born.map((moment, i) => moment + blocks.lived[i])
+    this.blocks = {
+      ...Object.fromEntries(Object.entries(kinds).map(([name, column]) => [name, pick(column, blocks.kind)])),
+      address: pick(runningTotals(addressGaps), blocks.address),
+      born: pick(times, born),
+      freeing: pick(times, freeing),
+      freed: pick(times, freeing.map((moment, i) => moment + blocks.pended[i])),
+    }
+    this.spans = {...spans, start: pick(times, spans.start), end: pick(times, spans.end)}
+    this.starts = pick(times, chunks.start)
+    const described = (row) => Object.fromEntries(Object.entries(row).map(([name, index]) => [name, owners.values[index]]))
+    this.owners = Object.fromEntries(Object.entries(owners.rows).map(([number, row]) => [number, described(row)]))
+
+    // The totals after each moment that changed them, and at the start of each chunk.
+    const [allocated, reserved] = [new Float64Array(times.length), new Float64Array(times.length)]
+    const changed = new Uint8Array(times.length)
+    const hold = (changes, from, until, bytes) => {
+      for (const [moment, change] of [[Math.max(from, chunks.start[0]), bytes], [until, -bytes]]) {
+        changes[moment] += change
+        changed[moment] = 1
+      }
+    }
+    this.blocks.size.forEach((bytes, i) => hold(allocated, born[i], freeing[i], bytes))
+    spans.size.forEach((bytes, i) => hold(reserved, spans.start[i], spans.end[i], bytes))
+    for (const moment of chunks.start) changed[moment] = 1
+    const moments = indexes(1, times.length - 1).filter((moment) => changed[moment])
+    const totals = (changes) => pick(runningTotals(changes), moments)
+    this.levels = {time: pick(times, moments), allocated: totals(allocated), reserved: totals(this.onGpu ? reserved : allocated)}
   }
 
-  moment(time) {
-    return after(this.times, time) - 1
+  chunkAt(time) {
+    return Math.max(after(this.starts, time) - 1, 0)
   }
 
-  // Each block's role, as it is judged in the chunk that holds this time.
-  rolesAt(time) {
-    const roles = this.blocks.role.slice()
-    for (const [block, start, end, role] of this.earlierRoles) if (start <= time && time < end) roles[block] = role
-    return roles
+  endOfChunk(chunk) {
+    return this.starts[chunk + 1] ?? Infinity
   }
 
   isTrimmedAt(time) {
-    return this.trimmed.some(([start, end]) => start <= time && time < end)
+    return this.chunks.trimmed[this.chunkAt(time)]
   }
 
-  // Each owner's bytes among those blocks, largest first.
-  byOwner(blocks) {
-    const totals = new Map()
-    for (const block of blocks) {
-      const number = this.blocks.owner[block]
-      const {bytes, blocks: count} = totals.get(number) ?? {bytes: 0, blocks: 0}
-      totals.set(number, {number, owner: this.owners[number], bytes: bytes + this.blocks.size[block], blocks: count + 1})
-    }
-    return [...totals.values()].sort((a, b) => b.bytes - a.bytes || a.number - b.number)
+  // A block's fields. Python reads only the chunk that holds `time`, so a free in a later one is not known.
+  block(index, time) {
+    const [block, end] = [rowOf(this.blocks, index), this.endOfChunk(this.chunkAt(time))]
+    const known = (freed) => freed < end ? freed : Infinity
+    return {...block, index, freeing: known(block.freeing), freed: known(block.freed)}
   }
 
-  // Blocks that were held at some moment from `first` to `last`.
-  held(first, last = first) {
+  // The role of each of those blocks, as it is judged in the chunk in which the newest of them was allocated.
+  roles(blocks) {
+    const newest = highest(blocks.map((block) => this.blocks.born[block] ?? -Infinity), this.starts[0])
+    const earlier = new Map(this.earlierRoles.filter(([, start, end]) => start <= newest && newest < end).map(([block, , , role]) => [block, role]))
+    return blocks.map((block) => earlier.get(block) ?? this.blocks.role[block])
+  }
+
+  // The blocks that were live or pending at some time from `start` to `end`.
+  held(start, end = start) {
     const {born, freed} = this.blocks
     const found = []
-    for (let i = 0, end = after(born, last); i < end; i++) if (freed[i] > first) found.push(i)
+    for (let i = 0, count = after(born, end); i < count; i++) if (freed[i] > start) found.push(i)
     return found
   }
 
   live(time) {
-    const moment = this.moment(time)
-    return this.held(moment).filter((i) => this.blocks.freeing[i] > moment)
+    return this.held(time).filter((block) => this.blocks.freeing[block] > time)
   }
 
+  // In address order.
   segmentsBetween(start, end = start) {
     const {spans} = this
-    return [...spans.start.keys()].filter((i) => spans.start[i] <= end && spans.end[i] > start)
+    return indexes(0, spans.start.length).filter((i) => spans.start[i] <= end && spans.end[i] > start)
+      .map((i) => rowOf(spans, i)).sort((a, b) => a.address - b.address)
   }
 
-  // Segments in address order, each tiled by its blocks and holes.
-  layout(time) {
-    const {blocks, spans} = this
-    const moment = this.moment(time)
-    const used = this.held(moment).sort((a, b) => blocks.address[a] - blocks.address[b])
+  // The segments, and the tiles that cover them in address order. A tile is a hole, or else has a `block`.
+  layout(cursor) {
+    const {address, size: sizes, freeing} = this.blocks
+    const time = Math.max(cursor, this.starts[0])
+    const [segments, tiles] = [this.segmentsBetween(time), []]
+    const used = this.held(time).sort((a, b) => address[a] - address[b])
     let next = 0
-    return this.segmentsBetween(time).sort((a, b) => spans.address[a] - spans.address[b]).map((span) => {
-      const [address, size] = [spans.address[span], spans.size[span]]
-      const tiles = []
-      let at = address
-      const holeUntil = (end) => end > at && tiles.push({address: at, size: end - at, state: FREE})
-      for (; next < used.length && blocks.address[used[next]] < address + size; next++) {
-        const block = used[next]
-        if (blocks.address[block] < address) continue
-        holeUntil(blocks.address[block])
-        tiles.push({address: blocks.address[block], size: blocks.size[block], state: blocks.freeing[block] > moment ? LIVE : PENDING, block})
-        at = blocks.address[block] + blocks.size[block]
+    segments.forEach(({address: base, size: length}, segment) => {
+      let at = base
+      const add = (bytes, state, block) => {
+        tiles.push({segment, address: at, offset: at - base, size: bytes, state, block})
+        at += bytes
       }
-      holeUntil(address + size)
-      const {heading, pool} = this.origins[spans.origin[span]]
-      return {address, size, tiles, heading, pool, registered: spans.registered[span]}
+      for (; next < used.length && address[used[next]] < base + length; next++) {
+        const block = used[next]
+        if (address[block] < at) continue
+        if (address[block] > at) add(address[block] - at, STATE.free)
+        add(sizes[block], freeing[block] > time ? STATE.live : STATE.pending_free, block)
+      }
+      if (at < base + length) add(base + length - at, STATE.free)
     })
-  }
-
-  // For each column, the moment at which allocated bytes were highest, those bytes, and the most that was reserved.
-  columns(edges) {
-    const [start, end, count] = [edges[0], edges.at(-1), edges.length - 1]
-    const column = (time) => after(edges, time) - 1
-    const moments = edges.slice(0, -1).map((time) => this.moment(time))
-    const level = (moment) => this.allocated[moment] ?? 0
-    for (let moment = this.moment(start) + 1; this.times[moment] < end; moment++) {
-      const c = column(this.times[moment])
-      if (level(moment) > level(moments[c])) moments[c] = moment
-    }
-    const [allocated, reserved] = [moments.map(level), new Float64Array(count)]
-    const changes = this.segmentsBetween(start, end)
-      .flatMap((i) => [[this.spans.start[i], this.spans.size[i]], [this.spans.end[i], -this.spans.size[i]]])
-      .sort((a, b) => a[0] - b[0] || a[1] - b[1])
-    for (let c = 0, next = 0, standing = 0; c < count; c++) {
-      for (; next < changes.length && changes[next][0] <= edges[c]; next++) standing += changes[next][1]
-      reserved[c] = standing
-      for (; next < changes.length && column(changes[next][0]) <= c; next++) reserved[c] = Math.max(reserved[c], standing += changes[next][1])
-    }
-    // Where blocks were left out, the true totals were kept at a coarser grain.
-    if (this.leftOut || this.trimmed.length) this.envelope.time.forEach((time, i) => {
-      const c = column(time)
-      if (c < 0 || c >= count) return
-      allocated[c] = Math.max(allocated[c], this.envelope.allocated[i])
-      reserved[c] = Math.max(reserved[c], this.envelope.reserved[i])
-    })
-    return {moments, allocated, reserved: this.onGpu ? reserved : allocated}
+    return {segments, tiles}
   }
 }

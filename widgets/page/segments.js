@@ -1,95 +1,132 @@
-// Supplies the SegmentsFrame and the picture of addresses over time, as gpuviz/views/panels/memory/segments.py does live.
+// Works out the SegmentsFrame and the picture of addresses over time, as gpuviz/views/panels/memory/segments.py does.
 
-const MOST_SHAPES = 20000
+const placeOf = ({segment, offset, size: bytes}) => ({segment, offset, size: bytes})
+const bytesOf = (rows) => total(rows.map((row) => row.size))
+const inState = (tiles, wanted) => tiles.filter(({state}) => state === wanted)
 
 // The tiles that collectives are reading or writing at the cursor.
-function buffersInUse({calls, entry, cursor}, tiles) {
-  const found = new Map()
+function buffersInUse({entry: {calls}, cursor, layout: {tiles}}) {
+  const [found, addresses] = [new Map(), tiles.map(({address}) => address)]
   calls.issued.forEach((issued, i) => {
     if (issued > cursor || calls.ended[i] < cursor) return
     for (const address of [calls.input[i], calls.output[i]]) {
-      const tile = tiles.find((each) => each.state !== FREE && each.address <= address && address < each.address + each.size)
-      if (tile) found.set(tile, `${entry.calls.operations[calls.operation[i]]} ${whole(calls.sequence[i])}`)
+      const tile = tiles[after(addresses, address) - 1]
+      if (tile?.block !== undefined && address < tile.address + tile.size) found.set(tile, `${calls.operation[i]} ${whole(calls.sequence[i])}`)
     }
   })
-  return found
+  return [...found].map(([tile, call]) => ({...placeOf(tile), call}))
 }
 
-function segmentsFrame(page) {
-  const {history, cursor, segments, entry: {noSegments}} = page
+// The boxes that begin a shape. If there are too many, small neighbours share a shape.
+function shapeStarts(boxes) {
+  if (boxes.length <= MOST_SHAPES) return boxes
+  const covered = total(boxes.map(({width}) => Math.min(width, WIDEST_COUNTED)))
+  const cells = 2 ** Math.floor(Math.log2(Math.max(MOST_SHAPES / 2 / covered, 1)))
+  const cellOf = ({segment, left}) => Math.floor((segment + left) * cells)
+  return boxes.filter((box, i) => !i || cellOf(box) !== cellOf(boxes[i - 1]) || box.width * cells >= 1)
+}
+
+// The part under a zoom gets finer shapes than the rest. A shape takes the colour of its largest block.
+function shapesOf({history, palette, cursor, layout: {segments, tiles}, focus: {mapZoom: zoom}}) {
+  const boxes = tiles.map(({segment, offset, size: bytes}, index) =>
+    ({index, segment, left: offset / segments[segment].size, width: bytes / segments[segment].size}))
+  const zoomed = new Set(zoom?.segments)
+  const seen = boxes.filter(({segment, left, width}) => zoomed.has(segment) && left + width >= zoom.left && left <= zoom.right)
+  const firsts = distinct([...shapeStarts(boxes), ...shapeStarts(seen)].map(({index}) => index))
+  const runs = firsts.map((first, i) => indexes(first, firsts[i + 1] ?? tiles.length))
+  const grade = (i) => Math.floor(tiles[i].size / SIZE_STEP)
+  const largest = runs.map((run) => run.reduce((top, i) => grade(i) >= grade(top) ? i : top))
+  const blocks = largest.map((i) => tiles[i].block)
+  const owners = blocks.map((block) => history.blocks.owner[block] ?? 0)
+  const numbers = distinct(owners)
+  const column = (rows, name) => Float64Array.from(rows, (i) => tiles[i][name])
+  const shapes = {
+    block: Int32Array.from(largest), segment: column(firsts, "segment"), offset: column(firsts, "offset"), state: column(largest, "state"),
+    size: Float64Array.from(runs, (run) => total(column(run, "size"))),
+    count: Int32Array.from(runs, (run) => run.length),
+    slot: Uint8Array.from(palette.ofBlocks(blocks)),
+    summary: Int32Array.from(owners, (number) => notBefore(numbers, number)),
+    age: Float32Array.from(pick(history.blocks.born, blocks), (born) => Number.isFinite(born) ? (cursor - born) / 1e9 : -1),
+  }
+  return {shapes, summaries: numbers.map((number) => history.owners[number].summary)}
+}
+
+function segmentsFrame(scene) {
+  const {history, cursor, layout, focus, entry: {noSegments}} = scene
   if (noSegments) return {empty: noSegments}
-  if (!segments.length) return {empty: history.isTrimmedAt(cursor) ? "trimmed" : "nothing_reserved"}
-  const tiles = segments.flatMap(({address, tiles: own}, segment) => own.map((tile) => ({...tile, segment, offset: tile.address - address})))
-  const bySize = (some) => some.toSorted((a, b) => b.size - a.size)
-  const shown = page.tiles = tiles.length > MOST_SHAPES ? bySize(tiles).slice(0, MOST_SHAPES) : tiles
-  const column = (rows, value) => Float64Array.from(rows, value)
-  const ofBlock = (value, otherwise) => column(shown, ({block}) => block === undefined ? otherwise : value(block))
-  const place = ({segment, offset, size: bytes}) => ({segment, offset, size: bytes})
-  const bytesOf = (some) => total(some.map((tile) => tile.size))
-  const holes = bySize(tiles.filter(({state}) => state === FREE))
-  const headings = [...new Set(segments.map(({heading}) => heading))]
-  const selected = tiles.find(({address}) => address === page.tile?.address)
-  const {older, born, owner} = history.blocks
+  if (!layout?.segments.length) return {empty: layout ? "nothing_reserved" : "trimmed"}
+  const {segments, tiles} = layout
+  const holes = inState(tiles, STATE.free).sort((a, b) => b.size - a.size)
+  const origins = distinct(segments.map(({origin}) => origin))
+  const selected = tiles.find(({address}) => address === focus.block?.address)
   return {
-    cursor, headings,
+    cursor,
     segments: {
-      size: column(segments, (segment) => segment.size),
-      heading: column(segments, ({heading}) => headings.indexOf(heading)),
-      registered: column(segments, ({registered}) => registered),
+      size: Float64Array.from(segments, (segment) => segment.size),
+      heading: Int32Array.from(segments, ({origin}) => origins.indexOf(origin)),
+      registered: Uint8Array.from(segments, ({registered}) => registered),
     },
-    shapes: {
-      ...Object.fromEntries(["segment", "offset", "size", "state"].map((name) => [name, column(shown, (tile) => tile[name])])),
-      block: column(shown, (_, i) => i),
-      count: column(shown, () => 1),
-      slot: ofBlock((block) => page.slotOf(page.groupOf(block)), 0),
-      summary: ofBlock((block) => owner[block], 0),
-      age: ofBlock((block) => older[block] ? -1 : (cursor - history.times[born[block]]) / 1e9, -1),
-    },
-    summaries: history.owners.map(({summary}) => summary),
-    buffers: [...buffersInUse(page, tiles)].map(([tile, call]) => ({...place(tile), call})),
+    headings: origins.map((origin) => history.origins[origin].heading),
+    ...shapesOf(scene),
+    buffers: buffersInUse(scene),
     holes: {
-      count: holes.length, bytes: bytesOf(holes), largest: holes.slice(0, 3).map(place),
+      count: holes.length, bytes: bytesOf(holes), largest: holes.slice(0, LARGEST_HOLES).map(placeOf),
       in_unused_segments: bytesOf(holes.filter((hole) => hole.size === segments[hole.segment].size)),
     },
-    pending: bytesOf(tiles.filter(({state}) => state === PENDING)),
+    pending: bytesOf(inState(tiles, STATE.pending_free)),
     thinned: history.leftOut > 0,
-    selected_place: selected ? place(selected) : null,
-    block: blockDetails(page),
+    selected_place: selected ? placeOf(selected) : null,
+    block: blockDetails(scene),
     holders: null,
-    picture_narrowed: false,
+    picture_narrowed: scene.picture?.narrowed ?? false,
   }
 }
 
-function drawAddressPicture(page) {
-  const {history, named, pictureShape: [height, width]} = page
-  const {blocks, spans, times} = history
-  const [start, end] = [page.window[0], Math.min(page.window[1], page.entry.extent[2])]
-  const shown = history.segmentsBetween(start, end).sort((a, b) => spans.address[a] - spans.address[b])
-  // The rows cover every address that was ever reserved, with the gaps between segments removed.
+// The address that each row shows, and the bytes that all rows cover. The gaps between segments are left out.
+function pictureRows(segments, height) {
   let reach = 0
-  const runs = shown.map((i) => [Math.max(spans.address[i], reach), reach = Math.max(reach, spans.address[i] + spans.size[i])])
-  const bytes = total(runs.map(([low, high]) => high - low))
-  const addresses = []
-  let below = 0
-  for (const [low, high] of runs) {
-    for (let at; (at = (addresses.length + 0.5) * bytes / height - below) < high - low && addresses.length < height;) addresses.push(low + at)
-    below += high - low
+  const runs = segments.map(({address, size: length}) => [Math.max(address, reach), reach = Math.max(reach, address + length)])
+  const stacked = [0, ...runningTotals(runs.map(([low, high]) => high - low))]
+  const addresses = indexes(0, height).map((row) => {
+    const offset = Math.floor((row + 0.5) * stacked.at(-1) / height)
+    const run = Math.min(after(stacked, offset), runs.length) - 1
+    return runs[run][0] + offset - stacked[run]
+  })
+  return {addresses, bytes: stacked.at(-1)}
+}
+
+// As `picture` in gpuviz/analysis/blocks/addresses.py, it draws only a few chunks near the cursor if the span is long.
+function addressPicture({history, scale, palette, span, cursor, entry}) {
+  const wanted = [span[0], Math.min(span[1], entry.latest)]
+  let [[start, end], first, stop] = [wanted, history.chunkAt(wanted[0]), after(history.starts, wanted[1])]
+  if (stop - first > PICTURE_CHUNKS) {
+    first = clamp(history.chunkAt(cursor) - 1, first, stop - PICTURE_CHUNKS)
+    stop = first + PICTURE_CHUNKS
+    start = Math.max(start, history.starts[first])
+    end = Math.min(end, history.endOfChunk(stop - 1))
   }
-  const [first, last] = [start, end].map(page.position)
-  const pixels = new Uint8Array(height * width)
-  const column = (time) => Math.min(Math.max(Math.ceil((page.position(time) - first) / (last - first) * width - 0.5), 0), width)
-  const paint = (address, size, from, to, colour) => {
-    const [left, right] = [column(from), column(to)]
-    if (left === right) return
-    for (let row = after(addresses, address); addresses[row] < address + size; row++) pixels.fill(colour, row * width + left, row * width + right)
+  const segments = history.segmentsBetween(start, end).filter((segment) => segment.start < history.endOfChunk(stop - 1))
+  if (!segments.length || start >= end) return null
+  const [height, width] = PICTURE_SHAPE
+  const [{addresses, bytes}, pixels] = [pictureRows(segments, height), new Uint8Array(height * width)]
+  const times = scale.edges(start, end, 2 * width).filter((_, i) => i % 2)
+  const paint = (address, length, from, until, colour) => {
+    const [left, right] = [notBefore(times, from), notBefore(times, until)]
+    if (left >= right) return
+    for (let row = notBefore(addresses, address); addresses[row] < address + length; row++) pixels.fill(colour, row * width + left, row * width + right)
   }
-  for (const i of shown) paint(spans.address[i], spans.size[i], spans.start[i], spans.end[i], 1)
-  for (const i of history.held(history.moment(start), history.moment(end))) {
-    paint(blocks.address[i], blocks.size[i], times[blocks.born[i]], times[blocks.freeing[i]], 3 + page.slotOf(page.groupOf(i)))
-    paint(blocks.address[i], blocks.size[i], times[blocks.freeing[i]], times[blocks.freed[i]], 2)
+  for (const segment of segments) paint(segment.address, segment.size, segment.start, segment.end, PIXEL.free)
+  const {address, size: sizes, born, freeing, freed} = history.blocks
+  for (const chunk of indexes(first, stop).filter((each) => !history.chunks.trimmed[each])) {
+    const [from, until] = [history.starts[chunk], history.endOfChunk(chunk)]
+    const blocks = history.held(Math.max(start, from), Math.min(end, until - 1))
+    palette.ofBlocks(blocks).forEach((slot, i) => {
+      const block = blocks[i]
+      const [begun, freeAsked, ended] = [born, freeing, freed].map((column) => clamp(column[block], from, until))
+      paint(address[block], sizes[block], begun, freeAsked, PIXEL.firstColour + slot)
+      paint(address[block], sizes[block], freeAsked, ended, PIXEL.pending)
+    })
   }
-  const image = new (page.Bokeh.require("core/util/ndarray").Uint8NDArray)(pixels, [height, width])
-  const columns = {image, x: first, width: last - first, height: bytes}
-  named("addresses").data = Object.fromEntries(Object.entries(columns).map(([name, value]) => [name, bytes && end > start ? [value] : []]))
-  named("address-picture").y_range.end = bytes || 1
+  const source = {image: pixels, x: scale.seconds(start), width: scale.seconds(end) - scale.seconds(start), height: bytes}
+  return {source, narrowed: start !== wanted[0] || end !== wanted[1]}
 }

@@ -78,4 +78,12 @@ const panel = {
       set(parts.sides[i], {text: side})
     }
   },
+
+  // A click on Lateness or Memory selects the rank that gave the cell its colour.
+  tap(frame, point) {
+    const grid = rowOf((point.origin === parts.memory ? parts.memoryCells : parts.latenessCells).data, 0)
+    if (!grid.image || point.y < grid.y || point.y >= grid.y + grid.height) return
+    const {column, index} = cellAt(grid, point)
+    act({rank: grid.leaders[index], cursor: grid.moments[column]})
+  },
 }

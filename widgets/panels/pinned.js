@@ -1,8 +1,8 @@
 // Draws a PinnedFrame.
 
-function countersDetails({held, in_use, blocks, pin_calls, pin_time}) {
+function countersDetails({held, in_use, blocks, pin_calls, pin_time}, as_of) {
   const unknown = "This torch miscounts what is in use. Start recording before anything is pinned and gpuviz counts it."
-  return tag("h4", "At the cursor") + facts([
+  return tag("h4", as_of === null ? "At the cursor" : `At ${as_of.toFixed(3)} s, the last moment kept before the cursor`) + facts([
     ["Held", size(held)], ["In use", size(in_use)], ["Cached", size(in_use === null ? null : held - in_use)],
     ["Blocks", whole(blocks)], ["Calls to pin", whole(pin_calls)], ["Time pinning", duration(pin_time)],
   ]) + (in_use === null ? hint(unknown) : "")
@@ -30,6 +30,6 @@ const panel = {
     set(parts.columns, {data: {x, next: x.map((time, c) => x[c + 1] ?? time), held, in_use}})
     set(parts.plot.y_range, {end: Math.max(highest(held) * 1.1, 1024)})
     set(parts.legend, {text: items([key(look.PINNED_IN_USE, "in use"), key(`${look.PINNED_HELD}4d`, "held, and cached for reuse")])})
-    set(parts.side, {text: countersDetails(frame.counters) + sitesDetails(frame)})
+    set(parts.side, {text: countersDetails(frame.counters, frame.as_of) + sitesDetails(frame)})
   },
 }

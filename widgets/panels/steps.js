@@ -3,7 +3,7 @@
 const PARTS = [["between", "between steps", 1], ["forward", "forward", 0], ["backward", "backward", 4], ["optimizer", "optimizer", 2]]
 
 function stepRows({steps}) {
-  return Array.from(steps.step, (_, i) => Object.fromEntries(Object.entries(steps).map(([name, column]) => [name, column[i]])))
+  return Array.from(steps.step, (_, i) => rowOf(steps, i))
 }
 
 // A step whose parts are unknown is one grey bar.

@@ -16,6 +16,7 @@ from gpuviz.views.frames import Frame
 from . import style
 
 Action = dict[str, Any]
+_SHARED_SCRIPTS = ("format.js", "tables.js", "frames.js", "markup.js", "input.js", "renderer.js")
 _LOOK = {name: getattr(palette, name) for name in dir(palette) if name.isupper()}
 
 
@@ -37,7 +38,7 @@ class Renderer:
         self._source = models.ColumnDataSource({"json": [], "arrays": []}, name=f"{panel}-frame")
         self._sent: tuple[str, list[bytes]] | None = None
         reason = style.div(visible=False, height=empty_height)
-        scripts = style.scripts("format.js", "frames.js", "markup.js", "input.js", "renderer.js", f"panels/{panel}.js")
+        scripts = style.scripts(*_SHARED_SCRIPTS, f"panels/{panel}.js")
         self.script = models.CustomJS(
             args={"parts": {**parts, "frame": self._source, "content": content, "reason": reason}, "look": _LOOK},
             code=f"{scripts}\nreturn respond(panel)",

@@ -102,9 +102,11 @@ class Switch:
         for (const choices of panes) choices.forEach(show)
     """
 
-    def __init__(self, labels: Sequence[str], on_choice: Callable[[int], None], *panes: Sequence[Any]) -> None:
+    def __init__(
+        self, labels: Sequence[str], on_choice: Callable[[int], None], *panes: Sequence[Any], name: str
+    ) -> None:
         self._panes = [list(choices) for choices in panes]
-        self.root = models.RadioButtonGroup(labels=list(labels), margin=0, styles={"flex": "none"})
+        self.root = models.RadioButtonGroup(labels=list(labels), name=name, margin=0, styles={"flex": "none"})
         self.draw(0)
         self.root.js_on_change("active", models.CustomJS(args={"panes": self._panes}, code=self._SHOW))
         self.root.on_change("active", lambda attr, old, new: None if new is None else on_choice(new))
@@ -189,19 +191,21 @@ def image(plot: Any, source: Any, mapper: Any, y: str | float) -> Any:
     return plot.add_glyph(source, models.Image(image="image", x="x", y=y, dw="width", dh="height", color_mapper=mapper))
 
 
-def tooltip(plot: Any, renderers: list[Any], body: str, mode: str = "mouse", **arguments: Any) -> None:
-    """`body` is JavaScript that returns plain text, given `row`: the hovered row of the first renderer's source."""
-    prelude = (
-        "const row = Object.fromEntries(Object.entries(source.data).map(([k, v]) => [k, v[special_vars.index]]))\n"
-    )
+def tooltip(plot: Any, renderer: Any, name: str, **arguments: Any) -> None:
+    """`name` is a file in widgets/tooltips and a function in it, such as `timeline.column`.
+
+    The function is given the hovered row of the renderer's source and the pointer, and it can use `arguments` by name.
+    """
+    file, function = name.split(".")
+    code = scripts("format.js", "folds.js", "tables.js", f"tooltips/{file}.js")
     formatter = models.CustomJSHover(
-        args={"source": renderers[0].data_source, **arguments}, code=scripts("format.js", "folds.js") + prelude + body
+        args={"source": renderer.data_source, **arguments},
+        code=f"{code}\nreturn tooltips.{function}(rowOf(source.data, special_vars.index), special_vars)",
     )
     hover = models.HoverTool(
-        renderers=renderers,
+        renderers=[renderer],
         tooltips=_TOOLTIP,
         formatters={"$index": formatter},
-        mode=mode,
         point_policy="follow_mouse",
         line_policy="none",
         show_arrow=False,

@@ -15,7 +15,7 @@ from gpuviz.views.state.scene import Scene
 from . import style
 
 KEYS = "Arrow keys move the cursor, plus and minus zoom, Page Up and Page Down pan, and Home shows everything."
-_NARROWEST = 1000  # In nanoseconds.
+NARROWEST = 1000  # In nanoseconds.
 # The browser owns the range while it is zoomed, so that a frame already on its way cannot undo a zoom.
 _FOLLOW = """
     const {start: [start], end: [end], moved: [moved]} = extent.data
@@ -71,7 +71,7 @@ class TimeAxis:
         hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.7, "hatch_scale": 7}
         strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a073", line_color=None, **hatching)
         folds = made.add_glyph(self.folds, strip, level="annotation")
-        style.tooltip(made, [folds], "return `Idle for ${duration(row.end - row.start)}, folded`")
+        style.tooltip(made, folds, "timeline.fold")
         made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
         wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
         box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
@@ -88,7 +88,7 @@ class TimeAxis:
         self._focus.set(window=None, cursor=None, block=None, call=None)
 
     def _window(self, left: float, right: float) -> tuple[int, int]:
-        return (start := self._focus.time(left)), max(self._focus.time(right), start + _NARROWEST)
+        return (start := self._focus.time(left)), max(self._focus.time(right), start + NARROWEST)
 
     def _zoomed(self, event: Any) -> None:
         self._in_browser = self._window(event.x0, event.x1)

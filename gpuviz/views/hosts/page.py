@@ -1,4 +1,4 @@
-"""Writes the screen as one HTML page, in which the scripts of widgets/page supply the frames in Python's place."""
+"""Writes the screen as one HTML page, in which the scripts of widgets/page take Python's place."""
 
 from __future__ import annotations
 
@@ -9,31 +9,33 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bokeh import models
-from bokeh.core.serialization import Serializer
+import numpy as np
 from bokeh.document import Document
 
-from gpuviz.analysis.finding import Finding
-from gpuviz.analysis.ranks.calls.clocks import run_start
+from gpuviz.analysis.blocks import addresses, lifetimes, timeline
 from gpuviz.formats.write import rewriting
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.views import palette
-from gpuviz.views.drawing import style
+from gpuviz.views.drawing import style, time_axis
 from gpuviz.views.drawing.bokeh_internals import bokeh_js
 from gpuviz.views.panels.header import device_label, process_label
-from gpuviz.views.panels.memory import pinned, segments
-from gpuviz.views.screen import Screen
-from gpuviz.views.state.calls_in_view import call_of, span_around
-from gpuviz.views.state.viewer import COLUMN_PX
+from gpuviz.views.panels.memory import owners, segment_shapes, segments, what_if
+from gpuviz.views.panels.memory.timeline import STACKINGS, STEADINESS_GRADES, WIDTHS
+from gpuviz.views.screen import Screen, useful_tab
+from gpuviz.views.state import viewer
+from gpuviz.views.state.calls_in_view import ranks_in
+from gpuviz.views.state.scene import Scene
 
-from .page_data import Packer, device_data, pinned_data
+from . import page_panels
+from .page_data import device_data
 
 LARGEST = 9_500_000  # In bytes.
 MOST_DEVICES, MOST_BLOCKS = 16, 400_000
-SCRIPTS = ("history", "details", "timeline", "segments", "owners", "pinned", "collectives", "steps", "main")
-_SUPPLIED_BY_THE_PAGE = {"timeline-frame", "segments-frame", "owners-frame", "pinned-frame", "addresses", "extent"}
+MOST_PREDICTED_EVENTS = 250_000  # Past this, What if is worked out only for the device that the page opens on.
+SCRIPTS = ("history", "axis", "columns", "timeline", "details", "segments", "owners", "lookups", "controls", "main")
+Subject = tuple[Trace, int | None]
 
 _PAGE = """<!doctype html>
 <html lang="en" class="gpuviz-page">
@@ -55,97 +57,121 @@ def _blob(name: str, data: bytes) -> str:
     return f'<script type="application/octet-stream" id="gpuviz-{name}">{base64.b64encode(data).decode()}</script>\n'
 
 
-def _chosen_devices(run: Run, blamed: set[int]) -> list[tuple[Trace, int | None]]:
-    def interest(pair: tuple[Trace, int | None]) -> tuple[bool, int]:
-        return pair[0].rank in blamed, 0 if pair[1] is None else pair[0].totals(pair[1]).peak_allocated
-
-    every = [(trace, device) for trace in run.traces for device in trace.devices or [None]]  # type: ignore[list-item]
-    kept = sorted(every, key=interest, reverse=True)[:MOST_DEVICES]
-    return [pair for pair in every if pair in kept]
-
-
-def _state(screen: Screen) -> list[dict[str, Any]]:
-    """What Python drew for the current device, as a Bokeh patch. The page applies it when that device is chosen."""
-    changes = []
-    for model in screen.root.references():
-        names = ["visible"] if isinstance(model, models.UIElement) else []
-        if isinstance(model, models.ColumnDataSource) and model.name not in _SUPPLIED_BY_THE_PAGE:
-            names = ["data"]
-        elif isinstance(model, models.Range1d) and model.syncable:
-            names = ["start", "end"]
-        for name in names:
-            new = Serializer(deferred=False).encode(getattr(model, name))
-            changes.append({"kind": "ModelChanged", "model": model.ref, "attr": name, "new": new})
-    return changes
-
-
-def _place_of(run: Run, finding: Finding) -> dict[str, Any]:
-    """Where a finding's Show button leads."""
-    zero, call = run_start(run), call_of(run, finding)
-    span = call and span_around(run, call, finding)
+def _constants() -> dict[str, object]:
+    """The scripts know these by the same names."""
     return {
-        "ranks": [finding.details["rank"]] if "rank" in finding.details else finding.ranks,
-        "device": finding.device,
-        "time": finding.time - zero,
-        "view": finding.view,
-        "call": call and call._asdict(),
-        "span": span and [time - zero for time in span],
+        "BANDS": palette.BANDS,
+        "COLUMN_PX": viewer.COLUMN_PX,
+        "WIDTHS": WIDTHS,
+        "NARROWEST": time_axis.NARROWEST,
+        "STACKINGS": STACKINGS,
+        "STEADINESS_GRADES": STEADINESS_GRADES,
+        "GROUPS_PER_CHUNK": timeline.GROUPS_PER_CHUNK,
+        "MOST_SINGLES": timeline.MOST_SINGLES,
+        "SINGLES_UP_TO": {"chunks": 2, "blocks": 3 * timeline.MOST_SINGLES, "busyShare": 0.9},
+        "STATE": {name: number for number, name in enumerate(lifetimes.STATES)},
+        "MOST_SHAPES": segment_shapes.MOST_SHAPES,
+        "WIDEST_COUNTED": segment_shapes.WIDEST_COUNTED,
+        "SIZE_STEP": segment_shapes.SIZE_STEP,
+        "LARGEST_HOLES": segment_shapes.LARGEST_HOLES,
+        "PICTURE_PANE": segments.PICTURE_PANE,
+        "PICTURE_SHAPE": segments.PICTURE_SHAPE,
+        "PICTURE_CHUNKS": addresses.MOST_CHUNKS,
+        "PIXEL": {"free": addresses.FREE, "pending": addresses.PENDING, "firstColour": addresses.FIRST_COLOUR},
+        "LAYERS_PANE": owners.LAYERS_PANE,
+        "MOST_PATHS": owners.MOST_PATHS,
+        "WHAT_IF_OFF": what_if.OFF,
     }
 
 
-def _payload(run: Run, most_blocks: int) -> bytes:
-    screen, pack, devices, states = Screen(run), Packer(), [], []
-    pinned_of: dict[Trace, object] = {}
-    screen.focus.set(exporting=True, width=1600)
+def _chosen_devices(opening: Scene) -> list[Subject]:
+    """The devices that the page holds, the most telling first."""
+    run = opening.run
+    blamed = {rank for finding in opening.findings for rank in ranks_in(run, finding)[:4]}
+
+    def interest(subject: Subject) -> tuple[bool, bool, int]:
+        trace, device = subject
+        peak = 0 if device is None else trace.totals(device).peak_allocated
+        return subject == (opening.trace, opening.device), trace.rank in blamed, peak
+
+    every: list[Subject] = [(trace, device) for trace in run.traces for device in trace.devices]
+    every += [(trace, None) for trace in run.traces if not trace.devices]
+    return sorted(every, key=interest, reverse=True)[:MOST_DEVICES]
+
+
+def _drawn(screen: Screen) -> Scene:
     screen.draw(everything=True)
-    screen.focus.set(tabs=(screen.tab_names[screen.root.select_one({"name": "tabs"}).active or 0],))
-    (document := Document()).add_root(screen.root)
-    findings = screen.scene.findings if screen.scene else []
-    chosen = _chosen_devices(run, {rank for finding in findings for rank in finding.ranks[:4]})
-    usual = screen.scene and (screen.scene.trace, screen.scene.device)
-    events = sum(trace.totals(device).events + 1 for trace, device in chosen if device is not None)
+    assert screen.scene
+    return screen.scene
+
+
+def _device_entries(screen: Screen, chosen: list[Subject]) -> list[tuple[Scene, dict[str, Any]]]:
+    """Draw each device. Returns its scene, and what Python has worked out for it."""
+    found: list[tuple[Scene, dict[str, Any]]] = []
+    pinned, predicted = dict[Trace, object](), 0
     for trace, device in chosen:
         screen.focus.set(rank=trace.rank, device=device)
-        screen.draw(everything=True)
-        assert screen.scene
-        share = 0 if device is None else most_blocks * (trace.totals(device).events + 1) // events
-        label = "" if device is None else device_label(trace, device)
-        entry = {"rank": trace.rank, "device": device, "labels": [process_label(trace), label]}
-        if trace not in pinned_of:
-            pinned_of[trace] = pinned_data(screen.scene, most_blocks // 8 // len(chosen) + 1, pack)
-        devices.append(entry | device_data(screen.scene, share + 1, pack) | {"pinned": pinned_of[trace]})
-        states.append(_state(screen))
-    varying = {i for state in states for i, change in enumerate(state) if change != states[0][i]}
+        scene = _drawn(screen)
+        predicted += scene.totals.events if scene.totals else 0
+        if trace not in pinned:
+            pinned[trace] = page_panels.pinned_moments(scene)
+        entry = {
+            "rank": trace.rank,
+            "device": device,
+            "order": [screen.viewer.run.traces.index(trace), 0 if device is None else trace.devices.index(device)],
+            "labels": {"rank": process_label(trace), "device": "" if device is None else device_label(trace, device)},
+            "isUsual": device == viewer.usual_device(trace),
+            "usualTab": screen.tab_names.index(useful_tab(scene)),
+            "patch": page_panels.patch(screen),
+            "pinned": pinned[trace],
+            **page_panels.predictions(scene, wanted=not found or predicted <= MOST_PREDICTED_EVENTS),
+        }
+        found.append((scene, entry))
+    page_panels.drop_shared_changes([entry["patch"] for _, entry in found])
+    return found
+
+
+def _content(run: Run) -> tuple[dict[str, Any], list[Scene]]:
+    """All of the page's data but the devices' blocks, and the scene of each device. The page opens on the first."""
+    screen = Screen(run)
+    screen.focus.set(exporting=True, width=max(WIDTHS))
+    opening = _drawn(screen)
+    screen.focus.set(tabs=(useful_tab(opening),))
+    (document := Document()).add_root(screen.root)
+    scenes, entries = zip(*_device_entries(screen, _chosen_devices(opening)), strict=True)
     content = {
         "document": document.to_json(deferred=False),
-        "devices": [
-            entry | {"patch": [state[i] for i in sorted(varying)]} for entry, state in zip(devices, states, strict=True)
-        ],
-        "opensOn": chosen.index(usual) if usual in chosen else 0,
-        "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(chosen),
-        "findings": [_place_of(run, finding) for finding in findings],
-        "tabs": screen.tab_names,
-        "bands": palette.BANDS,
-        "columnPixels": COLUMN_PX,
-        "pictureShape": segments.PICTURE_SHAPE,
-        "pinnedColumns": pinned.COLUMNS,
-        "mostPinnedSites": pinned.MOST_SITES,
+        "devices": entries,
+        "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(entries),
+        "findings": page_panels.finding_places(screen, opening.findings),
     }
-    head = json.dumps(content, separators=(",", ":")).encode()
-    return gzip.compress(len(head).to_bytes(4, "little") + head + pack.data, 6)
+    return content, list(scenes)
+
+
+def _data_blob(content: dict[str, Any], scenes: list[Scene], most_blocks: int) -> str:
+    """The devices share `most_blocks` by their numbers of events."""
+    events = [scene.totals.events + 1 if scene.totals else 1 for scene in scenes]
+    devices = [
+        entry | device_data(scene, most_blocks * count // sum(events) + 1)
+        for entry, scene, count in zip(content["devices"], scenes, events, strict=True)
+    ]
+    text = json.dumps(content | {"devices": devices}, separators=(",", ":"), default=np.ndarray.tolist)
+    return _blob("data", gzip.compress(text.encode(), 6))
 
 
 def write(run: Run, path: Path) -> None:
     """If it fits, the page holds the recording too, so that gpuviz can open the page again."""
     rewriting.write(run, recording := path.with_suffix(".embedded"))
     blobs, most_blocks = _blob("library", bokeh_js()), MOST_BLOCKS
-    while len(data := _blob("data", _payload(run, most_blocks))) + len(blobs) > LARGEST and most_blocks > 10_000:
+    content, scenes = _content(run)
+    while len(data := _data_blob(content, scenes, most_blocks)) + len(blobs) > LARGEST and most_blocks > 10_000:
         most_blocks = int(most_blocks * 0.9 * (LARGEST - len(blobs)) / len(data))
     blobs += data
     if len(blobs) + recording.stat().st_size * 4 / 3 < LARGEST:
         blobs += _blob("recording", recording.read_bytes())
     recording.unlink()
-    script = style.scripts("format.js", "folds.js", "frames.js", *(f"page/{name}.js" for name in SCRIPTS))
+    script = "".join(f"const {name} = {json.dumps(value)}\n" for name, value in _constants().items())
+    script += style.scripts("format.js", "folds.js", "tables.js", "frames.js", *(f"page/{name}.js" for name in SCRIPTS))
     title = html.escape(printable(f"gpuviz: {run.path.name}"))
     path.write_text(
         _PAGE.format(title=title, css=style.asset("page.css"), blobs=blobs, script=script), encoding="utf-8"

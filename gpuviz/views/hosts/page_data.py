@@ -1,4 +1,7 @@
-"""Packs a device's history for the exported page, where widgets/page/history.js reads it."""
+"""A device's history for the exported page, where widgets/page/history.js reads it.
+
+Times are nanoseconds from the zero of the axis. A table is a dictionary of columns.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.analysis.attribution.by_owner import call_path
 from gpuviz.analysis.attribution.module_names import layer_of
-from gpuviz.analysis.attribution.owners import GROUPINGS, owners_of
-from gpuviz.analysis.attribution.roles import ROLES, roles_of
+from gpuviz.analysis.attribution.owners import GROUPINGS
+from gpuviz.analysis.attribution.roles import roles_of
 from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks import timeline
-from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.blocks.ledger import driver_at, outside_torch
 from gpuviz.analysis.ranks.calls import buffers
-from gpuviz.core import BLOCK, NEVER, PINNED, SPAN, Rows, select
+from gpuviz.core import BLOCK, NEVER, SPAN, select
+from gpuviz.core.array_types import Blocks, Indexes, Integers, OwnerNumbers, RoleNumbers, Spans
 from gpuviz.session.file.collectives import Flag, has
 from gpuviz.session.trace import Trace
 from gpuviz.views.panels.details import owner_details, private_pool, stream_name
-from gpuviz.views.panels.memory.pinned import why_nothing_pinned
 from gpuviz.views.panels.memory.segment_shapes import heading
 from gpuviz.views.panels.memory.segments import why_no_segments
 from gpuviz.views.state.scene import Scene
@@ -29,31 +33,11 @@ MOST_SAMPLES = MOST_CALLS = 20_000
 _FAR_FUTURE = 2**52  # JavaScript's numbers are exact up to here.
 
 
-class Packer:
-    """Stores an array of integers as all their first bytes, then all their second bytes, which compresses well."""
-
-    def __init__(self) -> None:
-        self.data = bytearray()
-
-    def __call__(self, values: Rows, *, running: bool = False) -> dict[str, int]:
-        values = np.asarray(values, np.int64)
-        values = np.diff(values, prepend=0) if running else values
-        least = int(values.min(initial=0))
-        width = max((int(values.max(initial=0)) - least).bit_length() + 7 >> 3, 1)
-        place = {"at": len(self.data), "count": len(values), "width": width, "least": least, "running": int(running)}
-        self.data += (values - least).astype("<u8").view(np.uint8).reshape(-1, 8)[:, :width].T.tobytes()
-        return place
-
-    def repeated(self, values: Rows) -> dict[str, Any]:
-        distinct, index = np.unique(values, return_inverse=True)
-        return {"values": self(distinct, running=True), "index": self(index)}
-
-
-def _exact_in_js(values: Rows) -> Rows:
+def _exact_in_js(values: Integers) -> Integers:
     return values.astype(np.int64) % _FAR_FUTURE
 
 
-def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tuple[Rows, Rows, Rows, int]:
+def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tuple[Blocks, RoleNumbers, Spans, int]:
     """The blocks to keep, their roles, the segments, and how many blocks were left out.
 
     The smallest and briefest blocks are left out first, but never one that is held at any of `moments`.
@@ -86,7 +70,7 @@ def _kept_blocks(trace: Trace, device: int, most: int, moments: list[int]) -> tu
     return every.take(order), np.concatenate(roles)[order], np.concatenate(spans), left_out
 
 
-def _earlier_roles(scene: Scene, device: int, blocks: Rows, roles: Rows) -> list[tuple[int, int, int, int]]:
+def _earlier_roles(scene: Scene, device: int, blocks: Blocks, roles: RoleNumbers) -> list[tuple[int, int, int, int]]:
     """A role is judged chunk by chunk, and `roles` are from each block's last chunk.
 
     This lists the exceptions, as a block's index, the start and end of an earlier chunk, and its role there.
@@ -114,17 +98,22 @@ class _Shared(dict[str, int]):
         return list(map(json.loads, self))
 
 
-def _owners(scene: Scene, numbers: list[int]) -> dict[str, Any]:
-    shared, usual_roles, rows = _Shared(), roles_of(scene.trace).of(np.array(numbers, int)).tolist(), []
-    for number, role in zip(numbers, usual_roles, strict=True):
-        owner, details = scene.owners[number], owner_details(scene.owners[number])
-        groups = [*map(owner.group, GROUPINGS), ROLES[role]]
-        fields = {**details, "code": owner.code, "summary": owner.summary, "groups": groups, "path": call_path(owner)}
-        rows.append({name: shared.number(value) for name, value in fields.items()})
-    return {"values": shared.in_order(), "rows": rows}
+def _owners(scene: Scene, numbers: OwnerNumbers) -> dict[str, Any]:
+    """Each owner's description, and its group under each way of stacking."""
+    groupings = {by: scene.owners.grouping(by) for by in GROUPINGS} | {"role": roles_of(scene.trace)}
+    shared, rows = _Shared(), {}
+    for number in numbers.tolist():
+        owner = scene.owners[number]
+        fields = {**owner_details(owner), "code": owner.code, "summary": owner.summary, "path": call_path(owner)}
+        rows[number] = {name: shared.number(value) for name, value in fields.items()}
+    groups = {
+        by: {"names": grouping.names, "ofOwner": dict(zip(rows, grouping.of(numbers).tolist(), strict=True))}
+        for by, grouping in groupings.items()
+    }
+    return {"owners": {"values": shared.in_order(), "rows": rows}, "groupings": groups}
 
 
-def _moments_to_keep(scene: Scene) -> list[int]:
+def moments_to_keep(scene: Scene) -> list[int]:
     """The times at which the page stays exact, however much else it leaves out."""
     trace = scene.trace
     peaks = [trace.totals(device).peak_at for device in trace.devices]
@@ -135,126 +124,121 @@ def _moments_to_keep(scene: Scene) -> list[int]:
     ]
 
 
-def _kept_samples(scene: Scene, rows: Rows) -> Rows:
-    in_force = np.searchsorted(rows["time"], _moments_to_keep(scene), "right") - 1
-    evenly = np.arange(0, len(rows), len(rows) // MOST_SAMPLES + 1)
-    return rows[np.union1d(evenly, in_force[in_force >= 0])]
-
-
-def _history(scene: Scene, device: int, most_blocks: int, pack: Packer) -> dict[str, Any]:
-    """A device's blocks and segments. Times are nanoseconds from the zero of the axis."""
-    trace, zero = scene.trace, scene.origin
-    blocks, roles, spans, left_out = _kept_blocks(trace, device, most_blocks, _moments_to_keep(scene))
-    born, freeing, freed = (
-        np.maximum(blocks[name], zero) for name in ("allocated_at", "free_requested_at", "freed_at")
-    )
-    times = np.unique(np.concatenate([born, freeing, freed]))
-    born, freeing, freed = (np.searchsorted(times, column) for column in (born, freeing, freed))
-    microseconds, rest = np.divmod(times[times != NEVER] - zero, 1000)
-    owners, owner = np.unique(blocks["owner"], return_inverse=True)
+def _kinds(scene: Scene, blocks: Blocks, roles: RoleNumbers) -> tuple[Indexes, dict[str, Any]]:
+    """A training loop makes the same blocks in each step. Returns each block's kind, and what describes the kinds."""
     labels, label = _Shared(), np.full(len(blocks), -1)
-    for index, (_, module) in roles_of(trace).labelled(blocks).items():
+    for index, (_, module) in roles_of(scene.trace).labelled(blocks).items():
         label[index] = labels.number(scene.owners.folded(module))
-    modules = [*labels.in_order(), *(scene.owners[number].folded_module for number in owners.tolist())]
-    (tensors, tensor), forms = tensors_of(trace, blocks), _Shared()
+    (tensors, tensor), forms = tensors_of(scene.trace, blocks), _Shared()
     form_numbers = np.array([forms.number([each.form, each.operator]) for each in tensors], int)
-    starts, chunks = trace.chunks(device)
-    bounds = zip(chunks, [zero, *starts[1:]], [*starts[1:], zero + _FAR_FUTURE], strict=False)
-    trimmed = [[start - zero, end - zero] for chunk, start, end in bounds if not chunk.offset]
-    bins = ENVELOPE_BINS if left_out or trimmed else 1
-    by_line = owners_of(trace).grouping("line")
-    exact = timeline.columns(trace, device, by_line, scene.start, scene.end, bins, 0, scene.scale)
-    origins = {n: trace.notes.origins.get(n) for n in np.unique(np.append(blocks["origin"], spans["origin"])).tolist()}
-    lives = {"born": pack(born, running=True), "lived": pack(freeing - born), "pended": pack(freed - freeing)}
+    columns = {name: blocks[name] for name in ("size", "requested", "owner", "origin")}
+    columns |= {"role": roles, "label": label, "tensor": form_numbers[tensor]}
+    kinds, kind = distinct_rows(**columns)
+    modules = [*labels.in_order(), *(scene.owners[n].folded_module for n in np.unique(blocks["owner"]).tolist())]
+    return kind, {
+        "kinds": {name: kinds[name] for name in columns},
+        "labels": labels.in_order(),
+        "tensors": forms.in_order(),
+        "layers": list({module: layer_of(module) for module in modules if module}.items()),
+    }
+
+
+def _envelope(scene: Scene, device: int) -> dict[str, Integers]:
+    """The true totals at a coarser grain, for where blocks were left out or trimmed."""
+    span, grouping = (scene.start, scene.end), scene.palette.grouping
+    columns = timeline.columns(scene.trace, device, grouping, *span, ENVELOPE_BINS, 0, scene.scale)
+    times, first = np.unique(columns.time, return_index=True)
+    times, first = times[times > 0], first[times > 0]
+    return {"time": times - scene.origin, "allocated": columns.allocated[first], "reserved": columns.reserved[first]}
+
+
+def _history(scene: Scene, device: int, most_blocks: int) -> dict[str, Any]:
+    """Blocks, segments and chunks give their times as moments, which count the distinct times in order.
+
+    Moment 0 is before the recording and the last one is never. `gaps` are the distances between the others.
+    """
+    trace, (starts, chunks) = scene.trace, scene.trace.chunks(device)
+    blocks, roles, spans, left_out = _kept_blocks(trace, device, most_blocks, moments_to_keep(scene))
+    lives = [blocks[name] for name in ("allocated_at", "free_requested_at", "freed_at")]
+    times = np.unique(np.concatenate([[0, NEVER], starts, spans["start"], spans["end"], *lives]))
+    born, freeing, freed = (np.searchsorted(times, column) for column in lives)
+    addresses, address = np.unique(_exact_in_js(blocks["address"]), return_inverse=True)
+    kind, described = _kinds(scene, blocks, roles)
+    trimmed = [not chunk.offset for chunk in chunks]
+    origins = {
+        n: trace.notes.origins.get(n) for n in np.unique([0, *described["kinds"]["origin"], *spans["origin"]]).tolist()
+    }
     return {
-        "times": {"microseconds": pack(microseconds, running=True), "rest": pack(rest)},
+        "gaps": np.diff(times[1:-1], prepend=scene.origin),
+        "addressGaps": np.diff(addresses, prepend=0),
         "blocks": {
-            **{name: pack.repeated(_exact_in_js(blocks[name])) for name in ("address", "size", "requested", "origin")},
-            **lives,
-            **{
-                "owner": pack(owner),
-                "role": pack(roles),
-                "label": pack(label),
-                "tensor": pack(form_numbers[tensor]),
-                "older": pack(blocks["allocated_at"] == 0),
-            },
+            "kind": kind,
+            "address": address,
+            "sinceLast": np.diff(born, prepend=0),
+            "lived": freeing - born,
+            "pended": freed - freeing,
         },
         "spans": {
-            **{name: pack(_exact_in_js(spans[name])) for name in ("address", "size", "origin")},
-            **{name: pack(np.clip(spans[name] - zero, 0, _FAR_FUTURE)) for name in ("start", "end")},
-            "registered": pack(buffers.registered(trace, spans)),
+            **{name: _exact_in_js(spans[name]) for name in ("address", "size", "origin")},
+            **{name: np.searchsorted(times, spans[name]) for name in ("start", "end")},
+            "registered": buffers.registered(trace, spans).astype(int),
         },
-        "envelope": {
-            "time": pack(np.maximum(exact.time - zero, 0), running=True),
-            "allocated": pack(exact.allocated),
-            "reserved": pack(exact.reserved),
-        },
-        "owners": _owners(scene, owners.tolist()),
-        "roles": ROLES,
+        "chunks": {"start": np.searchsorted(times, starts), "trimmed": trimmed},
+        "envelope": _envelope(scene, device) if left_out or any(trimmed) else None,
+        **described,
+        **_owners(scene, np.union1d(blocks["owner"], [0])),  # A hole has owner 0.
         "earlierRoles": _earlier_roles(scene, device, blocks, roles),
-        "labels": labels.in_order(),
-        "layers": list({module: layer_of(module) for module in modules if module}.items()),
-        "tensors": forms.in_order(),
         "origins": {
             n: {"heading": heading(trace.notes, n), "stream": stream_name(origin, device), "pool": private_pool(origin)}
             for n, origin in origins.items()
         },
         "onGpu": device >= 0,
         "leftOut": left_out,
-        "trimmed": trimmed,
     }
 
 
-def _calls(scene: Scene, pack: Packer) -> dict[str, Any]:
+def _calls(scene: Scene) -> dict[str, Any]:
     """The latest collectives on the device, so that the segment map can mark their buffers."""
     calls = scene.trace.collectives.between(most=MOST_CALLS)
-    calls = select(calls, (calls["device"] == scene.device) & (calls["input"] != 0) & ~has(calls, Flag.CAPTURED))
-    ended = np.where(calls["ended_at"] > 0, calls["ended_at"] - scene.origin, _FAR_FUTURE)
-    columns = {name: pack.repeated(_exact_in_js(calls[name])) for name in ("input", "output", "operation", "sequence")}
+    calls = select(calls, (calls["device"] == scene.device) & ((calls["input"] != 0) | (calls["output"] != 0)))
+    in_flight = (calls["ended_at"] == 0) & ~has(calls, Flag.CAPTURED)
     return {
-        "columns": {**columns, "issued": pack(calls["issued_at"] - scene.origin, running=True), "ended": pack(ended)},
-        "operations": {label: scene.trace.notes.label(label) for label in np.unique(calls["operation"]).tolist()},
+        **{name: _exact_in_js(calls[name]) for name in ("input", "output", "sequence")},
+        "operation": [scene.trace.notes.label(label) for label in calls["operation"].tolist()],
+        "issued": calls["issued_at"] - scene.origin,
+        "ended": np.where(in_flight, _FAR_FUTURE, np.maximum(calls["issued_at"], calls["ended_at"]) - scene.origin),
     }
 
 
-def device_data(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any]:
+def _driver(scene: Scene, device: int) -> dict[str, Any]:
+    """The driver's samples. There is always one, since the device's total may be known without any."""
+    trace, times = scene.trace, np.array([scene.origin])
+    if series := trace.notes.driver.get(device):
+        times = series.rows["time"]
+        in_force = np.searchsorted(times, moments_to_keep(scene), "right") - 1
+        times = times[np.union1d(np.arange(0, len(times), len(times) // MOST_SAMPLES + 1), in_force[in_force >= 0])]
+    samples = [driver_at(trace, device, time) for time in times.tolist()]
+    return {
+        **{name: [getattr(sample, name) for sample in samples] for name in ("total", "outside", "others", "limit")},
+        "time": times - scene.origin,
+        "ownOutside": outside_torch(trace, device, times),
+    }
+
+
+def device_data(scene: Scene, most_blocks: int) -> dict[str, Any]:
     trace, device, zero = scene.trace, scene.device, scene.origin
+    times, positions = scene.scale.knots
     data = {
-        "extent": [scene.start - zero, scene.end - zero, scene.latest - zero],
+        "whole": [scene.start - zero, scene.end - zero],
+        "latest": scene.latest - zero,
+        "usualCursor": scene.cursor - zero,
+        "folds": {"start": times[::2], "end": times[1::2], "left": positions[::2], "right": positions[1::2]},
         "noSegments": why_no_segments(trace, device),
-        "nothingPinned": why_nothing_pinned(trace),
     }
     if device is None:
         return data
-    times = (
-        _kept_samples(scene, trace.notes.driver[device].rows)["time"].tolist() if device in trace.notes.driver else []
-    )
-    samples = [driver_at(trace, device, time) for time in times or [zero]]
     return data | {
-        "history": _history(scene, device, most_blocks, pack),
-        "peak": trace.totals(device).peak_at - zero,
-        "calls": _calls(scene, pack),
-        "driver": [
-            {
-                "time": each.time - zero,
-                "total": each.total,
-                "outside": each.outside,
-                "others": each.others,
-                "limit": each.limit,
-            }
-            for each in samples
-        ],
-    }
-
-
-def pinned_data(scene: Scene, most_blocks: int, pack: Packer) -> dict[str, Any] | None:
-    trace = scene.trace
-    if why_nothing_pinned(trace):
-        return None
-    samples = _kept_samples(scene, trace.notes.pinned.rows)
-    samples["time"] -= scene.origin
-    return {
-        "samples": {name: pack(samples[name], running=True) for name in samples.dtype.names or ()},
-        "history": _history(scene, PINNED, most_blocks, pack) if trace.has(PINNED) else None,
-        "sawEveryPin": trace.notes.info.get("saw_every_pin", False),
+        "history": _history(scene, device, most_blocks),
+        "calls": _calls(scene),
+        "driver": _driver(scene, device),
     }

@@ -21,7 +21,6 @@ from gpuviz.views.state.scene import Scene
 
 MOST_BARS, MOST_EXPORTED_BARS = 400, 5000
 MOST_CHUNKS, MOST_EXPORTED_CHUNKS = 2, 16  # A step's parts need a replay of its chunk.
-_TIP = "return `step ${whole(row.step)}: ${duration(row.top - row.bottom)} ${row.name}`"
 
 
 def _longest_of_each_run(steps: Steps, most: int) -> Indexes:
@@ -71,7 +70,7 @@ class StepsPanel:
         )
         bars = style.source(*style.SIDES, "colour", "name", "step", name="step-bars")
         marks = style.source("left", "right", "height", name="step-communication")
-        style.tooltip(plot, [style.boxes(plot, bars, "colour", None)], _TIP)
+        style.tooltip(plot, style.boxes(plot, bars, "colour", None), "tabs.step")
         line = models.Segment(x0="left", x1="right", y0="height", y1="height", line_color=palette.ALARM, line_width=2)
         plot.add_glyph(marks, line)
         legend, side = style.div(margin=(9, 0, 6, style.AXIS_WIDTH)), style.details("step-details")

@@ -57,7 +57,7 @@ def _usual_trace(run: Run) -> Trace:
     return next(failed, None) or next((trace for trace in run.traces if trace.devices), run.traces[0])
 
 
-def _usual_device(trace: Trace) -> int | None:
+def usual_device(trace: Trace) -> int | None:
     return next(iter(trace.devices), None) if (device := _ran_out(trace)) is None else device
 
 
@@ -146,7 +146,7 @@ class Viewer:
             focus.rank = self._subject[0].rank if focus.rank is None else focus.rank
             focus.device = self._subject[1] if focus.device is None else focus.device
         trace = next((each for each in run.traces if each.rank == focus.rank), None) or _usual_trace(run)
-        device = focus.device if focus.device in trace.devices else _usual_device(trace)
+        device = focus.device if focus.device in trace.devices else usual_device(trace)
         if self._subject not in (None, (trace, device)):
             vars(focus).update(NO_SELECTION, map_zoom=None)
         ahead = offsets(run)[trace.rank]

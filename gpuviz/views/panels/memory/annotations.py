@@ -49,9 +49,9 @@ class Annotations:
         plot.add_glyph(self._ooms, models.VSpan(x="x", line_color=ALARM, line_width=1.5))
         cross = models.Scatter(x="x", y=0.88, marker="x", size=11, line_width=3, line_color=ALARM)
         ooms = plot.add_glyph(self._ooms, cross, **over)
-        style.tooltip(plot, [ranges], "return `${row.name}\\n${duration(row.length)}. Click to zoom to it.`")
+        style.tooltip(plot, ranges, "timeline.range")
         for renderer in (gaps, ooms):
-            style.tooltip(plot, [renderer], "return row.text")
+            style.tooltip(plot, renderer, "timeline.incident")
 
     def draw(self, scene: Scene, width: int) -> None:
         notes, pixel = scene.trace.notes, (scene.seconds(scene.end) - scene.seconds(scene.start)) / width

@@ -59,7 +59,7 @@ def _owner_rows(scene: Scene, blocks: Blocks) -> tuple[list[OwnerRow], list[tupl
 def _flame_graph(boxes: Any) -> Any:
     x_range, y_range = models.Range1d(0, 1, bounds="auto", syncable=False), models.Range1d(1, 0, syncable=False)
     plot = style.plot(HEIGHT, "Flame graph of the owners", x_range=x_range, y_range=y_range, name="flame-graph")
-    style.tooltip(plot, [style.boxes(plot, boxes, "colour", "#ffffff90")], "return `${size(row.bytes)}  ${row.name}`")
+    style.tooltip(plot, style.boxes(plot, boxes, "colour", "#ffffff90"), "tabs.flame")
     style.labels(plot, boxes, "#15181c")
     wheel = models.WheelZoomTool(dimensions="width", maintain_focus=False, speed=1 / 300)
     plot.add_tools(wheel, pan := models.PanTool(dimensions="width"))
@@ -85,6 +85,7 @@ class OwnersPanel:
             lambda pane: focus.set(panes=focus.panes | {"owners": pane}),
             [around, flame, layers],
             [search],
+            name="owners-panes",
         )
         self._holders = HoldersButton(focus, "owner-holders")
         controls = style.controls(self._switch.root, search, margin=(6, 0, 4, 0))

@@ -9,7 +9,8 @@ import numpy as np
 from gpuviz.analysis.attribution.by_owner import by_owner, by_site
 from gpuviz.analysis.blocks import timeline
 from gpuviz.analysis.blocks.lifetimes import live_at
-from gpuviz.core import BLOCK, PINNED, Rows
+from gpuviz.core import BLOCK, PINNED
+from gpuviz.core.array_types import Blocks, Records, Sizes, Times
 from gpuviz.session.tables.rows import PinnedSample
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
@@ -17,16 +18,15 @@ from gpuviz.views import palette
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
-from gpuviz.views.frames import Empty, PinnedCounters, PinnedFrame, PinnedSite
+from gpuviz.views.frames import Empty, PinnedCounters, PinnedFrame, PinnedMoment, PinnedSite
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
 MOST_SITES = 6
-COLUMNS = 320
-_TIP = "return `${size(row.held)} held` + (row.in_use >= 0 ? `\\n${size(row.in_use)} in use` : '')"
+COLUMNS, EXPORTED_COLUMNS = 320, 3200
 
 
-def _highest_by_column(rows: Rows, standing: str, highest: str, edges: Rows) -> Rows:
+def _highest_by_column(rows: Records, standing: str, highest: str, edges: Times) -> Sizes:
     """For each column, the value of `standing` when it begins, or any higher value of `highest` inside it."""
     before = np.searchsorted(rows["time"], edges[:-1], "right") - 1
     values = np.where(before >= 0, rows[standing][before], 0)
@@ -35,28 +35,29 @@ def _highest_by_column(rows: Rows, standing: str, highest: str, edges: Rows) -> 
     return values
 
 
-def _curves(scene: Scene) -> tuple[Rows, Rows]:
+def _curves(scene: Scene) -> tuple[Sizes, Sizes]:
     """The bytes held and the bytes in use, for each column."""
     trace, series = scene.trace, scene.trace.notes.pinned
-    edges = scene.edges(COLUMNS)
+    count = EXPORTED_COLUMNS if scene.focus.exporting else COLUMNS
+    edges = scene.edges(count)
     rows = series.between(scene.start, scene.end) if series.rows["time"][0] <= scene.end else series.rows[:1]
     held, in_use = (_highest_by_column(rows, *names, edges) for names in (("held", "peak_held"), ("in_use", "in_use")))
     if not trace.has(PINNED):
         return held, in_use
     # Blocks are recorded as they happen, while the counters are only sampled.
     span = scene.start, scene.end
-    blocks = timeline.columns(trace, PINNED, scene.palette.grouping, *span, COLUMNS, 0, scene.scale).allocated
+    blocks = timeline.columns(trace, PINNED, scene.palette.grouping, *span, count, 0, scene.scale).allocated
     return np.maximum(held, blocks), blocks if trace.notes.info.get("saw_every_pin") else in_use
 
 
-def _counters(scene: Scene, live: Rows | None) -> PinnedCounters:
-    series, nothing = scene.trace.notes.pinned, PinnedSample(0, 0, 0, 0, 0, 0, 0)
-    sample = (series.at(scene.cursor) if scene.cursor >= series.rows["time"][0] else None) or nothing
+def _counters(trace: Trace, time: int, live: Blocks | None) -> PinnedCounters:
+    series, nothing = trace.notes.pinned, PinnedSample(0, 0, 0, 0, 0, 0, 0)
+    sample = (series.at(time) if time >= series.rows["time"][0] else None) or nothing
     in_use = sample.in_use
-    if live is not None and scene.trace.notes.info.get("saw_every_pin"):
+    if live is not None and trace.notes.info.get("saw_every_pin"):
         in_use = int(live["size"].sum())
         if in_use > sample.held:  # Something was pinned since the last sample, so the next one is closer to the truth.
-            later = series.typed(series.rows[series.rows["time"] > scene.cursor][:1])
+            later = series.typed(series.rows[series.rows["time"] > time][:1])
             sample = later[0] if later else sample
     return PinnedCounters(
         held=max(sample.held, in_use or 0),
@@ -74,21 +75,29 @@ def why_nothing_pinned(trace: Trace) -> str | None:
     return "nothing_pinned" if trace.has_heartbeats else "pinned_unknown"
 
 
+def pinned_at(scene: Scene, time: int) -> PinnedMoment:
+    live = live_at(scene.trace, PINNED, time)
+    blocks = np.zeros(0, BLOCK) if live is None else live
+    sites = by_site(by_owner(scene.owners, blocks))[:MOST_SITES]
+    return PinnedMoment(
+        counters=_counters(scene.trace, time, live),
+        sites=[PinnedSite(place=site.owner.place, bytes=site.bytes, blocks=site.blocks) for site in sites],
+        rounding=int((blocks["size"] - blocks["requested"]).sum()),
+    )
+
+
 def _frame(scene: Scene) -> PinnedFrame | Empty:
     if reason := why_nothing_pinned(scene.trace):
         return Empty(empty=reason)
-    (held, in_use), live = _curves(scene), live_at(scene.trace, PINNED, scene.cursor)
-    blocks = np.zeros(0, BLOCK) if live is None else live
-    sites = by_site(by_owner(scene.owners, blocks))[:MOST_SITES]
+    held, in_use = _curves(scene)
     return PinnedFrame(
         start=scene.seconds(scene.start),
         end=scene.seconds(scene.end),
         latest=scene.seconds(scene.latest),
         held=held,
         in_use=in_use,
-        counters=_counters(scene, live),
-        sites=[PinnedSite(place=site.owner.place, bytes=site.bytes, blocks=site.blocks) for site in sites],
-        rounding=int((blocks["size"] - blocks["requested"]).sum()),
+        as_of=None,
+        **pinned_at(scene, scene.cursor),
     )
 
 
@@ -101,7 +110,7 @@ class PinnedPanel:
         style.band(plot, columns, 0, "held", palette.PINNED_HELD, 0.3)
         style.band(plot, columns, 0, "in_use", palette.PINNED_IN_USE)
         style.tooltip(
-            plot, [style.boxes(plot, columns, None, None, left="x", right="next", top="held", bottom=0)], _TIP
+            plot, style.boxes(plot, columns, None, None, left="x", right="next", top="held", bottom=0), "tabs.pinned"
         )
         legend, side = style.div(margin=(9, 0, 6, style.AXIS_WIDTH)), style.details("pinned-details")
         parts = {"plot": plot, "columns": columns, "legend": legend, "side": side}

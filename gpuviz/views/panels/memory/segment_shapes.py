@@ -10,10 +10,14 @@ from gpuviz.core.array_types import Floats, Indexes
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import SECOND
 from gpuviz.views.frames import Holes, Place, Shapes
+from gpuviz.views.palette import OTHER
 from gpuviz.views.state.focus import MapZoom
 from gpuviz.views.state.scene import Scene
 
 MOST_SHAPES = 4000
+WIDEST_COUNTED = 1 / 64  # A wide block is one shape, so it takes no more than this share of a segment's cells.
+SIZE_STEP = 512  # Sizes within one step count as equal when a shape's largest block is chosen.
+LARGEST_HOLES = 3
 
 
 def heading(notes: Notes, origin_number: int) -> str:
@@ -34,7 +38,7 @@ def holes(layout: Layout) -> Holes:
     return Holes(
         count=len(free),
         bytes=int(sizes.sum()),
-        largest=[place_of(layout, block) for block in free[np.argsort(-sizes, kind="stable")[:3]].tolist()],
+        largest=[place_of(layout, block) for block in free[np.argsort(-sizes, kind="stable")[:LARGEST_HOLES]].tolist()],
         in_unused_segments=int(sizes[sizes == layout.segments["size"][layout.segment_of[free]]].sum()),
     )
 
@@ -46,7 +50,7 @@ def _shape_starts(position: Floats, width: Floats) -> Indexes:
     """
     if len(position) <= MOST_SHAPES:
         return np.arange(len(position))
-    cells = 2 ** int(np.log2(max(MOST_SHAPES / 2 / max(np.minimum(width, 1 / 64).sum(), 1e-9), 1)))
+    cells = 2 ** int(np.log2(max(MOST_SHAPES / 2 / max(np.minimum(width, WIDEST_COUNTED).sum(), 1e-9), 1)))
     return np.flatnonzero((np.diff(np.floor(position * cells), prepend=-1) != 0) | (width * cells >= 1))
 
 
@@ -61,7 +65,7 @@ def shapes(scene: Scene, layout: Layout, zoom: MapZoom | None) -> tuple[Shapes, 
         seen = np.flatnonzero((left + width >= zoom.left) & (left <= zoom.right) & np.isin(segment, zoom.segments))
         first = np.union1d(first, seen[_shape_starts((segment + left)[seen], width[seen])])
     # A shape takes the colour of its largest block, whose index is carried in the low bits through the maximum.
-    tagged = np.minimum(sizes >> 9, 2**37) << 25 | np.arange(len(blocks))
+    tagged = np.minimum(sizes // SIZE_STEP, 2**37) << 25 | np.arange(len(blocks))
     largest = np.maximum.reduceat(tagged, first) & (2**25 - 1)
     owners, summary = np.unique(blocks["owner"][largest], return_inverse=True)
     born = blocks["allocated_at"][largest]
@@ -72,7 +76,7 @@ def shapes(scene: Scene, layout: Layout, zoom: MapZoom | None) -> tuple[Shapes, 
         size=np.add.reduceat(sizes, first),
         count=np.diff(first, append=len(blocks)).astype(np.int32),
         state=layout.state[largest].astype(np.uint8),
-        slot=scene.slots(blocks.take(largest)),
+        slot=np.where(layout.state[largest] == FREE, OTHER, scene.slots(blocks.take(largest))),
         summary=summary.astype(np.int32),
         age=np.where(born > 0, (scene.cursor - born) / SECOND, -1).astype(np.float32),
     )

@@ -28,19 +28,7 @@ from .segment_shapes import heading, holes, place_of, shapes
 
 HEIGHT = style.PANEL_HEIGHT - 28
 PICTURE_SHAPE = (HEIGHT - 24, 500)
-
-_TIP = """
-    if (row.count > 1) return `${row.count} small blocks, ${size(row.size)}\\nZoom in to tell them apart`
-    const state = ["live", "pending free", "free"][row.state]
-    const lines = [`${size(row.size)}, ${state}, in a segment of ${size(row.segment_size)}`]
-    if (row.state < 2) lines.push(row.summary)
-    if (row.state === 1) lines.push("waiting for another stream to finish with it")
-    const buffer = buffers.data.left.findIndex((left, i) => left === row.left && buffers.data.top[i] === row.top)
-    if (buffer >= 0) lines.push(`a buffer of ${buffers.data.call[buffer]}`)
-    if (row.registered) lines.push("registered with NCCL (inferred from torch's settings)")
-    if (row.age >= 0) lines.push(`allocated ${duration(row.age)} before the cursor`)
-    return lines.join("\\n")
-"""
+PICTURE_PANE = 1
 
 
 def why_no_segments(trace: Trace, device: int | None) -> str | None:
@@ -74,7 +62,7 @@ def _segment_map() -> dict[str, Any]:
     style.boxes(plot, registered, None, palette.REGISTERED, left=0, right=1, line_dash="dashed", line_width=1.5)
     style.boxes(plot, outlines, None, "colour", line_width=2)
     plot.add_glyph(headings, models.Text(x=0, y="y", text="text", y_offset=-2, text_color=palette.INK, **style.FONT))
-    style.tooltip(plot, [drawn], _TIP, buffers=in_use)
+    style.tooltip(plot, drawn, "tabs.block", buffers=in_use)
     wheel, pan = models.WheelZoomTool(maintain_focus=False, speed=1 / 300), models.PanTool()
     plot.add_tools(wheel, pan)
     plot.toolbar.update(active_scroll=wheel, active_drag=pan)
@@ -104,6 +92,7 @@ class SegmentsPanel:
             ["At the cursor", "Over time"],
             lambda index: focus.set(panes=focus.panes | {"segments": index}),
             [parts["map"], self._picture],
+            name="segments-panes",
         )
         parts |= {"summary": style.filler("segment-summary"), "side": style.details("segment-details")}
         parts["picture"] = self._picture
@@ -123,7 +112,7 @@ class SegmentsPanel:
         elif scene.layout is None or not len(scene.layout.segments):
             self._renderer.show(Empty(empty="trimmed" if scene.layout is None else "nothing_reserved"))
         else:
-            narrowed = (everything or pane == 1) and self._draw_picture(scene)
+            narrowed = (everything or pane == PICTURE_PANE) and self._draw_picture(scene)
             self._renderer.show(self._frame(scene, scene.layout, picture_narrowed=narrowed))
 
     def _frame(self, scene: Scene, layout: Layout, *, picture_narrowed: bool) -> SegmentsFrame:

@@ -28,25 +28,14 @@ from .what_if import WhatIf
 
 STACKINGS = (*GROUPINGS, "role")
 HEIGHT = 250
-
-_COLUMN_TIP = """
-    const when = toTime(folds, row.x).toFixed(3)
-    const lines = [`${when} s: ${size(row.allocated)} allocated, ${size(row.reserved)} reserved`]
-    if (row.outside > 0) lines.push(`${size(row.outside)}  outside PyTorch`)
-    legend.data.slot.forEach((slot, i) => {
-      const bytes = row[`bytes${slot}`]
-      if (bytes > 0) lines.push(`${size(bytes)}  ${legend.data.name[i]}`)
-    })
-    return lines.join("\\n")
-"""
-_SINGLE_TIP = (
-    "return `${size(row.top - row.bottom)}${row.life >= 0 ? `, lived ${duration(row.life)}` : ''}\\n${row.summary}`"
-)
+WIDTHS = 200, 1600  # The fewest and the most pixels that are sampled across the screen.
+STEADINESS_GRADES = 4
 
 
 def bands(scene: Scene, columns: Columns) -> list[Band]:
     """Steady groups go at the bottom, so that they are not pushed up and down by the others."""
-    steadiness = np.round(4 * columns.stacked.mean(axis=0) / np.maximum(columns.stacked.max(axis=0, initial=0), 1))
+    highest = np.maximum(columns.stacked.max(axis=0, initial=0), 1)
+    steadiness = np.round(STEADINESS_GRADES * columns.stacked.mean(axis=0) / highest)
     names, slots, groups = scene.palette.grouping.names, scene.palette.slots, columns.groups.tolist()
     order = sorted(range(len(groups)), key=lambda band: (-steadiness[band], names[groups[band]]))
     return [Band(name=names[groups[band]], slot=slots[groups[band]], bytes=columns.stacked[:, band]) for band in order]
@@ -82,8 +71,8 @@ def _add_glyphs(plot: Any, folds: Any) -> dict[str, Any]:
     plot.add_glyph(pieces, edge)
     plot.add_glyph(columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
     cover = style.boxes(plot, columns, None, None, left="x", right="next", top="hover", bottom=0)
-    style.tooltip(plot, [cover], _COLUMN_TIP, legend=names, folds=folds)
-    style.tooltip(plot, [drawn], _SINGLE_TIP)
+    style.tooltip(plot, cover, "timeline.column", legend=names, folds=folds)
+    style.tooltip(plot, drawn, "timeline.single")
     plot.add_layout(limit := models.Span(dimension="width", line_color=ALARM, line_dash="dashed", visible=False))
     return {"columns": columns, "pieces": pieces, "names": names, "limit": limit}
 
@@ -95,11 +84,14 @@ class TimelinePanel:
         self._single_blocks: Blocks = np.zeros(0, BLOCK)
         plot = axis.plot(HEIGHT, "Memory over time", toolbar_location="right", name="timeline")
         # A plot that is hidden has no width.
-        plot.on_change("inner_width", lambda attr, old, new: focus.set(width=min(max(new, 200), 1600)) if new else None)
+        plot.on_change(
+            "inner_width", lambda attr, old, new: focus.set(width=int(np.clip(new, *WIDTHS))) if new else None
+        )
         parts = _add_glyphs(plot, axis.folds)
         self._annotations, self._what_if = Annotations(plot), WhatIf(focus, plot)
-        self._stack_by = style.Switch([name.title() for name in STACKINGS], lambda i: focus.set(stack_by=STACKINGS[i]))
-        self._stack_by.root.name = "stack-by"
+        self._stack_by = style.Switch(
+            [name.title() for name in STACKINGS], lambda i: focus.set(stack_by=STACKINGS[i]), name="stack-by"
+        )
         hint, legend = style.filler("timeline-hint"), style.details("timeline-legend")
         verdict = style.div(name="what-if-verdict", visible=False, margin=(0, 0, 2, style.AXIS_WIDTH))
         controls = style.controls(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from bokeh import events
+
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls, matched_calls
 from gpuviz.units import format_ranks
 from gpuviz.views.drawing import style
-from gpuviz.views.drawing.renderer import Renderer
+from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import CollectivesFrame, Empty, SelectedCall
 from gpuviz.views.state.focus import Call, Focus
@@ -37,22 +39,32 @@ class CollectivesPanel:
     title: ClassVar[str] = "Collectives"
 
     def __init__(self, focus: Focus, axis: TimeAxis) -> None:
-        self._lanes, self._lateness, self._memory = Lanes(focus, axis), LatenessMap(focus), MemoryByRank(focus, axis)
+        self._lanes, self._lateness, self._memory = Lanes(focus, axis), LatenessMap(), MemoryByRank(axis)
+        self._focus = focus
         plots = [self._lanes.root, self._lateness.root, self._memory.root]
         legends, sides = [style.filler() for _ in plots], [style.details(name) for name in ("call-details", None, None)]
         self._switch = style.Switch(
             ["Lanes", "Lateness", "Memory"],
             lambda index: focus.set(panes=focus.panes | {"collectives": index}),
             *(plots, legends, sides),
+            name="collectives-panes",
         )
-        self._switch.root.name = "collectives-panes"
         main = style.column(style.controls(self._switch.root, *legends, margin=(6, 0, 4, 0)), *plots)
         parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
         parts |= {"lanes": self._lanes.root, "memory": self._memory.root}
-        self._renderer = Renderer(
-            "collectives", style.beside(main, *sides), parts, lambda place: self._lanes.select(place["x"], place["y"])
-        )
+        parts |= {"latenessCells": self._lateness.cells, "memoryCells": self._memory.cells}
+        self._renderer = Renderer("collectives", style.beside(main, *sides), parts, self._act)
+        for grid in (self._lateness, self._memory):
+            grid.root.js_on_event(events.Tap, self._renderer.script)
         self.root = self._renderer.root
+
+    def _act(self, action: Action) -> None:
+        if "rank" not in action:
+            self._lanes.select(action["x"], action["y"])
+        elif "cursor" in action:
+            self._focus.set(rank=action["rank"], cursor=self._focus.time(action["cursor"]))
+        else:
+            self._focus.set(rank=action["rank"])
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
         focus, matched = scene.focus, matched_calls(scene.run)

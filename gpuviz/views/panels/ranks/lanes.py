@@ -31,17 +31,6 @@ HEIGHT = style.PANEL_HEIGHT - 28
 MOST_LANES = 20
 _LABEL = "Collectives over time. Up and Down select the call at the cursor in each lane"
 
-_TIP = """
-    if (row.call < 0) return "Many collectives\\nZoom in to tell them apart"
-    const call = Object.fromEntries(Object.entries(calls.data).map(([k, v]) => [k, v[row.call]]))
-    const kind = JSON.parse(kinds.data.json[call.kind])
-    const times = [["queued", call.queued], ["waiting", call.waited], ["transferring", call.moved]]
-    return [`rank ${call.rank}, ${size(call.bytes)}: ${kind.operation} in ${kind.group_title}`,
-      kind.place, kind.error,
-      times.filter(([, time]) => time > 0).map(([what, time]) => `${duration(time)} ${what}`).join(", ")
-    ].filter(Boolean).join("\\n")
-"""
-
 
 def _chosen_lanes(scene: Scene, matched: MatchedCalls) -> tuple[list[tuple[int, Group]], int]:
     """The lanes to draw, and how many exist. The selected call, blamed ranks and the selected rank come first."""
@@ -87,9 +76,9 @@ class Lanes:
         absences = style.boxes(plot, self._absences, None, palette.ALARM, **hatching)
         spans = style.boxes(plot, self._spans, colour, colour, fill_alpha="alpha", line_alpha="alpha", line_width=0.7)
         style.boxes(plot, self.outlines, None, palette.CURSOR, line_width=2)
-        style.tooltip(plot, [spans], _TIP, calls=self._calls, kinds=self._kinds)
-        style.tooltip(plot, [pauses], "return `Python's garbage collector: ${duration(row.right - row.left)}`")
-        style.tooltip(plot, [absences], "return 'The other ranks are waiting for this one'")
+        style.tooltip(plot, spans, "ranks.call", calls=self._calls, kinds=self._kinds)
+        style.tooltip(plot, pauses, "ranks.pause")
+        style.tooltip(plot, absences, "ranks.absence")
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
         plot.on_event(events.Tap, lambda event: self.select(event.x, event.y))
