@@ -5,7 +5,7 @@ import pytest
 from gpuviz.capture.native import build
 
 
-@pytest.mark.parametrize("library", ["built_hooks"])
+@pytest.mark.parametrize("library", ["built_tracker", "built_hooks"])
 def test_the_compiler_had_nothing_to_say(request, library):
     printed = request.getfixturevalue(library).with_suffix(".log").read_text(encoding="utf-8")
     assert not printed, printed
