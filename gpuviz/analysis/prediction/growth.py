@@ -49,7 +49,9 @@ def kept_growth(workload: Workload, starts: Indexes, *, has_growing_inputs: bool
     if has_growing_inputs and kept[-1].sum() <= kept[-2].sum():  # Only the last step's results are kept.
         return None
     rate, peaks = int(np.median(np.diff(levels))), [workload.peak(*edges[:2]).bytes, workload.peak(*edges[-2:]).bytes]
-    cached = [blocks["requested"][mask & (blocks["role"] == roles.KV_CACHE)].sum() for mask in (kept[0], kept[-1])]
-    is_kv_cache = bool(cached[1] - cached[0] > (levels[-1] - levels[0]) / 2)
-    rate = int(cached[1] - cached[0]) // (len(edges) - 1) if is_kv_cache else rate
+    at_first, at_last = [
+        blocks["requested"][mask & (blocks["role"] == roles.KV_CACHE)].sum() for mask in (kept[0], kept[-1])
+    ]
+    is_kv_cache = bool(at_last - at_first > (levels[-1] - levels[0]) / 2)
+    rate = int(at_last - at_first) // (len(edges) - 1) if is_kv_cache else rate
     return Growth(rate, max((peaks[1] - peaks[0]) // (len(edges) - 2), rate), is_kv_cache)

@@ -38,8 +38,13 @@ class _Process:
     def _slices(self, track: str, category: str, spans: list[tuple[int, int, str, Event]]) -> Iterator[Event]:
         """Slices on one track must not overlap, so each takes the first row that is free."""
         busy: list[tuple[int, int]] = []
-        for start, end, name, arguments in sorted(spans, key=lambda span: span[:2]):
-            row = heapq.heappop(busy)[1] if busy and busy[0][0] <= start else len(busy)
+        for start, end, index in sorted((start, end, index) for index, (start, end, *_) in enumerate(spans)):
+            *_, name, arguments = spans[index]
+            free_at, row = busy[0] if busy else (start + 1, 0)
+            if free_at <= start:
+                heapq.heappop(busy)
+            else:
+                row = len(busy)
             heapq.heappush(busy, (end, row))
             if (track, row) not in self._tracks:
                 self._tracks[track, row] = len(self._tracks) + 1
