@@ -30,8 +30,6 @@ from .array_types import (
     Spans,
 )
 
-Rows = NDArray[Any]
-
 
 def record_type(**fields: str) -> np.dtype[Any]:
     """The dtype with these fields. Annotate the result with its scalar class."""

@@ -62,7 +62,7 @@ def pinned_moments(scene: Scene) -> dict[str, Any] | None:
     if why_nothing_pinned(trace):
         return None
     blocks = blocks_between(trace, PINNED, 0, NEVER - 1)
-    changes = [[zero, scene.latest + 1], trace.notes.pinned.rows["time"], trace.chunks(PINNED)[0]]
+    changes = [[zero, scene.latest + 1], trace.notes.pinned.rows["time"], trace.chunks(PINNED).starts]
     changes += [blocks["allocated_at"], blocks["free_requested_at"]]
     times = np.unique(np.concatenate([np.array(each, np.int64) for each in changes]).clip(zero, scene.latest + 1))
     kept = np.arange(len(times) - 1)

@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from gpuviz.core.array_types import Sizes
 from gpuviz.session.run import Run
 from gpuviz.terminal import printable
 from gpuviz.units import format_duration, format_size
@@ -46,7 +47,7 @@ def png(run: Run) -> bytes:
     highest = max(int(columns.reserved.max()), 1)
     xs = np.arange(LEFT, RIGHT, COLUMN_PX)
 
-    def outline(sizes: np.ndarray) -> list[tuple[float, float]]:
+    def outline(sizes: Sizes) -> list[tuple[float, float]]:
         ys = (BOTTOM - sizes / highest * (BOTTOM - TOP)).tolist()
         return [(x + step, y) for x, y in zip(xs.tolist(), ys, strict=False) for step in (0, COLUMN_PX)]
 

@@ -65,9 +65,11 @@ def html(changes: pa.Table) -> str:
         for row in rows
         if row["change"]
     ]
-    by_module = sorted(
-        ((name, "", total) for name, total in modules.items() if total["change"]), key=lambda r: -abs(r[2]["change"])
-    )
+    by_module = [
+        (name, "", modules[name])
+        for name in sorted(modules, key=lambda name: -abs(modules[name]["change"]))
+        if modules[name]["change"]
+    ]
     tables = _table("Line", lines) if lines else "<p>No owner changed.</p>"
     if lines and len(modules) > 1:
         tables += _table("Module", by_module)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpuviz.analysis import fatal_errors
@@ -78,6 +80,16 @@ def _progress(run: Run, statuses: list[Status], now: int) -> Progress:
     return Progress(now, detail, (statuses, incidents, rest, run.waiting and run.end // SECOND), not run.live)
 
 
+def _shifted(span: tuple[int, int], shift: int) -> tuple[int, int]:
+    start, end = span
+    return start + shift, end + shift
+
+
+class _Subject(NamedTuple):
+    trace: Trace
+    device: int | None
+
+
 class Viewer:
     """Hold `run.lock` while using it. Several screens can share one, and then they share the cursor."""
 
@@ -87,9 +99,10 @@ class Viewer:
         self._forecast = Refreshed[Forecast | str | None](FORECAST_SHARE)
         self._palettes: dict[str, Palette] = {}
         self._generation = run.generation
-        self._subject: tuple[Trace, int | None] | None = None
+        self._subject: _Subject | None = None
         self._ahead = 0
-        self._latest: tuple[object, Scene] | None = None
+        self._latest: Scene | None = None
+        self._latest_inputs: object = None
 
     @property
     def findings_would_hold_up_the_first_picture(self) -> bool:
@@ -128,9 +141,10 @@ class Viewer:
             id(found),
             id(predicted),
         )
-        if self._latest is None or self._latest[0] != inputs:
-            self._latest = inputs, self._build(trace, device, clocks, now, statuses, found, predicted, dated)
-        return self._latest[1]
+        if self._latest is None or self._latest_inputs != inputs:
+            self._latest = self._build(trace, device, clocks, now, statuses, found, predicted, dated)
+            self._latest_inputs = inputs
+        return self._latest
 
     def _resolve(self) -> tuple[Trace, int | None, Clocks]:
         """Find the rank and device to show, and drop every choice that does not apply to them."""
@@ -140,27 +154,27 @@ class Viewer:
             vars(focus).update(NO_SELECTION, window=None, cursor=None, paused_at=None, call=None, wanted=None)
         if focus.wanted:
             self._go_to(focus.wanted)
-        # An OOM elsewhere takes the screen only while the viewer is not looking at something.
+        # The screen switches to another device's OOM only if the user has selected nothing.
         has_chosen = any(each is not None for each in (focus.device, focus.paused_at, focus.window, focus.cursor))
-        if has_chosen and self._subject and self._subject[1] is not None:
-            focus.rank = self._subject[0].rank if focus.rank is None else focus.rank
-            focus.device = self._subject[1] if focus.device is None else focus.device
+        if has_chosen and self._subject and self._subject.device is not None:
+            focus.rank = self._subject.trace.rank if focus.rank is None else focus.rank
+            focus.device = self._subject.device if focus.device is None else focus.device
         trace = next((each for each in run.traces if each.rank == focus.rank), None) or _usual_trace(run)
         device = focus.device if focus.device in trace.devices else usual_device(trace)
         if self._subject not in (None, (trace, device)):
             vars(focus).update(NO_SELECTION, map_zoom=None)
         ahead = offsets(run)[trace.rank]
         shift = ahead - self._ahead if self._subject else 0  # Changing to another rank's clock must not move the view.
-        focus.window = focus.window and (focus.window[0] + shift, focus.window[1] + shift)
+        focus.window = focus.window and _shifted(focus.window, shift)
         focus.cursor, focus.paused_at = (time and time + shift for time in (focus.cursor, focus.paused_at))
         if focus.wanted:
             focus.cursor = focus.wanted.time + ahead
             if span := focus.call and span_around(run, focus.call, focus.wanted):
-                focus.window = span[0] + ahead, span[1] + ahead
+                focus.window = _shifted(span, ahead)
         clocks = _clocks(run, trace)
-        if self._subject and self._subject[0] not in dict(clocks):
+        if self._subject and self._subject.trace not in dict(clocks):
             focus.window = focus.cursor = focus.paused_at = None
-        self._subject, self._ahead = (trace, device), ahead
+        self._subject, self._ahead = _Subject(trace, device), ahead
         return trace, device, clocks
 
     def _go_to(self, finding: Finding) -> None:

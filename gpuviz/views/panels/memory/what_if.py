@@ -32,8 +32,9 @@ def curve(scene: Scene, forecast: Forecast, count: int) -> tuple[Floats, Floats]
     reserved = np.append(0, levels["reserved"])[standing].astype(float)
     inside = levels[standing[0] : standing[-1]]
     np.maximum.at(reserved, np.searchsorted(edges, inside["time"]) - 1, inside["reserved"])
-    known = (edges <= min(scene.dated.forecast or scene.latest, scene.latest)) & (edges <= forecast.span[1])
-    known[:-1] &= edges[1:] >= forecast.span[0]
+    first, last = forecast.span
+    known = (edges <= min(scene.dated.forecast or scene.latest, scene.latest)) & (edges <= last)
+    known[:-1] &= edges[1:] >= first
     known[1:] |= known[:-1]  # The last column needs its right edge too.
     return scene.seconds(edges[known]), reserved[known]
 
