@@ -11,6 +11,14 @@ const hint = (text) => tag("p", text, "faint")
 const items = (spans, kind = "") => `<div class="items ${kind}">${spans.filter(Boolean).join("")}</div>`
 const figure = (value, name) => `<span><b>${escaped(value)}</b> ${tag("span", name, "faint")}</span>`
 
+const CHARACTER_PX = 6.4
+
+// As much of a label as fits in a box on a plot.
+function clipped(label, pixels) {
+  const room = Math.floor((pixels - 6) / CHARACTER_PX)
+  return label.length <= room ? label : room > 3 ? `${label.slice(0, room - 1)}…` : ""
+}
+
 function key(colour, name, shape = "", tooltip = name) {
   return `<span title="${escaped(tooltip)}"><i class="swatch ${shape}" style="background:${colour}"></i>${escaped(name)}</span>`
 }

@@ -3,7 +3,6 @@
 const MOST_ROWS = 200
 const FLAME_ROWS = 12
 const NARROWEST_BOX = 0.002
-const CHARACTER_PX = 6.4
 const largestFirst = (a, b) => b.bytes - a.bytes || (a.name < b.name ? -1 : 1)
 
 const byText = (name) => (a, b) => a[name].localeCompare(b[name], "en", {numeric: true}) || largestFirst(a, b)
@@ -99,11 +98,6 @@ function callTree({owners, steps}) {
     }
   }
   return root
-}
-
-function clipped(label, pixels) {
-  const room = Math.floor((pixels - 6) / CHARACTER_PX)
-  return label.length <= room ? label : room > 3 ? `${label.slice(0, room - 1)}…` : ""
 }
 
 // Callers are above the lines and modules that they lead to. Boxes are cut to the zoom, so their labels stay in view.

@@ -87,6 +87,15 @@ function verdictLine({prediction, on_gpu}) {
   return items([key(look.PREDICTED, text, "line", notes.join(" ")), command && `<span>${tag("code", command)}</span>`], "wrapping")
 }
 
+// Each cell's or mark's name goes in the part of its box that is on the screen.
+function drawRangeLabels({start, end}) {
+  const [{data}, pixels] = [parts.ranges, (parts.plot.inner_width || 600) / (end - start)]
+  setRows(parts.labels, Array.from(data.label, (label, i) => {
+    const [left, right] = [Math.max(data.left[i], start), Math.min(data.right[i], end)]
+    return {left, middle: data.middle[i], label: clipped(label, (right - left) * pixels)}
+  }))
+}
+
 // Zooms to the cell or mark with this index, and a little beyond it.
 function zoomToRange(index) {
   const [left, right] = [parts.ranges.data.first[index], parts.ranges.data.last[index]]
@@ -120,6 +129,7 @@ const panel = {
     const zoomedIn = frame.zoomed && pieces.length > 0
     fitHeight(frame, zoomedIn ? Math.min(...floor) : null)
     setRows(parts.pieces, pieces.map((piece) => ({...piece, edge: edgeAlpha(piece)})))
+    drawRangeLabels(frame)
     set(parts.limit, {visible: frame.limit !== null, location: frame.limit ?? 0})
 
     const shown = bands.filter(({bytes}) => bytes.some((value) => value > 0)).reverse()
@@ -135,6 +145,8 @@ const panel = {
     const advice = zoomedIn ? "Each shape is one allocation; click it for details." : "Drag to zoom, click to set the cursor."
     set(parts.hint, {text: items([tag("b", `${frame.elapsed.toFixed(3)} s`), tag("span", advice, "advice faint")], "wrapping")})
   },
+
+  changed: drawRangeLabels,
 
   tap(frame, {x, y}) {
     const [ranges, {start, end}] = [parts.ranges.data, parts.plot.y_range]

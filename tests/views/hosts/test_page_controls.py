@@ -25,6 +25,7 @@ SEEN = """async () => {
     const times = (values) => Array.from(values, (seconds) => seconds.toFixed(5))
     const {start, end} = models.get("timeline").x_range
     const seen = {window: times([start, end]), cursor: times(models.get("cursor").data.x)}
+    seen.marks = models.get("range-labels").data.label.filter(Boolean)
     for (const name of ["rank", "device", "what-if"]) if (isShown(name)) {
         seen[name] = [models.get(name).value, models.get(name).options]
     }
@@ -193,7 +194,8 @@ def test_a_page_says_what_it_left_out(visit, tmp_path, monkeypatch):
     session = gpuviz.open(random_memory.write(tmp_path / "run", 0, ranks=3, count=200))
     screen = visit(session.export(tmp_path / "a.html").as_uri())
     screen.press("Pinned host")
-    screen.page.mouse.click(*screen.point("timeline", 0.4, 0.3))
+    moments = screen.page.evaluate("gpuviz.gpuvizPage.devices[0].pinned")
+    screen.page.evaluate("(cursor) => gpuviz.gpuvizPage.set({cursor})", min({*moments["until"]} - {*moments["since"]}))
     expect(screen.widget()).to_contain_text("the last moment kept before the cursor")
     kept = json.loads(screen.page.evaluate("JSON.stringify(gpuviz.gpuvizPage.devices.map((d) => [d.rank, d.device]))"))
     screen.page.evaluate("([rank, device]) => gpuviz.gpuvizPage.choose(rank, device)", kept[1])

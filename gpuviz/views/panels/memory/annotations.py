@@ -15,13 +15,7 @@ from gpuviz.views.state.scene import Scene
 
 LANE = 0.075  # A share of the plot's height.
 LANES = 3
-CHARACTER_PX = 6.4
 MOST_RANGES = 200
-
-
-def clipped(label: str, pixels: float) -> str:
-    room = int((pixels - 6) / CHARACTER_PX)
-    return label if len(label) <= room else label[: room - 1] + "…" if room > 3 else ""
 
 
 class Annotations:
@@ -35,12 +29,13 @@ class Annotations:
             },
             name="ranges",
         )
+        self.labels = style.source("left", "middle", "label", name="range-labels")  # The script fits them in.
         self._steps = models.ColumnDataSource({"x": []}, name="steps")
         self._ooms = models.ColumnDataSource({"x": [], "text": []}, name="ooms")
         self._gaps = models.ColumnDataSource({"left": [], "right": [], "text": []})
 
         ranges = style.boxes(plot, self.ranges, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
-        style.labels(plot, self.ranges, INK, **over)
+        style.labels(plot, self.labels, INK, **over)
         step = models.Scatter(
             x="x", y=0.012, marker="triangle", size=6, fill_color="white", line_color="#333", line_width=0.6
         )
@@ -102,9 +97,7 @@ class Annotations:
             source = cell.source.strip().splitlines() if cell else []
             values = (
                 *(start, end, top, top - LANE * 0.92, top - LANE / 2),
-                clipped(
-                    f"{label} {source[0]}" if source and end - start > 90 * pixel else label, (end - start) / pixel
-                ),
+                f"{label} {source[0][:80]}" if source and end - start > 90 * pixel else label,
                 "\n".join([f"cell {label}" if source else label, *(line[:80] for line in source[:6])]),
                 (min(span.end or scene.latest, scene.latest) - span.start) / 1e9,
                 # `left` and `right` are cut to the screen, and these are not.
