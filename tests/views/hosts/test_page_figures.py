@@ -55,3 +55,12 @@ def test_the_browser_writes_numbers_as_python_does(browser):
     script = f"(values) => {{ {style.asset('format.js')}\nreturn values.map((v) => [size(v), duration(v / 1e9)]) }}"
     assert page.evaluate(script, values) == [[format_size(value), format_duration(value)] for value in values]
     page.close()
+
+
+def test_a_trimmed_recording_keeps_its_curve(visit, tmp_path):
+    events = traces.write(tmp_path / "a.gpuviz", traces.random_rows(0, 40_000), max_disk=200_000)
+    screen = visit(gpuviz.open(tmp_path / "a.gpuviz").export(tmp_path / "a.html").as_uri())
+    screen.page.mouse.click(*screen.point("timeline", 0.05, 0.2))
+    wait_until(lambda: frame(screen, "segments") == {"empty": "trimmed"})
+    assert max(screen.column("timeline-columns", "allocated")) == traces.levels(events)[1].sum(axis=1).max()
+    assert set(screen.column("timeline-columns", "reserved")[20:-20]) == {64 * MIB}
