@@ -194,6 +194,16 @@ def passes_per_step(workload: Workload, until: float) -> int | None:
     return int((owners == owners[0]).sum())
 
 
+def _pass_before(one_pass: PlannedBlocks) -> PlannedBlocks:
+    """A copy of a pass, squeezed in just before it. Its gradients stay, and split the space that it frees."""
+    copy = select(one_pass, np.isin(one_pass["role"], (roles.ACTIVATION, roles.TEMPORARY, roles.GRADIENT))).copy()
+    began, ended = one_pass["start"][0], one_pass["start"][-1] + 1
+    for name in ("start", "end", "done"):
+        changes = (copy["role"] != roles.GRADIENT) | (copy[name] < ended)
+        copy[name][changes] = np.interp(copy[name][changes], [began, ended], [began - 0.015, began - 0.01])
+    return copy
+
+
 def accumulating(workload: Workload) -> Workload:
     """With gradient accumulation, the gradients are there throughout a pass, and each new one is soon added to them."""
     blocks, starts = workload.blocks.copy(), workload.passes()
@@ -202,8 +212,7 @@ def accumulating(workload: Workload) -> Workload:
         return workload
     first = starts[max(np.searchsorted(starts, in_backward[-1]) - 1, 0)]
     gradients = in_backward[in_backward >= first]
-    kept = blocks[gradients]
-    kept["start"] = blocks["start"][first] - 0.01
+    kept = _pass_before(blocks[first : gradients[-1] + 1])
     blocks["end"][gradients] = blocks["done"][gradients] = blocks["start"][gradients] + 1e-4
     older = in_backward[in_backward < first]
     blocks["end"][older] = blocks["done"][older] = np.minimum(blocks["end"][older], blocks["start"][first] - 0.02)

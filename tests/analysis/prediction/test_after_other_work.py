@@ -7,12 +7,13 @@ import gpuviz
 BATCH = 24
 
 
-def train(model, optimizer, batch):
+def train(model, optimizer, batch, accumulate=1):
     import torch
 
     for _ in range(2):
-        tokens = torch.randint(64, (batch, 96), device="cuda")
-        torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+        for _ in range(accumulate):
+            tokens = torch.randint(64, (batch, 96), device="cuda")
+            torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -66,15 +67,14 @@ def an_evaluation():
     return model, optimizer
 
 
-# What came before, and the least share of the true need that `needs` must reach.
 EARLIER_WORK = {
-    "a batch of one": (lambda: a_trial_at(1), 0.97),
-    "a batch of two": (lambda: a_trial_at(2), 0.99),
-    "a smaller model": (a_smaller_model, 0.9),
-    "a model that is still held": (a_model_that_is_still_held, 0.9),
-    "another optimizer": (steps_with_sgd, 0.9),
-    "frozen layers": (steps_with_frozen_layers, 0.8),
-    "an evaluation at another batch": (an_evaluation, 0.99),
+    "a batch of one": lambda: a_trial_at(1),
+    "a batch of two": lambda: a_trial_at(2),
+    "a smaller model": a_smaller_model,
+    "a model that is still held": a_model_that_is_still_held,
+    "another optimizer": steps_with_sgd,
+    "frozen layers": steps_with_frozen_layers,
+    "an evaluation at another batch": an_evaluation,
 }
 
 
@@ -85,25 +85,26 @@ def run_out_and_follow_the_fix(earlier):
     import predictions
     import torch
 
-    def run(batch, limit=None):
+    def run(batch, limit=None, accumulate=1):
         with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record() as session:
-            job = EARLIER_WORK[earlier][0]()
-            train(*job[:2], batch)
+            job = EARLIER_WORK[earlier]()
+            train(*job[:2], batch, accumulate=accumulate)
         return session.report()
 
     truth = run(BATCH)["devices"][0]["peak_allocated"]
     oom = run(BATCH, 0.75 * truth)["findings"][0]
     fix = oom["fixes"][0]
     allocator_settings.change(fix["conf"] or "expandable_segments:False")
-    return truth, oom["needs"], fix, run(fix["batch"], 0.75 * truth)["devices"][0]
+    return truth, oom["needs"], fix, run(fix["batch"], 0.75 * truth, fix["accumulate"] or 1)["devices"][0]
 
 
 @pytest.mark.parametrize("earlier", EARLIER_WORK)
 def test_the_need_is_that_of_the_step_that_failed_and_its_fix_holds(fake_gpus, earlier):
     truth, needs, fix, again = fake_gpus.call(run_out_and_follow_the_fix, earlier)
-    assert EARLIER_WORK[earlier][1] * truth <= needs <= 1.02 * truth
+    # Parameters that were frozen when they were labelled may still be, so the floor leaves their state out.
+    assert (0.87 if earlier == "frozen layers" else 0.99) * truth <= needs <= 1.02 * truth
     assert not again["ooms"] and fix["batch"] == round(fix["batch_scale"] * BATCH)
-    assert fix["accumulate"] or fix["low"] <= again["peak_allocated"] <= fix["high"]
+    assert fix["low"] <= again["peak_allocated"] <= fix["high"]
 
 
 def run_cells(cells):
