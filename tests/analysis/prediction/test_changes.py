@@ -8,7 +8,8 @@ from processes import Python
 import gpuviz
 
 pytestmark = pytest.mark.xdist_group("changes")
-WIDTH = 32
+# A GPU's allocator may add 1 MiB to a large request, so its job must be large enough for that not to count.
+WIDTHS = {"cpu": 32, "cuda": 256}
 TOLERANCES = {
     "5x, from two": 0.01,
     "5x, from one": 0.03,
@@ -22,9 +23,10 @@ JOBS = ["language", "vision"]
 
 
 def compare_each_change(job):
+    import models
     import predictions
 
-    runs = predictions.Runs(".", job, WIDTH)
+    runs = predictions.Runs(".", job, WIDTHS[models.DEVICE])
     return {change: runs.compare(change) for change in TOLERANCES}
 
 
@@ -48,8 +50,7 @@ def recorded(python, compared):
 @pytest.mark.parametrize("job", JOBS)
 def test_the_predicted_peak_is_that_of_the_real_run(compared, job, change):
     predicted, true = compared[job][change]
-    slack = 0 if predicted["device"] == "cpu" else 2 << 20  # A GPU's allocator may add 1 MiB to a large request.
-    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change], abs=slack)
+    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change])
     assert predicted["low"] <= true["peak_allocated"] <= predicted["high"] and predicted["basis"]
 
 

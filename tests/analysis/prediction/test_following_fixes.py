@@ -19,20 +19,20 @@ def follow(job, share, width=256):
     return predictions.follow_the_first_fix(predictions.Runs(".", job, width), share)
 
 
-# The job, the share of its need that it is given, and the least share of it that `needs` must reach.
+# The job, and the share of its need that it is given.
 REFUSALS = {
-    "before a head that is tied to the embeddings": ("translation", 0.8, 0.9),
-    "before a decoder whose input is shorter": ("translation", 0.35, 0.5),
-    "in the model's second call": ("two views", 0.75, 0.9),
-    "in a student, after its larger teacher": ("distillation", 0.6, 0.9),
+    "before a head that is tied to the embeddings": ("translation", 0.8),
+    "before a decoder whose input is shorter": ("translation", 0.35),
+    "in the model's second call": ("two views", 0.75),
+    "in a student, after its larger teacher": ("distillation", 0.6),
 }
 
 
 @pytest.mark.parametrize("where", REFUSALS)
 def test_a_first_step_has_a_floor_and_a_fix_that_holds(fake_gpus, where):
-    job, share, least = REFUSALS[where]
-    truth, oom, again = fake_gpus.call(follow, job, share)
-    assert oom["needs_is_floor"] and least * truth <= oom["needs"] <= 1.02 * truth
+    truth, oom, again = fake_gpus.call(follow, *REFUSALS[where])
+    # A decoder that has not begun is left out of the floor, since its input may be short. It is a third of this job.
+    assert oom["needs_is_floor"] and (0.65 if "decoder" in where else 0.92) * truth <= oom["needs"] <= 1.02 * truth
     fix = oom["fixes"][0]
     assert not again["ooms"] and fix["low"] <= again["peak_allocated"] <= fix["high"] and "no_grad" not in fix["change"]
 
@@ -56,13 +56,30 @@ def test_a_fused_optimizer_and_a_smaller_batch_come_before_an_8_bit_one(fake_gpu
     assert "a fused optimizer" in oom["fixes"][0]["change"] and not again["ooms"]
 
 
-@pytest.mark.parametrize(
-    ("layer", "expected"),
-    [(LayerSize(300, 6, 64), (3, 3)), (LayerSize(400, 2, 128), (0.5, 0.5)), (LayerSize(50, 2, 32), (0.5, 2))],
-    ids=["a deeper stage", "a wider one", "a narrower one, as in a U-Net's second half"],
-)
-def test_a_layers_activations_follow_its_depth_and_width(layer, expected):
-    assert layer.activations_over(LayerSize(100, 2, 64)) == expected
+def saved_by_stages(width, depth, stride):
+    """The sizes of a stage of convolutions and of the one before it, and the bytes that each saves for backward."""
+    import torch
+
+    def stage(inputs, width, depth, stride):
+        first = torch.nn.Conv2d(inputs, width, 3, stride, 1)
+        layers = [first, *(torch.nn.Conv2d(width, width, 3, 1, 1) for _ in range(depth - 1))]
+        return torch.nn.Sequential(*(each for layer in layers for each in (layer, torch.nn.ReLU())))
+
+    x, found = torch.ones(1, 32, 32, 32), []
+    for layers in (stage(32, 32, 4, 1), stage(32, width, depth, stride)):
+        outputs = []
+        for layer in layers[1::2]:
+            layer.register_forward_hook(lambda _, __, output, outputs=outputs: outputs.append(output.nbytes))
+        x, parameters = layers(x), list(layers.parameters())
+        found.append(((sum(each.nbytes for each in parameters), len(parameters), x.shape[1]), sum(outputs)))
+    return found
+
+
+@pytest.mark.parametrize(("width", "depth", "stride"), [(32, 12, 1), (64, 4, 2), (16, 4, 1)])
+def test_a_later_stages_real_activations_are_in_the_range_for_its_depth_and_width(cpu, width, depth, stride):
+    (earlier, saved_earlier), (later, saved_later) = cpu.call(saved_by_stages, width, depth, stride)
+    least, most = LayerSize(*later).activations_over(LayerSize(*earlier))
+    assert least <= saved_later / saved_earlier <= most
 
 
 def workspaces_in(workload):

@@ -46,7 +46,8 @@ def reserved_over_the_truth():
 def test_the_reserved_peak_is_predicted_too(fake_gpus):
     # From torch 2.15 each product has its own workspace, which looks like an activation where there are no shapes.
     error = 0.02 if Version(version("torch")) < Version("2.15") else 0.1
-    assert fake_gpus.call(reserved_over_the_truth) == pytest.approx([1] * 3, abs=error)
+    with_shapes, *with_none = fake_gpus.call(reserved_over_the_truth)
+    assert with_shapes == pytest.approx(1, abs=0.02) and with_none == pytest.approx([1, 1], abs=error)
 
 
 def train_with_no_matrix_product():

@@ -43,10 +43,9 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
         block = blocks[index]
         step, where = as_if_refused(session, block, tmp_path), (index, rows[index]["phase"], rows[index]["module"])
         needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.expected))
-        assert 0.8 <= needs <= 1.02 or (needs < 0.8 and step.is_floor and accumulate > 1), where
-        if block["allocated_at"] > step_ends[0] and accumulate == 1 and rows[index]["phase"]:
+        assert 0.8 <= needs <= 1.02 and expected >= max(needs, 0.9), where
+        if block["allocated_at"] > step_ends[0] and rows[index]["phase"]:
             assert needs >= 0.95 and not step.is_floor, where
-        assert expected >= needs and (accumulate > 1 or expected >= 0.9), where
 
 
 def generate_without_eval(decorated):

@@ -99,12 +99,12 @@ def rank(fake_gpus, built_hooks):
     return fake_gpus
 
 
-def known_steps(python):
-    """Those with an exposed time. A wait is seen only from the step after its first use."""
+def later_steps(python):
+    """The first step is left out, since a wait is seen only from the step after its first use."""
     assert not python.notices
-    steps = gpuviz.open(python.folder / "a.gpuviz").steps().to_pylist()
-    assert len(steps) == STEPS and steps[0]["exposed"] is None
-    return [step for step in steps if step["exposed"] is not None]
+    first, *later = gpuviz.open(python.folder / "a.gpuviz").steps().to_pylist()
+    assert len(later) == STEPS - 1 and first["exposed"] is None
+    return later
 
 
 EXPOSED_MS = {
@@ -122,15 +122,13 @@ EXPOSED_MS = {
 @pytest.mark.parametrize("job", EXPOSED_MS)
 def test_only_the_time_that_compute_waits_for_a_collective_is_exposed(rank, job):
     rank.call(by_hand, job)
-    steps = known_steps(rank)
-    exposed = statistics.median(step["exposed"] for step in steps)
-    assert len(steps) >= STEPS / 2
+    exposed = statistics.median(int(step["exposed"]) for step in later_steps(rank))
     assert exposed == pytest.approx(EXPOSED_MS[job] * MS, abs=2 * MS)
 
 
 def test_it_is_null_where_the_host_may_have_waited_unseen(rank):
     rank.call(by_hand, "beside a call that no device timed")
-    assert not known_steps(rank)
+    assert {step["exposed"] for step in later_steps(rank)} == {None}
 
 
 def train(kind):
@@ -158,7 +156,7 @@ def train(kind):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_what_a_step_takes_beyond_its_compute_is_exposed(rank, kind):
     rank.call(train, kind)
-    steps = known_steps(rank)  # A step in which the job lost its core also has idle time, so the least is taken.
+    steps = later_steps(rank)  # A step in which the job lost its core also has idle time, so the least is taken.
     computing = min(step["ended_at"] - step["started_at"] - step["exposed"] for step in steps)
     assert computing == pytest.approx(LAYERS * (FORWARD_MS + BACKWARD_MS) * MS, abs=2 * MS)
     assert all(step["exposed"] < step["communication"] for step in steps)

@@ -126,7 +126,7 @@ def test_no_export_holds_the_secret(session, tmp_path, suffix):
         files = export_run(session._run, tmp_path / f"{SECRET}-out/a{suffix}", redact=redact)
         return "".join(contents(file.read_bytes(), tmp_path / "scratch") for file in files)
 
-    assert suffix == ".html" or SECRET in exported(False)  # The search can find it. A page is too slow to make twice.
+    assert SECRET in exported(False)  # The search can find it.
     text = exported(True)
     assert "train.py" in text and re.findall(f".{{0,60}}(?:{SECRET}|scratch/).{{0,20}}", text) == []
 
