@@ -7,7 +7,12 @@ PIP := $(BIN)/python -m pip install --quiet
 # USE_UV=1 sets up a minute or two sooner. It is not the default, because uv ignores pip's configuration.
 WITH_UV := $(PIP) uv && $(BIN)/uv pip install --quiet --python .venv --editable ".[dev]"
 
-.PHONY: demo test lint benchmark matrix release-checks
+CLANG_FORMAT ?= clang-format-14
+PRETTIER ?= npx --yes prettier@3.10.3
+NATIVE = $(shell git ls-files '*.c' '*.cpp' '*.h')
+WEB = $(shell git ls-files '*.js')
+
+.PHONY: demo test test-slow lint format benchmark matrix release-checks
 
 demo: .venv/installed
 	$(BIN)/gpuviz demo
@@ -15,11 +20,21 @@ demo: .venv/installed
 test: .venv/installed .venv/browser
 	$(BIN)/pytest -n 3 $(PYTEST_ARGS)
 
-lint: .venv/installed
+test-slow: .venv/trainers .venv/browser
+	$(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
+
+lint: .venv/installed .venv/formatters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@$(CLANG_FORMAT) --dry-run --Werror $(NATIVE)
+	@$(PRETTIER) --check $(WEB)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+format: .venv/installed .venv/formatters
+	$(BIN)/ruff format .
+	@$(CLANG_FORMAT) -i $(NATIVE)
+	@$(PRETTIER) --log-level warn --write $(WEB)
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/overhead.py
@@ -29,15 +44,23 @@ matrix: .venv/installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
 
 # The front ends' checks also need npm, firefox and geckodriver on the PATH.
-release-checks: .venv/installed .venv/browser
+release-checks: .venv/trainers .venv/browser
 	$(PIP) uv selenium
-	$(PIP) --editable ".[trainers]"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(PYTEST_ARGS)
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp gpuviz/trials/diversion/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) --no-compile "$(TORCH)"
 	$(if $(USE_UV),$(WITH_UV) || )$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/trainers: .venv/installed
+	$(if $(USE_UV),$(BIN)/uv pip install --quiet --python .venv --editable ".[trainers]" || )$(PIP) --editable ".[trainers]"
+	touch $@
+
+.venv/formatters: | .venv/installed
+	command -v $(CLANG_FORMAT) >/dev/null || { apt-get update -qq && apt-get install -y -qq clang-format-14; } >/dev/null
+	command -v npx >/dev/null || { apt-get update -qq && apt-get install -y -qq npm; } >/dev/null
 	touch $@
 
 # Without a browser the browser tests are skipped, or fail under CI=true.

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import GpuvizError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import hooks

@@ -8,7 +8,7 @@ import sys
 import pytest
 from processes import ROOT
 
-pytestmark = [pytest.mark.release, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.timeout(1500)
 TORCH = os.environ.get("GPUVIZ_TEST_TORCH", "torch==2.13.0")  # any build will do, one for the CPU too
 JOB = """
 import torch
@@ -35,7 +35,14 @@ def packages(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param("wheel", marks=pytest.mark.slow),
+        pytest.param("sdist", marks=pytest.mark.release),
+        pytest.param("git", marks=pytest.mark.release),
+    ],
+)
 def test_it_installs_and_does_the_main_job(packages, source, tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     pip, gpuviz = [tmp_path / "env/bin/pip"], tmp_path / "env/bin/gpuviz"
@@ -47,6 +54,9 @@ def test_it_installs_and_does_the_main_job(packages, source, tmp_path):
     run(gpuviz, "run", "--cpu", "-o", "run/", "job.py", cwd=tmp_path)
     (leak,) = json.loads(run(gpuviz, "report", "run/", "--json", cwd=tmp_path))["findings"]
     assert (leak["kind"], leak["site"]["line"]) == ("leak", 8)
+    assert run(gpuviz, "--version", cwd=tmp_path).split()[1] in run(*pip, "show", "gpuviz", cwd=tmp_path)
+    fit = ["fit", "--capacity", "1GiB", "--most", "1", "--", "job.py", "{batch}"]
+    assert "The largest batch is 1." in run(gpuviz, *fit, cwd=tmp_path)
     run(gpuviz, "export", "run/", "page.html", cwd=tmp_path)
     assert (tmp_path / "page.html").stat().st_size > 500_000
     assert next(tmp_path.glob("env/lib/*/site-packages/gpuviz/notebooks/quickstart.ipynb"))

@@ -162,3 +162,8 @@ def test_importing_gpuviz_loads_next_to_nothing(tmp_path):
     loaded = Python(tmp_path, {}).run("-c", "import gpuviz, sys; print(*sys.modules)").split()
     heavy_or_ours = {name for name in loaded if name.startswith(("gpuviz", "numpy", "pyarrow"))}
     assert heavy_or_ours == {"gpuviz", "gpuviz.errors", "gpuviz.terminal"}
+
+
+def test_the_version_is_the_packages_and_has_a_changelog(tmp_path):
+    assert Python(tmp_path, {}).run("-m", "gpuviz", "--version") == f"gpuviz {gpuviz.__version__}\n"
+    assert f"\n## {gpuviz.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 from gpuviz.diagnostics import explain
 from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say, without_urls
+from gpuviz.version import __version__
 
 from . import demo, diff, doctor, export, fit, listing, report, run, view, what_if
 
@@ -33,6 +34,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"gpuviz {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(demo.demo)
 app.command()(doctor.doctor)
 app.command("list")(listing.list_recordings)

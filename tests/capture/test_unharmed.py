@@ -271,7 +271,7 @@ def test_a_compiled_function_that_builds_an_optimizer_breaks_no_more_often(cpu):
     assert cpu.call(count_graph_breaks, True) == cpu.call(count_graph_breaks, False)
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_no_child_hangs_when_forked_beside_busy_threads(cpu):
     assert cpu.run(ROOT / "benchmarks/forks.py", "--forks", "60", "--per-job", "3") == "0 of 60 children hung\n"
 

@@ -9,7 +9,7 @@ from processes import ROOT, free_port
 
 import gpuviz
 
-pytestmark = [pytest.mark.release, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 JOBS = ROOT / "tests/support/trainer_jobs.py"
 FOLDERS = {"hugging_face": "out/_gpuviz", "lightning": "out/gpuviz"}
 

@@ -15,7 +15,7 @@ from gpuviz.api import report_text
 from gpuviz.formats.object_store import Store
 from gpuviz.integrations.training import as_code_block
 
-pytestmark = [pytest.mark.release, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ODD_FILE = "__main__<img src=x>*a*.py"
 
 

@@ -141,7 +141,7 @@ def start_and_stop_from_many_threads():
     return [device["inexact"] for each in (session, *briefs) for device in each.report()["devices"]]
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_sixteen_threads_while_others_snapshot_and_record(cuda):
     assert not any(cuda.call(start_and_stop_from_many_threads))
 

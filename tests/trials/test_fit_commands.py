@@ -201,7 +201,7 @@ while True:
 """
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_under_torchrun_each_rank_takes_three_steps_and_is_then_gone(cpu, fit):
     cpu.environment["GLOO_SOCKET_IFNAME"] = "lo"
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --max-restarts=3 --nproc-per-node=2"

@@ -184,7 +184,7 @@ def fit_a_step_that_publishes(endpoint):
     return gpuviz.fit(step, capacity="1MiB", most=2)["batch"]
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_nothing_is_uploaded_to_the_hub(cpu):
     with socket.create_server(("127.0.0.1", 0)) as server:
         assert cpu.call(fit_a_step_that_publishes, f"http://127.0.0.1:{server.getsockname()[1]}") == 2

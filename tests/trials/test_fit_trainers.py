@@ -5,7 +5,7 @@ import json
 import pytest
 from folders import contents
 
-pytestmark = [pytest.mark.release, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 HUGGING_FACE = """
 import sys, torch, transformers

@@ -118,7 +118,7 @@ def train_with_the_line(line):
     return [(now - then).norm().item() for now, then in zip(model.parameters(), before, strict=True)]
 
 
-@pytest.mark.release
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", [{}, {"name": "lightning"}])
 def test_the_8_bit_line_keeps_each_groups_learning_rate(cpu, trainer):
     (notes := Notes()).apply(info_rows(trainer=trainer))

@@ -140,7 +140,7 @@ def test_a_wait_that_ends_becomes_a_stall(torchrun):
     assert [(f["kind"], f["ranks"]) for f in follower.report(hang_after=3)["findings"]] == [("stall", [0])]
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_a_killed_rank_keeps_its_history_and_the_restart_stands_beside_it(torchrun):
     report = torchrun.run(2, "die", restarts=1).report()
     assert not problems(report) and [(p["attempt"], p["steps"]) for p in report["processes"]] == [(1, 12)] * 2

@@ -109,7 +109,7 @@ def test_a_restart_on_two_hosts(python):
     assert [len(earlier["files"]) for earlier in report["earlier_attempts"]] == [2]
 
 
-@pytest.mark.release
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["callback", "record", "run"])
 def test_lightnings_own_launcher(python, how):
     python.run(*(RUN if how == "run" else ()), JOBS, "lightning", how)

@@ -143,7 +143,7 @@ def test_in_notebook_7(browser, tmp_path, fake_gpus):
         page.close()
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_a_frozen_tab_an_interrupt_a_dead_render_process_a_reload_and_a_closed_tab(notebook, fake_gpus):
     kill = "from gpuviz.views.sync import render_client\nrender_client._process._process.kill()\n"
     kill += "more = empty(100, device='cuda')"
@@ -179,7 +179,7 @@ def test_a_frozen_tab_an_interrupt_a_dead_render_process_a_reload_and_a_closed_t
     assert (device["allocated"], device["dropped"]) == (2400 << 20, 0)
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_an_oom_its_verdict_a_what_if_and_who_holds_a_block(notebook, fake_gpus):
     scatter = """torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
 [torch.empty(64 << 20, device="cuda") for _ in range(7)]
