@@ -21,7 +21,7 @@ test: .venv/installed .venv/browser
 	$(BIN)/pytest -n 3 $(PYTEST_ARGS)
 
 test-slow: .venv/trainers .venv/browser
-	$(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m "slow and not release" $(PYTEST_ARGS)
 
 lint: .venv/installed .venv/formatters
 	$(BIN)/ruff check .

@@ -73,6 +73,10 @@ def is_launched() -> bool:
     return os.environ.get(RUN_VARIABLE, "").startswith(f"{os.getpid()}:")
 
 
+def is_in_a_trial() -> bool:
+    return TRIAL_VARIABLE in os.environ
+
+
 def rank_variable() -> int | None:
     return integer_variable(*_RANKS)
 

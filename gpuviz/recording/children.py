@@ -50,7 +50,7 @@ def first_ranks_folder() -> str | None:
 
 def invite(recording: ParentRecording) -> None:
     """Have the children that start from now on join this recording."""
-    if not process_changes.is_off("child_processes"):
+    if not (environment.is_in_a_trial() or process_changes.is_off("child_processes")):
         _offers.append(recording)
         publish()
         process_changes.applied("child_processes")

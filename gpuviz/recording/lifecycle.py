@@ -26,7 +26,7 @@ from gpuviz.capture.referrers.holders import holders
 from gpuviz.capture.torch_build import has_gpu, has_gpu_support
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary
-from gpuviz.environment import parent_recording
+from gpuviz.environment import is_in_a_trial, parent_recording
 from gpuviz.session.run import Holder
 
 from . import children, retention
@@ -64,7 +64,7 @@ class OwnJob:
         self._connection = controller.connect(recording)
         self.recording, self.is_running, self.started_at = recording, True, time.monotonic()
         self.error: BaseException | None = None  # Set it if the watched code failed and the error was caught.
-        children.has_recorded = True
+        children.has_recorded |= not is_in_a_trial()  # A trial needs its own recording, beside any of the job's.
         _started[:] = [*(job for job in _started if job.is_running), self]
 
     def add_cpu(self) -> None:

@@ -16,7 +16,7 @@ from gpuviz.capture.pipeline import Pipeline
 from gpuviz.core import CPU, select
 from gpuviz.core.array_types import Events
 from gpuviz.diagnostics import optional
-from gpuviz.environment import RUN_VARIABLE, ParentRecording, parent_recording, rank_variable
+from gpuviz.environment import RUN_VARIABLE, ParentRecording, is_in_a_trial, parent_recording, rank_variable
 from gpuviz.errors import GpuvizError, Unwritable
 from gpuviz.formats import object_store
 from gpuviz.paths import SUFFIX, StrPath, as_path, is_url, note_last
@@ -80,6 +80,8 @@ class Recording:
     ) -> None:
         """`is_last` says whether `last` comes to mean this recording."""
         limit, self.is_unnamed, self.is_last = parse_max_disk(max_disk), path is None, is_last
+        if is_url(path) and is_in_a_trial():  # An upload could not be taken back.
+            path = None
         self.url = object_store.checked(path) if is_url(path) else None
         self._is_temporary = self.is_unnamed or bool(self.url)  # Whether gpuviz chooses the folder.
         if path is None and (first_rank := children.first_ranks_folder()):

@@ -24,6 +24,7 @@ from typing import Any
 
 import psutil
 
+LOCK = "guardian"  # The guardian locks this file for as long as it lives. The job's Pythons end once it is free.
 _ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_KILL_S = 60  # A process that waits for a dead disk cannot be killed.
@@ -109,7 +110,8 @@ def main(scratch: Path) -> None:
         signal.signal(number, lambda *_: sys.exit())
     # torchrun's workers and daemons leave their session, but an orphan is still handed to a subreaper.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-    fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)  # The job's Pythons end themselves if this is let go.
+    with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+        fcntl.flock(os.open(scratch / LOCK, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
     try:
         _guard(scratch)
     finally:

@@ -21,10 +21,11 @@ from typing import Any
 from gpuviz import environment
 from gpuviz.capture import clock, controller, ranges, torch_internals
 from gpuviz.capture.patches import Patches
+from gpuviz.diagnostics import optional
 from gpuviz.recording.lifecycle import latest_job
 from gpuviz.threads import background_thread
 
-from . import diversion, out_of_memory, services
+from . import diversion, guardian, out_of_memory, services
 from .progress import Progress
 
 STEPS = 3  # The first step lacks the optimizer's state, and the next two show whether sizes vary.
@@ -152,11 +153,10 @@ class _Steps:
 
 
 def _end_with_the_guardian(scratch: Path) -> None:
-    """The guardian holds this lock for as long as it lives."""
-
     def wait() -> None:
-        fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
-        os.killpg(0, signal.SIGKILL)
+        with optional("waiting for the guardian to end"):
+            fcntl.flock(os.open(scratch / guardian.LOCK, os.O_RDONLY), fcntl.LOCK_SH)
+            os.killpg(0, signal.SIGKILL)
 
     background_thread("trial", wait).start()
 

@@ -152,6 +152,7 @@ def test_a_url_that_gpuviz_cannot_write_to_is_no_local_folder(python):
     assert gpuviz.open(place).report()["processes"][0]["steps"] == 20
 
 
+@pytest.mark.release
 def test_lightning_records_to_its_bucket(python, tmp_path_factory, monkeypatch):
     with s3.server(tmp_path_factory.mktemp("s3")) as (_, environment):
         for name, value in environment.items():

@@ -140,7 +140,8 @@ def test_a_job_that_takes_no_step_gets_no_answer(cpu, fit):
 
 
 SKIPPING = """
-import sys, torch
+import gpuviz, sys, torch
+gpuviz.record("own")  # The trial must get a recording too.
 torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.mem_get_info()[1])
 model = torch.nn.Linear(512, 512, device="cuda")
 optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.1), int(sys.argv[1])
@@ -157,7 +158,7 @@ for step in range(6):
 def test_a_run_that_skipped_a_batch_does_not_fit(cuda):
     (cuda.folder / "train.py").write_text(SKIPPING)
     result = json.loads(cuda.run("-m", "gpuviz", "fit", "--json", "--most", "3", "--", "train.py", "{batch}"))
-    assert result["batch"] == 2 and "ran out of memory" in cuda.stderr
+    assert result["batch"] == 2 and "ran out of memory" in cuda.stderr and not (cuda.folder / "own").exists()
 
 
 def test_a_failed_run_shows_the_end_of_its_output(cpu, fit):

@@ -98,7 +98,7 @@ class _Loader:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
             if _is_launched():
                 _call("recording.launch.in_the_job", "begin")
-            elif "PYTHON_GPUVIZ_PARENT" in os.environ:
+            if "GPUVIZ_TRIAL" in os.environ or ("PYTHON_GPUVIZ_PARENT" in os.environ and not _is_launched()):
                 _call("recording.lifecycle", "in_new_process", torch)
             if "GPUVIZ_TRIAL" in os.environ:
                 _call("trials.inside", "begin", torch)
