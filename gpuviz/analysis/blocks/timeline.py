@@ -22,6 +22,8 @@ from .lifetimes import blocks_between
 
 GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
+# Allocations are drawn singly only in a span with at most this many chunks and blocks, and share of busy columns.
+SINGLES_CHUNKS, SINGLES_BLOCKS, SINGLES_BUSY_SHARE = 2, 3 * MOST_SINGLES, 0.9
 _LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
 # Where a chunk's rows are: its two from the totals, its own levels, and which of those is its peak.
 _PLACE = np.dtype([(name, np.int64) for name in ("outline", "first", "count", "peak")])
@@ -278,7 +280,8 @@ def chunks_spanned(trace: Trace, device: int, start: int, end: int) -> int:
 
 def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> Singles | None:
     """The allocations to draw as separate shapes. None if the span holds too many to tell apart."""
-    if chunks_spanned(trace, device, start, end) > 2 or len(np.unique(shown.time)) > len(shown.time) * 0.9:
+    is_busy = len(np.unique(shown.time)) > len(shown.time) * SINGLES_BUSY_SHARE
+    if is_busy or chunks_spanned(trace, device, start, end) > SINGLES_CHUNKS:
         return None
     starts, chunks = trace.chunks(device)
     for chunk in chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)]:
@@ -286,7 +289,7 @@ def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> 
         if np.count_nonzero((start < times) & (times < end)) > OVERVIEW_BINS // 8:
             return None  # So much of it is on the screen that a replay would be wasted.
     blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
-    if len(blocks) > 3 * MOST_SINGLES:
+    if len(blocks) > SINGLES_BLOCKS:
         return None
     blocks = blocks.take(np.argsort(-blocks["size"], kind="stable")[:MOST_SINGLES])
     # The longest-lived are drawn lowest, so that few shapes have to move down when a block is freed.

@@ -68,7 +68,11 @@ def _constants() -> dict[str, object]:
         "STEADINESS_GRADES": STEADINESS_GRADES,
         "GROUPS_PER_CHUNK": timeline.GROUPS_PER_CHUNK,
         "MOST_SINGLES": timeline.MOST_SINGLES,
-        "SINGLES_UP_TO": {"chunks": 2, "blocks": 3 * timeline.MOST_SINGLES, "busyShare": 0.9},
+        "SINGLES_UP_TO": {
+            "chunks": timeline.SINGLES_CHUNKS,
+            "blocks": timeline.SINGLES_BLOCKS,
+            "busyShare": timeline.SINGLES_BUSY_SHARE,
+        },
         "STATE": {name: number for number, name in enumerate(lifetimes.STATES)},
         "MOST_SHAPES": segment_shapes.MOST_SHAPES,
         "WIDEST_COUNTED": segment_shapes.WIDEST_COUNTED,
