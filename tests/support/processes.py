@@ -111,4 +111,6 @@ class Python:
 
     @property
     def notices(self):
-        return [line for line in self.stderr.splitlines() if line.startswith("gpuviz:")]
+        """Whether there is time at exit to judge a recording depends on the machine, so that notice is left out."""
+        lines = self.stderr.splitlines()
+        return [line for line in lines if line.startswith("gpuviz:") and "no time to look for problems" not in line]

@@ -21,7 +21,7 @@ def record_by_history(users_own):
         torch.cuda.memory._record_memory_history(stacks="python")
     churn(0, 300, kept, streams)
     reset_peaks()
-    with gpuviz.record() as session:
+    with gpuviz.record("job.gpuviz") as session:  # With no path, it would be kept for the list that grows, and say so.
         for seed in range(12):  # the ring wraps several times
             churn(seed, 600, kept, streams)
             torch.cuda.memory._snapshot()
