@@ -1,8 +1,9 @@
 // Shows the screen in the dashboard's page, over a websocket that it opens again whenever that is lost.
 // The other end is gpuviz/views/hosts/visitors.py.
 
-const RETRY_MS = 500, LONGEST_RETRY_MS = 5000
-const DEAD_AFTER_MS = 8000  // The server sends a heartbeat every 2 s. A tunnel can die and never close the socket.
+const RETRY_MS = 500,
+  LONGEST_RETRY_MS = 5000
+const DEAD_AFTER_MS = 8000 // The server sends a heartbeat every 2 s. A tunnel can die and never close the socket.
 
 class DashboardView extends View {
   constructor(element, token) {
@@ -16,7 +17,7 @@ class DashboardView extends View {
   }
 
   connect() {
-    const socket = this.socket = new WebSocket(this.address("ws", {viewer: this.id}).replace(/^http/, "ws"))
+    const socket = (this.socket = new WebSocket(this.address("ws", {viewer: this.id}).replace(/^http/, "ws")))
     const pieces = []
     socket.binaryType = "arraybuffer"
     socket.onopen = () => this.greet()
@@ -40,7 +41,10 @@ class DashboardView extends View {
     Object.assign(this.socket, {onopen: null, onclose: null, onmessage: null}).close()
     clearTimeout(this.timer)
     this.lostAt ??= new Date()
-    this.timer = setTimeout(() => this.connect(), Math.min(RETRY_MS + (Date.now() - this.lostAt) / 10, LONGEST_RETRY_MS))
+    this.timer = setTimeout(
+      () => this.connect(),
+      Math.min(RETRY_MS + (Date.now() - this.lostAt) / 10, LONGEST_RETRY_MS),
+    )
     this.suspend(`The connection to gpuviz was lost at ${this.lostAt.toLocaleTimeString()}. Reconnecting …`)
   }
 

@@ -5,7 +5,7 @@ function acrossFolds(value, [fromStart, fromEnd], [toStart, toEnd]) {
   const i = fromStart.findLastIndex((start) => start <= value)
   if (i < 0) return value
   if (value >= fromEnd[i]) return toEnd[i] + (value - fromEnd[i])
-  return toStart[i] + (value - fromStart[i]) / (fromEnd[i] - fromStart[i]) * (toEnd[i] - toStart[i])
+  return toStart[i] + ((value - fromStart[i]) / (fromEnd[i] - fromStart[i])) * (toEnd[i] - toStart[i])
 }
 
 const toTime = ({data: {start, end, left, right}}, position) => acrossFolds(position, [left, right], [start, end])

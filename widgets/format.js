@@ -10,7 +10,7 @@ const short = (value) => numberFormats.short.format(value.toPrecision(30))
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`
 const total = (values) => values.reduce((sum, value) => sum + value, 0)
 const addTo = (sums, name, value) => sums.set(name, (sums.get(name) ?? 0) + value)
-const highest = (values, least = 0) => values.reduce((most, value) => value > most ? value : most, least)
+const highest = (values, least = 0) => values.reduce((most, value) => (value > most ? value : most), least)
 
 function sizeUnit(bytes) {
   const power = Math.min(4, Math.max(0, Math.floor(Math.log2(Math.abs(bytes) || 1) / 10)))
@@ -26,7 +26,13 @@ function size(bytes) {
 
 function duration(seconds) {
   const nanoseconds = Math.round(seconds * 1e9)
-  const units = [["h", 3600e9, 2], ["min", 60e9, 2], ["s", 1e9, 1], ["ms", 1e6, 1], ["µs", 1e3, 1]]
+  const units = [
+    ["h", 3600e9, 2],
+    ["min", 60e9, 2],
+    ["s", 1e9, 1],
+    ["ms", 1e6, 1],
+    ["µs", 1e3, 1],
+  ]
   const [name, unit] = units.find(([, length, least]) => nanoseconds >= length * least) ?? ["ns", 1]
   const value = nanoseconds / unit
   return `${value >= 100 ? whole(value) : short(value)} ${name}`

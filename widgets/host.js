@@ -1,6 +1,7 @@
 // Shows the screen in an anywidget. The other end is gpuviz/views/hosts/notebook.py.
 
-const KERNEL_ENDED = "The kernel has been restarted or has stopped, so this is only the last picture. Run the cell again for the interactive view."
+const KERNEL_ENDED =
+  "The kernel has been restarted or has stopped, so this is only the last picture. Run the cell again for the interactive view."
 const KERNEL_UNREACHABLE = "The connection to the kernel was lost. This view goes on when it is back."
 
 // Widget messages wait behind a running cell. The control channel has a thread of its own.
@@ -8,13 +9,17 @@ function sendOnControlChannel(model, data) {
   const kernel = model.get("control") && model.widget_manager?.kernel
   if (!kernel?.sendControlMessage) return false
   const header = {
-    msg_id: randomId(), msg_type: "gpuviz_message", version: "5.3",
-    session: kernel.clientId, username: kernel.username, date: new Date().toISOString(),
+    msg_id: randomId(),
+    msg_type: "gpuviz_message",
+    version: "5.3",
+    session: kernel.clientId,
+    username: kernel.username,
+    date: new Date().toISOString(),
   }
   const content = {widget: model.get("key"), data}
   const message = {channel: "control", header, parent_header: {}, metadata: {}, content, buffers: []}
   try {
-    kernel.sendControlMessage(message, false, true).dispose()  // No reply will come.
+    kernel.sendControlMessage(message, false, true).dispose() // No reply will come.
     return true
   } catch {
     return false
@@ -80,7 +85,9 @@ const widget = () => {
       el.classList.add("gpuviz")
       // This is never removed. anywidget's own style sheet would go when the first of several widgets closes.
       if (!document.getElementById("gpuviz-style")) {
-        document.head.append(Object.assign(document.createElement("style"), {id: "gpuviz-style", textContent: model.get("css")}))
+        document.head.append(
+          Object.assign(document.createElement("style"), {id: "gpuviz-style", textContent: model.get("css")}),
+        )
       }
       const view = new NotebookView(model, el, views)
       const receive = (message, buffers) => view.receive(message, buffers)

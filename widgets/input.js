@@ -10,7 +10,8 @@ function listen(input, frame) {
   if (listening.has(index)) return
   listening.add(index)
   // A live frame can replace a row between a press and its release, and then there is no click.
-  for (const type of ["keydown", "keyup", "pointerdown"]) document.addEventListener(type, (event) => dispatch(index, event), true)
+  for (const type of ["keydown", "keyup", "pointerdown"])
+    document.addEventListener(type, (event) => dispatch(index, event), true)
 }
 
 // Bokeh's own outline around a plot that has the focus is too faint to find.
@@ -45,8 +46,14 @@ function timeKeys(frame, {key, shiftKey}, plot) {
   const pan = (share) => ({window: [start + span * share, end + span * share], cursor: cursor + span * share})
   const move = (share) => ({cursor: Math.min(Math.max(cursor + span * share * (shiftKey ? 10 : 1), start), end)})
   const action = {
-    ArrowLeft: move(-0.01), ArrowRight: move(0.01), PageUp: pan(-0.5), PageDown: pan(0.5),
-    "+": zoom(0.5), "=": zoom(0.5), "-": zoom(2), Home: {everything: true},
+    ArrowLeft: move(-0.01),
+    ArrowRight: move(0.01),
+    PageUp: pan(-0.5),
+    PageDown: pan(0.5),
+    "+": zoom(0.5),
+    "=": zoom(0.5),
+    "-": zoom(2),
+    Home: {everything: true},
   }[key]
   if (action) actOnAxis(plot, action)
   return Boolean(action)

@@ -4,7 +4,8 @@
 // A script defines `panel`, with `draw(frame)` and the text for each of its `reasons` to be empty. It may also have a
 // method for each Bokeh event that is routed to it, `changed` for a change of property, and `input` (see input.js).
 
-const TRIMMED = "The events at the cursor were dropped to keep within max_disk, or are damaged. Click another moment on the timeline."
+const TRIMMED =
+  "The events at the cursor were dropped to keep within max_disk, or are damaged. Click another moment on the timeline."
 
 // What is drawn stays in the browser. Sending it back to Python would only cost time.
 const set = (model, values) => model.setv(values, {sync: false})
@@ -20,12 +21,14 @@ function act(action, source = parts.frame) {
 }
 
 // The edges of `count` columns across the frame's span of time.
-const columnEdges = ({start, end}, count) => Float64Array.from({length: count + 1}, (_, c) => start + (end - start) * c / count)
+const columnEdges = ({start, end}, count) =>
+  Float64Array.from({length: count + 1}, (_, c) => start + ((end - start) * c) / count)
 
 function respond(panel) {
   const frame = readFrame(parts.frame)
   if (!frame) return ""
-  if (cb_obj.obj === parts.frame) {  // The caller is the ValueOf that watches the frame.
+  if (cb_obj.obj === parts.frame) {
+    // The caller is the ValueOf that watches the frame.
     set(parts.reason, {text: tag("div", panel.reasons?.[frame.empty] ?? "", "empty"), visible: !!frame.empty})
     set(parts.content, {visible: !frame.empty})
     if (!frame.empty) panel.draw(frame)

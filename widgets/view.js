@@ -2,7 +2,8 @@
 // host.js and dashboard.js each extend View with `send` and `sendGreeting`, and pass what arrives to `receive`.
 
 const bytes = (view) => view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength)
-const bufferMap = (parts, [{buffer, byteOffset: at}]) => new Map(parts.map(([id, size]) => [id, buffer.slice(at, at += size)]))
+const bufferMap = (parts, [{buffer, byteOffset: at}]) =>
+  new Map(parts.map(([id, size]) => [id, buffer.slice(at, (at += size))]))
 const randomId = () => Math.random().toString(36).slice(2)
 const painted = () => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))
 
@@ -24,7 +25,10 @@ class View {
   constructor(element, version, siblings) {
     Object.assign(this, {element, version, siblings, id: randomId(), queue: Promise.resolve()})
     this.notice = Object.assign(document.createElement("div"), {className: "gpuviz-notice", role: "status"})
-    this.screen = Object.assign(document.createElement("div"), {className: "gpuviz-screen", textContent: "gpuviz: starting …"})
+    this.screen = Object.assign(document.createElement("div"), {
+      className: "gpuviz-screen",
+      textContent: "gpuviz: starting …",
+    })
     element.replaceChildren(this.notice, this.screen)
   }
 
@@ -51,7 +55,7 @@ class View {
   async show(message, buffers) {
     const Bokeh = await libraries.get(this.version)
     if (!Bokeh) return
-    this.screen.style.minHeight = `${this.screen.offsetHeight}px`  // Otherwise the page would scroll while it is empty.
+    this.screen.style.minHeight = `${this.screen.offsetHeight}px` // Otherwise the page would scroll while it is empty.
     this.clear()
     this.screen.replaceChildren()
     const {Document} = Bokeh.require("document")
@@ -82,7 +86,7 @@ class View {
   patch(message, buffers) {
     if (message.frame <= this.frame) return
     const isNext = message.frame === this.frame + 1
-    if (!isNext && !this.greeted) this.greet()  // A frame was lost, so ask for everything.
+    if (!isNext && !this.greeted) this.greet() // A frame was lost, so ask for everything.
     if (!isNext && this.screen.inert) return
     this.frame = message.frame
     this.element.dataset.frame = message.frame
@@ -93,7 +97,7 @@ class View {
   changed(events) {
     const ours = events.filter((event) => event.sync)
     if (!ours.length) return
-    this.document._new_models?.clear()  // gpuviz/views/drawing/bokeh_internals.py says why.
+    this.document._new_models?.clear() // gpuviz/views/drawing/bokeh_internals.py says why.
     const patch = this.document.create_json_patch(ours)
     this.send({kind: "patch", patch})
     const shared = patch.events.filter((event) => event.kind === "ModelChanged" && !/^(inner|outer)_/.test(event.attr))

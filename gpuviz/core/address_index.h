@@ -9,7 +9,10 @@ namespace gpuviz {
 
 class AddressIndex {
  public:
-  struct Entry { uint64_t address; size_t number; };
+  struct Entry {
+    uint64_t address;
+    size_t number;
+  };
 
   size_t size() const { return size_; }
 
@@ -59,7 +62,7 @@ class AddressIndex {
   std::vector<std::vector<Entry>> runs_{1};  // A run is empty only if it is the only one.
   std::vector<uint64_t> floors_{0};          // The lowest address that belongs in each run.
   size_t size_ = 0;
-  mutable size_t run_ = 0, place_ = 0;       // Where `locate` last found an address.
+  mutable size_t run_ = 0, place_ = 0;  // Where `locate` last found an address.
 
   // The run in which an address belongs, and its place there. It tries the previous place, and the next, first.
   std::pair<size_t, size_t> locate(uint64_t address) const {

@@ -23,7 +23,9 @@ inline std::vector<int64_t> survey(const Event* rows, size_t count) {
 
 // Moves the allocator's events on wanted devices to the front, and returns their number.
 inline size_t compact(Event* rows, size_t count, const uint8_t* wanted) {
-  return std::remove_if(rows, rows + count, [&](const Event& row) { return row.action >= kCut || !wanted[uint8_t(row.device)]; }) - rows;
+  return std::remove_if(rows, rows + count,
+                        [&](const Event& row) { return row.action >= kCut || !wanted[uint8_t(row.device)]; }) -
+         rows;
 }
 
 // The width in bytes of each stored column, in the order of STORED in __init__.py.

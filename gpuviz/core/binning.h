@@ -10,7 +10,10 @@
 namespace gpuviz {
 
 // An owner's live bytes changed by `bytes` between the previous sample and this one.
-struct Change { int64_t bytes; uint32_t sample, owner; };
+struct Change {
+  int64_t bytes;
+  uint32_t sample, owner;
+};
 
 // Keeps the level at `start`, each bin's highest level, and the last level before each empty bin.
 inline std::vector<Level> sample(const std::vector<Level>& levels, int64_t start, int64_t end, int bins) {
@@ -39,7 +42,10 @@ inline std::vector<Level> sample(const std::vector<Level>& levels, int64_t start
 
 inline std::vector<Change> changes(const std::vector<Delta>& deltas, const Level* samples, size_t count) {
   std::vector<Change> result;
-  struct Net { int64_t bytes = 0; bool listed = false; };
+  struct Net {
+    int64_t bytes = 0;
+    bool listed = false;
+  };
   std::unordered_map<uint32_t, Net> net;
   std::vector<std::pair<uint32_t, Net*>> touched;
   auto delta = deltas.begin();
@@ -62,13 +68,17 @@ inline std::vector<Change> changes(const std::vector<Delta>& deltas, const Level
 // Live bytes of the `kept` largest groups at each sample. The first row holds the groups' numbers; -1 pads it.
 inline std::vector<int64_t> stack(const Change* rows, size_t count, const int32_t* group_of, size_t owners,
                                   size_t samples, size_t kept) {
-  struct Group { int64_t live = 0, highest = 0; int column = -1; };
+  struct Group {
+    int64_t live = 0, highest = 0;
+    int column = -1;
+  };
   int32_t last_group = 0;
   auto group = [&](const Change& row) { return row.owner < owners ? std::max(0, group_of[row.owner]) : 0; };
   for (size_t i = 0; i < count; ++i) last_group = std::max(last_group, group(rows[i]));
   std::vector<Group> groups(last_group + 1);
   for (size_t begin = 0, end = 0; begin < count; begin = end) {
-    for (; end < count && rows[end].sample == rows[begin].sample; ++end) groups[group(rows[end])].live += rows[end].bytes;
+    for (; end < count && rows[end].sample == rows[begin].sample; ++end)
+      groups[group(rows[end])].live += rows[end].bytes;
     for (size_t i = begin; i < end; ++i) {
       Group& entry = groups[group(rows[i])];
       entry.highest = std::max(entry.highest, entry.live);

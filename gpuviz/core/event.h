@@ -6,12 +6,21 @@ namespace gpuviz {
 
 enum Action : uint8_t {
   // PyTorch's own numbering.
-  kAlloc, kFreeRequested, kFreeCompleted, kSegmentAlloc, kSegmentFree, kSegmentMap, kSegmentUnmap,
-  kSnapshot, kOom, kAnnotate,
+  kAlloc,
+  kFreeRequested,
+  kFreeCompleted,
+  kSegmentAlloc,
+  kSegmentFree,
+  kSegmentMap,
+  kSegmentUnmap,
+  kSnapshot,
+  kOom,
+  kAnnotate,
   // The tracker's own events, which only the controller reads.
-  kCut = 64,  // A snapshot was taken here. `address` is its number, and `requested` counts the events dropped before it.
-  kCheck,     // The allocator's counters: `requested` holds allocated bytes, and `size` reserved bytes.
-  kStep,      // An optimizer step ended. `requested` is its length in nanoseconds.
+  kCut =
+      64,  // A snapshot was taken here. `address` is its number, and `requested` counts the events dropped before it.
+  kCheck,  // The allocator's counters: `requested` holds allocated bytes, and `size` reserved bytes.
+  kStep,   // An optimizer step ended. `requested` is its length in nanoseconds.
 };
 
 enum Flag : uint8_t {
@@ -24,7 +33,7 @@ constexpr int8_t kCpu = -1, kPinned = -2, kNoDevice = -3;
 
 struct Event {
   int64_t time;
-  uint64_t address;        // for kOom, the driver's free bytes
+  uint64_t address;  // for kOom, the driver's free bytes
   int64_t requested;
   int64_t size;            // the true size; 0 until replay has worked it out
   uint32_t owner;          // (stack, module, phase); 0 is unknown

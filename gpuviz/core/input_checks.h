@@ -38,7 +38,9 @@ class PickleVetter {
   }
 
  private:
-  struct Shape { uint16_t depth = 0, weight = 1; };
+  struct Shape {
+    uint16_t depth = 0, weight = 1;
+  };
   static constexpr int kHeaviestTuple = 60'000;
   const uint8_t *at_, *end_;
   std::vector<Shape> shapes_{1};  // The first entry stands for every scalar.
@@ -113,37 +115,102 @@ class PickleVetter {
 
   void step(uint8_t code) {
     switch (code) {
-      case 0x80: take(1); return;  // PROTO
-      case 0x95: { uint64_t length = number(8); at_ = take(length); return; }  // FRAME
-      case '(': return marks_.push_back(stack_.size());
-      case '0': return stack_.resize(last(1));
-      case '1': return stack_.resize(mark());
-      case 'N': case 0x88: case 0x89: case ')': return scalar(0);
-      case 'I': case 'L': case 'F': case 'S': case 'V': return line(), scalar(0);
-      case 'l': case 'd': { Shape shape = gather(mark()); return container(), void(shapes_.back().depth = shape.depth); }
-      case 'p': return put(decimal());
-      case 'g': return get(decimal());
-      case 'K': return scalar(1);
-      case 'M': return scalar(2);
-      case 'J': return scalar(4);
-      case 'G': return scalar(8);
-      case 0x8a: case 0x8c: case 'C': case 'U': return scalar(number(1));
-      case 0x8b: case 'X': case 'B': case 'T': return scalar(number(4));
-      case 0x8d: case 0x8e: case 0x96: return scalar(number(8));
-      case ']': case '}': case 0x8f: return container();
-      case 'a': return add_to_container(last(1));
-      case 's': return add_to_container(last(2));
-      case 'e': case 'u': case 0x90: return add_to_container(mark());
-      case 't': case 0x91: return tuple(mark());
-      case 0x85: case 0x86: case 0x87: return tuple(last(code - 0x84));
-      case 'q': return put(number(1));
-      case 'r': return put(number(4));
-      case 0x94: return put(remembered_);
-      case 'h': return get(number(1));
-      case 'j': return get(number(4));
-      case 'c': case 'i': case 0x93: case 0x82: case 0x83: case 0x84: case 'P': case 'Q':
+      case 0x80:
+        take(1);
+        return;  // PROTO
+      case 0x95: {
+        uint64_t length = number(8);
+        at_ = take(length);
+        return;
+      }  // FRAME
+      case '(':
+        return marks_.push_back(stack_.size());
+      case '0':
+        return stack_.resize(last(1));
+      case '1':
+        return stack_.resize(mark());
+      case 'N':
+      case 0x88:
+      case 0x89:
+      case ')':
+        return scalar(0);
+      case 'I':
+      case 'L':
+      case 'F':
+      case 'S':
+      case 'V':
+        return line(), scalar(0);
+      case 'l':
+      case 'd': {
+        Shape shape = gather(mark());
+        return container(), void(shapes_.back().depth = shape.depth);
+      }
+      case 'p':
+        return put(decimal());
+      case 'g':
+        return get(decimal());
+      case 'K':
+        return scalar(1);
+      case 'M':
+        return scalar(2);
+      case 'J':
+        return scalar(4);
+      case 'G':
+        return scalar(8);
+      case 0x8a:
+      case 0x8c:
+      case 'C':
+      case 'U':
+        return scalar(number(1));
+      case 0x8b:
+      case 'X':
+      case 'B':
+      case 'T':
+        return scalar(number(4));
+      case 0x8d:
+      case 0x8e:
+      case 0x96:
+        return scalar(number(8));
+      case ']':
+      case '}':
+      case 0x8f:
+        return container();
+      case 'a':
+        return add_to_container(last(1));
+      case 's':
+        return add_to_container(last(2));
+      case 'e':
+      case 'u':
+      case 0x90:
+        return add_to_container(mark());
+      case 't':
+      case 0x91:
+        return tuple(mark());
+      case 0x85:
+      case 0x86:
+      case 0x87:
+        return tuple(last(code - 0x84));
+      case 'q':
+        return put(number(1));
+      case 'r':
+        return put(number(4));
+      case 0x94:
+        return put(remembered_);
+      case 'h':
+        return get(number(1));
+      case 'j':
+        return get(number(4));
+      case 'c':
+      case 'i':
+      case 0x93:
+      case 0x82:
+      case 0x83:
+      case 0x84:
+      case 'P':
+      case 'Q':
         throw std::string("the pickle asks for a global (a class or a function), which is never loaded");
-      default: require(false);
+      default:
+        require(false);
     }
   }
 };

@@ -9,7 +9,8 @@ inline std::vector<Block> tiles(const std::vector<Block>& blocks, const Span* se
   std::vector<std::pair<uint64_t, const Block*>> held;
   for (const Block& block : blocks)
     if (block.allocated_at <= time && block.freed_at > time) held.emplace_back(block.address, &block);
-  auto unsorted = std::is_sorted_until(held.begin(), held.end());  // The checkpoint's blocks come first, and are already in order.
+  auto unsorted =
+      std::is_sorted_until(held.begin(), held.end());  // The checkpoint's blocks come first, and are already in order.
   std::sort(unsorted, held.end());
   std::inplace_merge(held.begin(), unsorted, held.end());
 

@@ -116,8 +116,10 @@ class Model {
   void release(int lane) {
     for (int64_t size : {policy::kMinBlock, kUnlimited})
       for (const Hole& hole : std::vector<Hole>(pools_[pool_of(lane, size)].free)) {
-        if (pieces_[hole.id].expandable) unmap(hole.id);
-        else if (is_whole(hole.id)) drop(hole.id);
+        if (pieces_[hole.id].expandable)
+          unmap(hole.id);
+        else if (is_whole(hole.id))
+          drop(hole.id);
       }
   }
 
@@ -191,8 +193,12 @@ class Model {
   }
   int64_t page(const Piece& piece) const { return piece.pool & 1 ? policy::kSmallSegment : settings_.large_segment; }
   bool is(Id id, State state) const { return id != kNone && pieces_[id].state == state; }
-  bool is_whole(Id id) const { return !pieces_[id].expandable && pieces_[id].before == kNone && pieces_[id].after == kNone; }
-  int64_t reach(Id id) const { return pieces_[id].size + (is(pieces_[id].after, kUnmapped) ? pieces_[pieces_[id].after].size : 0); }
+  bool is_whole(Id id) const {
+    return !pieces_[id].expandable && pieces_[id].before == kNone && pieces_[id].after == kNone;
+  }
+  int64_t reach(Id id) const {
+    return pieces_[id].size + (is(pieces_[id].after, kUnmapped) ? pieces_[pieces_[id].after].size : 0);
+  }
 
   bool reserve(int64_t bytes) {
     if (reserved + bytes > settings_.device_limit) return false;
@@ -219,14 +225,18 @@ class Model {
   void list(Id id) {
     Pool& pool = pools_[pieces_[id].pool];
     pieces_[id].listed_at = large_searches_;
-    if (is(id, kUnmapped)) pool.unmapped[pieces_[id].address] = id;
-    else pool.free.insert(std::lower_bound(pool.free.begin(), pool.free.end(), hole(id)), hole(id));
+    if (is(id, kUnmapped))
+      pool.unmapped[pieces_[id].address] = id;
+    else
+      pool.free.insert(std::lower_bound(pool.free.begin(), pool.free.end(), hole(id)), hole(id));
   }
 
   void unlist(Id id) {
     Pool& pool = pools_[pieces_[id].pool];
-    if (is(id, kUnmapped)) pool.unmapped.erase(pieces_[id].address);
-    else pool.free.erase(std::lower_bound(pool.free.begin(), pool.free.end(), hole(id)));
+    if (is(id, kUnmapped))
+      pool.unmapped.erase(pieces_[id].address);
+    else
+      pool.free.erase(std::lower_bound(pool.free.begin(), pool.free.end(), hole(id)));
   }
 
   // Returns the second part.

@@ -29,8 +29,13 @@ struct Span {
   uint32_t origin, expandable;
 };
 
-struct Level { int64_t time, allocated, reserved; };
-struct Delta { int64_t time, bytes; uint32_t owner; };
+struct Level {
+  int64_t time, allocated, reserved;
+};
+struct Delta {
+  int64_t time, bytes;
+  uint32_t owner;
+};
 
 class Replay {
  public:
@@ -65,7 +70,8 @@ class Replay {
     tick(time);
     auto old_blocks = std::exchange(used_, {});
     auto old_spans = std::exchange(mapped_, {});
-    if (blocks.empty()) blocks.reserve(2 * count), deltas.reserve(3 * count);  // The chunk's events will need at least this much room.
+    if (blocks.empty())
+      blocks.reserve(2 * count), deltas.reserve(3 * count);  // The chunk's events will need at least this much room.
     for (const Event* row = rows; row != rows + count; ++row) {
       if (row->action == kSegmentAlloc || row->action == kSegmentMap) restore_span(*row, old_spans);
       if (row->action == kAlloc)
@@ -115,7 +121,7 @@ class Replay {
   int device_;
   int64_t reserved_ = 0;
   Index mapped_;
-  AddressIndex used_;  // Free blocks are not stored: they are the gaps between these.
+  AddressIndex used_;                // Free blocks are not stored: they are the gaps between these.
   std::map<uint32_t, bool> splits_;  // whether the private pool of each origin splits blocks, once known
 
   bool segmented() const { return device_ >= 0; }
@@ -176,7 +182,8 @@ class Replay {
     for (auto [address, index] : mapped_) {
       if (spans[index].expandable) continue;
       uint64_t at = address, end = address + spans[index].size;
-      for (auto* used = used_.at_or_after(at); used && used->address < end; used = used_.at_or_after(used->address + 1)) {
+      for (auto* used = used_.at_or_after(at); used && used->address < end;
+           used = used_.at_or_after(used->address + 1)) {
         count += used->address > at;
         at = used->address + blocks[used->number].size;
       }
@@ -193,8 +200,10 @@ class Replay {
     row.requested = block.requested;
     row.owner = block.owner;
     bool was_live = block.free_requested_at == kNever;
-    if (row.action == kFreeRequested) request_free(block, now);
-    else release(block);
+    if (row.action == kFreeRequested)
+      request_free(block, now);
+    else
+      release(block);
     if (was_live) note_level();
   }
 
@@ -280,8 +289,10 @@ class Replay {
 
   void restore_span(const Event& row, Index& old) {
     auto known = old.find(row.address);
-    if (known != old.end() && spans[known->second].size == row.size) mapped_.insert(old.extract(known));
-    else add_span(row.address, row.size, row.origin, row.action == kSegmentMap);
+    if (known != old.end() && spans[known->second].size == row.size)
+      mapped_.insert(old.extract(known));
+    else
+      add_span(row.address, row.size, row.origin, row.action == kSegmentMap);
   }
 
   void restore_block(const Event& row, bool pending, AddressIndex& old) {

@@ -12,15 +12,17 @@ namespace gpuviz {
 
 // What is known of the allocator that made the recording.
 struct Original {
-  bool same_layout = false;      // It shaped segments as the model does, so its first state can be kept.
+  bool same_layout = false;  // It shaped segments as the model does, so its first state can be kept.
   Ties ties = kLowestAddress;
-  int64_t pressure_above = 0;    // Below this many reserved bytes, only empty_cache() made it release segments.
+  int64_t pressure_above = 0;  // Below this many reserved bytes, only empty_cache() made it release segments.
 };
 
 class Simulation {
  public:
   Simulation(const Settings& settings, const Original& original, std::vector<int32_t> lanes)
-      : model_(settings, original.ties), original_(original), lanes_(std::move(lanes)),
+      : model_(settings, original.ties),
+        original_(original),
+        lanes_(std::move(lanes)),
         limit_(std::min(settings.process_limit, settings.device_limit)) {}
 
   std::vector<Level> levels;  // each change of reserved bytes
@@ -79,7 +81,8 @@ class Simulation {
   int lane(const Event& row) const { return row.origin < lanes_.size() ? lanes_[row.origin] : 0; }
 
   void apply(const Event& row) {
-    if (just_freed_ && (row.action != kFreeCompleted || row.address != just_freed_)) request_free(std::exchange(just_freed_, 0));
+    if (just_freed_ && (row.action != kFreeCompleted || row.address != just_freed_))
+      request_free(std::exchange(just_freed_, 0));
     switch (row.action) {
       case kAlloc:
       case kOom:
@@ -138,7 +141,8 @@ class Simulation {
     complete_frees();
     if (row.action == kAlloc) {
       auto [block, added] = blocks_.try_emplace(row.address, id);
-      if (Model::Id stale = added ? Model::kNone : std::exchange(block->second, id); stale != Model::kNone) model_.complete_free(stale);
+      if (Model::Id stale = added ? Model::kNone : std::exchange(block->second, id); stale != Model::kNone)
+        model_.complete_free(stale);
       if (!added) pending_.erase(row.address);
     } else if (id != Model::kNone) {
       model_.complete_free(id);  // The request failed, so the program never used this block.
@@ -219,9 +223,12 @@ class Simulation {
       const Event* first = block;
       while (block != end && (block->action != kAlloc || block->address < segment->address + segment->size)) ++block;
       bool expandable = segment->action == kSegmentMap, small = segment->size == 2 * policy::kMiB;
-      if (expandable) small = first != block ? first->size <= policy::kLargestSmall : segment->size % model_.segment_for(2 * policy::kMiB);
+      if (expandable)
+        small = first != block ? first->size <= policy::kLargestSmall
+                               : segment->size % model_.segment_for(2 * policy::kMiB);
       last_rank_ = original_.ties == kLowestAddress ? segment->address : ++segments_made_;
-      Model::Id rest = model_.adopt_segment(lane(*segment), small, expandable, segment->address, segment->size, last_rank_);
+      Model::Id rest =
+          model_.adopt_segment(lane(*segment), small, expandable, segment->address, segment->size, last_rank_);
       for (; first != block; ++first)
         if (first->action == kAlloc && !blocks_.count(first->address))
           blocks_[first->address] = model_.adopt_block(rest, first->address, first->size);

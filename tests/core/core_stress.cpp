@@ -17,7 +17,17 @@ static bool stress(unsigned seed) {
   for (Event& event : events) {
     int64_t size = random() % 2 ? random() % 4096 : (random() % 64) << 20;
     uint8_t action = random() % 4 ? random() % 3 : random() % 10;
-    event = {time += random() % 5, (random() % 200) << 19, size, 0, uint32_t(random() % 9), uint32_t(random() % 6), 0, 0, action, 0, 0};
+    event = {time += random() % 5,
+             (random() % 200) << 19,
+             size,
+             0,
+             uint32_t(random() % 9),
+             uint32_t(random() % 6),
+             0,
+             0,
+             action,
+             0,
+             0};
   }
   Settings settings;
   settings.expandable = seed & 1;
@@ -48,7 +58,8 @@ static bool stress(unsigned seed) {
   auto bytes = to_columns(events.data(), events.size(), 1000);
   for (size_t at = 0; at + 64 < bytes.size(); at += 997) PickleVetter(&bytes[at], 64).run(), vet_json(&bytes[at], 64);
   // A process's limit is checked before the last page is rounded up.
-  return simulation.peak_reserved() <= (900 + 20) * policy::kMiB && simulation.peak_allocated <= simulation.peak_reserved();
+  return simulation.peak_reserved() <= (900 + 20) * policy::kMiB &&
+         simulation.peak_allocated <= simulation.peak_reserved();
 }
 
 // Grows and empties several times, so that runs are split and dropped.
@@ -60,10 +71,13 @@ static bool index_agrees_with_std_map(unsigned seed) {
     uint64_t address = random() % 3000;
     auto next = expected.lower_bound(address);
     auto* found = index.at_or_after(address);
-    if (next == expected.end() ? found != nullptr : !found || found->address != next->first || found->number != next->second)
+    if (next == expected.end() ? found != nullptr
+                               : !found || found->address != next->first || found->number != next->second)
       return false;
-    if (step / 3000 % 2 == 0) index.set(address, step), expected[address] = step;
-    else address = found ? found->address : address, index.erase(address), expected.erase(address);
+    if (step / 3000 % 2 == 0)
+      index.set(address, step), expected[address] = step;
+    else
+      address = found ? found->address : address, index.erase(address), expected.erase(address);
   }
   return index.size() == expected.size();
 }

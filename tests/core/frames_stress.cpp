@@ -97,12 +97,10 @@ PyObject* stop(PyObject*, PyObject*) { return PyBool_FromLong(python::CodeDeaths
 PyObject* counts(PyObject*, PyObject*) { return Py_BuildValue("ll", checks, deaths); }
 
 PyObject* make_probe() {
-  static PyMethodDef functions[] = {{"check", check, METH_VARARGS, nullptr},
-                                    {"line_at", line_at, METH_VARARGS, nullptr},
-                                    {"start", start, METH_O, nullptr},
-                                    {"stop", stop, METH_NOARGS, nullptr},
-                                    {"counts", counts, METH_NOARGS, nullptr},
-                                    {}};
+  static PyMethodDef functions[] = {
+      {"check", check, METH_VARARGS, nullptr},  {"line_at", line_at, METH_VARARGS, nullptr},
+      {"start", start, METH_O, nullptr},        {"stop", stop, METH_NOARGS, nullptr},
+      {"counts", counts, METH_NOARGS, nullptr}, {}};
   static PyModuleDef module{PyModuleDef_HEAD_INIT, "probe", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
   return PyModule_Create(&module);
 }

@@ -117,8 +117,10 @@ void exposed_time_is_that_of_counting_each_tick() {
     for (int n = random() % 8; n > 0; --n) {
       int64_t start = random() % 120, end = start + random() % 30;
       bool is_call = random() % 2, blocks = random() % 4 == 0;
-      if (is_call) exposed.add({start, end, 0, blocks});
-      else stalls.push_back({start, end});
+      if (is_call)
+        exposed.add({start, end, 0, blocks});
+      else
+        stalls.push_back({start, end});
       if (is_call) std::fill(running + start, running + end, true);
       if (!is_call || blocks) std::fill(stalled + start, stalled + end, true);
     }
@@ -163,8 +165,10 @@ void imports_are_redirected_and_restored(std::string_view path, bool is_lazy) {
     EXPECT(import.redirect() && ask() == getppid());  // The loader had yet to fill the entry.
     EXPECT(!import.redirect() && import.redirect());  // That call was missed, and none since.
     calls_follow(ask, [&](bool on) {
-      if (on) import.redirect();
-      else import.restore();
+      if (on)
+        import.redirect();
+      else
+        import.restore();
     });
   }
   Redirect redirect = Redirect::to<other_parent>("getppid", {file});

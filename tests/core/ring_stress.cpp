@@ -1,4 +1,5 @@
-// Sixteen threads fill a small ring while a reader drains it. Every event must arrive in order or be counted as dropped.
+// Sixteen threads fill a small ring while a reader drains it. Every event must arrive in order or be counted as
+// dropped.
 #include <cstdio>
 #include <thread>
 #include <vector>
@@ -10,7 +11,8 @@ using namespace gpuviz;
 constexpr int kThreads = 16, kRounds = 2000, kDevices = 3;
 Ring ring(2048);
 
-// It stands for an allocator, whose lock orders its events. Their times count up, and their other fields follow from that.
+// It stands for an allocator, whose lock orders its events. Their times count up, and their other fields follow from
+// that.
 struct Device {
   std::mutex lock;
   int64_t events = 0;

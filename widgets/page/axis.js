@@ -1,7 +1,7 @@
 // Maps times to positions on the axis, as TimeScale does in gpuviz/analysis/blocks/folds.py. Both are nanoseconds.
 
 // Halves go to the even neighbour, as they do in Python.
-const rounded = (value) => Math.abs(value % 1) === 0.5 ? 2 * Math.round(value / 2) : Math.round(value)
+const rounded = (value) => (Math.abs(value % 1) === 0.5 ? 2 * Math.round(value / 2) : Math.round(value))
 
 class TimeScale {
   constructor(folds) {
@@ -24,13 +24,23 @@ class TimeScale {
   // The times at which `count` columns of equal width begin, and then `end`.
   edges(start, end, count) {
     const [left, right] = [this.position(start), this.position(end)]
-    return indexes(0, count + 1).map((c) => this.time(left + (right - left) / count * c))
+    return indexes(0, count + 1).map((c) => this.time(left + ((right - left) / count) * c))
   }
 
   // Cuts a span of `count` columns at each fold's edges. Returns each piece's start, end and columns.
   pieces(start, end, count) {
-    const cuts = [start, ...distinct([...this.data.start, ...this.data.end]).filter((time) => start < time && time < end), end]
+    const cuts = [
+      start,
+      ...distinct([...this.data.start, ...this.data.end]).filter((time) => start < time && time < end),
+      end,
+    ]
     const width = (from, to) => this.position(to) - this.position(from)
-    return cuts.slice(1).map((to, i) => [cuts[i], to, Math.max(Math.ceil(width(cuts[i], to) / Math.max(width(start, end), 1) * count), 1)])
+    return cuts
+      .slice(1)
+      .map((to, i) => [
+        cuts[i],
+        to,
+        Math.max(Math.ceil((width(cuts[i], to) / Math.max(width(start, end), 1)) * count), 1),
+      ])
   }
 }

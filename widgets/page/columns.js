@@ -26,7 +26,9 @@ function sampleChunk(history, chunk, pieces) {
   const rows = [history.starts[chunk], until].map((time) => notBefore(levels.time, time))
   // A piece's bins do not line up with the columns. With twice as many, each column still holds a whole one.
   const finer = pieces.length > 1 ? 2 : 1
-  return pieces.filter(([start]) => start < until).flatMap(([start, end, bins]) => sampleLevels(levels, rows, [start, end, finer * bins]))
+  return pieces
+    .filter(([start]) => start < until)
+    .flatMap(([start, end, bins]) => sampleLevels(levels, rows, [start, end, finer * bins]))
 }
 
 // The live bytes of each group at each of those times, by the group's number.
@@ -65,7 +67,9 @@ function keepLargest(groups, samplesByChunk) {
 // For each column, the state at the moment when its allocated bytes were highest, and the largest groups' part in it.
 function sampleColumns(history, scale, stackBy, [start, end], count) {
   const pieces = scale.pieces(start, end, count)
-  const samplesByChunk = indexes(history.chunkAt(start), after(history.starts, end)).map((chunk) => sampleChunk(history, chunk, pieces))
+  const samplesByChunk = indexes(history.chunkAt(start), after(history.starts, end)).map((chunk) =>
+    sampleChunk(history, chunk, pieces),
+  )
   const samples = samplesByChunk.flat()
   const [left, density] = [scale.position(start), count / (scale.position(end) - scale.position(start) + 1)]
   const columnOf = (time) => Math.floor((scale.position(time) - left) * density)
@@ -74,22 +78,32 @@ function sampleColumns(history, scale, stackBy, [start, end], count) {
     const first = next
     while (next < samples.length && columnOf(samples[next].time) <= c) next++
     const own = first < next ? indexes(first, next) : [first - 1]
-    chosen[c] = own.reduce((top, i) => samples[i].allocated > samples[top].allocated ? i : top)
+    chosen[c] = own.reduce((top, i) => (samples[i].allocated > samples[top].allocated ? i : top))
     reserved[c] = highest(own.map((i) => samples[i]?.reserved))
   }
   const allocated = Float64Array.from(chosen, (i) => samples[i]?.allocated ?? 0)
-  if (history.leftOut) history.envelope.time.forEach((time, i) => {
-    if (time < start || time > end) return
-    allocated[columnOf(time)] = Math.max(allocated[columnOf(time)], history.envelope.allocated[i])
-  })
+  if (history.leftOut)
+    history.envelope.time.forEach((time, i) => {
+      if (time < start || time > end) return
+      allocated[columnOf(time)] = Math.max(allocated[columnOf(time)], history.envelope.allocated[i])
+    })
 
-  const groups = samples.length ? liveByGroup(history, stackBy, samples.map(({time}) => time)) : []
+  const groups = samples.length
+    ? liveByGroup(
+        history,
+        stackBy,
+        samples.map(({time}) => time),
+      )
+    : []
   keepLargest(groups, samplesByChunk)
   // Sizes are squared so that a group with a brief, tall spike still gets a colour.
   const weighed = groups.map(({group, bytes}) => {
     const shown = Float64Array.from(chosen, (i) => bytes[i] ?? 0)
     return {group, bytes: shown, weight: total(shown.map((value) => value * value))}
   })
-  const largest = weighed.filter(({weight}) => weight).sort((a, b) => b.weight - a.weight).slice(0, BANDS)
+  const largest = weighed
+    .filter(({weight}) => weight)
+    .sort((a, b) => b.weight - a.weight)
+    .slice(0, BANDS)
   return {time: chosen.map((i) => samples[i]?.time ?? null), allocated, reserved, groups: largest}
 }

@@ -8,12 +8,15 @@ function connectControls(page) {
   const timeAt = (seconds) => page.scene().scale.time(seconds * 1e9)
 
   // Ours go first, as Python's handlers do, so that a panel's action for the same click has the last word.
-  const on = (model, event, react) => model.js_event_callbacks = {
-    ...model.js_event_callbacks, [event]: [{execute: react}, ...model.js_event_callbacks[event] ?? []],
-  }
+  const on = (model, event, react) =>
+    (model.js_event_callbacks = {
+      ...model.js_event_callbacks,
+      [event]: [{execute: react}, ...(model.js_event_callbacks[event] ?? [])],
+    })
   const onPress = (name, react) => on(named(name), "button_click", react)
   // A change that the page makes while it draws is only the echo of a control being set.
-  const onChange = (model, property, react) => model.properties[property].change.connect(() => page.drawing || react(model[property]))
+  const onChange = (model, property, react) =>
+    model.properties[property].change.connect(() => page.drawing || react(model[property]))
   const onAction = (name, react) => onChange(named(name), "tags", ([text]) => react(JSON.parse(text)))
 
   const showEverything = () => set({window: null, cursor: null, block: null, call: null})
@@ -62,9 +65,9 @@ function connectControls(page) {
     if (cursor !== undefined) moveCursor(cursor)
   })
   onAction("timeline-frame", selectSingle)
-  onAction("segments-frame", ({zoom: mapZoom, block, cursor}) => mapZoom ? set({mapZoom}) : selectTile(block, cursor))
+  onAction("segments-frame", ({zoom: mapZoom, block, cursor}) => (mapZoom ? set({mapZoom}) : selectTile(block, cursor)))
   onAction("owners-frame", ({owner, cursor}) => set({...NO_SELECTION, owner, cursor, tab: named("tabs").active}))
-  onAction("collectives-frame", (action) => "rank" in action ? selectRank(action) : selectCall(action))
+  onAction("collectives-frame", (action) => ("rank" in action ? selectRank(action) : selectCall(action)))
   on(named("lanes-plot"), "tap", selectCall)
   onPress("peak", goToPeak)
   onPress("show-all", showEverything)
@@ -73,7 +76,8 @@ function connectControls(page) {
   // A plot that is hidden has no width.
   onChange(named("timeline"), "inner_width", (width) => width && set({width: clamp(width, ...WIDTHS)}))
   onChange(named("tabs"), "active", (tab) => set({tab}))
-  for (const view of Object.keys(page.usualPanes)) onChange(named(`${view}-panes`), "active", (pane) => set({panes: {...focus.panes, [view]: pane}}))
+  for (const view of Object.keys(page.usualPanes))
+    onChange(named(`${view}-panes`), "active", (pane) => set({panes: {...focus.panes, [view]: pane}}))
   onChange(named("stack-by"), "active", (index) => set({stackBy: STACKINGS[index]}))
   onChange(named("what-if"), "value", (whatIf) => set({whatIf}))
   onChange(named("rank"), "value", (rank) => page.choose(+rank, focus.device))

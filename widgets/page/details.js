@@ -7,9 +7,15 @@ function blockDetails({history, cursor, focus: {block}}) {
   if (!block) return null
   const {address, size: bytes, index, requested = 0, origin = 0, born = -Infinity, freeing, freed} = block
   const [{stream, pool}, [tensor, operator]] = [history.origins[origin], history.tensors[block.tensor] ?? ["", null]]
-  const seconds = (time) => Number.isFinite(time) ? time / 1e9 : null
+  const seconds = (time) => (Number.isFinite(time) ? time / 1e9 : null)
   return {
-    address: `0x${address.toString(16)}`, size: bytes, requested, stream, pool, tensor, operator,
+    address: `0x${address.toString(16)}`,
+    size: bytes,
+    requested,
+    stream,
+    pool,
+    tensor,
+    operator,
     state: index === undefined ? "free" : cursor < freeing ? "live" : cursor < freed ? "pending free" : "freed",
     age: seconds(Math.max(cursor - born, 0)),
     lived: seconds(freeing - born),

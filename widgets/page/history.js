@@ -15,7 +15,7 @@ function after(sorted, limit) {
 
 // The first index whose value is at least `time`. Times are whole numbers.
 const notBefore = (sorted, time) => after(sorted, time - 1)
-const ascending = (a, b) => a < b ? -1 : +(a > b)
+const ascending = (a, b) => (a < b ? -1 : +(a > b))
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high)
 const distinct = (values) => [...new Set(values)].sort(ascending)
 const indexes = (first, end) => Array.from({length: end - first}, (_, i) => first + i)
@@ -23,7 +23,7 @@ const pick = (column, rows) => Float64Array.from(rows, (row) => column[row])
 
 function runningTotals(values) {
   let sum = 0
-  return values.map((value) => sum += value)
+  return values.map((value) => (sum += value))
 }
 
 // The value under `key`, which starts as `initial`.
@@ -41,18 +41,25 @@ class History {
       address: pick(runningTotals(addressGaps), blocks.address),
       born: pick(times, born),
       freeing: pick(times, freeing),
-      freed: pick(times, freeing.map((moment, i) => moment + blocks.pended[i])),
+      freed: pick(
+        times,
+        freeing.map((moment, i) => moment + blocks.pended[i]),
+      ),
     }
     this.spans = {...spans, start: pick(times, spans.start), end: pick(times, spans.end)}
     this.starts = pick(times, chunks.start)
-    const described = (row) => Object.fromEntries(Object.entries(row).map(([name, index]) => [name, owners.values[index]]))
+    const described = (row) =>
+      Object.fromEntries(Object.entries(row).map(([name, index]) => [name, owners.values[index]]))
     this.owners = Object.fromEntries(Object.entries(owners.rows).map(([number, row]) => [number, described(row)]))
 
     // The totals after each moment that changed them, and at the start of each chunk.
     const [allocated, reserved] = [new Float64Array(times.length), new Float64Array(times.length)]
     const changed = new Uint8Array(times.length)
     const hold = (changes, from, until, bytes) => {
-      for (const [moment, change] of [[Math.max(from, chunks.start[0]), bytes], [until, -bytes]]) {
+      for (const [moment, change] of [
+        [Math.max(from, chunks.start[0]), bytes],
+        [until, -bytes],
+      ]) {
         changes[moment] += change
         changed[moment] = 1
       }
@@ -62,7 +69,11 @@ class History {
     for (const moment of chunks.start) changed[moment] = 1
     const moments = indexes(1, times.length - 1).filter((moment) => changed[moment])
     const totals = (changes) => pick(runningTotals(changes), moments)
-    this.levels = {time: pick(times, moments), allocated: totals(allocated), reserved: totals(this.onGpu ? reserved : allocated)}
+    this.levels = {
+      time: pick(times, moments),
+      allocated: totals(allocated),
+      reserved: totals(this.onGpu ? reserved : allocated),
+    }
   }
 
   chunkAt(time) {
@@ -80,14 +91,21 @@ class History {
   // A block's fields. Python reads only the chunk that holds `time`, so a free in a later one is not known.
   block(index, time) {
     const [block, end] = [rowOf(this.blocks, index), this.endOfChunk(this.chunkAt(time))]
-    const known = (freed) => freed < end ? freed : Infinity
+    const known = (freed) => (freed < end ? freed : Infinity)
     return {...block, index, freeing: known(block.freeing), freed: known(block.freed)}
   }
 
   // The role of each of those blocks, as it is judged in the chunk in which the newest of them was allocated.
   roles(blocks) {
-    const newest = highest(blocks.map((block) => this.blocks.born[block] ?? -Infinity), this.starts[0])
-    const earlier = new Map(this.earlierRoles.filter(([, start, end]) => start <= newest && newest < end).map(([block, , , role]) => [block, role]))
+    const newest = highest(
+      blocks.map((block) => this.blocks.born[block] ?? -Infinity),
+      this.starts[0],
+    )
+    const earlier = new Map(
+      this.earlierRoles
+        .filter(([, start, end]) => start <= newest && newest < end)
+        .map(([block, , , role]) => [block, role]),
+    )
     return blocks.map((block) => earlier.get(block) ?? this.blocks.role[block])
   }
 
@@ -106,8 +124,10 @@ class History {
   // In address order.
   segmentsBetween(start, end = start) {
     const {spans} = this
-    return indexes(0, spans.start.length).filter((i) => spans.start[i] <= end && spans.end[i] > start)
-      .map((i) => rowOf(spans, i)).sort((a, b) => a.address - b.address)
+    return indexes(0, spans.start.length)
+      .filter((i) => spans.start[i] <= end && spans.end[i] > start)
+      .map((i) => rowOf(spans, i))
+      .sort((a, b) => a.address - b.address)
   }
 
   // The segments, and the tiles that cover them in address order. A tile is a hole, or else has a `block`.

@@ -14,12 +14,31 @@ class Page {
   constructor(Bokeh, content) {
     const bokeh = Bokeh.require("document").Document.from_json(content.document, [])
     const models = new Map([...bokeh.all_models].map((model) => [model.name, model]))
-    Object.assign(this, content, {Bokeh, bokeh, named: (name) => models.get(name), palettes: {}, range: models.get("timeline").x_range})
-    this.usualPanes = Object.fromEntries(["segments", "owners", "collectives"].map((view) => [view, models.get(`${view}-panes`).active]))
+    Object.assign(this, content, {
+      Bokeh,
+      bokeh,
+      named: (name) => models.get(name),
+      palettes: {},
+      range: models.get("timeline").x_range,
+    })
+    this.usualPanes = Object.fromEntries(
+      ["segments", "owners", "collectives"].map((view) => [view, models.get(`${view}-panes`).active]),
+    )
     // `entry` is the device that is shown. Elsewhere, null leaves the choice to the recording.
     this.focus = {
-      entry: this.devices[0], device: null, stackBy: STACKINGS[0], whatIf: null, window: null, cursor: null, ...NO_SELECTION,
-      call: null, mapZoom: null, tab: null, panes: {}, width: WIDTHS[0], missingRank: null,
+      entry: this.devices[0],
+      device: null,
+      stackBy: STACKINGS[0],
+      whatIf: null,
+      window: null,
+      cursor: null,
+      ...NO_SELECTION,
+      call: null,
+      mapZoom: null,
+      tab: null,
+      panes: {},
+      width: WIDTHS[0],
+      missingRank: null,
     }
     connectControls(this)
     this.draw()
@@ -38,7 +57,7 @@ class Page {
     const own = this.devices.filter((entry) => entry.rank === rank)
     const entry = own.find((each) => each.device === device) ?? own.find(({isUsual}) => isUsual) ?? own[0]
     if (!entry) return this.set({missingRank: rank})
-    this.set({entry, device, missingRank: null, ...entry !== this.focus.entry && {...NO_SELECTION, mapZoom: null}})
+    this.set({entry, device, missingRank: null, ...(entry !== this.focus.entry && {...NO_SELECTION, mapZoom: null})})
   }
 
   // Runs `work`, which sets controls and ranges, without taking that for the viewer's doing.
@@ -54,7 +73,12 @@ class Page {
   // Puts back what Python drew for a device, and reads its history.
   open(entry) {
     this.quietly(() => this.bokeh.apply_json_patch({events: entry.patch}))
-    this.opened = {entry, history: entry.history && new History(entry.history), scale: new TimeScale(entry.folds), calls: drawnCalls(this)}
+    this.opened = {
+      entry,
+      history: entry.history && new History(entry.history),
+      scale: new TimeScale(entry.folds),
+      calls: drawnCalls(this),
+    }
   }
 
   // A rank's devices share their groups, and so their colours.
@@ -65,10 +89,13 @@ class Page {
 
   scene() {
     if (this.latestScene) return this.latestScene
-    const {focus, focus: {entry}} = this
+    const {
+      focus,
+      focus: {entry},
+    } = this
     if (this.opened?.entry !== entry) this.open(entry)
     const cursor = clamp(focus.cursor ?? entry.usualCursor, 0, entry.latest)
-    const scene = this.latestScene = {...this.opened, focus, cursor, span: focus.window ?? entry.whole, layout: null}
+    const scene = (this.latestScene = {...this.opened, focus, cursor, span: focus.window ?? entry.whole, layout: null})
     if (!scene.history) return scene
     scene.palette = this.palette(scene, focus.stackBy)
     // Moving the cursor changes none of these inputs, and so does not go through every block again.
@@ -86,7 +113,10 @@ class Page {
       const drawn = readFrame(this.named(`${panel}-frame`))
       return [panel, drawn.empty ? drawn : frameOf(scene, drawn)]
     })
-    return Object.fromEntries([...Object.entries(WORKED_OUT).map(([panel, frameOf]) => [panel, frameOf(scene)]), ...lookedUp])
+    return Object.fromEntries([
+      ...Object.entries(WORKED_OUT).map(([panel, frameOf]) => [panel, frameOf(scene)]),
+      ...lookedUp,
+    ])
   }
 
   draw() {
@@ -107,10 +137,18 @@ class Page {
     const options = (entries, name) => [...new Map(entries.map((each) => [String(each[name]), each.labels[name]]))]
     const show = (name, choices, value) => named(name).setv({options: choices, value: String(value)})
     show("rank", options(ordered, "rank"), entry.rank)
-    show("device", options(ordered.filter(({rank}) => rank === entry.rank), "device"), entry.device)
+    show(
+      "device",
+      options(
+        ordered.filter(({rank}) => rank === entry.rank),
+        "device",
+      ),
+      entry.device,
+    )
     show("what-if", entry.whatIfOptions, focus.whatIf in entry.predictions ? focus.whatIf : WHAT_IF_OFF)
     named("tabs").active = focus.tab ?? entry.usualTab
-    for (const [view, usual] of Object.entries(this.usualPanes)) named(`${view}-panes`).active = focus.panes[view] ?? usual
+    for (const [view, usual] of Object.entries(this.usualPanes))
+      named(`${view}-panes`).active = focus.panes[view] ?? usual
   }
 
   drawPlots(scene) {
@@ -122,17 +160,23 @@ class Page {
     named("predicted").data = {x, reserved}
     const {Uint8NDArray} = this.Bokeh.require("core/util/ndarray")
     const row = picture && {...picture.source, image: new Uint8NDArray(picture.source.image, PICTURE_SHAPE)}
-    named("addresses").data = Object.fromEntries(Object.keys(named("addresses").data).map((name) => [name, row ? [row[name]] : []]))
+    named("addresses").data = Object.fromEntries(
+      Object.keys(named("addresses").data).map((name) => [name, row ? [row[name]] : []]),
+    )
     if (row) named("address-picture").y_range.end = row.height
   }
 
   drawRemarks({history, focus: {missingRank}}) {
     remarks.textContent = [
       missingRank !== null && `Rank ${missingRank}'s memory is not in this page.`,
-      history?.leftOut && `To keep this page small, ${counted(history.leftOut, "small, brief allocation")} are left out of the detail. Totals, the peak and each OOM are exact.`,
+      history?.leftOut &&
+        `To keep this page small, ${counted(history.leftOut, "small, brief allocation")} are left out of the detail. Totals, the peak and each OOM are exact.`,
       history?.chunks.trimmed.includes(true) && "The oldest detail was trimmed from the recording.",
-      this.leftOutDevices && `${counted(this.leftOutDevices, "device")} with lower peaks are left out of the memory views.`,
-    ].filter(Boolean).join(" ")
+      this.leftOutDevices &&
+        `${counted(this.leftOutDevices, "device")} with lower peaks are left out of the memory views.`,
+    ]
+      .filter(Boolean)
+      .join(" ")
   }
 }
 

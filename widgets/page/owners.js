@@ -1,11 +1,16 @@
 // Works out the OwnersFrame, as gpuviz/views/panels/memory/owners.py does.
 
 function ledger(scene) {
-  const {history, layout: {segments, tiles}} = scene
+  const {
+    history,
+    layout: {segments, tiles},
+  } = scene
   const {total: device, outside, others} = driverAt(scene)
   const [live, free] = [inState(tiles, STATE.live), inState(tiles, STATE.free)]
   return {
-    total: device, outside, others,
+    total: device,
+    outside,
+    others,
     cached: bytesOf(free),
     pooled: bytesOf(free.filter(({segment}) => history.origins[segments[segment].origin].pool)),
     pending: bytesOf(inState(tiles, STATE.pending_free)),
@@ -37,7 +42,8 @@ function byLayer(history, parts) {
 function byOwner({blocks: {owner, size: sizes}}, live) {
   const owned = new Map()
   for (const block of live) entryOf(owned, owner[block], []).push(block)
-  return [...owned].map(([number, blocks]) => ({number, blocks, bytes: total(pick(sizes, blocks))}))
+  return [...owned]
+    .map(([number, blocks]) => ({number, blocks, bytes: total(pick(sizes, blocks))}))
     .sort((a, b) => b.bytes - a.bytes || a.number - b.number)
 }
 
@@ -46,9 +52,21 @@ function ownerRows({history, palette}, live) {
   const [rows, steps] = [new Map(), new Map()]
   for (const {number, blocks, bytes} of byOwner(history, live)) {
     const {place, folded_module, phase, code, path: lines} = history.owners[number]
-    const path = rows.size < MOST_PATHS ? lines.map((step) => entryOf(steps, JSON.stringify(step), {step, index: steps.size}).index) : []
+    const path =
+      rows.size < MOST_PATHS
+        ? lines.map((step) => entryOf(steps, JSON.stringify(step), {step, index: steps.size}).index)
+        : []
     const row = entryOf(rows, JSON.stringify([place, folded_module, phase, path]), {
-      number, bytes: 0, blocks: 0, slot: palette.ofOwner(number), place, module: folded_module ?? "", phase: phase ?? "", code, path, tensors: new Map(),
+      number,
+      bytes: 0,
+      blocks: 0,
+      slot: palette.ofOwner(number),
+      place,
+      module: folded_module ?? "",
+      phase: phase ?? "",
+      code,
+      path,
+      tensors: new Map(),
     })
     row.bytes += bytes
     row.blocks += blocks.length

@@ -11,7 +11,8 @@ function buffersInUse({entry: {calls}, cursor, layout: {tiles}}) {
     if (issued > cursor || calls.ended[i] < cursor) return
     for (const address of [calls.input[i], calls.output[i]]) {
       const tile = tiles[after(addresses, address) - 1]
-      if (tile?.block !== undefined && address < tile.address + tile.size) found.set(tile, `${calls.operation[i]} ${whole(calls.sequence[i])}`)
+      if (tile?.block !== undefined && address < tile.address + tile.size)
+        found.set(tile, `${calls.operation[i]} ${whole(calls.sequence[i])}`)
     }
   })
   return [...found].map(([tile, call]) => ({...placeOf(tile), call}))
@@ -28,31 +29,48 @@ function shapeStarts(boxes) {
 
 // The part under a zoom gets finer shapes than the rest. A shape takes the colour of its largest block.
 function shapesOf({history, palette, cursor, layout: {segments, tiles}, focus: {mapZoom: zoom}}) {
-  const boxes = tiles.map(({segment, offset, size: bytes}, index) =>
-    ({index, segment, left: offset / segments[segment].size, width: bytes / segments[segment].size}))
+  const boxes = tiles.map(({segment, offset, size: bytes}, index) => ({
+    index,
+    segment,
+    left: offset / segments[segment].size,
+    width: bytes / segments[segment].size,
+  }))
   const zoomed = new Set(zoom?.segments)
-  const seen = boxes.filter(({segment, left, width}) => zoomed.has(segment) && left + width >= zoom.left && left <= zoom.right)
+  const seen = boxes.filter(
+    ({segment, left, width}) => zoomed.has(segment) && left + width >= zoom.left && left <= zoom.right,
+  )
   const firsts = distinct([...shapeStarts(boxes), ...shapeStarts(seen)].map(({index}) => index))
   const runs = firsts.map((first, i) => indexes(first, firsts[i + 1] ?? tiles.length))
   const grade = (i) => Math.floor(tiles[i].size / SIZE_STEP)
-  const largest = runs.map((run) => run.reduce((top, i) => grade(i) >= grade(top) ? i : top))
+  const largest = runs.map((run) => run.reduce((top, i) => (grade(i) >= grade(top) ? i : top)))
   const blocks = largest.map((i) => tiles[i].block)
   const owners = blocks.map((block) => history.blocks.owner[block] ?? 0)
   const numbers = distinct(owners)
   const column = (rows, name) => Float64Array.from(rows, (i) => tiles[i][name])
   const shapes = {
-    block: Int32Array.from(largest), segment: column(firsts, "segment"), offset: column(firsts, "offset"), state: column(largest, "state"),
+    block: Int32Array.from(largest),
+    segment: column(firsts, "segment"),
+    offset: column(firsts, "offset"),
+    state: column(largest, "state"),
     size: Float64Array.from(runs, (run) => total(column(run, "size"))),
     count: Int32Array.from(runs, (run) => run.length),
     slot: Uint8Array.from(palette.ofBlocks(blocks)),
     summary: Int32Array.from(owners, (number) => notBefore(numbers, number)),
-    age: Float32Array.from(pick(history.blocks.born, blocks), (born) => Number.isFinite(born) ? (cursor - born) / 1e9 : -1),
+    age: Float32Array.from(pick(history.blocks.born, blocks), (born) =>
+      Number.isFinite(born) ? (cursor - born) / 1e9 : -1,
+    ),
   }
   return {shapes, summaries: numbers.map((number) => history.owners[number].summary)}
 }
 
 function segmentsFrame(scene) {
-  const {history, cursor, layout, focus, entry: {noSegments}} = scene
+  const {
+    history,
+    cursor,
+    layout,
+    focus,
+    entry: {noSegments},
+  } = scene
   if (noSegments) return {empty: noSegments}
   if (!layout?.segments.length) return {empty: layout ? "nothing_reserved" : "trimmed"}
   const {segments, tiles} = layout
@@ -70,7 +88,9 @@ function segmentsFrame(scene) {
     ...shapesOf(scene),
     buffers: buffersInUse(scene),
     holes: {
-      count: holes.length, bytes: bytesOf(holes), largest: holes.slice(0, LARGEST_HOLES).map(placeOf),
+      count: holes.length,
+      bytes: bytesOf(holes),
+      largest: holes.slice(0, LARGEST_HOLES).map(placeOf),
       in_unused_segments: bytesOf(holes.filter((hole) => hole.size === segments[hole.segment].size)),
     },
     pending: bytesOf(inState(tiles, STATE.pending_free)),
@@ -85,10 +105,13 @@ function segmentsFrame(scene) {
 // The address that each row shows, and the bytes that all rows cover. The gaps between segments are left out.
 function pictureRows(segments, height) {
   let reach = 0
-  const runs = segments.map(({address, size: length}) => [Math.max(address, reach), reach = Math.max(reach, address + length)])
+  const runs = segments.map(({address, size: length}) => [
+    Math.max(address, reach),
+    (reach = Math.max(reach, address + length)),
+  ])
   const stacked = [0, ...runningTotals(runs.map(([low, high]) => high - low))]
   const addresses = indexes(0, height).map((row) => {
-    const offset = Math.floor((row + 0.5) * stacked.at(-1) / height)
+    const offset = Math.floor(((row + 0.5) * stacked.at(-1)) / height)
     const run = Math.min(after(stacked, offset), runs.length) - 1
     return runs[run][0] + offset - stacked[run]
   })
@@ -113,7 +136,8 @@ function addressPicture({history, scale, palette, span, cursor, entry}) {
   const paint = (address, length, from, until, colour) => {
     const [left, right] = [notBefore(times, from), notBefore(times, until)]
     if (left >= right) return
-    for (let row = notBefore(addresses, address); addresses[row] < address + length; row++) pixels.fill(colour, row * width + left, row * width + right)
+    for (let row = notBefore(addresses, address); addresses[row] < address + length; row++)
+      pixels.fill(colour, row * width + left, row * width + right)
   }
   for (const segment of segments) paint(segment.address, segment.size, segment.start, segment.end, PIXEL.free)
   const {address, size: sizes, born, freeing, freed} = history.blocks
@@ -127,6 +151,11 @@ function addressPicture({history, scale, palette, span, cursor, entry}) {
       paint(address[block], sizes[block], freeAsked, ended, PIXEL.pending)
     })
   }
-  const source = {image: pixels, x: scale.seconds(start), width: scale.seconds(end) - scale.seconds(start), height: bytes}
+  const source = {
+    image: pixels,
+    x: scale.seconds(start),
+    width: scale.seconds(end) - scale.seconds(start),
+    height: bytes,
+  }
   return {source, narrowed: start !== wanted[0] || end !== wanted[1]}
 }

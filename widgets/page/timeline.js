@@ -19,7 +19,10 @@ class Palette {
   // A hole is given as undefined, and gets the colour of no group.
   ofBlocks(blocks) {
     const {history, stackBy} = this
-    const groups = stackBy === "role" ? history.roles(blocks) : blocks.map((block) => history.groupings[stackBy].ofOwner[history.blocks.owner[block]])
+    const groups =
+      stackBy === "role"
+        ? history.roles(blocks)
+        : blocks.map((block) => history.groupings[stackBy].ofOwner[history.blocks.owner[block]])
     return groups.map((group) => this.slots.get(group) ?? BANDS)
   }
 }
@@ -27,8 +30,9 @@ class Palette {
 // Steady groups go at the bottom.
 function bands({history, palette}, {groups}) {
   const {names} = history.groupings[palette.stackBy]
-  const steadiness = ({bytes}) => rounded(STEADINESS_GRADES * (total(bytes) / bytes.length) / highest(bytes, 1))
-  return groups.map(({group, bytes}) => ({name: names[group], slot: palette.slots.get(group), bytes}))
+  const steadiness = ({bytes}) => rounded((STEADINESS_GRADES * (total(bytes) / bytes.length)) / highest(bytes, 1))
+  return groups
+    .map(({group, bytes}) => ({name: names[group], slot: palette.slots.get(group), bytes}))
     .sort((a, b) => steadiness(b) - steadiness(a) || ascending(a.name, b.name))
 }
 
@@ -37,32 +41,50 @@ function singleBlocks({history, entry, span}, {time}) {
   const [{born, freeing, size: sizes}, start, end] = [history.blocks, span[0], Math.min(span[1], entry.latest)]
   const chunks = after(history.starts, end) - Math.max(notBefore(history.starts, start) - 1, 0)
   if (chunks > SINGLES_UP_TO.chunks || new Set(time).size > time.length * SINGLES_UP_TO.busyShare) return null
-  const changing = chunks > 0 ? history.held(start, end).filter((block) => born[block] > start || freeing[block] <= end) : []
+  const changing =
+    chunks > 0 ? history.held(start, end).filter((block) => born[block] > start || freeing[block] <= end) : []
   if (changing.length > SINGLES_UP_TO.blocks) return null
-  return changing.sort((a, b) => sizes[b] - sizes[a]).slice(0, MOST_SINGLES).map((block) => history.block(block, end))
+  return changing
+    .sort((a, b) => sizes[b] - sizes[a])
+    .slice(0, MOST_SINGLES)
+    .map((block) => history.block(block, end))
     .sort((a, b) => Math.max(a.born, start) - Math.max(b.born, start) || ascending(b.freeing, a.freeing))
 }
 
 function singles({history, palette}, blocks, {time}) {
-  const isLive = ({born, freeing}) => (moment) => moment !== null && born <= moment && moment < freeing
+  const isLive =
+    ({born, freeing}) =>
+    (moment) =>
+      moment !== null && born <= moment && moment < freeing
   const column = (value) => Float64Array.from(blocks, value)
   return {
     size: column((block) => block.size),
     slot: Uint8Array.from(palette.ofBlocks(blocks.map(({index}) => index))),
     first: column((block) => Math.max(time.findIndex(isLive(block)), 0)),
     end: column((block) => time.findLastIndex(isLive(block)) + 1),
-    life: column(({born, freeing}) => Number.isFinite(freeing - born) ? (freeing - born) / 1e9 : -1),
+    life: column(({born, freeing}) => (Number.isFinite(freeing - born) ? (freeing - born) / 1e9 : -1)),
     summary: blocks.map(({owner}) => history.owners[owner].summary),
   }
 }
 
 // The part of the frame that does not depend on the cursor, and the blocks that its single allocations stand for.
 function timelineColumns(scene) {
-  const {history, scale, palette, span, focus, entry: {latest, driver}} = scene
+  const {
+    history,
+    scale,
+    palette,
+    span,
+    focus,
+    entry: {latest, driver},
+  } = scene
   const count = Math.floor(focus.width / COLUMN_PX)
-  const [columns, edges] = [sampleColumns(history, scale, focus.stackBy, span, count), scale.edges(...span, count).slice(0, -1)]
+  const [columns, edges] = [
+    sampleColumns(history, scale, focus.stackBy, span, count),
+    scale.edges(...span, count).slice(0, -1),
+  ]
   const future = after(edges, latest)
-  for (const values of [columns.allocated, columns.reserved, ...columns.groups.map(({bytes}) => bytes)]) values.fill(0, future)
+  for (const values of [columns.allocated, columns.reserved, ...columns.groups.map(({bytes}) => bytes)])
+    values.fill(0, future)
   columns.time.fill(null, future)
   palette.assign(columns.groups.map(({group}) => group))
   const blocks = singleBlocks(scene, columns)
@@ -77,11 +99,25 @@ function timelineColumns(scene) {
 }
 
 function timelineFrame(scene) {
-  const {history, scale, span: [start, end], cursor, entry, focus} = scene
+  const {
+    history,
+    scale,
+    span: [start, end],
+    cursor,
+    entry,
+    focus,
+  } = scene
   if (!history) return {empty: "no_memory"}
   return {
-    start: scale.seconds(start), end: scale.seconds(end), latest: scale.seconds(entry.latest), cursor: scale.seconds(cursor),
-    elapsed: cursor / 1e9, zoomed: focus.window !== null, on_gpu: history.onGpu, limit: driverAt(scene).limit,
-    ...scene.columns.figures, prediction: predictionKey(scene),
+    start: scale.seconds(start),
+    end: scale.seconds(end),
+    latest: scale.seconds(entry.latest),
+    cursor: scale.seconds(cursor),
+    elapsed: cursor / 1e9,
+    zoomed: focus.window !== null,
+    on_gpu: history.onGpu,
+    limit: driverAt(scene).limit,
+    ...scene.columns.figures,
+    prediction: predictionKey(scene),
   }
 }

@@ -3,30 +3,38 @@
 function callDetails({kind, figures: call}) {
   const speed = (bytesPerSecond) => bytesPerSecond > 0 && `${short(bytesPerSecond / 1e9)} GB/s`
   const title = `${kind.operation} ${whole(call.sequence)} on rank ${call.rank}${call.finished ? "" : ", in flight"}`
-  return tag("h4", title) + facts([
-    ["Group", `${kind.group_title.replace(/^the /, "")}, ${counted(kind.members, "rank")}`],
-    ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
-    ["Peer", kind.peer !== null && `rank ${kind.peer}`],
-    ["Queued", call.queued && duration(call.queued)],
-    ["Waiting", duration(call.waited)],
-    ["Transferring", (call.finished || call.moved) && duration(call.moved)],
-    ["Algorithm bandwidth", speed(call.algorithm)],
-    ["Bus bandwidth", speed(call.bus)],
-    ["Arrival skew", call.last_rank >= 0 && `${duration(call.skew)}, rank ${call.last_rank} last`],
-    ["Absent", kind.absent],
-    ["Error", kind.error],
-    ["Times", kind.estimated && "estimated"],
-  ]) + stackDetails(kind.owner, "Called at")
+  return (
+    tag("h4", title) +
+    facts([
+      ["Group", `${kind.group_title.replace(/^the /, "")}, ${counted(kind.members, "rank")}`],
+      ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
+      ["Peer", kind.peer !== null && `rank ${kind.peer}`],
+      ["Queued", call.queued && duration(call.queued)],
+      ["Waiting", duration(call.waited)],
+      ["Transferring", (call.finished || call.moved) && duration(call.moved)],
+      ["Algorithm bandwidth", speed(call.algorithm)],
+      ["Bus bandwidth", speed(call.bus)],
+      ["Arrival skew", call.last_rank >= 0 && `${duration(call.skew)}, rank ${call.last_rank} last`],
+      ["Absent", kind.absent],
+      ["Error", kind.error],
+      ["Times", kind.estimated && "estimated"],
+    ]) +
+    stackDetails(kind.owner, "Called at")
+  )
 }
 
 function overview({calls, group_count, groups, lanes_shown, lanes, complete}) {
   const hints = [
     "Click a collective to see it on every rank, with its size, bandwidth, skew and stack.",
-    lanes_shown < lanes && `Showing ${lanes_shown} of ${whole(lanes)} lanes: those to blame, and the selected rank's neighbours.`,
+    lanes_shown < lanes &&
+      `Showing ${lanes_shown} of ${whole(lanes)} lanes: those to blame, and the selected rank's neighbours.`,
     !complete && "Only the latest collectives are drawn; zoom in to see earlier ones.",
   ]
-  return tag("h4", `${counted(calls, "call")} in ${counted(group_count, "group")}`) +
-    facts(groups.map(([name, description]) => [`g${name.slice(0, 12)}`, description])) + hints.filter(Boolean).map(hint).join("")
+  return (
+    tag("h4", `${counted(calls, "call")} in ${counted(group_count, "group")}`) +
+    facts(groups.map(([name, description]) => [`g${name.slice(0, 12)}`, description])) +
+    hints.filter(Boolean).map(hint).join("")
+  )
 }
 
 // Each of these returns a plot's legend and its side panel.
@@ -41,7 +49,10 @@ function latenessPane({lateness}) {
   if (!lateness) return ["", hint("Lateness needs two ranks' recordings of the same collectives.")]
   const advice = "How long each rank kept the others waiting, through its own fault. Click a cell to select its rank."
   const totals = facts(lateness.totals.map(([rank, late]) => [`rank ${rank}`, duration(late)]))
-  return [items([key(look.LATE, `${duration(lateness.highest)} late, by ${lateness.unit}`)]), tag("h4", "Time late, in total") + totals + hint(advice)]
+  return [
+    items([key(look.LATE, `${duration(lateness.highest)} late, by ${lateness.unit}`)]),
+    tag("h4", "Time late, in total") + totals + hint(advice),
+  ]
 }
 
 function memoryPane({memory}) {
@@ -62,16 +73,24 @@ function laneKeys({lanes_shown}, {key}, plot) {
 
 const panel = {
   reasons: {
-    no_collectives: "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
+    no_collectives:
+      "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
       "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
-    unseen: "Collectives were not recorded, so some may have run, or hung. They need the native tracker and its collective " +
+    unseen:
+      "Collectives were not recorded, so some may have run, or hung. They need the native tracker and its collective " +
       "hooks, with no collective_kernels in GPUVIZ_OFF. Run gpuviz doctor to see which was missing.",
   },
 
-  input: {lanes: {key: (frame, event, plot) => laneKeys(frame, event, plot) || timeKeys(frame, event, plot)}, memory: {key: timeKeys}},
+  input: {
+    lanes: {key: (frame, event, plot) => laneKeys(frame, event, plot) || timeKeys(frame, event, plot)},
+    memory: {key: timeKeys},
+  },
 
   draw(frame) {
-    setRows(parts.outlines, frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})))
+    setRows(
+      parts.outlines,
+      frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})),
+    )
     for (const [i, pane] of [lanesPane, latenessPane, memoryPane].entries()) {
       const [legend, side] = pane(frame)
       set(parts.legends[i], {text: legend})

@@ -1,13 +1,18 @@
 // Draws a FindingsFrame.
 
 // An indented note is a line to paste.
-const noteLine = (note) => note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint")
+const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint"))
 
 function findingDetails({kind, is_problem, message, code, notes}) {
   const lines = notes.map(noteLine)
   // The job's own line comes after the fixes, so that it is not taken for one.
   const afterFixes = notes.findLastIndex((note) => note.startsWith("  ")) + 1
-  if (code) lines.splice(afterFixes, 0, `<div class="frame own">${afterFixes ? tag("div", "It failed at:", "faint") : ""}${tag("code", code)}</div>`)
+  if (code)
+    lines.splice(
+      afterFixes,
+      0,
+      `<div class="frame own">${afterFixes ? tag("div", "It failed at:", "faint") : ""}${tag("code", code)}</div>`,
+    )
   const title = kind.replace("_", " ") + (is_problem ? "" : " (hint)")
   return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${lines.join("")}</div>`
 }
@@ -15,7 +20,8 @@ function findingDetails({kind, is_problem, message, code, notes}) {
 const panel = {
   reasons: {
     findings_to_come: "Looking for problems …",
-    no_findings: "Nothing to report. Running out of memory, leaks, wasted memory, stragglers and hangs would be explained here.",
+    no_findings:
+      "Nothing to report. Running out of memory, leaks, wasted memory, stragglers and hangs would be explained here.",
   },
 
   draw({findings, more, as_of, earlier_attempts}) {

@@ -14,19 +14,26 @@ const STATES = {
   unfinished: ["◐ unfinished", "doubtful", "Last known"],
 }
 const REMARKS = {
-  disconnected: (when) => `The job has written nothing since ${when}. It may be frozen or dead, or its file may be behind.`,
+  disconnected: (when) =>
+    `The job has written nothing since ${when}. It may be frozen or dead, or its file may be behind.`,
   unfinished: (when) => `This shows the job only up to ${when}. It went on after that.`,
 }
-const clock = (date) => date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString()
+const clock = (date) =>
+  date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString()
 
 function show({state, paused, written_at, waiting_for, totals, problems, notices}) {
   const [label, kind, moment] = STATES[state]
   set(parts.state, {text: items([tag("span", label, kind), paused && tag("span", "❚❚ paused", "faint")], "status")})
   const figures = totals.map(([name, bytes]) => figure(size(bytes), name))
-  const sums = totals.length ? items([tag("span", `${paused ? "At the pause" : moment}:`, "faint"), ...figures], "status") : ""
+  const sums = totals.length
+    ? items([tag("span", `${paused ? "At the pause" : moment}:`, "faint"), ...figures], "status")
+    : ""
   set(parts.totals, {text: waiting_for ? tag("span", `There is no recording in ${waiting_for} yet.`, "faint") : sums})
   const remarks = written_at ? [REMARKS[state](clock(new Date(written_at * 1000))), ...notices] : notices
-  const lines = [...problems.map((text) => tag("div", `⚠ ${text}`, "banner")), ...remarks.map((text) => tag("div", text, "banner notice"))]
+  const lines = [
+    ...problems.map((text) => tag("div", `⚠ ${text}`, "banner")),
+    ...remarks.map((text) => tag("div", text, "banner notice")),
+  ]
   set(parts.notices, {text: lines.join("")})
   set(parts.banner, {visible: lines.length > 0})
 }

@@ -9,13 +9,18 @@ function arrange({segments, headings}) {
   const names = [...new Set(Array.from(segments.heading, (index) => headings[index]))].sort()
   const gap = Math.min(HEADING_PX, height / 2 / names.length)
   const room = height - gap * names.length
-  const least = Math.min(9, room * 0.5 / sizes.length)
+  const least = Math.min(9, (room * 0.5) / sizes.length)
   const scale = (room - least * sizes.length) / total(sizes)
   const rows = []
   let y = 0
   const groups = names.map((name) => {
-    const members = [...sizes.keys()].filter((i) => headings[segments.heading[i]] === name).sort((a, b) => sizes[b] - sizes[a])
-    const group = {y: y += gap, text: `${name}: ${size(total(members.map((i) => sizes[i])))} in ${counted(members.length, "segment")}`}
+    const members = [...sizes.keys()]
+      .filter((i) => headings[segments.heading[i]] === name)
+      .sort((a, b) => sizes[b] - sizes[a])
+    const group = {
+      y: (y += gap),
+      text: `${name}: ${size(total(members.map((i) => sizes[i])))} in ${counted(members.length, "segment")}`,
+    }
     for (const i of members) {
       const tall = least + sizes[i] * scale
       rows[i] = {top: y, bottom: y + tall - Math.min(tall / 8, 2)}
@@ -33,17 +38,33 @@ function drawMap(frame) {
     const [left, right] = [place.offset, place.offset + place.size].map((bytes) => bytes / segments.size[place.segment])
     return {...place, ...rows[place.segment], left, right}
   }
-  setRows(parts.blocks, Array.from(shapes.segment, (segment, i) => ({
-    ...box({segment, offset: shapes.offset[i], size: shapes.size[i]}),
-    state: shapes.state[i], count: shapes.count[i], age: shapes.age[i], summary: frame.summaries[shapes.summary[i]],
-    segment_size: segments.size[segment], registered: segments.registered[segment],
-    colour: shapes.state[i] === LIVE ? shapes.slot[i] : look.OTHER + shapes.state[i],
-  })))
+  setRows(
+    parts.blocks,
+    Array.from(shapes.segment, (segment, i) => ({
+      ...box({segment, offset: shapes.offset[i], size: shapes.size[i]}),
+      state: shapes.state[i],
+      count: shapes.count[i],
+      age: shapes.age[i],
+      summary: frame.summaries[shapes.summary[i]],
+      segment_size: segments.size[segment],
+      registered: segments.registered[segment],
+      colour: shapes.state[i] === LIVE ? shapes.slot[i] : look.OTHER + shapes.state[i],
+    })),
+  )
   setRows(parts.headings, groups)
   setRows(parts.buffers, frame.buffers.map(box))
-  setRows(parts.registered, rows.filter((_, i) => segments.registered[i]))
-  const outlined = [[holes.largest[0], look.INK], [frame.selected_place, look.CURSOR]].filter(([place]) => place)
-  setRows(parts.outlines, outlined.map(([place, colour]) => ({...box(place), colour})))
+  setRows(
+    parts.registered,
+    rows.filter((_, i) => segments.registered[i]),
+  )
+  const outlined = [
+    [holes.largest[0], look.INK],
+    [frame.selected_place, look.CURSOR],
+  ].filter(([place]) => place)
+  setRows(
+    parts.outlines,
+    outlined.map(([place, colour]) => ({...box(place), colour})),
+  )
 }
 
 function legend({holes, buffers, segments, thinned}) {
@@ -57,12 +78,16 @@ function legend({holes, buffers, segments, thinned}) {
 }
 
 function overview({holes, pending}) {
-  return tag("h4", "At the cursor") + facts([
-    ["Free", `${size(holes.bytes)} in ${counted(holes.count, "hole")}`],
-    ["Largest holes", holes.largest.map((hole) => size(hole.size).replace(" ", "\u00a0")).join(", ")],
-    ["In unused segments", size(holes.in_unused_segments)],
-    ["Pending free", size(pending)],
-  ]) + hint("Click a block for its size, age, module and stack. Scroll to zoom. The largest hole is outlined.")
+  return (
+    tag("h4", "At the cursor") +
+    facts([
+      ["Free", `${size(holes.bytes)} in ${counted(holes.count, "hole")}`],
+      ["Largest holes", holes.largest.map((hole) => size(hole.size).replace(" ", "\u00a0")).join(", ")],
+      ["In unused segments", size(holes.in_unused_segments)],
+      ["Pending free", size(pending)],
+    ]) +
+    hint("Click a block for its size, age, module and stack. Scroll to zoom. The largest hole is outlined.")
+  )
 }
 
 // Left and Right go through the blocks in address order, and Up and Down through the rows.
@@ -74,7 +99,13 @@ function mapKeys(frame, {key}) {
   const at = order.findLastIndex((i) => shapes.segment[i] === selected?.segment && shapes.offset[i] <= selected.offset)
   const rowStarts = order.filter((i) => shapes.offset[i] === 0)
   const row = rowStarts.findIndex((i) => shapes.segment[i] === selected?.segment)
-  const choices = {ArrowRight: order[at + 1], ArrowLeft: order[at - 1], ArrowDown: rowStarts[row + 1], ArrowUp: rowStarts[row - 1], Escape: null}
+  const choices = {
+    ArrowRight: order[at + 1],
+    ArrowLeft: order[at - 1],
+    ArrowDown: rowStarts[row + 1],
+    ArrowUp: rowStarts[row - 1],
+    Escape: null,
+  }
   if (choices[key] !== undefined) act({block: shapes.block[choices[key]] ?? null, cursor})
   return key in choices
 }
@@ -84,8 +115,10 @@ const panel = {
     no_device: "Each GPU segment will be a row here.",
     cpu: "CPU tensors have no segments: PyTorch caches memory only on a GPU. The Owners tab shows who holds this memory.",
     counters: "This allocator tells how much it holds, but not where. PyTorch's default allocator has the map.",
-    totals_only: "This source tells how much was reserved, but not where. A recording or a memory snapshot has the map.",
-    nothing_reserved: "PyTorch had reserved nothing on this device at the cursor. Click a later moment on the timeline.",
+    totals_only:
+      "This source tells how much was reserved, but not where. A recording or a memory snapshot has the map.",
+    nothing_reserved:
+      "PyTorch had reserved nothing on this device at the cursor. Click a later moment on the timeline.",
     trimmed: TRIMMED,
   },
 
@@ -102,13 +135,17 @@ const panel = {
   tap({shapes, cursor}, {x, y}) {
     const {left, right, top, bottom} = parts.blocks.data
     const distance = (i) => Math.max(top[i] - y, y - bottom[i])
-    const [hit] = [...left.keys()].filter((i) => left[i] <= x && x <= right[i] && distance(i) < 2).sort((a, b) => distance(a) - distance(b))
+    const [hit] = [...left.keys()]
+      .filter((i) => left[i] <= x && x <= right[i] && distance(i) < 2)
+      .sort((a, b) => distance(a) - distance(b))
     act({block: hit === undefined ? null : shapes.block[hit], cursor})
   },
 
   rangesupdate(frame, {x0, x1, y0, y1}) {
     const {rows} = arrange(frame)
-    const segments = [...rows.keys()].filter((i) => rows[i].bottom >= Math.min(y0, y1) && rows[i].top <= Math.max(y0, y1))
+    const segments = [...rows.keys()].filter(
+      (i) => rows[i].bottom >= Math.min(y0, y1) && rows[i].top <= Math.max(y0, y1),
+    )
     act({zoom: {left: x0, right: x1, segments}})
   },
 }

@@ -12,11 +12,22 @@ const tooltips = {
     if (row.call < 0) return "Many collectives\nZoom in to tell them apart"
     const call = rowOf(calls.data, row.call)
     const kind = JSON.parse(kinds.data.json[call.kind])
-    const times = [["queued", call.queued], ["waiting", call.waited], ["transferring", call.moved]]
+    const times = [
+      ["queued", call.queued],
+      ["waiting", call.waited],
+      ["transferring", call.moved],
+    ]
     return [
-      `rank ${call.rank}, ${size(call.bytes)}: ${kind.operation} in ${kind.group_title}`, kind.place, kind.error,
-      times.filter(([, time]) => time > 0).map(([what, time]) => `${duration(time)} ${what}`).join(", "),
-    ].filter(Boolean).join("\n")
+      `rank ${call.rank}, ${size(call.bytes)}: ${kind.operation} in ${kind.group_title}`,
+      kind.place,
+      kind.error,
+      times
+        .filter(([, time]) => time > 0)
+        .map(([what, time]) => `${duration(time)} ${what}`)
+        .join(", "),
+    ]
+      .filter(Boolean)
+      .join("\n")
   },
   pause: ({left, right}) => `Python's garbage collector: ${duration(right - left)}`,
   absence: () => "The other ranks are waiting for this one",

@@ -11,7 +11,8 @@ const tooltips = {
     })
     return lines.join("\n")
   },
-  single: ({top, bottom, life, summary}) => `${size(top - bottom)}${life >= 0 ? `, lived ${duration(life)}` : ""}\n${summary}`,
+  single: ({top, bottom, life, summary}) =>
+    `${size(top - bottom)}${life >= 0 ? `, lived ${duration(life)}` : ""}\n${summary}`,
   range: ({name, length}) => `${name}\n${duration(length)}. Click to zoom to it.`,
   incident: ({text}) => text,
   fold: ({start, end}) => `Idle for ${duration(end - start)}, folded`,

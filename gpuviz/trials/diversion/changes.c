@@ -27,8 +27,10 @@ static mode_t kind_at(const char* path) {
 static bool has_space(int file, const char* source, off_t size) {
   struct statvfs disk;
   if (fstatvfs(file, &disk) != 0 || (fsblkcnt_t)size / disk.f_frsize <= disk.f_bavail / 2) return true;
-  dprintf(STDERR_FILENO, "gpuviz: a trial changes only a copy of %s, and there is no space for one; "
-          "open it read-only, or set TMPDIR to a larger disk\n", source);
+  dprintf(STDERR_FILENO,
+          "gpuviz: a trial changes only a copy of %s, and there is no space for one; "
+          "open it read-only, or set TMPDIR to a larger disk\n",
+          source);
   return fail(ENOSPC);
 }
 
@@ -79,7 +81,8 @@ bool may_make_temporary(const void* caller) {
   if (!dladdr(caller, &library) || !strstr(library.dli_fname, "/_safetensors_rust")) return true;
   bool is_allowed = is_temporary_allowed;
   is_temporary_allowed = false;
-  if (!is_allowed) dprintf(STDERR_FILENO, "gpuviz: in a trial, only the job's own Python may use safetensors to save\n");
+  if (!is_allowed)
+    dprintf(STDERR_FILENO, "gpuviz: in a trial, only the job's own Python may use safetensors to save\n");
   return is_allowed || fail(EPERM);
 }
 

@@ -11,7 +11,7 @@
 // This is C, because a preloaded libstdc++ would displace the one that the job's own libraries need.
 #pragma once
 #define _GNU_SOURCE
-#undef _FORTIFY_SOURCE  // Fortified headers define some of the functions that this library does.
+#undef _FORTIFY_SOURCE   // Fortified headers define some of the functions that this library does.
 #define __NO_INLINE__ 1  // So do the headers of glibc before 2.33, for stat().
 #include <limits.h>
 #include <stdbool.h>

@@ -17,7 +17,7 @@ enum { MOST_LINKS = 40, MOST_SPARED_THREADS = 4096 };
 static _Atomic bool active;
 static char state[PATH_MAX / 2];
 static char left_alone[4 * PATH_MAX];  // Folders, each ended by a tab.
-static char required[8 * PATH_MAX];  // Lines of the form NAME=VALUE.
+static char required[8 * PATH_MAX];    // Lines of the form NAME=VALUE.
 static pid_t spared_threads[MOST_SPARED_THREADS];
 static int spared_count;
 

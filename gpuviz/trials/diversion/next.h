@@ -2,11 +2,11 @@
 #pragma once
 #include <dlfcn.h>
 
-#define NEXT(function)                                          \
-  ({                                                            \
-    static void* _Atomic next;                                  \
-    if (!next) next = dlsym(RTLD_NEXT, #function);              \
-    (__typeof__(&function))next;                                \
+#define NEXT(function)                             \
+  ({                                               \
+    static void* _Atomic next;                     \
+    if (!next) next = dlsym(RTLD_NEXT, #function); \
+    (__typeof__(&function))next;                   \
   })
 
 // On 64-bit Linux a function and its large-file twin are the same.

@@ -61,9 +61,9 @@ static char* const* completed(char* const given[], char* variables[], char* text
   return variables;
 }
 
-#define COMPLETE(given)                                   \
-  char* variables[count_of(given) + MOST_REQUIRED + 1];   \
-  char text[text_needed(given)];                          \
+#define COMPLETE(given)                                 \
+  char* variables[count_of(given) + MOST_REQUIRED + 1]; \
+  char text[text_needed(given)];                        \
   given = completed(given, variables, text)
 
 EXPORTED int execve(const char* path, char* const arguments[], char* const environment[]) {

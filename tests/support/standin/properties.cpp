@@ -1,4 +1,5 @@
-// The functions that need CUDA's own header, which names them and lays out their structs to match the installed version.
+// The functions that need CUDA's own header, which names them and lays out their structs to match the installed
+// version.
 #include <cuda_runtime_api.h>
 
 #include <climits>
@@ -18,7 +19,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->multiProcessorCount = 8;
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
-  properties->sharedMemPerBlock = properties->sharedMemPerBlockOptin = properties->sharedMemPerMultiprocessor = 227 << 10;
+  properties->sharedMemPerBlock = properties->sharedMemPerBlockOptin = properties->sharedMemPerMultiprocessor = 227
+                                                                                                                << 10;
   for (int axis = 0; axis < 3; ++axis) properties->maxGridSize[axis] = INT_MAX, properties->maxThreadsDim[axis] = 1024;
   return cudaSuccess;
 }
@@ -27,13 +29,24 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   cudaDeviceProp properties;
   cudaGetDeviceProperties(&properties, device);
   switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: *value = properties.major; break;
-    case cudaDevAttrMultiProcessorCount: *value = properties.multiProcessorCount; break;
-    case cudaDevAttrWarpSize: *value = properties.warpSize; break;
-    case cudaDevAttrMaxGridDimX: *value = properties.maxGridSize[0]; break;
+    case cudaDevAttrComputeCapabilityMajor:
+      *value = properties.major;
+      break;
+    case cudaDevAttrMultiProcessorCount:
+      *value = properties.multiProcessorCount;
+      break;
+    case cudaDevAttrWarpSize:
+      *value = properties.warpSize;
+      break;
+    case cudaDevAttrMaxGridDimX:
+      *value = properties.maxGridSize[0];
+      break;
     case cudaDevAttrMaxThreadsPerBlock:
-    case cudaDevAttrMaxThreadsPerMultiProcessor: *value = properties.maxThreadsPerBlock; break;
-    default: *value = 0;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+      *value = properties.maxThreadsPerBlock;
+      break;
+    default:
+      *value = 0;
   }
   return cudaSuccess;
 }

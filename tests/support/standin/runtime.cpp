@@ -79,7 +79,9 @@ std::atomic<int (*)()> before_record{nullptr};
 thread_local int current_device = 0, last_error = kOk;
 
 template <class Value, class Given>
-int put(Value* out, Given value) { return *out = Value(value), kOk; }
+int put(Value* out, Given value) {
+  return *out = Value(value), kOk;
+}
 int new_handle(uintptr_t* out) { return put(out, handles += 64); }
 size_t used(int device) { return memory.taken(device) + kContextBytes + kNeighbourBytes; }
 int wait_until(int64_t time) { return time > now() && usleep(std::max<int64_t>(time - now(), 0) / 1000), kOk; }
@@ -87,7 +89,8 @@ int unsupported() { return kUnsupported; }
 
 }  // namespace
 
-#define SUCCEEDS(name) int name() { return kOk; }
+#define SUCCEEDS(name) \
+  int name() { return kOk; }
 
 extern "C" {
 
@@ -103,7 +106,10 @@ size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kCo
 int cudaGetDeviceCount(int* count) { return put(count, device_count()); }
 int cudaGetDevice(int* device) { return put(device, current_device); }
 int cudaSetDevice(int device) { return devices_touched |= 1 << device, put(&current_device, device); }
-int cudaGetLastError() { int error = last_error; return last_error = kOk, error; }
+int cudaGetLastError() {
+  int error = last_error;
+  return last_error = kOk, error;
+}
 int cudaPeekAtLastError() { return last_error; }
 int cudaDriverGetVersion(int* version) { return put(version, 13000); }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return put(least, 0), put(greatest, -3); }
@@ -131,7 +137,9 @@ int cudaEventRecord(int64_t* event, void* stream) {
 }
 int cudaEventRecordWithFlags(int64_t* event, void* stream) { return cudaEventRecord(event, stream); }
 int cudaEventQuery(int64_t* event) { return streams_busy || *event > now() ? kNotReady : kOk; }
-int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) { return put(milliseconds, (*end - *start) / 1e6); }
+int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) {
+  return put(milliseconds, (*end - *start) / 1e6);
+}
 int cudaDeviceSynchronize() { return wait_until(streams.all_free_at); }
 int cudaStreamSynchronize(void* stream) { return wait_until(streams.free_at(stream)); }
 int cudaEventSynchronize(int64_t* event) { return wait_until(*event); }
@@ -140,12 +148,14 @@ int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
-SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync)
-SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaEventDestroy)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode) SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync)
+    SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
 
-// A pluggable allocator.
-uintptr_t standin_plug_in(size_t bytes, int device) { return devices_touched |= 1 << device, memory.take(device, bytes); }
+    // A pluggable allocator.
+    uintptr_t standin_plug_in(size_t bytes, int device) {
+  return devices_touched |= 1 << device, memory.take(device, bytes);
+}
 void standin_plug_out(uintptr_t address) { memory.give_back(address); }
 
 // The driver, for expandable segments.
@@ -154,7 +164,8 @@ int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long lon
   if (!*function) *function = reinterpret_cast<void*>(unsupported);
   return found ? put(found, 0) : kOk;
 }
-int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long flags, int* found) {
+int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long flags,
+                                     int* found) {
   return cudaGetDriverEntryPoint(name, function, flags, found);
 }
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
@@ -170,12 +181,22 @@ int cuMemCreate(uintptr_t* handle, size_t bytes, const int* properties) {
   return (*handle = memory.take(device, bytes)) ? kOk : kOutOfMemory;
 }
 int cuMemRelease(uintptr_t handle) { return memory.give_back(handle), kOk; }
-SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
+SUCCEEDS(cuMemAddressFree)
+SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
 
-// NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
-struct MemoryInfo { unsigned version; size_t total, reserved, free, used; };
-struct Process { unsigned pid; size_t bytes; unsigned gpu_instance, compute_instance; };
-struct TwoProcesses { Process first, second; };
+    // NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
+    struct MemoryInfo {
+  unsigned version;
+  size_t total, reserved, free, used;
+};
+struct Process {
+  unsigned pid;
+  size_t bytes;
+  unsigned gpu_instance, compute_instance;
+};
+struct TwoProcesses {
+  Process first, second;
+};
 
 static int list(TwoProcesses found, unsigned* count, Process* processes) {
   constexpr int kInsufficientSize = 7;
@@ -186,9 +207,11 @@ static int list(TwoProcesses found, unsigned* count, Process* processes) {
   return kOk;
 }
 
-SUCCEEDS(nvmlInit) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
-SUCCEEDS(nvmlDeviceGetGpuFabricInfoV)
-int nvmlDeviceGetCount_v2(int* count) { return put(count, device_count()); }
+SUCCEEDS(nvmlInit)
+SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
+    SUCCEEDS(nvmlDeviceGetGpuFabricInfoV) int nvmlDeviceGetCount_v2(int* count) {
+  return put(count, device_count());
+}
 int nvmlDeviceGetHandleByPciBusId_v2(const char*, uintptr_t* handle) { return put(handle, 1); }
 int nvmlDeviceGetHandleByUUID(const char* uuid, uintptr_t* handle) { return put(handle, uuid[strlen(uuid) - 1] - '0'); }
 int nvmlSystemGetDriverVersion(char* version) { return strcpy(version, "0.0"), kOk; }
@@ -203,7 +226,8 @@ int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryInfo* info) {
   return *info = {info->version, total + firmware, firmware, total - in_use, in_use}, kOk;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned* count, Process* processes) {
-  return list({{unsigned(getpid()), memory.taken(handle - 1) + kContextBytes}, {1, kNeighbourBytes / 2}}, count, processes);
+  return list({{unsigned(getpid()), memory.taken(handle - 1) + kContextBytes}, {1, kNeighbourBytes / 2}}, count,
+              processes);
 }
 // One neighbour computes and draws, so it is in both lists. The other only draws, as a desktop does.
 int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t, unsigned* count, Process* processes) {

@@ -19,9 +19,9 @@ namespace gpuviz {
 enum CallFlag : uint8_t {
   kEstimated = 1,
   kAsync = 2,
-  kCaptured = 4,   // into a CUDA graph: it does not run now, and its replays cannot be seen
-  kUnawaited = 8,  // gloo says nothing of a send or receive until the program waits for it
-  kLateGroup = 16, // its group is older than the recording, so the sequence number is the backend's
+  kCaptured = 4,    // into a CUDA graph: it does not run now, and its replays cannot be seen
+  kUnawaited = 8,   // gloo says nothing of a send or receive until the program waits for it
+  kLateGroup = 16,  // its group is older than the recording, so the sequence number is the backend's
 };
 
 struct Fields {
@@ -32,7 +32,7 @@ struct Fields {
 
 struct Group {
   bool seen_created = false;
-  bool timing_enabled = false;  // Whether we have turned on NCCL's timing.
+  bool timing_enabled = false;                // Whether we have turned on NCCL's timing.
   std::atomic<bool> timed_by_backend{false};  // Whether NCCL's own CUDA events timed the last asynchronous call.
   int64_t label = 0, collectives = -1;
   std::map<std::pair<int64_t, int64_t>, int64_t> messages;  // by operation and peer
@@ -104,8 +104,9 @@ class Call {
       const Fields& f = fields_;
       char row[32 + sizeof(Fields) / sizeof(int64_t) * (1 + kLongestNumber)] = "[\"collectives\"";
       char* end = row + sizeof "[\"collectives\"" - 1;
-      for (int64_t value : {f.id, f.sequence, f.bytes, f.output_bytes, f.stream, f.issued_at, f.started_at, f.ended_at, f.input,
-                            f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags}) {
+      for (int64_t value :
+           {f.id, f.sequence, f.bytes, f.output_bytes, f.stream, f.issued_at, f.started_at, f.ended_at, f.input,
+            f.output, f.group, f.owner, f.peer, f.operation, f.dtype, f.error, f.device, f.flags}) {
         *end++ = ',';
         end = std::to_chars(end, end + kLongestNumber, value).ptr;
       }

@@ -16,7 +16,10 @@ namespace {
 auto& operators = *new std::unordered_map<const c10::FunctionSchema*, Operator>;
 
 // Between _start_coalescing and _end_coalescing nothing is launched.
-struct Coalesced { int depth = 0, device = 0; std::vector<CallPtr> calls; };
+struct Coalesced {
+  int depth = 0, device = 0;
+  std::vector<CallPtr> calls;
+};
 thread_local Coalesced coalesced;
 
 class Observation {
@@ -85,7 +88,8 @@ class Observation {
   bool on_device_ = false, async_ = false, has_future_ = true, backend_times_it_ = false;
   Group* group_ = nullptr;
 
-  void number(Registry& names, const Operator& op, c10d::ProcessGroup& process_group, c10d::Backend& backend, Fields& fields) {
+  void number(Registry& names, const Operator& op, c10d::ProcessGroup& process_group, c10d::Backend& backend,
+              Fields& fields) {
     const std::string& name = process_group.getGroupName();
     std::lock_guard<std::mutex> guard(names.lock);
     Group& group = names.groups[name];
@@ -148,7 +152,8 @@ void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch:
     }
   }
   try {
-    handle.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+    handle.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
+                           stack);
   } catch (const std::exception& error) {
     if (observation.call) observation.call->fail(error.what());
     throw;
@@ -168,7 +173,8 @@ void coalescing_ended(std::optional<WorkPtr> work) {
   auto calls = std::exchange(coalesced.calls, {});
   if (calls.empty()) return;
   auto stream = current_stream(coalesced.device);
-  time_on_device(calls, coalesced.device, stream, std::move(coalesced_ready), work.value_or(WorkPtr()), work.has_value());
+  time_on_device(calls, coalesced.device, stream, std::move(coalesced_ready), work.value_or(WorkPtr()),
+                 work.has_value());
 }
 #else
 void coalescing_ended(std::optional<WorkPtr>) {}
@@ -176,10 +182,12 @@ void coalescing_ended(std::optional<WorkPtr>) {}
 
 // The kernels are never removed, since that is not safe while another thread is in the dispatcher.
 void register_kernels() {
-  auto& kernels = *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  auto& kernels =
+      *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
-    auto handle = name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
+    auto handle =
+        name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
     if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
     std::optional<Operator> op = Operator::from(handle->schema());
     if (!op) continue;
@@ -188,7 +196,8 @@ void register_kernels() {
   }
   for (const auto& [schema, op] : operators)
     kernels.impl(schema->name().c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
-  (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))->def("coalescing_ended", &coalescing_ended);
+  (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))
+      ->def("coalescing_ended", &coalescing_ended);
 }
 
 void create_state() {
@@ -204,8 +213,8 @@ void create_state() {
 extern "C" {
 
 // Null, or the error's text.
-const char* gpuviz_collectives_start(const Services* from_tracker, bool cuda_events, bool nccl_internals, bool nccl_timing,
-                                     bool work_wrapper) try {
+const char* gpuviz_collectives_start(const Services* from_tracker, bool cuda_events, bool nccl_internals,
+                                     bool nccl_timing, bool work_wrapper) try {
   if (!services.now) {
     services = *from_tracker;
     create_state();

@@ -42,8 +42,10 @@ inline int error_of(const std::shared_ptr<c10d::NCCLComm>& communicator) {
 // The stream of the new NCCL backend's work, which torch 2.16 keeps one level further in.
 template <class Work>
 cudaStream_t stream_of(Work& work) {
-  if constexpr (requires { work.stream_; }) return work.stream_.stream();
-  else return work.state_->stream.stream();
+  if constexpr (requires { work.stream_; })
+    return work.stream_.stream();
+  else
+    return work.state_->stream.stream();
 }
 
 struct BackendFacts {
@@ -80,13 +82,17 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
     work->getFutureResult()->addCallback(
         [calls, ends, nccl_error = std::move(nccl_error)](c10::ivalue::Future& future) {
           static constexpr const char* kNames[] = {"communicator error", "ncclUnhandledCudaError", "ncclSystemError",
-              "ncclInternalError", "ncclInvalidArgument", "ncclInvalidUsage", "ncclRemoteError", "ncclInProgress"};
+                                                   "ncclInternalError",  "ncclInvalidArgument",    "ncclInvalidUsage",
+                                                   "ncclRemoteError",    "ncclInProgress"};
           auto result = future.hasError() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult(future.value().toInt());
           unsigned code = result == c10d::WorkResult::COMM_ERROR && nccl_error ? nccl_error() : 0;
           for (auto& call : calls) {
-            if (result == c10d::WorkResult::TIMEOUT) call->fail("timeout");
-            else if (result != c10d::WorkResult::SUCCESS) call->fail(kNames[code < std::size(kNames) ? code : 0]);
-            else if (ends) call->end_now(kEstimated);
+            if (result == c10d::WorkResult::TIMEOUT)
+              call->fail("timeout");
+            else if (result != c10d::WorkResult::SUCCESS)
+              call->fail(kNames[code < std::size(kNames) ? code : 0]);
+            else if (ends)
+              call->end_now(kEstimated);
           }
         },
         /*uses_future=*/false);
@@ -98,7 +104,8 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
 
 // `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
 // Returns whether the backend did.
-inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready, const WorkPtr& work, bool async) {
+inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready,
+                           const WorkPtr& work, bool async) {
   const Allowed& allowed = calls.front()->allowed();
   BackendFacts backend = work && allowed.nccl_internals ? facts_of(*work) : BackendFacts();
   bool by_backend = allowed.cuda_events && backend.end;
@@ -119,7 +126,8 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
   }
   bool timed = timing.start && timing.end;
   bool followed = work && follow_result(work, timing.calls, !timed, std::move(backend.error));
-  if (timed) poller->watch(std::move(timing), lane);
+  if (timed)
+    poller->watch(std::move(timing), lane);
   else if (!followed)
     for (auto& call : timing.calls) call->end_now(kEstimated);
   return by_backend;

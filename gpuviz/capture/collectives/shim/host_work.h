@@ -13,8 +13,10 @@ inline bool end_with_future(const WorkPtr& work, const CallPtr& call) {
     // Without uses_future the callback would record the tensors on a stream, and so delay their frees.
     work->getFuture()->addCallback(
         [call](c10::ivalue::Future& future) {
-          if (future.hasError()) call->fail(future.tryRetrieveErrorMessage());
-          else call->end_now();
+          if (future.hasError())
+            call->fail(future.tryRetrieveErrorMessage());
+          else
+            call->end_now();
         },
         /*uses_future=*/false);
     return true;
@@ -28,7 +30,8 @@ inline bool end_with_future(const WorkPtr& work, const CallPtr& call) {
 // The build defines GPUVIZ_WORK only if it knows every virtual method, and GPUVIZ_HAS_* for those that vary.
 class AwaitedWork final : public c10d::Work {
  public:
-  AwaitedWork(WorkPtr inner, CallPtr call) : Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), call_(std::move(call)) {
+  AwaitedWork(WorkPtr inner, CallPtr call)
+      : Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), call_(std::move(call)) {
     call_->update([](Fields& f) { f.flags |= kUnawaited | kEstimated; });
   }
   ~AwaitedWork() override {

@@ -18,19 +18,31 @@ struct Operator {
     op.count = arguments.size();
     for (int i = 0; i < op.count; ++i) {
       const std::string& name = arguments[i].name();
-      if (name == "process_group") op.group = i;
-      else if (name.starts_with("output") && op.output < 0 && op.group < 0) op.output = i;
-      else if (op.group < 0) op.input = i;
-      else if (name == "root_rank" || name == "src" || name == "dst") op.peer = i;
-      else if (name == "async_op") op.async = i;
+      if (name == "process_group")
+        op.group = i;
+      else if (name.starts_with("output") && op.output < 0 && op.group < 0)
+        op.output = i;
+      else if (op.group < 0)
+        op.input = i;
+      else if (name == "root_rank" || name == "src" || name == "dst")
+        op.peer = i;
+      else if (name == "async_op")
+        op.async = i;
     }
     if (op.group < 0 || op.input < 0) return std::nullopt;
     if (op.output < 0) op.output = op.input;
     op.name = schema.name().substr(sizeof "c10d::" - 1);
-    static constexpr std::pair<const char*, const char*> kNames[] = {
-        {"allreduce", "all_reduce"}, {"allgather", "all_gather"}, {"alltoall", "all_to_all"},
-        {"reduce_scatter", "reduce_scatter"}, {"barrier", "barrier"}, {"broadcast", "broadcast"}, {"gather", "gather"},
-        {"scatter", "scatter"}, {"reduce", "reduce"}, {"send", "send"}, {"recv", "recv"}};
+    static constexpr std::pair<const char*, const char*> kNames[] = {{"allreduce", "all_reduce"},
+                                                                     {"allgather", "all_gather"},
+                                                                     {"alltoall", "all_to_all"},
+                                                                     {"reduce_scatter", "reduce_scatter"},
+                                                                     {"barrier", "barrier"},
+                                                                     {"broadcast", "broadcast"},
+                                                                     {"gather", "gather"},
+                                                                     {"scatter", "scatter"},
+                                                                     {"reduce", "reduce"},
+                                                                     {"send", "send"},
+                                                                     {"recv", "recv"}};
     for (auto [part, name] : kNames)
       if (op.name.find(part) != std::string::npos) {
         op.name = name;

@@ -14,7 +14,7 @@ struct Timing {
   Stamp start, end;
   bool estimated = false;
   bool after_previous = false;  // `start` is only when its inputs were ready: it also waits for its lane
-  bool announced = false;  // Whether its row has stopped saying that it started when it was issued.
+  bool announced = false;       // Whether its row has stopped saying that it started when it was issued.
   int64_t started_at = 0;
 };
 
@@ -47,7 +47,10 @@ class Poller : public PollingThread {
   }
 
  private:
-  struct Lane { std::deque<Timing> timings; int64_t last_end = 0; };
+  struct Lane {
+    std::deque<Timing> timings;
+    int64_t last_end = 0;
+  };
 
   std::vector<std::pair<uint64_t, Timing>> inbox_;
   std::set<int64_t> aborted_, aborted_in_this_pass_;
@@ -101,7 +104,8 @@ class Poller : public PollingThread {
     }
     bool starts = !timing.started_at && (end == cudaSuccess || cudaEventQuery(timing.start.get()) == cudaSuccess);
     if (starts)
-      timing.started_at = std::max(device.time_of(timing.start, timing.estimated), timing.after_previous ? lane.last_end : 0);
+      timing.started_at =
+          std::max(device.time_of(timing.start, timing.estimated), timing.after_previous ? lane.last_end : 0);
     int64_t ended_at = end == cudaSuccess ? device.time_of(timing.end, timing.estimated) : 0;
     if (ended_at) lane.last_end = ended_at;
     if (starts || ended_at)
@@ -111,7 +115,8 @@ class Poller : public PollingThread {
           f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
           if (timing.estimated || timing.after_previous) f.flags |= kEstimated;
         });
-    if (ended_at) services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, on_default_stream});
+    if (ended_at)
+      services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, on_default_stream});
     return ended_at != 0;
   }
 };

@@ -95,10 +95,14 @@ void on_entry(const Entry& entry) {
   event.address = entry.addr_;
   event.requested = entry.size_;
   event.origin = thread.origin.on(uint64_t(entry.stream_), pool);
-  if (event.action == kFreeRequested) tracker->ring.request_free(event);
-  else if (event.action == kFreeCompleted) tracker->ring.complete_free(event);
-  else if (event.action == kAlloc) on_allocation(thread, event, pool != kDefaultPool);
-  else on_rare_event(thread, event, pool != kDefaultPool);
+  if (event.action == kFreeRequested)
+    tracker->ring.request_free(event);
+  else if (event.action == kFreeCompleted)
+    tracker->ring.complete_free(event);
+  else if (event.action == kAlloc)
+    on_allocation(thread, event, pool != kDefaultPool);
+  else
+    on_rare_event(thread, event, pool != kDefaultPool);
 }
 
 inline bool initialised() { return caching::get()->initialized(); }
@@ -115,7 +119,9 @@ auto segments(Allocator* allocator, int) -> decltype(allocator->snapshot({0, 0},
   return allocator->snapshot({0, 0}, /*include_traces=*/false).segments;
 }
 template <class Allocator>
-auto segments(Allocator* allocator, long) { return allocator->snapshot().segments; }
+auto segments(Allocator* allocator, long) {
+  return allocator->snapshot().segments;
+}
 
 inline void snapshot() {
   if (!attached) return;

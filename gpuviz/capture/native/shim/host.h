@@ -150,7 +150,8 @@ struct PinnedAllocator final : at::HostAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr data = inner->allocate(bytes);
-    auto* block = static_cast<at::HostBlock<c10::Stream>*>(data.get_context());  // its stream type moves no field we read
+    auto* block =
+        static_cast<at::HostBlock<c10::Stream>*>(data.get_context());  // its stream type moves no field we read
     if (!block || block == data.get()) return data;
     c10::DeleterFnPtr none = nullptr;
     Deleter<pinned_blocks>::original.compare_exchange_strong(none, data.get_deleter());
@@ -158,7 +159,9 @@ struct PinnedAllocator final : at::HostAllocator {
     return data;
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { inner->copy_data(to, from, bytes); }
-  bool record_event(void* data, void* context, c10::Stream stream) override { return inner->record_event(data, context, stream); }
+  bool record_event(void* data, void* context, c10::Stream stream) override {
+    return inner->record_event(data, context, stream);
+  }
   void empty_cache() override { inner->empty_cache(); }
   at::HostStats get_stats() override { return inner->get_stats(); }
   void reset_accumulated_stats() override { inner->reset_accumulated_stats(); }
@@ -174,8 +177,12 @@ struct PinnedAllocator final : at::HostAllocator {
   void create_pool(c10::MempoolId_t pool) override { inner->create_pool(pool); }
 #endif
 #ifdef GPUVIZ_HAS_begin_allocate_current_thread_to_pool
-  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override { inner->begin_allocate_current_thread_to_pool(pool); }
-  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override { inner->end_allocate_current_thread_to_pool(pool); }
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    inner->begin_allocate_current_thread_to_pool(pool);
+  }
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    inner->end_allocate_current_thread_to_pool(pool);
+  }
 #endif
 #ifdef GPUVIZ_HAS_get_pool_use_count
   int get_pool_use_count(c10::MempoolId_t pool) override { return inner->get_pool_use_count(pool); }

@@ -55,9 +55,12 @@ class ImportSearch {
     const ElfW(Dyn)* dynamic = nullptr;
     for (const auto& header : std::span(library.dlpi_phdr, library.dlpi_phnum)) {
       Addresses part{whole.start + header.p_vaddr, whole.start + header.p_vaddr + header.p_memsz};
-      if (header.p_type == PT_LOAD) whole.end = std::max(whole.end, part.end);
-      else if (header.p_type == PT_GNU_RELRO) read_only = {page_of(part.start), page_of(part.end)};
-      else if (header.p_type == PT_DYNAMIC) dynamic = reinterpret_cast<const ElfW(Dyn)*>(part.start);
+      if (header.p_type == PT_LOAD)
+        whole.end = std::max(whole.end, part.end);
+      else if (header.p_type == PT_GNU_RELRO)
+        read_only = {page_of(part.start), page_of(part.end)};
+      else if (header.p_type == PT_DYNAMIC)
+        dynamic = reinterpret_cast<const ElfW(Dyn)*>(part.start);
     }
     uintptr_t tags[DT_NUM] = {};
     for (; dynamic && dynamic->d_tag != DT_NULL; ++dynamic)

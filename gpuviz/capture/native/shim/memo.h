@@ -26,7 +26,11 @@ class Memo {
 
  private:
   static constexpr size_t kMaxEntries = 1 << 17;
-  struct Entry { uint64_t key = 0; uint32_t next = 0; Value value{}; };
+  struct Entry {
+    uint64_t key = 0;
+    uint32_t next = 0;
+    Value value{};
+  };
 
   uint64_t last_key_ = 0;
   uint32_t last_ = 0, expected_ = 0;

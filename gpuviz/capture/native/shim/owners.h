@@ -76,7 +76,8 @@ inline void follow_backward(ThreadAutograd& autograd) {
   autograd.in_backward = true;
   // AccumulateGrad has no number. It runs just after the node that feeds it, and keeps that node's line.
   if (node->sequence_nr() == UINT64_MAX) return;
-  autograd.backward_site = autograd.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
+  autograd.backward_site =
+      autograd.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
 }
 
 inline Phase phase_of(const Thread& thread, const Caller& caller, bool recorded_by_autograd) {

@@ -56,7 +56,8 @@ class Redirect {
     if (now == wanted) return true;
     bool belongs_to_another_tool = now != original_ && now != replacement_ && !entry.library.contains(uintptr_t(now));
     if (belongs_to_another_tool) return false;
-    if (wanted == original_ && now != replacement_) return true;  // The loader has yet to fill it, so it was never changed.
+    if (wanted == original_ && now != replacement_)
+      return true;  // The loader has yet to fill it, so it was never changed.
     void* page = reinterpret_cast<void*>(page_of(uintptr_t(entry.address)));
     if (entry.is_read_only && mprotect(page, getpagesize(), PROT_READ | PROT_WRITE)) return false;
     target = wanted;

@@ -15,9 +15,9 @@ using CatchUp = bool (*)();  // Reports every call that has ended by now. Return
 struct Services {
   bool (*recording)();
   int64_t (*now)();
-  uint32_t (*owner)();  // The calling thread's, found as it is for an allocation.
+  uint32_t (*owner)();                           // The calling thread's, found as it is for an allocation.
   void (*note)(const char* row, size_t length);  // Adds one JSON row to the journal.
-  void (*write_out)();  // Writes what is queued at once, for when the process may be about to die.
+  void (*write_out)();                // Writes what is queued at once, for when the process may be about to die.
   void (*call_may_overlap)(CatchUp);  // Comes before each collective that runs beside the default stream.
   void (*call_ended)(const EndedCall&);
 };

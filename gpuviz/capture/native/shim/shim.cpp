@@ -70,7 +70,8 @@ PyObject* gc_phase(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
       return;
     }
     // A short collection matters too if it freed tensors.
-    if (began && (now - began >= kShortestPauseNs || events != events_before)) tracker->journal.add("pauses", now, began);
+    if (began && (now - began >= kShortestPauseNs || events != events_before))
+      tracker->journal.add("pauses", now, began);
     began = 0;
   });
   Py_RETURN_NONE;
@@ -96,7 +97,9 @@ const Services kServices{
       guarded([&] { owner = owners::current(Thread::current()); });
       return owner;
     },
-    [](const char* row, size_t length) { guarded([&] { tracker->journal.add_row({row, length}); }); },
+    [](const char* row, size_t length) { guarded([&] {
+                                           tracker->journal.add_row({row, length});
+                                         }); },
     write_out,
     [](CatchUp catch_up) { step_timer->call_may_overlap(catch_up); },
     [](const EndedCall& call) { guarded([&] { step_timer->call_ended(call); }); },
@@ -297,7 +300,9 @@ const char* gpuviz_take(Event* out, size_t room, size_t* count, uint64_t* positi
   return attempt([&] { *count = outbox->take(out, room, position, journal); });
 }
 void gpuviz_release() { outbox->release(); }
-const char* gpuviz_add_file(int descriptor) { return attempt([&] { outbox->add_file(descriptor); }); }
+const char* gpuviz_add_file(int descriptor) {
+  return attempt([&] { outbox->add_file(descriptor); });
+}
 void gpuviz_remove_file(int descriptor) { outbox->remove_file(descriptor); }
 void gpuviz_stop_heartbeat() { outbox->stop(); }
 void gpuviz_catch_up_with_steps() { step_timer->catch_up(); }
@@ -311,11 +316,15 @@ const char* gpuviz_attach_device() {
     device::attach();
   });
 }
-const char* gpuviz_check(int index) { return attempt([&] { device::check(index); }); }
+const char* gpuviz_check(int index) {
+  return attempt([&] { device::check(index); });
+}
 const char* gpuviz_counters(int index, int64_t* reserved, int64_t* retries) {
   return attempt([&] { std::tie(*reserved, *retries) = device::reserved_and_retries(index); });
 }
-const char* gpuviz_memory_fraction(int index, double* out) { return attempt([&] { *out = device::memory_fraction(index); }); }
+const char* gpuviz_memory_fraction(int index, double* out) {
+  return attempt([&] { *out = device::memory_fraction(index); });
+}
 const char* gpuviz_settings() {
   text_result = device::settings();
   return text_result.c_str();

@@ -37,7 +37,8 @@ struct ThreadSteps {
 };
 
 class alignas(64) Thread {
-  const uint32_t generation_ = generation;  // With `origin`, this is all that a free reads, and they share a cache line.
+  const uint32_t generation_ =
+      generation;  // With `origin`, this is all that a free reads, and they share a cache line.
 
  public:
   const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);

@@ -47,9 +47,9 @@ inline at::CallbackHandle find(Start start) {
 // Returns false if a fork is under way. The caller should then try again later.
 inline bool add(at::RecordScope scope, Start start, End end = nullptr, bool with_tensors = false) {
   return find(start) || unless_forking([&] {
-    at::RecordFunctionCallback callback(start, end);
-    at::addThreadLocalCallback(callback.scopes({scope}).needsInputs(with_tensors).needsOutputs(with_tensors));
-  });
+           at::RecordFunctionCallback callback(start, end);
+           at::addThreadLocalCallback(callback.scopes({scope}).needsInputs(with_tensors).needsOutputs(with_tensors));
+         });
 }
 
 // Returns whether it was there, and is now gone.

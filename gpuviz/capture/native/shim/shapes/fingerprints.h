@@ -37,7 +37,8 @@ class Creating {
 
   static std::pair<SizesHash, c10::ScalarType> now() {
     const Creating* creating = innermost_on_thread_;
-    if (!creating || !sees_reshapes.load(std::memory_order_relaxed)) return {kCreationUnseen, c10::ScalarType::Undefined};
+    if (!creating || !sees_reshapes.load(std::memory_order_relaxed))
+      return {kCreationUnseen, c10::ScalarType::Undefined};
     return {hash_sizes(creating->sizes_), creating->dtype_};
   }
 

@@ -15,7 +15,13 @@ namespace gpuviz {
 
 class OperatorStack {
  public:
-  struct Block { Kind kind; uint32_t origin; uint64_t address; size_t depth; Observation seen{}; };
+  struct Block {
+    Kind kind;
+    uint32_t origin;
+    uint64_t address;
+    size_t depth;
+    Observation seen{};
+  };
 
   OperatorStack() {
     running_.reserve(64);
@@ -65,13 +71,18 @@ class OperatorStack {
 
  private:
   static constexpr size_t kMostBlocks = 64;  // A foreach operator makes more, and the oldest are reported early.
-  struct Operator { const void* range; bool only_allocates; OperatorName name{}; };
+  struct Operator {
+    const void* range;
+    bool only_allocates;
+    OperatorName name{};
+  };
   std::vector<Operator> running_;
   std::vector<Block> blocks_;
   Form asked_for_;  // The arguments of the aten::empty that is running. A failed request has no output to read.
 
   static bool only_allocates(const char* name) {
-    return !strncmp(name, "aten::empty", 11) || !strncmp(name, "aten::new_empty", 15) || !strncmp(name, "aten::resize_", 13);
+    return !strncmp(name, "aten::empty", 11) || !strncmp(name, "aten::new_empty", 15) ||
+           !strncmp(name, "aten::resize_", 13);
   }
 
   template <class Sizes>
@@ -90,7 +101,8 @@ class OperatorStack {
     if (!dtype_at || inputs.size() < 6 || !inputs[0].isIntList()) return {};
     const c10::IValue& dtype = inputs[dtype_at];
     if (!dtype.isInt() && !dtype.isNone()) return {};
-    return form_of(dtype.isInt() ? dtype.toScalarType() : c10::get_default_dtype_as_scalartype(), inputs[0].toIntList());
+    return form_of(dtype.isInt() ? dtype.toScalarType() : c10::get_default_dtype_as_scalartype(),
+                   inputs[0].toIntList());
   }
 
   static void describe(Block& block, c10::ArrayRef<c10::IValue> outputs) {
@@ -100,7 +112,8 @@ class OperatorStack {
       // The fields are read directly, because a tensor subclass could run Python code for the usual accessors.
       const c10::TensorImpl* tensor = output.unsafeToTensorImpl();
       const c10::Storage& storage = tensor->unsafe_storage();
-      if (!storage || tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides()) continue;
+      if (!storage || tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides())
+        continue;
       if (uint64_t(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get()) != block.address) continue;
       Form form = form_of(c10::typeMetaToScalarType(tensor->dtype()), tensor->sizes_default());
       if (form.bytes() == block.kind.requested) block.seen.form = form;

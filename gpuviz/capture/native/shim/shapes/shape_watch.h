@@ -80,14 +80,16 @@ inline void operator_ends(const at::RecordFunction& function, at::ObserverContex
   known.admitted = tracker->shapes.admits(kind);
 }
 
-[[gnu::cold, gnu::noinline]] inline void follow(ThreadShapes& own, const Kind& kind, uint32_t origin, uint64_t address) {
+[[gnu::cold, gnu::noinline]] inline void follow(ThreadShapes& own, const Kind& kind, uint32_t origin,
+                                                uint64_t address) {
   own.operators.allocated(kind, origin, address, reporter(own));
 }
 
 // The shared table is told only what is news to this thread, so a steady job takes no lock.
 inline void note_creation(KnownKind& known, const Kind& kind, bool watched) {
   auto [sizes, dtype] = Creating::now();
-  if (sizes == known.sizes && dtype == known.dtype && (watched || known.went_unwatched)) [[likely]] return;
+  if (sizes == known.sizes && dtype == known.dtype && (watched || known.went_unwatched)) [[likely]]
+    return;
   known.sizes = sizes;
   known.dtype = dtype;
   known.went_unwatched |= !watched;

@@ -186,7 +186,8 @@ class Shapes {
       dtype = json_string(std::string(c10::getDtypeNames(known.form.dtype).first));
     if (known.form.dimensions >= 0) {
       shape.text = "[";
-      for (int i = 0; i < known.form.dimensions; ++i) shape.text += (i ? "," : "") + std::to_string(known.form.sizes[i]);
+      for (int i = 0; i < known.form.dimensions; ++i)
+        shape.text += (i ? "," : "") + std::to_string(known.form.sizes[i]);
       shape.text += ']';
     }
     journal_.add("shapes", number, kind.owner, kind.turn, kind.requested, name, dtype, shape);

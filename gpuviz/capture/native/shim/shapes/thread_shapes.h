@@ -8,8 +8,8 @@ namespace gpuviz {
 
 // What one thread knows about a kind of allocation (shapes.h).
 struct KnownKind {
-  uint32_t origin = 0;  // With the kind's turn.
-  uint32_t digest = 0;  // Of the last observation that was reported.
+  uint32_t origin = 0;                                   // With the kind's turn.
+  uint32_t digest = 0;                                   // Of the last observation that was reported.
   SizesHash sizes = kNoSizesYet, reshape = kNoSizesYet;  // With `dtype`, the last block's fingerprint.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   uint8_t sightings = 0, requests = 0;

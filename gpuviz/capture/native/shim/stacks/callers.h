@@ -121,7 +121,8 @@ class Callers {
     Stacks& all = tracker->stacks;
     KnownStack& stack = stacks_[last_hash_];
     uint32_t epoch = all.epoch;
-    if (stack.epoch != epoch) stack = {epoch, all.intern_current(), all.telling_frame(), module && is_module_innermost()};
+    if (stack.epoch != epoch)
+      stack = {epoch, all.intern_current(), all.telling_frame(), module && is_module_innermost()};
     return stack;
   }
 
@@ -137,8 +138,10 @@ class Callers {
     std::optional<bool> found;
     python::for_each_frame([&](const python::Frame& frame) {
       if (found) return;
-      if (frame.code == Modules::call_impl) found = true;
-      else if (escaped(frame.code->co_name) == "_engine_run_backward") found = false;
+      if (frame.code == Modules::call_impl)
+        found = true;
+      else if (escaped(frame.code->co_name) == "_engine_run_backward")
+        found = false;
     });
     return found.value_or(false);
   }

@@ -60,7 +60,9 @@ class ForwardTable {
   }
 
  private:
-  struct Slot { std::atomic<uint64_t> node_after, site; };
+  struct Slot {
+    std::atomic<uint64_t> node_after, site;
+  };
   static constexpr size_t kBytes = kNodes * sizeof(Slot);
   Slot* slots_;
   alignas(64) std::atomic<uint64_t> last_node_{0};  // Apart from `slots_`, which other cores read.
@@ -107,7 +109,9 @@ class ForwardTables {
   static constexpr uint64_t kMostEnded = 64, kMostNodesOfEnded = 2 * ForwardTable::kNodes;
   std::mutex lock_;
   std::map<uint64_t, std::shared_ptr<ForwardTable>> tables_;
-  struct Ended { uint64_t thread, nodes; };
+  struct Ended {
+    uint64_t thread, nodes;
+  };
   std::deque<Ended> ended_;
   uint64_t ended_nodes_ = 0;
 };

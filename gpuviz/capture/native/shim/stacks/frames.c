@@ -4,7 +4,8 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #define CODE(frame) ((PyCodeObject*)PyStackRef_AsPyObjectBorrow((frame)->f_executable))
-#define LOCAL(frame) (PyStackRef_IsNull((frame)->localsplus[0]) ? NULL : PyStackRef_AsPyObjectBorrow((frame)->localsplus[0]))
+#define LOCAL(frame) \
+  (PyStackRef_IsNull((frame)->localsplus[0]) ? NULL : PyStackRef_AsPyObjectBorrow((frame)->localsplus[0]))
 #else
 #include <internal/pycore_frame.h>
 #define LOCAL(frame) ((frame)->localsplus[0])
@@ -24,7 +25,11 @@
 
 #define IS_PYTHON(frame) ((frame)->owner < 3)  // From 3.12, the interpreter links in frames of its own.
 
-struct GpuvizFrame { PyCodeObject* code; int offset; PyObject* first_argument; };
+struct GpuvizFrame {
+  PyCodeObject* code;
+  int offset;
+  PyObject* first_argument;
+};
 
 static PyObject* first_argument(_PyInterpreterFrame* frame) {
   if (!CODE(frame)->co_argcount) return NULL;
@@ -47,17 +52,25 @@ static uint64_t with_frame(uint64_t hash, _PyInterpreterFrame* frame) {
 // Following a linked list waits for one cache miss after another. So each thread keeps the stack that it saw last, and
 // checks that the outer frames are still the same. The CPU can load those all at once, since it knows their addresses.
 enum { kDeepest = 255 };
-struct SeenFrame { _PyInterpreterFrame* frame; const void* instruction; };
+struct SeenFrame {
+  _PyInterpreterFrame* frame;
+  const void* instruction;
+};
 struct GpuvizLastStack {
   int depth;
   uint8_t depth_by_address[256];  // A hint: where in `frames` a frame with such an address was put.
   // These are outermost first, from index 1. Index 0 holds no frame.
   struct SeenFrame frames[kDeepest + 1];
-  struct { uint64_t hash; _PyInterpreterFrame* call; } so_far[kDeepest + 1];
+  struct {
+    uint64_t hash;
+    _PyInterpreterFrame* call;
+  } so_far[kDeepest + 1];
 };
-#define HINT(last, frame) (last)->depth_by_address[(uintptr_t)(frame) * 0x9E3779B97F4A7C15ull >> 56]
+#define HINT(last, frame) (last)->depth_by_address[(uintptr_t)(frame)*0x9E3779B97F4A7C15ull >> 56]
 
-struct GpuvizLastStack* gpuviz_new_last_stack(void) { return calloc(1, sizeof(struct GpuvizLastStack)); }
+struct GpuvizLastStack* gpuviz_new_last_stack(void) {
+  return calloc(1, sizeof(struct GpuvizLastStack));
+}
 
 // Checks outward from a frame that is on the stack now. Returns the depth of the first that has changed, or else 0.
 static int first_changed(const struct GpuvizLastStack* last, int depth) {
@@ -71,7 +84,8 @@ static int first_changed(const struct GpuvizLastStack* last, int depth) {
 }
 
 // Brings `last` up to date. Returns false if the stack is too deep for it.
-__attribute__((always_inline)) static inline int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame, const PyCodeObject* call_impl) {
+__attribute__((always_inline)) static inline int follow_stack(struct GpuvizLastStack* last, _PyInterpreterFrame* frame,
+                                                              const PyCodeObject* call_impl) {
   _PyInterpreterFrame* fresh[2 * kDeepest];  // The frames that must be stored anew, innermost first.
   int count = 0, depth = 0;
   for (; frame && count < kDeepest; frame = frame->previous) {

@@ -45,7 +45,10 @@ class Modules {
   }
 
   // Modules that have no path yet, outermost first. They may have been freed, so never dereference them.
-  struct Unnamed { PyObject* module; PyTypeObject* type; };
+  struct Unnamed {
+    PyObject* module;
+    PyTypeObject* type;
+  };
   std::vector<Unnamed> unnamed() {
     std::lock_guard<std::mutex> guard(lock_);
     auto adopted = [&](PyObject* module) { return !entries_.count(module) || entries_[module].weak; };
@@ -120,7 +123,11 @@ class Modules {
   static constexpr int kThrowawayDeaths = 16;
   static constexpr int kMaxDepth = 200;
 
-  struct Class { std::string name; uint32_t shared_id = 0; int deaths = 0; };
+  struct Class {
+    std::string name;
+    uint32_t shared_id = 0;
+    int deaths = 0;
+  };
   struct Entry {
     uint32_t id = 0;
     PyTypeObject* type = nullptr;
@@ -202,7 +209,8 @@ class Modules {
       PyObject* item = PyList_GET_ITEM(items, i);
       PyObject* key = PyTuple_GET_ITEM(item, 0);
       if (PyUnicode_Check(key))
-        name_subtree(PyTuple_GET_ITEM(item, 1), (path.empty() ? "" : path + '.') + escaped(key), rename, visited, depth + 1);
+        name_subtree(PyTuple_GET_ITEM(item, 1), (path.empty() ? "" : path + '.') + escaped(key), rename, visited,
+                     depth + 1);
     }
     Py_XDECREF(items);
     Py_XDECREF(attributes);

@@ -9,7 +9,11 @@
 
 // Internal headers are C that need not be valid C++, so frames.c reads the layout for us.
 extern "C" {
-struct GpuvizFrame { PyCodeObject* code; int offset; PyObject* first_argument; };
+struct GpuvizFrame {
+  PyCodeObject* code;
+  int offset;
+  PyObject* first_argument;
+};
 struct GpuvizLastStack;
 GpuvizLastStack* gpuviz_new_last_stack(void);  // Release it with free().
 uint64_t gpuviz_hash_frames(GpuvizLastStack* last, const PyCodeObject* call_impl, PyObject** module);

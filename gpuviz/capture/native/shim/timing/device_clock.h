@@ -47,7 +47,9 @@ class DeviceClock {
   // Elapsed times are float32 and the two clocks drift, so an anchor is soon stale.
   static constexpr int64_t kUselessAfterNs = 60'000'000'000;
 
-  struct Effort { int64_t every_ns, longest_spin_ns, loosest_ns; };
+  struct Effort {
+    int64_t every_ns, longest_spin_ns, loosest_ns;
+  };
   static constexpr Effort kRenewal{1'000'000'000, 20'000'000, 50'000};
   // Where processes share a GPU, even an idle stream waits for each of their time slices. With no anchor every time
   // would be an estimate, so the first one is worth a longer wait.
@@ -70,7 +72,8 @@ class DeviceClock {
       int64_t not_before = services.now();
       unfinished_ = record(idle_stream_);
       if (!unfinished_) return;
-      for (int64_t asked = services.now(); cudaEventQuery(unfinished_.get()) == cudaErrorNotReady; asked = services.now()) {
+      for (int64_t asked = services.now(); cudaEventQuery(unfinished_.get()) == cudaErrorNotReady;
+           asked = services.now()) {
         not_before = asked;
         if (asked - tried_at_ > effort.longest_spin_ns) return;
       }

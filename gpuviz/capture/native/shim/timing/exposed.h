@@ -42,7 +42,8 @@ class ExposedTime {
     }
     std::vector<Interval> either = stalls;
     either.insert(either.end(), running.begin(), running.end());
-    return covered(step, stalls) + covered(step, running) - covered(step, either);  // This is the size of their intersection.
+    return covered(step, stalls) + covered(step, running) -
+           covered(step, either);  // This is the size of their intersection.
   }
 
  private:

@@ -37,7 +37,8 @@ class PollingThread {
   std::mutex inbox_lock_;
   size_t waiting_ = 0;
 
-  // Each pass calls the first with `inbox_lock_` held, and then the second without. That returns how many items it finished.
+  // Each pass calls the first with `inbox_lock_` held, and then the second without. That returns how many items it
+  // finished.
   virtual void take_inbox() = 0;
   virtual size_t poll() = 0;
 

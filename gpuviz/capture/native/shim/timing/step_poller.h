@@ -15,7 +15,9 @@ struct Boundary {
   Phase next;  // The part that begins here. kNoPhase is the time between the other three.
 };
 
-struct Stall { Stamp start, end; };  // A time in which the default stream waited for something else.
+struct Stall {
+  Stamp start, end;
+};  // A time in which the default stream waited for something else.
 
 struct TimedStep {
   int device;
@@ -37,7 +39,7 @@ class StepPoller : public PollingThread {
     count_new_item();
   }
 
-  std::atomic<bool> steps_are_short{false};  // So short that timing each of them would slow the job down.
+  std::atomic<bool> steps_are_short{false};           // So short that timing each of them would slow the job down.
   std::atomic<CatchUp> catch_up_with_calls{nullptr};  // It is null until the job has made an overlapping collective.
   ExposedTime exposed;
 
@@ -66,8 +68,10 @@ class StepPoller : public PollingThread {
     cudaError_t status = cudaSetDevice(step.device);
     if (status == cudaSuccess) status = cudaEventQuery(step.boundaries.back().stamp.get());
     guarded([&] {
-      if (status == cudaSuccess) note(step);
-      else if (status != cudaErrorNotReady) log_untimed_step("CUDA reported an error for its last event");
+      if (status == cudaSuccess)
+        note(step);
+      else if (status != cudaErrorNotReady)
+        log_untimed_step("CUDA reported an error for its last event");
     });
     return status != cudaErrorNotReady;
   }

@@ -38,7 +38,8 @@ class StepTimer {
     if (in_private_pool) saw_private_pool_.store(true, std::memory_order_relaxed);
     Phase phase = thread.steps.phase;
     if (phase != kForward && phase != kBackward) return;
-    if (phase == part_ && device == device_) [[likely]] return;
+    if (phase == part_ && device == device_) [[likely]]
+      return;
     if (!is_on_ || (phase == kForward && !is_stepping(thread))) return;
     thread.steps.due_part = phase;
     thread.steps.due_device = device;

@@ -1,7 +1,7 @@
 // Sees where the default stream is made to wait, which is what leaves a collective exposed.
 //
-// DDP and FSDP wait from C++, and torch has no hook that runs before a wait. So torch's calls to these four functions of
-// the CUDA runtime pass through here, and go on unchanged.
+// DDP and FSDP wait from C++, and torch has no hook that runs before a wait. So torch's calls to these four functions
+// of the CUDA runtime pass through here, and go on unchanged.
 #pragma once
 #include "imports.h"
 #include "step_timer.h"

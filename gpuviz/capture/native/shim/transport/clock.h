@@ -42,7 +42,9 @@ class Clock {
   }
 
  private:
-  struct Reading { int64_t ticks, unix_ns; };
+  struct Reading {
+    int64_t ticks, unix_ns;
+  };
   int64_t boot_to_unix_ = 0;
   std::deque<Reading> readings_;
 

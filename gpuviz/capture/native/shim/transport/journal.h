@@ -10,7 +10,9 @@
 
 namespace gpuviz {
 
-struct Json { std::string text; };
+struct Json {
+  std::string text;
+};
 
 inline void append_escaped(std::string& out, uint32_t character) {
   if (character >= 0x10000) {
@@ -34,8 +36,10 @@ inline std::string escaped(PyObject* text) {
 inline std::string escaped(std::string_view utf8) {
   std::string out;
   for (unsigned char byte : utf8) {
-    if (byte >= 0x80) out += char(byte);
-    else append_escaped(out, byte);
+    if (byte >= 0x80)
+      out += char(byte);
+    else
+      append_escaped(out, byte);
   }
   return out;
 }
@@ -54,8 +58,10 @@ class Journal {
 
   void add_row(std::string_view row) {
     std::lock_guard<std::mutex> guard(lock_);
-    if (rows_.size() < kMaxBytes) rows_.append(row).append(",");
-    else ++dropped;
+    if (rows_.size() < kMaxBytes)
+      rows_.append(row).append(",");
+    else
+      ++dropped;
   }
   std::atomic<uint64_t> dropped{0};
 

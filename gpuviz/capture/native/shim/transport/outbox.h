@@ -29,7 +29,9 @@ inline uint32_t crc32(std::string_view bytes) {
 }
 
 template <class Number>
-std::string bytes_of(Number number) { return {reinterpret_cast<const char*>(&number), sizeof number}; }
+std::string bytes_of(Number number) {
+  return {reinterpret_cast<const char*>(&number), sizeof number};
+}
 
 // As session/file/records.py frames it.
 inline std::string record(const char* kind, const std::string& payload) {
@@ -119,7 +121,10 @@ class Outbox {
   std::mutex files_lock_;
   std::condition_variable wake_;
   using Identity = std::pair<dev_t, ino_t>;
-  struct File { Identity identity; uint64_t latest_summary = UINT64_MAX; };
+  struct File {
+    Identity identity;
+    uint64_t latest_summary = UINT64_MAX;
+  };
   std::map<int, File> files_;  // By descriptor.
   std::thread thread_;
   bool stopping_ = false;
@@ -149,7 +154,8 @@ class Outbox {
     bool found = false;
     for (auto& [descriptor, file] : files_) {
       uint64_t latest = 0;
-      if (identity(descriptor) != file.identity || pread(descriptor, &latest, sizeof latest, kIndexOffset) <= 0) continue;
+      if (identity(descriptor) != file.identity || pread(descriptor, &latest, sizeof latest, kIndexOffset) <= 0)
+        continue;
       found |= latest != file.latest_summary;
       file.latest_summary = latest;
     }

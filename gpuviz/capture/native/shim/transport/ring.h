@@ -183,7 +183,8 @@ class Ring {
 
   struct alignas(64) Device {
     uint64_t seen = 0, dropped = 0;
-    // `free` is written without the ring's lock, but only while its address is 0. It is read and emptied with that lock.
+    // `free` is written without the ring's lock, but only while its address is 0. It is read and emptied with that
+    // lock.
     std::atomic<uint64_t> free_address{0};
     RequestedFree free;
 
@@ -241,7 +242,8 @@ class Ring {
   bool admit(int8_t index, int events) {
     Device& device = state_of(index);
     device.seen += events;
-    if (!device.dropped && has_room()) [[likely]] return true;
+    if (!device.dropped && has_room()) [[likely]]
+      return true;
     if (index == kNoDevice) return false;
     if (!device.dropped) ++broken_devices_;
     device.dropped += events;
