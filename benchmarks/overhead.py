@@ -93,9 +93,9 @@ def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm
 
 
 def build_empty_tracker() -> Path:
-    def compile_it(torch: ModuleType, scratch: Path, library: Path) -> None:
+    def compile_it(torch: ModuleType, scratch: Path, library: Path) -> str:
         compiling, linking = build.torch_flags(torch)
-        build.run_compiler([*compiling, source, "-o", library, *linking])
+        return build.run_compiler([*compiling, source, "-o", library, *linking])
 
     return build.cached(torch, "empty tracker", [source := Path(__file__).with_name("empty_tracker.cpp")], compile_it)
 
@@ -118,7 +118,7 @@ def summarise(phases: dict[str, Phase], modes: np.ndarray) -> None:
         for mode in dict.fromkeys(modes[modes != CONTROL]):
             bias, bias_error = against_controls(before, modes, mode)
             costs = []
-            for phase in ("watching", "stopped"):
+            for phase in list(phases)[1:]:
                 mean, error = against_controls(phases[phase][workload], modes, mode)
                 ratio, error = np.exp(mean - bias), np.hypot(error, bias_error)
                 added = f"{(ratio - 1) * base:+.2f} ± {error * base:.2f} µs"
@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--copies", type=int, default=2, help="kernels for each mode whose cost is small")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
     parser.add_argument("--workloads", nargs="+", default=list(SHARES_OF_TIME), choices=list(SHARES_OF_TIME))
+    parser.add_argument("--no-stopped", action="store_true", help="leave out the third phase")
     parser.add_argument("--save", type=Path, help="write every time to this JSON file")
     options = parser.parse_args()
     copies = {CONTROL: options.copies + 1, "recorder": 1, "Stormlog": 1}
@@ -147,8 +148,9 @@ def main() -> None:
             if isinstance(key, str):
                 kernel.open_widget(key)
         phases["watching"] = take_turns(kernels, options.workloads, options.seconds, LEARNING_ROUNDS)
-        everywhere(kernels, [MODES[mode][1] for mode in modes])
-        phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2, WARM_UP_ROUNDS)
+        if not options.no_stopped:
+            everywhere(kernels, [MODES[mode][1] for mode in modes])
+            phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2, WARM_UP_ROUNDS)
     finally:
         for kernel in kernels:
             kernel.close()

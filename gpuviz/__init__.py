@@ -4,16 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import GpuvizError
-from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import hooks
     from .api import Session, diff, fit, layout, open, record, serve, show
     from .capture.ranges import mark, step
+    from .version import __version__
 
 __all__ = [
     "GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "open", "record", "serve", "show", "step",
+    "__version__",
 ]  # fmt: skip
+_MODULE_OF = {"mark": ".capture.ranges", "step": ".capture.ranges", "__version__": ".version"}
 
 
 def __getattr__(name: str) -> Any:
@@ -22,7 +24,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "hooks":
         return importlib.import_module(".hooks", __name__)
-    module = importlib.import_module(".capture.ranges" if name in ("mark", "step") else ".api", __name__)
+    module = importlib.import_module(_MODULE_OF.get(name, ".api"), __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

@@ -32,6 +32,7 @@ def assert_sound(*command, **environment):
     assert (done.returncode, done.stdout, done.stderr) == (0, "sound\n", ""), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", [MEMORY, THREADS])
 @pytest.mark.parametrize("program", ["ring_stress", "core_stress"])
 def test_no_sanitizer_objects(tmp_path, program, sanitizer):
@@ -39,6 +40,7 @@ def test_no_sanitizer_objects(tmp_path, program, sanitizer):
     assert_sound(tmp_path / program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", [MEMORY, THREADS])
 def test_the_trackers_small_parts(tmp_path, sanitizer):
     program, headers = tmp_path / "parts_stress", f"-isystem{sysconfig.get_paths()['include']}"

@@ -63,7 +63,11 @@ def build_with_a_stand_in_compiler(copy_from):
 
     from gpuviz.capture.native import build
 
-    return str(build.cached(torch, "tracker", [], lambda torch, scratch, library: shutil.copy(copy_from, library)))
+    def compile_it(torch, scratch, library):
+        shutil.copy(copy_from, library)
+        return ""  # The compiler's warnings.
+
+    return str(build.cached(torch, "tracker", [], compile_it))
 
 
 def test_an_unwritable_cache_and_a_dead_processes_lock(built_tracker, tmp_path, monkeypatch, capsys):

@@ -133,7 +133,7 @@ def test_a_function_may_fit_only_a_batch_of_one(fake_gpus):
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(SLOW_WRITER + SCRIPT, id="written late"),
+        pytest.param(SLOW_WRITER + SCRIPT, id="written late", marks=pytest.mark.slow),
         pytest.param(SCRIPT, id="endless", marks=pytest.mark.release),
         pytest.param(THREE_STEPS + "import time; time.sleep(600)", id="then idle", marks=pytest.mark.release),
         pytest.param(THREE_STEPS + "raise ValueError", id="then failing", marks=pytest.mark.release),

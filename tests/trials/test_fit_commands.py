@@ -111,6 +111,7 @@ while True:
     [(TWO_OPTIMIZERS, 6), (GENERATING, 1), pytest.param(MARKED, 3, marks=pytest.mark.release)],
     ids=["two optimizers", "generating", "marked"],
 )
+@pytest.mark.slow
 def test_other_loops_are_stopped_once_all_of_their_work_has_been_seen(fit, script, steps):
     result = fit(script, "--capacity", "1GiB", "--most", "2")
     assert fit.told() == ["2 step"] * steps
@@ -134,6 +135,7 @@ def test_a_batch_larger_than_the_data_is_no_answer(fit, drop_last, note):
     assert max(int(line.split()[0]) for line in fit.told()) <= 4096
 
 
+@pytest.mark.slow
 def test_a_job_that_takes_no_step_gets_no_answer(cpu, fit):
     fit("torch.optim.AdamW(model.parameters()); x = torch.ones(batch, 1000)", "--capacity", "1GiB", status=2)
     assert "took no step" in cpu.notices[-1]

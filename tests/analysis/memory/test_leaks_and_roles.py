@@ -49,6 +49,7 @@ def test_a_model_that_is_kept_for_each_fold_is_one_leak(reports):
     assert "The model built at" in leak["message"] and "every 3 steps" in leak["message"] and "GPT(" in code_at(leak)
 
 
+@pytest.mark.slow
 def test_a_state_dicts_copy_is_no_loop_of_its_own(cuda):
     import training_jobs
 

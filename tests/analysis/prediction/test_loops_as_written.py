@@ -128,6 +128,7 @@ def test_a_model_that_trains_in_eval_mode_is_not_told_to_use_no_grad(fake_gpus):
 
 
 @pytest.mark.parametrize("share", [0.07, 0.3])
+@pytest.mark.slow
 def test_a_decorated_closure_is_training(fake_gpus, share):
     assert 0.6 <= refused(fake_gpus, in_a_closure, share)[1] <= 1.02
 

@@ -84,6 +84,7 @@ def fit_and_start_again():
     return note, [runs.truth(batch=size, limit=capacity)["ooms"] for size in (safe, safe + 1, found["batch"])]
 
 
+@pytest.mark.slow
 def test_fit_says_when_its_batch_would_not_hold_in_a_new_process(fake_gpus):
     note, ooms = fake_gpus.call(fit_and_start_again)
     assert "expandable_segments:True" in note and ooms == [0, 1, 1]

@@ -55,6 +55,7 @@ def of_kind(session, kind, **options):
     return [finding for finding in session.report(**options)["findings"] if finding["kind"] == kind]
 
 
+@pytest.mark.slow
 def test_a_healthy_job_has_no_problem(torchrun):
     session = torchrun.run_as_a_command(2, "healthy")
     report, rows = session.report(), session.collectives().to_pylist()

@@ -73,6 +73,7 @@ def test_ranks_with_no_launcher(python):
     one_job(python.folder / "run")
 
 
+@pytest.mark.slow
 def test_a_launcher_that_passes_on_few_variables(python):
     job = sys.executable, "-c", LIKE_PDSH, JOBS, "by_variable", "RANK", free_port()
     python.run(*RUN, "-o", "it's 100% $mine", "--", *job)

@@ -130,6 +130,7 @@ def export_when_let(run, path, *, redact):
         return api.export_run(run, path, redact=redact)
 
 
+@pytest.mark.slow
 def test_an_export_shows_its_progress_to_one_viewer_and_holds_up_neither(visit, running, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setattr(api, "export_run", export_when_let)

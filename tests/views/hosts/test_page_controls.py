@@ -110,6 +110,7 @@ def both(visit, tmp_path):
         dashboard.stop()
 
 
+@pytest.mark.slow
 def test_a_click_on_lateness_or_memory_selects_the_rank(both, tmp_path):
     data_parallel(tmp_path / "run", 4, 60, {2: 40 * MS}, skew=70 * MS)
     screens = both(tmp_path / "run")
@@ -126,6 +127,7 @@ def test_a_click_on_lateness_or_memory_selects_the_rank(both, tmp_path):
     assert screens.seen["rank"][0] == "3"
 
 
+@pytest.mark.slow
 def test_what_if_and_the_timeline(both):
     screens = both(ROOT / "tests/data/trained/llama-x5-oom.gpuviz")
     screens.choose("What if", "half the batch")
@@ -187,6 +189,7 @@ def test_each_finding_leads_to_the_same_place(both, h100):
     assert screens.seen["segments-panes"] == 0
 
 
+@pytest.mark.slow
 def test_a_page_says_what_it_left_out(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(exported, "MOST_DEVICES", 2)
     monkeypatch.setattr(exported, "MOST_PREDICTED_EVENTS", 0)

@@ -178,6 +178,7 @@ def test_random_jobs(pair, tmp_path, monkeypatch, seed):
     assert both.seen >= {"singles", "pending", "block", "owner"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", some([0], range(1, 4)))
 def test_more_blocks_than_shapes(pair, tmp_path, seed):
     both = pair(random_memory.write(tmp_path / "run", seed, count=300, crowd=MOST_SHAPES))
@@ -190,6 +191,7 @@ RECORDINGS = sorted(str(path.relative_to(ROOT)) for path in [*DATA.rglob("*.gpuv
 USUAL = ["tests/data/trained/llama-x5-oom.gpuviz"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some(USUAL, [name for name in RECORDINGS if name not in USUAL]))
 def test_real_recordings(pair, name):
     pair(ROOT / name).wander(0, 2)
@@ -199,6 +201,7 @@ SNAPSHOTS = ["train", "leak", "varlen", "varlen-wrapped", "fragmented_oom", "str
 IMPORTED = [*(f"{name}.pickle" for name in SNAPSHOTS), "ddp-straggler", "hang", "fsdp"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some(["fragmented_oom-expandable.pickle"], IMPORTED))
 def test_real_snapshots(pair, h100, name):
     pair(h100 / name).wander(0, 2)

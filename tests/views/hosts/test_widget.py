@@ -216,6 +216,7 @@ torch.empty(128 << 20, device="cuda")"""
     expect(page.page.get_by_text("Error displaying widget")).to_be_hidden()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["file", pytest.param("stopped", marks=pytest.mark.release)])
 def test_a_widget_says_when_its_kernel_is_restarted(notebook, evil, source):
     cells = [f"import gpuviz\ngpuviz.open({str(evil.path)!r})"]
