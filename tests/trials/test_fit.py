@@ -176,3 +176,17 @@ def fit_a_job_with_new_code_for_each_batch():
 
 def test_runs_whose_lines_differ_still_give_an_answer(cpu):
     assert 98 <= cpu.call(fit_a_job_with_new_code_for_each_batch) <= 100
+
+
+def fit_a_job_whose_peak_is_fixed():
+    import torch
+
+    def step(batch):
+        code = f"def kernel_{batch}(): torch.ones(1 << 18); torch.ones({batch})\nkernel_{batch}()"
+        exec(compile(code, "", "exec"), {"torch": torch})
+
+    return gpuviz.fit(step, capacity="32MiB", most=1000)
+
+
+def test_a_batch_that_does_not_raise_the_peak_still_counts(cpu):
+    assert cpu.call(fit_a_job_whose_peak_is_fixed)["batch"] == 1000

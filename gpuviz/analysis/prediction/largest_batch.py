@@ -54,6 +54,11 @@ class _Run(NamedTuple):
     setback: Setback | None = None
 
     @property
+    def requested(self) -> int:
+        """The bytes of all its allocations. They show a larger batch even where the optimizer sets the peak."""
+        return sum(int(workload.blocks["requested"].sum()) for workload in self.workloads)
+
+    @property
     def recorded_batch(self) -> int | None:
         """The first dimension of its inputs, which is smaller than `batch` if the data has too few samples."""
         return batch.with_growth(self.workloads[0]).batch
@@ -117,7 +122,7 @@ class _Search:
         if best.recorded_batch == best.batch and best.batch <= (held := run.recorded_batch or run.batch) < run.batch:
             self.most = held
             self.notes.append(f"The job's batches held only {held:,} when it was given {run.batch:,}.")
-        elif run.peak_allocated > best.peak_allocated or run.batch <= _PAST_PADDING:
+        elif run.peak_allocated > best.peak_allocated or run.requested > best.requested or run.batch <= _PAST_PADDING:
             return run
         return _Run(run.batch, [], setback=Setback.NO_GROWTH)
 

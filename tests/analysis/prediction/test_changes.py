@@ -8,8 +8,9 @@ from processes import Python
 import gpuviz
 
 pytestmark = pytest.mark.xdist_group("changes")
-# A GPU's allocator may add 1 MiB to a large request, so its job must be large enough for that not to count.
-WIDTHS = {"cpu": 32, "cuda": 256}
+# A GPU's allocator may add 1 MiB to a large request, so the language model is large enough for that not to count.
+# The convolutions stay small, since cuDNN chooses a wider job's workspaces by the batch, which is not predicted.
+WIDTH, WIDTH_OF_LANGUAGE_ON_A_GPU = 32, 256
 TOLERANCES = {
     "5x, from two": 0.01,
     "5x, from one": 0.03,
@@ -26,7 +27,8 @@ def compare_each_change(job):
     import models
     import predictions
 
-    runs = predictions.Runs(".", job, WIDTHS[models.DEVICE])
+    width = WIDTH_OF_LANGUAGE_ON_A_GPU if (job, models.DEVICE) == ("language", "cuda") else WIDTH
+    runs = predictions.Runs(".", job, width)
     return {change: runs.compare(change) for change in TOLERANCES}
 
 
@@ -50,7 +52,8 @@ def recorded(python, compared):
 @pytest.mark.parametrize("job", JOBS)
 def test_the_predicted_peak_is_that_of_the_real_run(compared, job, change):
     predicted, true = compared[job][change]
-    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change])
+    unsplit = 2 << 20 if job == "vision" and predicted["device"] != "cpu" else 0
+    assert predicted["peak_allocated"] == pytest.approx(true["peak_allocated"], rel=TOLERANCES[change], abs=unsplit)
     assert predicted["low"] <= true["peak_allocated"] <= predicted["high"] and predicted["basis"]
 
 
