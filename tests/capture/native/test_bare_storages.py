@@ -19,7 +19,7 @@ def makers():
         lambda: copy.deepcopy(tensor).untyped_storage(),
         lambda: pickle.loads(pickle.dumps(tensor)).untyped_storage(),
         lambda: torch.load(io.BytesIO(zipped.getvalue())).untyped_storage(),
-        lambda: torch.load(io.BytesIO(legacy.getvalue())).untyped_storage(),
+        lambda: torch.load(io.BytesIO(legacy.getvalue()), weights_only=False).untyped_storage(),
         lambda: torch.UntypedStorage(SIZE),
         lambda: torch.UntypedStorage().resize_(SIZE),
         lambda: torch.UntypedStorage.from_buffer(bytes(SIZE), dtype=torch.uint8),

@@ -21,9 +21,10 @@ using Tensors = std::vector<at::Tensor>;
 
 inline std::atomic<bool> sees_passes{false}, sees_ranges{false};
 
-// This stands in for the method Engine::execute.
-inline Tensors run_pass(torch::autograd::Engine* engine, const Edges& roots, const Tensors& inputs, bool keep_graph,
-                        bool create_graph, bool accumulate, const Edges& outputs) {
+// This stands in for the method Engine::execute. Newer versions of torch give it one more flag.
+template <class... More>
+Tensors run_pass(torch::autograd::Engine* engine, const Edges& roots, const Tensors& inputs, bool keep_graph,
+                 bool create_graph, bool accumulate, const Edges& outputs, More... more) {
   bool took_callback = false;
   guarded([&] { took_callback = sees_ranges && thread_callbacks::remove(steps::range_starts); });
   auto at_return = c10::make_scope_exit([&] {
@@ -32,7 +33,7 @@ inline Tensors run_pass(torch::autograd::Engine* engine, const Edges& roots, con
       if (took_callback && !steps::add_callback()) Thread::current().steps.needs_callback = true;
     });
   });
-  return original<run_pass>(engine, roots, inputs, keep_graph, create_graph, accumulate, outputs);
+  return original<run_pass<More...>>(engine, roots, inputs, keep_graph, create_graph, accumulate, outputs, more...);
 }
 
 // This stands in for the constructor of a RecordFunction.
@@ -42,7 +43,10 @@ inline void open_range(at::RecordFunction* range, at::RecordScope scope) {
 }
 
 struct Redirects {
-  Redirect passes = Redirect::to<run_pass>(
+  Redirect newer_passes = Redirect::to<run_pass<bool>>(
+      "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b",
+      {"libtorch_python.so"});
+  Redirect passes = Redirect::to<run_pass<>>(
       "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_",
       {"libtorch_python.so"});
   Redirect ranges = Redirect::to<open_range>("_ZN2at14RecordFunctionC1ENS_11RecordScopeE", {"libtorch_cpu.so"});
@@ -52,7 +56,8 @@ inline const Redirects* redirects = nullptr;
 inline void find() { redirects = new Redirects; }
 
 inline void watch(bool on) {
-  bool ranges_set = redirects->ranges.set(on), passes_set = redirects->passes.set(on);
+  bool ranges_set = redirects->ranges.set(on);
+  bool passes_set = redirects->passes.set(on) || redirects->newer_passes.set(on);
   sees_ranges = on && ranges_set;
   sees_passes = on && passes_set;
 }
