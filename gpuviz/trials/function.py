@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
+import multiprocessing.util
 import os
 import re
 import signal
@@ -100,6 +100,8 @@ class Trial:
 
     def __enter__(self) -> Trial:
         """Save the state that the function may change. Call `isolate` before running it."""
+        # multiprocessing makes its sockets once for the life of a process, and removes this folder at exit.
+        self._scratch.keep_new_files_in(multiprocessing.util.get_temp_dir())
         self._scratch.begin()
         self._undoing.callback(RandomState(torch := imported_torch()).restore)
         if torch:

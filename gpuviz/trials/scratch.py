@@ -77,6 +77,10 @@ class Scratch:
             start_new_session=True,
         )
 
+    def keep_new_files_in(self, folder: str) -> None:
+        """Call this before `begin`."""
+        self._caches.append(str(Path(folder).resolve()))
+
     def end(self) -> None:
         """Kill the command and all that it started, and remove the files that the trial made."""
         assert self._guardian and self._guardian.stdin and self._guardian.stdout

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import multiprocessing
 import os
 import random
 import select
@@ -130,16 +131,19 @@ def test_files_are_as_they_were_and_later_writes_are_real(cpu):
     assert cpu.call(fit_a_step_that_saves) == "PK"
 
 
-def fit_with_a_loader():
+def fit_with_a_loader(method):
     import torch
 
-    loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=1, persistent_workers=True, multiprocessing_context=method
+    )
     gpuviz.fit(lambda batch: [torch.ones(batch) for _ in loader], capacity="1MiB", most=2)
-    return len(psutil.Process().children()), [int(each) for each in loader]
+    return len(multiprocessing.active_children()), [int(each) for each in loader]
 
 
-def test_a_loaders_workers_end_and_the_loader_still_works(cpu):
-    assert cpu.call(fit_with_a_loader) == [0, [0, 1, 2, 3]]
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_a_loaders_workers_end_and_the_loader_still_works(cpu, method):
+    assert cpu.call(fit_with_a_loader, method) == [0, [0, 1, 2, 3]]
 
 
 def sizes_tried(samples, most):
