@@ -9,8 +9,9 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
   return *found = 1, 0;
 }
 SUCCEEDS(cublasDestroy_v2)
-SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasGetMathMode) SUCCEEDS(cublasSetMathMode)
-    SUCCEEDS(cublasLtMatmul) SUCCEEDS(cublasGemmEx) SUCCEEDS(cublasGemmStridedBatchedEx) SUCCEEDS(cublasSgemm_v2)
-        SUCCEEDS(cublasSgemmEx) SUCCEEDS(cublasSgemmStridedBatched) SUCCEEDS(cublasSgemv_v2)
+SUCCEEDS(cublasSetStream_v2)
+SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasGetMathMode) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasLtMatmul)
+    SUCCEEDS(cublasGemmEx) SUCCEEDS(cublasGemmStridedBatchedEx) SUCCEEDS(cublasSgemm_v2) SUCCEEDS(cublasSgemmEx)
+        SUCCEEDS(cublasSgemmStridedBatched) SUCCEEDS(cublasSgemv_v2)
 
 }  // extern "C"

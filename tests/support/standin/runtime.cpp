@@ -149,8 +149,8 @@ int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode) SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync)
-    SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
 
     // A pluggable allocator.
     uintptr_t standin_plug_in(size_t bytes, int device) {
@@ -182,7 +182,8 @@ int cuMemCreate(uintptr_t* handle, size_t bytes, const int* properties) {
 }
 int cuMemRelease(uintptr_t handle) { return memory.give_back(handle), kOk; }
 SUCCEEDS(cuMemAddressFree)
-SUCCEEDS(cuMemMap) SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
+SUCCEEDS(cuMemMap)
+SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
 
     // NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
     struct MemoryInfo {
@@ -208,7 +209,8 @@ static int list(TwoProcesses found, unsigned* count, Process* processes) {
 }
 
 SUCCEEDS(nvmlInit)
-SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
+SUCCEEDS(nvmlInit_v2)
+SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
     SUCCEEDS(nvmlDeviceGetGpuFabricInfoV) int nvmlDeviceGetCount_v2(int* count) {
   return put(count, device_count());
 }
