@@ -10,8 +10,15 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 }
 SUCCEEDS(cublasDestroy_v2)
 SUCCEEDS(cublasSetStream_v2)
-SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasGetMathMode) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasLtMatmul)
-    SUCCEEDS(cublasGemmEx) SUCCEEDS(cublasGemmStridedBatchedEx) SUCCEEDS(cublasSgemm_v2) SUCCEEDS(cublasSgemmEx)
-        SUCCEEDS(cublasSgemmStridedBatched) SUCCEEDS(cublasSgemv_v2)
+SUCCEEDS(cublasSetWorkspace_v2)
+SUCCEEDS(cublasGetMathMode)
+SUCCEEDS(cublasSetMathMode)
+SUCCEEDS(cublasLtMatmul)
+SUCCEEDS(cublasGemmEx)
+SUCCEEDS(cublasGemmStridedBatchedEx)
+SUCCEEDS(cublasSgemm_v2)
+SUCCEEDS(cublasSgemmEx)
+SUCCEEDS(cublasSgemmStridedBatched)
+SUCCEEDS(cublasSgemv_v2)
 
 }  // extern "C"

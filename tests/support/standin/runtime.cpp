@@ -150,10 +150,13 @@ int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-SUCCEEDS(cudaMemcpyAsync) SUCCEEDS(cudaMemsetAsync) SUCCEEDS(cudaLaunchKernel) SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaMemcpyAsync)
+SUCCEEDS(cudaMemsetAsync)
+SUCCEEDS(cudaLaunchKernel)
+SUCCEEDS(cudaFuncSetAttribute)
 
-    // A pluggable allocator.
-    uintptr_t standin_plug_in(size_t bytes, int device) {
+// A pluggable allocator.
+uintptr_t standin_plug_in(size_t bytes, int device) {
   return devices_touched |= 1 << device, memory.take(device, bytes);
 }
 void standin_plug_out(uintptr_t address) { memory.give_back(address); }
@@ -183,10 +186,12 @@ int cuMemCreate(uintptr_t* handle, size_t bytes, const int* properties) {
 int cuMemRelease(uintptr_t handle) { return memory.give_back(handle), kOk; }
 SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cuMemMap)
-SUCCEEDS(cuMemUnmap) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuGetErrorString)
+SUCCEEDS(cuMemUnmap)
+SUCCEEDS(cuMemSetAccess)
+SUCCEEDS(cuGetErrorString)
 
-    // NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
-    struct MemoryInfo {
+// NVML. A handle is the device's index plus one, and so is the last digit of its UUID.
+struct MemoryInfo {
   unsigned version;
   size_t total, reserved, free, used;
 };
@@ -210,10 +215,10 @@ static int list(TwoProcesses found, unsigned* count, Process* processes) {
 
 SUCCEEDS(nvmlInit)
 SUCCEEDS(nvmlInit_v2)
-SUCCEEDS(nvmlInitWithFlags) SUCCEEDS(nvmlShutdown)
-    SUCCEEDS(nvmlDeviceGetGpuFabricInfoV) int nvmlDeviceGetCount_v2(int* count) {
-  return put(count, device_count());
-}
+SUCCEEDS(nvmlInitWithFlags)
+SUCCEEDS(nvmlShutdown)
+SUCCEEDS(nvmlDeviceGetGpuFabricInfoV)
+int nvmlDeviceGetCount_v2(int* count) { return put(count, device_count()); }
 int nvmlDeviceGetHandleByPciBusId_v2(const char*, uintptr_t* handle) { return put(handle, 1); }
 int nvmlDeviceGetHandleByUUID(const char* uuid, uintptr_t* handle) { return put(handle, uuid[strlen(uuid) - 1] - '0'); }
 int nvmlSystemGetDriverVersion(char* version) { return strcpy(version, "0.0"), kOk; }
