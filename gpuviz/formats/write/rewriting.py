@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Events
 from gpuviz.paths import SUFFIX
@@ -16,7 +17,7 @@ from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.file.writer import CHUNK_CALLS, Writer
 from gpuviz.session.run import Run
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, State, process_status
-from gpuviz.session.tables.rows import InfoRow
+from gpuviz.session.tables.rows import InfoRow, TensorRow
 from gpuviz.session.trace import Trace
 
 from .redaction import Redaction
@@ -69,11 +70,22 @@ class _Copier:
             self._writer.stream(inside)
 
 
+def _labels_of_later_blocks(trace: Trace, end: int) -> set[tuple[int, int]]:
+    """The address and time of each. In a copy cut at `end`, they would name whichever block had that address then."""
+    found = set[tuple[int, int]]()
+    for time in {label.time for label in trace.notes.tensors.values() if label.time > end}:
+        for device in trace.devices:
+            if (live := live_at(trace, device, time)) is not None:
+                found.update((address, time) for address in live["address"][live["allocated_at"] > end].tolist())
+    return found
+
+
 def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction | None) -> None:
     """Copy one trace to `path`. `start` and `end` are on the trace's own clock."""
     first, last = min(max(start, trace.start), trace.end), max(min(end, trace.end), trace.start)
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
-    notes = trace.notes.between(start, end)
+    later, notes = _labels_of_later_blocks(trace, end), trace.notes.between(start, end)
+    notes = [note for note in notes if not (isinstance(note, TensorRow) and (note.address, note.time) in later)]
     notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
     # Only the job's host can tell a running job from a killed one, and only by its pid, so the copy notes which it was.
     if not trace.finished and (fact := _FACTS.get(process_status(trace, followed=False).state)):

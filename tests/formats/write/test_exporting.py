@@ -121,3 +121,22 @@ def test_files_of_format_1_open_whole(name):
     expected = json.loads((ROOT / "tests/data/format-1/contents.json").read_text())[name]
     assert [list(row) for row in totals_by_rank(session)] == expected["totals"]
     assert [len(session.allocations()), len(session.collectives()), len(session.pinned())] == expected["rows"]
+
+
+def record_a_weight_in_a_batchs_place():
+    import torch
+
+    with gpuviz.record("job.gpuviz"):
+        batch = torch.empty(512, 512, device="cuda")
+        address = batch.data_ptr()
+        del batch
+        model = torch.nn.Linear(512, 512, bias=False, device="cuda")
+        model(torch.empty(1, 512, device="cuda"))
+    assert model.weight.data_ptr() == address
+
+
+def test_a_cut_copy_does_not_give_a_block_the_role_of_a_later_one(fake_gpus, tmp_path):
+    fake_gpus.call(record_a_weight_in_a_batchs_place)
+    batch, weight, *_ = (whole := gpuviz.open(tmp_path / "job.gpuviz")).allocations().to_pylist()
+    cut = gpuviz.open(whole.export(tmp_path / "cut.gpuviz", end=batch["free_requested_at"] - 1))
+    assert (weight["role"], cut.allocations()["role"].to_pylist()) == ("parameters", ["data and other"])
