@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import getpass
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuviz.environment import TRIAL_VARIABLE
+from gpuviz.environment import TRIAL_VARIABLE, login_name
 
 from . import guardian
 
@@ -36,8 +35,8 @@ def _caches() -> list[str]:
         folder("TRITON_CACHE_DIR", home / ".triton"),
         folder("CUDA_CACHE_PATH", home / ".nv"),
     ]
-    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
-        inductor = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    if user := login_name():
+        inductor = Path(tempfile.gettempdir(), f"torchinductor_{user}")
         folders.append(folder("TORCHINDUCTOR_CACHE_DIR", inductor))
     # A variable may name a whole project's folder, and a checkpoint there must not stay.
     return [str(each) for each in map(Path.resolve, folders) if not Path.cwd().is_relative_to(each)]
