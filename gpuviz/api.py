@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from gpuviz.analysis.prediction import questions
+
 from .analysis.blocks.lifetimes import live_block
-from .analysis.prediction import questions
 from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from .analysis.report import diff as diffs
 from .analysis.report import report, tables, text

@@ -12,8 +12,9 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
+from gpuviz.trials import largest_batch
+
 from . import api
-from .analysis.prediction import largest_batch
 from .analysis.report.diff import render
 from .capture import controller
 from .capture.referrers.releasing import release

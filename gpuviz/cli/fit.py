@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuviz.analysis.prediction import largest_batch
+from gpuviz.trials import largest_batch
 
 from .arguments import AsJson
 

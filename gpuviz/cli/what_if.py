@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from gpuviz import api
-from gpuviz.analysis.prediction import optimizers, questions
+from gpuviz.analysis.prediction import questions
+from gpuviz.analysis.prediction.changes import optimizers
 
 from .arguments import AsJson, RecordingPath
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuviz.analysis.prediction.largest_batch import Setback
 from gpuviz.environment import PARENT_VARIABLE, TRIAL_VARIABLE
 from gpuviz.errors import GpuvizError
 from gpuviz.recording import children
 from gpuviz.recording.recorder import DEFAULT_MAX_DISK
 from gpuviz.terminal import say
+from gpuviz.trials.largest_batch import Setback
 
 from . import diversion, progress, services
 from .progress import Progress

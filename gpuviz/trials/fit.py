@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuviz.analysis.prediction import workload
-from gpuviz.analysis.prediction.largest_batch import Setback, largest_batch, parse_most
 from gpuviz.analysis.prediction.questions import parse_capacity
-from gpuviz.analysis.prediction.workload import Workload
+from gpuviz.analysis.prediction.recorded import workload
+from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.capture import clock, outcome
 from gpuviz.capture.torch_build import imported_torch
 from gpuviz.core import NEVER
@@ -21,6 +20,7 @@ from gpuviz.recording.recorder import Recording
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
+from gpuviz.trials.largest_batch import Setback, largest_batch, parse_most
 
 from . import command as commands
 from .function import Trial

@@ -18,7 +18,7 @@ from gpuviz.analysis.attribution.owners import Author, Line, Owner, cells_at, ow
 from gpuviz.analysis.blocks.lifetimes import allocated_after, blocks_between, live_at
 from gpuviz.analysis.blocks.trimmed import known_live_at, sampled_owners
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.prediction import limits
+from gpuviz.analysis.prediction.allocator import limits
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Blocks, Mask, Numbers
 from gpuviz.session.trace import Trace

@@ -14,11 +14,12 @@ from gpuviz.analysis.attribution.shapes import main_tensor, tensor_of
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.blocks.lifetimes import LIVE, Layout, layout_at
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.prediction import fixes, limits, settings
-from gpuviz.analysis.prediction.earlier_work import LeftOver
-from gpuviz.analysis.prediction.fixes import Fix
-from gpuviz.analysis.prediction.limits import Limit
-from gpuviz.analysis.prediction.whole_step import LEARNT_AFTER_AN_OOM, WholeStep, whole_step
+from gpuviz.analysis.prediction.advice import fixes
+from gpuviz.analysis.prediction.advice.fixes import Fix
+from gpuviz.analysis.prediction.allocator import limits, settings
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.step.earlier_work import LeftOver
+from gpuviz.analysis.prediction.step.whole_step import LEARNT_AFTER_AN_OOM, WholeStep, whole_step
 from gpuviz.core import select
 from gpuviz.core.array_types import Blocks
 from gpuviz.core.simulation import segment_size

@@ -13,9 +13,10 @@ from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.prediction import checkpointing, optimizers, workload
-from gpuviz.analysis.prediction.checkpointing import saves_activations
-from gpuviz.analysis.prediction.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
+from gpuviz.analysis.prediction.changes import checkpointing, optimizers
+from gpuviz.analysis.prediction.changes.checkpointing import saves_activations
+from gpuviz.analysis.prediction.recorded import workload
+from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
 from gpuviz.core import select
 from gpuviz.session.cache import Lag
 from gpuviz.session.tables.versions import EVERYTHING, Table

@@ -9,7 +9,7 @@ from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks import timeline
 from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, layout_at, live_at
 from gpuviz.analysis.finding import Details, Finding, at_place
-from gpuviz.analysis.prediction import limits, settings, what_if
+from gpuviz.analysis.prediction.allocator import limits, settings, tuning
 from gpuviz.core import NEVER, PINNED, Action, select
 from gpuviz.core.array_types import Events
 from gpuviz.session.cache import Lag
@@ -49,9 +49,9 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
     size = format_size(unused.by_cause[cause])
     if cause == "fragmentation":
         limit = limits.of_run(trace, device)
-        tried = what_if.candidates(settings.recorded(trace, time), limit)
-        control, *others = what_if.predict(trace, device, tried, limit, around=max(time, totals.peak_at) + SECOND)
-        best = what_if.ranked(others)[0]
+        tried = tuning.candidates(settings.recorded(trace, time), limit)
+        control, *others = tuning.predict(trace, device, tried, limit, around=max(time, totals.peak_at) + SECOND)
+        best = tuning.ranked(others)[0]
         reserved = max(best.outcome.peak_reserved, totals.peak_allocated)
         if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < wasted / 2:
             return None  # No setting helps, so there is nothing to advise.
@@ -117,8 +117,8 @@ def churn(trace: Trace, device: int) -> list[Finding]:
     elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > 0.5:
         cause, message = "retries", f"Memory is so tight that the allocator flushed its cache {effect}. "
         limit = limits.of_run(trace, device)
-        tried = what_if.candidates(settings.recorded(trace, NEVER), limit)
-        control, *others = what_if.predict(trace, device, tried, limit, around=NEVER - 1)
+        tried = tuning.candidates(settings.recorded(trace, NEVER), limit)
+        control, *others = tuning.predict(trace, device, tried, limit, around=NEVER - 1)
         best = min(others, key=lambda each: (each.outcome.ooms, each.outcome.retries))
         helps = best.outcome.ooms <= control.outcome.ooms and best.outcome.retries < control.outcome.retries / 2
         cure = f"{best.settings.name} would need {best.outcome.retries:,}."

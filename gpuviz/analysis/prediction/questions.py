@@ -8,6 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gpuviz.analysis.prediction import predicting
+from gpuviz.analysis.prediction.allocator import limits, settings, tuning
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.settings import Settings
+from gpuviz.analysis.prediction.allocator.tuning import Prediction
+from gpuviz.analysis.prediction.predicting import Baseline, Change, batch
 from gpuviz.analysis.selection import highest_device
 from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
@@ -16,12 +22,6 @@ from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
 from gpuviz.units import format_size, parse_size
-
-from . import batch, changes, limits, settings, what_if
-from .changes import Baseline, Change
-from .limits import Limit
-from .settings import Settings
-from .what_if import Prediction
 
 _LARGEST_FACTOR = 10**7
 
@@ -87,11 +87,11 @@ def _optimizer(name: Any) -> str | None:
 def _baseline(trace: Trace, device: int, also: Run | None) -> Baseline:
     if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
         raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
-    baseline = changes.baseline_of(trace, device)
+    baseline = predicting.baseline_of(trace, device)
     if also is None:
         return baseline
     same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
-    other = changes.baseline_of(*highest_device(also, same_rank))
+    other = predicting.baseline_of(*highest_device(also, same_rank))
     measured, ratio = batch.with_growth_from(baseline.workload, other.workload)
     own, theirs = baseline.workload.batch, other.workload.batch
     if own and theirs and not math.isclose(theirs / own, ratio, rel_tol=0.02):
@@ -119,15 +119,15 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     capacity, recorded = parse_capacity(question.capacity), settings.recorded(trace, NEVER)
     tried = [wanted or recorded for wanted in parsed]
     limit = _limit(trace, device, capacity, tried)
-    tried = tried or ([recorded] if question.changes_the_job or device < 0 else what_if.candidates(recorded, limit))
-    step = changes.unfinished_step(trace, device)
+    tried = tried or ([recorded] if question.changes_the_job or device < 0 else tuning.candidates(recorded, limit))
+    step = predicting.unfinished_step(trace, device)
     if question.changes_the_job or device < 0 or (step and not step.is_one_request):
         baseline = _baseline(trace, device, question.also)
         change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
-        found = [changes.predict(baseline, change, wanted, limit) for wanted in tried]
+        found = [predicting.predict(baseline, change, wanted, limit) for wanted in tried]
     else:
-        found = what_if.predict(trace, device, tried, limit)
-    return found if question.confs else what_if.ranked(found)
+        found = tuning.predict(trace, device, tried, limit)
+    return found if question.confs else tuning.ranked(found)
 
 
 def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
@@ -145,14 +145,14 @@ def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
 
 
 def render(predictions: Sequence[Prediction]) -> str:
-    best, (first, *_) = what_if.ranked(predictions)[0], predictions
+    best, (first, *_) = tuning.ranked(predictions)[0], predictions
     totals, room = first.trace.totals(first.device), first.limit
     rows = [
         (
             (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
             format_size(each.outcome.peak_reserved),
             format_size(each.outcome.peak_allocated),
-            what_if.verdict(each) if each.limit else "",
+            tuning.verdict(each) if each.limit else "",
         )
         for each in predictions
     ]

@@ -101,7 +101,9 @@ class _Process:
         ranges: list[tuple[int, int, str, Event]] = [
             (s.start, s.end or trace.end, s.title, {}) for s in notes.ranges.values()
         ]
-        ranges += [(start, end, "Optimizer.step#step", {}) for end, start in notes.steps.rows.tolist()]
+        ranges += [
+            (start, end, "Optimizer.step#step", {}) for end, start in notes.steps.rows[["time", "start"]].tolist()
+        ]
         yield from self._slices("ranges", "user_annotation", ranges)
         yield from self._slices(
             "Python", "gc", [(start, end, "garbage collection", {}) for end, start in notes.pauses.rows.tolist()]

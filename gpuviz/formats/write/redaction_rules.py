@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuviz.analysis.attribution.roles import ROLES
-from gpuviz.analysis.prediction import settings
+from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.errors import GpuvizError
 from gpuviz.session.modes import NEEDED_FOR
 from gpuviz.session.trace import Trace

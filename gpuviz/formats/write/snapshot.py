@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks.lifetimes import FREE, layout_at
-from gpuviz.analysis.prediction.settings import ties_in
+from gpuviz.analysis.prediction.allocator.settings import ties_in
 from gpuviz.core import CPU, NEVER, Action, unsigned
 from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
@@ -116,7 +116,7 @@ def _entries(trace: Trace, device: int, frames: Frames) -> list[dict[str, Any]]:
 
 def _annotations(trace: Trace) -> list[dict[str, Any]]:
     spans = [(s.title, s.start, s.end or trace.end) for s in trace.notes.ranges.values()]
-    spans += [("Optimizer.step#step", start, end) for end, start in trace.notes.steps.rows.tolist()]
+    spans += [("Optimizer.step#step", start, end) for end, start in trace.notes.steps.rows[["time", "start"]].tolist()]
     edges = [(time, stage, name) for name, start, end in spans for time, stage in ((start, "START"), (end, "END"))]
     return [{"stage": stage, "name": name, "device": 0, "time_us": time // 1000} for time, stage, name in sorted(edges)]
 

@@ -42,6 +42,10 @@ class Notes:
         self.compiled: dict[int, rows.CompiledRow] = {}
         self.models: dict[str, rows.ModelRow] = {}
         self.optimizers: dict[str, rows.OptimizerRow] = {}
+        self.module_facts: dict[int, rows.ModuleFacts] = {}
+        self.censuses: dict[int, rows.Census] = {}
+        self.inputs: dict[int, rows.InputsRow] = {}
+        self.loaders: dict[int, rows.LoaderRow] = {}
         self.cell_files: dict[str, rows.CellFileRow] = {}
         self.cells: dict[int, rows.CellRow] = {}
         self.devices: dict[int, rows.DeviceRow] = {}
@@ -62,6 +66,8 @@ class Notes:
         self.thinned: list[rows.Thinned] = []
         self.settings: list[rows.SettingsRow] = []
         self.steps = Series(rows.Step)
+        self.calls = Series(rows.Call)
+        self.fetches = Series(rows.Fetch)
         self.device_steps = Series(rows.DeviceStep)
         self.pauses = Series(rows.Pause)
         self.retries = Series(rows.Retries)
@@ -168,6 +174,7 @@ class Notes:
         found += [row for row in self.thinned if row.time >= start and (row.time <= end or row.table == "marks")]
         found += [setting for setting in self.settings if setting.time <= end]
         events: list[Series[Any]] = [self.steps, self.device_steps, self.pauses, self.retries, self.dropped]
+        events += [self.calls, self.fetches]
         for series in events:
             found += [sample for sample in series.typed(series.between(start, end)) if sample.time >= start]
         levels: list[Series[Any]] = [self.pinned, *self.driver.values()]

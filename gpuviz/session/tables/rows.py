@@ -109,6 +109,56 @@ class OptimizerRow(NamedTuple):
     name: str  # Its class.
     package: str
     options: dict[str, Any]  # The plain values, each from the first parameter group that sets it.
+    parameters: list[int] | None = None  # The address of each that an optimizer of this class updates.
+
+
+class ParameterFacts(NamedTuple):
+    """One of a module's own parameters. A file holds it as a plain list."""
+
+    address: int  # Of its first element, so tied weights share it.
+    device: int
+    bytes: int  # On this rank.
+    dtype: str
+    shape: list[int]  # Of the whole weight, before it was sharded or packed.
+    trains: bool
+    shards: int = 1  # How many ranks it is split over.
+
+
+class ModuleFacts(NamedTuple):
+    """One module of a model, whether or not it has run."""
+
+    number: int  # As in `modules`.
+    parent: int  # It is 0 for the outermost.
+    place: int  # Among its parent's children.
+    kind: str  # Its class.
+    builtin: str | None  # The nearest class of torch.nn's that it derives from, apart from Module.
+    training: bool
+    parameters: list[Sequence[Any]]  # Each has the fields of `ParameterFacts`.
+    checkpoints: bool | None = None  # Whether its library's switch for checkpointing is on, if it has one.
+    checkpoint_method: str | None = None  # The method of its own that turns that switch on.
+
+
+class Census(NamedTuple):
+    """The outermost modules that existed at an OOM or at the end, whether or not they had run."""
+
+    time: int
+    models: list[int]
+
+
+class InputsRow(NamedTuple):
+    """The dtype and shape of the first few tensors that a model was called with."""
+
+    number: int
+    tensors: list[tuple[str, list[int]]]
+
+
+class LoaderRow(NamedTuple):
+    number: int
+    batch: int | None  # On this rank. It is None if a sampler of the job's own, or the data set, makes the batches.
+    workers: int
+    own_collate: bool  # Whether the job's own function joins the samples, which it needs if they differ in size.
+    pins: bool = False
+    keeps_workers: bool = False
 
 
 class CellRow(NamedTuple):
@@ -131,6 +181,7 @@ class DeviceProperties(TypedDict, total=False):
     multiprocessors: int
     uuid: str
     pci: list[int | None]
+    workspaces: list[int]  # The bytes that cuBLAS, and then cuBLASLt, take for each thread and stream.
 
 
 class DeviceRow(NamedTuple):
@@ -145,6 +196,15 @@ class TrainerFacts(TypedDict, total=False):
     batch: int
     evaluation_batch: int
     accumulation: int
+
+
+class Measurement(TypedDict):
+    """Says that `measure` made the recording, with host memory for what the device could not hold."""
+
+    capacities: dict[str, int]  # By a device's number: what PyTorch could have reserved in a real run.
+    of_process: bool  # Whether that is the job's own limit, or was given, and is not the GPU's size.
+    spilled: int  # The most bytes that were in host memory.
+    is_cut_short: bool  # Whether the host's memory ran short too, so that the last OOM is a real one.
 
 
 class LibraryPool(TypedDict):
@@ -179,6 +239,7 @@ class Info(TypedDict, total=False):
     stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.
     raised: tuple[int, str]  # A time and an error, seen as it destroyed a process group or began to exit.
     trainer: TrainerFacts
+    measured: Measurement
     untimed: bool  # Whether an imported file held no times.
     ties: str  # How a snapshot's torch chose between equal free blocks.
 
@@ -324,6 +385,27 @@ class Step(NamedTuple):
 
     time: int
     start: int
+    passes: int | None = None  # Calls of `backward()` since the step before. `autograd.grad` is not counted.
+
+
+class Call(NamedTuple):
+    """A call of a module from outside any other, not in a backward pass. `time` is that of its first allocation."""
+
+    time: int
+    module: int
+    inputs: int | None  # A row of `inputs`.
+    elements: int | None  # Of all the tensors that it was given.
+    grad: int | None  # 1 if grad mode was on.
+    autocast: int | None  # The bits of autocast's dtype, or 0 if it was off.
+    training: int | None  # 1 if the module was in training mode.
+
+
+class Fetch(NamedTuple):
+    """A wait for a DataLoader's next batch, which ended at `time`."""
+
+    time: int
+    start: int
+    loader: int
 
 
 class DeviceStep(NamedTuple):
@@ -390,9 +472,9 @@ class DriverSample(NamedTuple):
 KeyedNote = (
     FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
-    | ShapeRow | CompiledRow | ModelRow | OptimizerRow
+    | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
 )  # fmt: skip
-Sample = Step | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
+Sample = Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
 ROW_TYPES: dict[str, type[Note]] = {
@@ -406,6 +488,10 @@ ROW_TYPES: dict[str, type[Note]] = {
     "compiled": CompiledRow,
     "models": ModelRow,
     "optimizers": OptimizerRow,
+    "module_facts": ModuleFacts,
+    "censuses": Census,
+    "inputs": InputsRow,
+    "loaders": LoaderRow,
     "cell_files": CellFileRow,
     "cells": CellRow,
     "devices": DeviceRow,
@@ -425,6 +511,8 @@ ROW_TYPES: dict[str, type[Note]] = {
     "thinned": Thinned,
     "settings": SettingsRow,
     "steps": Step,
+    "calls": Call,
+    "fetches": Fetch,
     "device_steps": DeviceStep,
     "pauses": Pause,
     "retries": Retries,

@@ -37,10 +37,10 @@ EVERYTHING = ~Table.NONE
 NOTES = ~(Table.EVENTS | Table.COLLECTIVES | Table.CLOCK | Table.ENDING)
 
 _STORED_IN = {
-    Table.NAMES: ("frames", "source", "stacks", "modules", "owners", "origins", "compiled", "cell_files"),
+    Table.NAMES: ("frames", "source", "stacks", "modules", "owners", "origins", "compiled", "cell_files", "inputs"),
     Table.SHAPES: ("shapes",),
     Table.TENSORS: ("tensors",),
-    Table.MODELS: ("models", "optimizers"),
+    Table.MODELS: ("models", "optimizers", "module_facts", "censuses", "loaders"),
     Table.RANGES: ("ranges", "cells"),
     Table.INFO: ("info", "devices", "settings"),
     Table.GROUPS: ("groups", "labels", "destroyed", "registered", "progress"),
@@ -48,7 +48,7 @@ _STORED_IN = {
     Table.HOLDERS: ("holders",),
     Table.GAPS: ("gaps", "losses", "dropped"),
     Table.THINNED: ("thinned",),
-    Table.STEPS: ("steps", "device_steps"),
+    Table.STEPS: ("steps", "device_steps", "calls", "fetches"),
     Table.PAUSES: ("pauses",),
     Table.RETRIES: ("retries",),
     Table.PINNED: ("pinned",),

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuviz.analysis.prediction import changes, checkpointing, questions, settings, what_if
+from gpuviz.analysis.prediction import predicting, questions
+from gpuviz.analysis.prediction.allocator import settings, tuning
+from gpuviz.analysis.prediction.changes import checkpointing
 from gpuviz.analysis.prediction.questions import Question
 from gpuviz.core import NEVER
 from gpuviz.core.array_types import Levels
@@ -38,13 +40,13 @@ def choices(trace: Trace, device: int | None) -> dict[str, Question]:
     if trace.notes.optimizers or len(trace.notes.steps):
         found |= {name: Question(optimizer=optimizer) for name, optimizer in _OPTIMIZERS.items()}
     if trace.has_segments(device):
-        others = what_if.candidates(settings.recorded(trace, NEVER), None)[1:]
+        others = tuning.candidates(settings.recorded(trace, NEVER), None)[1:]
         found |= {str(each) or "default": Question(confs=[str(each)]) for each in others}
     return found
 
 
 def _repeated_layers(trace: Trace, device: int) -> list[str]:
-    if patterns := checkpointing.usual_patterns(changes.baseline_of(trace, device).workload):
+    if patterns := checkpointing.usual_patterns(predicting.baseline_of(trace, device).workload):
         return patterns
     raise GpuvizError("No repeated layers save activations here. Name the modules with what_if(checkpoint=...).")
 
@@ -58,7 +60,7 @@ def _predicted(trace: Trace, device: int, question: Question) -> Forecast:
         span=prediction.covers,
         peak_reserved=outcome.peak_reserved,
         peak_allocated=None if is_setting else prediction.span,
-        verdict=what_if.verdict(prediction) if prediction.limit else None,
+        verdict=tuning.verdict(prediction) if prediction.limit else None,
         command=settings.line_to_paste(trace, prediction.settings) if is_setting and not outcome.ooms else None,
         notes=[prediction.basis, *prediction.notes],
     )

@@ -2,8 +2,8 @@ import pytest
 from truth import MIB
 
 import gpuviz
-from gpuviz.analysis.prediction.changes import Change
-from gpuviz.analysis.prediction.fix_lines import lines_for
+from gpuviz.analysis.prediction.advice.fix_lines import lines_for
+from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import info_rows
 

@@ -8,8 +8,8 @@ from truth import MIB
 
 import gpuviz
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.prediction.changes import baseline_of
-from gpuviz.analysis.prediction.parameters import LayerSize
+from gpuviz.analysis.prediction.predicting import baseline_of
+from gpuviz.analysis.prediction.recorded.parameters import LayerSize
 from gpuviz.api import run_of
 
 

@@ -7,7 +7,7 @@ from truth import MIB
 
 import gpuviz
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.analysis.prediction.whole_step import whole_step
+from gpuviz.analysis.prediction.step.whole_step import whole_step
 from gpuviz.api import run_of
 from gpuviz.session.tables.rows import Oom
 

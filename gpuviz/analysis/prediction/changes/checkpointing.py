@@ -11,12 +11,19 @@ import numpy as np
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.module_names import is_outermost, unwrapped
+from gpuviz.analysis.prediction.recorded.parameters import layer_in
+from gpuviz.analysis.prediction.recorded.workload import (
+    BACKWARD,
+    FOREVER,
+    FORWARD,
+    PlannedBlocks,
+    Positions,
+    Workload,
+    free_at,
+)
 from gpuviz.core.array_types import Indexes, Mask, Numbers
 from gpuviz.errors import GpuvizError
 from gpuviz.units import listed
-
-from .parameters import layer_in
-from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Positions, Workload, free_at
 
 # Without autograd, a tensor is gone once about this many later ones have been made.
 _BRIEF = 4

@@ -7,11 +7,10 @@ import numpy as np
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Owner
+from gpuviz.analysis.prediction.changes.checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes, saves_activations
+from gpuviz.analysis.prediction.recorded.parameters import layer_in
+from gpuviz.analysis.prediction.recorded.workload import FOREVER, FORWARD, Workload
 from gpuviz.session.tables.rows import Oom
-
-from .checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputes, saves_activations
-from .parameters import layer_in
-from .workload import FOREVER, FORWARD, Workload
 
 _MOST_KEPT_BY_A_LINE = 16  # In one call of one module.
 _BLOCKS_OF_A_LAYER = 4  # Fewer may all be freed even in training.

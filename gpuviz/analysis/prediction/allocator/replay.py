@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.settings import Settings
+from gpuviz.analysis.prediction.allocator.tuning import lanes_of, rules_for
+from gpuviz.analysis.prediction.recorded.workload import FOREVER, Workload
 from gpuviz.core import EVENT, LEVEL, NEVER, Action
 from gpuviz.core.array_types import Events
 from gpuviz.core.simulation import Outcome, Simulation
-
-from .limits import Limit
-from .settings import Settings
-from .what_if import lanes_of, rules_for
-from .workload import FOREVER, Workload
 
 _NOBODY = 2**32 - 1  # The model takes a release for empty_cache() if no request has its owner.
 

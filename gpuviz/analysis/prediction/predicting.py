@@ -11,20 +11,19 @@ import numpy as np
 
 from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.replay import replay
+from gpuviz.analysis.prediction.allocator.settings import Settings
+from gpuviz.analysis.prediction.allocator.tuning import Prediction, limit_under
+from gpuviz.analysis.prediction.changes import batch, checkpointing, optimizers
+from gpuviz.analysis.prediction.recorded.parameters import module_classes
+from gpuviz.analysis.prediction.recorded.workload import Workload, load
+from gpuviz.analysis.prediction.step.whole_step import WholeStep, whole_step
 from gpuviz.core import select
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.versions import NOTES, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size, listed
-
-from . import batch, checkpointing, optimizers
-from .limits import Limit
-from .parameters import module_classes
-from .replay import replay
-from .settings import Settings
-from .what_if import Prediction, limit_under
-from .whole_step import WholeStep, whole_step
-from .workload import Workload, load
 
 # How far off a prediction may be, beyond what its doubtful blocks explain. These are shares of the peak.
 _BASE_ERROR, _CHECKPOINT_ERROR, _OPTIMIZER_ERROR = 0.005, 0.05, 0.025

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import listed
-
-from .changes import Change
 
 
 class Wording(NamedTuple):

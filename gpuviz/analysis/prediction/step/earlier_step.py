@@ -8,12 +8,19 @@ import numpy as np
 
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import loop_with
+from gpuviz.analysis.prediction.changes.checkpointing import saves_activations
+from gpuviz.analysis.prediction.changes.optimizers import optimizer_steps
+from gpuviz.analysis.prediction.recorded.workload import (
+    BACKWARD,
+    FOREVER,
+    FORWARD,
+    PlannedBlocks,
+    Workload,
+    free_at,
+    steps_from,
+)
 from gpuviz.core import select
 from gpuviz.core.array_types import Floats, Indexes, Mask, Numbers
-
-from .checkpointing import saves_activations
-from .optimizers import optimizer_steps
-from .workload import BACKWARD, FOREVER, FORWARD, PlannedBlocks, Workload, free_at, steps_from
 
 _LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.

@@ -5,18 +5,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuviz.analysis.attribution.loops import call_site
+from gpuviz.analysis.prediction.changes.checkpointing import saves_activations
+from gpuviz.analysis.prediction.changes.optimizers import optimizer_steps
+from gpuviz.analysis.prediction.recorded.workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
+from gpuviz.analysis.prediction.step import earlier_step, earlier_work, failed_pass
+from gpuviz.analysis.prediction.step.first_step import Draft
+from gpuviz.analysis.prediction.step.growth import Growth, inputs_grow, kept_growth
 from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import listed
-
-from . import earlier_step, earlier_work, failed_pass
-from .checkpointing import saves_activations
-from .first_step import Draft
-from .growth import Growth, inputs_grow, kept_growth
-from .optimizers import optimizer_steps
-from .workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
 LEARNT_AFTER_AN_OOM = Table.NAMES | Table.SHAPES | Table.TENSORS | Table.MODELS
 

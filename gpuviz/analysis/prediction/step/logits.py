@@ -7,10 +7,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from gpuviz.analysis.prediction.recorded.parameters import layer_in, module_classes, shards_in, without_a_teacher
+from gpuviz.analysis.prediction.recorded.workload import PlannedBlocks, Workload
 from gpuviz.core.array_types import Mask
-
-from .parameters import layer_in, module_classes, shards_in, without_a_teacher
-from .workload import PlannedBlocks, Workload
 
 _UPCASTS = re.compile(r"CausalLM|LMHead")  # Hugging Face's loss for these classes always works in 32 bits.
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.blocks.lifetimes import layout_at
+from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.core.simulation import segment_size
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size
-
-from . import settings
 
 
 class Limit(NamedTuple):

@@ -21,13 +21,12 @@ from gpuviz.analysis.attribution.module_names import is_outermost
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.attribution.shapes import Tensor, size_of, tensors_of
 from gpuviz.analysis.blocks.lifetimes import blocks_between
+from gpuviz.analysis.prediction.recorded.parameters import Parameter, layer_in, parameters_among
 from gpuviz.core import BLOCK, CPU, NEVER, record_type, select
 from gpuviz.core.array_types import Floats, Indexes, Mask, Record, Times
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import PHASES, Oom
 from gpuviz.session.trace import Trace
-
-from .parameters import Parameter, layer_in, parameters_among
 
 NO_PHASE, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 FOREVER = math.inf

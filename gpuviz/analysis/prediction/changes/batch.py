@@ -10,12 +10,19 @@ import numpy as np
 
 from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.recorded.parameters import module_classes, shards_in
+from gpuviz.analysis.prediction.recorded.workload import (
+    BACKWARD,
+    FOREVER,
+    FORWARD,
+    NO_PHASE,
+    OPTIMIZER,
+    PlannedBlocks,
+    Workload,
+)
 from gpuviz.core import select
 from gpuviz.core.array_types import Counts, Indexes, Mask, Sizes
 from gpuviz.errors import GpuvizError
-
-from .parameters import module_classes, shards_in
-from .workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, PlannedBlocks, Workload
 
 _FIXED_ROLES = [roles.PARAMETER, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
 # A block's share that grows, and the least and the most that it could be.

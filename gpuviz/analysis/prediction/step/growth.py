@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.recorded.workload import FORWARD, Workload
 from gpuviz.core.array_types import Indexes
 from gpuviz.units import KIB
-
-from .workload import FORWARD, Workload
 
 _STEPS_COMPARED = 8
 _SLOWEST_GROWTH = 64 * KIB

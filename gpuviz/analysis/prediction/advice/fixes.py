@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gpuviz.analysis.prediction import predicting
+from gpuviz.analysis.prediction.advice.fix_lines import lines_for
+from gpuviz.analysis.prediction.allocator import settings, tuning
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.settings import Settings
+from gpuviz.analysis.prediction.allocator.tuning import Prediction
+from gpuviz.analysis.prediction.predicting import Baseline, Change, batch, checkpointing, optimizers
+from gpuviz.analysis.prediction.recorded.parameters import module_classes
+from gpuviz.analysis.prediction.step.whole_step import WholeStep
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import Oom
 from gpuviz.units import counted, format_size
-
-from . import batch, changes, checkpointing, optimizers, settings, what_if
-from .changes import Baseline, Change
-from .fix_lines import lines_for
-from .limits import Limit
-from .parameters import module_classes
-from .settings import Settings
-from .what_if import Prediction
-from .whole_step import WholeStep
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
@@ -109,8 +109,8 @@ class Fix(NamedTuple):
 def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Settings]:
     """The settings under which the refused request itself is served, best first."""
     trace = step.floor.trace
-    tried = what_if.candidates(settings.recorded(trace, oom.time), limit)
-    control, *others = what_if.predict(trace, oom.device, tried, limit, around=oom.time)
+    tried = tuning.candidates(settings.recorded(trace, oom.time), limit)
+    control, *others = tuning.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
         return []
     serving = [each for each in others if oom.time - each.outcome.last_oom_at >= _SAME_REQUEST_NS]
@@ -134,7 +134,7 @@ class Search:
         self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
 
     def _tried(self, baseline: Baseline, change: Change, wanted: Settings) -> Fix:
-        prediction = changes.predict(baseline, change, wanted, self._limit, with_margin=True)
+        prediction = predicting.predict(baseline, change, wanted, self._limit, with_margin=True)
         return Fix(change, prediction, baseline.workload.batch, self._step.trains, self._passes_per_step)
 
     def setting(self) -> Fix | None:
@@ -142,7 +142,7 @@ class Search:
         if self._step.is_one_request and serving:
             trace, device = self._step.floor.trace, self._oom.device
             return Fix(
-                Change(), what_if.predict(trace, device, serving[:1], self._limit, around=self._oom.time)[0], None
+                Change(), tuning.predict(trace, device, serving[:1], self._limit, around=self._oom.time)[0], None
             )
         return next((fix for wanted in serving if (fix := self._tried(self._whole, Change(), wanted)).fits), None)
 

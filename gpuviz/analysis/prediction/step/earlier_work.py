@@ -11,15 +11,14 @@ import numpy as np
 
 from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.changes import batch, optimizers
+from gpuviz.analysis.prediction.changes.checkpointing import saves_activations
+from gpuviz.analysis.prediction.recorded.parameters import trainable
+from gpuviz.analysis.prediction.recorded.workload import FOREVER, NO_PHASE, Workload, load
 from gpuviz.core import select
 from gpuviz.core.array_types import Mask
 from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.trace import Trace
-
-from . import batch, optimizers
-from .checkpointing import saves_activations
-from .parameters import trainable
-from .workload import FOREVER, NO_PHASE, Workload, load
 
 _LEAST_NEW = 1 / 3  # Of the bytes that train. Less is a new head on the same model.
 

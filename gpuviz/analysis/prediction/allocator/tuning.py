@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.prediction.allocator import settings
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import UNLIMITED, Outcome, Rules, Simulation
 from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.trace import Trace
 from gpuviz.units import counted
-
-from . import settings
-from .limits import Limit
-from .settings import Settings
 
 # A finding tests its advice on this many chunks, so that it costs the same however long the run is.
 RECENT_CHUNKS = 4

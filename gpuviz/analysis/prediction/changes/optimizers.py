@@ -8,13 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import select
-from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.rows import OptimizerRow
-from gpuviz.units import listed
-
-from .parameters import Parameter, trainable
-from .workload import (
+from gpuviz.analysis.prediction.recorded.parameters import Parameter, trainable
+from gpuviz.analysis.prediction.recorded.workload import (
     BACKWARD,
     FOREVER,
     NO_PHASE,
@@ -25,6 +20,10 @@ from .workload import (
     Workload,
     steps_from,
 )
+from gpuviz.core import select
+from gpuviz.errors import GpuvizError
+from gpuviz.session.tables.rows import OptimizerRow
+from gpuviz.units import listed
 
 NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")
 _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.allocator import limits, settings
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.allocator.replay import replay
+from gpuviz.analysis.prediction.changes import batch
+from gpuviz.analysis.prediction.recorded.workload import FORWARD, Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
 from gpuviz.units import format_size
-
-from . import batch, limits, settings
-from .limits import Limit
-from .replay import replay
-from .workload import FORWARD, Workload
 
 FIRST_BATCHES = (2, 4)  # A batch of 1 takes other code paths, and BatchNorm refuses it.
 _PAST_PADDING = 64  # A job may pad smaller batches to one size.

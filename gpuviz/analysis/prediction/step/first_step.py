@@ -8,15 +8,10 @@ from collections import Counter
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.core import select
-from gpuviz.core.array_types import Indexes, Mask
-from gpuviz.units import counted
-
-from . import optimizers
-from .checkpointing import recomputes
-from .logits import logits_of
-from .parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
-from .workload import (
+from gpuviz.analysis.prediction.changes import optimizers
+from gpuviz.analysis.prediction.changes.checkpointing import recomputes
+from gpuviz.analysis.prediction.recorded.parameters import Parameter, layer_in, layer_sizes, module_classes, trainable
+from gpuviz.analysis.prediction.recorded.workload import (
     BACKWARD,
     FOREVER,
     FORWARD,
@@ -27,6 +22,10 @@ from .workload import (
     free_at,
     steps_from,
 )
+from gpuviz.analysis.prediction.step.logits import logits_of
+from gpuviz.core import select
+from gpuviz.core.array_types import Indexes, Mask
+from gpuviz.units import counted
 
 
 class Draft:

@@ -1,0 +1,1 @@
+"""The fixes for a step that does not fit, and their words."""

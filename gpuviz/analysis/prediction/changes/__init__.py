@@ -1,0 +1,1 @@
+"""Each change to a job, as a function from one workload to another."""

@@ -1,0 +1,1 @@
+"""What the whole step is, even where a request in it was refused."""
