@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
 
 CHECKPOINT_FILE = "/torch/utils/checkpoint.py"
 MODULE_CALL = "_call_impl"
@@ -10,3 +14,82 @@ OPTIMIZER_FILE = re.compile(r"/torch/optim/(\w+)\.py$")
 TRAINER_FILE = "/transformers/trainer.py"
 HUB_LAYER_FILE = "/transformers/modeling_layers.py"  # A model that runs it has a method that checkpoints its layers.
 BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
+
+
+class Place(Protocol):
+    """A stack frame."""
+
+    @property
+    def file(self) -> str: ...
+
+    @property
+    def function(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Code:
+    """Functions in a library's files. Both must match, since a user's own function or file may have the same name."""
+
+    path: str  # A pattern for a run of whole parts of the file's path.
+    functions: str = ".*"
+
+    def is_at(self, line: Place) -> bool:
+        return _matches(self.path, self.functions, line.file, line.function)
+
+    def is_among(self, lines: Iterable[Place]) -> bool:
+        return any(map(self.is_at, lines))
+
+
+@lru_cache(maxsize=1 << 16)
+def _matches(path: str, functions: str, file: str, function: str) -> bool:
+    return bool(re.fullmatch(functions, function) and re.search(f"(^|/)({path})(/|$)", file.replace("\\", "/")))
+
+
+# torch's own code. tests/test_private_apis.py checks that each of these functions is still there.
+CALLS_A_MODULE = Code(r"torch/nn/modules/module\.py", f"_wrapped_call_impl|{MODULE_CALL}")
+BUILDS_A_MODULE = Code("torch/nn", "__init__|_apply|to_empty|load_state_dict|reset_parameters")
+LINEAR_LAYER = Code(r"torch/nn/modules/linear\.py")
+LOG_SOFTMAX = Code(r"torch/nn/functional\.py", "cross_entropy|log_softmax|nll_loss")
+STARTS_BACKWARD = Code(r"torch/autograd/__init__\.py")
+OPTIMIZERS = Code("torch/optim")
+OPTIMIZER_STEP = Code("torch/optim", "step|wrapper")
+CALLS_A_CLOSURE = Code("torch/optim", "step|_directional_evaluate")
+FOREACH_UPDATE = Code("torch/optim", r"_multi_tensor_\w+")
+MAKES_MOMENTUM = Code(r"torch/optim/sgd\.py")  # The others make their state before the update.
+GRAD_MODE_DECORATOR = Code(r"torch/utils/_contextlib\.py")
+EMPTIES_THE_CACHE = Code("torch", "empty_cache")
+COMPILED_AUTOGRAD_NODE = Code("torch/_functorch/_aot_autograd")
+DDP_BUCKETS = Code(r"torch/nn/parallel/distributed\.py", "_ddp_init_helper|_pre_forward")
+FSDP = Code("torch/distributed/fsdp")
+FSDP_SHARDING = Code("torch/distributed", "fully_shard")
+FSDP_BUFFERS = Code(r"torch/distributed/.*/(_fsdp_collectives|_fsdp_param|_flat_param)\.py")
+FSDP_REDUCTION = Code(r"torch/distributed/.*/_fsdp_collectives\.py", "foreach_reduce")
+FSDP_FIRST_GATHER = Code(r"torch/distributed/.*/_fsdp_param\.py", "init_all_gather_outputs")
+FSDP_LATER_GATHER = Code(r"torch/distributed/.*/_fsdp_param\.py", "alloc_storage")
+CLOSURE_CALL = "closure()"  # The parameter of Optimizer.step, which other optimizers inherit.
+
+# Other libraries' code.
+LOADS_A_MODEL = Code("(site|dist)-packages|transformers|diffusers", "from_pretrained|load_state_dict|reset_parameters")
+HUB_KV_CACHE = Code(r"transformers/cache_utils\.py")
+LIGHTNING_CLOSURE = Code("lightning/pytorch|pytorch_lightning", r"\w*closure")
+COPIES_A_CONTAINER = Code(r"(python[\d.]+t?/copy|torch/serialization|safetensors/torch)\.py")
+
+# Operators.
+CAST = "aten::_to_copy"
+CONCATENATION = "aten::cat"
+MATRIX_PRODUCT = re.compile(r"\w+::\w*mm")
+LOSS_OVER_CLASSES = re.compile(r"aten::_?(log_softmax|nll_loss|cross_entropy|logsumexp)\w*")
+
+# Whose code a file is.
+INSTALLED_FILE = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+t?/")
+GENERATED_FILE = re.compile(r"^<eval_with_key>|/\w\w/c[a-z2-7]{50,52}\.py$")  # By torch.compile.
+GENERATED_FUNCTION = re.compile(r"call|forward|partition_\w*")
+TORCH_FILE = re.compile(rf"-packages/(torch|triton)/|/torchinductor_|{GENERATED_FILE.pattern}")
+LAUNCHER_FILE = re.compile(r"^<frozen |/(runpy|threading)\.py$|/(IPython|ipykernel)/|/bin/(gpuviz|ipython3?)$")
+INDUCTOR_BUFFER = re.compile(r"\w+ = empty_strided_\w+\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)\)")
+
+# Parts of a module's path that are not shown. DDP and PEFT wrap the whole model, and the others any part of it.
+OUTER_WRAPPERS = re.compile(r"^(module(\.|$))?(base_model\.model(\.|$))?")
+COMPILED_MODULE = "_orig_mod"
+INNER_WRAPPERS = {COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
+MODULE_LIST = "ModuleList"

@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
@@ -31,12 +32,12 @@ def cast_weights(trace: Trace, blocks: Blocks, parameters: dict[int, str]) -> li
 
     def weights_like(number: int, origin: int, size: int) -> int:
         owner, tensor = owners[number], tensor_of(trace, number, origin, size)
-        is_tied = owner.module not in has_parameters and owner.stack and owner.stack[-1].file.endswith("/linear.py")
+        is_tied = owner.module not in has_parameters and frameworks.LINEAR_LAYER.is_among(owner.stack[-1:])
         known = shapes.get((_TIED if is_tied else owner.module or "?", size), [])
         if tensor.operator is None:
             return len(known) if owner.phase == "forward" else 0
         has_its_shape = tensor.shape is None or any(shape in (None, list(tensor.shape)) for shape in known)
-        return len(known) if has_its_shape and tensor.operator == "aten::_to_copy" else 0
+        return len(known) if has_its_shape and tensor.operator == frameworks.CAST else 0
 
     keys = blocks[["owner", "origin", "requested"]][candidates].tolist()
     most, calls = {key: weights_like(*key) for key in set(keys)}, np.cumsum(~followed)[candidates].tolist()

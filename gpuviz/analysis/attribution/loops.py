@@ -61,8 +61,7 @@ class Loop(NamedTuple):
 
 def call_site(owner: Owner) -> tuple[Line, ...] | None:
     """The stack that leads to the outermost module call, if there is one."""
-    entered = (i for i, line in enumerate(owner.stack) if line.function in ("_wrapped_call_impl", "_call_impl"))
-    return None if (index := next(entered, None)) is None else owner.stack[:index]
+    return owner.call_site
 
 
 def _repeated_marks(trace: Trace, start: int, end: int) -> Times:

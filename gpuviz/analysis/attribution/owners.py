@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
 from gpuviz.core.array_types import Mask, Numbers, OwnerNumbers, Times
 from gpuviz.session.tables.notes import Notes
@@ -18,14 +18,9 @@ from gpuviz.session.tables.rows import PHASES, CompiledRow, Frame, OwnerRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
-from .module_names import ModuleNames, is_outermost
+from .module_names import ModuleNames
 
 GROUPINGS = ("line", "module", "phase")
-
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+t?/")
-_GENERATED = re.compile(r"^<eval_with_key>|/\w\w/c[a-z2-7]{50,52}\.py$")  # By torch.compile.
-_TORCH = re.compile(rf"-packages/(torch|triton)/|/torchinductor_|{_GENERATED.pattern}")
-_LAUNCHER = re.compile(r"^<frozen |/(runpy|threading)\.py$|/(IPython|ipykernel)/|/bin/(gpuviz|ipython3?)$")
 
 
 class Author(Enum):
@@ -62,6 +57,7 @@ class Owner:
     module: str | None = None
     phase: str | None = None
     folded_module: str | None = None
+    is_in_a_submodule: bool = False
 
     @cached_property
     def place(self) -> str:
@@ -80,9 +76,15 @@ class Owner:
         return [
             line
             for line in self.stack
-            if line.function in ("call", "forward") or line.function.startswith("partition_")
-            if _GENERATED.search(line.file)
+            if frameworks.GENERATED_FUNCTION.fullmatch(line.function)
+            if frameworks.GENERATED_FILE.search(line.file)
         ]
+
+    @cached_property
+    def call_site(self) -> tuple[Line, ...] | None:
+        """The stack that leads to the outermost module call, if there is one."""
+        entered = (index for index, line in enumerate(self.stack) if frameworks.CALLS_A_MODULE.is_at(line))
+        return None if (index := next(entered, None)) is None else self.stack[:index]
 
     @property
     def outside_torch(self) -> bool:
@@ -109,16 +111,21 @@ class Owner:
 
 def _is_in_a_closure(stack: tuple[Line, ...]) -> bool:
     """Lightning and L-BFGS run the whole training step inside the optimizer's, as its closure."""
-    inside = dropwhile(lambda line: "/torch/optim/" not in line.file, stack)
-    return any("closure" in line.function or (line.text or "").endswith("closure()") for line in inside)
+    inside = dropwhile(lambda line: not frameworks.OPTIMIZERS.is_at(line), stack)
+    return any(
+        (frameworks.CALLS_A_CLOSURE.is_at(caller) and called.author is not Author.TORCH)
+        or (caller.text or "").endswith(frameworks.CLOSURE_CALL)
+        or frameworks.LIGHTNING_CLOSURE.is_at(called)
+        for caller, called in pairwise(line for line in inside if not frameworks.GRAD_MODE_DECORATOR.is_at(line))
+    )
 
 
 def _phase_from_frames(stack: tuple[Line, ...]) -> str | None:
     """Infer a phase that the tracker cannot see: a compiled optimizer, or the first gradient of `backward()`."""
     for line in takewhile(lambda line: line.author is Author.TORCH, reversed(stack)):
-        if "/torch/optim/" in line.file and line.function in ("step", "wrapper"):
+        if frameworks.OPTIMIZER_STEP.is_at(line):
             return "optimizer"
-        if line.file.endswith("/torch/autograd/__init__.py"):
+        if frameworks.STARTS_BACKWARD.is_at(line):
             return "backward"
     return None
 
@@ -128,7 +135,7 @@ def _true_phase(recorded: str | None, bare: Owner) -> str | None:
     if recorded == "optimizer" and _is_in_a_closure(bare.stack):
         return "backward" if bare.phase == "backward" else None
     # Autograd records how FSDP2 cuts its shards, so they seem to be made in a forward pass.
-    if recorded == "forward" and any(line.function == "fully_shard" for line in bare.stack):
+    if recorded == "forward" and frameworks.FSDP_SHARDING.is_among(bare.stack):
         return None
     return recorded or bare.phase
 
@@ -155,7 +162,8 @@ class Owners:
             bare = self._describe_stack(row.stack, compiled)
             phase = _true_phase(PHASES[row.phase % len(PHASES)], bare)
             path = self._path(row.module, compiled)
-            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path))
+            is_inner = self._is_submodule(row.module) or bool(compiled and compiled.module)
+            self._owners[number] = Owner(bare.stack, bare.site, bare.inner, path, phase, self.folded(path), is_inner)
         return self._owners[number]
 
     def mask(self, numbers: OwnerNumbers, is_chosen: Callable[[Owner], bool]) -> Mask:
@@ -165,23 +173,29 @@ class Owners:
     def _compiled(self, owner: OwnerRow) -> CompiledRow | None:
         """What the innermost frame of torch.compile's generated code stands for, if the stack has one."""
         frames = {number: self._notes.frame(number) for number in self._notes.frames_of(owner.stack)}
-        generated = [number for number, frame in frames.items() if _GENERATED.search(frame.file)]
+        generated = [number for number, frame in frames.items() if frameworks.GENERATED_FILE.search(frame.file)]
         row = self._notes.compiled.get(generated[-1]) if generated else None
         # A compiled graph is one autograd node, so its forward line says nothing about a block of its backward pass.
-        is_one_node = any("/_aot_autograd/" in frame.file for frame in frames.values())
+        is_one_node = frameworks.COMPILED_AUTOGRAD_NODE.is_among(frames.values())
         return None if row and is_one_node and row.backward != (owner.phase == PHASES.index("backward")) else row
 
     def _path(self, module: int, compiled: CompiledRow | None) -> str | None:
         row = self._notes.modules.get(module)
         if not (compiled and compiled.module):
             return as_unicode(row.name) if row else None
-        return as_unicode(compiled.module if not row or is_outermost(row.name) else f"{row.name}.{compiled.module}")
+        return as_unicode(f"{row.name}.{compiled.module}" if row and self._is_submodule(module) else compiled.module)
+
+    def _module_names(self) -> ModuleNames:
+        self._forget_if_renamed()
+        self._names = self._names or ModuleNames(self._notes)
+        return self._names
+
+    def _is_submodule(self, module: int) -> bool:
+        return module in self._notes.modules and not self._module_names().is_outermost(module)
 
     def folded(self, path: str | None) -> str | None:
         """A module's path as it is shown."""
-        self._forget_if_renamed()
-        self._names = self._names or ModuleNames(self._notes)
-        return self._names.folded(path) if path else None
+        return self._module_names().folded(path) if path else None
 
     def _forget_if_renamed(self) -> None:
         if self._renames != self._notes.renames:
@@ -246,11 +260,11 @@ class Owners:
         def inside(name: str) -> bool:
             return name in folders and file.startswith(folders[name] + "/")
 
-        if inside("gpuviz") or _LAUNCHER.search(file):
+        if inside("gpuviz") or frameworks.LAUNCHER_FILE.search(file):
             return Author.LAUNCHER
-        if inside("torch") or _TORCH.search(file):
+        if inside("torch") or frameworks.TORCH_FILE.search(file):
             return Author.TORCH
-        return Author.LIBRARY if not file or inside("stdlib") or _INSTALLED.search(file) else Author.USER
+        return Author.LIBRARY if not file or inside("stdlib") or frameworks.INSTALLED_FILE.search(file) else Author.USER
 
 
 def owners_of(trace: Trace) -> Owners:

@@ -6,17 +6,14 @@ the phase that allocated a block, and from how long it lived.
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
-from gpuviz.analysis.arrays import distinct_rows, first_places
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.core import NEVER, Replay
+from gpuviz.core import NEVER, Replay, select
 from gpuviz.core.array_types import (
     Blocks,
-    Indexes,
     Integers,
     Levels,
     Mask,
@@ -26,15 +23,18 @@ from gpuviz.core.array_types import (
     Sizes,
     Times,
 )
-from gpuviz.session.tables.rows import DEFAULT_ORIGIN, PHASES, Step
+from gpuviz.session.tables.rows import PHASES, UNEXPLAINED, Step
 from gpuviz.session.tables.series import Samples
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
-from gpuviz.units import KIB, MIB
 
 from .cast_weights import cast_weights
+from .gradients import have_parameters, unseen_parameters
+from .kv_cache import grown_caches
 from .owners import Owner, owners_of
-from .shapes import tensor_of
+from .workspaces import WORKSPACE_SIZES as WORKSPACE_SIZES
+from .workspaces import lasting_workspaces, seen_as_workspaces
+from .workspaces import workspace_sizes as workspace_sizes
 
 ROLES = (
     *(UNKNOWN, "parameters", "gradients", "optimizer state", "activations", "temporaries", "data and other"),
@@ -42,97 +42,73 @@ ROLES = (
 )
 OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER, KV_CACHE, COMMUNICATION, WORKSPACE, CAST = range(11)
 _BY_PHASE = np.array([OTHER, ACTIVATION, GRADIENT, STATE], np.int32)
-_BUILDS_A_MODEL = re.compile(r"_apply|to_empty|from_pretrained|load_state_dict|fully_shard|reset_parameters")
 # Where no backward pass follows, a forward block is an activation if it outlives this many later allocations.
-_BRIEF = 4
-_LONGEST_PASS = 20_000  # In allocations.
+BRIEF = 4
 _JUDGED_WHOLE = 400_000  # A recording with no more events than this is judged in one piece, and not chunk by chunk.
-_DDP_FILE, _MAKES_BUCKETS = "/torch/nn/parallel/distributed.py", ("_ddp_init_helper", "_pre_forward")
-_FSDP_BUFFERS = re.compile(r"/torch/distributed/.*/(_fsdp_collectives|_fsdp_param|_flat_param)\.py$")
-_KV_FILE = re.compile(r"/(cache_utils|kv_?cache)\.py$")
-_KV_ASSIGNMENT = re.compile(r"[^=(]*\b((k|v|kv|key|value)_?cache|cache_(k|v|kv)|past_(key|value|kv))\w*[^=(]*=[^=]")
-# cuBLAS's workspace from Hopper on and before it, and cuBLASLt's. Each thread gets its own for each stream.
-WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
+_FSDP_DEPTH = 3  # FSDP allocates through a helper or two, so its own frame is among this many innermost ones.
+_FEW_GRADIENTS = 1 / 3  # If a larger share stays for several steps, the job zeroes its gradients in place.
+_BUILDERS = frameworks.BUILDS_A_MODULE, frameworks.FSDP_SHARDING, frameworks.LOADS_A_MODEL
 ROLE_TABLES = Table.EVENTS | Table.NAMES | Table.SHAPES | Table.TENSORS | Table.STEPS | Table.OOMS | Table.INFO
+
+Labels = dict[int, tuple[int, str]]  # A role and a module, by a block's index.
 
 
 def _first_guess(owner: Owner) -> int:
     if owner.phase:
         return int(_BY_PHASE[PHASES.index(owner.phase)])
-    for line in owner.stack:
-        if _BUILDS_A_MODEL.fullmatch(line.function) or (line.function == "__init__" and "/torch/nn/" in line.file):
-            return PARAMETER
-    if any(line.function == "foreach_reduce" for line in owner.stack[-3:]):  # A snapshot gives FSDP's hooks no phase.
+    if any(code.is_among(owner.stack) for code in _BUILDERS):
+        return PARAMETER
+    if frameworks.FSDP_REDUCTION.is_among(owner.stack[-_FSDP_DEPTH:]):  # A snapshot gives FSDP's hooks no phase.
         return GRADIENT
-    return OTHER if owner.stack else OLDER
+    return OTHER if owner.stack and owner.place != UNEXPLAINED else OLDER
 
 
 def _purpose(owner: Owner) -> int:
-    """KV_CACHE or COMMUNICATION if the allocating code is known to make those, or else 0."""
-    if any(line.file.endswith(_DDP_FILE) and line.function in _MAKES_BUCKETS for line in owner.stack[-1:]):
+    """KV_CACHE or COMMUNICATION if the allocating code is a library's that is known to make those, or else 0."""
+    if frameworks.DDP_BUCKETS.is_among(owner.stack[-1:]):
         return COMMUNICATION
-    if _first_guess(owner) != PARAMETER and any(_FSDP_BUFFERS.search(line.file) for line in owner.stack[-3:]):
+    if _first_guess(owner) != PARAMETER and frameworks.FSDP_BUFFERS.is_among(owner.stack[-_FSDP_DEPTH:]):
         return COMMUNICATION
-    if owner.phase in ("forward", None) and (line := owner.inner):
-        return KV_CACHE if _KV_FILE.search(line.file) or _KV_ASSIGNMENT.match(line.text or "") else 0
-    return 0
+    is_cache = owner.phase in ("forward", None) and owner.inner and frameworks.HUB_KV_CACHE.is_at(owner.inner)
+    return KV_CACHE if is_cache else 0
+
+
+def _copies_for_an_update(owner: Owner) -> bool:
+    return frameworks.FOREACH_UPDATE.is_among(owner.stack) and not frameworks.MAKES_MOMENTUM.is_among(owner.stack)
 
 
 def _next_of(times: Times, after: Times) -> Times:
     return np.append(times, NEVER)[np.searchsorted(times, after, "right")]
 
 
-def _outlives_its_phase(blocks: Blocks, guess: RoleNumbers, steps: Samples[Step], ooms: Times) -> Mask:
-    """A mask of the blocks that were still live when their phase ended, or at an OOM. `blocks` are oldest first."""
-    born, freed = blocks["allocated_at"], blocks["free_requested_at"]
-    backward_begins = _next_of(born[guess == GRADIENT], born)
-    some_later = np.append(born, np.full(_BRIEF, NEVER))[_BRIEF:]
-    ends = np.where(backward_begins == NEVER, some_later, backward_begins)
-    for role, edges in ((GRADIENT, steps["start"]), (STATE, steps["time"])):
-        mine = guess == role
-        ends[mine] = np.minimum(_next_of(born[~mine], born[mine]), _next_of(edges, born[mine]))
-    return freed >= np.minimum(ends, _next_of(ooms, born))
+def _a_moment_after(born: Times) -> Times:
+    return np.append(born, np.full(BRIEF, NEVER))[BRIEF:]
 
 
-def _reaches_the_optimizer(blocks: Blocks, guess: RoleNumbers, steps: Samples[Step]) -> Mask:
-    """A mask of the blocks that were still live when the optimizer next ran, or after which it was not seen to run."""
-    born = blocks["allocated_at"]
-    runs_at = np.minimum(_next_of(born[guess == STATE], born), _next_of(steps["start"], born))
-    return (blocks["free_requested_at"] >= runs_at) | (runs_at == NEVER)
+class _Lives:
+    """Compares each block's life with its phase, with the optimizer's next run and with OOMs."""
 
+    def __init__(self, blocks: Blocks, guess: RoleNumbers, steps: Samples[Step], ooms: Times) -> None:
+        """`blocks` are oldest first."""
+        born, freed = blocks["allocated_at"], blocks["free_requested_at"]
+        backward_begins, next_oom = _next_of(born[guess == GRADIENT], born), _next_of(ooms, born)
+        ends = np.where(backward_begins == NEVER, _a_moment_after(born), backward_begins)
+        for role, edges in ((GRADIENT, steps["start"]), (STATE, steps["time"])):
+            mine = guess == role
+            ends[mine] = np.minimum(_next_of(born[~mine], born[mine]), _next_of(edges, born[mine]))
+        optimizer_runs = np.minimum(_next_of(born[guess == STATE], born), _next_of(steps["start"], born))
+        in_backward, freed_before = np.append(guess == GRADIENT, False), np.searchsorted(born, freed)
 
-def _seen_as_workspaces(trace: Trace, blocks: Blocks) -> Indexes:
-    """The indexes of the blocks of a workspace's size that a matrix product was seen to allocate, and not to return.
-
-    From torch 2.15, each product allocates its own and frees it again.
-    """
-    found = np.flatnonzero(np.isin(blocks["requested"], WORKSPACE_SIZES))
-    kinds, index = distinct_rows(**{name: blocks[name][found] for name in ("owner", "origin", "requested")})
-    tensors = [tensor_of(trace, *kind) for kind in kinds.tolist()]
-    return found[np.array([not each.form and str(each.operator).endswith("mm") for each in tensors], bool)[index]]
-
-
-def _may_be_a_workspace(trace: Trace, blocks: Blocks, index: int) -> bool:
-    """Whether a block that stays is more than a tensor of the current pass, such as a gradient of the same size."""
-    block, same_line = blocks[index], blocks["owner"] == blocks["owner"][index]
-    ran_again = same_line[index + 1 :].any() or len(blocks) - index > _LONGEST_PASS
-    alike = same_line & (blocks["requested"] == block["requested"]) & (blocks["origin"] == block["origin"])
-    replaces_another = (blocks["free_requested_at"][alike] < block["allocated_at"]).any()
-    is_a_result = tensor_of(trace, *block[["owner", "origin", "requested"]].item()).form
-    return ran_again and not replaces_another and not is_a_result
-
-
-def _workspaces(trace: Trace, blocks: Blocks, guess: RoleNumbers) -> Indexes:
-    """The indexes of cuBLAS's workspaces: for each thread and stream, the first block of such a size that stays."""
-    stays = blocks["free_requested_at"] == NEVER
-    found = np.flatnonzero(stays & np.isin(blocks["requested"], WORKSPACE_SIZES))
-    older_sizes = blocks["requested"][found[guess[found] == OLDER]]  # Then the workspace is probably one of those.
-    found = found[np.isin(guess[found], (ACTIVATION, GRADIENT)) & ~np.isin(blocks["requested"][found], older_sizes)]
-    # A snapshot has no threads, but the phase tells the backward thread from the main one.
-    origins = [trace.notes.origins.get(number, DEFAULT_ORIGIN) for number in blocks["origin"][found].tolist()]
-    lanes = np.array([hash((origin.thread, origin.stream, origin.pool_id)) for origin in origins], np.int64)
-    found = found[first_places(distinct_rows(lane=lanes, size=blocks["requested"][found], role=guess[found]).row_of)]
-    return found[np.array([_may_be_a_workspace(trace, blocks, index) for index in found.tolist()], bool)]
+        self.is_brief: Mask = freed < _a_moment_after(born)
+        self.outlives_its_phase: Mask = freed >= np.minimum(ends, next_oom)
+        self.is_cut_short: Mask = next_oom < ends  # An OOM came in its phase, so its life shows little.
+        self.is_kept_for_later: Mask = ~self.is_cut_short & (freed > _next_of(born[guess == ACTIVATION], born))
+        # These two also hold where the optimizer was not seen to run again.
+        self.reaches_the_optimizer: Mask = (freed >= optimizer_runs) | (optimizer_runs == NEVER)
+        self.awaits_the_optimizer: Mask = (next_oom != NEVER) & (optimizer_runs == NEVER)
+        # A later backward pass frees what `create_graph=True` saved for it. Gradients are freed between passes.
+        self.is_used_by_backward: Mask = in_backward[freed_before - 1] & in_backward[freed_before]
+        self.is_used_by_backward &= (freed < optimizer_runs) & (freed < next_oom)
 
 
 def _outlives_steps(blocks: Blocks, roles: RoleNumbers, steps: Times) -> Mask:
@@ -142,7 +118,7 @@ def _outlives_steps(blocks: Blocks, roles: RoleNumbers, steps: Times) -> Mask:
     """
     lasting = np.searchsorted(steps, blocks["free_requested_at"]) - np.searchsorted(steps, blocks["allocated_at"]) > 1
     gradients = roles == GRADIENT
-    few = 3 * np.count_nonzero(lasting & gradients) < np.count_nonzero(gradients)
+    few = np.count_nonzero(lasting & gradients) < _FEW_GRADIENTS * np.count_nonzero(gradients)
     return lasting & ((roles == ACTIVATION) | (gradients & few))
 
 
@@ -167,7 +143,7 @@ class Roles(Grouping):
             self.of_owner = np.append(self.of_owner, np.where(purposes > 0, purposes, guesses))
         return self._guesses[np.where(owners < len(self._guesses), owners, 0)]
 
-    def labelled(self, blocks: Blocks) -> dict[int, tuple[int, str]]:
+    def labelled(self, blocks: Blocks) -> Labels:
         """The role and module of each block that the recording labelled, by its index in `blocks`."""
         tensors, found = self._trace.notes.tensors, {}
         for index in np.flatnonzero(np.isin(blocks["address"], list(tensors))).tolist():
@@ -195,23 +171,60 @@ class Roles(Grouping):
         guess = self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
         steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
-        roles = np.where(phased & ~_outlives_its_phase(blocks, guess, steps, np.sort(ooms)), TEMPORARY, guess)
+        lives = _Lives(blocks, guess, steps, np.sort(ooms))
+        roles = np.where(phased & ~lives.outlives_its_phase, TEMPORARY, guess)
         purpose = self._purposes[np.where(blocks["owner"] < len(self._purposes), blocks["owner"], 0)]
         # The output of FSDP's reduce-scatter is the gradient itself. Its other buffers are gone before the step.
-        is_gradient = (roles == GRADIENT) & _reaches_the_optimizer(blocks, guess, steps)
-        roles[(purpose == COMMUNICATION) & ~is_gradient] = COMMUNICATION
-        roles[(purpose == KV_CACHE) & (roles != TEMPORARY)] = KV_CACHE
+        is_buffer = purpose == COMMUNICATION
+        roles[is_buffer & ~((roles == GRADIENT) & lives.reaches_the_optimizer)] = COMMUNICATION
+        roles[(purpose == KV_CACHE) & ((roles != TEMPORARY) | ~lives.is_brief)] = KV_CACHE
+        roles[grown_caches(self._trace, blocks, (guess == ACTIVATION) & (purpose == 0) & ~lives.is_brief)] = KV_CACHE
         roles[_outlives_steps(blocks, roles, steps["time"])] = OTHER
         labelled = self.labelled(blocks)
         parameters = {index: module for index, (role, module) in labelled.items() if role == PARAMETER}
         roles[cast_weights(self._trace, blocks, parameters)] = CAST
         if device >= 0:
-            roles[_workspaces(self._trace, blocks, guess)] = WORKSPACE
+            masks = {"older": guess == OLDER, "forward": guess == ACTIVATION, "backward": guess == GRADIENT}
+            roles[lasting_workspaces(self._trace, device, blocks, **masks)] = WORKSPACE
         if device >= 0 and self._trace.mode == "native":  # A profiler's trace may name an operator but not its result.
-            roles[_seen_as_workspaces(self._trace, blocks)] = WORKSPACE
+            roles[seen_as_workspaces(self._trace, device, blocks)] = WORKSPACE
+        roles[self._copies_at_an_oom(blocks, (roles == STATE) & lives.is_cut_short)] = TEMPORARY
         for index, (role, _) in labelled.items():
             roles[index] = role
+        if (roles == GRADIENT).any():
+            trainable = self._trainable(blocks, device, roles, labelled)
+            false = self._false_gradients(blocks, roles, lives, is_buffer, trainable)
+            roles[false] = np.where(lives.is_kept_for_later[false], ACTIVATION, TEMPORARY)
+            roles[false & is_buffer] = COMMUNICATION
+            roles[false & _outlives_steps(blocks, roles, steps["time"])] = OTHER
         return roles
+
+    def _copies_at_an_oom(self, blocks: Blocks, left: Mask) -> Mask:
+        """Of the blocks that an OOM `left` live in the optimizer, those that are not state unless a label says so."""
+        if not left.any():
+            return left
+        labelled_at = np.unique([row.time for row in self._trace.notes.tensors.values() if row.role == ROLES[STATE]])
+        was_looked_at = _next_of(labelled_at.astype(np.int64), blocks["allocated_at"]) < blocks["free_requested_at"]
+        return left & (was_looked_at | owners_of(self._trace).mask(blocks["owner"] * left, _copies_for_an_update))
+
+    def _trainable(self, blocks: Blocks, device: int, roles: RoleNumbers, labelled: Labels) -> Blocks:
+        """The blocks that may have a gradient. Without labels, any that is older than the recording may."""
+        may_train = (roles == PARAMETER) | ((roles == OLDER) & (not labelled))
+        for index in labelled:
+            may_train[index] &= self._trace.notes.tensors[int(blocks["address"][index])].trains is not False
+        return np.concatenate([select(blocks, may_train), unseen_parameters(self._trace, device, blocks)])
+
+    @staticmethod
+    def _false_gradients(blocks: Blocks, roles: RoleNumbers, lives: _Lives, is_buffer: Mask, trainable: Blocks) -> Mask:
+        """A mask of the blocks that a backward pass left, and that are no parameter's gradient."""
+        false = roles == GRADIENT
+        candidates = np.flatnonzero(false & ~lives.is_used_by_backward)
+        is_proven = lives.reaches_the_optimizer & ~lives.awaits_the_optimizer
+        if not len(trainable):  # The job trains plain tensors, which look like its data.
+            false[candidates[is_proven[candidates]]] = False
+            candidates, trainable = candidates[~is_proven[candidates]], select(blocks, roles == OTHER)
+        false[candidates] = ~have_parameters(blocks.take(candidates), trainable, (is_proven | is_buffer)[candidates])
+        return false
 
     def _of_whole(self, device: int) -> tuple[Blocks, RoleNumbers]:
         def judge() -> tuple[Blocks, RoleNumbers]:

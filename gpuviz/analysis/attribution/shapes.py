@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.arrays import distinct_rows
 from gpuviz.core.array_types import Blocks, Indexes
 from gpuviz.session.tables.rows import DEFAULT_ORIGIN
@@ -19,7 +20,7 @@ from gpuviz.terminal import as_unicode
 
 from .owners import owners_of
 
-_INDUCTOR_BUFFER = re.compile(r"\w+ = empty_strided_\w+\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)\)")
+_NEARLY_ALL = 0.95  # One form stands for an owner if it has this share of the bytes.
 
 
 class Tensor(NamedTuple):
@@ -59,15 +60,15 @@ def _from_generated_code(trace: Trace, owner: int, requested: int) -> Tensor:
     lines = described.generated_lines
     # In a file with no shapes, every block of a compiled backward pass has the forward pass's first line.
     is_own_line = lines and (described.phase != "backward" or trace.notes.shapes)
-    if is_own_line and (found := _INDUCTOR_BUFFER.match(lines[-1].text or "")):
+    if is_own_line and (found := frameworks.INDUCTOR_BUFFER.match(lines[-1].text or "")):
         shape = list(map(int, re.findall(r"\d+", found[1])))
         return _tensor(None, found[2], shape) if size_of(found[2], shape) == requested else Tensor()
     return Tensor()
 
 
-def _is_made_in(trace: Trace, owner: int, function: str) -> bool:
+def _is_made_in(trace: Trace, owner: int, code: frameworks.Code) -> bool:
     last = owners_of(trace)[owner].stack[-2:]  # Before Python 3.12, a comprehension has its own frame.
-    return any(line.function == function and line.file.endswith("/_fsdp_param.py") for line in last)
+    return code.is_among(last)
 
 
 def _gathered_weight(trace: Trace, requested: int) -> Tensor:
@@ -75,7 +76,7 @@ def _gathered_weight(trace: Trace, requested: int) -> Tensor:
 
     def by_size() -> dict[int, Tensor]:
         found, rows = defaultdict[int, set[Tensor]](set), trace.notes.shapes.values()
-        gathering = {n for n in {row.owner for row in rows} if _is_made_in(trace, n, "init_all_gather_outputs")}
+        gathering = {n for n in {row.owner for row in rows} if _is_made_in(trace, n, frameworks.FSDP_FIRST_GATHER)}
         for row in rows:
             if row.owner in gathering:
                 found[row.requested].add(_tensor(None, row.dtype, row.shape))
@@ -89,7 +90,7 @@ def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
     notes = trace.notes
     number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
     if number is None:
-        is_gathered = _is_made_in(trace, owner, "alloc_storage")
+        is_gathered = _is_made_in(trace, owner, frameworks.FSDP_LATER_GATHER)
         return _gathered_weight(trace, requested) if is_gathered else _from_generated_code(trace, owner, requested)
     row = notes.shapes[number]
     return _tensor(row.operator, row.dtype, row.shape)
@@ -128,4 +129,4 @@ def main_tensor(trace: Trace, blocks: Blocks) -> str:
         if size:
             sizes[tensor.form] += size
     form, size = next(iter(sizes.most_common(1)), ("", 0))
-    return f"{form} and others" if form and size < 0.95 * sizes.total() else form
+    return f"{form} and others" if form and size < _NEARLY_ALL * sizes.total() else form

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, Layout
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import DEFAULT_ORIGIN
@@ -55,5 +56,5 @@ _CURES = {
 
 def cure_for(cause: str, trace: Trace) -> str | None:
     """What the user can change in their code. The streams that FSDP uses are not theirs to change."""
-    uses_fsdp = any("/torch/distributed/fsdp/" in frame.file for frame in trace.notes.frames.values())
+    uses_fsdp = frameworks.FSDP.is_among(trace.notes.frames.values())
     return None if uses_fsdp and cause in ("other_stream", "pending_free") else _CURES.get(cause)

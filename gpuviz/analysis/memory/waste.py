@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution.by_owner import by_owner, by_site
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks import timeline
@@ -112,7 +113,7 @@ def churn(trace: Trace, device: int) -> list[Finding]:
     owner, size = owners_of(trace)[int(owners[counts.argmax()])], int(events["requested"][freeing].sum())
     span = format_duration(events["time"][flushes[-1]] - events["time"][flushes[0]])
     effect = f"{len(flushes):,} times in {span}, and {format_size(size)} went back to the driver to be asked for again"
-    if any(line.function == "empty_cache" for line in owner.stack):
+    if frameworks.EMPTIES_THE_CACHE.is_among(owner.stack):
         cause, message = "empty_cache", f"The cache was emptied{at_place(owner)} {effect}. Remove that empty_cache()."
     elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > 0.5:
         cause, message = "retries", f"Memory is so tight that the allocator flushed its cache {effect}. "

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from .members import PackedMembers, unpack_members
 
 PHASES = (None, "forward", "backward", "optimizer")
+UNEXPLAINED = "not broken down"  # The only frame of a block that stands for memory of which only the total is known.
 
 
 class Frame(NamedTuple):

@@ -17,7 +17,7 @@ from gpuviz.formats.read.builder import Builder, Call, GroupFacts, Memory, event
 from gpuviz.formats.read.builder import address as as_address
 from gpuviz.formats.read.snapshots.reader import MOST_DEVICES
 from gpuviz.session.file.collectives import Flag
-from gpuviz.session.tables.rows import DeviceProperties, DeviceRow, Frame, Loss, Range, Step, no_segments
+from gpuviz.session.tables.rows import UNEXPLAINED, DeviceProperties, DeviceRow, Frame, Loss, Range, Step, no_segments
 
 from . import kineto_groups, totals
 from .stacks import Stacks
@@ -132,7 +132,7 @@ class _Reader:
                 self._builder.notes.append(no_segments(device))
 
     def _unexplained(self) -> int:
-        return self._builder.names.owner([Frame("", 0, totals.UNEXPLAINED)])
+        return self._builder.names.owner([Frame("", 0, UNEXPLAINED)])
 
     def _from_counters(self, device: int, counters: list[Event]) -> Memory:
         times = self._times(counters)

@@ -7,7 +7,6 @@ import numpy as np
 from gpuviz.core import EVENT, Action
 from gpuviz.core.array_types import Events, Indexes, Sizes, Times
 
-UNEXPLAINED = "not broken down"  # The placeholder block's owner.
 _FAR = 1 << 60  # Above every real address.
 
 
