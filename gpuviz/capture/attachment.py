@@ -15,6 +15,7 @@ from gpuviz.terminal import say
 from . import process_changes, ranges, torch_internals
 from .collectives.groups import Groups
 from .compiled.generated_frames import CompiledCode
+from .facts.models import ModelFacts
 from .fallback.counters import Counters, why_no_events
 from .fallback.history import History
 from .native.parameter_labels import ParameterLabels
@@ -54,8 +55,10 @@ class Attachment(Source):
         # Sources are drained in this order. The samplers come last, because they read the state that events lead to.
         self._sources: list[Source] = []
         if tracker:
-            ring = [ThreadModules(torch, tracker), RingReader(tracker), ParameterLabels(torch, tracker)]
-            self._sources += [Groups(torch, tracker), *ring, ShapeBudget(tracker), CompiledCode(torch)]
+            ring = RingReader(tracker)
+            models = [ModelFacts(torch, tracker, ring.read_backlog), ParameterLabels(torch, tracker)]
+            self._sources += [Groups(torch, tracker), ThreadModules(torch, tracker), ring, *models]
+            self._sources += [ShapeBudget(tracker), CompiledCode(torch)]
         else:
             ranges.post(*info_rows(collectives_unseen=True))
         self.sampler = Sampler(torch, tracker or PythonAllocator(torch))

@@ -125,13 +125,18 @@ class Controller:
 
     def inspect_job(self, clients: list[Client], oom: BaseException | None = None) -> None:
         if not self.closed and threading.current_thread() is not self._thread:
-            self.flush()
+            self.take_census()
             for client in (each for each in clients if each in self.clients):
                 client.inspect_job(oom)
 
     def flush(self, *, urgent: bool = True) -> None:
         """Deliver everything that has happened so far. `urgent` also does the work that is otherwise throttled."""
         self._request(lambda: None, urgent)
+
+    def take_census(self) -> None:
+        """Flush, and also note the models that have not run. That takes a search of the heap."""
+        self.pipeline.wants_census = True
+        self.flush()
 
     def in_use(self, device: int) -> tuple[int, int] | None:
         """A device's allocated and reserved bytes right now, with no wait for a drain. None without the tracker."""

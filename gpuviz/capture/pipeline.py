@@ -12,7 +12,7 @@ from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.columns import MICROSECOND
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
+from gpuviz.session.tables.rows import Call, FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
 from gpuviz.terminal import say
 
 from .cells import Cells
@@ -33,6 +33,8 @@ class Pipeline:
         self.names = Notes(most_marks=0)
         self.cells: Cells | None = None
         self.steps = 0  # Optimizer steps so far.
+        self.calls = self.ooms = 0  # Rows of `calls`, and OOMs, so far.
+        self.wants_census = False  # It is set when the job's models are about to go, and cleared once they are noted.
         self._to_sinks = to_sinks
         self._told_of_drops = False
         self._cut: dict[int, int] = {}  # When each device's first snapshot was taken. Earlier events are ignored.
@@ -41,6 +43,7 @@ class Pipeline:
         if notes:
             self.names.apply(note for note in notes if isinstance(note, KeyedNote | Range))
             self.steps += sum(isinstance(note, Step) for note in notes)
+            self.calls += sum(isinstance(note, Call) for note in notes)
             self._to_sinks(lambda sink: sink.notes(notes))
 
     def collectives(self, calls: Calls) -> None:

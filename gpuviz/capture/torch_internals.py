@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -16,8 +19,8 @@ WRAP_STEP = "profile_hook_step"
 
 # The entries of a module's `__dict__` that hold its children and its tensors.
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
-# The module and the class of the object that FSDP2 keeps for each parameter.
-FSDP_PARAMETER = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam"
+COMPILED_MODULE = "_orig_mod"  # The child of torch.compile's wrapper.
+FLAT_PARAMETER = "_flat_param"  # The one parameter that FSDP1 puts in the place of a module's.
 
 
 class Method(NamedTuple):
@@ -36,6 +39,31 @@ INDUCTOR_GRAPH = Method("torch._inductor.graph", "GraphLowering", "run")
 def module_call_code(torch: ModuleType) -> CodeType:
     """The function that every call of a module passes through."""
     return torch.nn.Module._call_impl.__code__
+
+
+class TrackedObjects(NamedTuple):
+    """What the native tracker needs from torch's Python side, in the order of `TorchObjects` in shim.cpp."""
+
+    module_class: type
+    call_impl: CodeType
+    get_tracing_state: object  # `call_impl` begins by calling it.
+    implementation_getter: object  # It gives the address of a tensor's TensorImpl.
+    iterate_batches: object
+    default_collate: object
+    default_convert: object
+
+
+def tracked_objects(torch: ModuleType) -> TrackedObjects:
+    data = torch.utils.data
+    return TrackedObjects(
+        torch.nn.Module,
+        module_call_code(torch),
+        torch._C._get_tracing_state,
+        vars(torch._C.TensorBase)["_cdata"],
+        data.BatchSampler.__iter__,
+        data.default_collate,
+        data.default_convert,
+    )
 
 
 def is_initialising_cuda(torch: ModuleType) -> bool:
@@ -110,19 +138,100 @@ def existing_groups(c10d: Any) -> list[ExistingGroup]:
     ]
 
 
-def _local_part(tensor: Any) -> Any:
+def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor, or else the tensor itself."""
     return getattr(tensor, "_local_tensor", None) if type(tensor).__name__ == "DTensor" else tensor
 
 
-def gathered_and_sharded(fsdp_parameter: object) -> tuple[Any, Any]:
-    """The two forms of one of FSDP2's parameters. The first is None until it has been gathered."""
-    return vars(fsdp_parameter).get("_unsharded_param"), vars(fsdp_parameter).get("sharded_param")
+def shard_count(tensor: Any) -> int:
+    """How many ranks a DTensor is split over. It is 1 for any other tensor."""
+    if local_part(tensor) is tensor:
+        return 1
+    dimensions = zip(tensor._spec.placements, tensor._spec.mesh.shape, strict=True)
+    return math.prod(size for placement, size in dimensions if not (placement.is_replicate() or placement.is_partial()))
+
+
+def shards_of_gathered() -> dict[int, Any]:
+    """While a module of FSDP2's runs, it holds gathered copies of its parameters. This maps their ids to the shards."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    shards: dict[int, Any] = {}
+    for entry in list(states.values()):
+        state = getattr(entry() if isinstance(entry, weakref.ref) else entry, "__dict__", {})
+        for group in filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]):
+            forms = map(vars, group.fsdp_params)
+            shards |= {
+                id(each["_unsharded_param"]): each["sharded_param"] for each in forms if "_unsharded_param" in each
+            }
+    return shards
+
+
+class FlattenedParameter(NamedTuple):
+    """A parameter that FSDP1 has joined with others. This rank has `elements` of it, from `offset` in `shard`."""
+
+    module: object
+    name: str
+    shape: list[int]
+    trains: bool
+    shard: Any
+    offset: int
+    elements: int
+    shards: int
+
+
+def flattened_parameters(attributes: dict[str, Any]) -> Iterator[FlattenedParameter]:
+    """Those that the module with these attributes manages, if it is a wrapper of FSDP1's."""
+    handle: Any = attributes.get("_handle")
+    if type(handle).__module__ != "torch.distributed.fsdp._flat_param":
+        return
+    flat, parts = handle.flat_param, []
+    shard, shards = vars(flat).get("_local_shard", flat), handle.world_size if handle.uses_sharded_strategy else 1
+    for index, (info, shape, own) in enumerate(
+        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    ):
+        trains = (flat._params[index] if flat._params else flat).requires_grad
+        span = own.offset_in_shard or 0, own.numel_in_shard or 0
+        parts.append(FlattenedParameter(info.module, info.param_name, list(shape), trains, shard, *span, shards))
+    yield from parts
+    for tied in flat._shared_param_infos:
+        first = (part for part in parts if part.module is tied.prim_module and part.name == tied.prim_param_name)
+        yield from (part._replace(module=tied.module, name=tied.param_name) for part in first)
+
+
+class Layout(NamedTuple):
+    address: int  # Of the first element. It is 0 for a tensor with no memory of its own.
+    device: int  # It is -1 for the CPU, and for a meta tensor.
+    dtype: str
+    itemsize: int
+    shape: list[int]
+    trains: bool
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def is_wrapper(torch: ModuleType, tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def layout_of(torch: ModuleType, tensor: Any) -> Layout:
+    """It is read through the base class, since a subclass may have properties of its own."""
+    base = torch._C.TensorBase
+    with torch._C.DisableTorchFunction():
+        has_memory = not is_wrapper(torch, tensor) and base.layout.__get__(tensor) == torch.strided
+        return Layout(
+            base.data_ptr(tensor) if has_memory and not base.is_meta.__get__(tensor) else 0,
+            base.get_device(tensor),
+            str(base.dtype.__get__(tensor)).removeprefix("torch."),
+            base.element_size(tensor),
+            list(base.size(tensor)),
+            base.requires_grad.__get__(tensor),
+        )
 
 
 def storage_address(torch: ModuleType, tensor: Any) -> int | None:
     """Where a tensor's storage starts. None for one with no memory of its own, such as a meta or sparse tensor."""
-    kind = type(tensor := _local_part(tensor))
+    kind = type(tensor := local_part(tensor))
     if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     base = torch._C.TensorBase
@@ -137,7 +246,7 @@ def storage_address(torch: ModuleType, tensor: Any) -> int | None:
 def form_of(torch: ModuleType, tensor: Any) -> tuple[str, list[int] | None, bool]:
     """A tensor's dtype, its shape if it fills its storage, and whether it requires a gradient."""
     with torch._C.DisableTorchFunction():
-        trains, local = tensor.requires_grad, _local_part(tensor)
+        trains, local = tensor.requires_grad, local_part(tensor)
         seen, kept = seen_and_kept_bytes(torch, local)
         return str(local.dtype).removeprefix("torch."), list(local.shape) if seen == kept else None, trains
 

@@ -73,6 +73,9 @@ class Action(IntEnum):
     CUT = 64  # A snapshot was taken at this point.
     CHECK = 65  # The allocator's counters had these values at this point.
     STEP = 66  # An optimizer step ended.
+    CALL = 67  # A model's call first allocated.
+    CALL_AUTOCAST = 68  # Autocast was turned on inside that call.
+    FETCH = 69  # A wait for a DataLoader ended.
 
 
 class Totals(NamedTuple):

@@ -20,8 +20,14 @@ enum Action : uint8_t {
   kCut =
       64,  // A snapshot was taken here. `address` is its number, and `requested` counts the events dropped before it.
   kCheck,  // The allocator's counters: `requested` holds allocated bytes, and `size` reserved bytes.
-  kStep,   // An optimizer step ended. `requested` is its length in nanoseconds.
+  kStep,   // An optimizer step ended. `requested` is its length in nanoseconds, and `size` its backward passes.
+  // A model's call first allocated. `owner` is its module, `origin` its inputs and `requested` their elements. `size`
+  // holds grad mode, `flags` training mode and `divisions` autocast's bits.
+  kCall,
+  kCallAutocast,  // The module's last kCall once more, since autocast was turned on inside it.
+  kFetch,         // A wait for a DataLoader ended. `requested` is its length in nanoseconds, and `owner` the loader.
 };
+constexpr uint8_t kUnknown = 255;  // For a mode of a kCall.
 
 enum Flag : uint8_t {
   kExpandable = 1,   // expandable_segments was on

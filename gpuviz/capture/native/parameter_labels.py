@@ -15,11 +15,12 @@ from gpuviz.capture.referrers.objects import attributes, scan_for, subclasses
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_internals import (
     BUFFERS,
-    FSDP_PARAMETER,
     PARAMETERS,
     SUBMODULES,
     form_of,
-    gathered_and_sharded,
+    layout_of,
+    local_part,
+    shards_of_gathered,
     storage_address,
 )
 from gpuviz.diagnostics import optional
@@ -42,26 +43,33 @@ def _named_modules(module: object, path: str, seen: set[int]) -> Iterator[tuple[
         yield from _named_modules(child, f"{path}.{name}" if path else name, seen)
 
 
-def _shards() -> dict[int, Any]:
-    """While a module of FSDP2's runs, it holds gathered copies of its parameters. This maps their ids to the shards."""
-    module, name = FSDP_PARAMETER
-    kind = getattr(sys.modules.get(module), name, None)
-    pairs = map(gathered_and_sharded, scan_for({kind}) if kind else ())
-    return {id(gathered): shard for gathered, shard in pairs if gathered is not None}
-
-
 def _is_plain(value: object) -> bool:
     if isinstance(value, tuple):
         return len(value) <= 4 and all(map(_is_plain, value))
     return value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
 
 
-def _describe_optimizer(optimizer: object) -> OptimizerRow:
+def _describe_optimizer(torch: ModuleType, optimizer: object) -> OptimizerRow:
+    addresses: list[int] = []
     options: dict[str, object] = {}
     for group in list(attributes(optimizer).get("param_groups", ())):
         own = {str(name): value for name, value in list(group.items()) if _is_plain(value)}
         options |= {name: value for name, value in own.items() if not options.get(name)}
-    return OptimizerRow(type(optimizer).__name__, type(optimizer).__module__.partition(".")[0], options)
+        addresses += (layout_of(torch, local_part(tensor)).address for tensor in list(group.get("params", ())))
+    # bitsandbytes keeps these outside the groups. The Trainer makes its 8-bit AdamW as `AdamW(optim_bits=8)`.
+    outside = {"optim_bits": attributes(attributes(optimizer).get("args")), "is_paged": attributes(optimizer)}
+    options |= {name: holder[name] for name, holder in outside.items() if name in holder and _is_plain(holder[name])}
+    package = type(optimizer).__module__.partition(".")[0]
+    return OptimizerRow(type(optimizer).__name__, package, options, list(filter(None, addresses)))
+
+
+def _by_class(optimizers: list[OptimizerRow]) -> list[OptimizerRow]:
+    """A class has one row, with the parameters of all its optimizers."""
+    rows: dict[str, OptimizerRow] = {}
+    for row in optimizers:
+        earlier = rows.get(row.name, row).parameters or []
+        rows[row.name] = row._replace(parameters=sorted({*earlier, *(row.parameters or ())}))
+    return list(rows.values())
 
 
 class _Optimizers:
@@ -93,11 +101,11 @@ class _Optimizers:
 
 
 class ParameterLabels(Source):
-    """Labels tensors when a new model has run, after the first step of a new model or optimizer, and at an OOM."""
+    """Labels tensors when a new model has run, after the first step of a new model or optimizer, and at a census."""
 
     def __init__(self, torch: ModuleType, tracker: Tracker) -> None:
         self._torch, self._tracker = torch, tracker
-        self._modules_labelled = self._steps_seen = self._ooms_seen = 0
+        self._modules_labelled = self._steps_seen = self._endings_seen = 0
         self._awaits_step = False
         self._throttle = Throttle(_BUDGET)
         self._optimizers = _Optimizers(torch.optim.Optimizer)
@@ -108,8 +116,9 @@ class ParameterLabels(Source):
         modules = len(pipeline.names.modules)
         new_model, stepped = modules != self._modules_labelled, pipeline.steps != self._steps_seen
         self._modules_labelled, self._steps_seen = modules, pipeline.steps
-        failed, self._ooms_seen = len(pipeline.names.fatal) != self._ooms_seen, len(pipeline.names.fatal)
-        if not new_model and not failed and not (stepped and (self._awaits_step or self._optimizers.may_have_changed)):
+        endings = len(pipeline.names.fatal) + len(pipeline.names.censuses)
+        ended, self._endings_seen = endings != self._endings_seen, endings
+        if not new_model and not ended and not (stepped and (self._awaits_step or self._optimizers.may_have_changed)):
             return
         self._awaits_step = new_model
         # The job keeps running meanwhile, and may change a model or an optimizer while it is being read.
@@ -118,7 +127,7 @@ class ParameterLabels(Source):
 
     def _labels(self, known: Notes) -> list[Note]:
         tensors: list[tuple[Any, str, str]] = []  # Each with its role and module.
-        seen, models, has_fsdp = set[int](), dict[str, ModelRow](), False
+        seen, models = set[int](), dict[str, ModelRow]()
         for model in self._tracker.models():
             modules, name = list(_named_modules(model, "", seen)), type(model).__name__
             row = ModelRow(
@@ -130,17 +139,17 @@ class ParameterLabels(Source):
             if row.modules and (row.training or name not in models):
                 models[name] = row
             for path, module in modules:
-                has_fsdp |= type(module).__name__.startswith("FSDP")
                 own = (attributes(module).get(kind, {}).values() for kind in (PARAMETERS, BUFFERS))
                 tensors += [(tensor, "parameters", path or name) for group in own for tensor in list(group)]
-        if has_fsdp:
-            shards = _shards()
+        if shards := shards_of_gathered():
             tensors = [(shards.get(id(tensor), tensor), role, path) for tensor, role, path in tensors]
         rows: list[Note] = [row for name, row in models.items() if known.models.get(name) != row]
         paths = {id(tensor): path for tensor, _, path in reversed(tensors)}
         # A wrapper, such as accelerate's, has no state of its own.
-        for optimizer in (each for each in self._optimizers.current() if "state" in attributes(each)):
-            rows.append(_describe_optimizer(optimizer))
+        optimizers = [each for each in self._optimizers.current() if "state" in attributes(each)]
+        described = _by_class([_describe_optimizer(self._torch, optimizer) for optimizer in optimizers])
+        rows += [row for row in described if known.optimizers.get(row.name) != row]
+        for optimizer in optimizers:
             for parameter, state in list(attributes(optimizer)["state"].items()):
                 values = list(state.values()) if isinstance(state, dict) else ()
                 tensors += [(tensor, "optimizer state", paths.get(id(parameter), "")) for tensor in values]

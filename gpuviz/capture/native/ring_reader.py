@@ -8,14 +8,16 @@ from gpuviz.capture.source import Source
 from gpuviz.core import Action, survey
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file import collectives
-from gpuviz.session.tables.rows import DroppedCalls, Step, decode
+from gpuviz.session.tables.rows import DroppedCalls, decode
 
+from .ring_rows import RingRows
 from .tracker import RING_SLOTS, Tracker
 
 
 class RingReader(Source):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
+        self._rows = RingRows()
         tracker.start()
         ranges.end_step = tracker.end_step
 
@@ -38,12 +40,12 @@ class RingReader(Source):
         for device in pipeline.mirror:
             if device >= 0 and tracker.watches_device:
                 tracker.check(device)
-        self._read_backlog(pipeline)
+        self.read_backlog(pipeline, urgent)
         if tracker.dropping() or pipeline.drifted:
             tracker.snapshot()
-            self._read_backlog(pipeline)
+            self.read_backlog(pipeline, urgent)
 
-    def _read_backlog(self, pipeline: Pipeline) -> None:
+    def read_backlog(self, pipeline: Pipeline, urgent: bool = False) -> None:
         """Read what is queued now. Events that arrive meanwhile wait, or a fast job could keep us here forever."""
         tracker = self._tracker
         remaining = tracker.backlog()
@@ -51,8 +53,9 @@ class RingReader(Source):
             events, journal, end = tracker.take(remaining)
             notable = survey(events).notable
             actions = events["action"][notable]
-            steps = events.take(notable[actions == Action.STEP])[["time", "requested"]].tolist()
-            pipeline.note([*pipeline.with_source(decode(journal)), *(Step(end, end - length) for end, length in steps)])
+            pipeline.ooms += (ooms := int((actions == Action.OOM).sum()))
+            rows = self._rows.among(events, are_wanted=urgent or ooms > 0)
+            pipeline.note([*pipeline.with_source(decode(journal)), *rows])
             pipeline.collectives(collectives.from_journal(journal))
             begin = 0
             for cut in notable[actions == Action.CUT].tolist():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import json
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuviz.capture import clock, process_changes
-from gpuviz.capture.torch_internals import module_call_code
+from gpuviz.capture.torch_internals import TrackedObjects, tracked_objects
 from gpuviz.core import EVENT
 from gpuviz.core.array_types import Events
 from gpuviz.diagnostics import log
@@ -29,9 +30,14 @@ RING_SLOTS = 1 << 20
 BATCH_EVENTS = 1 << 17
 _MAX_UNNAMED_MODULES = 4096
 
+
+class _TorchObjects(ctypes.Structure):
+    _fields_ = tuple((name, py_object) for name in TrackedObjects._fields)
+
+
 # These use Python objects, or are so quick that taking the GIL back would cost more than the call.
 _HOLDING_GIL: libraries.Signatures = {
-    "init": (ERROR, py_object, py_object, c_uint64),
+    "init": (ERROR, POINTER(_TorchObjects), c_uint64),
     "start": (ERROR, c_int64, c_ulong, POINTER(Switches)),
     "stop": (ERROR,),
     "watch_code_deaths": (c_bool, c_bool),
@@ -49,6 +55,9 @@ _HOLDING_GIL: libraries.Signatures = {
     "forget_module": (None, c_void_p),
     "unnamed_modules": (c_size_t, c_void_p, c_size_t),
     "models": (py_object,),
+    "numbered_modules": (py_object,),
+    "modules_in_heap": (py_object, py_object),
+    "number_rest": (None, py_object),
     "set_shape_mode": (None, c_int),
     "top_up_shape_budget": (None, c_double),
     "watch_operators": (ERROR,),
@@ -93,7 +102,7 @@ class Tracker:
         self._applied: list[str] = []  # The rows of process_changes.CHANGES that are in force.
         self._buffer = np.empty(BATCH_EVENTS, EVENT)
         self._gc_callback = self._native.gc_callback()
-        self._native.init(torch.nn.Module, module_call_code(torch), RING_SLOTS)
+        self._native.init(_TorchObjects(*tracked_objects(torch)), RING_SLOTS)
 
     def start(self) -> None:
         switches = self._switches = Switches.from_environment()
@@ -278,6 +287,18 @@ class Tracker:
     def models(self) -> list[Any]:
         """The outermost modules that have run and are still alive."""
         return [model for reference in self._native.models() if (model := reference()) is not None]
+
+    def numbered_modules(self) -> list[tuple[int, Any]]:
+        """Each live module that has a number, after that number."""
+        found = ((number, reference()) for number, reference in self._native.numbered_modules())
+        return [(number, module) for number, module in found if module is not None]
+
+    def number_rest(self, model: object) -> None:
+        """Give a number and a path to whatever in this model has none, since it has not run."""
+        self._native.number_rest(model)
+
+    def modules_in_heap(self) -> list[Any]:
+        return self._native.modules_in_heap(gc.get_objects)
 
 
 @functools.cache

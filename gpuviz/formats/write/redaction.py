@@ -26,6 +26,13 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.CompiledRow: {"module": rule.optional(rule.code_name), "stack": rule.stack_without_text},
     rows.ModelRow: {"name": rule.code_name, "modules": rule.paths_and_classes},
     rows.OptimizerRow: {"name": rule.code_name, "package": rule.code_name, "options": rule.optimizer_options},
+    rows.ModuleFacts: {
+        "kind": rule.code_name,
+        "builtin": rule.optional(rule.code_name),
+        "parameters": rule.parameters,
+        "checkpoint_method": rule.matching(r"(activation|gradient)_checkpointing_enable|enable_gradient_checkpointing"),
+    },
+    rows.InputsRow: {"tensors": rule.dtypes_and_shapes},
     rows.DeviceRow: {"properties": rule.device_properties},
     rows.LabelRow: {"text": rule.label},
     rows.GroupRow: {
@@ -39,12 +46,12 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
     rows.Range: {"kind": rule.matching("cell|mark", "mark"), "name": rule.numbered("mark ")},
     rows.Loss: {"message": rule.replaced_by("a part of the recording is lost")},
-    rows.Thinned: {"table": rule.matching("marks|steps|pauses|ooms", "")},
+    rows.Thinned: {"table": rule.matching("marks|steps|calls|fetches|pauses|ooms", "")},
     rows.SettingsRow: {"text": rule.allocator_settings},
     # These hold only numbers.
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
     **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
-    **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample)},
+    **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample, rows.Call, rows.Fetch, rows.LoaderRow, rows.Census)},
 }
 
 KEPT_FACTS: dict[str, Rule] = {
@@ -64,6 +71,7 @@ KEPT_FACTS: dict[str, Rule] = {
     "gpu_libraries": rule.gpu_libraries,
     "where": rule.timed_stack,
     "trainer": rule.trainer,
+    "measured": rule.measurement,
     "stays": rule.timed_stacks,
     "raised": rule.timed_error,
     "ties": rule.matching("LOWEST_ADDRESS|OLDEST_BLOCK|OLDEST_SEGMENT"),

@@ -12,6 +12,7 @@ from gpuviz.analysis.attribution.roles import ROLES
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.errors import GpuvizError
 from gpuviz.session.modes import NEEDED_FOR
+from gpuviz.session.tables.rows import Measurement, ParameterFacts
 from gpuviz.session.trace import Trace
 
 from .personal_names import PersonalNames
@@ -31,7 +32,8 @@ _COLLECTIVE_WORDS = re.compile(
     r"all_(reduce|gather|to_all)|reduce(_scatter)?|broadcast|gather|scatter|barrier|send|recv|send_recv|coalesced"
     rf"|{_DTYPE}|aborted"
 )
-_SIZING_OPTIONS = ("fused", "foreach", "momentum", "centered", "amsgrad")  # These decide an optimizer's memory.
+# These decide an optimizer's memory, as `optim_bits` does.
+_SIZING_OPTIONS = ("fused", "foreach", "momentum", "centered", "amsgrad", "is_paged")
 _VERSION = re.compile(r"\d+(\.\d+){0,2}((a|b|rc|\.dev)\d+)?(\+(cpu|cu\d+|rocm[\d.]+)$)?")
 _VERSIONED = ("python", "torch", "cuda", "hip", "nccl", "gpuviz", "transformers")
 _GPU_LIBRARIES = ("CuPy", "JAX", "TensorFlow", "Numba", "RAPIDS", "TensorRT", "ONNX Runtime", "PyCUDA")
@@ -132,8 +134,24 @@ def paths_and_classes(names: Names, modules: Any) -> Any:
     return [(code_name(names, path), code_name(names, kind)) for path, kind in modules]
 
 
-def optimizer_options(names: Names, options: Any) -> dict[str, bool | None]:
-    return {name: options[name] and bool(options[name]) for name in _SIZING_OPTIONS if name in options}
+def optimizer_options(names: Names, options: Any) -> dict[str, int | None]:
+    bits = {"optim_bits": options["optim_bits"]} if options.get("optim_bits") in (8, 32) else {}
+    return {name: options[name] and bool(options[name]) for name in _SIZING_OPTIONS if name in options} | bits
+
+
+def parameters(names: Names, found: Any) -> Any:
+    rules = [dtype if field == "dtype" else numbers for field in ParameterFacts._fields]
+    return [[keep(names, value) for keep, value in zip(rules, each, strict=False)] for each in found]
+
+
+def dtypes_and_shapes(names: Names, tensors: Any) -> Any:
+    return [(dtype(names, kind), numbers(names, shape)) for kind, shape, *_ in tensors]
+
+
+def measurement(names: Names, facts: Any) -> dict[str, Any]:
+    capacities = {key: numbers(names, size) for key, size in facts["capacities"].items() if re.fullmatch(r"-?\d+", key)}
+    others = (key for key in Measurement.__annotations__ if key in facts)
+    return {key: numbers(names, facts[key]) for key in others} | {"capacities": capacities}
 
 
 def role(names: Names, text: Any) -> str:
@@ -178,6 +196,7 @@ def device_properties(names: Names, properties: Any) -> dict[str, Any]:
         "capability": matching(r"\d+\.\d+", ""),
         "total_memory": numbers,
         "multiprocessors": numbers,
+        "workspaces": numbers,
     }
     return {key: keep(names, properties[key]) for key, keep in rules.items() if key in properties}
 

@@ -84,6 +84,10 @@ def _thinned_steps(steps: list[rows.Step], earlier: list[Thinned]) -> list[Note]
     return [*(steps[index] for index in kept), *(Thinned(end, "steps", count) for end, count in left_out if count)]
 
 
+def _extent(sample: rows.Call | rows.Fetch) -> int:
+    return sample.elements or 0 if isinstance(sample, rows.Call) else sample.time - sample.start
+
+
 def _added_up(counts: list[Thinned], time: int) -> list[Thinned]:
     """One row for each table and device."""
     totals: dict[tuple[str, int | None], Thinned] = {}
@@ -118,6 +122,12 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
         elif kind is rows.Oom:
             removed += [Thinned(time, "ooms", 1, device=oom.device) for oom in found[:-MOST_OOMS]]
             found = found[-MOST_OOMS:]
+        elif kind in (rows.Call, rows.Fetch):
+            found = list({sample[:2]: sample for sample in found}.values())  # A later row of a call corrects it.
+            largest = max(found, key=_extent)
+            left = sorted({largest, *_evenly(found), *found[-MOST_OF_A_KIND:]}, key=lambda sample: sample.time)
+            removed.append(Thinned(time, "calls" if kind is rows.Call else "fetches", len(found) - len(left)))
+            found = left
         elif kind is rows.DeviceStep:
             found = _evenly(found)
         elif kind in (rows.Retries, rows.DroppedCalls):
@@ -132,7 +142,9 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             found = [own[0]._replace(end=own[-1].end, dropped=sum(gap.dropped for gap in own)) for own in by_device]
         elif kind is rows.CellRow:
             found = [cell._replace(source=cell.source[:200]) for cell in found]
-        elif most := {rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND}.get(kind):
+        elif most := {rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND, rows.Census: MOST_OF_A_KIND}.get(
+            kind
+        ):
             found = found[-most:]
         kept += found
     return [*kept, *_added_up(removed, time)]

@@ -90,6 +90,8 @@ class Notes:
                 self._apply_fact(note)
             elif isinstance(table, dict) and not isinstance(note, rows.DriverSample):
                 self._apply_keyed(table, note)
+            elif isinstance(note, rows.Call) and self.calls.replace(note):
+                self.versions.touch(Table.STEPS)
             else:
                 (table[note.device] if isinstance(note, rows.DriverSample) else table).append(note)
                 self.versions.touch(_VERSIONED_AS[type(note)])

@@ -116,7 +116,7 @@ class OptimizerRow(NamedTuple):
 class ParameterFacts(NamedTuple):
     """One of a module's own parameters. A file holds it as a plain list."""
 
-    address: int  # Of its first element, so tied weights share it.
+    address: int  # Of its first element, so tied weights share it. It is 0 if this rank holds none of it.
     device: int
     bytes: int  # On this rank.
     dtype: str
@@ -364,8 +364,9 @@ class HoldersRow(NamedTuple):
 
 
 class Thinned(NamedTuple):
-    """Says that some `marks`, `steps`, `pauses` or `ooms` from before `time` were left out, to bound the file's size.
+    """Says that some rows from before `time` were left out, to bound the file's size.
 
+    The table is `marks`, `steps`, `calls`, `fetches`, `pauses` or `ooms`.
     For steps, `time` is the end of the step that came right after them.
     """
 
@@ -390,13 +391,16 @@ class Step(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of a module from outside any other, not in a backward pass. `time` is that of its first allocation."""
+    """A call of a module from outside any other, not in a backward pass. `time` is that of its first allocation.
+
+    A later row with the same time and module replaces it.
+    """
 
     time: int
     module: int
     inputs: int | None  # A row of `inputs`.
     elements: int | None  # Of all the tensors that it was given.
-    grad: int | None  # 1 if grad mode was on.
+    grad: int | None  # 1 if grad mode was on. It is None inside an autograd.Function's forward, which hides it.
     autocast: int | None  # The bits of autocast's dtype, or 0 if it was off.
     training: int | None  # 1 if the module was in training mode.
 

@@ -14,6 +14,7 @@ from .rows import Sample
 
 SampleType = TypeVar("SampleType", bound=Sample)
 UNKNOWN = -1
+_RECENT = 16
 
 
 Samples = NDArray[Record[SampleType]]
@@ -33,8 +34,22 @@ class Series(Generic[SampleType]):
     def append(self, sample: SampleType) -> None:
         if self._count == len(self._rows):
             self._rows = np.concatenate([self._rows, np.zeros_like(self._rows)])
-        self._rows[self._count] = tuple(UNKNOWN if f is None else f for f in sample) if None in sample else sample
+        self._store(self._count, sample)
         self._count += 1
+
+    def replace(self, sample: SampleType) -> bool:
+        """Put it in the place of a recent row whose first two fields are the same. Returns whether there was one."""
+        if not self._count or self._rows["time"][self._count - 1] < sample.time:
+            return False
+        first = max(self._count - _RECENT, 0)
+        for index, row in enumerate(self.rows[first:].tolist(), first):
+            if row[:2] == sample[:2]:
+                self._store(index, sample)
+                return True
+        return False
+
+    def _store(self, index: int, sample: SampleType) -> None:
+        self._rows[index] = tuple(UNKNOWN if f is None else f for f in sample) if None in sample else sample
 
     @property
     def rows(self) -> Samples[SampleType]:

@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
 
+#include "facts/model_calls.h"
 #include "owners.h"
 #include "shapes/shape_watch.h"
 #include "transport/snapshots.h"
@@ -69,6 +70,7 @@ inline PrivateSegments private_segments;
 // One straight run of code takes fewer cache lines than many small functions do.
 [[gnu::flatten]] inline void on_allocation(Thread& thread, Event& event, bool in_private_pool) {
   note_policy(event);
+  model_calls::allocating(thread, event.device, event.time);
   event.owner = owners::current(thread);
   shape_watch::note(thread, event, event.address);
   if (in_private_pool) note_private_pool(event);
@@ -79,6 +81,8 @@ inline PrivateSegments private_segments;
 [[gnu::cold, gnu::noinline]] inline void on_rare_event(Thread& thread, Event& event, bool in_private_pool) {
   uint8_t action = event.action;
   if (action > kAnnotate) return;
+  if (action == kOom || action == kSegmentAlloc || action == kSegmentMap)
+    model_calls::allocating(thread, event.device, event.time);
   if (action != kSnapshot && action != kAnnotate) event.owner = owners::current(thread);
   if (action == kOom) shape_watch::note(thread, event, /*address=*/0);
   if (action == kSegmentAlloc && in_private_pool) private_segments.add(event.address);

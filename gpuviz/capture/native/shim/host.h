@@ -7,6 +7,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #endif
 
+#include "facts/model_calls.h"
 #include "owners.h"
 #include "redirect.h"
 #include "shapes/shape_watch.h"
@@ -31,6 +32,7 @@ class Blocks {
     event.address = uint64_t(address);
     event.requested = requested;
     event.size = size;
+    if (thread.steps.call_is_due && device_ == kCpu) model_calls::note_call(thread, device_, ticks());
     event.owner = owners::current(thread);
     event.origin = thread.origin.on_host();
     shape_watch::note(thread, event, event.address);

@@ -1,6 +1,7 @@
 // The C interface that tracker.py loads. One translation unit, so that torch's headers are parsed once.
 #include "stacks/python_frames.h"  // Python.h must come first
 
+#include "facts/model_calls.h"
 #include "host.h"
 #include "services.h"
 #include "tensor_calls.h"
@@ -105,6 +106,12 @@ const Services kServices{
     [](const EndedCall& call) { guarded([&] { step_timer->call_ended(call); }); },
 };
 
+// What the tracker needs from torch's Python side. tracker.py mirrors this layout.
+struct TorchObjects {
+  PyObject *module_class, *call_impl, *get_tracing_state, *implementation_getter;
+  PyObject *iterate_batches, *default_collate, *default_convert;
+};
+
 // No exception may cross into ctypes. Returns null, or the error's text.
 template <class Work>
 const char* attempt(Work work) noexcept {
@@ -126,12 +133,16 @@ extern "C" {
 
 // Called with the GIL held.
 
-const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t slots) {
+const char* gpuviz_init(const TorchObjects* torch, uint64_t slots) {
   return attempt([&] {
     if (tracker) return;
     static PyMethodDef on_death{"gpuviz_module_died", module_died, METH_O, nullptr};
-    Modules::base_class = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_class));
-    Modules::call_impl = reinterpret_cast<PyCodeObject*>(Py_NewRef(call_impl));
+    Modules::base_class = reinterpret_cast<PyTypeObject*>(Py_NewRef(torch->module_class));
+    Modules::call_impl = reinterpret_cast<PyCodeObject*>(Py_NewRef(torch->call_impl));
+    inputs::implementation_getter = Py_NewRef(torch->implementation_getter);
+    fetches::iterate_batches = Py_NewRef(torch->iterate_batches);
+    fetches::default_collate = Py_NewRef(torch->default_collate);
+    fetches::default_convert = Py_NewRef(torch->default_convert);
     Modules::on_death = PyCFunction_New(&on_death, nullptr);
     ring_slots = slots;
     services = kServices;
@@ -139,6 +150,7 @@ const char* gpuviz_init(PyObject* module_class, PyObject* call_impl, uint64_t sl
     waits::find();
     tensor_calls::find();
     backward_calls::find();
+    model_calls::find(torch->get_tracing_state);
     host::find_default_cpu_allocator();
     Thread::create_key<thread_ends>();
     pthread_atfork(thread_callbacks::before_fork, thread_callbacks::after_fork_in_parent, after_fork);
@@ -151,6 +163,7 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread, const 
     tracker->stacks.clear();
     tracker->modules.clear();
     tracker->shapes.clear();
+    tracker->forms.clear();
     tracker->forward_tables.clear();
     snapshots->rows.clear();
     outbox->start(boot_to_unix);
@@ -158,6 +171,7 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread, const 
     tracker->main_thread = pthread_t(main_thread);
     tracker->failed = false;
     backward_calls::watch(allowed.import_tables && allowed.operator_callbacks);
+    model_calls::watch(allowed.import_tables);
     ++generation;
     recording = true;
     // Other threads add their callbacks when they first allocate.
@@ -171,6 +185,7 @@ const char* gpuviz_stop() {
     tracker->walkers.wait_for_all();
     waits::restore();
     backward_calls::watch(false);
+    model_calls::watch(false);
     tensor_calls::watch_for_shapes(false);
     tensor_calls::watch_for_timing(false);
     host::watch_cpu(false);
@@ -221,6 +236,12 @@ void gpuviz_name_module(PyObject* module) {
 }
 
 PyObject* gpuviz_models() { return tracker->modules.roots(); }
+PyObject* gpuviz_numbered_modules() { return tracker->modules.adopted(); }
+PyObject* gpuviz_modules_in_heap(PyObject* get_objects) { return Modules::in_heap(get_objects); }
+
+void gpuviz_number_rest(PyObject* model) {
+  guarded([&] { tracker->modules.adopt_rest(model); });
+}
 
 size_t gpuviz_unnamed_modules(Modules::Unnamed* out, size_t room) {
   size_t count = 0;

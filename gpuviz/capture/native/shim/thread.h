@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "facts/thread_call.h"
 #include "shapes/thread_shapes.h"
 #include "stacks/callers.h"
 #include "tracker.h"
@@ -31,9 +32,16 @@ struct ThreadSteps {
   int optimizer_depth = 0;
   bool needs_callback = allowed.operator_callbacks;
   bool optimizer_stepped = false;
+  bool call_is_due = false;  // For facts/model_calls.h. It is here since each allocation reads this cache line anyway.
   int64_t optimizer_began = 0;
   Phase due_part = kNoPhase;  // With `due_device`, the part that this thread is about to begin.
   int due_device = -1;
+};
+
+// The wait for a DataLoader that one thread is in (facts/fetches.h). A data set may use a loader of its own.
+struct ThreadFetch {
+  int depth = 0;
+  int64_t began = 0;
 };
 
 class alignas(64) Thread {
@@ -47,6 +55,8 @@ class alignas(64) Thread {
   ThreadAutograd autograd;
   Callers callers{is_main};
   ThreadShapes shapes;
+  ThreadCall call;
+  ThreadFetch fetch;
 
   static Thread& current() {
     Thread* thread = current_;

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "facts/forms.h"
 #include "shapes/shapes.h"
 #include "stacks/forward_lines.h"
 #include "stacks/modules.h"
@@ -31,6 +32,8 @@ struct Tracker {
   Walkers walkers;
   std::atomic<bool> adoption_queued{false}, failed{false};
   pthread_t main_thread = 0;
+  Forms forms{journal};
+  std::atomic<int64_t> passes{-1};  // Calls of backward() since the last step. It is -1 if they cannot be seen.
 };
 inline Tracker* tracker = nullptr;
 inline std::atomic<bool> recording{false};

@@ -52,6 +52,14 @@ class Callers {
 
   uint64_t hash_of_last_caller() const { return last_hash_; }
 
+  // `module` must be on this thread's stack.
+  uint32_t identify(PyObject* module) const {
+    bool unnamed = false;
+    uint32_t id = tracker->modules.identify(module, unnamed);
+    if (unnamed) queue_adoption();
+    return id;
+  }
+
   uint32_t owner(Caller& caller, Phase phase) {
     if (!caller.owner || caller.phase != phase) [[unlikely]] {
       caller.owner = owner(owners_, caller.site, phase);
@@ -124,13 +132,6 @@ class Callers {
     if (stack.epoch != epoch)
       stack = {epoch, all.intern_current(), all.telling_frame(), module && is_module_innermost()};
     return stack;
-  }
-
-  uint32_t identify(PyObject* module) const {
-    bool unnamed = false;
-    uint32_t id = tracker->modules.identify(module, unnamed);
-    if (unnamed) queue_adoption();
-    return id;
   }
 
   // Whether a module was called after the innermost backward pass began. A module's own code can start one too.

@@ -4,11 +4,11 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #define CODE(frame) ((PyCodeObject*)PyStackRef_AsPyObjectBorrow((frame)->f_executable))
-#define LOCAL(frame) \
-  (PyStackRef_IsNull((frame)->localsplus[0]) ? NULL : PyStackRef_AsPyObjectBorrow((frame)->localsplus[0]))
+#define LOCAL(frame, index) \
+  (PyStackRef_IsNull((frame)->localsplus[index]) ? NULL : PyStackRef_AsPyObjectBorrow((frame)->localsplus[index]))
 #else
 #include <internal/pycore_frame.h>
-#define LOCAL(frame) ((frame)->localsplus[0])
+#define LOCAL(frame, index) ((frame)->localsplus[index])
 #endif
 
 #if PY_VERSION_HEX >= 0x030D0000
@@ -31,10 +31,17 @@ struct GpuvizFrame {
   PyObject* first_argument;
 };
 
-static PyObject* first_argument(_PyInterpreterFrame* frame) {
-  if (!CODE(frame)->co_argcount) return NULL;
-  PyObject* value = LOCAL(frame);
+struct GpuvizCall {
+  PyObject *self, *positional, *named;
+};
+
+static PyObject* local(_PyInterpreterFrame* frame, int index) {
+  PyObject* value = LOCAL(frame, index);
   return value && PyCell_Check(value) ? PyCell_GET(value) : value;
+}
+
+static PyObject* first_argument(_PyInterpreterFrame* frame) {
+  return CODE(frame)->co_argcount ? local(frame, 0) : NULL;
 }
 
 void* gpuviz_top_frame(void) {
@@ -131,6 +138,33 @@ uint64_t gpuviz_hash_frames(struct GpuvizLastStack* last, const PyCodeObject* ca
   }
   *module = call && !_PyFrame_IsIncomplete(call) ? first_argument(call) : NULL;
   return hash;
+}
+
+// Whether the running frame is a Module._call_impl that is inside no other. If so, it fills `out`.
+int gpuviz_read_outermost_call(const PyCodeObject* call_impl, struct GpuvizCall* out) {
+  _PyInterpreterFrame* frame = gpuviz_top_frame();
+  if (!frame || CODE(frame) != call_impl) return 0;
+  for (_PyInterpreterFrame* outer = frame->previous; outer; outer = outer->previous)
+    if (CODE(outer) == call_impl) return 0;
+  int has_both = (call_impl->co_flags & CO_VARARGS) && (call_impl->co_flags & CO_VARKEYWORDS);
+  out->self = first_argument(frame);
+  out->positional = has_both ? local(frame, 1) : NULL;
+  out->named = has_both ? local(frame, 2) : NULL;
+  return out->self != NULL;
+}
+
+static int is_method(_PyInterpreterFrame* frame, const char* name, int arguments) {
+  return IS_PYTHON(frame) && !_PyFrame_IsIncomplete(frame) && CODE(frame)->co_argcount >= arguments &&
+         !PyUnicode_CompareWithASCIIString(CODE(frame)->co_name, name);
+}
+
+// `self` of the innermost `__next__`, unless it is leaving a `with` block because of an error. It needs the GIL.
+PyObject* gpuviz_iterator_that_yields(void) {
+  for (_PyInterpreterFrame* frame = gpuviz_top_frame(); frame; frame = frame->previous) {
+    if (is_method(frame, "__exit__", 2) && local(frame, 1) != Py_None) return NULL;
+    if (is_method(frame, "__next__", 1)) return local(frame, 0);
+  }
+  return NULL;
 }
 
 // Returns the caller's frame. `out->code` is null for a frame that a traceback would not show.

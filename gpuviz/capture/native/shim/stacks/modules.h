@@ -69,11 +69,43 @@ class Modules {
     auto callers = running();
     for (auto module = callers.rbegin(); module != callers.rend(); ++module) adopt(*module);
     // A layer that was added after its model was named still needs its path.
-    if (callers.size() > 1 && is_root(callers.front())) name_tree(callers.back(), /*rename=*/false);
+    if (callers.size() > 1 && is_root(callers.front())) name_tree(callers.back(), kWithoutPaths);
   }
 
   void adopt(PyObject* module) {
-    if (!is_adopted(module)) name_tree(module, /*rename=*/true);
+    if (!is_adopted(module)) name_tree(module, kAll);
+  }
+
+  // Numbers whatever in this model has not run. What has run keeps its name.
+  void adopt_rest(PyObject* model) { name_tree(model, kNotAdopted); }
+
+  // The number of each adopted module, and a weak reference to it.
+  PyObject* adopted() {
+    std::vector<std::pair<uint32_t, PyObject*>> found;
+    {
+      std::lock_guard<std::mutex> guard(lock_);
+      for (const auto& [module, entry] : entries_)
+        if (entry.weak) found.emplace_back(entry.id, Py_NewRef(entry.weak));
+    }
+    PyObject* list = PyList_New(0);
+    for (auto [id, weak] : found) {
+      PyObject* pair = Py_BuildValue("IN", id, weak);
+      if (list && pair) PyList_Append(list, pair);
+      Py_XDECREF(pair);
+    }
+    return list;
+  }
+
+  // Every module in the heap. gc.get_referrers would compare each reference with each of a thousand classes.
+  static PyObject* in_heap(PyObject* get_objects) {
+    PyObject* found = PyList_New(0);
+    // No Python code runs while this list exists, so no other thread meets an object with a reference too many.
+    PyObject* all = found ? PyObject_CallNoArgs(get_objects) : nullptr;
+    for (Py_ssize_t i = 0; all && i < PyList_GET_SIZE(all); ++i)
+      if (PyObject* object = PyList_GET_ITEM(all, i); PyObject_TypeCheck(object, base_class))
+        PyList_Append(found, object);
+    Py_XDECREF(all);
+    return found;
   }
 
   // Weak references to the adopted modules that are inside no other.
@@ -122,6 +154,8 @@ class Modules {
   // A class that is built and dropped this often, like a loss made anew each step, shares one number.
   static constexpr int kThrowawayDeaths = 16;
   static constexpr int kMaxDepth = 200;
+
+  enum Naming { kAll, kWithoutPaths, kNotAdopted };  // Which modules of a tree are given their paths in it.
 
   struct Class {
     std::string name;
@@ -191,16 +225,16 @@ class Modules {
     return found != entries_.end() && found->second.path.empty() && !found->second.kind->shared_id;
   }
 
-  void name_tree(PyObject* root, bool rename) {
+  void name_tree(PyObject* root, Naming naming) {
     std::unordered_set<PyObject*> visited;
-    name_subtree(root, "", rename, visited, 0);
+    name_subtree(root, "", naming, visited, 0);
     PyErr_Clear();
   }
 
-  void name_subtree(PyObject* module, const std::string& path, bool rename, std::unordered_set<PyObject*>& visited,
+  void name_subtree(PyObject* module, const std::string& path, Naming naming, std::unordered_set<PyObject*>& visited,
                     int depth) {
     if (depth > kMaxDepth || !PyObject_TypeCheck(module, base_class) || !visited.insert(module).second) return;
-    name(module, path, rename);
+    name(module, path, naming);
     // Straight from the dictionaries: attribute access could run the user's code.
     PyObject* attributes = PyObject_GenericGetDict(module, nullptr);
     PyObject* children = attributes ? PyDict_GetItemString(attributes, "_modules") : nullptr;
@@ -209,14 +243,14 @@ class Modules {
       PyObject* item = PyList_GET_ITEM(items, i);
       PyObject* key = PyTuple_GET_ITEM(item, 0);
       if (PyUnicode_Check(key))
-        name_subtree(PyTuple_GET_ITEM(item, 1), (path.empty() ? "" : path + '.') + escaped(key), rename, visited,
+        name_subtree(PyTuple_GET_ITEM(item, 1), (path.empty() ? "" : path + '.') + escaped(key), naming, visited,
                      depth + 1);
     }
     Py_XDECREF(items);
     Py_XDECREF(attributes);
   }
 
-  void name(PyObject* module, const std::string& path, bool rename) {
+  void name(PyObject* module, const std::string& path, Naming naming) {
     // Made before locking: it may start a garbage collection, which calls died().
     PyObject* weak = is_adopted(module) ? nullptr : PyWeakref_NewRef(module, on_death);
     std::lock_guard<std::mutex> guard(lock_);
@@ -226,7 +260,8 @@ class Modules {
       entry.weak = weak;
       addresses_[weak] = module;
     }
-    if (path.empty() || path == entry.path || (!rename && !entry.path.empty())) return;
+    bool keeps_name = naming == kNotAdopted ? !weak : naming == kWithoutPaths && !entry.path.empty();
+    if (path.empty() || path == entry.path || keeps_name) return;
     entry.path = path;
     if (entry.id && entry.id != entry.kind->shared_id) return journal_.add("modules", entry.id, json_string(path));
     entry.id = new_id(path);

@@ -14,9 +14,14 @@ struct GpuvizFrame {
   int offset;
   PyObject* first_argument;
 };
+struct GpuvizCall {
+  PyObject *self, *positional, *named;
+};
 struct GpuvizLastStack;
 GpuvizLastStack* gpuviz_new_last_stack(void);  // Release it with free().
 uint64_t gpuviz_hash_frames(GpuvizLastStack* last, const PyCodeObject* call_impl, PyObject** module);
+int gpuviz_read_outermost_call(const PyCodeObject* call_impl, GpuvizCall* out);
+PyObject* gpuviz_iterator_that_yields(void);
 void* gpuviz_top_frame(void);
 void* gpuviz_read_frame(void* frame, GpuvizFrame* out);
 }
@@ -24,6 +29,7 @@ void* gpuviz_read_frame(void* frame, GpuvizFrame* out);
 namespace gpuviz::python {
 
 using Frame = GpuvizFrame;
+using Call = GpuvizCall;
 
 // Innermost first.
 template <class Visit>

@@ -26,7 +26,11 @@ template <class... More>
 Tensors run_pass(torch::autograd::Engine* engine, const Edges& roots, const Tensors& inputs, bool keep_graph,
                  bool create_graph, bool accumulate, const Edges& outputs, More... more) {
   bool took_callback = false;
-  guarded([&] { took_callback = sees_ranges && thread_callbacks::remove(steps::range_starts); });
+  guarded([&] {
+    // `autograd.grad` does not accumulate, and a reentrant checkpoint runs its pass inside another.
+    if (accumulate && sees_passes && !is_in_graph_task()) ++tracker->passes;
+    took_callback = sees_ranges && thread_callbacks::remove(steps::range_starts);
+  });
   auto at_return = c10::make_scope_exit([&] {
     guarded([&] {
       step_timer->backward_returned();
@@ -59,6 +63,7 @@ inline void watch(bool on) {
   bool ranges_set = redirects->ranges.set(on);
   bool passes_set = redirects->passes.set(on) || redirects->newer_passes.set(on);
   sees_ranges = on && ranges_set;
+  tracker->passes = on && passes_set ? 0 : -1;
   sees_passes = on && passes_set;
 }
 

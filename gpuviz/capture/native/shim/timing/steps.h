@@ -2,6 +2,7 @@
 #pragma once
 #include <cstring>
 
+#include "../facts/fetches.h"
 #include "../services.h"
 #include "../thread.h"
 #include "../thread_callbacks.h"
@@ -42,6 +43,7 @@ namespace steps {
 inline void end(Thread& thread, int64_t optimizer_ns) {
   Event event = new_event(kStep, kNoDevice, ticks());
   event.requested = optimizer_ns;
+  event.size = tracker->passes < 0 ? -1 : tracker->passes.exchange(0);
   tracker->ring.push(event);
   step_timer->step_ends(thread, /*saw_every_wait=*/waits::watch());
 }
@@ -55,6 +57,7 @@ inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunctio
     return nullptr;
   }
   guarded([&] {
+    if (fetches::is_fetch(range.name())) return fetches::starts(Thread::current());
     if (!is_step(range)) return;
     Thread& thread = Thread::current();
     ++thread.steps.optimizer_depth;
@@ -68,6 +71,7 @@ inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunctio
 inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
   guarded([&] {
     Thread& thread = Thread::current();
+    if (fetches::is_fetch(range.name())) return fetches::ends(thread);
     if (!is_step(range) || !thread.steps.optimizer_depth) return;
     --thread.steps.optimizer_depth;
     if (thread.steps.optimizer_depth) return;

@@ -1,0 +1,1 @@
+"""What PyTorch knows exactly about the job: its models' modules and weights, and the device's workspaces."""
