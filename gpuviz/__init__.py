@@ -7,13 +7,13 @@ from .errors import GpuvizError
 
 if TYPE_CHECKING:
     from . import hooks
-    from .api import Session, diff, fit, layout, open, record, serve, show
+    from .api import Session, diff, fit, layout, measure, open, record, serve, show
     from .capture.ranges import mark, step
     from .version import __version__
 
 __all__ = [
-    "GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "open", "record", "serve", "show", "step",
-    "__version__",
+    "GpuvizError", "Session", "diff", "fit", "hooks", "layout", "mark", "measure", "open", "record", "serve", "show",
+    "step", "__version__",
 ]  # fmt: skip
 _MODULE_OF = {"mark": ".capture.ranges", "step": ".capture.ranges", "__version__": ".version"}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from gpuviz.analysis.prediction import questions
 from .analysis.blocks.lifetimes import live_block
 from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from .analysis.report import diff as diffs
-from .analysis.report import report, tables, text
+from .analysis.report import measurement, report, tables, text
 from .analysis.report.collectives_table import collectives
 from .analysis.report.steps_table import steps
 from .errors import GpuvizError
@@ -24,6 +24,7 @@ from .formats.read.progress import long_analysis
 from .formats.write import exporting, parquet, perfetto, rewriting, snapshot
 from .paths import SUFFIX, StrPath, as_path, existing, is_url
 from .session.run import Run
+from .terminal import say
 from .units import listed
 
 if TYPE_CHECKING:
@@ -236,6 +237,21 @@ def diff(a: Session | StrPath, b: Session | StrPath) -> pa.Table:
     return diffs.diff(*sides)
 
 
+def measure(
+    step: Callable[[], object], *, steps: int | Literal["all"] = 3, capacity: int | str | None = None
+) -> Session:
+    """Record `steps` calls of `step()`, with what the GPU cannot hold in host memory. The report says what they need.
+
+    A function that holds a whole loop is stopped after that many of its steps, and "all" runs it once to its end.
+    `capacity` is how much PyTorch may reserve, by default the job's own limit or what the GPU has room for.
+    Afterwards weights, gradients, optimizers, random state and files are as they were.
+    """
+    from .trials.measure import measure_step
+
+    tell_of_a_floor(session := open(measure_step(step, steps, capacity)))
+    return session
+
+
 def fit(step: Callable[[int], object], *, capacity: int | str | None = None, most: int | None = None) -> dict[str, Any]:
     """The largest batch that fits, found by calling `step(batch)` at two small sizes and then at the predicted one.
 
@@ -269,6 +285,12 @@ def live_metrics_of(session: Session) -> LiveMetrics:
         session._run.catch_up()
         session._live = LiveMetrics(session._run)
     return session._live
+
+
+def tell_of_a_floor(session: Session) -> None:
+    with run_of(session).reading() as run:
+        if line := measurement.floor_line(run):
+            say(line)
 
 
 def report_text(session: Session, data: dict[str, Any] | None = None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import shlex
 import time
 from typing import Any
@@ -13,8 +14,11 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
 from gpuviz.trials import largest_batch
+from gpuviz.trials.measure import measure_step
+from gpuviz.trials.progress import STEPS
 
 from . import api
+from .analysis.report import measurement
 from .analysis.report.diff import render
 from .capture import controller
 from .capture.referrers.releasing import release
@@ -26,8 +30,18 @@ from .units import format_size, listed
 
 USAGE = (
     "%gpuviz [--cpu | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
-    "or %%gpuviz [--cpu | fit NAME [--capacity SIZE] [--most N]] for one cell"
+    "or %%gpuviz [--cpu | measure [--steps N|all] [--capacity SIZE] | fit NAME [--capacity SIZE] [--most N]] "
+    "for one cell"
 )
+
+
+def _options(words: list[str], *names: str) -> dict[str, Any]:
+    """Each is written as `--name value` or as `--name=value`. A count is given back as a number."""
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    given: dict[str, Any] = dict(zip(parts[::2], parts[1::2], strict=False))
+    if len(parts) % 2 or given.keys() - set(names) or not given.get("--most", "1").isdecimal():
+        raise UsageError(f"cannot understand {shlex.join(words)!r}. Use {USAGE}")
+    return {name: int(value) if value.isdecimal() else value for name, value in given.items()}
 
 
 @magics_class
@@ -53,6 +67,7 @@ class GpuvizMagics(Magics):
         %gpuviz export PATH  write the recording as .html, .gpuviz, .pickle, .json or .parquet
         %gpuviz diff A B     show which owners account for the change in peak
         %%gpuviz             record and show this cell only
+        %%gpuviz measure     run this cell for a few steps, even if it does not fit, and show what they need
         %%gpuviz fit NAME    find the largest batch, by running this cell as one step with the variable NAME set
         """
         try:
@@ -65,6 +80,8 @@ class GpuvizMagics(Magics):
                     self._profile(cell, cpu=True if words else None)
                 case [] | ["--cpu"]:
                     self._watch(cpu=True if words else None)
+                case ["measure", *options] if cell is not None:
+                    self._measure(cell, options)
                 case ["fit", name, *options] if cell is not None and name.isidentifier():
                     self._fit(cell, name, options)
                 case ["stop"] if cell is None:
@@ -137,21 +154,39 @@ class GpuvizMagics(Magics):
         if error:
             raise _AlreadyShown(error)
 
-    def _fit(self, cell: str, name: str, options: list[str]) -> None:
-        """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
-        given = dict(zip(options[::2], options[1::2], strict=False))
-        most = given.get("--most")
-        if len(options) % 2 or given.keys() - {"--capacity", "--most"} or (most and not most.isdecimal()):
-            raise UsageError(f"cannot understand {shlex.join(options)!r}. Use {USAGE}")
+    def _parsed(self, cell: str) -> ast.Module:
         try:
-            body = ast.parse(self.shell.transform_cell(cell)).body
+            return ast.parse(self.shell.transform_cell(cell))
         except SyntaxError as error:
             raise UsageError(f"the cell is not valid Python: {error}") from None
+
+    def _measure(self, cell: str, options: list[str]) -> None:
+        """The cell runs among the notebook's own variables, which then get their earlier values back."""
+        given, variables = _options(options, "--steps", "--capacity"), self.shell.user_ns
+        code, earlier = compile(self._parsed(cell), self.shell.compile.cache(cell), "exec"), dict(variables)
+
+        def restore() -> None:
+            for name in variables.keys() - earlier.keys():
+                del variables[name]
+            variables.update(earlier)
+
+        step = functools.partial(exec, code, variables)
+        place = measure_step(step, given.get("--steps", STEPS), given.get("--capacity"), undo=restore)
+        self._opened = time.monotonic(), (session := api.open(place))
+        with api.run_of(session).reading() as run:
+            has_oom = any(finding["kind"] == "oom" for finding in session.report()["findings"])
+            lines = measurement.lines(run, has_oom=has_oom)
+        if self._show(session):  # In a terminal, the report has these lines.
+            print(*map(printable, lines), sep="\n")
+
+    def _fit(self, cell: str, name: str, options: list[str]) -> None:
+        """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
+        given, body = _options(options, "--capacity", "--most"), self._parsed(cell).body
         definition: Any = ast.parse(f"def step({name}): pass")
         definition.body[0].body += body
         found: dict[str, Any] = {}
         exec(compile(definition, self.shell.compile.cache(cell), "exec"), self.shell.user_ns, found)
-        result = api.fit(found["step"], capacity=given.get("--capacity"), most=int(most) if most else None)
+        result = api.fit(found["step"], capacity=given.get("--capacity"), most=given.get("--most"))
         self.shell.user_ns[name] = result["batch"]
         print(largest_batch.render(result))
 

@@ -17,6 +17,7 @@ from gpuviz.views.screen import VIEWS
 SIGNATURES = {
     "record": "path=None, *, cpu=None, max_disk=None, overwrite=False, shapes=None",
     "fit": "step, *, capacity=None, most=None",
+    "measure": "step, *, steps=3, capacity=None",
     "open": "path, *, follow=False",
     "mark": "name",
     "step": "",
@@ -45,6 +46,7 @@ SIGNATURES = {
 FLAGS = {
     "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --quiet",
     "fit": "--capacity --most --json",
+    "measure": "-o --output --steps --capacity --json",
     "report": "--json --fail-on --max-peak --hang-after --follow",
     "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also",
     "view": "--host --port --token --prefix --allow-origin --browser --no-browser",

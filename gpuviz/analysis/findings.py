@@ -17,6 +17,7 @@ from .ranks.hangs.findings import DEFAULT_HANG_AFTER, hangs
 from .ranks.hangs.mismatches import mismatches
 from .ranks.stragglers.findings import stalls, stragglers
 from .timing.findings import slow_steps, with_late_part
+from .timing.steps import has_spilled
 
 
 def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
@@ -34,7 +35,7 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
         given=patience,
         lag=UNTIL_THE_NEXT_CALL,
     )
-    return disagreements + hangs(matched, patience, disagreements) + delays
+    return disagreements + hangs(matched, patience, disagreements) + ([] if has_spilled(run) else delays)
 
 
 def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:

@@ -12,7 +12,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.terminal import say, without_urls
 from gpuviz.version import __version__
 
-from . import demo, diff, doctor, export, fit, listing, report, run, view, what_if
+from . import demo, diff, doctor, export, fit, listing, measure, report, run, view, what_if
 
 
 class _Commands(TyperGroup):
@@ -55,6 +55,7 @@ app.command("list")(listing.list_recordings)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
 app.command("what-if")(what_if.what_if)
+app.command(context_settings={"allow_interspersed_args": False})(measure.measure)
 app.command(context_settings={"allow_interspersed_args": False})(fit.fit)
 app.command()(view.view)
 app.command()(export.export)

@@ -1,5 +1,7 @@
 """Arguments that several commands share."""
 
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -11,6 +13,16 @@ from gpuviz.terminal import say
 
 RecordingPath = Annotated[str, typer.Argument(help="A file, a folder of ranks, an s3:// or gs:// URL, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Capacity = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Default: the job's own limit, or what the GPU has room for.")
+]
+
+
+def exit_on_ending_signals() -> None:
+    """Whoever waits for us should find a trial already cleaned up."""
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
 
 
 def watch(path: str) -> api.Session:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,12 +19,13 @@ from gpuviz.recording.recorder import Recording
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
-from gpuviz.trials.largest_batch import Setback, largest_batch, parse_most
+from gpuviz.trials.largest_batch import largest_batch, parse_most
 
 from . import command as commands
 from .function import Trial
-from .inside import STEPS
+from .progress import STEPS, Plan
 from .scratch import Scratch
+from .setbacks import Setback
 
 PLACEHOLDER = "{batch}"
 _ONLY_CALLS = "No optimizer had been made when the runs were stopped, so this batch is for calls of the model alone."
@@ -93,17 +93,17 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
 def fit_command(command: Sequence[str], capacity: Any, most: Any) -> dict[str, Any]:
     if not any(PLACEHOLDER in word for word in command):
         raise GpuvizError(f"put {PLACEHOLDER} in the command, where the batch size goes")
-    room, most, notes = parse_capacity(capacity), parse_most(most), set()
-    python = [sys.executable] if command[0].endswith(".py") else []
+    room, most, notes = parse_capacity(capacity), parse_most(most), set[str]()
     with contextlib.ExitStack() as scratches:
 
         def measure(batch: int) -> list[Workload] | Setback:
             scratch = scratches.enter_context(Scratch())
-            ran = commands.run([*python, *(word.replace(PLACEHOLDER, str(batch)) for word in command)], scratch)
-            if isinstance(ran, Setback):
-                return ran
-            notes.update([_ONLY_CALLS] * ran.counts_calls)
-            ends, run = ran.ends, Run.open(scratch.recording)
+            ran = commands.run([word.replace(PLACEHOLDER, str(batch)) for word in command], scratch, Plan())
+            if ran.setback:
+                return ran.setback
+            notes.update(_ONLY_CALLS for each in ran.processes if each.steps and each.counts_calls)
+            ends: dict[int | None, int | None] = {each.pid: each.enough_at for each in ran.processes}
+            run = Run.open(scratch.recording)
             return _workloads(run, lambda trace: (0, end) if (end := ends.get(trace.header["pid"])) else None)
 
         result = largest_batch(measure, room, most, say)

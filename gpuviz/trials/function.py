@@ -18,11 +18,14 @@ import psutil
 import wrapt
 
 from gpuviz.capture.patches import Patches
-from gpuviz.capture.torch_build import imported_torch
+from gpuviz.capture.torch_build import has_gpu, imported_torch
+from gpuviz.errors import GpuvizError
+from gpuviz.units import format_size
 
 from . import diversion, guardian, out_of_memory, services
 from .random_state import RandomState
 from .scratch import Scratch
+from .spilling import Spilling, prepare
 from .training_state import TrainingState
 
 _WAIT_FOR_WORK_S = 60
@@ -95,7 +98,9 @@ class Trial:
         self.recording = scratch.recording
         self.out_of_memory_errors = 0
         self.notes: list[str] = []
+        self.after_error: Callable[[], None] | None = None
         self._scratch = scratch
+        self._spilling: Spilling | None = None
         self._undoing = contextlib.ExitStack()
 
     def __enter__(self) -> Trial:
@@ -103,6 +108,7 @@ class Trial:
         # multiprocessing makes its sockets once for the life of a process, and removes this folder at exit.
         self._scratch.keep_new_files_in(multiprocessing.util.get_temp_dir())
         self._scratch.begin()
+        self._undoing.callback(self.stop_spilling)  # It comes last, since restoring gradients takes memory too.
         self._undoing.callback(RandomState(torch := imported_torch()).restore)
         if torch:
             state = TrainingState(torch)
@@ -115,6 +121,27 @@ class Trial:
 
     def at_the_end(self, undo: Callable[[], object]) -> None:
         self._undoing.callback(undo)
+
+    def spill(self, torch: ModuleType, capacity: int | None) -> Spilling:
+        def refuse(error: GpuvizError) -> None:
+            raise error
+
+        if has_gpu(torch):
+            prepare(torch)
+        self._spilling = Spilling(torch, capacity, on_refusal=refuse)
+        return self._spilling
+
+    def stop_spilling(self) -> None:
+        if spilling := self._spilling:
+            self._spilling = None
+            try:
+                if left := spilling.bring_back():
+                    self.notes.append(
+                        f"{format_size(left)} is still in host memory, because the step kept tensors that the GPU has "
+                        "no room for, or that a graph holds. Delete them, and call torch.cuda.empty_cache()."
+                    )
+            finally:
+                spilling.stop()
 
     def isolate(self) -> None:
         """From now on, what this thread and any new thread or process writes is the trial's."""
@@ -139,3 +166,5 @@ class Trial:
 
     def _count_error(self) -> None:
         self.out_of_memory_errors += 1
+        if self.after_error:
+            self.after_error()

@@ -5,13 +5,13 @@ The job is held, and does not exit: a launcher would restart it, and a script wo
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import functools
 import os
 import signal
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -21,15 +21,17 @@ from typing import Any
 from gpuviz import environment
 from gpuviz.capture import clock, controller, ranges, torch_internals
 from gpuviz.capture.patches import Patches
+from gpuviz.capture.torch_build import has_gpu
 from gpuviz.diagnostics import optional
+from gpuviz.errors import GpuvizError
 from gpuviz.recording.lifecycle import latest_job
 from gpuviz.threads import background_thread
 
-from . import diversion, guardian, out_of_memory, services
-from .progress import Progress
+from . import algorithm_search, diversion, guardian, out_of_memory, services
+from .progress import NO_CAPACITY, Plan, Progress
+from .spilling import Spilling
+from .step_counts import OptimizerSteps
 
-STEPS = 3  # The first step lacks the optimizer's state, and the next two show whether sizes vary.
-_MOST_STEPS = 12  # An optimizer may step only now and then, as a GAN's generator does, or never.
 _MOST_CALLS = 4096
 _HELD_FOR_S = 10  # A rank then takes one more step, in case another rank needs it to finish its own.
 
@@ -37,12 +39,12 @@ _HELD_FOR_S = 10  # A rank then takes one more step, in case another rank needs 
 class _Steps:
     """A step ends with an optimizer's or with `gpuviz.step()`. In a job that has neither, it is a call of a model."""
 
-    def __init__(self, torch: ModuleType, folder: Path) -> None:
-        self._torch, self._folder = torch, folder
+    def __init__(self, torch: ModuleType, folder: Path, plan: Plan) -> None:
+        self._torch, self._folder, self._plan = torch, folder, plan
         self._progress = Progress(os.getpid())
         self._lock = threading.Lock()
         self._depth = threading.local()
-        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._optimizers = OptimizerSteps(plan.steps)
         self._marked = 0
         self._calls_with_no_growth: Counter[int] = Counter()
         self._most_allocated = 0
@@ -52,7 +54,28 @@ class _Steps:
             modules.register_module_forward_pre_hook(self._call_begins),
             modules.register_module_forward_hook(self._call_ends, always_call=True),
         ]
+        if plan.steps is None:
+            self._stop_counting_calls()
         os.register_at_fork(after_in_child=self._after_fork)
+        self._spilling: Spilling | None = None
+        if plan.spills:
+            self._spilling = Spilling(torch, plan.capacity, on_refusal=self._refuse, on_poll=self._report_spilled)
+            atexit.register(self._note_memory)
+        if not plan.searches:
+            algorithm_search.keep_off(torch, lambda: self._report(wants_search=True))
+
+    def _refuse(self, error: GpuvizError) -> None:
+        self._report(refusal=str(error))
+        time.sleep(_HELD_FOR_S)
+
+    def _report_spilled(self) -> None:
+        if self._spilling and (spilled := self._spilling.spilled) != self._progress.spilled:
+            self._report(spilled=spilled)
+
+    def _note_memory(self) -> None:
+        if self._spilling and self._torch.cuda.is_initialized():
+            self._spilling.note_room()
+            self._report_spilled()
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -70,16 +93,31 @@ class _Steps:
     def _step_ended(self, *, is_enough: bool, counts_calls: bool = False) -> None:
         if self._torch.utils.data.get_worker_info():
             return
-        enough_at = self._progress.enough_at or (clock.now() if is_enough else None)
-        if enough_at and (job := latest_job()):
-            job.flush(urgent=True)
+        self._note_memory()
+        enough_at = self._progress.enough_at or (self._end_recording() if is_enough else None)
         self._report(steps=self._progress.steps + 1, enough_at=enough_at, counts_calls=counts_calls)
         if enough_at:
             time.sleep(_HELD_FOR_S)
 
+    def _end_recording(self) -> int:
+        cuda = self._torch.cuda
+        if self._plan.spills and cuda.is_initialized() and not cuda.is_current_stream_capturing():
+            cuda.synchronize()  # A collective that is still running would look like a hang.
+        ended_at = clock.now()
+        if self._plan.spills:
+            controller.finish_everything()
+        elif job := latest_job():
+            job.flush(urgent=True)
+        return ended_at
+
     def ran_out(self) -> None:
-        self._report(ran_out=True)
-        time.sleep(_HELD_FOR_S)
+        """A job that spills goes on, since it may only be asking for as much as it can get."""
+        self._note_memory()
+        if self._plan.spills and (job := latest_job()):
+            job.flush(urgent=True)
+        self._report(out_of_memory_errors=(errors := self._progress.out_of_memory_errors + 1))
+        if errors >= out_of_memory.most_errors(self._plan):
+            time.sleep(_HELD_FOR_S)
 
     def _nested(self, kind: str, change: int) -> int:
         depths = vars(self._depth)
@@ -93,10 +131,12 @@ class _Steps:
 
     def optimizer_made(self, initialise: Callable[..., None], optimizer: Any, *arguments: Any, **named: Any) -> None:
         initialise(optimizer, *arguments, **named)
-        self._optimizers[optimizer] = 0
+        self._optimizers.expect(optimizer)
         if not self._progress.has_optimizer:
             self._stop_counting_calls()
             self._report(has_optimizer=True)
+            if self._plan.spills and not self._plan.capacity and not has_gpu(self._torch):
+                self._refuse(GpuvizError(NO_CAPACITY))
 
     def counted(self, wrap: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., Any]:
         """torch wraps each optimizer class's `step` once. This goes around that, so the step has wholly ended."""
@@ -117,19 +157,18 @@ class _Steps:
 
     def _optimizer_stepped(self, optimizer: Any, depth: int) -> None:
         if depth:  # It is an optimizer inside another, or a base class's step.
-            self._optimizers.pop(optimizer, None)
-            return
-        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
-        counts = list(self._optimizers.values())
-        # A job may make a new optimizer for each step, and then none of them ever takes three.
-        has_gone_on = max(counts) >= _MOST_STEPS or self._progress.steps + 1 >= _MOST_STEPS * len(counts)
-        self._step_ended(is_enough=min(counts) >= STEPS or has_gone_on)
+            self._optimizers.forget(optimizer)
+        else:
+            self._step_ended(is_enough=self._optimizers.count(optimizer))
 
     def marked(self) -> None:
         self._stop_counting_calls()
         self._marked += 1
-        if not any(self._optimizers.values()):
-            self._step_ended(is_enough=self._marked >= STEPS)
+        if not self._optimizers.has_any:
+            self._step_ended(is_enough=self._is_enough(self._marked))
+
+    def _is_enough(self, steps: int) -> bool:
+        return self._plan.steps is not None and steps >= self._plan.steps
 
     def _parameter_made(self, *details: Any) -> None:
         if not self._progress.has_model:
@@ -148,7 +187,7 @@ class _Steps:
             self._calls_with_no_growth.clear()
         else:
             self._calls_with_no_growth[id(module)] += 1
-        is_enough = self._calls_with_no_growth[id(module)] >= STEPS or self._progress.steps + 1 >= _MOST_CALLS
+        is_enough = self._is_enough(self._calls_with_no_growth[id(module)]) or self._progress.steps + 1 >= _MOST_CALLS
         self._step_ended(is_enough=is_enough, counts_calls=True)
 
 
@@ -167,7 +206,7 @@ def begin(torch: ModuleType) -> None:
     diversion.cover_safetensors(patches)
     services.skip_hub_uploads(patches)
     _end_with_the_guardian(scratch)
-    steps = _Steps(torch, scratch / "progress")
+    steps = _Steps(torch, scratch / "progress", Plan.read(scratch))
     out_of_memory.watch(torch, patches, steps.ran_out)
     patches.wrap(torch.optim.Optimizer, "__init__", steps.optimizer_made)
     wrap_step = functools.partial(steps.counted, getattr(torch.optim.Optimizer, torch_internals.WRAP_STEP))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 import numbers
 from bisect import bisect_left
@@ -22,6 +21,8 @@ from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
 from gpuviz.units import format_size
 
+from .setbacks import Setback
+
 FIRST_BATCHES = (2, 4)  # A batch of 1 takes other code paths, and BatchNorm refuses it.
 _PAST_PADDING = 64  # A job may pad smaller batches to one size.
 MOST_RUNS = 10
@@ -30,16 +31,6 @@ _LINEAR_WITHIN, _CLOSE_ENOUGH = 0.03, 0.02
 
 _HOST_SAFE_BATCH = 256  # Host memory is not predicted, so above this size the batch grows in shorter strides.
 _GROWTH_TO_IT, _GROWTH_PAST_IT, _GROWTH_IF_NOT_LINEAR = 64, 16, 4
-
-
-class Setback(enum.Enum):
-    """Why a run does not show that its batch fits."""
-
-    OUT_OF_MEMORY = "ran out of memory"
-    NO_STEP = "took no step"
-    NO_GROWTH = "took no more memory than a smaller one"
-    HOST_MEMORY = "was stopped before it filled the host's memory"
-
 
 # It runs the job at a batch size, and gives each rank's and device's workload.
 Measure = Callable[[int], list[Workload] | Setback]

@@ -80,6 +80,7 @@ class TrainingState:
         self._torch = torch
         gc.collect()
         self._containers = _Containers(_stateful_objects(torch))
+        self._optimizers = weakref.WeakSet(instances(subclasses(torch.optim.Optimizer)))
         with torch_internals.plain_tensor_calls(torch):
             self._save_tensors(instances(subclasses(torch.Tensor)))
 
@@ -135,6 +136,8 @@ class TrainingState:
     def restore(self) -> list[str]:
         """Returns a note if something could not be put back."""
         self._containers.restore()
+        for made in set(instances(subclasses(self._torch.optim.Optimizer))).difference(self._optimizers):
+            vars(made).get("state", {}).clear()  # A trainer keeps the optimizer that it made, and would go on from it.
         with torch_internals.plain_tensor_calls(self._torch):
             for weight, data, requires_grad in self._weights:
                 weight.grad = None

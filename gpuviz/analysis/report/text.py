@@ -21,6 +21,8 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
 from gpuviz.units import counted, format_duration, format_size
 
+from . import measurement
+
 MOST_OWNERS = 8
 MOST_DEVICES = 32
 
@@ -137,4 +139,6 @@ def render(run: Run, data: dict[str, Any]) -> str:
         lines += _peak(*highest_device(run))
     for finding in data["findings"]:
         lines += ["", *finding_lines(finding)]
-    return "\n".join(lines if data["findings"] else [*lines, "", "No findings."])
+    lines += [] if data["findings"] else ["", "No findings."]
+    measured = measurement.lines(run, has_oom=any(finding["kind"] == "oom" for finding in data["findings"]))
+    return "\n".join([*lines, "", *measured] if measured else lines)

@@ -43,6 +43,11 @@ STEP: np.dtype[StepRecord] = record_type(
 )
 
 
+def has_spilled(run: Run) -> bool:
+    """Whether `measure` put some tensors in host memory. One slow rank holds up all, so no time is then the job's."""
+    return any(fact["spilled"] for trace in run.traces if (fact := trace.notes.info.get("measured")))
+
+
 def _bare_steps(trace: Trace) -> Steps:
     """A row for each optimizer step, with only its number and times. A cell's first step starts with the cell."""
     notes = trace.notes
@@ -187,13 +192,15 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
         if device is not None and device >= 0:  # A pass that allocates nothing, such as a CUDA graph's, is not seen.
             found[list(PARTS)][found["forward"] <= 0] = (UNKNOWN,) * len(PARTS)
         _add_overlapping(run, trace, found)
+    for name in PARTS + OVERLAPPING if has_spilled(run) else ():
+        found[name] = UNKNOWN
     return found
 
 
 def last_step_time(trace: Trace) -> int | None:
     """The time between the ends of the last two steps, which needs no replay."""
     ends = trace.notes.steps.rows["time"][-2:].tolist()
-    if len(ends) < 2:
+    if len(ends) < 2 or ((fact := trace.notes.info.get("measured")) and fact["spilled"]):
         return None
     left_out = sum(row.removed for row in trace.notes.thinned if row.table == "steps" and row.time == ends[1])
     return (ends[1] - ends[0]) // (1 + left_out)

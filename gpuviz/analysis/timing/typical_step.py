@@ -12,7 +12,7 @@ from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration
 
-from .steps import OVERLAPPING, PARTS, Steps, steps_between
+from .steps import OVERLAPPING, PARTS, Steps, has_spilled, steps_between
 
 MOST_STEPS = 40
 PART_NAMES = dict(zip(PARTS, ("between steps", "forward", "backward", "optimizer"), strict=True))
@@ -67,6 +67,8 @@ def typical_step(run: Run, trace: Trace) -> TypicalStep | None:
 
     A long step holds a checkpoint or an evaluation. In a short one, the host only ran ahead of its GPU.
     """
+    if has_spilled(run):
+        return None
     steps = latest_steps(run, trace)
     by_length, tenth = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable"), (len(steps) + 5) // 10
     return _mean_of(steps[by_length[tenth : len(steps) - tenth]]) if len(steps) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import zipfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpuviz.analysis.blocks.lifetimes import live_at
@@ -17,7 +18,7 @@ from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.file.writer import CHUNK_CALLS, Writer
 from gpuviz.session.run import Run
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, State, process_status
-from gpuviz.session.tables.rows import InfoRow, TensorRow
+from gpuviz.session.tables.rows import InfoRow, Note, TensorRow
 from gpuviz.session.trace import Trace
 
 from .redaction import Redaction
@@ -80,15 +81,27 @@ def _labels_of_later_blocks(trace: Trace, end: int) -> set[tuple[int, int]]:
     return found
 
 
-def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction | None) -> None:
-    """Copy one trace to `path`. `start` and `end` are on the trace's own clock."""
+def rewrite(
+    trace: Trace,
+    path: Path,
+    start: int,
+    end: int,
+    redaction: Redaction | None,
+    *,
+    amend: Callable[[list[Note]], Iterable[Note]] | None = None,
+) -> None:
+    """Copy one trace to `path`. `start` and `end` are on the trace's own clock.
+
+    `amend` is for a job that gpuviz itself stopped. It gives the notes to write, and the copy counts as finished.
+    """
     first, last = min(max(start, trace.start), trace.end), max(min(end, trace.end), trace.start)
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
     later, notes = _labels_of_later_blocks(trace, end), trace.notes.between(start, end)
     notes = [note for note in notes if not (isinstance(note, TensorRow) and (note.address, note.time) in later)]
     notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
+    notes, is_finished = (list(amend(notes)), True) if amend else (notes, trace.finished)
     # Only the job's host can tell a running job from a killed one, and only by its pid, so the copy notes which it was.
-    if not trace.finished and (fact := _FACTS.get(process_status(trace, followed=False).state)):
+    if not is_finished and (fact := _FACTS.get(process_status(trace, followed=False).state)):
         notes.append(InfoRow(fact, True))
     failure = trace.failure
     if redaction:
@@ -113,21 +126,25 @@ def rewrite(trace: Trace, path: Path, start: int, end: int, redaction: Redaction
             for content in trace.contents(chunk):
                 copier.checkpoint(*content) if isinstance(content, Checkpoint) else copier.events(content)
         copier.begin()
-        writer.close_like(last, trace.finished, failure, trace.python_stalled if last == trace.end else 0)
+        writer.close_like(last, is_finished, failure, trace.python_stalled if last == trace.end else 0)
     finally:
         writer.abandon()
 
 
+def join(files: list[Path], path: Path) -> None:
+    """One rank is kept as a plain recording, and several as a zip archive of recordings."""
+    if len(files) == 1:
+        files[0].replace(path)
+        return
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in files:
+            archive.write(file, file.name)
+
+
 def write(run: Run, path: Path) -> None:
-    """One rank is written as a plain recording, and several as a zip archive of recordings."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         files = [Path(folder, f"rank{trace.rank}{SUFFIX}") for trace in run.traces]
         for trace, file in zip(run.traces, files, strict=True):
             with trace.decoding(passing=OSError):
                 rewrite(trace, file, 0, NEVER, None)
-        if len(files) == 1:
-            files[0].replace(path)
-            return
-        with zipfile.ZipFile(path, "w") as archive:
-            for file in files:
-                archive.write(file, file.name)
+        join(files, path)

@@ -63,3 +63,24 @@ def join_nccl_group(collective_ms):
 def devices_touched():
     mask = ctypes.CDLL(None).standin_devices_touched()
     return [device for device in range(16) if mask >> device & 1]
+
+
+def is_in_use():
+    return hasattr(ctypes.CDLL(None), "standin_launch_on")
+
+
+def count(name):
+    """One of host_bytes, host_grants and early_host_frees."""
+    function = getattr(ctypes.CDLL(None), f"standin_{name}")
+    function.restype = ctypes.c_size_t
+    return function()
+
+
+def is_on_host(tensor):
+    """Whether a CUDA tensor really lies in pinned host memory, on the stand-in or on a real GPU."""
+    address = ctypes.c_void_p(tensor.data_ptr())
+    if is_in_use():
+        return bool(ctypes.CDLL(None).standin_is_on_host(address) & 1)
+    memory_type, attribute, host = ctypes.c_uint(), 2, 1  # CU_POINTER_ATTRIBUTE_MEMORY_TYPE and CU_MEMORYTYPE_HOST
+    assert ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute(ctypes.byref(memory_type), attribute, address) == 0
+    return memory_type.value == host

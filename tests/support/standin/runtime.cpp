@@ -12,12 +12,13 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
 namespace {
 
-enum Status { kOk = 0, kInvalid = 1, kOutOfMemory = 2, kNotReady = 600, kUnsupported = 801 };
+enum Status { kOk = 0, kInvalid = 1, kOutOfMemory = 2, kNotReady = 600, kUnsupported = 801, kCapturing = 900 };
 constexpr size_t kMiB = 1 << 20, kGranule = 2 * kMiB;
 // What the driver reports beside PyTorch's segments.
 constexpr size_t kContextBytes = 300 * kMiB, kNeighbourBytes = 100 * kMiB;
@@ -52,6 +53,34 @@ class Memory {
   std::unordered_map<uintptr_t, std::pair<int, size_t>> grants_;
 };
 
+// Pinned memory, up to STANDIN_HOST_MIB. A page that is never touched takes none of the real host's.
+class HostMemory {
+ public:
+  void* take(size_t bytes) {
+    std::lock_guard<std::mutex> guard(lock_);
+    void* address = nullptr;
+    if (taken + bytes > setting("STANDIN_HOST_MIB", 1 << 20) * kMiB || posix_memalign(&address, 512, bytes)) return 0;
+    return taken += bytes, ++grants, sizes_[address] = bytes, address;
+  }
+  bool give_back(void* address) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto grant = sizes_.extract(address);
+    if (grant) taken -= grant.mapped(), free(address);
+    return bool(grant);
+  }
+  bool holds(const void* address) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto after = sizes_.upper_bound(const_cast<void*>(address));
+    if (after == sizes_.begin()) return false;
+    return uintptr_t(address) - uintptr_t(std::prev(after)->first) < std::prev(after)->second;
+  }
+  std::atomic<size_t> taken{0}, grants{0};
+
+ private:
+  std::mutex lock_;
+  std::map<void*, size_t> sizes_;
+};
+
 int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
 // Each stream is only the time at which its work is done.
@@ -71,12 +100,20 @@ class Streams {
 };
 
 Memory& memory = *new Memory;  // torch frees after static destructors have run
+HostMemory& host_memory = *new HostMemory;
 Streams& streams = *new Streams;
 std::atomic<uintptr_t> handles{0x10000};
 std::atomic<bool> streams_busy{false};
 std::atomic<unsigned> devices_touched{0};
 std::atomic<int (*)()> before_record{nullptr};
-thread_local int current_device = 0, last_error = kOk;
+std::atomic<size_t> early_host_frees{0};
+std::atomic<void*> capturing_stream{nullptr};  // The default stream cannot be captured.
+constexpr int kRelaxedCapture = 2;
+thread_local int current_device = 0, last_error = kOk, capture_mode = 0;
+
+int fail(int error) { return last_error = error; }
+bool is_barred_by_capture() { return capturing_stream && capture_mode != kRelaxedCapture; }
+bool is_capturing(void* stream) { return stream && stream == capturing_stream; }
 
 template <class Value, class Given>
 int put(Value* out, Given value) {
@@ -100,6 +137,11 @@ void standin_set_busy(bool busy) { streams_busy = busy; }
 void standin_before_record(int (*callback)()) { before_record = callback; }
 void standin_set_last_error(int error) { last_error = error; }
 void standin_launch_on(void* stream, int microseconds) { streams.free_at(stream, 0, microseconds * 1000ll); }
+size_t standin_host_bytes() { return host_memory.taken; }
+size_t standin_host_grants() { return host_memory.grants; }
+bool standin_is_on_host(void* address) { return host_memory.holds(address); }
+// How often pinned memory was freed while a stream was still at work.
+size_t standin_early_host_frees() { return early_host_frees; }
 unsigned standin_devices_touched() { return devices_touched; }
 size_t standin_total_bytes() { return setting("STANDIN_MIB", 16384) * kMiB + kContextBytes + kNeighbourBytes; }
 
@@ -118,11 +160,20 @@ int cudaMemGetInfo(size_t* free, size_t* total) {
 }
 int cudaMalloc(uintptr_t* address, size_t bytes) {
   devices_touched |= 1 << current_device;
+  if (is_barred_by_capture()) return fail(kCapturing);
   return (*address = memory.take(current_device, bytes)) ? kOk : last_error = kOutOfMemory;
 }
-int cudaFree(uintptr_t address) { return memory.give_back(address), kOk; }
-int cudaHostAlloc(void** address, size_t bytes) { return usleep(50), (*address = malloc(bytes)) ? kOk : kOutOfMemory; }
-int cudaFreeHost(void* address) { return free(address), kOk; }
+int cudaFree(void* address) {
+  return host_memory.holds(address) ? fail(kInvalid) : (memory.give_back(uintptr_t(address)), kOk);
+}
+int cudaHostAlloc(void** address, size_t bytes) {
+  if (is_barred_by_capture()) return fail(kCapturing);
+  return usleep(50), (*address = host_memory.take(bytes)) ? kOk : fail(kOutOfMemory);
+}
+int cudaFreeHost(void* address) {
+  early_host_frees += streams.all_free_at > now();
+  return !address || host_memory.give_back(address) ? kOk : fail(kInvalid);
+}
 int cudaPointerGetAttributes(int* type) { return put(type, 0); }
 int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream); }
 int cudaStreamCreateWithFlags(uintptr_t* stream) { return new_handle(stream); }
@@ -140,16 +191,29 @@ int cudaEventQuery(int64_t* event) { return streams_busy || *event > now() ? kNo
 int cudaEventElapsedTime(float* milliseconds, int64_t* start, int64_t* end) {
   return put(milliseconds, (*end - *start) / 1e6);
 }
-int cudaDeviceSynchronize() { return wait_until(streams.all_free_at); }
+int cudaDeviceSynchronize() { return capturing_stream ? fail(kCapturing) : wait_until(streams.all_free_at); }
 int cudaStreamSynchronize(void* stream) { return wait_until(streams.free_at(stream)); }
 int cudaEventSynchronize(int64_t* event) { return wait_until(*event); }
 int cudaStreamWaitEvent(void* stream, int64_t* event) { return streams.free_at(stream, *event), kOk; }
-int cudaStreamIsCapturing(void*, int* status) { return put(status, 0); }
-int cudaStreamGetCaptureInfo(void*, int* status) { return put(status, 0); }
-int cudaStreamGetCaptureInfo_v2(void*, int* status) { return put(status, 0); }
+// A capture keeps no work. It only bars what CUDA bars meanwhile.
+int cudaStreamBeginCapture(void* stream) { return capturing_stream = stream, kOk; }
+int cudaStreamEndCapture(void*, uintptr_t* graph) { return capturing_stream = nullptr, new_handle(graph); }
+int cudaThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), kOk; }
+int cudaStreamIsCapturing(void* stream, int* status) { return put(status, is_capturing(stream)); }
+int cudaStreamGetCaptureInfo(void* stream, int* status, uint64_t* id) {
+  if (id && is_capturing(stream)) *id = 1;
+  return cudaStreamIsCapturing(stream, status);
+}
+int cudaStreamGetCaptureInfo_v2(void* stream, int* status, uint64_t* id) {
+  return cudaStreamGetCaptureInfo(stream, status, id);
+}
+int cudaGraphGetNodes(void*, void*, size_t* count) { return put(count, 1); }
+int cudaGraphInstantiateWithFlags(uintptr_t* graph) { return new_handle(graph); }
+SUCCEEDS(cudaGraphLaunch)
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphExecDestroy)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 SUCCEEDS(cudaMemcpyAsync)
 SUCCEEDS(cudaMemsetAsync)
 SUCCEEDS(cudaLaunchKernel)
