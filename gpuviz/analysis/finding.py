@@ -36,6 +36,7 @@ class Details(TypedDict, total=False):
     operator: str | None
     dtype: str | None
     shape: list[int] | None
+    basis: str
     needs: int | None
     needs_is_floor: bool | None
     fixes: list[dict[str, Any]]

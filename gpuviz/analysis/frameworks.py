@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
 
-CHECKPOINT_FILE = "/torch/utils/checkpoint.py"
+from gpuviz.session.tables.notes import Notes
+
 MODULE_CALL = "_call_impl"
-OPTIMIZER_FILE = re.compile(r"/torch/optim/(\w+)\.py$")
-TRAINER_FILE = "/transformers/trainer.py"
-HUB_LAYER_FILE = "/transformers/modeling_layers.py"  # A model that runs it has a method that checkpoints its layers.
-BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
 
 
 class Place(Protocol):
@@ -93,3 +90,37 @@ OUTER_WRAPPERS = re.compile(r"^(module(\.|$))?(base_model\.model(\.|$))?")
 COMPILED_MODULE = "_orig_mod"
 INNER_WRAPPERS = {COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 MODULE_LIST = "ModuleList"
+
+# What predictions look for: classes of torch.nn and torch.optim, and the code of trainers and losses.
+CONTAINERS = (MODULE_LIST, "ModuleDict")
+TABLES = ("Embedding", "EmbeddingBag")
+TRANSPOSED_CONVOLUTIONS = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d")
+CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d", *TRANSPOSED_CONVOLUTIONS)
+BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
+FUSABLE_OPTIMIZERS = ("Adam", "AdamW", "SGD", "Adagrad")
+TWO_MOMENT_OPTIMIZERS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "FusedAdam")
+OPTIMIZER_CODE = {
+    name: Code(rf"torch/optim/{name.lower()}\.py")
+    for name in (*FUSABLE_OPTIMIZERS, "RMSprop", "Adamax", "NAdam", "RAdam")
+}
+MODULE_CODE = {
+    "Linear": LINEAR_LAYER,
+    "Embedding": Code(r"torch/nn/modules/sparse\.py"),
+    "Conv2d": Code(r"torch/nn/modules/conv\.py"),
+}
+CHECKPOINTS = Code(r"torch/utils/checkpoint\.py")
+TRAINER = Code(r"transformers/trainer\.py")
+GATHERS_PREDICTIONS = Code(r"transformers/trainer_pt_utils\.py", "torch_pad_and_concatenate")
+HUB_MODEL = Code("transformers/models")  # Its loss works in 32 bits.
+HUB_LAYER = Code(r"transformers/modeling_layers\.py")  # Its model has a method that checkpoints it.
+SKIPS_LOGITS = Code("liger_kernel|transformers/generation")  # They never hold every token's.
+LORA_MODULE = "lora_"  # PEFT's name for an adapter.
+
+
+def has_run(notes: Notes, code: Code) -> bool:
+    return code.is_among(notes.frames.values())
+
+
+def trainer_of(notes: Notes) -> str | None:
+    """The name that a trainer's callback gave, or else "transformers" if its Trainer has run."""
+    return notes.info.get("trainer", {}).get("name") or ("transformers" if has_run(notes, TRAINER) else None)

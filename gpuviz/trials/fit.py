@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuviz.analysis.prediction.questions import parse_capacity
-from gpuviz.analysis.prediction.recorded import workload
+from gpuviz.analysis.prediction.recorded.loading import load
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.capture import clock, outcome
 from gpuviz.capture.torch_build import imported_torch
@@ -41,9 +41,7 @@ def _devices(run: Run) -> list[tuple[Trace, int]]:
 def _workloads(run: Run, span: Callable[[Trace], tuple[int, int] | None]) -> list[Workload]:
     if not (devices := _devices(run)):
         raise GpuvizError("the job allocated no tensor, so there is nothing to measure")
-    return [
-        workload.with_unseen_parameters(workload.load(trace, device, span=span(trace))) for trace, device in devices
-    ]
+    return [load(trace, device, span=span(trace), whole=True) for trace, device in devices]
 
 
 def _ran_out(trial: Trial, step: Callable[[int], object], batch: int) -> bool:

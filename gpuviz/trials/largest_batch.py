@@ -15,6 +15,7 @@ from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.replay import replay
 from gpuviz.analysis.prediction.changes import batch
+from gpuviz.analysis.prediction.recorded.batches import main_call
 from gpuviz.analysis.prediction.recorded.workload import FORWARD, Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
@@ -52,7 +53,9 @@ class _Run(NamedTuple):
     @property
     def recorded_batch(self) -> int | None:
         """The first dimension of its inputs, which is smaller than `batch` if the data has too few samples."""
-        return batch.with_growth(self.workloads[0]).batch
+        workload = self.workloads[0]
+        shapes = (each.shape for each in workload.inputs_of(main_call(workload, workload.peak().position)))
+        return next((shape[0] for shape in shapes if shape), None)
 
 
 def parse_most(most: Any) -> int:
@@ -65,8 +68,7 @@ def _with_growth(workload: Workload, other: Workload, ratio: float) -> Workload:
     """Growth is measured against the other run if their lines match. torch.compile writes new ones for each batch."""
     guessed = batch.with_growth(workload)
     try:
-        measured, _ = batch.with_growth_from(guessed, other, ratio)
-        return measured
+        return batch.with_growth_from(guessed, other, ratio)
     except GpuvizError:
         return guessed
 

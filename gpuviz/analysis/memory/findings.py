@@ -19,6 +19,7 @@ from gpuviz.units import SECOND, format_ranks
 
 from . import outside_torch, waste
 from .leaks import leaks
+from .measured import over_capacity
 from .ooms import out_of_memory
 from .peaks import peak_causes
 from .wrong_device import on_others_gpus
@@ -33,6 +34,8 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
         # A notebook goes on after an OOM, so look for a leak before the OOM first, and then for a later one.
         growing = (leaks(trace, device, fatal[0].time) if fatal else []) or leaks(trace, device)
     found = out_of_memory(trace, device, fatal, next(iter(growing), None))
+    if not fatal and (too_large := over_capacity(trace, device)):
+        return too_large + growing + peak_causes(trace, device)
     growing += outside_torch.leak(trace, device, fatal[0].time if fatal else NEVER - 1)
     if trace.mode != "counters" and not fatal and not growing:  # Those findings say what to change already.
         growing += peak_causes(trace, device)

@@ -13,13 +13,14 @@ from gpuviz.analysis.attribution.owners import cells_at, owners_of
 from gpuviz.analysis.attribution.shapes import main_tensor, tensor_of
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.blocks.lifetimes import LIVE, Layout, layout_at
-from gpuviz.analysis.finding import Details, Finding, at_place
+from gpuviz.analysis.finding import Details, Finding, OwnerBytes, at_place
 from gpuviz.analysis.prediction.advice import fixes
-from gpuviz.analysis.prediction.advice.fixes import Fix
+from gpuviz.analysis.prediction.advice.fix import Fix
+from gpuviz.analysis.prediction.advice.need import Need, fix_notes
 from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.analysis.prediction.step.baseline import LEARNT_AFTER_AN_OOM, Basis, failed_step
 from gpuviz.analysis.prediction.step.earlier_work import LeftOver
-from gpuviz.analysis.prediction.step.whole_step import LEARNT_AFTER_AN_OOM, WholeStep, whole_step
 from gpuviz.core import select
 from gpuviz.core.array_types import Blocks
 from gpuviz.core.simulation import segment_size
@@ -35,8 +36,10 @@ from .unused_reserved import UnusedReserved, cure_for, unused_reserved
 
 MOST_FATAL = OWNERS_NAMED = 3
 _USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
+_NOTABLE_OUTSIDE = 0.1  # A share of the GPU.
 _SETTLES_WITHIN = 5 * SECOND
 _RELEASE = "Run %gpuviz release to drop its traceback, and delete any variable that keeps its results."
+_RELEASE_FIRST = "The traceback keeps this step's tensors, so run %gpuviz release before you try again."
 _NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
 
 
@@ -52,8 +55,8 @@ def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) 
     total = driver_at(trace, oom.device, oom.time).total
     if not total or limit.of_process:
         return 0
-    outside = total - oom.device_free - reserved
-    unusual = outside if outside >= total / 4 else outside - _USUAL_OUTSIDE if outside >= total / 10 else 0
+    outside, others = total - oom.device_free - reserved, driver_at(trace, oom.device, oom.time).others or 0
+    unusual = max(outside - _USUAL_OUTSIDE, others) if outside >= total * _NOTABLE_OUTSIDE else 0
     return outside if unusual > max(missing, 0) else 0
 
 
@@ -79,58 +82,28 @@ def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
     return _Words(f"{text}, by something else in this process.", library)
 
 
-def _still_growing(step: WholeStep, oom: Oom, limit: Limit, needs: int) -> _Words:
+def _still_growing(need: Need, oom: Oom) -> _Words:
+    step, limit, needs = need.step, need.limit, need.least
     assert step.growth
     rate, unit = format_size(step.growth.per_step), "token" if step.growth.is_kv_cache else "step"
     what, advice = "memory", "Keep less from each step, or move it to the CPU."
     if step.growth.is_kv_cache:
         what, advice = "the KV cache", "Generate fewer sequences at once, or fewer tokens."
     further = int(limit.bytes * (1 - _NEGLIGIBLE) - needs) // step.growth.peak_per_step
-    if further > 0 and (serving := fixes.settings_that_serve(step, oom, limit)):
+    if further > 0 and (serving := fixes.settings_that_serve(step.likely.trace, oom, limit)):
         advice += f" {serving[0].name} would get at most {counted(further, unit)} further."
     return _Words(
         f"{what} grows by {rate} a {unit}, and has filled the {format_size(limit.bytes)} that there is.", advice
     )
 
 
-def _needs_and_room(step: WholeStep, oom: Oom, limit: Limit, needs: int, expected: int) -> str:
-    room = format_size(limit.bytes)
-    if oom.requested > limit.bytes and step.is_one_request:
-        return f"that alone is more than the {room} that PyTorch can have. Check its shape."
-    who, bound = "the job" if step.is_one_request else "this step", "at least" if step.is_floor else "about"
-    likely = f" (probably {format_size(expected)})" if expected > needs * 1.03 else ""
-    return f"{who} needs {bound} {format_size(needs)}{likely}, and has {room}."
-
-
 def _held_since(left_over: LeftOver) -> str:
     return f"{format_size(left_over.bytes)} is still held from the step that failed in {left_over.cell.title}."
 
 
-def _advice(step: WholeStep, found: list[Fix], otherwise: str) -> str:
-    if not found:
-        return otherwise
-    if step.is_one_request:
-        return f"With {found[0].words} it is served; what the job asks for next is unknown."
-    return found[0].sentence
-
-
-def _caveats(step: WholeStep, left_over: LeftOver | None, *, has_fixes: bool, lacks_room: bool) -> list[str]:
-    """What the figure for the whole step rests on, and what it leaves out."""
-    lines = [] if step.is_one_request else [f"{step.basis[0].upper()}{step.basis[1:]}."]
-    if left_over:
-        lines.append(f"{_held_since(left_over)} That is not counted as a need.")
-    if not step.is_known and lacks_room:
-        lines.append("gpuviz fit finds the largest batch that fits, from short runs at small batches.")
-    if has_fixes and step.is_floor and not step.is_one_request:
-        lines.append("Another call of the model in this step, or a later step with longer inputs, will need more.")
-    if step.inputs_grow:
-        lines.append("Each step's inputs were larger than the last one's, so a later step may need more.")
-    return lines
-
-
-def _contents(trace: Trace, oom: Oom, live: Blocks) -> list[str]:
-    """A line for each of the largest roles and owners at the refusal."""
-    owners, parts = owners_of(trace), composition(trace, oom.device, live)
+def contents(trace: Trace, device: int, time: int, live: Blocks) -> list[str]:
+    """A line for each of the largest roles and owners among the blocks that were live at that time."""
+    owners, parts = owners_of(trace), composition(trace, device, live)
     lines = [
         f"{part.name.capitalize().replace('Kv', 'KV')}: {format_size(part.bytes)} ({modules})"
         for part in parts[:2]
@@ -139,74 +112,92 @@ def _contents(trace: Trace, oom: Oom, live: Blocks) -> list[str]:
     for each in by_site(by_owner(owners, live))[:OWNERS_NAMED]:
         tensor, holders = (
             main_tensor(trace, blocks_of_row(owners, live, each.owner)),
-            owners.held_by(each.number, oom.time),
+            owners.held_by(each.number, time),
         )
         line = f"Allocated at {each.owner.place}: {format_size(each.bytes)}"
         lines.append(line + (f" of {tensor}" if tensor else "") + (f", held by {holders}" if holders else ""))
     return lines
 
 
-def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
-    """Fill in the finding's cause, notes and details. Returns the words for its message."""
-    limit, unused = limits.at_oom(trace, oom), unused_reserved(trace.notes, layout, oom.origin)
-    live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
-    step, allocated = whole_step(trace, oom), int(live["size"].sum())
+def largest_owners(trace: Trace, live: Blocks) -> list[OwnerBytes]:
+    owners = by_site(by_owner(owners_of(trace), live))[:OWNERS_NAMED]
+    return [{"owner": each.owner.place, "bytes": each.bytes} for each in owners]
+
+
+def _need(trace: Trace, oom: Oom, live: Blocks) -> Need:
+    step, allocated = failed_step(trace, oom), int(live["size"].sum())
     rounding = allocated - int(live["requested"].sum())
     at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
-    needs, expected = (max(each.peak(step.first).bytes + rounding, at_least) for each in (step.floor, step.expected))
-    asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
-    missing = needs - limit.bytes if needs > limit.bytes else max(reserved + asked - limit.bytes, 1)
-    outside, search = _outside(trace, oom, reserved, limit, needs - limit.bytes), fixes.Search(step, oom, limit)
-    would_fit = expected <= limit.bytes and not step.growth
-    left_over = step.left_over if step.left_over and step.left_over.bytes >= limit.bytes * _NEGLIGIBLE else None
-    blamed = left_over if needs <= limit.bytes else None
-    found = [] if blamed else search.fixes()
-    conf = str(found[0].prediction.settings) if found and not found[0].prediction.change else None
-    if blamed:
-        then = "" if step.is_floor else f" Then {_needs_and_room(step, oom, limit, needs, expected)}"
-        finding.cause, words = "left_over", _Words(_held_since(blamed), _RELEASE + then)
-    elif would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
-        finding.cause = unused.main_cause
-        cure = cure_for(unused.main_cause, trace)
+    least, likely = (max(each.peak(step.first).bytes + rounding, at_least) for each in (step.floor, step.likely))
+    return Need(step, limits.at_oom(trace, oom), least, max(likely, least))
+
+
+def _lack_of_room(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
+    if oom.requested > need.limit.bytes and need.step.is_one_request:
+        return _Words(
+            f"that alone is more than the {format_size(need.limit.bytes)} that PyTorch can have. Check its shape."
+        )
+    parts = composition(trace, oom.device, live)[:1]
+    largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
+    return _Words(need.sentence, largest)
+
+
+def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix]) -> tuple[str, _Words]:
+    """The advice in these words is for when there is no fix."""
+    step, limit, unused = need.step, need.limit, unused_reserved(trace.notes, layout, oom.origin)
+    outside = _outside(trace, oom, int(layout.segments["size"].sum()), limit, need.least - limit.bytes)
+    # A larger input, or one that varies so much that no setting makes room for it, is not fragmentation.
+    is_for_its_input = step.variation and step.variation.is_seen and not (found and found[0].kind == "setting")
+    would_fit = need.likely <= limit.bytes and not step.growth and not is_for_its_input and not step.keeps_graph
+    if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
         unhelped = "No allocator setting would help; allocate what lives longest first, or free it sooner."
-        otherwise = cure or (unhelped if step.is_known else "What the rest of the step needs is unknown.")
-        words = _Words(_stranded(unused.main_cause, unused), _advice(step, found, otherwise))
-        finding.notes += [cure] if found and cure else []
-    elif outside:
-        finding.cause, words = "outside_torch", _blame_outside(trace, oom, outside)
-    elif step.growth:
-        finding.cause, words = "capacity", _still_growing(step, oom, limit, needs)
+        is_unknown = step.basis is Basis.FLOOR and not step.is_one_request
+        otherwise = "What the rest of the step needs is unknown." if is_unknown else unhelped
+        return unused.main_cause, _Words(
+            _stranded(unused.main_cause, unused), cure_for(unused.main_cause, trace) or otherwise
+        )
+    if step.growth and not found:
+        return "capacity", _still_growing(need, oom)
+    if outside:
+        return "outside_torch", _blame_outside(trace, oom, outside)
+    words = _lack_of_room(trace, oom, need, select(layout.blocks, layout.state == LIVE))
+    if need.likely < limit.bytes and unused.total:
+        words = words._replace(
+            cause=f"{words.cause[:-1]}, but {format_size(unused.total)} of that is in unusable pieces."
+        )
+    return "capacity", words
+
+
+def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words:
+    """Fill in the finding's cause, notes and details. Returns the words for its message."""
+    live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
+    need, in_a_cell = _need(trace, oom, live), bool(cells_at(trace.notes, np.array([oom.time]))[0] >= 0)
+    limit, left_over, search = need.limit, need.step.left_over, fixes.Search(need.step, need.limit, oom)
+    left_over = left_over if left_over and left_over.bytes >= limit.bytes * _NEGLIGIBLE else None
+    if left_over and need.least <= limit.bytes:
+        then = "" if need.is_floor else f" Then {need.sentence}"
+        finding.cause, words, found = "left_over", _Words(_held_since(left_over), _RELEASE + then), []
     else:
-        parts = composition(trace, oom.device, live)[:1]
-        largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
-        finding.cause = "capacity"
-        words = _Words(_needs_and_room(step, oom, limit, needs, expected), _advice(step, found, largest))
-    for number, fix in enumerate(found):
-        finding.notes += [fix.sentence] if number or fix.sentence != words.advice and not step.is_one_request else []
-        finding.notes += [f"  {line}" for line in fix.lines]
-    finding.notes += [fix.sentence for fix in search.too_little]
-    if found and cells_at(trace.notes, np.array([oom.time]))[0] >= 0:
-        finding.notes.append("The traceback keeps this step's tensors, so run %gpuviz release before you try again.")
-    if not blamed:
-        finding.notes += _caveats(step, left_over, has_fixes=bool(found), lacks_room=finding.cause == "capacity")
+        finding.cause, words = _cause(trace, oom, layout, need, found := search.fixes())
+        words = words._replace(advice=found[0].sentence) if found and finding.cause != "outside_torch" else words
+        finding.notes += filter(None, [cure_for(finding.cause, trace) if found else None])
+        finding.notes += fix_notes(found, search.too_little, said=words.advice)
+        finding.notes += [_RELEASE_FIRST] if found and in_a_cell else []
+        finding.notes += [f"{_held_since(left_over)} That is not counted as a need."] if left_over else []
+        finding.notes += need.notes(found, in_a_cell=in_a_cell)
     finding.notes.append(
-        f"At the refusal, {format_size(allocated)} was allocated and {format_size(reserved)} reserved, "
+        f"At the refusal, {format_size(live['size'].sum())} was allocated and {format_size(reserved)} reserved, "
         f"of {format_size(limit.bytes)}."
     )
-    finding.notes += [*_contents(trace, oom, live), *filter(None, [limit.caveat])]
+    finding.notes += [*contents(trace, oom.device, oom.time, live), *filter(None, [limit.caveat])]
     size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
         finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
-    owners = by_site(by_owner(owners_of(trace), live))[:OWNERS_NAMED]
-    finding.details |= Details(
-        missing=missing,
-        needs=needs,
-        needs_is_floor=step.is_floor or bool(step.growth),
-        fixes=[fix.as_data() for fix in found],
-        limit=limit.bytes,
+    asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
+    finding.details |= need.details(found) | Details(
+        missing=need.least - limit.bytes if need.least > limit.bytes else max(reserved + asked - limit.bytes, 1),
         limit_inferred=limit.bounds is not None or size_unknown,
-        conf=conf,
-        owners=[{"owner": each.owner.place, "bytes": each.bytes} for each in owners],
+        owners=largest_owners(trace, live),
     )
     return words
 
@@ -216,7 +207,13 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
         owner, tensor = owners_of(trace)[oom.owner], tensor_of(trace, oom.owner, oom.origin, oom.requested)
         shape = None if tensor.shape is None else list(tensor.shape)
         details = Details(
-            operator=tensor.operator, dtype=tensor.dtype, shape=shape, needs=None, needs_is_floor=None, fixes=[]
+            operator=tensor.operator,
+            dtype=tensor.dtype,
+            shape=shape,
+            basis=Basis.FLOOR.value,
+            needs=None,
+            needs_is_floor=None,
+            fixes=[],
         )
         finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device, details)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
@@ -234,7 +231,8 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
 
 
 def _was_filled_by(leak: Finding, oom: Oom, bare: Finding) -> bool:
-    if bare.cause != "capacity" or oom.requested > bare.details["limit"]:
+    stops_it = any(fix["kind"] in ("no_grad", "eval_accumulation") for fix in bare.details["fixes"])
+    if bare.cause != "capacity" or oom.requested > bare.details["limit"] or stops_it:
         return False
     return leak.time <= oom.time and leak.details["held"] >= bare.details["missing"]
 

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.loops import call_site
-from gpuviz.analysis.attribution.owners import Author, Owner
+from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers
-from gpuviz.analysis.prediction.changes.checkpointing import saves_activations
-from gpuviz.analysis.prediction.recorded import workload
+from gpuviz.analysis.prediction.recorded.loading import load
 from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
 from gpuviz.core import select
+from gpuviz.core.array_types import Mask
 from gpuviz.session.cache import Lag
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
@@ -25,8 +26,12 @@ from gpuviz.units import MIB, SECOND, format_size
 
 from . import reference_cycles
 
-_LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1
+_LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1  # A fix that saves less of the peak is not worth a hint.
 _CHUNKS_OF_LOGITS = 8
+_LOGITS_SHARE, _KV_SHARE = 0.4, 0.25  # Of the peak. Below that, they are not what makes it high.
+_A_TOKEN_LONGER = 0.05  # A language model drops the last token's logits before the loss.
+_NEAR_THE_LOSS = 16  # In allocations. The head, casts and slices lie this close to the loss, and the layers do not.
+_TOKENS_COMPARED = 9
 
 
 class _Cause(NamedTuple):
@@ -48,7 +53,7 @@ def _saving(job: Workload, changed: Workload) -> int:
 def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     copies = select(at_peak, (at_peak["phase"] == OPTIMIZER) & (at_peak["role"] != roles.STATE))
     owner = _largest_owner(job, copies) if len(copies) else Owner()
-    if any(line.function.startswith("_multi_tensor_") for line in owner.stack):
+    if frameworks.FOREACH_UPDATE.is_among(owner.stack):
         blocks = job.blocks
         fused = job.with_blocks(select(blocks, (blocks["phase"] != OPTIMIZER) | (blocks["role"] == roles.STATE)))
         option = "fused=True or foreach=False" if optimizers.can_be_fused(job) else "foreach=False"
@@ -59,20 +64,41 @@ def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         yield _Cause("foreach", _saving(job, fused), owner, words)
 
 
+def _made_by_a_log_softmax(job: Workload) -> Mask:
+    """By the recorded operator. Without one, torch's own function on the stack stands for it."""
+    operators = [each.operator for each in job.tensors]
+    is_loss = np.array([bool(frameworks.LOSS_OVER_CLASSES.fullmatch(name or "")) for name in operators])
+    is_unknown = np.array([name is None for name in operators])
+    called = owners_of(job.trace).mask(
+        job.blocks["owner"], lambda each: frameworks.LOG_SOFTMAX.is_among(each.stack[-2:])
+    )
+    return is_loss[job.blocks["tensor"]] | (is_unknown[job.blocks["tensor"]] & called)
+
+
+def _like_the_logits(job: Workload, largest: int) -> Mask:
+    """A mask of the blocks with that one's shape, or its size if a shape is unknown. They may be in 16 bits."""
+    sizes, logits = job.blocks["requested"], job.tensors[job.blocks["tensor"][largest]]
+    alike = np.isclose(sizes, sizes[largest], _A_TOKEN_LONGER) | np.isclose(sizes, sizes[largest] / 2, _A_TOKEN_LONGER)
+    if logits.shape:
+        alike &= np.array([not each.shape or each.shape[-1] == logits.shape[-1] for each in job.tensors])[
+            job.blocks["tensor"]
+        ]
+    return alike & np.isin(job.blocks["role"], (roles.ACTIVATION, roles.TEMPORARY, roles.OTHER))
+
+
 def _logits(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
-    """The logits are the result of the last module that runs, and the loss makes more tensors of their shape."""
-    blocks = job.blocks
-    outside_layers = job.layers_of(blocks) == ""
-    of_loss = job.made_by_a_loss() & (blocks["phase"] == FORWARD)
+    """The logits are what a log-softmax is given, and the loss makes more tensors of their shape."""
+    blocks, of_loss = job.blocks, _made_by_a_log_softmax(job)
     if not of_loss.any():
         return
-    size, owner = blocks["requested"][of_loss].max(), _largest_owner(job, select(blocks, of_loss))
-    # They may be in 16 bits before the loss, and a token longer.
-    alike = np.isclose(blocks["requested"], size, rtol=0.05) | np.isclose(blocks["requested"], size / 2, rtol=0.05)
-    alike &= outside_layers & np.isin(blocks["phase"], (FORWARD, BACKWARD))
-    alike &= np.isin(blocks["role"], (roles.ACTIVATION, roles.TEMPORARY))
+    largest = int((blocks["requested"] * of_loss).argmax())
+    owner, alike = job.owner(blocks["owner"][largest]), _like_the_logits(job, largest)
+    losses, places = np.flatnonzero(of_loss & alike), np.arange(len(blocks))
+    alike &= np.searchsorted(losses, places - _NEAR_THE_LOSS) < np.searchsorted(
+        losses, places + _NEAR_THE_LOSS, "right"
+    )
     held = select(blocks, alike & job.live_at(job.peak().position))
-    if held["requested"].sum() > at_peak["requested"].sum() * 0.4:
+    if held["requested"].sum() > at_peak["requested"].sum() * _LOGITS_SHARE:
         chunked = blocks.copy()
         chunked["requested"][alike] //= _CHUNKS_OF_LOGITS
         form = job.tensors[held["tensor"][held["requested"].argmax()]].form
@@ -101,13 +127,13 @@ def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     ends = live["end"][live["role"] != roles.CAST]
     backward = blocks["start"][(blocks["phase"] == BACKWARD) & (blocks["start"] > live["start"].min())]
     # Until the graph is freed, a backward pass may still come. A graph that is never freed is a leak.
-    if not len(ends) or np.median(ends) == FOREVER or (len(backward) and backward[0] < np.median(ends) + 1):
+    if not len(ends) or np.median(ends) == FOREVER or (len(backward) and backward[0] <= np.median(ends)):
         return
-    if any(live["start"].min() < job.position(oom.time) < np.median(ends) for oom in job.trace.notes.ooms):
+    if any(live["start"].min() < job.position(oom.time) <= np.median(ends) for oom in job.trace.notes.ooms):
         return  # An error cut the pass short.
-    since = select(blocks, made & (blocks["start"] >= live["start"].min()) & (blocks["start"] <= peak_at))
     own = [line for line in call if line.author is Author.USER] or list(call)
-    if saves_activations(since, peak_at):
+    calls = job.calls[np.unique(live["call"])]
+    if any(grad == 1 and job.models[module].trains for module, grad in calls[["module", "grad"]].tolist()):
         owner = replace(job.owner(live["owner"][0]), site=own[-1], inner=own[-1])
         words = (
             f"The model's call{at_place(owner)} saves {format_size(live['requested'].sum())} for a backward pass that "
@@ -117,7 +143,7 @@ def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 
 
 def _garbage(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
-    owners = list(reference_cycles.owners_collected(job.trace, job.device, int(job.times[-1])))
+    owners = list(reference_cycles.owners_collected(job.trace, job.device, int(job.blocks["time"][-1])))
     waiting = select(at_peak, np.isin(at_peak["owner"], owners))
     if len(waiting):
         in_use = sum(waiting["requested"][waiting["owner"] == owner][-1] for owner in set(waiting["owner"].tolist()))
@@ -132,11 +158,13 @@ def _garbage(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     cached = select(at_peak, at_peak["role"] == roles.KV_CACHE)
     blocks = select(job.blocks, (job.blocks["role"] == roles.KV_CACHE) & (job.blocks["start"] <= job.peak().position))
-    if cached["requested"].sum() < at_peak["requested"].sum() / 4:
+    if cached["requested"].sum() < at_peak["requested"].sum() * _KV_SHARE:
         return
     # The first of its lines runs once for each token, or once for each layer where modules have no paths.
     first = cached["owner"][0]
-    runs = blocks["start"][blocks["owner"] == first][:: -max(int((cached["owner"] == first).sum()), 1)][:9]
+    runs = blocks["start"][blocks["owner"] == first][:: -max(int((cached["owner"] == first).sum()), 1)][
+        :_TOKENS_COMPARED
+    ]
     levels = [blocks["requested"][(blocks["start"] < at) & (blocks["end"] >= at)].sum() for at in runs.tolist()]
     if len(levels) > 2 and (rate := np.median(-np.diff(levels))) > 0:
         size, owner = int(cached["requested"].sum()), _largest_owner(job, cached)
@@ -148,7 +176,7 @@ def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 
 
 def _findings(trace: Trace, device: int) -> list[Finding]:
-    job, totals = workload.load(trace, device), trace.totals(device)
+    job, totals = load(trace, device), trace.totals(device)
     at_peak, found = select(job.blocks, job.live_at(job.peak().position)), []
     for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
         for name, saving, owner, words in find(job, at_peak):

@@ -1,36 +1,32 @@
-"""Predicts the peak under a change to the job: another batch, checkpointing or another optimizer."""
+"""Predicts the peak under a change to the job. What if and an OOM's fixes both come from here."""
 
 from __future__ import annotations
 
 import contextlib
-import re
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis import fatal_errors
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.prediction.allocator.limits import Limit
-from gpuviz.analysis.prediction.allocator.replay import replay
-from gpuviz.analysis.prediction.allocator.settings import Settings
-from gpuviz.analysis.prediction.allocator.tuning import Prediction, limit_under
-from gpuviz.analysis.prediction.changes import batch, checkpointing, optimizers
-from gpuviz.analysis.prediction.recorded.parameters import module_classes
-from gpuviz.analysis.prediction.recorded.workload import Workload, load
-from gpuviz.analysis.prediction.step.whole_step import WholeStep, whole_step
-from gpuviz.core import select
 from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.versions import NOTES, Table
-from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size, listed
 
-# How far off a prediction may be, beyond what its doubtful blocks explain. These are shares of the peak.
-_BASE_ERROR, _CHECKPOINT_ERROR, _OPTIMIZER_ERROR = 0.005, 0.05, 0.025
-# These are shares of the bytes that the change adds or removes.
-_MEASURED_GROWTH_ERROR, _GUESSED_GROWTH_ERROR, _FIRST_STEP_ERROR = 0.015, 0.035, 0.03
-_CONVOLUTION_ERROR = 0.065  # A share of the peak. At another batch, cuDNN may choose kernels with other workspaces.
-_UNLIKE_LAYER_ERROR = 0.5  # A share of the bytes in layers that are unlike any that finished.
+from .allocator.limits import Limit
+from .allocator.replay import replay
+from .allocator.settings import Settings
+from .allocator.tuning import Prediction, Verdict, limit_under
+from .changes import batch, checkpointing, optimizers, smaller
+from .recorded import coarse
+from .recorded.workload import Workload
+from .step.baseline import Baseline, Basis
+
+# The margins for what the changes' models leave out. These are shares of the peak.
+_BASE_MARGIN, _CHECKPOINT_MARGIN, _OPTIMIZER_MARGIN = 0.005, 0.05, 0.025
+_CONVOLUTION_MARGIN = 0.065  # At another batch, cuDNN may choose kernels with other workspaces.
+# These are shares of the bytes that another batch adds or removes.
+_MEASURED_GROWTH_MARGIN, _GUESSED_GROWTH_MARGIN = 0.015, 0.035
+_UNSPLIT = 4 * MIB  # The allocator may hand out up to 1 MiB more than a large request asks for.
 _OPTIMIZER_WORDS = {
     "sgd": "SGD with no momentum",
     "adamw": "AdamW",
@@ -40,160 +36,144 @@ _OPTIMIZER_WORDS = {
 }
 
 
-def _batch_in_words(scale: float, recorded: int | None) -> str:
-    if recorded:
-        return f"a batch of {round(recorded * scale):,}"
-    shares = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of", 1 / 16: "a sixteenth of"}
-    return f"{shares.get(scale, f'{scale:g} times')} the batch"
-
-
 class Change(NamedTuple):
     scale: float = 1  # Of the batch.
     checkpoint: tuple[str, ...] = ()
     optimizer: str | None = None
-    accumulate: bool = False  # Whether gradients are accumulated over several passes.
+    accumulate: bool = False  # Whether more passes make up for the smaller batch.
     no_grad: bool = False
+    offload: bool = False  # Whether the Trainer moves each batch's predictions to the CPU.
+    bfloat16: bool = False
+
+    @property
+    def stops_growth(self) -> bool:
+        return self.no_grad or self.offload
 
     def in_words(self, recorded_batch: int | None) -> str:
-        parts = [
-            "torch.no_grad()" if self.no_grad else "",
-            _batch_in_words(self.scale, recorded_batch) if self.scale != 1 else "",
-            f"checkpointing {', '.join(self.checkpoint)}" if self.checkpoint else "",
-            _OPTIMIZER_WORDS[self.optimizer] if self.optimizer else "",
-        ]
-        return listed(list(filter(None, parts)))
+        shares = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of", 1 / 16: "a sixteenth of"}
+        share = f"{shares.get(self.scale, f'{self.scale:g} times')} the batch"
+        parts = {
+            "torch.no_grad()": self.no_grad,
+            "moving predictions to the CPU": self.offload,
+            "the model in bfloat16": self.bfloat16,
+            f"a batch of {round(recorded_batch * self.scale):,}" if recorded_batch else share: self.scale != 1,
+            f"checkpointing {', '.join(self.checkpoint)}": self.checkpoint,
+            _OPTIMIZER_WORDS.get(self.optimizer or "", ""): self.optimizer,
+        }
+        return listed([words for words, applies in parts.items() if applies])
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """What predictions start from: the recorded requests, with a failed step completed."""
-
-    workload: Workload
-    step: WholeStep | None = None
-    is_measured: bool = False  # Whether growth with the batch was read from two recordings.
-
-    def recent(self) -> Baseline:
-        """Only the failed step and what is live in it, which is quicker to change."""
-        if not (step := self.step):
-            return self
-
-        def cut(workload: Workload) -> Workload:
-            return workload.with_blocks(select(workload.blocks, workload.blocks["done"] >= step.first))
-
-        recent = step._replace(
-            floor=cut(step.floor), expected=cut(step.expected), highest=step.highest and cut(step.highest)
-        )
-        return replace(self, workload=recent.expected, step=recent)
-
-
-def unfinished_step(trace: Trace, device: int) -> WholeStep | None:
-    """The step that the job could not finish, unless it has been mended since."""
-    fatal = fatal_errors.fatal_ooms(trace, device) if trace.has_segments(device) else []
-    return whole_step(trace, fatal[0]) if fatal and not fatal_errors.mended_in(trace, fatal[0]) else None
-
-
-def baseline_of(trace: Trace, device: int) -> Baseline:
-    if step := unfinished_step(trace, device):
-        return Baseline(step.expected, step)
-    reads = Table.EVENTS | NOTES
-    return Baseline(
-        trace.cache.get(Baseline, lambda: batch.with_growth(load(trace, device)), reads=reads, given=device)
-    )
-
-
-def _applied(workload: Workload, change: Change, first: float) -> Workload:
+def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
     """Every part of the change but the batch."""
-    if change.no_grad:
-        owners = workload.blocks["owner"]  # The same loop's last pass may have left its graph, too.
-        workload = checkpointing.without_graphs(workload, np.isin(owners, owners[workload.blocks["start"] >= first]))
+    if change.no_grad:  # The same loop's earlier calls may have left their graphs, too.
+        owners = np.unique(workload.blocks["owner"][checkpointing.unused_graphs(workload)])
+        workload = checkpointing.without_graphs(workload, np.isin(workload.blocks["owner"], owners))
+    if change.offload:
+        workload = smaller.with_predictions_offloaded(workload)
+    if change.bfloat16:
+        workload = smaller.in_bfloat16(workload)
     if change.checkpoint:
         workload = checkpointing.checkpointed(workload, change.checkpoint)
     if change.optimizer is not None:
         workload = optimizers.with_optimizer(workload, change.optimizer)
-    return optimizers.accumulating(workload) if change.accumulate else workload
+    accumulates_already = baseline.basis is Basis.MEASURED and (baseline.passes_seen or 1) > 1
+    return optimizers.accumulating(workload) if change.accumulate and not accumulates_already else workload
 
 
 def _basis(baseline: Baseline, change: Change) -> str:
-    workload, parts = baseline.workload, ["The recorded requests are replayed through a model of the allocator"]
-    parts += [baseline.step.basis] if baseline.step else []
-    if change.scale != 1:
-        guessed = (
-            "read from its shape" if workload.batch else "guessed from its phase and size, since there are no shapes"
-        )
-        parts.append(
-            f"each block's growth with the batch is {'measured in two recordings' if baseline.is_measured else guessed}"
-        )
-    if change.checkpoint:
-        parts.append("each checkpointed call keeps only its result, and runs again before its backward pass")
-    if change.optimizer:
-        parts.append("the optimizer's blocks are replaced, by the sizes of the parameters that train")
-    return "; ".join(parts) + "."
+    how = "measured in two recordings" if baseline.is_paired else "judged from its role and shape"
+    known = baseline.batch and f"the recorded batch is {baseline.batch.size:,}, from {baseline.batch.source}"
+    parts = {
+        "The recorded requests are replayed through a model of the allocator": True,
+        baseline.explanation: baseline.explanation,
+        known or "the job's own batch size is not known": change.scale != 1,
+        f"each block's growth with the batch is {how}": change.scale != 1,
+        "gradients are accumulated to keep the effective batch": change.accumulate,
+        "each checkpointed call keeps only its result, and runs again before its backward pass": change.checkpoint,
+        "the optimizer's blocks are replaced, by the sizes of the parameters that train": change.optimizer,
+    }
+    return "; ".join(words for words, applies in parts.items() if applies) + "."
 
 
-def _error(baseline: Baseline, change: Change, peak: int, unscaled: int) -> float:
-    error = peak * (_BASE_ERROR + _CHECKPOINT_ERROR * bool(change.checkpoint or change.no_grad))
-    error += peak * _OPTIMIZER_ERROR * bool(change.optimizer)
-    if change.scale != 1 and baseline.workload.device >= 0:
-        classes = module_classes(baseline.workload.trace).values()
-        error += peak * _CONVOLUTION_ERROR * any(re.fullmatch(r"Conv(Transpose)?\dd", kind) for kind in classes)
-    if (
-        change.optimizer == "adafactor" and baseline.workload.device >= 0
-    ):  # Its products may need cuBLAS's first workspace.
-        error += roles.WORKSPACE_SIZES[0] * (roles.WORKSPACE not in baseline.workload.blocks["role"])
-    is_surer = baseline.is_measured or peak < unscaled  # A smaller batch multiplies no mistake.
-    error += abs(peak - unscaled) * (_MEASURED_GROWTH_ERROR if is_surer else _GUESSED_GROWTH_ERROR)
-    if baseline.step and baseline.step.is_floor:
-        error += peak * (_FIRST_STEP_ERROR + _UNLIKE_LAYER_ERROR * baseline.step.guessed_share)
-    # The allocator may hand out up to 1 MiB more than a large request asks for.
-    return error + (4 * MIB if baseline.workload.device >= 0 and change != Change() else 0)
+def _margin(baseline: Baseline, change: Change, peak: int, unscaled: int) -> int:
+    workload, is_on_gpu = baseline.likely, baseline.likely.device >= 0
+    share = _BASE_MARGIN + _CHECKPOINT_MARGIN * bool(change.checkpoint or change.no_grad)
+    share += _OPTIMIZER_MARGIN * bool(change.optimizer or change.bfloat16 or baseline.basis is Basis.ESTIMATE)
+    share += _CONVOLUTION_MARGIN * (change.scale != 1 and is_on_gpu and workload.models.has(frameworks.CONVOLUTIONS))
+    is_surer = baseline.is_paired or peak < unscaled  # A smaller batch multiplies no mistake.
+    margin = peak * share + abs(peak - unscaled) * (_MEASURED_GROWTH_MARGIN if is_surer else _GUESSED_GROWTH_MARGIN)
+    if change.optimizer == "adafactor" and is_on_gpu and roles.WORKSPACE not in workload.blocks["role"]:
+        margin += roles.workspace_sizes(workload.trace, workload.device)[0]  # Its products need cuBLAS's first.
+    return round(margin) + _UNSPLIT * (is_on_gpu and change != Change())
 
 
 def _notes(baseline: Baseline, limit: Limit | None) -> list[str]:
-    notes = [limit.caveat] if limit and limit.caveat else []
-    if limit is None:
-        notes.append("The file does not hold the memory's size, so nothing is refused. Give a capacity to set one.")
-    if baseline.step and not baseline.step.is_known:
-        notes.append("The rest of the failed step is unknown, so this is only a floor.")
-    if baseline.step and baseline.step.growth:
-        notes.append(
-            f"Memory was still growing by {format_size(baseline.step.growth.per_step)} a step, so it runs out later."
-        )
-    return notes
+    growth = baseline.growth and format_size(baseline.growth.per_step)
+    notes = {
+        (limit and limit.caveat) or "": limit and limit.caveat,
+        "The file does not hold the memory's size, so nothing is refused. Give a capacity to set one.": not limit,
+        "The rest of the failed step is unknown, so this is only a floor.": baseline.basis is Basis.FLOOR,
+        f"Memory was still growing by {growth} a step, so it runs out later.": growth,
+        "The job's inputs vary in size, so a later one may need more.": baseline.variation,
+        coarse.NOTE: baseline.likely.models.is_coarse,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
-def predict(
-    baseline: Baseline, change: Change, settings: Settings, limit: Limit | None, *, with_margin: bool = False
-) -> Prediction:
-    """With `with_margin`, the job counts as fitting only if it would at the top of its range."""
-    trace, device, first = (
-        baseline.workload.trace,
-        baseline.workload.device,
-        baseline.step.first if baseline.step else 0,
-    )
-    limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.workload, change, first)
-    changed = batch.scaled(unscaled, change.scale)
-    requested, free_run = changed.peak().bytes, replay(changed, settings, None)
-    highest = baseline.step and baseline.step.highest and _applied(baseline.step.highest, change, first)
-    bounds = [unscaled, highest] if highest else [unscaled]
-    if baseline.step and baseline.step.is_floor:
+def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit | None) -> Prediction:
+    """It fits only if it would at the top of its range, and with room for a larger input where inputs vary."""
+    if change != Change():  # Which holes a setting leaves depends on all that came before.
+        baseline = baseline.recent()
+    trace, device = baseline.likely.trace, baseline.likely.device
+    limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.likely, change, baseline)
+    floor = highest = unscaled
+    if baseline.basis is Basis.ESTIMATE:
+        highest = _applied(baseline.highest, change, baseline)
         with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
-            bounds.append(_applied(baseline.step.floor, change, first))
-    ends = [batch.scaled(each, change.scale, share).peak().bytes for each in bounds for share in ("least", "most")]
-    peak, error = free_run.peak_allocated, _error(baseline, change, requested, unscaled.peak().bytes)
-    low, high = (
-        round(peak + min(*ends, requested) - requested - error),
-        round(peak + max(*ends, requested) - requested + error),
-    )
-    room = limit and with_margin and limit._replace(bytes=max(limit.bytes - (high - peak), 1)) or limit
-    outcome = replay(changed, settings, room) if room else free_run
-    if with_margin and limit and not outcome.ooms and highest:  # It also leaves other holes.
-        room = limit._replace(bytes=max(limit.bytes - round(error), 1))
-        outcome = outcome._replace(ooms=replay(batch.scaled(highest, change.scale), settings, room).ooms)
-    if outcome.ooms:  # Then the peaks say what the job would need.
-        outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
-    elif baseline.step and baseline.step.growth and limit:
-        outcome = outcome._replace(ooms=1)
-    words = change.in_words(baseline.workload.batch)
-    span = min(max(low, 0), outcome.peak_allocated), max(high, outcome.peak_allocated)
-    notes, covers = _notes(baseline, limit), (int(changed.times[0]), int(changed.times[-1]))
-    return Prediction(trace, device, settings, limit, outcome, notes, span, _basis(baseline, change), words, covers)
+            floor = _applied(baseline.floor, change, baseline)
+    likely, (less, more) = batch.scaled(unscaled, change.scale), ("least", "most")[:: 1 if change.scale >= 1 else -1]
+    lowest, highest = batch.scaled(floor, change.scale, less), batch.scaled(highest, change.scale, more)
+    free_run, requested = replay(likely, settings, None), likely.peak().bytes
+    margin, rounding = _margin(baseline, change, requested, unscaled.peak().bytes), free_run.peak_allocated - requested
+    low = max(min(lowest.peak().bytes, requested) + rounding - margin, 0)
+    high = max(highest.peak().bytes, requested) + rounding + margin
+    outcome, verdict = free_run, None
+    if limit:
+        outcome, highest = replay(likely, settings, limit), batch.scaled(highest, baseline.room)
+        less_room = limit._replace(bytes=max(limit.bytes - margin, 1))
+        is_close = highest.peak().bytes > less_room.bytes or replay(highest, settings, less_room).ooms
+        verdict = _verdict(baseline, change, is_refused=bool(outcome.ooms), is_close=bool(is_close))
+        if outcome.ooms:  # Then the peaks say what the job would need.
+            outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
+        elif verdict is Verdict.OUT_OF_MEMORY or (verdict is Verdict.TOO_CLOSE and baseline.is_too_large):
+            outcome = outcome._replace(ooms=1)
+    words, times = change.in_words(baseline.batch and baseline.batch.size), likely.blocks["time"][[0, -1]].tolist()
+    span = min(low, outcome.peak_allocated), max(high, outcome.peak_allocated)
+    notes, basis = _notes(baseline, limit), _basis(baseline, change)
+    return Prediction(trace, device, settings, limit, outcome, notes, span, basis, words, tuple(times), verdict)
+
+
+def _verdict(baseline: Baseline, change: Change, *, is_refused: bool, is_close: bool) -> Verdict:
+    if is_refused or (baseline.growth and not change.stops_growth):
+        return Verdict.OUT_OF_MEMORY
+    if baseline.basis is Basis.FLOOR:
+        return Verdict.UNKNOWN
+    if is_close and (change != Change() or baseline.basis is not Basis.MEASURED or baseline.is_too_large):
+        return Verdict.TOO_CLOSE
+    is_certain = baseline.basis is not Basis.ESTIMATE and not baseline.variation and not baseline.growth
+    return Verdict.FITS if is_certain else Verdict.SHOULD_FIT
+
+
+def keeping_the_effective_batch(
+    baseline: Baseline, change: Change, settings: Settings, limit: Limit | None
+) -> tuple[Change, Prediction]:
+    """A job that does not fit makes up for a smaller batch by accumulating, unless only the smaller batch fits."""
+    parts = round(1 / change.scale)
+    if not (baseline.is_too_large and baseline.trains and parts > 1 and np.isclose(parts * change.scale, 1)):
+        return change, predict(baseline, change, settings, limit)
+    kept = predict(baseline, accumulated := change._replace(accumulate=True), settings, limit)
+    if not kept.outcome.ooms:
+        return accumulated, kept
+    plain = predict(baseline, change, settings, limit)
+    is_better = list(Verdict).index(plain.verdict or Verdict.FITS) < list(Verdict).index(kept.verdict or Verdict.FITS)
+    return (change, plain) if is_better else (accumulated, kept)

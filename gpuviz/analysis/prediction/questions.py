@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,9 @@ from gpuviz.analysis.prediction.allocator import limits, settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction
-from gpuviz.analysis.prediction.predicting import Baseline, Change, batch
+from gpuviz.analysis.prediction.changes import batch
+from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.step.baseline import Baseline, baseline_of, unfinished_step
 from gpuviz.analysis.selection import highest_device
 from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
@@ -64,9 +65,16 @@ def _scale(question: Question, baseline: Baseline) -> float:
     if question.batch_scale is not None:
         raise GpuvizError("give batch or batch_scale, not both")
     size = _positive("batch", question.batch, numbers.Integral)
-    if baseline.workload.batch is None:
-        raise GpuvizError("batch: this recording's shapes do not show its batch size; give a multiple with batch_scale")
-    return size / baseline.workload.batch
+    if baseline.batch is None:
+        forms = [
+            each.form for each in baseline.likely.inputs_of(baseline.call)[:1] if not baseline.likely.models.is_coarse
+        ]
+        reason = (
+            "this file does not hold it" if baseline.likely.models.is_coarse else "no DataLoader or trainer gave it"
+        )
+        shown = "".join(f" (the model's input is {form})" for form in forms)
+        raise GpuvizError(f"batch: the job's own is not known, since {reason}{shown}; give a multiple with batch_scale")
+    return size / baseline.batch.size
 
 
 def _patterns(checkpoint: Any) -> tuple[str, ...]:
@@ -87,20 +95,19 @@ def _optimizer(name: Any) -> str | None:
 def _baseline(trace: Trace, device: int, also: Run | None) -> Baseline:
     if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
         raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
-    baseline = predicting.baseline_of(trace, device)
+    baseline = baseline_of(trace, device)
     if also is None:
         return baseline
     same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
-    other = predicting.baseline_of(*highest_device(also, same_rank))
-    measured, ratio = batch.with_growth_from(baseline.workload, other.workload)
-    own, theirs = baseline.workload.batch, other.workload.batch
-    if own and theirs and not math.isclose(theirs / own, ratio, rel_tol=0.02):
-        measured = replace(measured, batch=None)  # The first dimension is not what was changed.
-    return replace(baseline, workload=measured, is_measured=True)
+    other = baseline_of(*highest_device(also, same_rank))
+    paired = [
+        batch.with_growth_from(each, other.likely) for each in (baseline.likely, baseline.floor, baseline.highest)
+    ]
+    return replace(baseline, likely=paired[0], floor=paired[1], highest=paired[2], is_paired=True)
 
 
 def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Settings]) -> Limit | None:
-    limit = limits.of_run(trace, device) if device >= 0 else None
+    limit = limits.of_run(trace, device)
     if not capacity:
         return limit
     return Limit(capacity, bool(limit and limit.of_process) or any(wanted.collect_above for wanted in tried))
@@ -120,11 +127,12 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     tried = [wanted or recorded for wanted in parsed]
     limit = _limit(trace, device, capacity, tried)
     tried = tried or ([recorded] if question.changes_the_job or device < 0 else tuning.candidates(recorded, limit))
-    step = predicting.unfinished_step(trace, device)
-    if question.changes_the_job or device < 0 or (step and not step.is_one_request):
+    step = unfinished_step(trace, device)
+    is_measured = "measured" in trace.notes.info
+    if question.changes_the_job or device < 0 or is_measured or (step and step.explanation):
         baseline = _baseline(trace, device, question.also)
         change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
-        found = [predicting.predict(baseline, change, wanted, limit) for wanted in tried]
+        found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
     else:
         found = tuning.predict(trace, device, tried, limit)
     return found if question.confs else tuning.ranked(found)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuviz.analysis.prediction import predicting, questions
+from gpuviz.analysis.prediction import questions
 from gpuviz.analysis.prediction.allocator import settings, tuning
 from gpuviz.analysis.prediction.changes import checkpointing
 from gpuviz.analysis.prediction.questions import Question
+from gpuviz.analysis.prediction.step.baseline import baseline_of
 from gpuviz.core import NEVER
 from gpuviz.core.array_types import Levels
 from gpuviz.errors import GpuvizError
@@ -46,7 +47,7 @@ def choices(trace: Trace, device: int | None) -> dict[str, Question]:
 
 
 def _repeated_layers(trace: Trace, device: int) -> list[str]:
-    if patterns := checkpointing.usual_patterns(predicting.baseline_of(trace, device).workload):
+    if patterns := checkpointing.usual_patterns(baseline_of(trace, device).likely):
         return patterns
     raise GpuvizError("No repeated layers save activations here. Name the modules with what_if(checkpoint=...).")
 

@@ -1,9 +1,10 @@
-"""The lines to paste for a fix, in the trainer's own arguments where a callback has named the trainer."""
+"""The lines to paste for a fix, in the trainer's own arguments where the job has a trainer."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import listed
@@ -39,12 +40,13 @@ _BY_TRAINER = {
 }
 
 
-def _wording(notes: Notes) -> Wording:
-    wording = _BY_TRAINER.get(notes.info.get("trainer", {}).get("name", ""), Wording())
-    is_from_the_hub = any(frame.file.endswith("/transformers/modeling_layers.py") for frame in notes.frames.values())
-    if is_from_the_hub and wording.checkpoint == Wording().checkpoint:
-        return wording._replace(checkpoint="model.{feature}_enable()")
-    return wording
+def _wording(notes: Notes, method: str | None) -> Wording:
+    """`method` is the model's own for checkpointing. An old file shows only whether its layers are transformers'."""
+    wording = _BY_TRAINER.get(frameworks.trainer_of(notes) or "", Wording())
+    if not notes.module_facts and frameworks.has_run(notes, frameworks.HUB_LAYER):
+        method = f"{_checkpointing_feature(notes)}_enable"
+    is_usable = method and wording.checkpoint == Wording().checkpoint and method.isidentifier()
+    return wording._replace(checkpoint=f"model.{method}()") if is_usable else wording
 
 
 def _checkpointing_feature(notes: Notes) -> str:
@@ -60,17 +62,24 @@ def _accumulation(wording: Wording, factor: int, passes_per_step: int | None) ->
 
 
 def lines_for(
-    change: Change, notes: Notes, batch: int | None, *, trains: bool, passes_per_step: int | None = 1
+    change: Change,
+    notes: Notes,
+    batch: int | None,
+    *,
+    trains: bool,
+    passes_per_step: int | None = 1,
+    checkpoint_method: str | None = None,
 ) -> list[str]:
-    """`batch` and `passes_per_step` are the job's own, as far as its allocations show them."""
-    wording, facts, passes = _wording(notes), notes.info.get("trainer", {}), round(1 / change.scale)
-    batch = (facts.get("batch") if trains else facts.get("evaluation_batch")) or batch
-    size = max(int(batch * change.scale + 1e-6), 1) if batch else f"batch_size // {passes}"
+    """`batch` and `passes_per_step` are the job's own, where they are known."""
+    wording, passes = _wording(notes, checkpoint_method), round(1 / change.scale)
+    size = max(round(batch * change.scale), 1) if batch else f"batch_size // {passes}"
     checkpoint = wording.checkpoint.format(modules=listed(change.checkpoint), feature=_checkpointing_feature(notes))
     lines = {
         "with torch.no_grad():  # around the evaluation": change.no_grad,
+        "eval_accumulation_steps=1": change.offload,
+        "model = model.to(torch.bfloat16)  # before it goes to the GPU": change.bfloat16,
         (wording.batch if trains else wording.evaluation_batch).format(size): change.scale != 1,
-        _accumulation(wording, passes, facts.get("accumulation", passes_per_step)): change.accumulate and passes > 1,
+        _accumulation(wording, passes, passes_per_step): change.accumulate,
         checkpoint: change.checkpoint,
         wording.fused: change.optimizer == "fused",
         wording.adamw8bit: change.optimizer == "adamw8bit",

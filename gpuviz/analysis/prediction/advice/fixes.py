@@ -1,114 +1,39 @@
-"""Searches for the changes under which a step that ran out of memory fits, least invasive first."""
+"""Searches for the changes under which a step that is too large fits, least invasive first."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
+from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.prediction import predicting
-from gpuviz.analysis.prediction.advice.fix_lines import lines_for
 from gpuviz.analysis.prediction.allocator import settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
-from gpuviz.analysis.prediction.allocator.tuning import Prediction
-from gpuviz.analysis.prediction.predicting import Baseline, Change, batch, checkpointing, optimizers
-from gpuviz.analysis.prediction.recorded.parameters import module_classes
-from gpuviz.analysis.prediction.step.whole_step import WholeStep
+from gpuviz.analysis.prediction.allocator.tuning import Verdict
+from gpuviz.analysis.prediction.changes import checkpointing, optimizers, smaller
+from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.recorded import batches
+from gpuviz.analysis.prediction.recorded.workload import OPTIMIZER
+from gpuviz.analysis.prediction.step.baseline import Baseline, Basis
+from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import Oom
-from gpuviz.units import counted, format_size
+from gpuviz.session.trace import Trace
+
+from .fix import Fix
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
-_BATCH_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
+# A batch of unknown size is divided into this many parts at most, or this many where its inputs show nothing.
+_MOST_PARTS, _PARTS_OF_ANY_BATCH = 32, 8
+_CLOSE_FIT = 0.85  # Above this share of the capacity, holes that are hard to foresee could matter.
+_SAME_PEAK = 0.99
 
 
-class Fix(NamedTuple):
-    change: Change
-    prediction: Prediction
-    batch: int | None  # The recorded one.
-    trains: bool = True
-    passes_per_step: int | None = None  # How many batches the job accumulates already, if that is known.
-
-    @property
-    def fits(self) -> bool:
-        return not self.prediction.outcome.ooms
-
-    @property
-    def is_close(self) -> bool:
-        """Whether its likely peak is within the limit, although it cannot be said to fit."""
-        limit = self.prediction.limit
-        return not self.fits and not (limit and self.prediction.outcome.peak_allocated > limit.bytes)
-
-    @property
-    def words(self) -> str:
-        setting = "" if self.prediction.is_current or not self.fits else self.prediction.settings.name
-        return " with ".join(filter(None, [self.prediction.change, setting]))
-
-    @property
-    def passes(self) -> int | None:
-        """How many batches to accumulate in all, so that the effective batch stays the same."""
-        return round(1 / self.change.scale) * (self.passes_per_step or 1) if self.change.accumulate else None
-
-    @property
-    def _batch_effect(self) -> str:
-        if self.change.scale == 1 or not self.trains:
-            return ""
-        if not self.passes:
-            return "this makes the effective batch smaller, which changes the training"
-        if not self.passes_per_step:
-            return f"accumulate {self.passes} times as many batches for each step, to keep the effective batch"
-        kept = f" of {self.batch * self.passes_per_step:,}" if self.batch else ""
-        return f"accumulate {counted(self.passes, 'step')} to keep the effective batch{kept}"
-
-    @property
-    def _other_effects(self) -> Iterator[str]:
-        """What it changes besides memory."""
-        classes = module_classes(self.prediction.trace).values()
-        if self.trains and self.change.scale != 1 and any(kind in _BATCH_NORMS for kind in classes):
-            yield "BatchNorm then takes its statistics from fewer samples"
-        if self.change.optimizer == "adamw8bit":
-            yield "the optimizer's state is rounded, so the loss differs slightly"
-
-    @property
-    def sentence(self) -> str:
-        peak, words = format_size(self.prediction.outcome.peak_allocated), self.words
-        # A setting's name and a function's keep their case.
-        opening = words if not self.prediction.change or self.change.no_grad else words[0].upper() + words[1:]
-        if not self.fits:
-            verdict = "might just fit, but is too close to count on" if self.is_close else "does not fit"
-            return f"{opening} alone {verdict} ({peak})."
-        return "; ".join(filter(None, [f"{opening} fits ({peak})", self._batch_effect, *self._other_effects])) + "."
-
-    @property
-    def lines(self) -> list[str]:
-        """What to paste into the job, or into its shell."""
-        trace = self.prediction.trace
-        lines = lines_for(
-            self.change, trace.notes, self.batch, trains=self.trains, passes_per_step=self.passes_per_step
-        )
-        return (
-            lines if self.prediction.is_current else [*lines, settings.line_to_paste(trace, self.prediction.settings)]
-        )
-
-    def as_data(self) -> dict[str, Any]:
-        """A `what_if()` result, with the arguments that give it."""
-        change = self.change
-        return self.prediction.as_data() | {
-            "change": self.words,
-            "batch": round(self.batch * change.scale) if self.batch and change.scale != 1 else None,
-            "batch_scale": change.scale if change.scale != 1 else None,
-            "accumulate": self.passes,
-            "checkpoint": ",".join(change.checkpoint) or None,
-            "optimizer": change.optimizer,
-            "lines": self.lines,
-        }
-
-
-def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Settings]:
+def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
     """The settings under which the refused request itself is served, best first."""
-    trace = step.floor.trace
     tried = tuning.candidates(settings.recorded(trace, oom.time), limit)
     control, *others = tuning.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
@@ -120,31 +45,42 @@ def settings_that_serve(step: WholeStep, oom: Oom, limit: Limit) -> list[Setting
     ]
 
 
+def smaller_batches(baseline: Baseline) -> list[float]:
+    """The scales worth trying, largest first. Divisors let gradient accumulation keep the same effective batch."""
+    if not baseline.batch:
+        most = min(batches.most_parts(baseline.likely, baseline.call) or _PARTS_OF_ANY_BATCH, _MOST_PARTS)
+        return [1 / 2**n for n in range(1, most.bit_length())]
+    size = baseline.batch.size
+    divisors = {each for low in range(1, math.isqrt(size) + 1) if size % low == 0 for each in (low, size // low)}
+    halves = {size >> n for n in range(1, size.bit_length())}
+    return [each / size for each in sorted((divisors | halves) - {size}, reverse=True)]
+
+
 class Search:
-    def __init__(self, step: WholeStep, oom: Oom, limit: Limit) -> None:
-        self._step, self._oom, self._limit = step, oom, limit
-        facts = step.floor.trace.notes.info.get("trainer", {})
-        self._whole = Baseline(step.expected, step)
-        self._baseline = self._whole.recent()
-        if step.trains and (known := facts.get("batch")):
-            self._baseline = replace(self._baseline, workload=replace(self._baseline.workload, batch=known))
-        self._passes_seen = None if step.is_floor else optimizers.passes_per_step(step.expected, step.first)
-        self._passes_per_step = facts.get("accumulation", self._passes_seen)
-        self._recorded = settings.recorded(step.floor.trace, oom.time)
+    def __init__(self, baseline: Baseline, limit: Limit, oom: Oom | None = None) -> None:
+        """There is no `oom` if the step was measured."""
+        self._whole, self._baseline, self._limit, self._oom = baseline, baseline.recent(), limit, oom
+        self._trace, self._device = baseline.likely.trace, baseline.likely.device
+        self._recorded = settings.recorded(self._trace, oom.time if oom else NEVER)
         self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
 
     def _tried(self, baseline: Baseline, change: Change, wanted: Settings) -> Fix:
-        prediction = predicting.predict(baseline, change, wanted, self._limit, with_margin=True)
-        return Fix(change, prediction, baseline.workload.batch, self._step.trains, self._passes_per_step)
+        return Fix(baseline, *predicting.keeping_the_effective_batch(baseline, change, wanted, self._limit))
 
-    def setting(self) -> Fix | None:
-        serving = settings_that_serve(self._step, self._oom, self._limit)
-        if self._step.is_one_request and serving:
-            trace, device = self._step.floor.trace, self._oom.device
-            return Fix(
-                Change(), tuning.predict(trace, device, serving[:1], self._limit, around=self._oom.time)[0], None
-            )
+    def _setting(self) -> Fix | None:
+        if self._device < 0:
+            return None
+        if not self._oom:
+            others = tuning.candidates(self._recorded, self._limit)[1:]
+            serving = sorted(others, key=lambda each: not each.expandable)
+        elif (serving := settings_that_serve(self._trace, self._oom, self._limit)) and self._is_served_at_most:
+            (served,) = tuning.predict(self._trace, self._device, serving[:1], self._limit, around=self._oom.time)
+            return Fix(self._whole, Change(), replace(served, verdict=Verdict.UNKNOWN))
         return next((fix for wanted in serving if (fix := self._tried(self._whole, Change(), wanted)).fits), None)
+
+    @property
+    def _is_served_at_most(self) -> bool:
+        return self._whole.is_one_request and not self._whole.explanation
 
     def _change(self, change: Change) -> Fix | None:
         """The change with the recorded settings, or with expandable segments if it is too tight without them."""
@@ -153,8 +89,8 @@ class Search:
         except GpuvizError:  # It does not apply to this job.
             return None
         peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
-        # Holes are hard to foresee in a step that never ran, so a close fit gets the setting that leaves fewest.
-        if self._recorded.expandable or peak > room or (fix.fits and peak < 0.85 * room):
+        is_settled = fix.fits and fix.change.accumulate == (fix.is_smaller_training_batch) and peak < _CLOSE_FIT * room
+        if self._recorded.expandable or self._device < 0 or peak > room or is_settled:
             return fix
         return self._tried(self._baseline, change, self._recorded.changed(expandable_segments="True"))
 
@@ -163,57 +99,63 @@ class Search:
 
         Accumulating keeps the gradients during the forward pass, which may not fit at any batch.
         """
-        largest = None
-        for scale in batch.smaller_batches(self._baseline.workload.batch):
+        largest, scales = None, smaller_batches(self._baseline)
+        least = self._change(besides._replace(scale=scales[-1])) if scales else None
+        if not least or least.prediction.verdict is Verdict.OUT_OF_MEMORY:
+            return None
+        for scale in scales:
             fix = self._change(besides._replace(scale=scale))
-            if fix and fix.is_close and besides == Change():
+            if fix and fix.prediction.verdict is Verdict.TOO_CLOSE and besides == Change():
                 self.too_little = [fix]
-            if fix and fix.fits and (kept := self._accumulating(fix) if self._step.trains else fix):
-                return kept
+            if fix and fix.fits and (fix.change.accumulate or not self._baseline.trains):
+                return fix
             largest = largest or (fix if fix and fix.fits else None)
         return largest
 
-    def _accumulating(self, fix: Fix) -> Fix | None:
-        change = fix.change._replace(accumulate=True)
-        if abs(1 / change.scale - round(1 / change.scale)) > 1e-6:
-            return None
-        if self._passes_seen and self._passes_seen > 1:  # The recorded step keeps its gradients already.
-            return fix._replace(change=change)
-        return kept if (kept := self._change(change)) and kept.fits else None
+    def _for_an_evaluation(self) -> Iterator[Fix | None]:
+        workload = self._baseline.likely
+        gathered = smaller.gathered_predictions(workload) & workload.live_at(workload.peak().position)
+        base = Change(no_grad=self._baseline.keeps_graph, offload=bool(gathered.any()))
+        yield (alone := self._change(base) if base != Change() else None)
+        if not (alone and alone.fits):
+            yield (batch := self._smaller_batch(base))
+            if not batch and not workload.trace.notes.optimizers:
+                yield self._change(base._replace(bfloat16=True))
 
-    def _changes(self) -> Iterator[Fix | None]:
-        step, workload = self._step, self._baseline.workload
-        if step.keeps_graph:
-            yield self._change(Change(no_grad=True))
-        if not step.trains:
-            yield self._smaller_batch(Change(no_grad=step.keeps_graph))
-            return
-        layers = () if checkpointing.recomputes(workload) else tuple(checkpointing.usual_patterns(workload))
-        is_adam = optimizers.recorded_class(workload) in ("Adam", "AdamW")
-        base, smaller = Change(), self._smaller_batch(Change())
-        if is_adam and optimizers.makes_copies(workload):
+    def _for_training(self) -> Iterator[Fix | None]:
+        workload, blocks = self._baseline.likely, self._baseline.likely.blocks
+        layers = () if checkpointing.recomputed(workload).any() else tuple(checkpointing.usual_patterns(workload))
+        copies = blocks["requested"][(blocks["phase"] == OPTIMIZER) & (blocks["role"] != roles.STATE)].sum()
+        makes_copies = 2 * copies > sum(each.bytes for each in workload.models.weights if each.trains)
+        base, batch = Change(), self._smaller_batch(Change())
+        if makes_copies and all(row.name in ("Adam", "AdamW") for row in optimizers.recorded(workload)):
             yield (alone := self._change(Change(optimizer="fused")))
-            if not smaller and not (alone and alone.fits):  # The optimizer's copies fit at no batch.
+            if not batch and not (alone and alone.fits):  # The optimizer's copies fit at no batch.
                 base = Change(optimizer="fused")
-                smaller = self._smaller_batch(base)
-        yield smaller
+                batch = self._smaller_batch(base)
+        yield batch
+        has_fix = bool(batch)
         if layers:
             yield (alone := self._change(Change(checkpoint=layers)))
             self.too_little += [alone] if alone and not alone.fits else []
-            larger = None if alone and alone.fits else self._smaller_batch(base._replace(checkpoint=layers))
-            yield larger if larger and (not smaller or larger.change.scale > smaller.change.scale) else None
+            both = None if alone and alone.fits else self._smaller_batch(base._replace(checkpoint=layers))
+            yield both if both and (not batch or both.change.scale > batch.change.scale) else None
+            has_fix |= bool(both or (alone and alone.fits))
         if optimizers.has_8_bit_twin(workload):
-            yield (alone := self._change(Change(optimizer="adamw8bit")))
-            if not smaller and not (alone and alone.fits):
-                yield self._smaller_batch(Change(checkpoint=layers, optimizer="adamw8bit"))
+            yield (alone := self._change(base := Change(optimizer="adamw8bit")))
+            if not has_fix and not (alone and alone.fits):
+                yield self._smaller_batch(base) or self._change(base := base._replace(checkpoint=layers))
+                yield self._smaller_batch(base) if base.checkpoint else None
 
     def fixes(self) -> list[Fix]:
-        """There are none if the rest of the step is unknown, or if memory was still growing."""
-        if not self._step.is_known or self._step.growth:
-            return []
-        setting = self.setting()
-        changed = [] if self._step.is_one_request else [fix for fix in self._changes() if fix and fix.fits]
-        if setting:  # A change that saves nothing would fit only through the same setting.
+        """A floor promises nothing, so it has none, unless a setting serves a request that was no part of a step."""
+        if self._whole.basis is Basis.FLOOR:
+            return list(filter(None, [self._setting()])) if self._is_served_at_most else []
+        changes = self._for_training() if self._baseline.trains else self._for_an_evaluation()
+        found = [fix for fix in changes if fix and fix.fits]
+        if any(fix.change.stops_growth for fix in found):  # A setting would only put the next OOM off.
+            return found
+        if setting := self._setting():  # A change that saves nothing would fit only through the same setting.
             alone = setting.prediction.outcome.peak_allocated
-            changed = [setting, *(fix for fix in changed if fix.prediction.outcome.peak_allocated < 0.99 * alone)]
-        return changed[:MOST_FIXES]
+            found = [setting, *(fix for fix in found if fix.prediction.outcome.peak_allocated < _SAME_PEAK * alone)]
+        return found[:MOST_FIXES]

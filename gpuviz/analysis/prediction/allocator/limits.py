@@ -12,6 +12,8 @@ from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size
 
+_KEPT_BY_THE_DRIVER = 32 * MIB
+
 
 class Limit(NamedTuple):
     bytes: int
@@ -35,8 +37,17 @@ def _highest_reserved(trace: Trace, device: int, ceiling: int, least: int) -> in
     return peak if least <= peak < ceiling else least
 
 
+def measured_against(trace: Trace, device: int) -> Limit | None:
+    """The capacity that `measure` noted, which its own run went past."""
+    facts = trace.notes.info.get("measured")
+    capacity = facts and facts["capacities"].get(str(device))
+    return Limit(capacity, facts["of_process"]) if facts and capacity else None
+
+
 def at_oom(trace: Trace, oom: Oom) -> Limit:
     """The limit that this request ran into."""
+    if known := measured_against(trace, oom.device):
+        return known
     layout = layout_at(trace, oom.device, oom.time)
     reserved = int(layout.segments["size"].sum()) if layout else trace.totals(oom.device).peak_reserved
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
@@ -46,7 +57,7 @@ def at_oom(trace: Trace, oom: Oom) -> Limit:
     sampled = filter(None, (driver_at(trace, oom.device, oom.time).limit, *later))
     if refusing := [limit for limit in sampled if 0 < limit < reserved + min(asked, oom.device_free)]:
         return Limit(next((limit for limit in refusing if limit >= reserved), refusing[0]), True)
-    if oom.device_free < asked + 32 * MIB:  # The driver keeps a little for itself.
+    if oom.device_free < asked + _KEPT_BY_THE_DRIVER:
         return Limit(reserved + min(oom.device_free, asked - 1), False)
     low, high = _highest_reserved(trace, oom.device, reserved + asked, reserved), reserved + asked
     return Limit((low + high) // 2, True, (low, high))
@@ -54,6 +65,8 @@ def at_oom(trace: Trace, oom: Oom) -> Limit:
 
 def of_run(trace: Trace, device: int) -> Limit | None:
     """The limit that held for the run as a whole. None if the file has neither an OOM nor the GPU's size."""
+    if (known := measured_against(trace, device)) or device < 0:
+        return known
     ooms = [oom for oom in trace.notes.ooms if oom.device == device]
     limits = [at_oom(trace, oom) for oom in ooms[-3:]]
     if limits:

@@ -4,47 +4,51 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.analysis.prediction.allocator.limits import Limit
-from gpuviz.analysis.prediction.allocator.settings import Settings
-from gpuviz.analysis.prediction.allocator.tuning import lanes_of, rules_for
-from gpuviz.analysis.prediction.recorded.workload import FOREVER, Workload
+from gpuviz.analysis.prediction.recorded.workload import CACHE_EMPTIED, FOREVER, Workload
 from gpuviz.core import EVENT, LEVEL, NEVER, Action
 from gpuviz.core.array_types import Events
 from gpuviz.core.simulation import Outcome, Simulation
 
+from .limits import Limit
+from .settings import Settings
+from .tuning import lanes_of, rules_for
+
 _NOBODY = 2**32 - 1  # The model takes a release for empty_cache() if no request has its owner.
+_EDGES = {Action.ALLOC: "start", Action.FREE_REQUESTED: "end", Action.FREE_COMPLETED: "done"}
 
 
 def _events(workload: Workload) -> Events:
-    blocks, releases = workload.blocks, workload.releases
-    edges = {Action.ALLOC: "start", Action.FREE_REQUESTED: "end", Action.FREE_COMPLETED: "done"}
-    events = np.zeros(len(edges) * len(blocks) + len(releases), EVENT)
-    of_blocks = events[: len(edges) * len(blocks)].reshape(-1, len(edges))
-    events["action"], events["owner"], events["device"] = Action.SEGMENT_FREE, _NOBODY, workload.device
-    of_blocks["action"], of_blocks["address"] = list(edges), np.arange(1, len(blocks) + 1)[:, None]
+    blocks = workload.blocks
+    events = np.zeros((len(blocks), len(_EDGES)), EVENT)
+    events["action"], events["address"], events["device"] = list(_EDGES), blocks["start"][:, None] + 1, workload.device
     for name in ("requested", "owner", "origin"):
-        of_blocks[name] = blocks[name][:, None]
-    positions = np.append(np.column_stack([blocks[name] for name in edges.values()]), releases)
-    order = np.argsort(positions, kind="stable")[: np.count_nonzero(positions != FOREVER)]
-    events = events.take(order)
-    events["time"] = workload.times[np.clip(positions[order], 0, len(workload.times) - 1).astype(int)]
+        events[name] = blocks[name][:, None]
+    positions = np.column_stack([blocks[name] for name in _EDGES.values()])
+    happens, is_release = (positions < FOREVER) & (blocks["role"] >= 0)[:, None], blocks["role"] == CACHE_EMPTIED
+    happens[is_release, 0], events["action"][is_release], events["owner"][is_release] = (
+        True,
+        Action.SEGMENT_FREE,
+        _NOBODY,
+    )
+    order = np.flatnonzero(happens)[np.argsort((2 * positions + [1, 0, 0])[happens], kind="stable")]  # Frees go first.
+    events = events.ravel().take(order)
+    events["time"] = blocks["time"][np.minimum(positions.ravel()[order], len(blocks) - 1)]
     return events
 
 
 def _on_the_host(workload: Workload, limit: Limit | None) -> Outcome:
     """CPU tensors come straight from malloc, so nothing is rounded or cached."""
-    events, peak = _events(workload), workload.peak().bytes
-    signs = (events["action"] == Action.ALLOC).astype(np.int64) - (events["action"] == Action.FREE_REQUESTED)
-    levels = np.zeros(len(events), LEVEL)
-    levels["time"] = events["time"]
-    levels["allocated"] = levels["reserved"] = np.cumsum(signs * events["requested"])
+    levels = np.zeros(len(workload.blocks), LEVEL)
+    levels["time"] = workload.blocks["time"]
+    levels["allocated"] = levels["reserved"] = workload.levels()
+    peak = int(levels["allocated"].max(initial=0))
     return Outcome(peak, peak, 0, int(limit is not None and peak > limit.bytes), 0, levels)
 
 
 def replay(workload: Workload, settings: Settings, limit: Limit | None) -> Outcome:
     if workload.device < 0:
         return _on_the_host(workload, limit)
-    trace, device = workload.trace, workload.device
-    simulation = Simulation(rules_for(trace, device, settings, limit, int(workload.times[0])), lanes_of(trace))
+    trace, device, start = workload.trace, workload.device, int(workload.blocks["time"][0])
+    simulation = Simulation(rules_for(trace, device, settings, limit, start), lanes_of(trace))
     simulation.feed(_events(workload), device, NEVER)
     return simulation.finish()

@@ -6,8 +6,10 @@ import functools
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
+from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
@@ -24,6 +26,16 @@ RECENT_CHUNKS = 4
 _SAME_PEAK = 0.01
 
 
+class Verdict(StrEnum):
+    """The best comes first."""
+
+    FITS = "fits"  # Only a step that was seen whole gets this.
+    SHOULD_FIT = "should fit"
+    TOO_CLOSE = "too close to call"
+    OUT_OF_MEMORY = "out of memory"
+    UNKNOWN = "unknown"  # What was recorded fits, but not all of the step was.
+
+
 @dataclass
 class Prediction:
     trace: Trace
@@ -36,6 +48,7 @@ class Prediction:
     basis: str = "The recorded requests are replayed through a model of the allocator."
     change: str = ""  # In words. It is empty if only the settings or the capacity are changed.
     covers: tuple[int, int] = (0, NEVER)  # The times of the first and the last request that were replayed.
+    verdict: Verdict | None = None  # None if there is no limit.
 
     @property
     def is_current(self) -> bool:
@@ -49,6 +62,7 @@ class Prediction:
             "peak_reserved": self.outcome.peak_reserved,
             "peak_allocated": self.outcome.peak_allocated,
             "oom": bool(self.outcome.ooms),
+            "verdict": self.verdict and self.verdict.value,
             "retries": self.outcome.retries,
             "capacity": self.limit and self.limit.bytes,
             "rank": self.trace.rank,
@@ -154,7 +168,10 @@ def predict(
         notes = _caveats(trace, device, wanted, room, outcome)
         if began_with and wanted.layout != settings.recorded(trace, starts[first]).layout:
             notes.append("Blocks older than the recording are placed afresh, since their history is unknown.")
-        predictions.append(Prediction(trace, device, wanted, room, outcome, notes))
+        was_cut_short = bool(fatal_errors.fatal_ooms(trace, device))
+        served = Verdict.UNKNOWN if was_cut_short else Verdict.FITS
+        verdict = room and (Verdict.OUT_OF_MEMORY if outcome.ooms else served)
+        predictions.append(Prediction(trace, device, wanted, room, outcome, notes, verdict=verdict or None))
     return predictions
 
 
@@ -169,7 +186,6 @@ def ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 
 def verdict(prediction: Prediction) -> str:
-    ooms, retries = prediction.outcome.ooms, prediction.outcome.retries
-    return (
-        "out of memory" if ooms else f"fits, after emptying the cache {counted(retries, 'time')}" if retries else "fits"
-    )
+    words = "served; the rest is unknown" if prediction.verdict is Verdict.UNKNOWN else prediction.verdict or ""
+    retries = 0 if prediction.outcome.ooms else prediction.outcome.retries
+    return f"{words}, after emptying the cache {counted(retries, 'time')}" if retries else str(words)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.module_names import is_outermost, unwrapped
-from gpuviz.analysis.prediction.recorded.parameters import layer_in
+from gpuviz.analysis.attribution.module_names import unwrapped
+from gpuviz.analysis.prediction.recorded.models import Module
 from gpuviz.analysis.prediction.recorded.workload import (
     BACKWARD,
     FOREVER,
     FORWARD,
+    Insertion,
     PlannedBlocks,
-    Positions,
     Workload,
     free_at,
 )
@@ -25,59 +27,63 @@ from gpuviz.core.array_types import Indexes, Mask, Numbers
 from gpuviz.errors import GpuvizError
 from gpuviz.units import listed
 
-# Without autograd, a tensor is gone once about this many later ones have been made.
-_BRIEF = 4
+_LATER_TENSORS = 4  # Without autograd, a tensor is gone once about this many later ones have been made.
+_SMALL = 0.01  # Of a call's largest block. Anything less is a statistic or an index, and not one of its tensors.
+_WORTH_CHECKPOINTING = 0.02  # The least share of the activations.
 # A forward pass keeps blocks with these roles whether or not autograd records it.
 KEPT_WITHOUT_AUTOGRAD = (roles.CAST, roles.KV_CACHE, roles.WORKSPACE)
 
 
-def _matched_part(path: str, patterns: Sequence[str]) -> str:
-    """The outermost module on this path that a pattern names. A `*` stays within one part of a path."""
-    for parts in (unwrapped(path).split("."), path.split(".")):
-        for wanted in (re.sub(r" \(\w+\)$", "", pattern).split(".") for pattern in patterns):
-            if len(parts) >= len(wanted) and all(map(fnmatchcase, parts, wanted)):
-                return ".".join(parts[: len(wanted)])
-    return ""
+def _is_named(module: Module, patterns: Sequence[str]) -> bool:
+    """A `*` stays within one part of a path."""
+    wanted = [re.sub(r" \(\w+\)$", "", pattern).split(".") for pattern in patterns]
+    paths = [path.split(".") for path in (module.path, unwrapped(module.path)) if path]
+    return any(len(path) == len(each) and all(map(fnmatchcase, path, each)) for path in paths for each in wanted)
 
 
 def _units(workload: Workload, patterns: Sequence[str]) -> Numbers:
-    """For each block, a number for the chosen module that it was made in, or 0."""
-    numbers = {"": 0}
-    names = [_matched_part(path, patterns) if path and not is_outermost(path) else "" for path in workload.modules]
-    return np.array([numbers.setdefault(name, len(numbers)) for name in names])[workload.blocks["module"]]
+    """For each block, the number of the outermost chosen module that it was made in, or 0."""
+    numbers, index = np.unique(workload.blocks["module"], return_inverse=True)
+    chosen = ((each.number for each in workload.models[n].lineage if _is_named(each, patterns)) for n in numbers)
+    return np.array([next(each, 0) for each in chosen], int)[index]
+
+
+def _repeated_layers(parent: Module) -> Iterator[list[Module]]:
+    """The outermost groups of siblings that are of one class. A lone Linear is none, since it saves only its input."""
+    groups = defaultdict[str, list[Module]](list)
+    for child in parent.children:
+        groups[child.kind] += [child] if child.children and child.all_weights else []
+    for group in groups.values():
+        inner = [layers for member in group for layers in _repeated_layers(member)]
+        is_stage = all(member.builtin == "Sequential" for member in group) and inner
+        yield from inner if len(group) < 2 or group[0].is_container or is_stage else [group]
 
 
 def usual_patterns(workload: Workload) -> list[str]:
     """Patterns for the repeated layers that hold the activations."""
-    blocks, sizes = workload.blocks, Counter[str]()
-    saved = blocks["role"] == roles.ACTIVATION
-    by_module = np.bincount(blocks["module"][saved], blocks["requested"][saved], len(workload.modules))
-    for path, size in zip(workload.modules, by_module.tolist(), strict=True):
-        if (layer := layer_in(unwrapped(path))) and layer != unwrapped(path):  # A lone Linear saves only its input.
-            sizes[re.sub(r"\d+$", "*", layer)] += size
-    return sorted(pattern for pattern, size in sizes.items() if size > sizes.total() / 50)
+    saved, patterns = workload.blocks[workload.blocks["role"] == roles.ACTIVATION], []
+    for layers in (layers for root in workload.models.roots for layers in _repeated_layers(root)):
+        held = saved["requested"][np.isin(saved["module"], [each.number for layer in layers for each in layer.tree])]
+        if held.sum() > saved["requested"].sum() * _WORTH_CHECKPOINTING:
+            paths = [unwrapped(layer.path) for layer in layers]
+            pattern, siblings = f"{os.path.commonprefix(paths)}*", layers[0].lineage[-2].children
+            patterns += [pattern] if [each for each in siblings if _is_named(each, [pattern])] == layers else paths
+    return list(dict.fromkeys(patterns))
 
 
-def saves_activations(blocks: PlannedBlocks, at: float) -> bool:
-    """Whether autograd recorded this forward pass. It then keeps a good share of the pass's tensors."""
-    made = (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD)
-    kept = blocks["requested"][made & (blocks["end"] > at)]
-    return len(kept) >= max(4, made.sum() / 4) and kept.sum() >= 2.5 * kept.max()
+def recomputed(workload: Workload) -> Mask:
+    """A mask of the forward blocks that the recorded job already checkpoints."""
+    inside = workload.made_by(lambda owner: frameworks.CHECKPOINTS.is_among(owner.stack))
+    return inside & (workload.blocks["phase"] == FORWARD)
 
 
-def recomputes(workload: Workload, chosen: Mask | bool = True) -> bool:
-    """Whether the recorded job already checkpoints those blocks' modules."""
-    inside = workload.made_by(lambda owner: any(line.file.endswith("/utils/checkpoint.py") for line in owner.stack))
-    return bool((inside & chosen & (workload.blocks["phase"] == FORWARD)).any())
-
-
-def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, float]]:
+def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, int]]:
     """Each forward call of a chosen module, as its blocks' indexes, with the position where its backward begins."""
     inside = np.flatnonzero((units > 0) & np.isin(blocks["phase"], (FORWARD, BACKWARD)))
     inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is no part of what a call saves or recomputes.
-    keys = units[inside] * 4 + blocks["phase"][inside]
+    edges = np.flatnonzero((np.diff(units[inside]) != 0) | (np.diff(blocks["phase"][inside]) != 0)) + 1
     found, waiting, in_backward = [], dict[int, list[Indexes]](), False
-    for run in np.split(inside, np.flatnonzero(np.diff(keys)) + 1):
+    for run in np.split(inside, edges) if len(inside) else ():
         unit, is_backward = int(units[run[0]]), bool(blocks["phase"][run[0]] == BACKWARD)
         if in_backward and not is_backward:
             waiting.clear()
@@ -85,22 +91,22 @@ def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, float]]
         if not is_backward:
             waiting.setdefault(unit, []).append(run)
         elif waiting.get(unit):
-            found.append((waiting[unit].pop(), float(blocks["start"][run[0]])))
+            found.append((waiting[unit].pop(), int(run[0])))
     return found
 
 
 def _outputs(made: PlannedBlocks, survives: Mask) -> Mask:
     """A mask of what a call leaves behind in any case: its last large tensor, and whatever is kept for good."""
     tensors = survives & (made["role"] != roles.CAST)
-    large = tensors & (made["requested"] >= made["requested"][tensors].max(initial=0) / 100)
+    large = tensors & (made["requested"] >= made["requested"][tensors].max(initial=0) * _SMALL)
     return (np.arange(len(made)) == np.flatnonzero(large).max(initial=-1)) | (tensors & (made["end"] == FOREVER))
 
 
-def _soon_after(made: PlannedBlocks) -> Positions:
+def _soon_after(made: PlannedBlocks) -> Indexes:
     """For each of these forward blocks, about where it would be freed if nothing saved it."""
-    large = made["start"][made["requested"] >= made["requested"].max(initial=0) / 100]
-    later = np.append(large, np.full(_BRIEF, FOREVER))[np.searchsorted(large, made["start"], "right") + _BRIEF - 1]
-    return np.minimum(made["end"], later + 0.25)
+    large = made["start"][made["requested"] >= made["requested"].max(initial=0) * _SMALL]
+    later = np.append(large, np.full(_LATER_TENSORS, FOREVER))
+    return np.minimum(made["end"], later[np.searchsorted(large, made["start"], "right") + _LATER_TENSORS - 1] + 1)
 
 
 def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
@@ -110,32 +116,33 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
         known = usual_patterns(workload)
         hint = f"try {listed(known)}" if known else "this recording names no repeated layers"
         raise GpuvizError(f"checkpoint: {','.join(patterns)!r} matches no module that ran; {hint}")
-    if recomputes(workload, units > 0):
+    if (recomputed(workload) & (units > 0)).any():
         raise GpuvizError(f"checkpoint: the recorded job already checkpoints {','.join(patterns)!r}")
     if not (calls := _calls(blocks, units)):
         raise GpuvizError("checkpoint: those modules have no backward pass in this recording, so nothing would change")
-    backward_starts, again = blocks["start"][blocks["phase"] == BACKWARD], []
+    backward, again = np.flatnonzero(blocks["phase"] == BACKWARD), []
     for run, backward_at in calls:
-        made = blocks[run]
-        first, last = made["start"][[0, -1]]
-        returns_at = blocks["start"][run[-1] + 1] - 0.25
+        made, returns_at = blocks[run], int(run[-1]) + 1
         survives = made["end"] > returns_at
-        outputs, copy = _outputs(made, survives), made.copy()
-        # The recomputation fits into the gap before the first backward block.
-        for name in ("start", "end", "done"):
-            copy[name] = backward_at - 0.4 + 0.2 * (np.minimum(made[name], returns_at) - first) / (returns_at - first)
-        saved = survives & (made["end"] > backward_at - 0.5) & (made["end"] != FOREVER)
-        free_at(copy, saved, np.maximum(made["end"][saved], backward_at))
-        copy["phase"] = BACKWARD
-        again.append(copy[(copy["end"] > copy["start"]) & (saved | (made["start"] < last))])
+        outputs, saved = _outputs(made, survives), survives & (made["end"] > backward_at) & (made["end"] != FOREVER)
+        is_needed = saved | (made["start"] < run[-1])
+        again.append(Insertion(backward_at, made[is_needed], ~saved[is_needed]))
+        again[-1].blocks["phase"] = BACKWARD
         free_at(blocks, run[survives & ~outputs], np.minimum(_soon_after(made), returns_at)[survives & ~outputs])
         # Autocast keeps its copies of the weights until the whole forward pass ends.
-        pass_ends = backward_starts[np.searchsorted(backward_starts, last)] - 0.5
-        free_at(blocks, run[survives & (made["role"] == roles.CAST)], pass_ends)
-        is_next_input = units[run[-1] + 1] > 0
-        kept_until = backward_at - 0.45 if is_next_input else np.minimum(made["end"], backward_at - 0.45)
+        free_at(blocks, run[survives & (made["role"] == roles.CAST)], backward[np.searchsorted(backward, returns_at)])
+        kept_until = backward_at if units[returns_at] else np.minimum(made["end"], backward_at)
         free_at(blocks, run[outputs], np.where(made["end"] == FOREVER, FOREVER, kept_until)[outputs])
-    return workload.with_blocks(blocks, *again)
+    return workload.with_inserted(blocks, again)
+
+
+def unused_graphs(workload: Workload) -> Mask:
+    """A mask of the blocks of the calls that autograd recorded in eval mode, and that no backward pass follows."""
+    blocks, calls = workload.blocks, workload.calls
+    has_backward = np.bincount(blocks["call"], blocks["phase"] == BACKWARD, len(calls)) > 0
+    trains = np.array([workload.models[number].trains for number in calls["module"]], bool)
+    unused = (calls["grad"] == 1) & (calls["training"] == 0) & ~has_backward & trains
+    return unused[blocks["call"]]
 
 
 def without_graphs(workload: Workload, chosen: Mask) -> Workload:

@@ -1,0 +1,63 @@
+"""A step that ran out of memory, with its remaining parts added one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TypeVar
+
+import numpy as np
+
+from gpuviz.analysis.prediction.recorded.workload import FOREVER, PlannedBlocks, Workload, free_at, new_blocks
+from gpuviz.core.array_types import Indexes, Mask
+
+Value = TypeVar("Value")
+
+
+class Level(IntEnum):
+    FLOOR = 0  # With only what must still come.
+    LIKELY = 1
+    HIGHEST = 2  # With all that may come.
+
+    def pick(self, floor: Value, likely: Value, highest: Value) -> Value:
+        return (floor, likely, highest)[self]
+
+
+class Draft:
+    def __init__(self, workload: Workload, first: int, level: Level) -> None:
+        """The step began at position `first`."""
+        self.workload, self.first, self.level = workload, first, level
+        self.blocks = workload.blocks.copy()
+        self.origin = int(self.blocks["origin"][-1])
+        self.assumptions: list[str] = []
+
+    @property
+    def now(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def live(self) -> Mask:
+        return self.blocks["end"] >= FOREVER
+
+    def in_step(self, phase: int) -> Mask:
+        return (self.blocks["start"] >= self.first) & (self.blocks["phase"] == phase)
+
+    def free(self, chosen: Mask | Indexes) -> None:
+        free_at(self.blocks, chosen, np.minimum(self.blocks["end"][chosen], self.now))
+
+    def append(self, blocks: PlannedBlocks) -> Indexes:
+        """They keep their order, and each lives for as many of them as it did. Returns their positions."""
+        added, ends = blocks.copy(), self.now + np.searchsorted(blocks["start"], blocks["end"])
+        free_at(added, slice(None), np.where(blocks["end"] >= FOREVER, FOREVER, ends))
+        added["start"], added["time"] = self.now + np.arange(len(added)), 0
+        added["call"] = np.where(added["call"] > 0, added["call"], self.blocks["call"][-1])
+        self.blocks = np.concatenate([self.blocks, added])
+        return added["start"]
+
+    def add(self, sizes: Iterable[float], role: int, phase: int, module: int = 0, *, grows: bool) -> Indexes:
+        shares = dict.fromkeys(("linear", "least", "most"), int(grows))
+        kept = (size for size in sizes if size >= 1)
+        return self.append(new_blocks(kept, role, phase, module=module, origin=self.origin, **shares))
+
+    def finished(self) -> Workload:
+        return self.workload.with_blocks(self.blocks)
