@@ -55,14 +55,14 @@ CHANGES = (
     ProcessChange(
         "operator_callbacks",
         "Adds RecordFunction callbacks to each thread that allocates.",
-        "Operators, shapes, the optimizer's steps, their times, and the forward line of a backward block.",
+        "Operators, shapes, the optimizer's steps, their times, DataLoaders, and the forward line of a backward block.",
         "Each callback removes itself when its thread next calls it.",
     ),
     ProcessChange(
         "import_tables",
-        "Redirects the functions that create or reshape a tensor, run a backward pass, open a profiler range and "
-        "return the CPU allocator, in the import tables of torch's libraries.",
-        "Some shapes, bare CPU storages, the GPU's time for each step, and all that `cuda_waits` gives.",
+        "Redirects the functions that create or reshape a tensor, run a backward pass, open a profiler range, "
+        "tell a module whether it is traced and return the CPU allocator, in the import tables of torch's libraries.",
+        "Some shapes, bare CPU storages, models' calls, each step's passes and GPU time, and all of `cuda_waits`.",
     ),
     ProcessChange(
         "cuda_waits",
@@ -82,8 +82,8 @@ CHANGES = (
     ),
     ProcessChange(
         "module_references",
-        "Holds a weak reference to each module that runs, which it takes in a pending call on the main thread.",
-        "The modules of blocks, and the names of parameters.",
+        "Holds a weak reference to each module that it knows of. It takes most in a pending call on the main thread.",
+        "The modules of blocks, the facts of models, and the names of parameters.",
     ),
     ProcessChange(
         "driver_queries",
@@ -150,8 +150,8 @@ CHANGES = (
     ProcessChange("gc_callback", "Adds a function to `gc.callbacks`.", "Garbage-collection pauses."),
     ProcessChange(
         "heap_scans",
-        "Scans Python's heap now and then, holding the GIL, for optimizers, FSDP's shards and modules.",
-        "Optimizers' options and state, and the names of modules that run on other threads.",
+        "Scans Python's heap now and then, holding the GIL, for optimizers and modules.",
+        "Optimizers' options and state, models that have not run, and the names of modules that run on other threads.",
         "Nothing is left after a scan.",
     ),
     ProcessChange(

@@ -218,9 +218,9 @@ def layout_of(torch: ModuleType, tensor: Any) -> Layout:
     """It is read through the base class, since a subclass may have properties of its own."""
     base = torch._C.TensorBase
     with torch._C.DisableTorchFunction():
-        has_memory = not is_wrapper(torch, tensor) and base.layout.__get__(tensor) == torch.strided
+        has_memory = not (is_wrapper(torch, tensor) or base.is_meta.__get__(tensor)) and storage_address(torch, tensor)
         return Layout(
-            base.data_ptr(tensor) if has_memory and not base.is_meta.__get__(tensor) else 0,
+            base.data_ptr(tensor) if has_memory else 0,
             base.get_device(tensor),
             str(base.dtype.__get__(tensor)).removeprefix("torch."),
             base.element_size(tensor),

@@ -56,9 +56,9 @@ class ModelFacts(Source):
         if takes_census:
             pipeline.wants_census, self._ooms_counted, self._calls_counted = False, pipeline.ooms, pipeline.calls
         self._names_seen, self._calls_seen, notes = _naming(pipeline), pipeline.calls, list[Note]()
+        everything = self._search_heap() if takes_census else None
         # The job keeps running meanwhile, and may change a model while it is being read.
         with self._for_new.running(), self._for_changes.running(), optional("describing models"):
-            everything = self._search_heap() if takes_census else None
             rows = self._describe(everything)
             notes += (row for row in rows if pipeline.names.module_facts.get(row.number) != row)
             models, last = [row.number for row in rows if not row.parent], _last_census(pipeline)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from types import ModuleType
 from typing import Any
@@ -23,12 +24,13 @@ class Weights:
 
     def of(self, module: object) -> list[ParameterFacts]:
         flattened = self._flattened.get(id(module), {})
-        own = [
-            self._describe(self._shards.get(id(tensor), tensor))
-            for name, tensor in list(own_dict(module).get(PARAMETERS, {}).items())
-            if tensor is not None and name not in flattened and name != torch_internals.FLAT_PARAMETER
-        ]
-        return [*flattened.values(), *own]
+        found = list(flattened.values())
+        for name, tensor in list(own_dict(module).get(PARAMETERS, {}).items()):
+            if tensor is not None and name not in flattened and name != torch_internals.FLAT_PARAMETER:
+                # A nested tensor has no shape, and a tracer's has a symbolic one. They must not hide the others.
+                with contextlib.suppress(RuntimeError, TypeError):
+                    found.append(self._describe(self._shards.get(id(tensor), tensor)))
+        return found
 
     def _describe(self, tensor: Any) -> ParameterFacts:
         whole = torch_internals.layout_of(self._torch, tensor)
@@ -37,6 +39,8 @@ class Weights:
         # bitsandbytes packs a 4-bit weight into one column, and keeps its shape beside it.
         unpacked = own_dict(own_dict(tensor).get("quant_state")).get("shape")
         shape = list(unpacked) if isinstance(unpacked, tuple | list) else whole.shape
+        if any(type(size) is not int for size in shape):
+            raise TypeError("the shape is symbolic")
         size, shards = sum(part.bytes for part in parts), torch_internals.shard_count(tensor)
         return ParameterFacts(largest.address, largest.device, size, largest.dtype, shape, whole.trains, shards)
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from gpuviz.capture import clock, process_changes
+from gpuviz.capture.facts.workspaces import Workspaces
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_build import torch_folder
@@ -70,6 +71,7 @@ class Sampler(Source):
         self._driver: AmdDriver | NvidiaDriver | None = None
         self._unsent: list[Note] = []
         self._devices: dict[int, DeviceProperties] = {}
+        self._workspaces = Workspaces(torch)
         self._last: dict[Any, Any] = {}
         self._retries: dict[int, int] = {}
         self._driver_due = 0
@@ -104,6 +106,7 @@ class Sampler(Source):
         due = urgent or now >= self._driver_due
         if due:
             self._driver_due = now + _DRIVER_PERIOD
+            self._workspaces.follow(pipeline.names)
             pools = [pool for device in pipeline.mirror if device >= 0 for pool in other_libraries.pools(device)]
             if loaded and self._changed("pools", pools):
                 notes += info_rows(library_pools=pools)
@@ -118,7 +121,9 @@ class Sampler(Source):
             self._driver = AmdDriver() if self._torch.version.hip else NvidiaDriver()
             self._unsent += info_rows(driver=self._driver.version)
         if device not in self._devices:
-            self._devices[device] = _describe_device(self._torch, device)
+            self._devices[device] = _describe_device(self._torch, device) | {
+                "workspaces": self._workspaces.sizes(device)
+            }
             self._unsent.append(rows.DeviceRow(device, self._devices[device]))
         return self._driver.usage(self._devices[device]) if self._driver else Usage()
 
@@ -126,6 +131,9 @@ class Sampler(Source):
         reserved, retries = self.allocator.reserved_and_retries(device)
         usage = self.usage(device)
         notes, self._unsent = self._unsent, []
+        if (sizes := self._workspaces.sizes(device)) != self._devices[device]["workspaces"]:
+            self._devices[device] = self._devices[device] | {"workspaces": sizes}
+            notes.append(rows.DeviceRow(device, self._devices[device]))
         total = self._devices[device]["total_memory"] or 0
         if (more := retries - self._retries.get(device, retries)) > 0:
             notes.append(rows.Retries(now, more))

@@ -182,7 +182,8 @@ class DeviceProperties(TypedDict, total=False):
     multiprocessors: int
     uuid: str
     pci: list[int | None]
-    workspaces: list[int]  # The bytes that cuBLAS, and then cuBLASLt, take for each thread and stream.
+    # The bytes that cuBLAS, and then cuBLASLt, take for each thread and stream. The second is 0 if they share one.
+    workspaces: list[int]
 
 
 class DeviceRow(NamedTuple):

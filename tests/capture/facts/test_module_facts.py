@@ -102,3 +102,25 @@ def test_a_census_renames_nothing_that_ran(cpu):
     script, holder = trees["RecursiveScriptModule"], trees["ModuleDict"]
     assert list(holder) == ["ModuleDict", "Sequential", "0", "lazy"]
     assert [each.shape for row in script.values() for each in row.parameters] == [[3, 2], [3]]
+
+
+def hold_odd_parameters():
+    import torch
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    model, unfinished = torch.nn.Linear(2, 2, bias=False), torch.nn.Linear.__new__(torch.nn.Linear)
+    model._parameters["traced"] = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(torch.ones(5), static_shapes=False)
+    model._parameters["nested"] = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    model.sparse = torch.nn.Parameter(torch.eye(3).to_sparse())
+    model.itself = model
+    with gpuviz.record() as session:
+        model(torch.ones(2))
+    del unfinished
+    return trees_of(session)
+
+
+def test_odd_parameters_do_not_hide_the_others(cpu):
+    model, unfinished = map(typed, cpu.call(hold_odd_parameters))
+    assert [(each.shape, each.address > 0) for each in model["Linear"].parameters] == [([2, 2], True), ([3, 3], False)]
+    assert unfinished["Linear"].parameters == []

@@ -130,3 +130,26 @@ def test_a_loop_with_no_optimizer_has_its_rate_wherever_in_a_step_its_detail_beg
     traces.write(path := tmp_path / "a.gpuviz", timed, batch=1001 + cut)
     (leak,) = leaks(gpuviz.open(path))
     assert leak["bytes_per_step"] == KEPT and leak["steps"] == pytest.approx(1000, abs=2)
+
+
+def test_calls_and_fetches_stay_within_the_limit_and_the_newest_are_whole(tmp_path):
+    writer = Writer(path := tmp_path / "a.gpuviz", traces.header(), max_disk=LIMIT)
+    choose, calls, time = random.Random(0), [], START
+    for _ in range(150):
+        batch = [
+            rows.Call(time := time + choose.randrange(9, 10**7), 1, None, choose.randrange(10**6), 1, 0, 1)
+            for _ in range(200)
+        ]
+        writer.notes([*batch, *(rows.Fetch(call.time - 1, call.time - 5, 1) for call in batch)])
+        writer.notes([corrected := batch[-1]._replace(autocast=16)])
+        calls += [*batch[:-1], corrected]
+        writer.end_chunk_if_full(time)
+        if writer.over_limit:
+            writer.trim()
+    writer.close(time)
+    notes = Trace(path).notes
+    kept = notes.calls.typed(notes.calls.rows)
+    assert path.stat().st_size <= LIMIT and len(kept) < len(calls) / 2
+    assert len(kept) + notes.removed("calls") == len(notes.fetches) + notes.removed("fetches") == len(calls)
+    assert kept == sorted(kept) and kept[-200:] == calls[-200:]
+    assert max(calls, key=lambda call: call.elements) in kept
