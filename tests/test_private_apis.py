@@ -1,10 +1,14 @@
 """Each private name that gpuviz relies on is used here for real, so that a library's new version fails a test."""
 
+import importlib.util
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 from truth import MIB, empty
 
+from gpuviz.analysis import frameworks
 from gpuviz.capture import ipython_internals, torch_internals
 from gpuviz.views.drawing import bokeh_internals
 from gpuviz.views.sync import control
@@ -97,6 +101,36 @@ def use_torchs_module_and_group_internals():
 
 def test_torchs_modules_autograd_and_groups(cpu):
     assert cpu.call(use_torchs_module_and_group_internals) == [[[0], "gloo"]]
+
+
+@pytest.fixture(scope="module")
+def torchs_files():
+    folder = Path(importlib.util.find_spec("torch").origin).parent
+    return {path.relative_to(folder.parent).as_posix(): path for path in folder.rglob("*.py")}
+
+
+CODE = {name: code for name, code in vars(frameworks).items() if isinstance(code, frameworks.Code)}
+
+
+@pytest.mark.parametrize("name", [name for name, code in CODE.items() if code.path.startswith("torch")])
+def test_the_functions_that_analyses_look_for_in_stacks(torchs_files, name):
+    code = CODE[name]
+    in_its_files = re.compile(f"({code.path})(/|$)").match
+    sources = [path.read_text("utf-8") for file, path in torchs_files.items() if in_its_files(file)]
+    defined = {function for source in sources for function in re.findall(r"def (\w+)\(", source)}
+    assert [each for each in code.functions.split("|") if not any(map(re.compile(each).fullmatch, defined))] == []
+
+
+def test_the_files_and_wrappers_that_analyses_look_for(torchs_files):
+    assert frameworks.CHECKPOINT_FILE[1:] in torchs_files
+    assert frameworks.CLOSURE_CALL in torchs_files["torch/optim/lbfgs.py"].read_text("utf-8")
+    wrappers = {
+        frameworks.COMPILED_MODULE: "torch/_dynamo/eval_frame.py",
+        "_fsdp_wrapped_module": "torch/distributed/fsdp/_common_utils.py",
+        "_checkpoint_wrapped_module": "torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py",
+    }
+    assert wrappers.keys() <= frameworks.INNER_WRAPPERS
+    assert all(name in torchs_files[file].read_text("utf-8") for name, file in wrappers.items())
 
 
 def use_ipythons_internals():

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuviz.core.array_types import Blocks, Mask, Numbers, OwnerNumbers, Times
+from gpuviz.analysis.arrays import first_places
+from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers
+from gpuviz.session.tables.rows import Call
+from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 
-from .owners import owners_of
+from .owners import Author, Owner, owners_of
 
 OUTSIDE = 0  # The site of a block that no module's call made.
 
@@ -19,12 +22,6 @@ def call_sites(trace: Trace, owners: OwnerNumbers) -> Numbers:
     return np.array([sites.setdefault(described[n].call_site, len(sites)) for n in numbers.tolist()], np.int64)[index]
 
 
-def are_recorded(trace: Trace, time: int) -> bool:
-    """Whether the recording holds the calls that were made from then on."""
-    calls = trace.notes.calls.rows["time"]
-    return bool(len(calls) and calls[0] <= time)
-
-
 def call_numbers(trace: Trace, blocks: Blocks, sites: Numbers) -> Numbers:
     """A number for each block, which rises with each call. `blocks` are oldest first.
 
@@ -34,7 +31,60 @@ def call_numbers(trace: Trace, blocks: Blocks, sites: Numbers) -> Numbers:
     return recorded + np.cumsum(np.diff(sites, prepend=sites[:1]) != 0)
 
 
-def with_grad_mode(trace: Trace, times: Times, *, is_on: bool) -> Mask:
-    """A mask of the times at which the latest call is known to have had grad mode on, or off."""
+def calls_between(trace: Trace, start: int, end: int) -> Samples[Call]:
+    """The recorded calls that may have run in that span: those that began in it, and the one before."""
     calls = trace.notes.calls.rows
-    return np.append(False, calls["grad"] == int(is_on))[np.searchsorted(calls["time"], times, "right")]
+    first, last = np.searchsorted(calls["time"], [start, end], "right")
+    return calls[max(first - 1, 0) : last]
+
+
+class CallBounds:
+    """Tells the lines that run once for each call of a model from those of a loop inside one call."""
+
+    def __init__(self, trace: Trace, owners: OwnerNumbers, blocks: Blocks | None = None) -> None:
+        """`owners` are those of a whole piece of the run, since what surrounds a loop shows where it runs."""
+        self._sites = call_sites(trace, owners)
+        self._owners, self._counts = owners, dict[int, int]()
+        self._numbers = np.cumsum(np.diff(self._sites, prepend=self._sites[:1]) != 0)
+        self._are_recorded = False
+        if blocks is not None:
+            self._numbers = call_numbers(trace, blocks, self._sites)
+            self._are_recorded = len(calls_between(trace, *blocks["allocated_at"][[0, -1]].tolist())) > 0
+
+    def _count(self, site: int) -> int:
+        """How often a model was called from there."""
+        mine = np.flatnonzero(self._sites == site)
+        count = len(np.unique(self._numbers[mine]))
+        if self._are_recorded:
+            return count
+        # Calls may follow each other with nothing between. Then their first line recurs, and so does their last.
+        turns = self._owners[mine][turns_of(self._owners[mine])]
+        edges = turns[0], turns[first_places(turns).max()]
+        return max(count, min(int((turns == owner).sum()) for owner in edges))
+
+    def repeats_in_a_call(self, index: int, turns: int) -> bool:
+        """Whether the owner of that block, which runs `turns` times in all, does so more often than its model."""
+        if (site := int(self._sites[index])) == OUTSIDE:
+            return False
+        if site not in self._counts:
+            self._counts[site] = self._count(site)
+        return turns > self._counts[site] + 1  # The last call may not have come to its last line.
+
+    def are_apart(self, indexes: Indexes) -> bool:
+        """Whether most of these blocks were made outside any call, or in different ones."""
+        indexes = indexes.clip(0, len(self._sites) - 1)
+        shares_a_call = (np.diff(self._numbers[indexes]) == 0) & (self._sites[indexes[1:]] != OUTSIDE)
+        return not self._are_recorded or np.median(shares_a_call) == 0
+
+    def marks_a_call(self, owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
+        """With no recorded calls, a loop that a model begins with looks like a loop of calls. This tells them apart."""
+        if self._are_recorded or owner.call_site is None or owner.is_in_a_submodule:
+            return True
+        has_own_code = any(line.author is not Author.TORCH for line in owner.stack[len(owner.call_site) :])
+        return is_first_of_its_call and (has_lines_outside or not has_own_code)
+
+
+def turns_of(keys: Integers) -> Indexes:
+    """Where each run of one key begins, since one line can allocate several times in a row."""
+    turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    return turns if len(turns) > 1 else np.arange(len(keys))

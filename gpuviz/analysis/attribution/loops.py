@@ -10,20 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuviz.analysis import frameworks
 from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.core import select
-from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers, RoleNumbers, Times
+from gpuviz.core.array_types import Blocks, Indexes, Integers, Mask, Numbers, OwnerNumbers, RoleNumbers, Times
 from gpuviz.session.trace import Trace
 
 from . import roles
-from .module_names import is_outermost
-from .owners import Author, Line, Owner, cells_at, owners_of
+from .calls import CallBounds, calls_between, turns_of
+from .owners import Line, Owner, cells_at, owners_of
 
-FEWEST = 6
+FEWEST = 6  # Steps. Fewer cannot tell steady growth from warming up.
 MOST_LOOPS = 12
 _CHUNKS_READ = 3
-_COPIES = re.compile(r"/(python[\d.]+t?/copy|torch/serialization|safetensors/torch)\.py$")
+_MOST_VOTERS = 200  # Lines. The first ones are enough, and a large model has thousands.
+_LEAST_SUPPORT = 0.2  # A number of steps counts if it has this share of the votes of the most popular one.
+_BUSY_SHARE = 0.5  # A loop that frees nothing in more of its steps than this is building a model or a data set.
+_STEP_SHARE = 0.25  # A line that runs in this share of the optimizer's steps is a part of training.
 
 
 class Loop(NamedTuple):
@@ -64,13 +68,13 @@ def call_site(owner: Owner) -> tuple[Line, ...] | None:
     return owner.call_site
 
 
-def _repeated_marks(trace: Trace, start: int, end: int) -> Times:
+def _repeated_marks(trace: Trace, start: int, end: int) -> list[Times]:
+    """For each mark that is repeated in that span, whatever its numbers, the times at which it ends."""
     ends: dict[str, list[int]] = {}
     for span in trace.notes.ranges.values():
         if span.kind == "mark" and span.end and span.start <= end and span.end >= start:
             ends.setdefault(re.sub(r"\d+", "", str(span.name)), []).append(span.end)
-    steps = [times for name, times in ends.items() if re.search(r"step|iter|batch|epoch", name, re.IGNORECASE)]
-    return np.sort(np.array(max(steps, key=len, default=[]), np.int64))
+    return [np.sort(np.array(times, np.int64)) for times in ends.values() if len(times) >= FEWEST]
 
 
 def _between_passes(blocks: Blocks, guesses: RoleNumbers) -> Times:
@@ -92,31 +96,24 @@ def _stretches(keys: Integers, fewest: int) -> Iterator[tuple[int, int]]:
         yield begin, end + 1
 
 
-def _once_a_step(owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
-    """Whether a line that recurs does so with the job's loop, and not with a loop over a model's layers."""
-    if (call := call_site(owner)) is None:
-        return True
-    if owner.module and not is_outermost(owner.module):  # Each layer has a path of its own.
-        return True
-    has_own_code = any(line.author is not Author.TORCH for line in owner.stack[len(call) :])
-    return is_first_of_its_call and (has_lines_outside or not has_own_code)
-
-
-def _starts_of_steps(trace: Trace, owners: OwnerNumbers, keys: Integers, fewest: int) -> Indexes:
-    """The indexes at which a line that allocates once in each iteration does so."""
-    turns = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))  # One line can allocate several times in a row.
-    turns = turns if len(turns) > 1 else np.arange(len(keys))
+def _starts_of_steps(
+    trace: Trace, calls: CallBounds, owners: OwnerNumbers, keys: Integers, at: int, fewest: int
+) -> Indexes:
+    """The indexes at which a line that allocates once in each iteration does so. `at` is the first one's in `calls`."""
+    turns = turns_of(keys)
     distinct, firsts, counts = np.unique(keys[turns], return_index=True, return_counts=True)
     order = [index for index in np.argsort(firsts).tolist() if counts[index] >= fewest]
     described = [owners_of(trace)[int(owners[turns[firsts[index]]])] for index in order]
-    outside, candidates, calls_seen = any(call_site(owner) is None for owner in described), list[int](), set()
+    outside, candidates, calls_seen = any(owner.call_site is None for owner in described), list[int](), set()
     for index, owner in zip(order, described, strict=True):
-        is_first = (call := call_site(owner)) not in calls_seen
-        calls_seen.add(call)
-        if len(candidates) < 200 and _once_a_step(owner, is_first_of_its_call=is_first, has_lines_outside=outside):
+        is_first = owner.call_site not in calls_seen
+        calls_seen.add(owner.call_site)
+        if len(candidates) == _MOST_VOTERS or calls.repeats_in_a_call(at + turns[firsts[index]], counts[index]):
+            continue
+        if calls.marks_a_call(owner, is_first_of_its_call=is_first, has_lines_outside=outside):
             candidates.append(index)
     votes = Counter(counts[candidates].tolist())
-    count = min((count for count, voters in votes.items() if voters * 5 >= max(votes.values())), default=0)
+    count = min((count for count, voters in votes.items() if voters >= _LEAST_SUPPORT * max(votes.values())), default=0)
     # Where the chunks that were read begin or end inside a step, some of its lines have run once more than others.
     agreeing = votes[count] + (votes[count + 1] if count >= FEWEST else 0)
     # A line that runs only now and then does not make the step, so the loop's first line comes before it.
@@ -133,32 +130,61 @@ def loop_with(trace: Trace, owners: OwnerNumbers, wanted: int) -> Indexes:
     inside = usable[first:end]
     if end < len(usable) or not wanted or len(set(owners[inside].tolist())) < 2:
         return usable[:0]
-    return inside[_starts_of_steps(trace, owners[inside], owners[inside], 2)]
+    return inside[_starts_of_steps(trace, CallBounds(trace, owners[inside]), owners[inside], owners[inside], 0, 2)]
 
 
 def _copies_many_tensors(owner: Owner) -> bool:
     """Whether it is in one call that goes through a whole container, such as a state dict's deepcopy."""
-    return any(_COPIES.search(line.file) for line in owner.stack)
+    return frameworks.COPIES_A_CONTAINER.is_among(owner.stack)
 
 
-def _without_training(trace: Trace, blocks: Blocks) -> Iterator[Loop]:
+def _recurs_within_passes(blocks: Blocks, ends: Times) -> OwnerNumbers:
+    """The owners that run many times between one backward pass and the next, as layers and time steps do."""
+    turns = blocks[turns_of(blocks["owner"])]
+    pairs, pair_of = distinct_rows(owner=turns["owner"], step=np.searchsorted(ends, turns["allocated_at"]))
+    return pairs["owner"][np.bincount(pair_of) >= FEWEST]
+
+
+def _may_be_layers(trace: Trace, blocks: Blocks, steps: int, parameters: int) -> bool:
+    """A snapshot does not name modules, so a container's layers look like calls, unless they outnumber the weights."""
+    unnamed = owners_of(trace).mask(blocks["owner"], lambda owner: owner.call_site is not None and not owner.module)
+    return steps <= parameters and bool(unnamed.all())
+
+
+def _is_first_forward_pass(trace: Trace, blocks: Blocks) -> bool:
+    """Whether a job that is set up to train has yet to take a step, as in a loop that calls a cell for each token."""
+    calls = calls_between(trace, *blocks["allocated_at"][[0, -1]].tolist())
+    trains: Mask = (calls["grad"] == 1) & (calls["training"] == 1)
+    return bool(len(calls) and trains.all() and trace.notes.optimizers and not len(trace.notes.steps))
+
+
+def _without_training(trace: Trace, blocks: Blocks, parameters: int) -> Iterator[Loop]:
     guesses = roles.roles_of(trace).guesses(blocks["owner"])
+    is_usable = (guesses != roles.PARAMETER) & (guesses != roles.STATE)
     if (guesses == roles.GRADIENT).any():
-        yield Loop.of_every_step(_between_passes(blocks, guesses), True)
+        yield Loop.of_every_step(ends := _between_passes(blocks, guesses), True)
         last = np.flatnonzero(guesses == roles.GRADIENT)[-1] + 1
-        blocks, guesses = blocks[last:], guesses[last:]
-    usable = select(blocks, (guesses != roles.PARAMETER) & (guesses != roles.STATE))
-    usable = select(usable, ~owners_of(trace).mask(usable["owner"], _copies_many_tensors))
-    keys = usable["owner"] if usable["owner"].any() else usable["requested"]
+        is_usable[:last] = False
+        is_usable &= ~np.isin(blocks["owner"], _recurs_within_passes(blocks[:last], ends))
+    usable = select(blocks, is_usable & ~owners_of(trace).mask(blocks["owner"], _copies_many_tensors))
+    if not len(usable):
+        return
+    keys, calls = (
+        usable["owner"] if usable["owner"].any() else usable["requested"],
+        CallBounds(trace, usable["owner"], usable),
+    )
     for first, end in list(_stretches(keys, FEWEST))[-MOST_LOOPS:]:
         inside = usable[first:end]
-        moments = _repeated_marks(trace, *inside["allocated_at"][[0, -1]].tolist())
-        if len(moments) < FEWEST:
-            moments = inside["allocated_at"][_starts_of_steps(trace, inside["owner"], keys[first:end], FEWEST)] - 1
-            # A loop that frees nothing is building something, such as a model or a data set.
-            busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
-            moments = moments if len(busy) > len(moments) / 2 else moments[:0]
-        yield Loop.of_every_step(moments, False)
+        marks = _repeated_marks(trace, *inside["allocated_at"][[0, -1]].tolist())
+        if marks := [ends for ends in marks if calls.are_apart(np.searchsorted(usable["allocated_at"], ends) - 1)]:
+            yield Loop.of_every_step(max(marks, key=len), False)
+            continue
+        starts = _starts_of_steps(trace, calls, inside["owner"], keys[first:end], first, FEWEST)
+        moments = inside["allocated_at"][starts] - 1
+        busy = np.unique(np.searchsorted(moments, blocks["free_requested_at"]))
+        is_one_pass = _may_be_layers(trace, inside, len(moments), parameters) or _is_first_forward_pass(trace, inside)
+        if len(busy) > _BUSY_SHARE * len(moments) and not is_one_pass:
+            yield Loop.of_every_step(moments, False)
 
 
 def numbered_steps(trace: Trace, until: int) -> Loop:
@@ -189,16 +215,18 @@ def loops(trace: Trace, device: int, until: int) -> list[Loop]:
     untrimmed_since, _ = trace.untrimmed_around(device, until)
     begin = min(max(begin, untrimmed_since), until)
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False)
+    parameters = int(np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.PARAMETER, roles.OLDER)).sum())
     blocks = select(blocks, blocks["allocated_at"] > begin)
     found = list(_training_loops(trace, ends, blocks))
     # Other loops lie between two optimizer steps, and use lines that the steps do not.
     gap_of = np.searchsorted(ends, blocks["allocated_at"])
     owners, gaps = np.unique(distinct_rows(owner=blocks["owner"], gap=gap_of).rows["owner"], return_counts=True)
-    is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, len(np.unique(gap_of)) / 4)])
+    is_other = ~np.isin(blocks["owner"], owners[gaps >= max(2, _STEP_SHARE * len(np.unique(gap_of)))])
     is_other &= (gap_of == len(ends)) | ~np.isin(roles.roles_of(trace).guesses(blocks["owner"]), (roles.GRADIENT,))
     others, gap_of = select(blocks, is_other), gap_of[is_other]
     pieces = np.flatnonzero((np.diff(gap_of) != 0) | (np.diff(cells_at(trace.notes, others["allocated_at"])) != 0)) + 1
     for piece in [piece for piece in np.split(others, pieces) if len(piece) >= FEWEST][-MOST_LOOPS:]:
-        found += [loop._replace(began_earlier=begin > starts[0]) for loop in _without_training(trace, piece)]
+        untrained = _without_training(trace, piece, parameters)
+        found += [loop._replace(began_earlier=begin > starts[0]) for loop in untrained]
     found = [loop for loop in found if len(loop.moments) > 1 and loop.last + 1 >= FEWEST]
     return sorted(found, key=lambda loop: loop.moments[-1])[-MOST_LOOPS:]

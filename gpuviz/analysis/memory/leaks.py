@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.loops import Loop, call_site, loops
+from gpuviz.analysis.attribution.loops import Loop, loops
 from gpuviz.analysis.attribution.owners import Author, Line, Owner, cells_at, owners_of
 from gpuviz.analysis.blocks.lifetimes import allocated_after, blocks_between, live_at
 from gpuviz.analysis.blocks.trimmed import known_live_at, sampled_owners
@@ -30,7 +29,15 @@ MOST_LEAKS = 3
 _WARM_UP, _FEWEST_GROWING, _WATCHED = 1, 4, 8  # In steps.
 # A leak is reported if it reaches either of these. A list of scalar losses reaches neither.
 _SMALLEST_RATE, _SMALLEST_TOTAL = 4 * KIB, 16 * MIB
-_CACHE = re.compile(r"cache|past_key|\bkv\b", re.IGNORECASE)
+_SCALAR = 512  # The allocator's smallest block.
+_RECENT = 64  # Steps. Frees are looked for this far back, which bounds the cost.
+_TURNOVER = 1 / 3  # An owner that gives back this share of what it gains is a pool, or a list that is emptied.
+_MOSTLY = 0.5  # Memory counts as freed once no more than this share of it is left.
+_EVERY_STEP = 0.9  # In a thinned recording, this many blocks a step means that every step made one.
+_LONGEST_EPOCH = 0.4  # As a share of the loop. A loop that was run twice starts anew at about a half.
+_SAME_BATCH = 1.02  # A step that asks for no more than this many times an earlier one's bytes has the same batch.
+_GRAPH_BLOCKS = 2.5  # A step. An autograd graph keeps more forward blocks than a result or two that are stored.
+_STEPS_TO_WIND_DOWN = 2  # What is allocated within this many steps' time after a loop still belongs to it.
 _GRAPH, _MODEL = "autograd graph", "model"
 _ADVICE = {
     _GRAPH: "Store loss.item() or a detached tensor, and evaluate under torch.no_grad().",
@@ -70,7 +77,7 @@ class _Loop:
     def late_frees(self) -> Counter[int]:
         """For each owner, how many of its blocks were recently freed after living for more than one step."""
         starts, end = self.trace.chunks(self.device).starts, int(self.moments[-1])
-        start = max(starts[max(bisect_right(starts, end) - 2, 0)], self.end_of(max(self.last - 63, 0)))
+        start = max(starts[max(bisect_right(starts, end) - 2, 0)], self.end_of(max(self.last - _RECENT + 1, 0)))
         blocks = blocks_between(self.trace, self.device, start, end, to_their_ends=False)
         born, freed = (self.step_at(blocks[name]) for name in ("allocated_at", "free_requested_at"))
         return Counter(blocks["owner"][(freed - born > 1) & (freed <= self.last)].tolist())
@@ -102,7 +109,7 @@ def _times_grown(steps: Numbers, is_exact: Mask, span: int) -> int:
     if len(exact):
         return min(max(round(len(steps) * len(np.unique(exact)) / len(exact)), 2), span)
     # Estimates put blocks of neighbouring steps together, so blocks that outnumber the steps mean every step.
-    return span if len(steps) >= 0.9 * span else len(np.unique(steps))
+    return span if len(steps) >= _EVERY_STEP * span else len(np.unique(steps))
 
 
 def _piling_up(loop: _Loop, live: Blocks) -> list[Growth]:
@@ -122,15 +129,21 @@ def _piling_up(loop: _Loop, live: Blocks) -> list[Growth]:
         if now <= loop.held(max(loop.last - 2 * period, first), owner):  # It stopped growing, as a full queue does.
             continue
         before = max(loop.held_around(first - back, owner) for back in (1, 2))
-        was_emptied = first > _WARM_UP and before - loop.held(first, owner) > now / 3
+        was_emptied = first > _WARM_UP and before - loop.held(first, owner) > _TURNOVER * now
         # A list that is emptied each epoch is no leak. But a loop that was run twice starts anew only once.
-        if was_emptied and (loop.trains or latest - first < 0.4 * loop.last):
+        if was_emptied and (loop.trains or latest - first < _LONGEST_EPOCH * loop.last):
             continue
-        if not was_emptied and loop.late_frees[owner] > min(count, 64) / 3:  # Old blocks are replaced, as in a pool.
+        if not was_emptied and loop.late_frees[owner] > _TURNOVER * min(count, _RECENT):
             continue
-        size, span = int(live["size"][mine].sum()), (latest - first) * count / (count - 1)
-        steps = span * (every_owner == owner).sum() / mine.sum() if loop.began_earlier else span
-        found.append(Growth(owner, now, size / span, int(mine.sum()) / span, round(steps), round(span / count)))
+        interval, whole = (latest - first) / (count - 1), np.flatnonzero(mine)
+        if is_exact[mine].all():
+            # The first step may be seen in part, and the last still holds what the next would have freed.
+            whole, count = np.flatnonzero(mine & (step_of > first) & (step_of < latest)), count - 2
+        size, blocks = (total / (count * interval) for total in (int(live["size"][whole].sum()), len(whole)))
+        # What is held includes the blocks of the warm-up, so the steps do too.
+        steps = round((every_owner == owner).sum() / blocks)
+        steps = steps if loop.began_earlier else min(steps, max(loop.last + 1, round(latest - first + interval)))
+        found.append(Growth(owner, now, size, blocks, steps, round(interval)))
     return found
 
 
@@ -138,18 +151,25 @@ def _swelling(loop: _Loop, live: Blocks) -> list[Growth]:
     """The owners that replace a block with a larger one in each step, as torch.cat does, at a constant batch size."""
     first, found = max(loop.last - _WATCHED, _WARM_UP), []
     for owner in _bytes_by_owner(select(live, live["allocated_at"] > loop.end_of(loop.last - 1))):
-        if not owner or call_site(owners_of(loop.trace)[owner]) is not None:  # In a model, it is a KV cache.
+        if not owner or owners_of(loop.trace)[owner].call_site is not None:  # In a model, it is a KV cache.
             continue
         if not all(loop.held(step, owner) > loop.held(step - 1, owner) for step in range(loop.last, first, -1)):
             continue
-        if loop.volume(loop.last, owner) <= loop.volume(first + 1, owner) * 1.02:
-            now, span = loop.held(loop.last, owner), loop.last - first
-            rate = (now - loop.held(first, owner)) / span
-            steps = round(now / rate) if loop.began_earlier else min(round(now / rate), loop.last)
+        if loop.volume(loop.last, owner) <= loop.volume(first + 1, owner) * _SAME_BATCH:
+            # The first block may be another line's, so that this one's first gain is that of two steps.
+            levels = [loop.held(step, owner) for step in range(first, loop.last + 1)]
+            now, rate = levels[-1], float(np.diff(levels if levels[0] else levels[1:]).mean())
+            steps = round(now / rate) if loop.began_earlier else min(round(now / rate), loop.last + 1)
             before = max(loop.held_around(loop.last - steps - back, owner) for back in range(3))
-            if not (loop.trains and before > now / 2):  # Otherwise it starts anew with each epoch.
+            if not (loop.trains and before > _MOSTLY * now):  # Otherwise it starts anew with each epoch.
                 found.append(Growth(owner, now, rate, 0, steps))
     return found
+
+
+def _is_read_by_later_calls(loop: _Loop, owner: int) -> bool:
+    """Whether a model keeps the blocks as a cache: each call reads them all, and so asks for more than the last."""
+    volumes = [loop.volume(step, owner) for step in range(loop.last - _FEWEST_GROWING + 1, loop.last + 1)]
+    return owners_of(loop.trace)[owner].call_site is not None and bool((np.diff(volumes) > 0).all())
 
 
 def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
@@ -159,23 +179,21 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     if remaining is None or (loop.trains and is_last):
         return False
     # If the cell has been run again, its owners may hold new blocks.
-    over = last + 2 * loop.longest_step
-    if _bytes_by_owner(select(remaining, remaining["allocated_at"] <= over)).get(growth.owner, 0) > growth.bytes / 2:
+    over = last + _STEPS_TO_WIND_DOWN * loop.longest_step
+    left = _bytes_by_owner(select(remaining, remaining["allocated_at"] <= over)).get(growth.owner, 0)
+    if left > _MOSTLY * growth.bytes:
         return False
-    if not is_last:
-        return True
-    innermost = owners_of(trace)[growth.owner].stack[-2:]
-    if any(_CACHE.search(f"{line.place} {line.function} {line.text}") for line in innermost):
+    if not is_last or _is_read_by_later_calls(loop, growth.owner):
         return True
     then = live_at(trace, device, last)
     older = then["address"][then["allocated_at"] <= loop.moments[0]] if then is not None else remaining["address"]
-    ending = len(older) and np.isin(older, remaining["address"]).mean() < 0.5
+    ending = len(older) and np.isin(older, remaining["address"]).mean() < _MOSTLY
     return not ending or allocated_after(trace, device, over)
 
 
 def _model_caller(owner: Owner) -> Owner:
     """The same owner, placed at the user's line that called the model, or its constructor."""
-    outside = call_site(owner) or itertools.takewhile(lambda line: line.function != "__init__", owner.stack)
+    outside = owner.call_site or itertools.takewhile(lambda line: line.function != "__init__", owner.stack)
     own = [line for line in outside if line.author is Author.USER]
     return replace(owner, site=own[-1], inner=own[-1]) if own else owner
 
@@ -188,7 +206,7 @@ def _called_back(owner: Owner) -> bool:
 
 def _nearest_own_line(loop: _Loop, owner: Owner, growing: list[int]) -> Line | None:
     """For a block that a framework made, the user's line that keeps something with it, or else that runs next."""
-    if _called_back(owner) or owner.site == owner.inner or call_site(owner) is not None:
+    if _called_back(owner) or owner.site == owner.inner or owner.call_site is not None:
         return None
     others = (owners_of(loop.trace)[number] for number in [*growing, *loop.last_step()["owner"].tolist()])
     return next((other.site for other in others if _called_back(other) and other.stack[0] == owner.stack[0]), None)
@@ -232,7 +250,7 @@ def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | 
 
 
 def _matters(group: list[Growth]) -> bool:
-    scalars = all(growth.per_step <= 512 * growth.blocks_per_step for growth in group)
+    scalars = all(growth.per_step <= _SCALAR * growth.blocks_per_step for growth in group)
     fast = sum(growth.per_step for growth in group) >= _SMALLEST_RATE
     return (fast and not scalars) or sum(growth.bytes for growth in group) >= _SMALLEST_TOTAL
 
@@ -255,8 +273,8 @@ def _in_loop(loop: _Loop, until: int, *, is_last: bool) -> list[Finding]:
     kept = [g for g in kept if (until < NEVER - 1 and is_last) or not _was_released(loop, g, is_last=is_last)]
     forward = [growth for growth in kept if owners[growth.owner].phase == "forward"]
     # Outside a module, a block is in the forward phase only if autograd recorded it.
-    is_recorded = not loop.trains and any(call_site(owners[growth.owner]) is None for growth in forward)
-    graph = len(forward) > 1 and (is_recorded or sum(growth.blocks_per_step for growth in forward) > 2.5)
+    is_recorded = not loop.trains and any(owners[growth.owner].call_site is None for growth in forward)
+    graph = len(forward) > 1 and (is_recorded or sum(growth.blocks_per_step for growth in forward) > _GRAPH_BLOCKS)
     groups: dict[tuple[str | None, str], list[Growth]] = {}
     for growth in kept:  # A kept graph also holds its inputs, so they go in the same finding.
         whole = _GRAPH if graph else _MODEL if growth.owner in of_models else None

@@ -12,8 +12,16 @@ from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
 
-_FEWEST_RISES = 3
-_JAX_SHARE = 0.75
+_FEWEST_RISES = 3  # One or two are a library that starts up.
+_JAX_SHARE, _CONTEXT_SHARE = (
+    0.75,
+    0.06,
+)  # Of the GPU: what JAX takes, and the most that CUDA's context adds.
+_LARGE_POOL = 1 / 3  # A library's pool is named if it holds this share of the memory outside PyTorch.
+_MOSTLY_IDLE = 0.5  # Freeing a pool is advised if less than this share of it is in use.
+_KEPT_SHARE = 0.8  # Of all rises. If more is given back, the memory only goes up and down.
+_LATE_SHARE = 0.2  # Of the growth, in the later half of the rises. With less, it is levelling off.
+_STILL_RISING = 0.6  # The last rise must come after this share of the loop.
 _FREEING_A_POOL = {
     "CuPy": "cupy.get_default_memory_pool().free_all_blocks() gives the rest back.",
     "JAX": "JAX takes three quarters of a GPU when it starts; XLA_PYTHON_CLIENT_PREALLOCATE=false stops that.",
@@ -24,10 +32,10 @@ _SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, whi
 def _own_account(trace: Trace, device: int, outside: int) -> str | None:
     """What the library with the largest pool says of itself, if that is much of the memory outside PyTorch."""
     pools = (pool for pool in trace.notes.info.get("library_pools", ()) if pool["device"] == device)
-    if not (pool := max(pools, key=lambda pool: pool["held"], default=None)) or pool["held"] < outside / 3:
+    if not (pool := max(pools, key=lambda pool: pool["held"], default=None)) or pool["held"] < _LARGE_POOL * outside:
         return None
     held, in_use = format_size(pool["held"]), format_size(pool["in_use"])
-    advice = _FREEING_A_POOL.get(pool["library"], "") if pool["in_use"] < pool["held"] / 2 else ""
+    advice = _FREEING_A_POOL.get(pool["library"], "") if pool["in_use"] < _MOSTLY_IDLE * pool["held"] else ""
     return f"{pool['library']}'s pool holds {held}, of which {in_use} is in use. {advice}".rstrip()
 
 
@@ -35,7 +43,7 @@ def suspects(trace: Trace, device: int, outside: int, total: int | None = None) 
     """A sentence on which library may hold those bytes, on a GPU that has `total`."""
     if account := _own_account(trace, device, outside):
         return account
-    is_jax_sized = total and _JAX_SHARE <= outside / total < _JAX_SHARE + 0.06
+    is_jax_sized = total and _JAX_SHARE <= outside / total < _JAX_SHARE + _CONTEXT_SHARE
     if is_jax_sized and "JAX" in trace.notes.info.get("gpu_libraries", ["JAX"]):
         return _FREEING_A_POOL["JAX"]
     if loaded := trace.notes.info.get("gpu_libraries"):
@@ -53,9 +61,9 @@ def _growth(samples: Samples[DriverSample], loop: Loop) -> tuple[int, int, int] 
         return None
     middle, last = rises[(len(rises) - 1) // 2], rises[-1]
     total, lately, span = held[-1] - held[0], held[last] - held[middle], step_of[last] - step_of[middle]
-    if total < max(_SMALLEST_GROWTH, 0.8 * changes.clip(0).sum()) or lately < total / 5 or not span:
+    if total < max(_SMALLEST_GROWTH, _KEPT_SHARE * changes.clip(0).sum()) or lately < _LATE_SHARE * total or not span:
         return None
-    if step_of[last] < (loop.last + 1) * 0.6:  # It has stopped.
+    if step_of[last] < (loop.last + 1) * _STILL_RISING:
         return None
     return int(lately // span), int(total), int(step_of[last] - step_of[0])
 

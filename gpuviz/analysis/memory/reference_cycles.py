@@ -12,6 +12,7 @@ from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
 _FEWEST = 3  # Blocks of one owner. Fewer can be left over from setting up.
+_USUAL = 0.5  # With a smaller share of its blocks, frees fell inside a collection by chance.
 _CLOCK_ERROR_NS = 20_000  # Events and collections are timed by different clocks.
 
 
@@ -30,7 +31,7 @@ def collected(trace: Trace, device: int, until: int) -> Blocks:
     inside = (freed >= pause["start"] - _CLOCK_ERROR_NS) & (freed <= pause["time"] + _CLOCK_ERROR_NS)
     _, index, counts = np.unique(blocks["owner"], return_inverse=True, return_counts=True)
     theirs = np.bincount(index, inside, len(counts))
-    return select(blocks, inside & ((theirs >= _FEWEST) & (theirs >= counts / 2))[index])
+    return select(blocks, inside & ((theirs >= _FEWEST) & (theirs >= _USUAL * counts))[index])
 
 
 def owners_collected(trace: Trace, device: int, until: int) -> set[int]:

@@ -21,10 +21,11 @@ from gpuviz.units import MIB, SECOND, format_duration, format_size
 
 from .unused_reserved import cure_for, unused_reserved
 
-_LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2
-_LEAST_PINNED = 64 * MIB
-_FEWEST_FLUSHES = 8
-_IDLE_FOR = 60 * SECOND
+_LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2  # A healthy allocator keeps less than this in its cache.
+_LEAST_PINNED, _LEAST_ROUNDING = 64 * MIB, 0.25  # Rounding to powers of two costs a quarter on average.
+_MOST = 0.5  # A cause is named, or a setting advised, if it accounts for this share of the waste.
+_FEWEST_FLUSHES = 8  # Fewer are usual between the stages of a job.
+_IDLE_FOR = 60 * SECOND  # Longer than the pause between two epochs.
 
 
 def _when_reserved_peaked(trace: Trace, device: int) -> int | None:
@@ -54,11 +55,11 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         control, *others = tuning.predict(trace, device, tried, limit, around=max(time, totals.peak_at) + SECOND)
         best = tuning.ranked(others)[0]
         reserved = max(best.outcome.peak_reserved, totals.peak_allocated)
-        if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < wasted / 2:
+        if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < _MOST * wasted:
             return None  # No setting helps, so there is nothing to advise.
         conf, notes = str(best.settings), [settings.line_to_paste(trace, best.settings)]
         text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
-    elif unused.by_cause[cause] < wasted / 2 or not (cure := cure_for(cause, trace)):
+    elif unused.by_cause[cause] < _MOST * wasted or not (cure := cure_for(cause, trace)):
         return None
     elif cause == "pending_free":
         owner = by_owner(owners_of(trace), select(layout.blocks, layout.state == PENDING_FREE))[0].owner
@@ -115,13 +116,13 @@ def churn(trace: Trace, device: int) -> list[Finding]:
     effect = f"{len(flushes):,} times in {span}, and {format_size(size)} went back to the driver to be asked for again"
     if frameworks.EMPTIES_THE_CACHE.is_among(owner.stack):
         cause, message = "empty_cache", f"The cache was emptied{at_place(owner)} {effect}. Remove that empty_cache()."
-    elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > 0.5:
+    elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > _MOST:
         cause, message = "retries", f"Memory is so tight that the allocator flushed its cache {effect}. "
         limit = limits.of_run(trace, device)
         tried = tuning.candidates(settings.recorded(trace, NEVER), limit)
         control, *others = tuning.predict(trace, device, tried, limit, around=NEVER - 1)
         best = min(others, key=lambda each: (each.outcome.ooms, each.outcome.retries))
-        helps = best.outcome.ooms <= control.outcome.ooms and best.outcome.retries < control.outcome.retries / 2
+        helps = best.outcome.ooms <= control.outcome.ooms and best.outcome.retries < _MOST * control.outcome.retries
         cure = f"{best.settings.name} would need {best.outcome.retries:,}."
         message += cure if helps else "A slightly smaller batch would run faster."
     else:
@@ -136,7 +137,7 @@ def _pinned_rounding(trace: Trace) -> Finding | None:
     if (blocks := live_at(trace, PINNED, time)) is None:
         return None
     held, asked = int(blocks["size"].sum()), int(blocks["requested"].sum())
-    if held - asked < max(_LEAST_PINNED, held / 4):
+    if held - asked < max(_LEAST_PINNED, _LEAST_ROUNDING * held):
         return None
     blocks["size"] -= blocks["requested"]
     owner = by_site(by_owner(owners_of(trace), blocks))[0].owner
@@ -157,7 +158,7 @@ def _pinned_idle(trace: Trace) -> Finding | None:
     if held - needed >= _LEAST_BYTES and trace.has(PINNED):  # Sampled counters miss short-lived blocks.
         grouping = owners_of(trace).grouping("line")
         needed = max(needed, int(timeline.columns(trace, PINNED, grouping, start, trace.end, 1, 0).allocated.max()))
-    if held - needed < max(_LEAST_BYTES, held / 2):
+    if held - needed < max(_LEAST_BYTES, _MOST * held):
         return None
     message = (
         f"{format_size(held)} of host memory stays pinned, and at most {format_size(needed)} was in use of late. "

@@ -18,9 +18,10 @@ from gpuviz.units import MILLISECOND, format_duration
 from .steps import PARTS, Steps
 from .typical_step import TypicalStep, first_with_steps, latest_steps, typical_step
 
-FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND
+FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND  # The times of fewer or shorter steps are mostly noise.
 # These are shares of the step. Collectives that may be hidden behind compute have to fill nearly all of it.
 _DOMINANT, _NEARLY_ALL = 0.5, 0.9
+_MOST = 0.5  # A cause is named if it explains more than this share of a delay.
 _WHERE = {"between": "between steps, where data is loaded", "optimizer": "in the optimizer"}
 
 
@@ -40,7 +41,7 @@ def _communication(step: TypicalStep) -> str | None:
         return None
     hidden = "that no compute hides" if is_known else "(the recording does not show how much of that compute hides)"
     advice = "Accumulate gradients under no_sync(), give each rank a larger batch, or check the links' bus bandwidth."
-    if step.share("waiting") > step.share(name) / 2:
+    if step.share("waiting") > _MOST * step.share(name):
         advice = "Most of that is waiting for other ranks, so look at the lateness map."
     spent, length = format_duration(step.times[name] or 0), format_duration(step.length)
     return f"{spent} of a {length} step goes in collectives {hidden}. {advice}"
@@ -84,11 +85,11 @@ def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace) -> str 
     limit, per_step = finding.details["late_ns"], finding.details["cost_ns"] / count
     if UNKNOWN in own["between"] or UNKNOWN in theirs["between"]:
         before_forward = _late_before_forward(run, late, punctual, own, theirs).clip(0, limit)
-        return "between" if before_forward.mean() > per_step / 2 else None
+        return "between" if before_forward.mean() > _MOST * per_step else None
     longer = {name: (own[name] - theirs[name]).clip(0, limit).mean() for name in PARTS}
-    if longer[part := max(longer, key=longer.__getitem__)] > per_step / 2:
+    if longer[part := max(longer, key=longer.__getitem__)] > _MOST * per_step:
         return part
-    long_enough = sorted((name for name in PARTS if own[name].mean() > per_step / 2), key=lambda n: own[n].mean())
+    long_enough = sorted((name for name in PARTS if own[name].mean() > _MOST * per_step), key=lambda n: own[n].mean())
     phase = finding.owner and finding.owner.phase
     return phase if phase in long_enough else next(reversed(long_enough), None)
 

@@ -16,7 +16,9 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 
 FORWARD, BACKWARD = PHASES.index("forward"), PHASES.index("backward")
-_PROMPTLY = 5 * MILLISECOND
+_PROMPTLY = 5 * MILLISECOND  # A thread that waited for a call wakes within this time, even on a busy host.
+_WAKES_EARLY = 10  # Activity in the last tenth of a call is the job waking, since the call's end is noted late.
+_WAKES_LATE = 4  # After a long wait, the job may take a quarter as long again to allocate.
 
 
 class Passes(NamedTuple):
@@ -67,7 +69,7 @@ def held_up(blocks: Blocks, calls: Calls) -> tuple[Times, Times]:
     own = select(blocks, blocks["owner"] != 0)  # The backend's threads run no Python, so their blocks have no owner.
     activity = np.sort(np.append(own["allocated_at"], own["free_requested_at"]))
     blocking, (starts, ends) = select(calls, ~has(calls, Flag.ASYNC)), merged(calls["started_at"], calls["ended_at"])
-    since = np.maximum(_last_by(activity, ends - np.minimum(_PROMPTLY, (ends - starts) // 10)), starts)
+    since = np.maximum(_last_by(activity, ends - np.minimum(_PROMPTLY, (ends - starts) // _WAKES_EARLY)), starts)
     resumed = np.append(activity, NEVER)[np.searchsorted(activity, since, "right")]
-    waited = resumed - ends <= np.maximum(_PROMPTLY, (ends - since) // 4)
+    waited = resumed - ends <= np.maximum(_PROMPTLY, (ends - since) // _WAKES_LATE)
     return np.append(blocking["started_at"], since[waited]), np.append(blocking["ended_at"], ends[waited])

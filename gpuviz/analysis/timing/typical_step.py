@@ -14,7 +14,10 @@ from gpuviz.units import format_duration
 
 from .steps import OVERLAPPING, PARTS, Steps, has_spilled, steps_between
 
-MOST_STEPS = 40
+MOST_STEPS = 40  # Enough for a steady mean, and few enough to follow a change.
+_NOTABLE = 0.01  # Garbage collection is mentioned from this share of the step.
+_MOST = 0.5  # A part that this share of the steps has is the rule, and the other steps are left out.
+_TRIMMED = 0.1  # The share of the steps that is left out at each end.
 PART_NAMES = dict(zip(PARTS, ("between steps", "forward", "backward", "optimizer"), strict=True))
 
 
@@ -37,7 +40,7 @@ class TypicalStep(NamedTuple):
         clauses = [format_duration(self.length) + (f": {parts}" if parts else "")]
         if "communication" in said:
             clauses.append(f"{said['communication']} in collectives" + (f" ({of_which})" if of_which else ""))
-        if self.share("gc") >= 0.01:
+        if self.share("gc") >= _NOTABLE:
             clauses.append(f"{said['gc']} collecting garbage")
         return "; ".join(clauses)
 
@@ -52,7 +55,7 @@ def latest_steps(run: Run, trace: Trace) -> Steps:
     steps = steps[steps["follows_a_step"]] if steps["follows_a_step"].any() else steps
     for name in ("between", "exposed"):
         is_known = steps[name] != UNKNOWN
-        steps = steps[is_known] if 2 * is_known.sum() >= len(steps) else steps
+        steps = steps[is_known] if is_known.sum() >= _MOST * len(steps) else steps
     return steps
 
 
@@ -70,7 +73,8 @@ def typical_step(run: Run, trace: Trace) -> TypicalStep | None:
     if has_spilled(run):
         return None
     steps = latest_steps(run, trace)
-    by_length, tenth = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable"), (len(steps) + 5) // 10
+    by_length = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable")
+    tenth = int(_TRIMMED * len(steps) + 0.5)
     return _mean_of(steps[by_length[tenth : len(steps) - tenth]]) if len(steps) else None
 
 

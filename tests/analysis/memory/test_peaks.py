@@ -43,6 +43,22 @@ def logits(torch, fixed):
         ).backward()
 
 
+def logits_by_hand(torch, fixed):
+    from torch.utils.checkpoint import checkpoint
+
+    head = torch.nn.Linear(8, 10_000)
+
+    def likelihood(hidden):
+        scores = head(hidden)
+        scores = scores.log_softmax(-1)
+        return scores.gather(1, torch.zeros(len(hidden), 1, dtype=torch.long)).sum()
+
+    for _ in range(2):
+        parts = torch.randn(512, 8).chunk(8 if fixed else 1)
+        losses = (checkpoint(likelihood, x, use_reentrant=False) if fixed else likelihood(x) for x in parts)
+        sum(losses).backward()
+
+
 def garbage(torch, fixed):
     import gc
 
@@ -84,9 +100,9 @@ def with_and_without_the_fix(name):
     return reports
 
 
-@pytest.mark.parametrize("cause", ["foreach", "unused_graph", "logits", "garbage", "kv_cache"])
-def test_the_fix_saves_what_the_hint_says(cpu, cause):
-    before, after = cpu.call(with_and_without_the_fix, cause)
+@pytest.mark.parametrize("job", ["foreach", "unused_graph", "logits", "logits_by_hand", "garbage", "kv_cache"])
+def test_the_fix_saves_what_the_hint_says(cpu, job):
+    (before, after), cause = cpu.call(with_and_without_the_fix, job), job.removesuffix("_by_hand")
     (hint,) = before["findings"]
     assert (hint["kind"], hint["cause"], hint["severity"], hint["device"]) == ("peak", cause, "hint", "cpu")
     saved = before["devices"][0]["peak_allocated"] - after["devices"][0]["peak_allocated"]
