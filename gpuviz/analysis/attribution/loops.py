@@ -152,10 +152,11 @@ def _may_be_layers(trace: Trace, blocks: Blocks, steps: int, parameters: int) ->
 
 
 def _is_first_forward_pass(trace: Trace, blocks: Blocks) -> bool:
-    """Whether a job that is set up to train has yet to take a step, as in a loop that calls a cell for each token."""
+    """Whether a job that is set up to train ran out before its first step, such as in a loop over a cell."""
     calls = calls_between(trace, *blocks["allocated_at"][[0, -1]].tolist())
     trains: Mask = (calls["grad"] == 1) & (calls["training"] == 1)
-    return bool(len(calls) and trains.all() and trace.notes.optimizers and not len(trace.notes.steps))
+    ran_out = any(oom.time > blocks["allocated_at"][0] for oom in trace.notes.ooms)
+    return bool(ran_out and len(calls) and trains.all() and trace.notes.optimizers and not len(trace.notes.steps))
 
 
 def _without_training(trace: Trace, blocks: Blocks, parameters: int) -> Iterator[Loop]:

@@ -11,8 +11,10 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.attribution.calls import are_without_grad
 from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
+from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers
 from gpuviz.analysis.prediction.recorded.loading import load
@@ -175,10 +177,20 @@ def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         yield _Cause("kv_cache", size // 2, owner, words)
 
 
+def _may_hold_a_graph(trace: Trace, device: int) -> bool:
+    """It does not if most of the peak's forward bytes come from calls that were recorded with grad mode off."""
+    if (blocks := blocks_at_peak(trace, device)) is None:
+        return True
+    forward = select(blocks, owners_of(trace).mask(blocks["owner"], lambda owner: owner.phase == "forward"))
+    is_off = are_without_grad(trace, forward["allocated_at"])
+    return bool(forward["size"][is_off].sum() <= forward["size"][~is_off].sum())
+
+
 def _findings(trace: Trace, device: int) -> list[Finding]:
     job, totals = load(trace, device), trace.totals(device)
     at_peak, found = select(job.blocks, job.live_at(job.peak().position)), []
-    for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
+    graphs = [_unused_graph] if _may_hold_a_graph(trace, device) else []
+    for find in (_foreach, _logits, *graphs, _garbage, _kv_cache):
         for name, saving, owner, words in find(job, at_peak):
             if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):
                 opening, _, closing = words.rpartition("{saving}")

@@ -191,7 +191,7 @@ def decode_with_a_cache():
         layer = Attention()
         layer.k_cache, x = torch.zeros(0, 256), torch.zeros(1, 256)
         for _ in range(20):
-            x = layer(x).tanh()
+            x = layer(x)
     live = session.allocations().to_pylist()
     return [row["size"] for row in live if row["role"] == "kv cache" and not row["freed_at"]], layer.k_cache.nbytes
 

@@ -61,7 +61,11 @@ def layers(torch):
     run_out(torch)
 
 
-def time_steps_of_a_later_pass(torch):
+def time_steps_of_the_first_pass(torch):
+    time_steps_of_a_later_pass(torch, failing_step=0)
+
+
+def time_steps_of_a_later_pass(torch, failing_step=1):
     cell = torch.nn.Linear(64, 64, bias=False, device="cuda")
     optimizer = torch.optim.SGD(cell.parameters(), 0.1)
     for step in range(2):
@@ -69,7 +73,7 @@ def time_steps_of_a_later_pass(torch):
         for _ in range(12):
             state = cell(state)
             state = state.tanh()
-        if step:
+        if step == failing_step:
             run_out(torch)
         state.sum().backward()
         optimizer.step()
@@ -131,6 +135,7 @@ def leaks_of(names, kind):
 @pytest.mark.parametrize("kind", ["recording", "snapshot"])
 def test_a_loop_inside_a_pass_that_ran_out_is_no_leak(fake_gpus, kind):
     names = ["images", "time_steps", "images_of_a_few_batches", "layers", "time_steps_of_a_later_pass"]
+    names += ["time_steps_of_the_first_pass"] if kind == "recording" else []  # A snapshot shows no optimizer yet.
     assert fake_gpus.call(leaks_of, names, kind) == {name: ["oom"] for name in names}
 
 

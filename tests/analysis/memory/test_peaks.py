@@ -110,6 +110,26 @@ def test_the_fix_saves_what_the_hint_says(cpu, job):
     assert cause == "kv_cache" and "2 MiB a token" in hint["message"] or after["findings"] == []
 
 
+def collect_results_under_no_grad():
+    import gc
+
+    import torch
+
+    model = torch.nn.Linear(64, 512)
+    gc.disable()
+    with gpuviz.record() as session, torch.no_grad():
+        for step in range(100):
+            request = types.SimpleNamespace(result=model(torch.zeros(512, 64)))
+            request.parent = request
+            if step % 30 == 29:
+                gc.collect(0)
+    return [finding["cause"] for finding in session.report()["findings"]]
+
+
+def test_no_grad_is_not_advised_where_it_is_on(cpu):
+    assert cpu.call(collect_results_under_no_grad) == ["garbage"]
+
+
 def test_only_a_problem_trips_fail_on_problems(cpu, h100):
     for name, kinds, status in [("streams", "problems", 0), ("streams", "any", 1), ("leak", "problems", 1)]:
         cpu.run("-m", "gpuviz", "report", h100 / f"{name}.pickle", "--fail-on", kinds, status=status)
