@@ -21,9 +21,11 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 from gpuviz.trials.largest_batch import largest_batch, parse_most
 
+from . import algorithm_search, measured_files
 from . import command as commands
 from .function import Trial
-from .progress import STEPS, Plan
+from .measured_files import Measured
+from .progress import STEPS, Plan, Progress
 from .scratch import Scratch
 from .setbacks import Setback
 
@@ -64,6 +66,23 @@ def _free_unused_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def _starts_spilling(trial: Trial) -> bool:
+    """Where that cannot be done, the search goes on from the failure alone."""
+    with contextlib.suppress(GpuvizError):
+        return bool((torch := imported_torch()) and trial.spill(torch, None))
+    return False
+
+
+def _spilled_run(command: Sequence[str], scratch: Scratch, plan: Plan) -> Run | None:
+    with contextlib.suppress(GpuvizError):
+        ran = commands.run(command, scratch, plan)
+        if not ran.setback and not any(each.out_of_memory_errors for each in ran.processes):
+            measured = {each.pid: Measured(each.enough_at, each.spilled) for each in ran.processes}
+            measured_files.write(Run.open(scratch.recording), measured, None, folder := scratch.folder / "measured")
+            return Run.open(folder)
+    return None
+
+
 def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[str, Any]:
     """All runs share one recording, so that what the first one allocated for good counts in the others too."""
     if not callable(step):
@@ -74,36 +93,45 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
         job = OwnJob(recording := Recording(scratch.recording / "fit.gpuviz", cpu=None, max_disk=None, is_last=False))
         trial.at_the_end(job.stop)
         trial.isolate()
+        if torch := imported_torch():
+            trial.at_the_end(algorithm_search.keep_off(torch, lambda: trial.notes.append(algorithm_search.NOTE)))
 
-        def measure(batch: int) -> list[Workload] | Setback:
+        def measure(batch: int, plan: Plan) -> list[Workload] | Setback:
             _free_unused_memory()
+            if plan.spills and not _starts_spilling(trial):
+                return Setback.OUT_OF_MEMORY
             start = clock.now()
-            if _ran_out(trial, step, batch):
+            ran_out, end = _ran_out(trial, step, batch), clock.now() if plan.spills else NEVER - 1
+            trial.stop_spilling()
+            if ran_out:
                 return Setback.OUT_OF_MEMORY
             job.flush(urgent=True)
-            return _workloads(Run.open(recording.file), lambda trace: (start, NEVER - 1))
+            return _workloads(Run.open(recording.file), lambda trace: (start, end))
 
         result = largest_batch(measure, room, most, say, in_one_process=True)
-    result["notes"] += trial.notes
+    result["notes"] += dict.fromkeys(trial.notes)
     return result
 
 
 def fit_command(command: Sequence[str], capacity: Any, most: Any) -> dict[str, Any]:
     if not any(PLACEHOLDER in word for word in command):
         raise GpuvizError(f"put {PLACEHOLDER} in the command, where the batch size goes")
-    room, most, notes = parse_capacity(capacity), parse_most(most), set[str]()
+    room, most, processes = parse_capacity(capacity), parse_most(most), list[Progress]()
     with contextlib.ExitStack() as scratches:
 
-        def measure(batch: int) -> list[Workload] | Setback:
+        def measure(batch: int, plan: Plan) -> list[Workload] | Setback:
             scratch = scratches.enter_context(Scratch())
-            ran = commands.run([word.replace(PLACEHOLDER, str(batch)) for word in command], scratch, Plan())
-            if ran.setback:
+            words = [word.replace(PLACEHOLDER, str(batch)) for word in command]
+            if plan.spills:
+                run = _spilled_run(words, scratch, plan)
+                return _workloads(run, lambda trace: (0, trace.end)) if run else Setback.OUT_OF_MEMORY
+            if (ran := commands.run(words, scratch, plan)).setback:
                 return ran.setback
-            notes.update(_ONLY_CALLS for each in ran.processes if each.steps and each.counts_calls)
+            processes.extend(ran.processes)
             ends: dict[int | None, int | None] = {each.pid: each.enough_at for each in ran.processes}
             run = Run.open(scratch.recording)
             return _workloads(run, lambda trace: (0, end) if (end := ends.get(trace.header["pid"])) else None)
 
-        result = largest_batch(measure, room, most, say)
-    result["notes"] += notes
+        result = largest_batch(measure, room, most, say, wants_search=lambda: any(p.wants_search for p in processes))
+    result["notes"] += [_ONLY_CALLS] * any(each.steps and each.counts_calls for each in processes)
     return result

@@ -15,13 +15,14 @@ from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.replay import replay
 from gpuviz.analysis.prediction.changes import batch
-from gpuviz.analysis.prediction.recorded.batches import main_call
 from gpuviz.analysis.prediction.recorded.workload import FORWARD, Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
 from gpuviz.units import format_size
 
+from .batch_held import Extents, batch_held, input_extents
+from .progress import Plan
 from .setbacks import Setback
 
 FIRST_BATCHES = (2, 4)  # A batch of 1 takes other code paths, and BatchNorm refuses it.
@@ -34,12 +35,14 @@ _HOST_SAFE_BATCH = 256  # Host memory is not predicted, so above this size the b
 _GROWTH_TO_IT, _GROWTH_PAST_IT, _GROWTH_IF_NOT_LINEAR = 64, 16, 4
 
 # It runs the job at a batch size, and gives each rank's and device's workload.
-Measure = Callable[[int], list[Workload] | Setback]
+Measure = Callable[[int, Plan], list[Workload] | Setback]
+_AS_IT_IS, _WITH_NO_SEARCH, _SPILLING = Plan(), Plan(searches=False), Plan(spills=True, searches=False)
+_STEPS_BACK = (1, 0.96, 0.85)
 
 
 class _Run(NamedTuple):
     batch: int
-    workloads: list[Workload]  # Empty after a setback.
+    workloads: list[Workload]  # Empty if it did not take its steps.
     fits: bool = False
     peak_allocated: int = 0
     peak_reserved: int = 0
@@ -51,11 +54,14 @@ class _Run(NamedTuple):
         return sum(int(workload.blocks["requested"].sum()) for workload in self.workloads)
 
     @property
-    def recorded_batch(self) -> int | None:
-        """The first dimension of its inputs, which is smaller than `batch` if the data has too few samples."""
-        workload = self.workloads[0]
-        shapes = (each.shape for each in workload.inputs_of(main_call(workload, workload.peak().position)))
-        return next((shape[0] for shape in shapes if shape), None)
+    def extents(self) -> Extents:
+        first = self.workloads[0]
+        return input_extents(first.trace, int(first.times[0]), int(first.times[-1]))
+
+    @property
+    def room(self) -> float:
+        """How much larger a later step's inputs may be than any of this run's."""
+        return max(map(room_for_inputs, self.workloads), default=1)
 
 
 def parse_most(most: Any) -> int:
@@ -112,16 +118,29 @@ class _Search:
         """A run that took far less than was predicted may not have used its batch, and then proves nothing of it."""
         if not (best := self.best) or not run.fits or run.peak_allocated >= predicted * (1 - _LINEAR_WITHIN):
             return run
-        if best.recorded_batch == best.batch and best.batch <= (held := run.recorded_batch or run.batch) < run.batch:
+        earlier = {each.batch: each.extents for each in self.runs if each.fits}
+        if best.batch <= (held := batch_held(run.extents, earlier) or run.batch) < run.batch:
             self.most = held
             self.notes.append(f"The job's batches held only {held:,} when it was given {run.batch:,}.")
         elif run.peak_allocated > best.peak_allocated or run.requested > best.requested or run.batch <= _PAST_PADDING:
             return run
         return _Run(run.batch, [], setback=Setback.NO_GROWTH)
 
+    def _spilled(self, size: int) -> _Run:
+        """Learn what a batch that ran out needs. It stays a setback unless the model explains the failure."""
+        self._tell("  it ran out of memory, so it is run again with host memory for the rest")
+        if isinstance(workloads := self._measure(size, _SPILLING), Setback):
+            return _Run(size, [], setback=Setback.OUT_OF_MEMORY)
+        is_explained = any(self._replayed(each).ooms for each in workloads)
+        return self._judged(size, workloads)._replace(
+            fits=False, setback=None if is_explained else Setback.OUT_OF_MEMORY
+        )
+
     def run(self, size: int, predicted: int = 0) -> _Run:
         self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
-        if isinstance(measured := self._measure(size), Setback):
+        if (measured := self._measure(size, _WITH_NO_SEARCH)) is Setback.OUT_OF_MEMORY and (self.best or size == 1):
+            run = self._spilled(size)
+        elif isinstance(measured, Setback):
             run = _Run(size, [], setback=measured)
         else:
             run = self._without_unused_batch(self._judged(size, measured), predicted)
@@ -150,9 +169,9 @@ class _Search:
     def predict(self, low: int, high: int) -> tuple[int, int]:
         """The largest batch from `low` up to, but not including, `high` that should fit, and its peak."""
         *_, far, near = (run for run in self.runs if run.workloads)
-        models = self._models(near, far)
+        models, room = self._models(near, far), near.room
 
-        def at(size: int) -> list[Outcome]:
+        def at(size: float) -> list[Outcome]:
             return [self._replayed(batch.scaled(model, size / near.batch)) for model in models]
 
         did_not_grow = near.batch > far.batch and near.peak_allocated <= far.peak_allocated
@@ -162,7 +181,7 @@ class _Search:
             raise GpuvizError("the job's memory did not grow with the batch; check that it uses the size it is given")
         while high - low > 1:
             middle = max(math.isqrt(low * high), low + 1) if high > 4 * low else (low + high) // 2
-            low, high = (low, middle) if any(outcome.ooms for outcome in at(middle)) else (middle, high)
+            low, high = (low, middle) if any(outcome.ooms for outcome in at(middle * room)) else (middle, high)
         return low, max(outcome.peak_allocated for outcome in at(low))
 
     def warning_for_a_new_process(self, best: _Run) -> str | None:
@@ -225,6 +244,36 @@ class _Search:
             elif run.fits and failure and failure.batch * 0.95 <= size:
                 return
 
+    def leave_room(self, best: _Run) -> _Run:
+        """A batch that only just held these steps would run out at a longer input."""
+        if best.room == 1 or not (others := [run for run in self.runs if run.workloads and run is not best]):
+            return best
+        models = self._models(best, others[-1])
+
+        def refused(size: int) -> bool:
+            return any(self._replayed(batch.scaled(each, size * best.room / best.batch)).ooms for each in models)
+
+        safe = max(bisect_left(range(1, best.batch + 1), True, key=refused), 1)
+        return self._largest_up_to(safe) or best
+
+    def _largest_up_to(self, size: int) -> _Run | None:
+        if not any(run.fits and size / (1 + _CLOSE_ENOUGH) <= run.batch <= size for run in self.runs):
+            self.run(size)
+        return max((run for run in self.runs if run.fits and run.batch <= size), key=lambda r: r.batch, default=None)
+
+    def check_with_the_search(self, best: _Run) -> _Run:
+        """cudnn.benchmark's search takes what is free and does without the rest, so only its outcome counts."""
+        for size in dict.fromkeys(max(int(best.batch * share), 1) for share in _STEPS_BACK):
+            self._tell(f"checking a batch of {size:,} with cudnn.benchmark on")
+            if not isinstance(self._measure(size, _AS_IT_IS), Setback):
+                return self._largest_up_to(size) or best
+        self.notes.append("This batch ran only with cudnn.benchmark off, so turn that off.")
+        return best
+
+
+def room_for_inputs(workload: Workload) -> float:
+    return 1.25 if _varies(workload) else 1
+
 
 def _varies(workload: Workload) -> bool:
     """The first pass is left out, since it makes workspaces and tables. DDP makes its buckets again in the second."""
@@ -245,7 +294,13 @@ def _why_none_fits(run: _Run) -> str:
 
 
 def largest_batch(
-    measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None], *, in_one_process: bool = False
+    measure: Measure,
+    capacity: int | None,
+    most: int,
+    tell: Callable[[str], None],
+    *,
+    in_one_process: bool = False,
+    wants_search: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any]:
     """What `gpuviz.fit` returns. `tell` is given each line of progress."""
     search = _Search(measure, capacity, most, tell)
@@ -257,6 +312,9 @@ def largest_batch(
         search.run(1)
     if (best := search.best) is None:
         raise GpuvizError(_why_none_fits(search.runs[-1]))
+    best = search.leave_room(best)
+    if wants_search():
+        best = search.check_with_the_search(best)
     if best.batch == most:
         search.notes.append(f"No batch above {most:,} was tried.")
     if (failure := search.smallest_failure) and failure.setback and failure.setback is not Setback.OUT_OF_MEMORY:
@@ -266,12 +324,13 @@ def largest_batch(
     if in_one_process and (warning := search.warning_for_a_new_process(best)):
         search.notes.append(warning)
         tell(warning)
-    if any(map(_varies, best.workloads)):
+    if best.room > 1:
         search.notes.append(
-            "The steps differ in size, so one with longer inputs than these may still run out of memory."
+            f"The steps differ in size, so this leaves room for inputs {best.room - 1:.0%} larger than any that ran. "
+            "Still larger ones may run out of memory."
         )
-    if len(search.runs) == MOST_RUNS:
-        search.notes.append(f"The search stopped after {MOST_RUNS} runs, so a larger batch may fit too.")
+    if len(search.runs) >= MOST_RUNS:
+        search.notes.append(f"The search stopped after {len(search.runs)} runs, so a larger batch may fit too.")
     return {
         "batch": best.batch,
         "peak_allocated": best.peak_allocated,

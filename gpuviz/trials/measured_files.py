@@ -103,14 +103,14 @@ def _write(trace: Trace, measured: Measured, capacity: int | None, file: Path) -
         rewriting.rewrite(trace, file, 0, _end(trace, measured), None, amend=amend)
 
 
-def keep(run: Run, processes: Mapping[int, Measured], capacity: int | None, output: Path | None) -> Path:
-    """Returns the place: `output`, or else a new folder among the recordings that have no path."""
-    place = output or retention.new_folder()
+def write(
+    run: Run, processes: Mapping[int, Measured], capacity: int | None, place: Path, *, is_unnamed: bool = False
+) -> None:
     make_folder(folder := place.parent if place.suffix == SUFFIX else place)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".gpuviz-") as unfinished:
         files = [Path(unfinished, places.stem_for(trace.header) + SUFFIX) for trace in run.traces]
         for trace, file in zip(run.traces, files, strict=True):
-            trace.header["temporary"] = None if output else f"{place.name}/{file.name}"
+            trace.header["temporary"] = f"{place.name}/{file.name}" if is_unnamed else None
             _write(trace, processes.get(trace.header["pid"] or 0, Measured()), capacity, file)
         if place.suffix == SUFFIX:
             rewriting.join(files, whole := Path(unfinished, "whole"))
@@ -118,6 +118,11 @@ def keep(run: Run, processes: Mapping[int, Measured], capacity: int | None, outp
         else:
             for file in files:
                 file.replace(place / file.name)
+
+
+def keep(run: Run, processes: Mapping[int, Measured], capacity: int | None, output: Path | None) -> Path:
+    """Returns the place: `output`, or else a new folder among the recordings that have no path."""
+    write(run, processes, capacity, place := output or retention.new_folder(), is_unnamed=not output)
     if not output:
         retention.keep(place)
     note_last(place)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import standin
 from truth import MIB
 
 import gpuviz
@@ -85,6 +86,67 @@ def fit_under_a_limit():
 def test_a_run_that_runs_out_of_memory_is_survived(cuda):
     result = cuda.call(fit_under_a_limit)
     assert 83 <= result["batch"] <= 87 and result["capacity"] == pytest.approx(1000 * MIB, abs=2)
+
+
+def fit_a_step_that_outgrows_its_prediction():
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(1000 * MIB / torch.cuda.mem_get_info()[1])
+    spilled = set()
+
+    def step(batch):
+        tensor = torch.empty(batch * (2 if batch <= 4 else 20) * MIB, dtype=torch.uint8, device="cuda")
+        spilled.update([batch] * standin.is_on_host(tensor))
+
+    result = gpuviz.fit(step, most=64)
+    assert torch.cuda.memory_reserved() == 0
+    return result, sorted(spilled)
+
+
+def test_a_run_that_is_too_large_teaches_the_need_and_is_never_the_answer(cuda):
+    result, spilled = cuda.call(fit_a_step_that_outgrows_its_prediction)
+    assert spilled == [64] and "a peak of 1.25 GiB, which does not fit" in cuda.stderr
+    assert 48 <= result["batch"] <= 50 and result["runs"] <= 5 and result["verified"]
+
+
+OUTGROWING = """
+import sys, torch, gpuviz
+torch.backends.cudnn.benchmark = True
+torch.cuda.set_per_process_memory_fraction((1000 << 20) / torch.cuda.mem_get_info()[1])
+batch = int(sys.argv[1])
+if torch.backends.cudnn.benchmark:  # The search's workspace grows faster than the step.
+    torch.empty(min(batch * 100, 900) << 20, dtype=torch.uint8, device="cuda"), torch.cuda.empty_cache()
+while True:
+    torch.empty(batch * (2 if batch <= 4 else 20) << 20, dtype=torch.uint8, device="cuda"), gpuviz.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_command_spills_too_and_cudnn_s_search_is_only_checked(cuda):
+    (cuda.folder / "train.py").write_text(OUTGROWING)
+    result = json.loads(cuda.run("-m", "gpuviz", "fit", "--most", "64", "--json", "--", "train.py", "{batch}"))
+    assert 48 <= result["batch"] <= 50 and "a peak of 1.25 GiB, which does not fit" in cuda.stderr
+    assert f"checking a batch of {result['batch']} with cudnn.benchmark on" in cuda.stderr
+
+
+def fit_steps_that_differ():
+    import itertools
+
+    import torch
+
+    model, lengths = torch.nn.Sequential(torch.nn.Linear(64, 1024), torch.nn.Tanh()), itertools.cycle([12, 16, 10])
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(batch):
+        model(torch.ones(batch, next(lengths), 64)).sum().backward(), optimizer.step()
+
+    return gpuviz.fit(step, capacity="30MiB"), gpuviz.fit(step, capacity="30MiB", most=16)
+
+
+def test_where_steps_differ_the_answer_leaves_room_for_a_longer_one(cpu):
+    result, capped = cpu.call(fit_steps_that_differ)
+    assert 12 * MIB < result["peak_allocated"] < 27 * MIB and result["verified"] and capped["batch"] == 16
+    assert any("leaves room for inputs" in note for note in result["notes"])
 
 
 def fit_a_step_that_skips_its_batch():
