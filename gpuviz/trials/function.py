@@ -122,14 +122,18 @@ class Trial:
     def at_the_end(self, undo: Callable[[], object]) -> None:
         self._undoing.callback(undo)
 
-    def spill(self, torch: ModuleType, capacity: int | None) -> Spilling:
+    def spill(self, torch: ModuleType, capacity: int | None, on_poll: Callable[[], None] = lambda: None) -> Spilling:
         def refuse(error: GpuvizError) -> None:
             raise error
 
         if has_gpu(torch):
             prepare(torch)
-        self._spilling = Spilling(torch, capacity, on_refusal=refuse)
+        self._spilling = Spilling(torch, capacity, on_refusal=refuse, on_poll=on_poll)
         return self._spilling
+
+    @property
+    def most_spilled(self) -> int:
+        return self._spilling.spilled.most if self._spilling else 0
 
     def stop_spilling(self) -> None:
         if spilling := self._spilling:

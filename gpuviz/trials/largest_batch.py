@@ -127,14 +127,17 @@ class _Search:
         return _Run(run.batch, [], setback=Setback.NO_GROWTH)
 
     def _spilled(self, size: int) -> _Run:
-        """Learn what a batch that ran out needs. It stays a setback unless the model explains the failure."""
+        """Learn what a batch that ran out needs. It stays a setback unless the model explains it and the best run."""
         self._tell("  it ran out of memory, so it is run again with host memory for the rest")
-        if isinstance(workloads := self._measure(size, _SPILLING), Setback):
-            return _Run(size, [], setback=Setback.OUT_OF_MEMORY)
-        is_explained = any(self._replayed(each).ooms for each in workloads)
-        return self._judged(size, workloads)._replace(
-            fits=False, setback=None if is_explained else Setback.OUT_OF_MEMORY
-        )
+        failure, workloads = _Run(size, [], setback=Setback.OUT_OF_MEMORY), self._measure(size, _SPILLING)
+        if isinstance(workloads, Setback) or not any(self._replayed(each).ooms for each in workloads):
+            return failure
+        run = self._judged(size, workloads)._replace(fits=False)
+        if best := self.best:
+            far = [each for each in self.runs if each.workloads][-1]
+            if any(self._replayed(batch.scaled(each, best.batch / size)).ooms for each in self._models(run, far)):
+                return failure
+        return run
 
     def run(self, size: int, predicted: int = 0) -> _Run:
         self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,9 +47,14 @@ def parse_steps(steps: Any) -> int | None:
 class _ProgressLines:
     def __init__(self) -> None:
         self._steps, self._spilled, self._said_at = 0, 0, time.monotonic()
+        self._lock = threading.Lock()
 
     def show(self, steps: int, spilled: int, noun: str = "step") -> None:
         """`spilled` is the most that has been in host memory so far."""
+        with self._lock:
+            self._show(max(steps, self._steps), spilled, noun)
+
+    def _show(self, steps: int, spilled: int, noun: str) -> None:
         is_due = time.monotonic() > self._said_at + _THEN_EVERY_S
         where = f", with {format_size(spilled)} in host memory" if spilled else ""
         if steps > self._steps and (is_due or steps <= _EVERY_STEP_UNTIL):
@@ -98,17 +104,18 @@ def measure_step(
     if not room and not has_gpu(torch):
         raise GpuvizError(NO_CAPACITY)
     tracebacks.drop_variables()
+    lines = _ProgressLines()
     with Scratch() as scratch:
         with Trial(scratch) as trial:
             trial.at_the_end(algorithm_search.keep_off(torch, lambda: trial.notes.append(algorithm_search.NOTE)))
             trial.at_the_end(undo)
-            spilling = trial.spill(torch, room)
+            spilling = trial.spill(torch, room, on_poll=lambda: lines.show(0, trial.most_spilled))
             job = OwnJob(Recording(scratch.recording / "measure.gpuviz", cpu=None, max_disk=None, is_last=False))
             trial.at_the_end(job.stop)
             if not has_gpu(torch):
                 trial.at_the_end(earlier_tensors.copy_into_view(torch, _live_addresses(job)))
             trial.isolate()
-            measured = StepRunner(torch, trial, job, spilling, _ProgressLines().show).run(step, wanted)
+            measured = StepRunner(torch, trial, job, spilling, lines.show).run(step, wanted)
         for note in dict.fromkeys(trial.notes):
             say(note)
         return _keep(scratch, measured, room, None)

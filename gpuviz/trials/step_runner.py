@@ -48,8 +48,10 @@ class StepRunner:
         except _Enough as stop:
             self._end()
             tracebacks.clear_frames(stop)
-        except Exception as error:
+        except BaseException as error:
             if not (outcome.is_out_of_memory(error) or (on_the_host and host_memory.was_refused(error))):
+                if self._spilling.spilled.now:  # Its traceback would hold a step that the GPU has no room for.
+                    tracebacks.clear_frames(error)
                 raise
             is_cut_short = True
             self._end()

@@ -41,6 +41,8 @@ def test_a_job_over_its_own_limit_has_the_peak_that_it_has_with_room(cuda):
     assert "step 3 has ended, with " in cuda.stderr and "step 4" not in cuda.stderr
     report, truth = json.loads(printed), int(cuda.run("train.py", "0"))
     assert truth > 300 * MIB and report["devices"][0]["peak_allocated"] == pytest.approx(truth, rel=0.01)
+    [oom] = report["findings"]
+    assert (oom["kind"], oom["basis"]) == ("oom", "measured") and oom["needs"] == pytest.approx(truth, rel=0.01)
     assert report["processes"][0]["finished"] and not report["devices"][0]["inexact"]
     [trace] = traces(cuda.folder / "out.gpuviz")
     fact = trace.notes.info["measured"]
@@ -53,6 +55,7 @@ def test_a_job_over_its_own_limit_has_the_peak_that_it_has_with_room(cuda):
     assert "their times are left out" in text and "A typical step" not in text and "The job fits" not in text
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_really_full_keeps_room_for_libraries_and_its_size_is_the_capacity(cuda):
     script = "import torch\nballast = torch.empty(torch.cuda.mem_get_info()[0] - (1200 << 20), dtype=torch.uint8, "
     script += "device='cuda')\n" + JOB + "train(1, 131072)\nassert torch.cuda.mem_get_info()[0] > 200 << 20\n"
@@ -65,6 +68,7 @@ def test_a_gpu_that_is_really_full_keeps_room_for_libraries_and_its_size_is_the_
     assert last.outside == pytest.approx(last.total - fact["capacities"]["0"], abs=64 * MIB) and last.limit is None
 
 
+@pytest.mark.slow
 def test_settings_from_the_environment_stay_the_job_s_own_in_the_recording(cuda):
     import torch
 
@@ -78,6 +82,7 @@ def test_settings_from_the_environment_stay_the_job_s_own_in_the_recording(cuda)
     assert fact["spilled"] and fact["capacities"] == {"0": int(0.002 * trace.notes.properties(0)["total_memory"])}
 
 
+@pytest.mark.slow
 def test_all_steps_reach_a_late_evaluation_and_leave_no_file(cuda):
     (cuda.folder / "job").mkdir()
     (cuda.folder / "job/model.pt").write_text("weights")
@@ -91,6 +96,7 @@ def test_all_steps_reach_a_late_evaluation_and_leave_no_file(cuda):
     assert contents(cuda.folder / "job", with_identity=True) == before
 
 
+@pytest.mark.slow
 def test_a_job_past_the_host_s_share_stops_with_the_floor_that_it_reached(cuda):
     script = "import torch\nx = torch.empty(64 << 20, dtype=torch.uint8, device='cuda')\nx.new_empty(1 << 45)"
     report = json.loads(measure(cuda, script, "--json", "--capacity", "32MiB"))
@@ -99,6 +105,7 @@ def test_a_job_past_the_host_s_share_stops_with_the_floor_that_it_reached(cuda):
     assert [finding["kind"] for finding in report["findings"]] == ["oom"]
 
 
+@pytest.mark.slow
 def test_the_asynchronous_allocator_is_refused(fake_gpus):
     script = "import torch\ntorch.cuda.init()"
     measure(fake_gpus, script, status=2, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")

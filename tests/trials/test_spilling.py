@@ -8,6 +8,8 @@ import standin
 import gpuviz
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.api import run_of
+from gpuviz.trials.spilling import library
+from gpuviz.trials.spilling.torch_names import settings_setter
 from gpuviz.units import MIB
 
 
@@ -88,8 +90,6 @@ def test_the_cache_is_emptied_before_spilling_and_host_use_stays_bounded(request
 
 def with_settings_changed_in_the_step(was_expandable):
     import torch
-
-    from gpuviz.trials.spilling.torch_names import settings_setter
 
     earlier = block(30)
 
@@ -206,3 +206,52 @@ def keeping_too_much():
 def test_a_tensor_that_cannot_be_moved_stays_valid_and_is_freed_properly_later(cuda):
     cuda.call(keeping_too_much)
     assert "150 MiB is still in host memory" in cuda.stderr
+
+
+def keeping_a_graph():
+    import torch
+
+    kept = []
+
+    def step():
+        static = block(150)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            static.fill_(9)
+        kept.extend([graph, static, static.data_ptr()])
+
+    gpuviz.measure(step, steps=1, capacity="100MiB")
+    graph, static, address = kept
+    graph.replay()
+    assert static.data_ptr() == address and standin.is_on_host(static)
+    assert standin.is_in_use() or static[-1].item() == 9
+
+
+def test_nothing_is_moved_from_under_a_graph_that_the_step_kept(cuda):
+    cuda.call(keeping_a_graph)
+    assert "is still in host memory" in cuda.stderr
+
+
+def interrupted():
+    import torch
+
+    def step():
+        held = block(150)
+        raise KeyboardInterrupt(held.shape)
+
+    limit_to(100)
+    torch.backends.cudnn.benchmark = True
+    with pytest.raises(KeyboardInterrupt) as kept:
+        gpuviz.measure(step)
+    assert torch.cuda.memory_reserved() == 0 and torch.backends.cudnn.benchmark, kept
+    with pytest.raises(torch.OutOfMemoryError):
+        block(150)
+
+
+def test_an_interrupted_step_gives_its_host_memory_back_though_the_traceback_is_kept(cuda):
+    cuda.call(interrupted)
+
+
+def test_the_library_compiles_with_no_warning(built_tracker):
+    import torch
+
+    assert library.path(torch).with_suffix(".log").read_text() == ""

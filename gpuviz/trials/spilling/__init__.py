@@ -56,6 +56,7 @@ class Spilling:
         self._limits: dict[int, int | None] = {}
         self._rooms: dict[int, int] = {}
         self._undoing, self._stopped = contextlib.ExitStack(), threading.Event()
+        self._poller, self._has_captured = background_thread("spilling", self._poll), False
         if has_gpu_support(torch):
             torch_internals.call_when_cuda_is_up(torch, self._start_unless_stopped)
 
@@ -85,8 +86,7 @@ class Spilling:
         self._undoing.callback(FixedSegments(torch, patches, snapshot["allocator_settings"]).restore)
         self._undoing.callback(patches.undo)
         self._count_open_pools(patches, native)
-        (thread := background_thread("spilling", self._poll)).start()
-        self._undoing.callback(thread.join)
+        self._poller.start()
 
     def _set_limit(self, device: int, own: int | None) -> None:
         assert self._native
@@ -104,7 +104,11 @@ class Spilling:
             finally:
                 native.count_open_pools(-1)
 
-        patches.wrap(self._torch.cuda.CUDAGraph, "capture_begin", opens)
+        def captures(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            self._has_captured = True
+            return opens(original, *arguments, **named)
+
+        patches.wrap(self._torch.cuda.CUDAGraph, "capture_begin", captures)
         patches.wrap(self._torch.cuda.CUDAGraph, "capture_end", closes)
         for module in (torch_names.functions(self._torch), self._torch.cuda.memory):
             for name in vars(module).keys() & {*torch_names.OPEN_POOL, torch_names.CLOSE_POOL}:
@@ -152,10 +156,13 @@ class Spilling:
             native.set_device_limit(device, _NO_LIMIT if own is None else own)
         gc.collect()
         self._torch.cuda.empty_cache()
-        if self._host_use().now:
-            if not instances({self._torch.cuda.CUDAGraph}):  # A graph holds the addresses that it was captured with.
+        # A graph holds the addresses that it was captured with, and nothing tells which those are.
+        has_graphs = bool(instances(subclasses(self._torch.cuda.CUDAGraph)))
+        if self._host_use().now and not (has_graphs and self._has_captured):
+            if not has_graphs:
                 torch_names.free_blas_workspaces(self._torch)
-            with torch_internals.plain_tensor_calls(self._torch):
+            # With no disk space to move them through, they stay where they are.
+            with torch_internals.plain_tensor_calls(self._torch), contextlib.suppress(GpuvizError):
                 self._allocate_again(self._storages_on_host(native))
         return self._host_use().now
 
@@ -183,6 +190,8 @@ class Spilling:
 
     def _stop_polling(self) -> None:
         self._stopped.set()
+        if self._poller.is_alive():
+            self._poller.join()
 
     def stop(self) -> None:
         """Put the job's limit and settings back. A segment that is still in host memory stays valid."""
