@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gpuviz.session.trace import Trace
+from gpuviz.analysis.prediction.recorded.workload import Workload
 
 # By the module's path, the tensor's place among its inputs, and the dimension: the longest that it was.
 Extents = dict[tuple[object, int, int], int]
 
 
-def input_extents(trace: Trace, start: int, end: int) -> Extents:
-    calls, found = trace.notes.calls.rows, Extents()
-    calls = calls[(calls["time"] >= start) & (calls["time"] <= end)]
-    for module, number in set(calls[["module", "inputs"]].tolist()):
-        if (inputs := trace.notes.inputs.get(number)) and (row := trace.notes.modules.get(module)):
-            for place, (_, shape) in enumerate(inputs.tensors):
-                for dimension, length in enumerate(shape):
-                    key = row.name, place, dimension
-                    found[key] = max(found.get(key, 0), length)
+def input_extents(workload: Workload) -> Extents:
+    found = Extents()
+    for module, inputs in set(workload.calls[["module", "inputs"]].tolist()):
+        for place, tensor in enumerate(workload.inputs.get(inputs, [])):
+            for dimension, length in enumerate(tensor.shape or ()):
+                key = (row := workload.trace.notes.modules.get(module)) and row.name, place, dimension
+                found[key] = max(found.get(key, 0), length)
     return found
 
 

@@ -8,14 +8,12 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.replay import replay
 from gpuviz.analysis.prediction.changes import batch
-from gpuviz.analysis.prediction.recorded.workload import FORWARD, Workload
+from gpuviz.analysis.prediction.recorded.batches import room_for_inputs
+from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
@@ -55,8 +53,7 @@ class _Run(NamedTuple):
 
     @property
     def extents(self) -> Extents:
-        first = self.workloads[0]
-        return input_extents(first.trace, int(first.times[0]), int(first.times[-1]))
+        return input_extents(self.workloads[0])
 
     @property
     def room(self) -> float:
@@ -211,6 +208,8 @@ class _Search:
         largest = min(best.batch * (growth if self._is_linear else _GROWTH_IF_NOT_LINEAR), self.most)
         if not (failure := self.smallest_failure):
             return largest
+        if failure.workloads:  # The host held that larger batch, and the model has seen it.
+            return failure.batch - 1
         if failure.setback not in (None, Setback.OUT_OF_MEMORY):  # The model knows nothing of this cause, so bisect.
             return min(largest, math.isqrt(best.batch * failure.batch))
         if self.runs[-1].setback is Setback.OUT_OF_MEMORY:  # The model was too hopeful, so step back further each time.
@@ -272,18 +271,6 @@ class _Search:
                 return self._largest_up_to(size) or best
         self.notes.append("This batch ran only with cudnn.benchmark off, so turn that off.")
         return best
-
-
-def room_for_inputs(workload: Workload) -> float:
-    return 1.25 if _varies(workload) else 1
-
-
-def _varies(workload: Workload) -> bool:
-    """The first pass is left out, since it makes workspaces and tables. DDP makes its buckets again in the second."""
-    blocks, starts = workload.blocks, workload.passes()[1:]
-    counted = (blocks["phase"] == FORWARD) & (blocks["role"] != roles.COMMUNICATION)
-    sizes = np.add.reduceat(blocks["requested"] * counted, starts) if len(starts) > 1 else [1]
-    return bool(max(sizes) > min(sizes) * (1 + _LINEAR_WITHIN))
 
 
 def _why_none_fits(run: _Run) -> str:
