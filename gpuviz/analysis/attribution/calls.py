@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.arrays import first_places
-from gpuviz.core.array_types import Blocks, Indexes, Integers, Mask, Numbers, OwnerNumbers, Times
+from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers
 from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
@@ -36,12 +36,6 @@ def calls_between(trace: Trace, start: int, end: int) -> Samples[Call]:
     calls = trace.notes.calls.rows
     first, last = np.searchsorted(calls["time"], [start, end], "right")
     return calls[max(first - 1, 0) : last]
-
-
-def are_without_grad(trace: Trace, times: Times) -> Mask:
-    """A mask of the times at which the latest call is known to have had grad mode off."""
-    calls = trace.notes.calls.rows
-    return np.append(False, calls["grad"] == 0)[np.searchsorted(calls["time"], times, "right")]
 
 
 class CallBounds:

@@ -32,7 +32,6 @@ from .cast_weights import cast_weights
 from .gradients import have_parameters, unseen_parameters
 from .kv_cache import grown_caches
 from .owners import Owner, owners_of
-from .workspaces import WORKSPACE_SIZES as WORKSPACE_SIZES
 from .workspaces import lasting_workspaces, seen_as_workspaces
 from .workspaces import workspace_sizes as workspace_sizes
 
@@ -43,7 +42,7 @@ ROLES = (
 OLDER, PARAMETER, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER, KV_CACHE, COMMUNICATION, WORKSPACE, CAST = range(11)
 _BY_PHASE = np.array([OTHER, ACTIVATION, GRADIENT, STATE], np.int32)
 # Where no backward pass follows, a forward block is an activation if it outlives this many later allocations.
-BRIEF = 4
+_BRIEF = 4
 _JUDGED_WHOLE = 400_000  # A recording with no more events than this is judged in one piece, and not chunk by chunk.
 _FSDP_DEPTH = 3  # FSDP allocates through a helper or two, so its own frame is among this many innermost ones.
 _FEW_GRADIENTS = 1 / 3  # If a larger share stays for several steps, the job zeroes its gradients in place.
@@ -82,7 +81,7 @@ def _next_of(times: Times, after: Times) -> Times:
 
 
 def _a_moment_after(born: Times) -> Times:
-    return np.append(born, np.full(BRIEF, NEVER))[BRIEF:]
+    return np.append(born, np.full(_BRIEF, NEVER))[_BRIEF:]
 
 
 class _Lives:

@@ -15,13 +15,13 @@ from gpuviz.units import KIB, MIB
 from .shapes import tensor_of
 
 # The defaults of cuBLAS from Hopper on and before it, and of cuBLASLt, for files that do not hold the device's own.
-WORKSPACE_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
+_DEFAULT_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 _LONGEST_PASS = 20_000  # In allocations. A block that stays for longer belongs to no pass that is still running.
 
 
 def workspace_sizes(trace: Trace, device: int) -> list[int]:
     """The bytes that each thread takes for each stream, cuBLAS's first."""
-    return list(trace.notes.properties(device).get("workspaces") or WORKSPACE_SIZES)
+    return list(trace.notes.properties(device).get("workspaces") or _DEFAULT_SIZES)
 
 
 def seen_as_workspaces(trace: Trace, device: int, blocks: Blocks) -> Indexes:

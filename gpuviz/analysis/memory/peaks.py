@@ -11,10 +11,8 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.calls import are_without_grad
 from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
-from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers
 from gpuviz.analysis.prediction.recorded.loading import load
@@ -82,9 +80,8 @@ def _like_the_logits(job: Workload, largest: int) -> Mask:
     sizes, logits = job.blocks["requested"], job.tensors[job.blocks["tensor"][largest]]
     alike = np.isclose(sizes, sizes[largest], _A_TOKEN_LONGER) | np.isclose(sizes, sizes[largest] / 2, _A_TOKEN_LONGER)
     if logits.shape:
-        alike &= np.array([not each.shape or each.shape[-1] == logits.shape[-1] for each in job.tensors])[
-            job.blocks["tensor"]
-        ]
+        has_its_classes = [not each.shape or each.shape[-1] == logits.shape[-1] for each in job.tensors]
+        alike &= np.array(has_its_classes)[job.blocks["tensor"]]
     return alike & np.isin(job.blocks["role"], (roles.ACTIVATION, roles.TEMPORARY, roles.OTHER))
 
 
@@ -96,9 +93,8 @@ def _logits(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     largest = int((blocks["requested"] * of_loss).argmax())
     owner, alike = job.owner(blocks["owner"][largest]), _like_the_logits(job, largest)
     losses, places = np.flatnonzero(of_loss & alike), np.arange(len(blocks))
-    alike &= np.searchsorted(losses, places - _NEAR_THE_LOSS) < np.searchsorted(
-        losses, places + _NEAR_THE_LOSS, "right"
-    )
+    next_loss = np.append(losses, len(blocks) + _NEAR_THE_LOSS)[np.searchsorted(losses, places - _NEAR_THE_LOSS)]
+    alike &= next_loss <= places + _NEAR_THE_LOSS
     held = select(blocks, alike & job.live_at(job.peak().position))
     if held["requested"].sum() > at_peak["requested"].sum() * _LOGITS_SHARE:
         chunked = blocks.copy()
@@ -177,20 +173,10 @@ def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         yield _Cause("kv_cache", size // 2, owner, words)
 
 
-def _may_hold_a_graph(trace: Trace, device: int) -> bool:
-    """It does not if most of the peak's forward bytes come from calls that were recorded with grad mode off."""
-    if (blocks := blocks_at_peak(trace, device)) is None:
-        return True
-    forward = select(blocks, owners_of(trace).mask(blocks["owner"], lambda owner: owner.phase == "forward"))
-    is_off = are_without_grad(trace, forward["allocated_at"])
-    return bool(forward["size"][is_off].sum() <= forward["size"][~is_off].sum())
-
-
 def _findings(trace: Trace, device: int) -> list[Finding]:
     job, totals = load(trace, device), trace.totals(device)
     at_peak, found = select(job.blocks, job.live_at(job.peak().position)), []
-    graphs = [_unused_graph] if _may_hold_a_graph(trace, device) else []
-    for find in (_foreach, _logits, *graphs, _garbage, _kv_cache):
+    for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
         for name, saving, owner, words in find(job, at_peak):
             if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):
                 opening, _, closing = words.rpartition("{saving}")

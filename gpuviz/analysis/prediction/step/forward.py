@@ -145,7 +145,7 @@ class RestOfForward:
 
     def _finish(self, module: Module, head: Module | None, *, saves: bool) -> None:
         if not module.all_weights or module is head or (module in self._closed and not module.is_container):
-            return None
+            return
         if twin := self._twin(module):
             self._repeat(module, twin)
             return
