@@ -55,7 +55,7 @@ class ModelFacts(Source):
             return
         if takes_census:
             pipeline.wants_census, self._ooms_counted, self._calls_counted = False, pipeline.ooms, pipeline.calls
-        self._names_seen, self._calls_seen, notes = _naming(pipeline), pipeline.calls, list[Note]()
+        self._calls_seen, notes = pipeline.calls, list[Note]()
         everything = self._search_heap() if takes_census else None
         # The job keeps running meanwhile, and may change a model while it is being read.
         with self._for_new.running(), self._for_changes.running(), optional("describing models"):
@@ -65,6 +65,7 @@ class ModelFacts(Source):
             if everything is not None and (must_count or models != last):
                 notes.append(Census(clock.now(), models))
         self._read_names(pipeline)
+        self._names_seen = _naming(pipeline)
         pipeline.note(notes)
 
     def _search_heap(self) -> list[Any] | None:

@@ -98,6 +98,7 @@ def call_compiled():
             compiled(x).sum().backward()
         with torch.no_grad():
             compiled.eval()(x)
+        torch.compile(lambda: model(x), backend="eager")()  # The model is inlined, so it is never called.
     return [call[1:] for call in calls_of(session)]
 
 

@@ -78,6 +78,16 @@ inline uint8_t training_mode(PyObject* module) {
   });
 }
 
+// Some backends of torch.compile run their graph as a module. It is no model, and has the weights among its inputs.
+inline bool is_compilers_graph(PyObject* module) {
+  if (!strstr(Py_TYPE(module)->tp_name, "GraphModule")) return false;
+  bool found = false;
+  python::for_each_frame([&](const python::Frame& frame) {
+    found = found || escaped(frame.code->co_filename).find("/torch/_dynamo/") != std::string::npos;
+  });
+  return found;
+}
+
 [[gnu::cold, gnu::noinline]] inline void note_call(Thread& thread, int8_t device, int64_t time) {
   ThreadCall& call = thread.call;
   thread.steps.call_is_due = false;
@@ -87,7 +97,8 @@ inline uint8_t training_mode(PyObject* module) {
     python::for_each_frame([&](const python::Frame& frame) {
       if (frame.code == Modules::call_impl) outermost = frame.first_argument;
     });
-  if (outermost != call.module) {  // That call has returned.
+  bool has_returned = outermost != call.module;
+  if (has_returned || is_compilers_graph(outermost)) {
     call.inner_calls_to_check = 0;
     return;
   }
