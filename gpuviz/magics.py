@@ -163,7 +163,9 @@ class GpuvizMagics(Magics):
     def _measure(self, cell: str, options: list[str]) -> None:
         """The cell runs among the notebook's own variables, which then get their earlier values back."""
         given, variables = _options(options, "--steps", "--capacity"), self.shell.user_ns
-        code, earlier = compile(self._parsed(cell), self.shell.compile.cache(cell), "exec"), dict(variables)
+        cell, earlier = "# %%gpuviz measure\n" + cell, dict(variables)  # The comment keeps line numbers right.
+        count = len(self.shell.history_manager.input_hist_raw) - 1
+        code = compile(self._parsed(cell), self.shell.compile.cache(cell, count), "exec")
 
         def restore() -> None:
             for name in variables.keys() - earlier.keys():

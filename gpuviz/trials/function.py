@@ -17,6 +17,8 @@ from typing import Any
 import psutil
 import wrapt
 
+from gpuviz.analysis.timing.steps import SPILLING_MARK
+from gpuviz.capture import ranges
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.torch_build import has_gpu, imported_torch
 from gpuviz.errors import GpuvizError
@@ -138,6 +140,8 @@ class Trial:
     def stop_spilling(self) -> None:
         if spilling := self._spilling:
             self._spilling = None
+            if spilling.spilled.most:
+                ranges.end(ranges.begin("mark", SPILLING_MARK)._replace(start=spilling.spilled.since))
             try:
                 if left := spilling.bring_back():
                     self.notes.append(

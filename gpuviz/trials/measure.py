@@ -14,7 +14,7 @@ from gpuviz.analysis.prediction.questions import parse_capacity
 from gpuviz.capture.torch_build import has_gpu, imported_torch
 from gpuviz.core import CPU, NEVER
 from gpuviz.errors import GpuvizError
-from gpuviz.paths import StrPath
+from gpuviz.paths import SUFFIX, StrPath
 from gpuviz.recording.lifecycle import OwnJob
 from gpuviz.recording.recorder import Recording
 from gpuviz.session.run import Run
@@ -118,7 +118,9 @@ def measure_step(
             measured = StepRunner(torch, trial, job, spilling, lines.show).run(step, wanted)
         for note in dict.fromkeys(trial.notes):
             say(note)
-        return _keep(scratch, measured, room, None)
+        place = _keep(scratch, measured, room, None)
+    job.recording.path, job.recording.file = place, next(place.glob(f"*{SUFFIX}"))  # `%gpuviz report` looks there.
+    return place
 
 
 def measure_command(command: Sequence[str], steps: Any, capacity: Any, output: StrPath | None) -> Path:

@@ -7,7 +7,7 @@ import pytest
 from test_fit_functions import Job
 
 import gpuviz
-from gpuviz.api import run_of
+from gpuviz.api import report_text, run_of
 from gpuviz.trials import host_memory
 from gpuviz.units import GIB, MIB
 
@@ -135,9 +135,12 @@ def in_a_shell():
     assert not shell.run_cell(LOOP).success
     shell.run_cell("del batch\n").raise_error()
     assert torch.cuda.memory_allocated() > 100 * MIB
-    shell.run_cell("%%gpuviz measure --steps 2" + LOOP).raise_error()
+    with gpuviz.record() as notebook:
+        shell.run_cell("%%gpuviz measure --steps 2" + LOOP, store_history=True).raise_error()
+    assert len(notebook.steps()) == 2 and "A typical step" not in report_text(notebook)
     assert shell.user_ns["count"] == 1 and not shell.user_ns.keys() & {"batch", "loss"}
     session = gpuviz.open("last")
+    assert "cell [1], line 3" in report_text(session) and session.report()["findings"][0]["basis"] == "measured"
     assert len(session.steps()) == 2 and torch.cuda.memory_allocated() < 100 * MIB
     shell.run_cell("torch.cuda.set_per_process_memory_fraction(1.0)\ntorch.cuda.reset_peak_memory_stats()")
     shell.run_cell(LOOP.replace("1000", "2")).raise_error()

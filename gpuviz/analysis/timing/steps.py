@@ -16,7 +16,7 @@ from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, record_type, select
-from gpuviz.core.array_types import Blocks, Durations, Record, Sizes
+from gpuviz.core.array_types import Blocks, Durations, Mask, Record, Sizes
 from gpuviz.session.cache import Lag
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.run import Run
@@ -29,6 +29,7 @@ from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
 
 PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
 OVERLAPPING = ("communication", "waiting", "exposed", "gc")
+SPILLING_MARK = "gpuviz: a trial used host memory"
 COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
 
 
@@ -46,6 +47,15 @@ STEP: np.dtype[StepRecord] = record_type(
 def has_spilled(run: Run) -> bool:
     """Whether `measure` put some tensors in host memory. One slow rank holds up all, so no time is then the job's."""
     return any(fact["spilled"] for trace in run.traces if (fact := trace.notes.info.get("measured")))
+
+
+def were_slowed(run: Run, trace: Trace, steps: Steps) -> Mask:
+    """A mask of the steps that spilled. A notebook's own recording goes on during a trial, and has a mark there."""
+    found = np.full(len(steps), has_spilled(run))
+    for span in trace.notes.ranges.values():
+        if span.name == SPILLING_MARK:
+            found |= (steps["host_ended_at"] > span.start) & (steps["host_started_at"] < (span.end or NEVER))
+    return found
 
 
 def _bare_steps(trace: Trace) -> Steps:
@@ -192,8 +202,7 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
         if device is not None and device >= 0:  # A pass that allocates nothing, such as a CUDA graph's, is not seen.
             found[list(PARTS)][found["forward"] <= 0] = (UNKNOWN,) * len(PARTS)
         _add_overlapping(run, trace, found)
-    for name in PARTS + OVERLAPPING if has_spilled(run) else ():
-        found[name] = UNKNOWN
+    found[list(PARTS + OVERLAPPING)][were_slowed(run, trace, found)] = (UNKNOWN,) * len(PARTS + OVERLAPPING)
     return found
 
 

@@ -12,7 +12,7 @@ from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration
 
-from .steps import OVERLAPPING, PARTS, Steps, has_spilled, steps_between
+from .steps import OVERLAPPING, PARTS, Steps, steps_between, were_slowed
 
 MOST_STEPS = 40  # Enough for a steady mean, and few enough to follow a change.
 _NOTABLE = 0.01  # Garbage collection is mentioned from this share of the step.
@@ -52,6 +52,7 @@ def latest_steps(run: Run, trace: Trace) -> Steps:
     """
     ends = trace.notes.steps.rows["time"]
     steps = steps_between(run, trace, int(ends[-MOST_STEPS]) if len(ends) > MOST_STEPS else 0, NEVER)
+    steps = steps[~were_slowed(run, trace, steps)]
     steps = steps[steps["follows_a_step"]] if steps["follows_a_step"].any() else steps
     for name in ("between", "exposed"):
         is_known = steps[name] != UNKNOWN
@@ -70,8 +71,6 @@ def typical_step(run: Run, trace: Trace) -> TypicalStep | None:
 
     A long step holds a checkpoint or an evaluation. In a short one, the host only ran ahead of its GPU.
     """
-    if has_spilled(run):
-        return None
     steps = latest_steps(run, trace)
     by_length = np.argsort(steps["ended_at"] - steps["started_at"], kind="stable")
     tenth = int(_TRIMMED * len(steps) + 0.5)
