@@ -76,6 +76,8 @@ def read_fix(fix: Row, own: Row) -> Edit:
             edit.flags["ckpt"] = "hf"
         elif "checkpoint" in code and fix.get("checkpoint"):
             edit.flags["ckpt"] = fix["checkpoint"]
+        elif "bfloat16" in code:
+            edit.flags["dtype"] = "bf16"
         elif "no_grad" in code:
             edit.flags["nograd"] = 1
         elif fix.get("optimizer") in ("fused", "adamw8bit") and OPTIMIZER_LINE.search(code):

@@ -23,13 +23,13 @@ GENERATION = "generation"  # Only the batch can change in this job.
 # The recording to predict from, the arguments of what_if, and those of the run that checks it.
 CHANGES = {
     "5x, from two": ({}, {"batch_scale": 5, "also": 2 * BATCH}, {"batch": 5 * BATCH}),
-    "5x, from one": ({}, {"batch": 5 * BATCH}, {"batch": 5 * BATCH}),
+    "5x, from one": ({}, {"batch_scale": 5}, {"batch": 5 * BATCH}),
     "5x, no shapes": ({"shapes": False}, {"batch_scale": 5}, {"batch": 5 * BATCH}),
     "checkpointing": ({"batch": 5 * BATCH}, {"checkpoint": True}, {"batch": 5 * BATCH, "checkpointed": True}),
     "sgd": ({}, {"optimizer": "sgd"}, {"optimizer": "sgd"}),
     "fused": ({}, {"optimizer": "fused"}, {"optimizer": "fused"}),
     "adafactor": ({}, {"optimizer": "adafactor"}, {"optimizer": "adafactor"}),
-    "accumulating, 5x": ({"accumulate": 2}, {"batch": 5 * BATCH}, {"batch": 5 * BATCH, "accumulate": 2}),
+    "accumulating, 5x": ({"accumulate": 2}, {"batch_scale": 5}, {"batch": 5 * BATCH, "accumulate": 2}),
 }
 
 
@@ -89,7 +89,8 @@ def follow_the_first_fix(runs, share):
         return needed, oom, None
     options = {"checkpointed": bool(fix["checkpoint"]), "accumulate": fix["accumulate"] or 1}
     allocator_settings.change(fix["conf"] or "expandable_segments:False")
-    again = runs.truth(batch=fix["batch"] or 8 * BATCH, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)
+    batch = int(8 * BATCH * (fix["batch_scale"] or 1))
+    again = runs.truth(batch=batch, limit=limit, optimizer=fix["optimizer"] or "adamw", **options)
     allocator_settings.change("expandable_segments:False")
     return needed, oom, again
 

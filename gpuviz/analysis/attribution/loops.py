@@ -19,7 +19,7 @@ from gpuviz.session.trace import Trace
 
 from . import roles
 from .calls import CallBounds, calls_between, turns_of
-from .owners import Line, Owner, cells_at, owners_of
+from .owners import Owner, cells_at, owners_of
 
 FEWEST = 6  # Steps. Fewer cannot tell steady growth from warming up.
 MOST_LOOPS = 12
@@ -61,11 +61,6 @@ class Loop(NamedTuple):
         at = int(np.searchsorted(self.numbers, step))
         (earlier, later), (start, end) = (each[[at - 1, at]].tolist() for each in (self.numbers, self.moments))
         return end if later == step else end - (end - start) * (later - step) // (later - earlier)
-
-
-def call_site(owner: Owner) -> tuple[Line, ...] | None:
-    """The stack that leads to the outermost module call, if there is one."""
-    return owner.call_site
 
 
 def _repeated_marks(trace: Trace, start: int, end: int) -> list[Times]:

@@ -9,11 +9,6 @@ from gpuviz.session.tables.notes import Notes
 from gpuviz.terminal import as_unicode
 
 
-def is_outermost(name: str) -> bool:
-    """The outermost module has no path, and is named by its class."""
-    return name.isidentifier() and name.lstrip("_")[:1].isupper()
-
-
 def unwrapped(path: str) -> str:
     return frameworks.OUTER_WRAPPERS.sub(
         "", ".".join(part for part in path.split(".") if part not in frameworks.INNER_WRAPPERS)

@@ -11,7 +11,6 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers
@@ -112,11 +111,9 @@ def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
     """A call of the model that saves activations, where no backward pass ever starts from that call."""
     blocks, by_call = job.blocks, defaultdict(list)
     for number in np.unique(blocks["owner"][blocks["phase"] == FORWARD]).tolist():
-        by_call[call_site(job.owner(number))].append(number)
+        by_call[job.owner(number).call_site].append(number)
     call = (
-        call_site(_largest_owner(job, forward))
-        if len(forward := select(at_peak, at_peak["phase"] == FORWARD))
-        else None
+        _largest_owner(job, forward).call_site if len(forward := select(at_peak, at_peak["phase"] == FORWARD)) else None
     )
     made, peak_at = np.isin(blocks["owner"], by_call[call]), job.peak().position
     if not call or not made.any():

@@ -18,7 +18,7 @@ from .allocator.settings import Settings
 from .allocator.tuning import Prediction, Verdict, limit_under
 from .changes import batch, checkpointing, optimizers, smaller
 from .recorded import coarse
-from .recorded.workload import Workload
+from .recorded.workload import FORWARD, Workload
 from .step.baseline import Baseline, Basis
 
 # The margins for what the changes' models leave out. These are shares of the peak.
@@ -50,14 +50,15 @@ class Change(NamedTuple):
         return self.no_grad or self.offload
 
     def in_words(self, recorded_batch: int | None) -> str:
-        shares = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of", 1 / 16: "a sixteenth of"}
+        shares = {1 / parts: f"1/{parts} of" for parts in range(5, 100)}
+        shares |= {1 / 2: "half", 1 / 3: "a third of", 1 / 4: "a quarter of", 1 / 8: "an eighth of"}
         share = f"{shares.get(self.scale, f'{self.scale:g} times')} the batch"
         parts = {
             "torch.no_grad()": self.no_grad,
             "moving predictions to the CPU": self.offload,
             "the model in bfloat16": self.bfloat16,
             f"a batch of {round(recorded_batch * self.scale):,}" if recorded_batch else share: self.scale != 1,
-            f"checkpointing {', '.join(self.checkpoint)}": self.checkpoint,
+            f"checkpointing {checkpointing.in_words(self.checkpoint)}": self.checkpoint,
             _OPTIMIZER_WORDS.get(self.optimizer or "", ""): self.optimizer,
         }
         return listed([words for words, applies in parts.items() if applies])
@@ -66,7 +67,7 @@ class Change(NamedTuple):
 def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
     """Every part of the change but the batch."""
     if change.no_grad:  # The same loop's earlier calls may have left their graphs, too.
-        owners = np.unique(workload.blocks["owner"][checkpointing.unused_graphs(workload)])
+        owners = workload.blocks["owner"][checkpointing.unused_graphs(workload) & (workload.blocks["phase"] == FORWARD)]
         workload = checkpointing.without_graphs(workload, np.isin(workload.blocks["owner"], owners))
     if change.offload:
         workload = smaller.with_predictions_offloaded(workload)

@@ -11,8 +11,8 @@ def train(model, optimizer, batch, accumulate=1):
     import torch
 
     for _ in range(2):
-        for _ in range(accumulate):
-            tokens = torch.randint(64, (batch, 96), device="cuda")
+        for rows in torch.utils.data.DataLoader(torch.randint(64, (accumulate * batch, 96)), batch):
+            tokens = rows.cuda()
             torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -187,4 +187,4 @@ def test_a_loop_that_tries_ever_larger_batches_is_not_taken_for_a_leak(fake_gpus
     findings = fake_gpus.call(run_out_in_a_sweep, batches)
     (oom,) = (each for each in findings if each["kind"] in ("oom", "leak"))
     assert oom["fixes"] and not oom["needs_is_floor"], oom["message"]
-    assert "Each step's inputs were larger than the last one's, so a later step may need more." in oom["notes"]
+    assert any(note.startswith("This input is larger than any before it") for note in oom["notes"])

@@ -59,15 +59,18 @@ def test_the_predicted_peak_is_that_of_the_real_run(compared, job, change):
 
 def test_a_capacity_decides_whether_it_fits(recorded):
     session = gpuviz.open(recorded)
-    peak = session.what_if(batch=12)["peak_reserved"]
-    assert [session.what_if(batch=12, capacity=size)["oom"] for size in (peak // 2, peak * 2)] == [True, False]
+    peak = session.what_if(batch_scale=4)["peak_reserved"]
+    assert [session.what_if(batch_scale=4, capacity=size)["oom"] for size in (peak // 2, peak * 2)] == [True, False]
 
 
 def test_changes_combine_and_the_command_takes_them(python, recorded):
-    options = ["--batch", "30", "--checkpoint", "blocks.*", "--optimizer", "adamw8bit"]
+    options = ["--batch-scale", "10", "--checkpoint", "blocks.*", "--optimizer", "adamw8bit"]
     (answer,) = json.loads(python.run("-m", "gpuviz", "what-if", recorded, *options, "--json"))
-    assert answer["change"] == "a batch of 30, checkpointing blocks.* and 8-bit AdamW"
-    assert answer["peak_allocated"] < gpuviz.open(recorded).what_if(batch=30, checkpoint="blocks.*")["peak_allocated"]
+    assert answer["change"] == "10 times the batch, checkpointing blocks.* and 8-bit AdamW"
+    assert (
+        answer["peak_allocated"]
+        < gpuviz.open(recorded).what_if(batch_scale=10, checkpoint="blocks.*")["peak_allocated"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,6 +83,7 @@ def test_changes_combine_and_the_command_takes_them(python, recorded):
         ({"batch": 0}, "positive whole number"),
         ({"batch": 2.5}, "positive whole number"),
         ({"batch_scale": float("nan")}, "positive number"),
+        ({"batch": 2}, r"no DataLoader or trainer gave it \(the model's input is int64 \[3, \d+\]\); give a multiple"),
         ({"batch": 2, "batch_scale": 2}, "not both"),
     ],
 )
@@ -91,7 +95,7 @@ def test_a_change_that_cannot_be_modelled(recorded, options, cause):
 @pytest.mark.parametrize(("other", "cause"), [("language-0", "same batch size"), ("vision-0", "the same job")])
 def test_a_second_recording_must_be_the_same_job_at_another_batch(recorded, other, cause):
     with pytest.raises(gpuviz.GpuvizError, match=cause):
-        gpuviz.open(recorded).what_if(batch=9, also=recorded.with_stem(other))
+        gpuviz.open(recorded).what_if(batch_scale=3, also=recorded.with_stem(other))
 
 
 def test_a_snapshot_gives_what_it_can(h100):

@@ -32,7 +32,11 @@ HUGGING_FACE = {"name": "transformers", "batch": 8, "evaluation_batch": 32, "acc
 )
 def test_a_fix_uses_the_trainers_own_arguments(trainer, change, trains, expected):
     (notes := Notes()).apply(info_rows(trainer=trainer))
-    assert [line.partition("  #")[0] for line in lines_for(change, notes, 8, trains=trains)] == expected
+    own = {
+        "batch": trainer.get("batch" if trains else "evaluation_batch", 8),
+        "passes_per_step": trainer.get("accumulation", 1),
+    }
+    assert [line.partition("  #")[0] for line in lines_for(change, notes, trains=trains, **own)] == expected
 
 
 @pytest.mark.parametrize(
@@ -46,19 +50,19 @@ def test_checkpointing_has_the_name_that_this_transformers_gives_it(version, exp
     ]
 
 
-def run_out(accumulation, good_steps, optimizer="AdamW", options=None, normalises=False):
+def run_out(accumulation, good_steps, optimizer="AdamW", options=None, normalises=False, width=1024, first=2900):
     """A job at a batch of 8 that runs out once its inputs are longer. Returns its finding."""
     import torch
 
     torch.cuda.set_per_process_memory_fraction(1000 * MIB / torch.cuda.mem_get_info()[1])
     with pytest.raises(torch.OutOfMemoryError), gpuviz.record("job.gpuviz"):
-        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, device="cuda") for _ in range(8)))
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device="cuda") for _ in range(8)))
         model[0].add_module("norm", torch.nn.BatchNorm1d(1) if normalises else None)
         groups = [{"params": model[:4].parameters(), "weight_decay": 0}, {"params": model[4:].parameters()}]
         optimizer = getattr(torch.optim, optimizer)(groups, fused=True, **options or {})
-        for length in [2000] * good_steps + [2500 if good_steps else 2900]:
-            for _ in range(accumulation):
-                model(torch.empty(8, length, 1024, device="cuda")).sum().backward()
+        for length in [2000] * good_steps + [2500 if good_steps else first]:
+            for samples in torch.utils.data.DataLoader(range(8 * accumulation), 8):
+                model(torch.empty(len(samples), length, width, device="cuda")).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
     return gpuviz.open("job.gpuviz").report()["findings"][0]
@@ -97,7 +101,7 @@ def test_before_any_step_has_ended_the_jobs_own_accumulation_is_multiplied(fake_
     [("Adam", {}, True), ("Adam", {"weight_decay": 0.1}, False), ("AdamW", {"maximize": True}, False)],
 )
 def test_8_bit_adamw_is_offered_only_for_an_optimizer_that_it_equals(fake_gpus, optimizer, options, is_offered):
-    finding = fake_gpus.call(run_out, 1, 3, optimizer, options)
+    finding = fake_gpus.call(run_out, 1, 0, optimizer, options, False, 2816, 8)
     assert ("AdamW8bit" in words_of(finding)) is is_offered
     assert ("state is rounded" in words_of(finding)) is is_offered
 

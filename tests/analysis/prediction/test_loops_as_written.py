@@ -143,7 +143,7 @@ def test_the_range_covers_gradients_that_stay_through_the_next_forward_pass(fake
 def test_an_evaluation_is_not_finished_as_the_training_step_before_it(fake_gpus):
     oom, needs = refused(fake_gpus, evaluation_after_training, 0.3)
     assert needs <= 1.02 and not any(fix["checkpoint"] or fix["optimizer"] for fix in oom["fixes"])
-    assert oom["fixes"][0]["batch"] <= 0.3 * 8 * BATCH  # The logits were still to come.
+    assert oom["fixes"][0]["batch_scale"] <= 0.3  # The logits were still to come.
 
 
 def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
@@ -156,10 +156,13 @@ def test_a_step_of_two_passes_is_finished_as_the_step_before_it(fake_gpus):
     assert 0.95 <= needs <= 1.02 and not oom["needs_is_floor"] and "no_grad" not in oom["message"]
 
 
-@pytest.mark.parametrize(("job", "share", "reason"), [(recurrent, 0.4, "a loop"), (gan, 0.15, "another model")])
+@pytest.mark.parametrize(
+    ("job", "share", "reason"), [(recurrent, 0.4, "a loop whose length is unknown"), (gan, 0.15, "like those that ran")]
+)
 def test_no_fix_is_promised_where_the_rest_of_the_pass_is_unknown(fake_gpus, job, share, reason):
-    oom, _ = refused(fake_gpus, job, share)
-    assert not oom["fixes"] and reason in " ".join(oom["notes"]) and "gpuviz fit" in " ".join(oom["notes"])
+    oom, needs = refused(fake_gpus, job, share)
+    assert oom["basis"] == "estimate" and needs <= 1 and "fits" not in {fix["verdict"] for fix in oom["fixes"]}
+    assert reason in " ".join(oom["notes"]) and "gpuviz measure" in " ".join(oom["notes"])
 
 
 def raise_the_limit_just_before_a_refusal():

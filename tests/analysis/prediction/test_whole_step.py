@@ -7,7 +7,7 @@ from truth import MIB
 
 import gpuviz
 from gpuviz.analysis.blocks.lifetimes import blocks_between
-from gpuviz.analysis.prediction.step.whole_step import whole_step
+from gpuviz.analysis.prediction.step.baseline import Basis, failed_step
 from gpuviz.api import run_of
 from gpuviz.session.tables.rows import Oom
 
@@ -26,7 +26,7 @@ def as_if_refused(session, block, folder):
     time, requested, owner, origin = block[["allocated_at", "requested", "owner", "origin"]].tolist()
     (trace,) = run_of(gpuviz.open(session.export(folder / f"{time}.gpuviz", end=time - 1))).traces
     trace.notes.ooms.append(oom := Oom(time, -1, requested, 0, owner, origin))
-    return whole_step(trace, oom)
+    return failed_step(trace, oom)
 
 
 @pytest.mark.parametrize(("job", "accumulate"), [("language", 1), ("vision", 1), ("encoder", 2)])
@@ -42,10 +42,10 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
     for index in [*range((first + backward) // 2, backward, 29), *range(backward + 3, last, (last - backward) // 9)]:
         block = blocks[index]
         step, where = as_if_refused(session, block, tmp_path), (index, rows[index]["phase"], rows[index]["module"])
-        needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.expected))
+        needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.likely))
         assert 0.8 <= needs <= 1.02 and expected >= max(needs, 0.9), where
         if block["allocated_at"] > step_ends[0] and rows[index]["phase"]:
-            assert needs >= 0.95 and not step.is_floor, where
+            assert needs >= 0.95 and step.basis is Basis.EARLIER_STEP, where
 
 
 def generate_without_eval(decorated):
@@ -112,16 +112,19 @@ def test_the_first_fix_makes_the_job_run(fake_gpus, batches):
     assert oom["cause"] == "capacity" and oom["conf"] is None and 0.85 * truth < oom["needs"] <= 1.02 * truth
     assert oom["needs_is_floor"] == (len(batches) == 2) and "would fit" not in oom["message"]
     fix = oom["fixes"][0]
-    peak, ooms = fake_gpus.call(train_until_refused, 450, [fix["batch"]] * 3, settings=fix["conf"])
-    assert not ooms and fix["low"] <= peak <= fix["high"] and f"batch_size = {fix['batch']}" in fix["lines"]
+    peak, ooms = fake_gpus.call(train_until_refused, 450, [int(16 * fix["batch_scale"])] * 3, settings=fix["conf"])
+    assert not ooms and fix["low"] <= peak <= fix["high"] and fix["batch"] is None
+    assert f"batch_size = batch_size // {round(1 / fix['batch_scale'])}" in fix["lines"]
 
 
 def decode_until_refused():
     import torch
 
     class Layer(torch.nn.Module):
-        def forward(self, tokens):
-            self.k_cache = torch.empty(tokens, 256, 1024, device="cuda")
+        seen = torch.empty(0, 256, 1024, device="cuda")
+
+        def forward(self, token):
+            self.seen = torch.cat([self.seen, token])
             return torch.empty(4, 256, 1024, device="cuda")
 
     torch.cuda.set_per_process_memory_fraction(1024 * MIB / torch.cuda.mem_get_info()[1])
@@ -129,7 +132,7 @@ def decode_until_refused():
     with pytest.raises(torch.OutOfMemoryError), gpuviz.record() as session:
         while tokens := tokens + 1:
             for layer in model:
-                layer(tokens)
+                layer(torch.empty(1, 256, 1024, device="cuda"))
             torch.empty(100, 256, 1024, device="cuda")
     return tokens, session.report()["findings"], session.what_if("expandable_segments:True")
 

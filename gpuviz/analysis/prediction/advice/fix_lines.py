@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuviz.analysis import frameworks
+from gpuviz.analysis.prediction.changes.checkpointing import in_words
 from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.session.tables.notes import Notes
-from gpuviz.units import listed
 
 
 class Wording(NamedTuple):
@@ -73,7 +73,7 @@ def lines_for(
     """`batch` and `passes_per_step` are the job's own, where they are known."""
     wording, passes = _wording(notes, checkpoint_method), round(1 / change.scale)
     size = max(round(batch * change.scale), 1) if batch else f"batch_size // {passes}"
-    checkpoint = wording.checkpoint.format(modules=listed(change.checkpoint), feature=_checkpointing_feature(notes))
+    checkpoint = wording.checkpoint.format(modules=in_words(change.checkpoint), feature=_checkpointing_feature(notes))
     lines = {
         "with torch.no_grad():  # around the evaluation": change.no_grad,
         "eval_accumulation_steps=1": change.offload,

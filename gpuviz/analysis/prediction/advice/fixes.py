@@ -26,8 +26,6 @@ from .fix import Fix
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
-# A batch of unknown size is divided into this many parts at most, or this many where its inputs show nothing.
-_MOST_PARTS, _PARTS_OF_ANY_BATCH = 32, 8
 _CLOSE_FIT = 0.85  # Above this share of the capacity, holes that are hard to foresee could matter.
 _SAME_PEAK = 0.99
 
@@ -48,8 +46,7 @@ def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
 def smaller_batches(baseline: Baseline) -> list[float]:
     """The scales worth trying, largest first. Divisors let gradient accumulation keep the same effective batch."""
     if not baseline.batch:
-        most = min(batches.most_parts(baseline.likely, baseline.call) or _PARTS_OF_ANY_BATCH, _MOST_PARTS)
-        return [1 / 2**n for n in range(1, most.bit_length())]
+        return [1 / parts for parts in batches.possible_parts(baseline.likely, baseline.call)]
     size = baseline.batch.size
     divisors = {each for low in range(1, math.isqrt(size) + 1) if size % low == 0 for each in (low, size // low)}
     halves = {size >> n for n in range(1, size.bit_length())}

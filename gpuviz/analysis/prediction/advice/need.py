@@ -53,6 +53,8 @@ class Need(NamedTuple):
         step, calls = self.step, self.step.likely.calls
         if not (found := step.variation) or not found.largest_before or found.largest != step.call:
             return None
+        if step.basis is Basis.MEASURED:
+            return None
         ratio = calls["elements"][step.call] / calls["elements"][found.largest_before]
         forms = [each.form for call in (step.call, found.largest_before) for each in step.likely.inputs_of(call)[:1]]
         is_shown = len(set(forms)) == 2 and not step.likely.models.is_coarse

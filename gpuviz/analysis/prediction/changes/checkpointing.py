@@ -41,6 +41,13 @@ def _is_named(module: Module, patterns: Sequence[str]) -> bool:
     return any(len(path) == len(each) and all(map(fnmatchcase, path, each)) for path in paths for each in wanted)
 
 
+def in_words(patterns: Sequence[str]) -> str:
+    """The layers of an outermost Sequential have only numbers for names."""
+    if tuple(patterns) == ("*",):
+        return "each of the model's layers"
+    return "layers " * all(each.rstrip("*").isdecimal() for each in patterns) + ", ".join(patterns)
+
+
 def _units(workload: Workload, patterns: Sequence[str]) -> Numbers:
     """For each block, the number of the outermost chosen module that it was made in, or 0."""
     numbers, index = np.unique(workload.blocks["module"], return_inverse=True)
@@ -52,7 +59,8 @@ def _repeated_layers(parent: Module) -> Iterator[list[Module]]:
     """The outermost groups of siblings that are of one class. A lone Linear is none, since it saves only its input."""
     groups = defaultdict[str, list[Module]](list)
     for child in parent.children:
-        groups[child.kind] += [child] if child.children and child.all_weights else []
+        core = next(each for each in child.tree if len(each.children) != 1 or each.weights)  # Inside its wrappers.
+        groups[core.kind] += [child] if core.children and child.all_weights else []
     for group in groups.values():
         inner = [layers for member in group for layers in _repeated_layers(member)]
         is_stage = all(member.builtin == "Sequential" for member in group) and inner
@@ -146,8 +154,8 @@ def unused_graphs(workload: Workload) -> Mask:
 
 
 def without_graphs(workload: Workload, chosen: Mask) -> Workload:
-    """The forward blocks in that mask are no longer saved for a backward pass."""
+    """The blocks in that mask, which a forward pass made, are no longer saved for a backward pass."""
     blocks = workload.blocks.copy()
-    index = np.flatnonzero(chosen & (blocks["phase"] == FORWARD) & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD))
+    index = np.flatnonzero(chosen & ~np.isin(blocks["role"], KEPT_WITHOUT_AUTOGRAD))
     free_at(blocks, index, _soon_after(blocks[index]))
     return workload.with_blocks(blocks)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes, Mask, Numbers
 from gpuviz.session.tables.rows import LoaderRow
@@ -14,10 +13,13 @@ from gpuviz.session.tables.rows import LoaderRow
 from .workload import BACKWARD, NO_PHASE, Workload
 
 # The room that is left for a later input, as a multiple of the largest so far.
-_LEAST_ROOM, _MOST_ROOM = 1.1, 2.0
-_ROOM_AFTER_ONE = 1.5  # Only the loader's own collate function then suggests that they vary.
+_LEAST_ROOM, _MOST_ROOM = 1.1, 2.5
+_ROOM_IF_SUSPECTED = 1.5  # Where only the loader's own collate function suggests that they vary.
+_ENOUGH_TO_TELL = 3  # Calls whose inputs are alike.
 # A later input is allowed to lie this many standard deviations above the mean, and more while few have been seen.
-_DEVIATIONS, _FOR_FEW = 3, 6
+_DEVIATIONS, _FOR_FEW = 2, 5
+# A batch of unknown size is divided into this many parts at most, or this many where its inputs show nothing.
+_MOST_PARTS, _PARTS_OF_ANY_BATCH = 32, 8
 
 
 class Batch(NamedTuple):
@@ -51,10 +53,15 @@ def batch_of(workload: Workload, call: int, *, trains: bool) -> Batch | None:
     return Batch(loader.batch, "its DataLoader") if loader and loader.batch else None
 
 
-def most_parts(workload: Workload, call: int) -> int | None:
-    """A bound on how finely a batch of unknown size can be divided, if the call's inputs give one."""
-    shapes = [each.shape for each in workload.inputs_of(call) if each.shape]
-    return (1 if shapes[0][0] == 1 else max(shapes[0][0], len(shapes))) if shapes else None
+def possible_parts(workload: Workload, call: int) -> list[int]:
+    """Into how many parts a batch of unknown size may be divided, fewest first.
+
+    A short first dimension is probably the batch, so its divisors are used. It only bounds the answer, never the size.
+    """
+    first = next((each.shape[0] for each in workload.inputs_of(call) if each.shape), _PARTS_OF_ANY_BATCH)
+    if first > _MOST_PARTS or (first > 1 and first % 2):  # It may be a length, or an image's three channels.
+        return [2**n for n in range(1, (_MOST_PARTS if first > _MOST_PARTS else _PARTS_OF_ANY_BATCH).bit_length())]
+    return [parts for parts in range(2, first + 1) if first % parts == 0]
 
 
 def passes_per_step(workload: Workload) -> int | None:
@@ -76,19 +83,27 @@ def passes_per_step(workload: Workload) -> int | None:
 def _lines(workload: Workload, starts: Indexes) -> Numbers:
     """A number for the line that made each of the calls which begin there."""
     owners, index = np.unique(workload.blocks["owner"][starts], return_inverse=True)
-    return np.array([hash(call_site(workload.owner(owner))) for owner in owners.tolist()], np.int64)[index]
+    return np.array([hash(workload.owner(owner).call_site) for owner in owners.tolist()], np.int64)[index]
+
+
+def _calls_like(workload: Workload, call: int) -> Indexes:
+    """Those from the same line, of the same model, in the same modes and with as many inputs."""
+    calls, lines = workload.blocks["call"][starts := workload.call_starts()], _lines(workload, starts)
+    calls, facts = (
+        np.unique(calls[np.isin(lines, lines[calls == call])]),
+        workload.calls[["module", "grad", "training"]],
+    )
+    counts = np.array([len(workload.inputs_of(each)) for each in calls], int)
+    is_alike = (facts[calls] == facts[call]) & (counts == len(workload.inputs_of(call)))
+    return calls[(is_alike | workload.models.is_coarse) & (workload.calls["elements"][calls] > 0)]
 
 
 def variation(workload: Workload, call: int) -> Variation | None:
-    """None if that call's inputs are like all the others from its line. An epoch's short last batch does not count."""
-    calls, lines = workload.blocks["call"][starts := workload.call_starts()], _lines(workload, starts)
-    calls = np.unique(calls[np.isin(lines, lines[calls == call])])
-    calls = calls[workload.calls["elements"][calls] > 0]
-    sizes, loader = workload.calls["elements"][calls], loader_of(workload, call)
-    if len(sizes) == 1 and loader and loader.own_collate:
-        return Variation(_ROOM_AFTER_ONE, call, None, is_seen=False)
-    if len(set(sizes.tolist())) < 2 or (len(set(sizes.tolist())) == 2 and (sizes[:2] == sizes.max()).all()):
-        return None
+    """None if inputs are steady. One smaller size does not count: it is an epoch's last batch, or a decoding step."""
+    sizes, loader = workload.calls["elements"][calls := _calls_like(workload, call)], loader_of(workload, call)
+    if len(np.unique(sizes)) <= 2 and (sizes[:1] >= sizes).all():
+        is_suspected = len(sizes) < _ENOUGH_TO_TELL and loader and loader.own_collate
+        return Variation(_ROOM_IF_SUSPECTED, call, None, is_seen=False) if is_suspected else None
     spread = np.log(sizes).std(ddof=1) * (_DEVIATIONS + _FOR_FEW / len(sizes))
     room = float(np.clip(np.exp(np.log(sizes / sizes.max()).mean() + spread), _LEAST_ROOM, _MOST_ROOM))
     before = sizes[calls < call]

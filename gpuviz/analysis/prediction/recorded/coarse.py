@@ -5,6 +5,7 @@ It pieces coarse ones together from modules' paths and blocks' lifetimes, so tha
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 
@@ -12,8 +13,7 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.loops import call_site
-from gpuviz.analysis.attribution.module_names import is_outermost
+from gpuviz.analysis.attribution.module_names import ModuleNames
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.shapes import size_of
 from gpuviz.core.array_types import Blocks, Indexes, Mask, RoleNumbers
@@ -35,8 +35,9 @@ def _tree(trace: Trace) -> dict[str, Module]:
     """Every path is taken to be in one model, since such a file does not tell two apart."""
     notes, modules = trace.notes, {"": Module(1)}
     listed = [(path, kind) for model in notes.models.values() for path, kind in model.modules]
-    named = [(row.name, notes.module_classes[number].name) for number, row in sorted(notes.modules.items())]
-    kinds = {as_unicode(path): as_unicode(kind) for path, kind in [*listed, *named] if not is_outermost(path)}
+    inner_numbers = itertools.filterfalse(ModuleNames(notes).is_outermost, sorted(notes.modules))
+    named = [(notes.modules[number].name, notes.module_classes[number].name) for number in inner_numbers]
+    kinds = {as_unicode(path): as_unicode(kind) for path, kind in [*listed, *named] if path}
     for path in kinds:
         for end in range(len(parts := path.split("."))):
             if (inner := ".".join(parts[: end + 1])) not in modules:
@@ -105,7 +106,7 @@ def _call_starts(workload: Workload, in_a_call: Mask) -> Indexes:
     """A call begins after a backward pass, at another line, or where the first block of such a call is made again."""
     blocks, inside = workload.blocks, np.flatnonzero(in_a_call)
     numbers, index = np.unique(owners := blocks["owner"][inside], return_inverse=True)
-    lines = np.array([hash(call_site(workload.owner(number))) for number in numbers.tolist()])[index]
+    lines = np.array([hash(workload.owner(number).call_site) for number in numbers.tolist()])[index]
     later_phases = np.cumsum(blocks["phase"] > FORWARD)[inside]
     begins = np.append(True, (np.diff(lines) != 0) | (np.diff(later_phases) > 0))
     openers = dict(zip(lines[begins].tolist(), owners[begins].tolist(), strict=True))
@@ -115,7 +116,7 @@ def _call_starts(workload: Workload, in_a_call: Mask) -> Indexes:
 def calls(workload: Workload) -> Samples[Call]:
     """A call's `inputs` are its first block's tensor, and its `elements` that block's bytes."""
     blocks, notes = workload.blocks, workload.trace.notes
-    in_a_call = workload.made_by(lambda owner: call_site(owner) is not None) & (blocks["phase"] == FORWARD)
+    in_a_call = workload.made_by(lambda owner: owner.call_site is not None) & (blocks["phase"] == FORWARD)
     if not in_a_call.any():
         return workload.calls[:0]
     starts = _call_starts(workload, in_a_call)

@@ -13,7 +13,7 @@ from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.shapes import Tensor, tensors_of
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.core import BLOCK, CPU, NEVER, select
-from gpuviz.core.array_types import Blocks, Times
+from gpuviz.core.array_types import Blocks, RoleNumbers, Times
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import PHASES, Oom
 from gpuviz.session.trace import Trace
@@ -93,9 +93,12 @@ def _with_calls(workload: Workload, start: int, end: int) -> Workload:
     return replace(workload, calls=np.concatenate([workload.calls, calls]), inputs=inputs)
 
 
-def _models(trace: Trace, device: int, found: Blocks, oom: Oom | None) -> Models:
+def _models(trace: Trace, device: int, found: Blocks, role: RoleNumbers, oom: Oom | None) -> Models:
+    """A new file lacks the facts too, if its model was freed within a moment of its first call."""
     rows = filter(None, map(trace.notes.owners.get, np.unique(found["owner"]).tolist()))
-    return recorded_models(trace.notes, device, (row.module for row in rows), oom.time if oom else NEVER)
+    models = recorded_models(trace.notes, device, (row.module for row in rows), oom.time if oom else NEVER)
+    is_described = trace.notes.module_facts and (models.weights or roles.PARAMETER not in role)
+    return models if is_described else coarse.models(trace, found, role)
 
 
 def load(
@@ -112,7 +115,7 @@ def load(
     if oom:
         refused = np.array([(0, oom.requested, oom.requested, oom.time, NEVER, NEVER, oom.owner, oom.origin)], BLOCK)
         found, role = np.append(found, refused), np.append(role, roles.roles_of(trace).guesses(refused["owner"]))
-    models = _models(trace, device, found, oom) if trace.notes.module_facts else coarse.models(trace, found, role)
+    models = _models(trace, device, found, role, oom)
     blocks, (tensors, tensor) = np.zeros(len(found), PLANNED), tensors_of(trace, found)
     blocks["time"], blocks["role"], blocks["tensor"] = np.maximum(found["allocated_at"], start), role, tensor + 1
     blocks["end"], blocks["done"] = found["free_requested_at"], found["freed_at"]

@@ -14,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.attribution.shapes import Tensor
 from gpuviz.core import record_type, select
@@ -69,7 +68,7 @@ def new_blocks(sizes: Iterable[float], role: int, phase: int, **fields: int) -> 
 
 def _site(owner: Owner) -> object:
     """An owner without the user's outer calls or line numbers, so that it is the same in another cell or recording."""
-    callers = call_site(owner) or owner.stack
+    callers = owner.call_site or owner.stack
     first = max((n for n, line in enumerate(callers) if line.author is Author.USER), default=0)
     lines = tuple(
         (line.function, re.sub(r"\b\d+\b", "0", line.text or "") or line.line) for line in owner.stack[first:]

@@ -103,6 +103,8 @@ def add_backward(draft: Draft, trained: list[Module]) -> None:
     new["linear"] = new["least"] = new["most"] = new["role"] == roles.TEMPORARY
     draft.append(new)
     draft.free(brief_workspaces)
+    # What the job's own code made from the model's results goes with the graph, if not before.
+    draft.free(draft.in_step(NO_PHASE) & (draft.blocks["linear"] > 0))
 
 
 def _needs(draft: Draft, weights: list[Weight], *, has_stepped: bool) -> optimizers.Needs:

@@ -91,17 +91,14 @@ def _from_earlier_step(workload: Workload, *, inputs_vary: bool) -> Baseline | N
     if not len(starts) or not (done := earlier_step.continued(workload, *starts[-2:].tolist())):
         return None
     previous, current = starts[-2:].tolist()
-    trains, explanation = (
-        bool((done.blocks["phase"][previous:] > FORWARD).any()),
-        "it is completed like the step before",
-    )
-    baseline = _whole(Basis.EARLIER_STEP, done, current, explanation)
+    trains = bool((done.blocks["phase"][previous:] > FORWARD).any())
+    baseline = _whole(Basis.EARLIER_STEP, done, current, "the rest of the step is taken from the one before it")
     has_optimizer = done.trace.notes.optimizers or (done.models.is_coarse and not done.trace.notes.models)
     if trains and has_optimizer and not len(done.step_ends()):  # It was still accumulating for its first update.
         drafts = [Draft(done, current, level) for level in Level]
         for draft in drafts:
             backward.add_update_and_next_step(draft, first_step.trained_models(done, previous))
-        baseline = _estimate(drafts, "it is completed like the pass before")
+        baseline = _estimate(drafts, "the rest of the pass is taken from the one before it")
     return replace(baseline, trains=trains, growth=kept_growth(workload, starts, inputs_vary=inputs_vary))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.prediction.changes import optimizers
 from gpuviz.analysis.prediction.recorded.models import Module
 from gpuviz.analysis.prediction.recorded.workload import FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
@@ -27,7 +26,7 @@ def first_position(workload: Workload) -> int | None:
     is_forward = (blocks["phase"] == FORWARD) & (blocks["start"] >= earliest)
     is_held, calls = is_forward & (blocks["end"] == FOREVER), workload.call_starts()
     is_unfinished = is_held.any() and not (blocks["phase"][np.flatnonzero(is_forward)[-1] :] > FORWARD).any()
-    if blocks["phase"][-1] == NO_PHASE and not call_site(workload.owner(blocks["owner"][-1])) and not is_unfinished:
+    if blocks["phase"][-1] == NO_PHASE and not workload.owner(blocks["owner"][-1]).call_site and not is_unfinished:
         return None
     saved = np.flatnonzero(
         is_held & (workload.calls["grad"][blocks["call"]] != 0) & (blocks["role"] == roles.ACTIVATION)

@@ -9,8 +9,7 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.loops import call_site
-from gpuviz.analysis.prediction.changes.checkpointing import recomputed
+from gpuviz.analysis.prediction.changes.checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputed
 from gpuviz.analysis.prediction.recorded.batches import main_call
 from gpuviz.analysis.prediction.recorded.models import Module
 from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FORWARD, free_at
@@ -28,7 +27,8 @@ _COPIES_IN_INFERENCE = (0, 1, 2.5)
 _UNSEEN_WORK = (0, 0, 0.15)  # For code with no weights, as a share of what the pass keeps.
 _REST_OF_A_LOOP = (0, 0, 2)  # As a multiple of what the loop has kept so far.
 _MOST_KEPT_BY_A_LINE = 16  # In one call of one module. More are from a loop.
-_USUAL_SAVED = 3  # Tensors of an output's size that a module leaves for backward, until the job shows its own figure.
+# The tensors of an output's size that a module leaves for backward: usually, and with only a norm after it.
+_USUAL_SAVED, _FEWEST_SAVED = 3, 2
 
 
 class _Run(NamedTuple):
@@ -49,15 +49,19 @@ class RestOfForward:
         self._closed: dict[Module, int] = {}  # The same for those that had returned.
         self._outputs: list[Output] = []
         self._repeated = self._guessed = 0
+        self._second_input = 0, 1.0  # Where a decoder begins, and its tokens as a share of the encoder's.
         forward = np.flatnonzero(draft.in_step(FORWARD) & (draft.blocks["module"] > 0))
         self._follow(forward)
         self._ran = {each.operator.module for each in self._outputs}
         calls = workload.calls[draft.blocks["call"][forward]]
         numbers = [n for n in dict.fromkeys(calls["module"][::-1].tolist()) if workload.models[n].all_weights]
         self._called = [workload.models[number] for number in numbers]  # The latest first.
-        self._call = workload.calls[main_call(workload, draft.now)]
+        self._call, inputs = workload.calls[call := main_call(workload, draft.now)], workload.inputs_of(call)
+        # The different sizes of its inputs that are like the first, as a source's and a target's tokens are.
+        alike = (each for each in inputs if (each.dtype, len(each.shape or ())) == ("int64", 2))
+        self._tokens = list(dict.fromkeys(each.elements or 1 for each in alike))
         refused = workload.owner(draft.blocks["owner"][-1])
-        self._is_in_a_call = refused.phase == "forward" and call_site(refused) is not None
+        self._is_in_a_call = refused.phase == "forward" and refused.call_site is not None
         self._skips_logits = frameworks.SKIPS_LOGITS.is_among(refused.stack)
         self._recomputes = bool((recomputed(workload) & draft.in_step(FORWARD)).any())
         kept = select(draft.blocks, draft.in_step(FORWARD) & draft.live)
@@ -109,6 +113,8 @@ class RestOfForward:
         made = draft.blocks[twin.start : twin.end]
         made = select(made, (made["role"] != roles.WORKSPACE) & (made["phase"] == FORWARD))
         numbers = {old.number: new.number for old, new in zip(twin.module.tree, module.tree, strict=False)}
+        if twin.start < self._second_input[0]:
+            made["requested"] = made["requested"] * (1 + made["linear"] * (self._second_input[1] - 1))
         made["module"], made["call"] = [numbers.get(number, number) for number in made["module"].tolist()], 0
         # The latest twin's result is live in any case, as the next one's input.
         if len(self._runs[module.form]) == 1 and (self._level is Level.FLOOR or not self._call["grad"]):
@@ -118,7 +124,8 @@ class RestOfForward:
 
     def _twin(self, module: Module) -> _Run | None:
         """The floor trusts only a sibling, since a layer elsewhere may be given other inputs."""
-        runs = self._runs[module.form] if module.children and not module.is_container else []
+        is_layer = (module.children or not module.builtin) and not module.is_container
+        runs = self._runs[module.form] if is_layer else []
         runs = [each for each in runs if self._level is not Level.FLOOR or each.module.parent is module.parent]
         so_far = len(self._workload.blocks) - self._open.get(module, len(self._workload.blocks))
         runs = [each for each in runs if 2 * (each.end - each.start) > so_far]  # Otherwise it took a shorter path.
@@ -126,9 +133,15 @@ class RestOfForward:
             return max(runs, key=lambda each: self._draft.blocks["requested"][each.start : each.end].sum())
         return runs[-2:][0] if runs else None
 
+    def _next_output(self, operator: Operator) -> Output:
+        output = next_output(operator, self._outputs)
+        return Output(operator, self._tokens[1]) if self._second_input[0] else output
+
     def _guess(self, operator: Operator, *, saves: bool) -> None:
         draft, number, itemsize = self._draft, operator.module.number, self._itemsize(operator)
-        self._outputs.append(output := next_output(operator, self._outputs))
+        if operator.is_table and len(self._tokens) > 1:
+            self._second_input = draft.now, self._tokens[1] / self._tokens[0]
+        self._outputs.append(output := self._next_output(operator))
         self._guessed += 1
         if self._level is Level.FLOOR and not (operator.kernel and saves and self._saved_per_element):
             return
@@ -139,6 +152,8 @@ class RestOfForward:
             [elements * itemsize] * self._level.pick(0, 1, 2), roles.TEMPORARY, FORWARD, number, grows=True
         )
         saved = elements * max(self._saved_per_element or _USUAL_SAVED * itemsize, itemsize * (not self._recomputes))
+        if self._level is Level.FLOOR or operator.is_table:
+            saved = min(saved, elements * itemsize * _FEWEST_SAVED)
         parts = max(round(saved / (elements * itemsize)), 1) if elements and saves else 0
         draft.add([saved / max(parts, 1)] * parts, roles.ACTIVATION, FORWARD, number, grows=True)
         draft.free(brief)
@@ -154,6 +169,9 @@ class RestOfForward:
             self._guess(operator, saves=saves)
         for child in sorted(module.children, key=lambda each: each not in self._open):
             self._finish(child, head, saves=saves)
+        if not saves:  # Only its result outlives it.
+            own = self._draft.live & (self._draft.blocks["start"] >= start)
+            self._draft.free(np.flatnonzero(own & ~np.isin(self._draft.blocks["role"], KEPT_WITHOUT_AUTOGRAD))[:-1])
         self._runs[module.form].append(_Run(module, start, self._draft.now))
         self._closed[module] = start
 
@@ -176,7 +194,7 @@ class RestOfForward:
         tokens = [each for each in self._outputs if table and each.operator == table and table.module in self._ran]
         if level is Level.FLOOR and not (table and (known or tokens)) or self._skips_logits:
             return
-        elements = (known or tokens or [next_output(head, self._outputs)])[-1].positions * head.outputs
+        elements = (known or tokens or [self._next_output(head)])[-1].positions * head.outputs
         itemsize, began = self._itemsize(head), self._open.get(head.module, self._closed.get(head.module, draft.now))
         # Under autocast a loss works in 32 bits, and most others do so by choice.
         notes = self._workload.trace.notes
@@ -196,7 +214,9 @@ class RestOfForward:
 
     def _add_rest_of_a_loop(self) -> None:
         draft, blocks = self._draft, self._workload.blocks
-        kept = np.flatnonzero((blocks["owner"] == blocks["owner"][-1]) & self._workload.live_at(len(blocks) - 1))
+        # A backward pass that keeps as many is building a graph of its own, for a second derivative.
+        is_looped = (blocks["owner"] == blocks["owner"][-1]) | ((blocks["phase"] == BACKWARD) & (blocks["linear"] > 0))
+        kept = np.flatnonzero(is_looped & self._workload.live_at(len(blocks) - 1))
         if self._trained and len(kept := kept[kept >= draft.first]) > _MOST_KEPT_BY_A_LINE:
             so_far = select(blocks, (blocks["start"] >= kept[0]) & (blocks["linear"] > 0) & draft.live[: len(blocks)])
             for _ in range(self._level.pick(*_REST_OF_A_LOOP)):
@@ -229,13 +249,9 @@ class RestOfForward:
 
     def _add_model(self, model: Module, *, saves: bool) -> None:
         """One that the step has not called, or has called only in part. Unless it trains, it keeps nothing."""
-        draft, began = self._draft, self._draft.now
         self._open = {}
         head, table = self._head(model)
         head = None if head and any(each in self._closed for each in head.module.lineage) else head
         self._finish(model, head and head.module, saves=saves)
-        if not saves:
-            added = draft.blocks[began:]
-            free_at(added, slice(None), np.minimum(added["end"], added["start"] + 3))
         if head:
             self._add_loss(head, table, trains=saves)

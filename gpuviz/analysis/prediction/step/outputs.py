@@ -69,5 +69,5 @@ def next_output(operator: Operator, earlier: list[Output]) -> Output:
 
     like = min(reversed(alike), key=difference)
     if operator.module.builtin in frameworks.TRANSPOSED_CONVOLUTIONS:
-        return Output(operator, last.positions * 2**sides)
+        most = last.positions * 2**sides
     return Output(operator, min(like.positions * (like.operator.width / operator.width) ** sides, most))
