@@ -116,6 +116,17 @@ HUB_LAYER = Code(r"transformers/modeling_layers\.py")  # Its model has a method 
 SKIPS_LOGITS = Code("liger_kernel|transformers/generation")  # They never hold every token's.
 LORA_MODULE = "lora_"  # PEFT's name for an adapter.
 
+# What decides whether the job's libraries take a fix.
+_LIGHTNING = "(lightning/pytorch|pytorch_lightning)"
+LIGHTNING_MIXED_STEP = Code(rf"{_LIGHTNING}/plugins/precision/amp\.py", "optimizer_step")
+LIGHTNING_MIXED_CLIPPING = Code(rf"{_LIGHTNING}/plugins/precision/amp\.py", "clip_gradients")
+LIGHTNING_MANUAL_STEP = Code(rf"{_LIGHTNING}/loops/optimization/manual\.py")
+MIXED_PRECISIONS = ("16-mixed", "bf16-mixed")
+FSDP2 = Code("torch/distributed/fsdp/_fully_shard")
+HUB_CHECKPOINTING = "gradient_checkpointing_enable"
+# Each applies allocator settings in a running process. From torch 2.11, the first warns that it is deprecated.
+APPLY_SETTINGS = ("torch.cuda.memory._set_allocator_settings", "torch._C._accelerator_setAllocatorSettings")
+
 
 def has_run(notes: Notes, code: Code) -> bool:
     return code.is_among(notes.frames.values())

@@ -26,6 +26,15 @@ def _log_text(logger: Any, text: str, step: int) -> None:
         logger.experiment.add_text(f"{PREFIX}finding", as_code_block(text), step)
 
 
+def _clips(trainer: Any, module: Any) -> bool | None:
+    """None if the module's own code may clip the gradients."""
+    if trainer.gradient_clip_val:
+        return True
+    hook = type(module).configure_gradient_clipping
+    is_lightnings = str(getattr(hook, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
+    return False if is_lightnings and module.automatic_optimization else None
+
+
 class GpuvizCallback(_Callback):
     """Records `fit()` into the folder `gpuviz` under the trainer's `log_dir`, and logs metrics and findings."""
 
@@ -46,6 +55,9 @@ class GpuvizCallback(_Callback):
                 is_main=trainer.is_global_zero,
                 name="lightning",
                 accumulation=trainer.accumulate_grad_batches,
+                precision=str(trainer.precision),
+                clips=_clips(trainer, module),
+                automatic_optimization=bool(module.automatic_optimization),
             )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

@@ -57,7 +57,7 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         reserved = max(best.outcome.peak_reserved, totals.peak_allocated)
         if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < _MOST * wasted:
             return None  # No setting helps, so there is nothing to advise.
-        conf, notes = str(best.settings), [settings.line_to_paste(trace, best.settings)]
+        conf, notes = str(best.settings), settings.lines_to_paste(trace, best.settings)
         text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
     elif unused.by_cause[cause] < _MOST * wasted or not (cure := cure_for(cause, trace)):
         return None

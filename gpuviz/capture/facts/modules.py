@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,13 @@ _CHECKPOINTING = {
     ),
     "diffusers": ("_supports_gradient_checkpointing", ("enable_gradient_checkpointing",)),
 }
+# transformers' names.
+_SETS_ATTENTION, _CAN_SET_ATTENTION = "set_attn_implementation", "_can_set_attn_implementation_cached_value"
+_ATTENTION, _ATTENTION_TABLE, _SUPPORTS_SDPA = (
+    "_attn_implementation_internal",
+    "ALL_ATTENTION_FUNCTIONS",
+    "_supports_sdpa",
+)
 
 
 def children_of(module: object) -> list[Any]:
@@ -33,6 +41,8 @@ class _Kind(NamedTuple):
     builtin: str | None
     checkpoints: bool | None
     checkpoint_method: str | None
+    supports_sdpa: bool | None
+    sets_attention: bool | None
 
 
 def _class_flag(kind: type, name: str) -> bool | None:
@@ -40,19 +50,40 @@ def _class_flag(kind: type, name: str) -> bool | None:
     return value if type(value) is bool else None
 
 
+def _bases_from(library: str, kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] == library]
+
+
 def _checkpoint_method(kind: type) -> str | None:
     for library, (flag, methods) in _CHECKPOINTING.items():
-        bases = [base for base in kind.__mro__ if str(base.__module__).partition(".")[0] == library]
+        bases = _bases_from(library, kind)
         if bases and _class_flag(kind, flag):
             return next((method for method in methods if any(method in vars(base) for base in bases)), None)
     return None
+
+
+def _sets_attention(kind: type) -> bool:
+    """Every model has the method, but it only warns unless the model's own file looks attention up in the table."""
+    if not any(_SETS_ATTENTION in vars(base) for base in _bases_from("transformers", kind)):
+        return False
+    known = _class_flag(kind, _CAN_SET_ATTENTION)
+    return _ATTENTION_TABLE in own_dict(sys.modules.get(kind.__module__)) if known is None else known
+
+
+def _attention(module: object) -> str | None:
+    name = own_dict(own_dict(module).get("config")).get(_ATTENTION)
+    return name if type(name) is str else None
 
 
 def _describe_class(torch: ModuleType, kind: type) -> _Kind:
     public = vars(torch.nn)
     builtins = (base for base in kind.__mro__ if base is not torch.nn.Module and public.get(base.__name__) is base)
     builtin = next((base.__name__ for base in builtins), None)
-    return _Kind(builtin, _class_flag(kind, _CHECKPOINT_SWITCH), _checkpoint_method(kind))
+    supports_sdpa = _class_flag(kind, _SUPPORTS_SDPA) if _bases_from("transformers", kind) else None
+    sets_attention = None if supports_sdpa is None else _sets_attention(kind)
+    return _Kind(
+        builtin, _class_flag(kind, _CHECKPOINT_SWITCH), _checkpoint_method(kind), supports_sdpa, sets_attention
+    )
 
 
 def _is_training(module: object) -> bool:
@@ -90,9 +121,12 @@ class Describer:
         parameters: list[Any] = self._weights.of(module)
         if number := self._numbers.get(id(module), 0):
             name, training = type(module).__name__, _is_training(module)
-            self._rows[number] = ModuleFacts(
-                number, parent, place, name, kind.builtin, training, parameters, checkpoints
-            )
+            row = ModuleFacts(number, parent, place, name, kind.builtin, training, parameters, checkpoints)
+            if kind.supports_sdpa is not None:
+                row = row._replace(
+                    attention=_attention(module), supports_sdpa=kind.supports_sdpa, sets_attention=kind.sets_attention
+                )
+            self._rows[number] = row
         elif parent:  # The parts of a scripted module have no numbers.
             self._rows[parent].parameters.extend(parameters)
         inside = [self._add(child, number or parent, i, depth + 1) for i, child in enumerate(children_of(module))]

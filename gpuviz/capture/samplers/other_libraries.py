@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from gpuviz.capture.referrers.objects import own_dict
 from gpuviz.diagnostics import optional
 from gpuviz.session.tables.rows import LibraryPool
 
@@ -22,6 +23,14 @@ _NAMES = {
 
 def loaded() -> list[str]:
     return [name for module, name in _NAMES.items() if module in sys.modules]
+
+
+def vllm() -> str | None:
+    """Its memory is PyTorch's, but the pool of its sleep mode rules out one of the allocator's settings."""
+    pool = own_dict(sys.modules.get("vllm.device_allocator.cumem")).get("CuMemAllocator")
+    if isinstance(pool, type) and vars(pool).get("instance") is not None:
+        return "sleeps"
+    return "loaded" if "vllm" in sys.modules else None
 
 
 def _cupy(device: int) -> tuple[int, int] | None:

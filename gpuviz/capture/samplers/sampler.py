@@ -10,8 +10,11 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from gpuviz.capture import clock, process_changes
 from gpuviz.capture.facts.workspaces import Workspaces
+from gpuviz.capture.ipython_internals import current_shell
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.capture.torch_build import torch_folder
@@ -22,23 +25,24 @@ from gpuviz.paths import PACKAGE
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables import rows
 from gpuviz.session.tables.rows import DeviceProperties, InfoRow, Note, info_rows
-from gpuviz.units import SECOND
+from gpuviz.units import MIB, SECOND
 
 from . import other_libraries
 from .allocator import Allocator
 from .driver import AmdDriver, NvidiaDriver, Usage
 
 _DRIVER_PERIOD = SECOND
+_AVAILABLE_GRAIN = 64 * MIB  # The host's free memory never rests, and each change is a row.
 
 
 def _settings_variable(torch: ModuleType) -> str:
-    """The variable to set for new allocator settings: one that is already set, or else the one this torch prefers."""
+    """The variable to set for new allocator settings: one that is already set, or else the one that vLLM checks."""
     names = ["PYTORCH_CUDA_ALLOC_CONF"]
     if torch.version.hip:
         names.append("PYTORCH_HIP_ALLOC_CONF")
     if torch.__version__ >= "2.11.dev0":
         names.append("PYTORCH_ALLOC_CONF")
-    return next((name for name in names if name in os.environ), names[-1])
+    return next((name for name in names if name in os.environ), names[0])
 
 
 def describe_libraries(torch: ModuleType) -> list[InfoRow]:
@@ -50,7 +54,14 @@ def describe_libraries(torch: ModuleType) -> list[InfoRow]:
     with optional("reading NCCL's version"):
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     folders = {"torch": str(torch_folder(torch)), "stdlib": sysconfig.get_paths()["stdlib"], "gpuviz": str(PACKAGE)}
-    return info_rows(versions=versions, folders=folders, user=login_name(), settings_variable=_settings_variable(torch))
+    return info_rows(
+        versions=versions,
+        folders=folders,
+        user=login_name(),
+        settings_variable=_settings_variable(torch),
+        kernel=hasattr(current_shell(), "kernel"),
+        wsl="microsoft" in os.uname().release.lower(),
+    )
 
 
 def _describe_device(torch: ModuleType, device: int) -> DeviceProperties:
@@ -62,7 +73,12 @@ def _describe_device(torch: ModuleType, device: int) -> DeviceProperties:
         "multiprocessors": properties.multi_processor_count,
         "uuid": str(properties.uuid),
         "pci": [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")],
+        "integrated": bool(properties.is_integrated),
     }
+
+
+def _available_on_host() -> int:
+    return psutil.virtual_memory().available // _AVAILABLE_GRAIN * _AVAILABLE_GRAIN
 
 
 class Sampler(Source):
@@ -103,6 +119,8 @@ class Sampler(Source):
             notes.append(rows.SettingsRow(now, settings))
         if self._changed("libraries", loaded := other_libraries.loaded()):
             notes += info_rows(gpu_libraries=loaded)
+        if self._changed("vllm", vllm := other_libraries.vllm()) and vllm:
+            notes += info_rows(vllm=vllm)
         due = urgent or now >= self._driver_due
         if due:
             self._driver_due = now + _DRIVER_PERIOD
@@ -144,7 +162,8 @@ class Sampler(Source):
             return notes
         fraction = self.allocator.memory_fraction(device)
         limit = round(fraction * total) if fraction < 1 else None
-        values = usage.total or total, usage.used, reserved, usage.own, usage.others, limit
+        available = _available_on_host() if self._devices[device]["integrated"] else None
+        values = usage.total or total, usage.used, reserved, usage.own, usage.others, limit, available
         if self._changed(("driver", device), values):
             notes.append(rows.DriverSample(device, now, *values))
         return notes

@@ -31,6 +31,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
         "builtin": rule.optional(rule.code_name),
         "parameters": rule.parameters,
         "checkpoint_method": rule.matching(r"(activation|gradient)_checkpointing_enable|enable_gradient_checkpointing"),
+        "attention": rule.matching(r"eager|sdpa|flex_attention|flash_attention_\d"),
     },
     rows.InputsRow: {"tensors": rule.dtypes_and_shapes},
     rows.DeviceRow: {"properties": rule.device_properties},
@@ -55,7 +56,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
 }
 
 KEPT_FACTS: dict[str, Rule] = {
-    **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed"), rule.numbers),
+    **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed", "kernel", "wsl"), rule.numbers),
     **dict.fromkeys((COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL), rule.numbers),
     "where_since": rule.numbers,
     "mode": rule.fallback_mode,
@@ -68,6 +69,7 @@ KEPT_FACTS: dict[str, Rule] = {
     "driver": rule.version,
     "folders": rule.replaced_by(rule.FOLDERS),
     "settings_variable": rule.matching(r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"),
+    "vllm": rule.matching("loaded|sleeps"),
     "gpu_libraries": rule.gpu_libraries,
     "where": rule.timed_stack,
     "trainer": rule.trainer,

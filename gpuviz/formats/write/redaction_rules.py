@@ -197,13 +197,16 @@ def device_properties(names: Names, properties: Any) -> dict[str, Any]:
         "total_memory": numbers,
         "multiprocessors": numbers,
         "workspaces": numbers,
+        "integrated": numbers,
     }
     return {key: keep(names, properties[key]) for key, keep in rules.items() if key in properties}
 
 
 def trainer(names: Names, facts: Any) -> dict[str, Any]:
-    sizes = {key: numbers(names, facts[key]) for key in ("batch", "evaluation_batch", "accumulation") if key in facts}
-    return {"name": matching("transformers|lightning", "")(names, facts.get("name")), **sizes}
+    rules = dict.fromkeys(("batch", "evaluation_batch", "accumulation", "clips", "automatic_optimization"), numbers)
+    kept = rules | {"precision": matching(r"(bf)?\d\d-(true|mixed)", "")}
+    known = {key: keep(names, facts[key]) for key, keep in kept.items() if key in facts}
+    return {"name": matching("transformers|lightning", "")(names, facts.get("name")), **known}
 
 
 def fallback_mode(names: Names, mode_and_cause: Any) -> tuple[str, str]:

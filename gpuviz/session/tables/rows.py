@@ -137,6 +137,10 @@ class ModuleFacts(NamedTuple):
     parameters: list[Sequence[Any]]  # Each has the fields of `ParameterFacts`.
     checkpoints: bool | None = None  # Whether its library's switch for checkpointing is on, if it has one.
     checkpoint_method: str | None = None  # The method of its own that turns that switch on.
+    # These are known for transformers' models.
+    attention: str | None = None  # Its implementation, such as "eager" or "sdpa".
+    supports_sdpa: bool | None = None
+    sets_attention: bool | None = None  # Whether `set_attn_implementation` works on it.
 
 
 class Census(NamedTuple):
@@ -182,6 +186,7 @@ class DeviceProperties(TypedDict, total=False):
     multiprocessors: int
     uuid: str
     pci: list[int | None]
+    integrated: bool  # Whether it shares the host's memory.
     # The bytes that cuBLAS, and then cuBLASLt, take for each thread and stream. The second is 0 if they share one.
     workspaces: list[int]
 
@@ -198,6 +203,10 @@ class TrainerFacts(TypedDict, total=False):
     batch: int
     evaluation_batch: int
     accumulation: int
+    # Only Lightning's callback notes these.
+    precision: str
+    clips: bool | None  # None if the module's own code decides.
+    automatic_optimization: bool
 
 
 class Measurement(TypedDict):
@@ -233,6 +242,9 @@ class Info(TypedDict, total=False):
     folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
     user: str | None  # The login name, so that a redacted copy can leave it out of the names of code.
     settings_variable: str
+    kernel: bool  # Whether the process is a Jupyter kernel.
+    wsl: bool
+    vllm: str  # "loaded", or "sleeps" once it has made the pool of its sleep mode.
     gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
     library_pools: list[LibraryPool]  # What they last said that they hold.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
@@ -467,6 +479,7 @@ class DriverSample(NamedTuple):
     own: int | None = None
     others: int | None = None
     limit: int | None = None  # Set by torch.cuda.set_per_process_memory_fraction.
+    available: int | None = None  # What the host has free, if the GPU shares its memory.
 
     @property
     def outside(self) -> int | None:

@@ -87,10 +87,10 @@ def test_the_hugging_face_trainer_and_generate(cpu):
     assert calls[0].inputs[0] == ["int64", [3, 5]]
     assert ([loader[1] for loader in loaders], passes) == ([3] * 4, [2, 2])
     model, idle = (typed(tree) for tree in trees if len(tree) > 1)  # transformers keeps some activations of its own.
-    assert model["GPT2LMHeadModel"][-2:] == (True, enable)
-    assert model["transformer.h.0"][-2:] == (True, None)
-    assert model["lm_head"][-2:] == (None, None)
-    assert idle["GPT2Model"][-2:] == (False, enable)
+    assert model["GPT2LMHeadModel"][7:9] == (True, enable)
+    assert model["transformer.h.0"][7:9] == (True, None)
+    assert model["lm_head"][7:9] == (None, None)
+    assert idle["GPT2Model"][7:9] == (False, enable)
 
 
 def load_through_wrappers():

@@ -131,6 +131,24 @@ def test_driver_totals_and_versions(cuda):
     assert report["processes"][0]["versions"]["torch"] == version
 
 
+def room_on_the_device():
+    import psutil
+    import torch
+
+    from gpuviz.analysis.prediction.allocator import limits
+    from gpuviz.session.run import Run
+
+    torch.cuda.init()
+    with gpuviz.record() as session:
+        kept = empty(100 * MIB)
+    return limits.of_run(Run.open(session.path).traces[0], 0).bytes - kept.nbytes, psutil.virtual_memory().available
+
+
+def test_a_gpu_that_shares_the_hosts_memory_has_only_the_room_that_the_host_has(fake_gpus):
+    room, available = fake_gpus.call(room_on_the_device, STANDIN_SHARES_HOST_MEMORY="1", STANDIN_MIB=str(1 << 24))
+    assert room == pytest.approx(available, rel=0.5)  # Other processes come and go. The device claims 16 TiB.
+
+
 def test_a_gpu_that_shares_the_hosts_memory_still_has_each_processs_share(fake_gpus):
     (device,) = fake_gpus.call(ask_the_driver, STANDIN_SHARES_HOST_MEMORY="1")[0]["devices"]
     assert (device["used"], device["other_processes"]) == (500 * MIB, 100 * MIB) and not fake_gpus.notices

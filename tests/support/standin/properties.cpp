@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <climits>
+#include <cstdlib>
 #include <cstring>
 
 extern "C" {
@@ -15,6 +16,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->uuid.bytes[15] = device + 1;
   properties->totalGlobalMem = standin_total_bytes();
   properties->major = 9;
+  properties->integrated = getenv("STANDIN_SHARES_HOST_MEMORY") != nullptr;
   // torch divides by these as it plans a kernel's launch.
   properties->multiProcessorCount = 8;
   properties->warpSize = 32;

@@ -72,7 +72,10 @@ def of_run(trace: Trace, device: int) -> Limit | None:
     if limits:
         return min(limits[::-1], key=lambda limit: limit.bounds[1] if limit.bounds else 0)
     driver = driver_at(trace, device, trace.end)
-    room = driver.total and max(driver.total - (driver.outside or 0), trace.totals(device).peak_reserved)
+    room = driver.total and driver.total - (driver.outside or 0)
+    if room and driver.available is not None:  # The host's own memory comes out of the same pool.
+        room = min(room, (driver.reserved or 0) + driver.available)
+    room = driver.total and max(room or 0, trace.totals(device).peak_reserved)
     if driver.limit and (not room or driver.limit < room):
         return Limit(driver.limit, True)
     return Limit(room, False) if room else None

@@ -6,13 +6,17 @@ import re
 import shlex
 from dataclasses import dataclass, replace
 
+from gpuviz.analysis import frameworks
+from gpuviz.core import NEVER
 from gpuviz.core.simulation import Ties
 from gpuviz.errors import GpuvizError
+from gpuviz.session.tables.notes import Notes
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB
 
 _OPTION = re.compile(r"(\w+):(\[[^\]]*\]|[^,\[\]]+)(?:,|$)")
 _RESET_BY_EACH_STRING = ("max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold")
+_APPLIED_AT_ONCE = (*_RESET_BY_EACH_STRING, "expandable_segments")
 _POWERS = 16  # roundup_power2_divisions has a value for each power of two from 1 MiB.
 # These settings are valid, but do not change the size or place of any block.
 _WITHOUT_EFFECT = re.compile(
@@ -158,9 +162,40 @@ def recorded(trace: Trace, time: int) -> Settings:
     return Settings().changed(**options)
 
 
+def in_a_kernel(notes: Notes) -> bool:
+    """An older file does not say, but it has the cells that ran."""
+    return bool(notes.info.get("kernel") or notes.cells)
+
+
+def _variable(notes: Notes) -> str:
+    """By default it is the one that every torch reads."""
+    name = str(notes.info.get("settings_variable"))
+    return name if re.fullmatch(r"PYTORCH_[A-Z_]+", name) else "PYTORCH_CUDA_ALLOC_CONF"
+
+
+def _applies_at_once(current: Settings, wanted: Settings) -> bool:
+    """torch keeps most options that a new text leaves out, and reads some only as it starts."""
+    changed = {name for name, _ in set(current.options) ^ set(wanted.options)}
+    dropped = changed - dict(wanted.options).keys()
+    return changed.issubset(_APPLIED_AT_ONCE) and dropped.issubset(_RESET_BY_EACH_STRING)
+
+
+def _needs_restart(trace: Trace, settings: Settings) -> bool:
+    return in_a_kernel(trace.notes) and not _applies_at_once(recorded(trace, NEVER), settings)
+
+
 def line_to_paste(trace: Trace, settings: Settings) -> str:
-    """The shell command that applies these settings. By default it uses the variable that every torch reads."""
-    variable = trace.notes.info.get("settings_variable") or "PYTORCH_CUDA_ALLOC_CONF"
-    if not re.fullmatch(r"PYTORCH_[A-Z_]+", str(variable)):
-        variable = "PYTORCH_CUDA_ALLOC_CONF"
-    return f"export {variable}={shlex.quote(str(settings))}" if settings.options else f"unset {variable}"
+    """The line that applies these settings: for a cell if the job runs in a kernel, or else for its shell."""
+    notes, text = trace.notes, str(settings)
+    if not in_a_kernel(notes):
+        return f"export {_variable(notes)}={shlex.quote(text)}" if settings.options else f"unset {_variable(notes)}"
+    if _needs_restart(trace, settings):
+        return f"%env {_variable(notes)}={text}"
+    apply = frameworks.APPLY_SETTINGS[(notes.version_of("torch") or (0, 0)) >= (2, 11)]
+    return f"import torch; {apply}({text!r}); torch.cuda.empty_cache()"
+
+
+def lines_to_paste(trace: Trace, settings: Settings) -> list[str]:
+    """That line, after a comment if it needs a restart. %env would take a comment on its own line as the value."""
+    restart = "# Restart the kernel, and run this before torch is imported."
+    return [restart] * _needs_restart(trace, settings) + [line_to_paste(trace, settings)]
