@@ -127,6 +127,12 @@ HUB_CHECKPOINTING = "gradient_checkpointing_enable"
 # Each applies allocator settings in a running process. From torch 2.11, the first warns that it is deprecated.
 APPLY_SETTINGS = ("torch.cuda.memory._set_allocator_settings", "torch._C._accelerator_setAllocatorSettings")
 
+# Attention.
+BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
+SOFTMAXES = ("aten::_softmax",)
+SDPA = "scaled_dot_product_attention"
+MULTIHEAD_ATTENTION = Code(r"torch/nn/functional\.py", "multi_head_attention_forward")
+
 
 def has_run(notes: Notes, code: Code) -> bool:
     return code.is_among(notes.frames.values())

@@ -11,9 +11,10 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
-from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
+from gpuviz.analysis.attribution.owners import Author, Owner
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers
+from gpuviz.analysis.prediction.recorded import large_tensors
 from gpuviz.analysis.prediction.recorded.loading import load
 from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FOREVER, FORWARD, OPTIMIZER, PlannedBlocks, Workload
 from gpuviz.core import select
@@ -26,10 +27,7 @@ from gpuviz.units import MIB, SECOND, format_size
 from . import reference_cycles
 
 _LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1  # A fix that saves less of the peak is not worth a hint.
-_CHUNKS_OF_LOGITS = 8
-_LOGITS_SHARE, _KV_SHARE = 0.4, 0.25  # Of the peak. Below that, they are not what makes it high.
-_A_TOKEN_LONGER = 0.05  # A language model drops the last token's logits before the loss.
-_NEAR_THE_LOSS = 16  # In allocations. The head, casts and slices lie this close to the loss, and the layers do not.
+_LOGITS_SHARE, _SCORES_SHARE, _KV_SHARE = 0.4, 0.25, 0.25  # Of the peak. Below that, they are not what makes it high.
 _TOKENS_COMPARED = 9
 
 
@@ -63,48 +61,39 @@ def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         yield _Cause("foreach", _saving(job, fused), owner, words)
 
 
-def _made_by_a_log_softmax(job: Workload) -> Mask:
-    """By the recorded operator. Without one, torch's own function on the stack stands for it."""
-    operators = [each.operator for each in job.tensors]
-    is_loss = np.array([bool(frameworks.LOSS_OVER_CLASSES.fullmatch(name or "")) for name in operators])
-    is_unknown = np.array([name is None for name in operators])
-    called = owners_of(job.trace).mask(
-        job.blocks["owner"], lambda each: frameworks.LOG_SOFTMAX.is_among(each.stack[-2:])
-    )
-    return is_loss[job.blocks["tensor"]] | (is_unknown[job.blocks["tensor"]] & called)
-
-
-def _like_the_logits(job: Workload, largest: int) -> Mask:
-    """A mask of the blocks with that one's shape, or its size if a shape is unknown. They may be in 16 bits."""
-    sizes, logits = job.blocks["requested"], job.tensors[job.blocks["tensor"][largest]]
-    alike = np.isclose(sizes, sizes[largest], _A_TOKEN_LONGER) | np.isclose(sizes, sizes[largest] / 2, _A_TOKEN_LONGER)
-    if logits.shape:
-        has_its_classes = [not each.shape or each.shape[-1] == logits.shape[-1] for each in job.tensors]
-        alike &= np.array(has_its_classes)[job.blocks["tensor"]]
-    return alike & np.isin(job.blocks["role"], (roles.ACTIVATION, roles.TEMPORARY, roles.OTHER))
+def _held(job: Workload, chosen: Mask) -> tuple[PlannedBlocks, str]:
+    """Those blocks at the peak, and their size and main form in words."""
+    held = select(job.blocks, chosen & job.live_at(job.peak().position))
+    form = len(held) and job.tensors[held["tensor"][held["requested"].argmax()]].form
+    return held, format_size(held["requested"].sum()) + (f" ({form})" if form else "")
 
 
 def _logits(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
-    """The logits are what a log-softmax is given, and the loss makes more tensors of their shape."""
-    blocks, of_loss = job.blocks, _made_by_a_log_softmax(job)
-    if not of_loss.any():
-        return
-    largest = int((blocks["requested"] * of_loss).argmax())
-    owner, alike = job.owner(blocks["owner"][largest]), _like_the_logits(job, largest)
-    losses, places = np.flatnonzero(of_loss & alike), np.arange(len(blocks))
-    next_loss = np.append(losses, len(blocks) + _NEAR_THE_LOSS)[np.searchsorted(losses, places - _NEAR_THE_LOSS)]
-    alike &= next_loss <= places + _NEAR_THE_LOSS
-    held = select(blocks, alike & job.live_at(job.peak().position))
-    if held["requested"].sum() > at_peak["requested"].sum() * _LOGITS_SHARE:
-        chunked = blocks.copy()
-        chunked["requested"][alike] //= _CHUNKS_OF_LOGITS
-        form = job.tensors[held["tensor"][held["requested"].argmax()]].form
+    (held, size), loss = _held(job, large_tensors.logits(job)), large_tensors.largest_loss(job)
+    if loss is not None and held["requested"].sum() > at_peak["requested"].sum() * _LOGITS_SHARE:
+        owner = job.owner(job.blocks["owner"][loss])
         words = (
-            f"The logits and the loss{at_place(owner)} take {format_size(held['requested'].sum())}"
-            f"{f' ({form})' if form else ''}. A loss that works in {_CHUNKS_OF_LOGITS} chunks, such as Liger's "
-            "FusedLinearCrossEntropy, saves about {saving}."
+            f"The logits and the loss{at_place(owner)} take {size}. A loss that works in "
+            f"{large_tensors.CHUNKS_OF_LOGITS} chunks, such as Liger's FusedLinearCrossEntropy, saves about {{saving}}."
         )
-        yield _Cause("logits", _saving(job, job.with_blocks(chunked)), owner, words)
+        yield _Cause("logits", _saving(job, large_tensors.in_chunks(job)), owner, words)
+
+
+def _attention(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
+    held, size = _held(job, large_tensors.attention_scores(job))
+    if held["requested"].sum() > at_peak["requested"].sum() * _SCORES_SHARE:
+        owner, fix = _largest_owner(job, held), f"torch.nn.functional.{frameworks.SDPA}"
+        if frameworks.MULTIHEAD_ATTENTION.is_among(owner.stack):
+            fix = "need_weights=False"
+        elif frameworks.HUB_MODEL.is_among(owner.stack[-3:]) and _may_support_sdpa(job):
+            fix = 'attn_implementation="sdpa"'
+        words = f"Attention scores{at_place(owner)} take {size}. Fused attention, with {fix}, saves about {{saving}}."
+        yield _Cause("attention", _saving(job, large_tensors.with_fused_attention(job)), owner, words)
+
+
+def _may_support_sdpa(job: Workload) -> bool:
+    eager = [row for row in job.trace.notes.module_facts.values() if row.attention == "eager"]
+    return not eager or any(row.supports_sdpa for row in eager)
 
 
 def _unused_graph(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
@@ -173,7 +162,7 @@ def _kv_cache(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 def _findings(trace: Trace, device: int) -> list[Finding]:
     job, totals = load(trace, device), trace.totals(device)
     at_peak, found = select(job.blocks, job.live_at(job.peak().position)), []
-    for find in (_foreach, _logits, _unused_graph, _garbage, _kv_cache):
+    for find in (_foreach, _logits, _attention, _unused_graph, _garbage, _kv_cache):
         for name, saving, owner, words in find(job, at_peak):
             if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):
                 opening, _, closing = words.rpartition("{saving}")

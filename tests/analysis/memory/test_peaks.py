@@ -59,6 +59,25 @@ def logits_by_hand(torch, fixed):
         sum(losses).backward()
 
 
+def attention(torch, fixed):
+    projections, x = [torch.nn.Linear(32, 96) for _ in range(3)], torch.randn(1, 4, 768, 32)
+    for _ in range(2):
+        hidden = x
+        for projection in projections:
+            q, k, v = projection(hidden).chunk(3, -1)
+            if fixed:
+                hidden = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+            else:
+                hidden = (q @ k.mT / 32**0.5).softmax(-1) @ v
+        hidden.sum().backward()
+
+
+def attention_of_torch(torch, fixed):
+    layer, x = torch.nn.MultiheadAttention(32, 8), torch.randn(1024, 1, 32)
+    for _ in range(2):
+        layer(x, x, x, need_weights=not fixed)[0].sum().backward()
+
+
 def garbage(torch, fixed):
     import gc
 
@@ -100,14 +119,36 @@ def with_and_without_the_fix(name):
     return reports
 
 
-@pytest.mark.parametrize("job", ["foreach", "unused_graph", "logits", "logits_by_hand", "garbage", "kv_cache"])
+@pytest.mark.parametrize(
+    "job",
+    ["foreach", "unused_graph", "logits", "logits_by_hand", "attention", "attention_of_torch", "garbage", "kv_cache"],
+)
 def test_the_fix_saves_what_the_hint_says(cpu, job):
-    (before, after), cause = cpu.call(with_and_without_the_fix, job), job.removesuffix("_by_hand")
+    (before, after), cause = (
+        cpu.call(with_and_without_the_fix, job),
+        job.removesuffix("_by_hand").removesuffix("_of_torch"),
+    )
     (hint,) = before["findings"]
     assert (hint["kind"], hint["cause"], hint["severity"], hint["device"]) == ("peak", cause, "hint", "cpu")
     saved = before["devices"][0]["peak_allocated"] - after["devices"][0]["peak_allocated"]
     assert hint["saving"] == pytest.approx(saved, rel=0.12) and hint["site"]["file"] == __file__
     assert cause == "kv_cache" and "2 MiB a token" in hint["message"] or after["findings"] == []
+
+
+def softmax_that_fusing_cannot_remove():
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    head, q = torch.nn.Linear(8, 2048), torch.randn(1, 4, 1024, 8, requires_grad=True)
+    with gpuviz.record() as classes:
+        head(torch.randn(2, 2048, 8)).softmax(-1).sum().backward()
+    with gpuviz.record() as fallback, sdpa_kernel(SDPBackend.MATH):
+        torch.nn.functional.scaled_dot_product_attention(q, q, q).sum().backward()
+    return [session.report()["findings"] for session in (classes, fallback)]
+
+
+def test_not_every_softmax_is_attention_that_could_be_fused(cpu):
+    assert cpu.call(softmax_that_fusing_cannot_remove) == [[], []]
 
 
 def collect_results_under_no_grad():
