@@ -11,12 +11,16 @@ from .attribution.owners import Owner
 
 # Most serious first.
 KINDS = (
-    *("oom", "mismatch", "hang", "leak", "wrong_device", "straggler", "stall"),
+    *("oom", "mismatch", "hang", "leak", "near_limit", "wrong_device", "straggler", "stall"),
     *("peak", "slow_step", "pending_free", "fragmentation", "churn", "pinned_waste"),
 )
 _PROBLEMS = KINDS[: KINDS.index("stall")]  # The other kinds are hints, which a healthy job can get.
 
-_VIEWS = {"leak": "owners", "peak": "owners", "wrong_device": "owners", "pinned_waste": "pinned", "slow_step": "steps"}
+_VIEWS = {
+    **dict.fromkeys(("leak", "near_limit", "peak", "wrong_device"), "owners"),
+    "pinned_waste": "pinned",
+    "slow_step": "steps",
+}
 
 
 class OwnerBytes(TypedDict):
@@ -50,6 +54,10 @@ class Details(TypedDict, total=False):
     held: int
     steps: int
     steps_left: int | None
+    # near_limit, which has `limit` too:
+    largest_input: int
+    input_limit: int
+    unit: str
     # peak:
     saving: int | None
     # Findings about collectives:

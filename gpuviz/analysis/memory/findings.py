@@ -20,6 +20,7 @@ from gpuviz.units import SECOND, format_ranks
 from . import outside_torch, waste
 from .leaks import leaks
 from .measured import over_capacity
+from .near_limit import near_limit
 from .ooms import out_of_memory
 from .peaks import peak_causes
 from .wrong_device import on_others_gpus
@@ -39,6 +40,8 @@ def _of_device(trace: Trace, device: int) -> list[Finding]:
     growing += outside_torch.leak(trace, device, fatal[0].time if fatal else NEVER - 1)
     if trace.mode != "counters" and not fatal and not growing:  # Those findings say what to change already.
         growing += peak_causes(trace, device)
+    if not any(each.is_problem for each in found + growing):
+        growing += near_limit(trace, device, max((oom.time for oom in fatal), default=0))
     if trace.has_segments(device):
         growing += [] if fatal else waste.over_reserved(trace, device)
         growing += [] if found else waste.churn(trace, device)
