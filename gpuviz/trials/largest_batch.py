@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.replay import replay
-from gpuviz.analysis.prediction.changes import batch
+from gpuviz.analysis.prediction.changes import batch, sizes
 from gpuviz.analysis.prediction.recorded.batches import room_for_inputs
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.core import NEVER
@@ -67,13 +67,13 @@ def parse_most(most: Any) -> int:
     return min(int(most or LARGEST_BATCH), LARGEST_BATCH)
 
 
-def _with_growth(workload: Workload, other: Workload, ratio: float) -> Workload:
+def _scaling(workload: Workload, other: Workload, ratio: float) -> sizes.Scaling:
     """Growth is measured against the other run if their lines match. torch.compile writes new ones for each batch."""
     guessed = batch.with_growth(workload)
     try:
-        return batch.with_growth_from(guessed, other, ratio)
+        return sizes.measured(guessed, other, ratio)
     except GpuvizError:
-        return guessed
+        return sizes.guessed(guessed)
 
 
 class _Search:
@@ -132,7 +132,7 @@ class _Search:
         run = self._judged(size, workloads)._replace(fits=False)
         if best := self.best:
             far = [each for each in self.runs if each.workloads][-1]
-            if any(self._replayed(batch.scaled(each, best.batch / size)).ooms for each in self._models(run, far)):
+            if any(self._replayed(each.at(best.batch / size)).ooms for each in self._models(run, far)):
                 return failure
         return run
 
@@ -160,11 +160,11 @@ class _Search:
     def best(self) -> _Run | None:
         return max((run for run in self.runs if run.fits), key=lambda run: run.batch, default=None)
 
-    def _models(self, near: _Run, far: _Run) -> list[Workload]:
+    def _models(self, near: _Run, far: _Run) -> list[sizes.Scaling]:
         if len(near.workloads) != len(far.workloads):
             raise GpuvizError("the runs used different numbers of processes or GPUs, so they cannot be compared")
         pairs = zip(near.workloads, far.workloads, strict=True)
-        return [_with_growth(a, b, far.batch / near.batch) for a, b in pairs]
+        return [_scaling(a, b, far.batch / near.batch) for a, b in pairs]
 
     def predict(self, low: int, high: int) -> tuple[int, int]:
         """The largest batch from `low` up to, but not including, `high` that should fit, and its peak."""
@@ -172,7 +172,7 @@ class _Search:
         models, room = self._models(near, far), near.room
 
         def at(size: float) -> list[Outcome]:
-            return [self._replayed(batch.scaled(model, size / near.batch)) for model in models]
+            return [self._replayed(model.at(size / near.batch)) for model in models]
 
         did_not_grow = near.batch > far.batch and near.peak_allocated <= far.peak_allocated
         if did_not_grow and not self.smallest_failure and not any(o.ooms for o in at(LARGEST_BATCH)):
@@ -191,10 +191,10 @@ class _Search:
         """
         if best.batch <= (first := self.runs[0]).batch:
             return None
-        models = [model for model in self._models(first, best) if model.device >= 0]
+        models = [model for model in self._models(first, best) if model.workload.device >= 0]
 
         def refused(size: int, *, expandable: bool = False) -> bool:
-            scaled = (batch.scaled(model, size / first.batch) for model in models)
+            scaled = (model.at(size / first.batch) for model in models)
             return any(self._replayed(each, expandable=expandable).ooms for each in scaled)
 
         if not refused(best.batch):
@@ -253,7 +253,7 @@ class _Search:
         models = self._models(best, others[-1])
 
         def refused(size: int) -> bool:
-            return any(self._replayed(batch.scaled(each, size * best.room / best.batch)).ooms for each in models)
+            return any(self._replayed(each.at(size * best.room / best.batch)).ooms for each in models)
 
         safe = max(bisect_left(range(1, best.batch + 1), True, key=refused), 1)
         return self._largest_up_to(safe) or best

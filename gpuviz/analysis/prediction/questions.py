@@ -12,7 +12,7 @@ from gpuviz.analysis.prediction.allocator import limits, settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction
-from gpuviz.analysis.prediction.changes import batch
+from gpuviz.analysis.prediction.changes import sizes
 from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.analysis.prediction.step.baseline import Baseline, baseline_of, unfinished_step
 from gpuviz.analysis.selection import highest_device
@@ -101,7 +101,8 @@ def _baseline(trace: Trace, device: int, also: Run | None) -> Baseline:
     same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
     other = baseline_of(*highest_device(also, same_rank))
     paired = [
-        batch.with_growth_from(each, other.likely) for each in (baseline.likely, baseline.floor, baseline.highest)
+        sizes.measured(each, other.likely).as_the_batch()
+        for each in (baseline.likely, baseline.floor, baseline.highest)
     ]
     return replace(baseline, likely=paired[0], floor=paired[1], highest=paired[2], is_paired=True)
 

@@ -1,4 +1,4 @@
-"""Works out how each block grows with the batch, from one recording or from two, and scales a workload by that."""
+"""Works out how each block grows with the batch, from one recording, and scales a workload by that."""
 
 from __future__ import annotations
 
@@ -11,14 +11,11 @@ from gpuviz.analysis.arrays import distinct_rows, first_places
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.prediction.recorded.models import Weight
 from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FOREVER, FORWARD, NO_PHASE, OPTIMIZER, Workload
-from gpuviz.core.array_types import Indexes, Mask, Sizes
-from gpuviz.errors import GpuvizError
+from gpuviz.core.array_types import Mask
 
 _FIXED_ROLES = [roles.PARAMETER, roles.GRADIENT, roles.STATE, roles.WORKSPACE, roles.CAST, roles.COMMUNICATION]
 # A block's share that grows, and the least and the most that it could be.
 _FIXED, _GROWS, _MAY_BE_FIXED, _MAY_GROW = (0, 0, 0), (1, 1, 1), (1, 0, 1), (0, 0, 1)
-_SAME_RATIO = 0.01  # Two recordings' sizes are in a ratio if they are this close to it.
-_LEAST_CHANGED = 0.001  # Of a job's bytes, for two recordings to be of different batches.
 _LARGEST_REQUEST = 2**50
 
 
@@ -91,59 +88,6 @@ def with_growth(workload: Workload) -> Workload:
     ]
     rule = np.select([mask for mask, _ in rules], range(len(rules)), len(rules))
     blocks["linear"], blocks["least"], blocks["most"] = np.array([*(shares for _, shares in rules), _GROWS])[rule].T
-    return replace(workload, blocks=blocks)
-
-
-def _blocks_by_site(workload: Workload) -> dict[object, Indexes]:
-    """The indexes of each site's blocks, in order. Workspaces are left out, since only one run may have made them."""
-    sites, index = workload.sites()
-    order = np.argsort(index, kind="stable")
-    order = order[(workload.blocks["role"][order] != roles.WORKSPACE) & (workload.blocks["role"][order] >= 0)]
-    return dict(zip(sites, np.split(order, np.searchsorted(index[order], np.arange(1, len(sites)))), strict=False))
-
-
-def _ratio(own: Sizes, other: Sizes) -> float | None:
-    """The ratio that most of the bytes which differ have."""
-    differ = own != other
-    ratios, index = np.unique(np.round(other[differ] / own[differ], 4), return_inverse=True)
-    weights = np.bincount(index, own[differ], len(ratios))
-    if not len(ratios) or weights.max() < own.sum() * _LEAST_CHANGED:
-        return None
-    chosen = np.flatnonzero(differ)[index == weights.argmax()]
-    return float(other[chosen].sum() / own[chosen].sum())
-
-
-def with_growth_from(workload: Workload, also: Workload, ratio: float | None = None) -> Workload:
-    """Measure growth by pairing blocks with those of the same job at `ratio` times the batch."""
-    theirs, pairs = _blocks_by_site(also), [np.zeros((3, 0), int)]
-    growing = workload.blocks["requested"] * workload.blocks["linear"]
-    unmatched = growing.sum()
-    for site, mine in _blocks_by_site(workload).items():
-        if (other := theirs.get(site)) is not None and (count := min(len(mine), len(other))):
-            unmatched -= growing[mine].sum()
-            pairs.append(np.stack([mine[:count], other[:count], np.full(count, len(mine) == len(other))]))
-    index, other_index, same_count = np.concatenate(pairs, axis=1)
-    own, other = workload.blocks["requested"][index].clip(1), also.blocks["requested"][other_index]
-    if not len(own) or unmatched > growing.sum() / 2:
-        raise GpuvizError(f"{also.trace.name} does not look like the same job: few of its lines are the same")
-    if not (ratio := ratio or _ratio(own, other)):
-        raise GpuvizError(f"{also.trace.name} has the same batch size; record the job at another one")
-    share = (other / own - 1) / (ratio - 1)
-    is_linear = np.isclose(share, 1, atol=_LEAST_CHANGED)
-    is_square = np.isclose(other / own, ratio**2, rtol=_SAME_RATIO) & ~is_linear & (own != other)
-    # If a site's counts differ, a library chose another kernel there, and only a clear result is a true pair.
-    measured = (own == other) | is_linear | is_square | ((same_count == 1) & (share > 0) & (share < 1))
-    # The other recording may have run fewer steps, so a measurement also serves the same line's later blocks.
-    blocks = workload.blocks.copy()
-    kind = distinct_rows(owner=blocks["owner"], size=blocks["requested"]).row_of
-    source = np.full(kind.max() + 1, -1)
-    source[kind[index[measured]]] = np.flatnonzero(measured)
-    source = source[kind]
-    source[index[measured]] = np.flatnonzero(measured)
-    known, source = source >= 0, source[source >= 0]
-    for name in ("linear", "least", "most"):
-        blocks[name][known] = np.where(is_square, 0, share.clip(0, 1))[source]
-    blocks["square"][known] = is_square[source]
     return replace(workload, blocks=blocks)
 
 

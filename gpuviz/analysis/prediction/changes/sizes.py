@@ -1,0 +1,111 @@
+"""Reads from two recordings how each block grows with whatever size differs between them, such as a batch or a length.
+
+No dimension has to be recognised. A block is taken to be a fixed part, and a part that follows a whole power of the size.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis.arrays import distinct_rows
+from gpuviz.analysis.attribution import roles
+from gpuviz.analysis.prediction.recorded.workload import Workload
+from gpuviz.core.array_types import Floats, Indexes, Mask
+from gpuviz.errors import GpuvizError
+
+_HIGHEST_POWER = 4  # Attention's scores over an image's patches follow this power of its side.
+_WHOLE_WITHIN = 0.02  # A block follows a power exactly if its growing share is this close to 1.
+_LEAST_CHANGED = 0.001  # Of a job's bytes, for two recordings to be of different sizes.
+_LARGEST_REQUEST = 2**50
+
+
+class Scaling(NamedTuple):
+    """For each block, the share of it that grows, and the power of the size that this share follows."""
+
+    workload: Workload
+    shares: Floats
+    powers: Floats
+    is_measured: Mask
+
+    def at(self, scale: float) -> Workload:
+        """The workload at `scale` times its size."""
+        blocks = self.workload.blocks.copy()
+        sizes = blocks["requested"] * (1 + self.shares * (scale**self.powers - 1))
+        blocks["requested"] = np.ceil(sizes.clip(blocks["requested"] > 0, _LARGEST_REQUEST).round(6))
+        return replace(self.workload, blocks=blocks)
+
+    def as_the_batch(self) -> Workload:
+        """The workload with what was measured in place of its guesses of growth with the batch."""
+        blocks, known, is_linear = self.workload.blocks.copy(), self.is_measured, self.powers == 1
+        for name in ("linear", "least", "most"):
+            blocks[name][known] = (self.shares.clip(0, 1) * is_linear)[known]
+        blocks["square"][known] = (self.shares.clip(0, 1) * ~is_linear)[known]
+        return replace(self.workload, blocks=blocks)
+
+
+def guessed(workload: Workload) -> Scaling:
+    """With no second recording, what grows with the batch is taken to be in proportion to the size."""
+    count = len(workload.blocks)
+    return Scaling(workload, workload.blocks["linear"].copy(), np.ones(count), np.zeros(count, bool))
+
+
+def _blocks_by_site(workload: Workload) -> dict[object, Indexes]:
+    """The indexes of each site's blocks, in order. Workspaces are left out, since only one run may have made them."""
+    (sites, index), blocks = workload.sites(), workload.blocks
+    order = np.argsort(index, kind="stable")
+    order = order[((blocks["role"] != roles.WORKSPACE) & (blocks["owner"] > 0) & (blocks["requested"] > 0))[order]]
+    return dict(zip(sites, np.split(order, np.searchsorted(index[order], np.arange(1, len(sites)))), strict=False))
+
+
+def _is_mostly_in(workload: Workload, chosen: list[Indexes]) -> bool:
+    growing = workload.blocks["requested"] * workload.blocks["linear"] * (workload.blocks["owner"] > 0)
+    return bool(sum(growing[each].sum() for each in chosen) >= growing.sum() / 2)
+
+
+def _pairs(workload: Workload, also: Workload) -> tuple[Indexes, Floats, Mask]:
+    """The blocks that have a twin, its size over theirs, and whether their site made as many blocks in both."""
+    mine, theirs = _blocks_by_site(workload), _blocks_by_site(also)
+    shared = [(own, theirs[site]) for site, own in mine.items() if len(own) and len(theirs.get(site, ()))]
+    # One of the two may have run out of memory early on.
+    if not shared or not any(map(_is_mostly_in, (workload, also), map(list, zip(*shared, strict=True)))):
+        raise GpuvizError(f"{also.trace.name} does not look like the same job: few of its lines are the same")
+    pairs = [(a[: len(b)], b[: len(a)], np.full(min(len(a), len(b)), len(a) == len(b))) for a, b in shared]
+    index, twins, same_count = map(np.concatenate, zip(*pairs, strict=True))
+    return index, also.blocks["requested"][twins] / workload.blocks["requested"][index], same_count
+
+
+def _commonest(values: Floats, sizes: Indexes) -> float:
+    """The value that most of the bytes have."""
+    distinct, index = np.unique(values.round(4), return_inverse=True)
+    return float(values[index == np.bincount(index, sizes).argmax()][0]) if len(distinct) else 1
+
+
+def measured(workload: Workload, also: Workload, ratio: float | None = None) -> Scaling:
+    """`also` is the same job at `ratio` times the size. With no ratio, it is the one that most of the bytes show."""
+    blocks, (index, grew, same_count) = workload.blocks, _pairs(workload, also)
+    sizes = blocks["requested"][index]
+    if sizes[grew != 1].sum() < sizes.sum() * _LEAST_CHANGED:
+        raise GpuvizError(f"{also.trace.name} has the same batch size and other sizes; record the job at another one")
+    ratio = ratio or _commonest(grew[grew != 1], sizes[grew != 1])
+    power = np.round(np.log(grew) / np.log(ratio)).clip(1, _HIGHEST_POWER)
+    share = (grew - 1) / (ratio**power - 1)
+    if sizes[share < 0].sum() > sizes[share > 0].sum():
+        raise GpuvizError(f"sizes: the blocks of {also.trace.name} differ the other way; give this recording's first")
+    # If a site's counts differ, a library may have chosen another kernel there, and only a clear result is a true pair.
+    is_true = (share == 0) | (abs(share - 1) < _WHOLE_WITHIN) | (same_count & (share > 0))
+    found, index = guessed(workload), index[is_true]
+    found.shares[index], found.powers[index], found.is_measured[index] = share[is_true], power[is_true], True
+    # The other recording may have run fewer steps, so a measurement also serves like blocks that have no twin.
+    for like in (blocks["owner"], blocks["linear"] > 0):
+        kind = distinct_rows(like=like, size=blocks["requested"]).row_of
+        source = np.full(kind.max() + 1, -1)
+        source[kind[index]] = index
+        served = ~found.is_measured & (source[kind] >= 0)
+        for column in found[1:]:
+            column[served] = column[source[kind][served]]
+    grows = index[found.shares[index] > 0]
+    found.powers[~found.is_measured] = _commonest(found.powers[grows], blocks["requested"][grows])
+    return found
