@@ -126,6 +126,8 @@ class Session:
         checkpoint: str | Sequence[str] | None = None,
         optimizer: str | None = None,
         also: Session | StrPath | None = None,
+        sizes: tuple[float, float, float] | None = None,
+        gpus: int | None = None,
     ) -> dict[str, Any]:
         """The peaks under a change, with their range, and whether a request would be refused.
 
@@ -134,9 +136,13 @@ class Session:
         another batch, which makes both more exact.
         `checkpoint` names the modules to checkpoint, such as "model.layers.*".
         `optimizer` is "sgd", "adamw", "fused", "adamw8bit" or "adafactor".
+        `sizes` are those of this recording, of `also` and of the answer, in anything such as tokens or an image's side.
+        `gpus` gives each rank's peak if FSDP2 shards the job over that many, at the same batch for each.
         """
         other = None if also is None else run_of(also if isinstance(also, Session) else open(also))
-        question = questions.Question([conf], capacity, rank, device, batch, batch_scale, checkpoint, optimizer, other)
+        question = questions.Question(
+            [conf], capacity, rank, device, batch, batch_scale, checkpoint, optimizer, other, sizes, gpus
+        )
         with self._run.reading() as run, (other or run).reading():
             return questions.answer(run, question)[0].as_data()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +12,10 @@ from gpuviz.analysis.prediction.allocator import limits, settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction
-from gpuviz.analysis.prediction.changes import sizes
+from gpuviz.analysis.prediction.changes import sharding, sizes
 from gpuviz.analysis.prediction.predicting import Change
-from gpuviz.analysis.prediction.step.baseline import Baseline, baseline_of, unfinished_step
+from gpuviz.analysis.prediction.recorded.workload import Workload
+from gpuviz.analysis.prediction.step.baseline import Baseline, Basis, baseline_of, unfinished_step
 from gpuviz.analysis.selection import highest_device
 from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
@@ -22,9 +23,12 @@ from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
-from gpuviz.units import format_size, parse_size
+from gpuviz.units import format_size, listed, parse_size
 
 _LARGEST_FACTOR = 10**7
+_SAME_BATCH_FOR_EACH = (
+    "This is each GPU's peak at the same batch for each, so the effective batch follows their number."
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,13 @@ class Question:
     checkpoint: Any = None
     optimizer: Any = None
     also: Run | None = None
+    sizes: Any = None
+    gpus: Any = None
 
     @property
     def changes_the_job(self) -> bool:
-        return any(each is not None for each in (self.batch, self.batch_scale, self.checkpoint, self.optimizer))
+        changes = self.batch, self.batch_scale, self.checkpoint, self.optimizer, self.sizes, self.gpus
+        return any(each is not None for each in changes)
 
 
 def parse_capacity(capacity: Any) -> int | None:
@@ -92,19 +99,89 @@ def _optimizer(name: Any) -> str | None:
     return None if name is None else str(name).lower()
 
 
-def _baseline(trace: Trace, device: int, also: Run | None) -> Baseline:
+def _sizes(question: Question) -> tuple[float, float, float]:
+    if not isinstance(question.sizes, list | tuple) or len(question.sizes) != 3:
+        raise GpuvizError(
+            f"sizes must be three numbers: this recording's, that of also, and the one wanted; not {question.sizes!r}"
+        )
+    this, other, wanted = (_positive("each of sizes", each, numbers.Real) for each in question.sizes)
+    if question.also is None or this == other:
+        raise GpuvizError("sizes needs also, which is a recording of the same job at another size")
+    return this, other, wanted
+
+
+def _resized(baseline: Baseline, other: Baseline, this: float, also: float, wanted: float) -> Baseline:
+    """It starts from the recording that shows more of a step, since the other need only show how blocks grow."""
+    if list(Basis).index(other.basis) < list(Basis).index(baseline.basis):
+        other = replace(other, is_too_large=baseline.is_too_large, growth=baseline.growth or other.growth)
+        baseline, other, this, also = other, baseline, also, this
+    each_level = baseline.likely, baseline.floor, baseline.highest
+    likely, floor, highest = (sizes.measured(each, other.likely, also / this) for each in each_level)
+    scale, how = wanted / this, "each block's growth with that size is measured in two recordings"
+    resized = replace(baseline, likely=likely.at(scale), floor=floor.at(scale), highest=highest.at_most(scale))
+    return _as_an_estimate(resized, how)
+
+
+def _as_an_estimate(baseline: Baseline, how: str) -> Baseline:
+    """No step like this one was seen, so it is an estimate at best."""
+    basis = Basis.FLOOR if baseline.basis is Basis.FLOOR else Basis.ESTIMATE
+    return replace(baseline, basis=basis, explanation="; ".join(filter(None, [baseline.explanation, how])))
+
+
+def _with_each(baseline: Baseline, change: Callable[[Workload], Workload]) -> Baseline:
+    levels = baseline.likely, baseline.floor, baseline.highest
+    changed = {key: change(each) for key, each in {id(each): each for each in levels}.items()}
+    likely, floor, highest = (changed[id(each)] for each in levels)
+    return replace(baseline, likely=likely, floor=floor, highest=highest)
+
+
+def _sharded(baseline: Baseline, gpus: int) -> Baseline:
+    how = "FSDP2 splits the parameters, gradients and optimizer state, and gathers a layer or two at a time"
+    return _as_an_estimate(_with_each(baseline.recent(), lambda each: sharding.sharded(each, gpus)), how)
+
+
+def _baseline(trace: Trace, device: int, question: Question) -> Baseline:
+    """The recorded step, with what a second recording shows of it."""
     if trace.mode == "counters" or (device >= 0 and not trace.totals(device).events):
         raise GpuvizError(f"{trace.name}: a prediction needs single allocations, and this recording has none")
-    baseline = baseline_of(trace, device)
-    if also is None:
+    baseline, given = baseline_of(trace, device), None if question.sizes is None else _sizes(question)
+    if (also := question.also) is None:
         return baseline
     same_rank = trace.rank if any(other.rank == trace.rank for other in also.traces) else None
     other = baseline_of(*highest_device(also, same_rank))
-    paired = [
-        sizes.measured(each, other.likely).as_the_batch()
-        for each in (baseline.likely, baseline.floor, baseline.highest)
+    if given:
+        return _resized(baseline, other, *given)
+    return replace(_with_each(baseline, lambda each: sizes.measured(each, other.likely).as_the_batch()), is_paired=True)
+
+
+def _changing_the_job(
+    trace: Trace, device: int, question: Question, tried: Sequence[Settings], limit: Limit | None
+) -> list[Prediction]:
+    baseline = _baseline(trace, device, question)
+    change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
+    words, notes = [] if question.sizes is None else [f"a size of {question.sizes[2]:,.10g}"], []
+    if question.gpus is not None:
+        gpus = int(_positive("gpus", question.gpus, numbers.Integral))
+        if change.optimizer == "adamw8bit":
+            raise GpuvizError("optimizer: bitsandbytes takes no weights that FSDP2 has sharded")
+        words.append(f"FSDP2 on {gpus:,} GPU{'s' * (gpus > 1)}")
+        notes.append(_SAME_BATCH_FOR_EACH)
+        baseline = _sharded(baseline, gpus)
+    found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
+    return [
+        replace(each, trace=trace, device=device, change=_joined(words, each.change), notes=each.notes + notes)
+        for each in found
     ]
-    return replace(baseline, likely=paired[0], floor=paired[1], highest=paired[2], is_paired=True)
+
+
+def _joined(words: list[str], rest: str) -> str:
+    return ", ".join([*words, rest]) if " and " in rest else listed([*words, rest] if rest else words)
+
+
+def lines_to_paste(prediction: Prediction, question: Question) -> list[str]:
+    """The lines that shard the job, if that was asked about."""
+    workload = question.gpus and baseline_of(prediction.trace, prediction.device).likely
+    return sharding.lines_to_shard(workload, int(question.gpus)) if workload else []
 
 
 def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Settings]) -> Limit | None:
@@ -131,9 +208,7 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     step = unfinished_step(trace, device)
     is_measured = "measured" in trace.notes.info
     if question.changes_the_job or device < 0 or is_measured or (step and step.explanation):
-        baseline = _baseline(trace, device, question.also)
-        change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
-        found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
+        found = _changing_the_job(trace, device, question, tried, limit)
     else:
         found = tuning.predict(trace, device, tried, limit)
     return found if question.confs else tuning.ranked(found)
@@ -153,7 +228,7 @@ def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
     return ["Before starting Python:", f"  {printable(settings.line_to_paste(best.trace, best.settings))}"]
 
 
-def render(predictions: Sequence[Prediction]) -> str:
+def render(predictions: Sequence[Prediction], question: Question) -> str:
     best, (first, *_) = tuning.ranked(predictions)[0], predictions
     totals, room = first.trace.totals(first.device), first.limit
     rows = [
@@ -173,4 +248,5 @@ def render(predictions: Sequence[Prediction]) -> str:
         *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
         "",
     ]
-    return "\n".join([*lines, *_advice(predictions, best), *(f"Note: {note}" for note in best.notes)])
+    pasted = [f"  {printable(line)}" for line in lines_to_paste(best, question)]
+    return "\n".join([*lines, *_advice(predictions, best), *pasted, *(f"Note: {note}" for note in best.notes)])

@@ -37,6 +37,11 @@ class Scaling(NamedTuple):
         blocks["requested"] = np.ceil(sizes.clip(blocks["requested"] > 0, _LARGEST_REQUEST).round(6))
         return replace(self.workload, blocks=blocks)
 
+    def at_most(self, scale: float) -> Workload:
+        """The same, if what was not measured grows as fast as anything that was, and shrinks as slowly."""
+        fastest = self.powers.max(initial=1) if scale > 1 else 1
+        return self._replace(powers=np.where(self.is_measured, self.powers, fastest)).at(scale)
+
     def as_the_batch(self) -> Workload:
         """The workload with what was measured in place of its guesses of growth with the batch."""
         blocks, known, is_linear = self.workload.blocks.copy(), self.is_measured, self.powers == 1
@@ -77,8 +82,8 @@ def _pairs(workload: Workload, also: Workload) -> tuple[Indexes, Floats, Mask]:
     return index, also.blocks["requested"][twins] / workload.blocks["requested"][index], same_count
 
 
-def _commonest(values: Floats, sizes: Indexes) -> float:
-    """The value that most of the bytes have."""
+def _commonest(values: Floats, sizes: Indexes | None = None) -> float:
+    """The value that most of the blocks have, or most of their bytes if their sizes are given."""
     distinct, index = np.unique(values.round(4), return_inverse=True)
     return float(values[index == np.bincount(index, sizes).argmax()][0]) if len(distinct) else 1
 
@@ -106,6 +111,5 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
         served = ~found.is_measured & (source[kind] >= 0)
         for column in found[1:]:
             column[served] = column[source[kind][served]]
-    grows = index[found.shares[index] > 0]
-    found.powers[~found.is_measured] = _commonest(found.powers[grows], blocks["requested"][grows])
+    found.powers[~found.is_measured] = _commonest(found.powers[index[found.shares[index] > 0]])
     return found
