@@ -58,3 +58,16 @@ def test_only_inputs_that_may_outgrow_the_room_are_warned_of(fake_gpus):
     assert fake_gpus.call(run_each) == {name: [] for name in SHAPES} | warned
     for name, kinds, status in [("random", "near_limit", 1), ("random", "problems", 0), ("room", "near_limit", 0)]:
         fake_gpus.run("-m", "gpuviz", "report", f"{name}.gpuviz", "--fail-on", kinds, status=status)
+
+
+def train_while_nearly_full():
+    job = Job()
+    job.kept = job.torch.empty(900 << 20, dtype=job.torch.uint8, device="cuda")
+    with gpuviz.record() as session:
+        for length in range(10, 50, 4):
+            job.step(length)
+    return warnings_of(session)
+
+
+def test_a_full_gpu_whose_peak_does_not_follow_the_input_gets_no_warning(fake_gpus):
+    assert fake_gpus.call(train_while_nearly_full) == []
