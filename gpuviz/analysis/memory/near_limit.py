@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from gpuviz.analysis.attribution.input_sizes import TOKENS, InputSizes, calls_like, input_sizes
-from gpuviz.analysis.attribution.loops import call_site
 from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.prediction.allocator import limits
@@ -74,7 +73,7 @@ def _passes_to_compare(trace: Trace, inputs: InputSizes, whole: Indexes) -> tupl
 
 
 def _calling_line(owner: Owner) -> Owner:
-    own = [line for line in call_site(owner) or () if line.author is Author.USER]
+    own = [line for line in owner.call_site or () if line.author is Author.USER]
     return Owner(site=own[-1], inner=own[-1], stack=tuple(own)) if own else Owner()
 
 
