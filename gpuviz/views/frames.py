@@ -9,10 +9,11 @@ unless a comment says otherwise. A `slot` is an index into the palette.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NotRequired, TypedDict
 
 from gpuviz.analysis.blocks.ledger import Ledger
-from gpuviz.core.array_types import Counts, Floats, Indexes, Integers, Sizes
+from gpuviz.core.array_types import Floats, Integers, Sizes
 
 
 class Empty(TypedDict):
@@ -54,118 +55,6 @@ class BlockDetails(TypedDict):
 class HoldersAnswer(TypedDict):
     names: list[str]  # It is empty if the selection has been freed.
     as_of: float | None  # When the job was asked, if it has moved on since. Each `as_of` is in true seconds.
-
-
-class HeaderFrame(TypedDict):
-    state: str  # A session.status.State, or "waiting" while there is no recording yet.
-    paused: bool
-    written_at: float | None  # For a recording with no end, the Unix time of its last record.
-    waiting_for: str | None  # The path, while it holds no recording yet.
-    totals: list[tuple[str, int]]  # At the end or at the pause, and never at the cursor.
-    problems: list[str]
-    notices: list[str]
-
-
-class Band(TypedDict):
-    name: str
-    slot: int
-    bytes: Sizes  # For each column.
-
-
-class Singles(TypedDict):
-    """Allocations to draw as shapes of their own, lowest first. Each field has one value for each allocation."""
-
-    size: Sizes
-    slot: Indexes
-    first: Indexes  # The first column in which it is live.
-    end: Indexes  # The column after the last.
-    life: Floats  # -1 if it is unknown.
-    summary: list[str]
-
-
-class PredictionKey(TypedDict):
-    change: str
-    peak_reserved: int
-    peak_allocated: tuple[int, int] | None  # Its range, if the job itself is changed.
-    verdict: str | None
-    command: str | None
-    notes: list[str]
-    highest: int  # The curve's highest point on the screen.
-    as_of: float | None
-
-
-class TimelineFrame(TypedDict):
-    start: float
-    end: float
-    latest: float  # Nothing is drawn after this.
-    cursor: float
-    elapsed: float  # The cursor in true seconds, with the folded time.
-    zoomed: bool
-    on_gpu: bool
-    allocated: Sizes  # For each column.
-    reserved: Sizes
-    outside: Sizes  # What this process holds outside PyTorch. It is 0 where the driver did not say.
-    bands: list[Band]  # Lowest first. The rest of `allocated` is drawn on top of them, in grey.
-    singles: Singles | None
-    limit: int | None
-    prediction: PredictionKey | str | None  # A string says why there is none.
-
-
-class Segments(TypedDict):
-    """Each field has one value for each segment, in address order."""
-
-    size: Sizes
-    heading: Indexes  # An index into the frame's `headings`.
-    registered: Integers
-
-
-class Shapes(TypedDict):
-    """Each field has one value for each shape. A shape is one block, or a run of blocks too small to tell apart."""
-
-    block: Indexes  # The number by which a click selects it.
-    segment: Indexes
-    offset: Sizes
-    size: Sizes
-    count: Counts
-    state: Indexes  # An index into analysis.blocks.STATES.
-    slot: Indexes
-    summary: Indexes  # An index into the frame's `summaries`.
-    age: Floats  # -1 if it is unknown.
-
-
-class Place(TypedDict):
-    """Where a block lies in the segment map."""
-
-    segment: int
-    offset: int
-    size: int
-
-
-class Buffer(Place):
-    call: str
-
-
-class Holes(TypedDict):
-    count: int
-    bytes: int
-    largest: list[Place]  # The three largest.
-    in_unused_segments: int
-
-
-class SegmentsFrame(TypedDict):
-    cursor: int  # In nanoseconds, so that a click can name the exact moment that was on the screen.
-    segments: Segments
-    headings: list[str]
-    shapes: Shapes
-    summaries: list[str]
-    buffers: list[Buffer]
-    holes: Holes
-    pending: int
-    thinned: bool  # Whether some blocks were left out, and so are drawn as free.
-    selected_place: Place | None
-    block: BlockDetails | None
-    holders: HoldersAnswer | None
-    picture_narrowed: bool  # Whether the picture over time covers only a part of the span.
 
 
 class OwnerRow(TypedDict):
@@ -305,7 +194,4 @@ class FindingsFrame(TypedDict):
     earlier_attempts: list[str]
 
 
-Frame = (
-    Empty | HeaderFrame | TimelineFrame | SegmentsFrame | OwnersFrame | PinnedFrame | CollectivesFrame | StepsFrame
-    | FindingsFrame
-)  # fmt: skip
+Frame = Mapping[str, object]  # Any of these, or of those in picture_frames.py.

@@ -75,7 +75,7 @@ class Screen:
         self._axis, self._header = TimeAxis(focus), None if beside else Header(focus, export)
         self._timeline = TimelinePanel(focus, self._axis) if "timeline" in names else None
         self._panels: dict[int, Tab] = {}
-        self._sheet = models.InlineStyleSheet(css=style.asset("screen.css"))
+        self._sheet = models.InlineStyleSheet(css=style.scripts("screen.css", "picture.css"))
         self._places = [self._empty_panel() for _ in self.tab_names]
         self._tabs = style.Switch(
             [TABS[name].title for name in self.tab_names],

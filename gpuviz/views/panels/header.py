@@ -17,7 +17,7 @@ from gpuviz.units import SECOND, format_ranks
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.export_process import Export
-from gpuviz.views.frames import HeaderFrame
+from gpuviz.views.picture_frames import HeaderFrame
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 

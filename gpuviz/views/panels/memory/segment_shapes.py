@@ -9,8 +9,8 @@ from gpuviz.core import unsigned
 from gpuviz.core.array_types import Floats, Indexes
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import SECOND
-from gpuviz.views.frames import Holes, Place, Shapes
 from gpuviz.views.palette import OTHER
+from gpuviz.views.picture_frames import Holes, Place, Shapes
 from gpuviz.views.state.focus import MapZoom
 from gpuviz.views.state.scene import Scene
 

@@ -18,8 +18,9 @@ from gpuviz.views import palette
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
-from gpuviz.views.frames import Buffer, Empty, Segments, SegmentsFrame
+from gpuviz.views.frames import Empty
 from gpuviz.views.panels.details import block_details
+from gpuviz.views.picture_frames import Buffer, Segments, SegmentsFrame
 from gpuviz.views.state.focus import Focus, MapZoom
 from gpuviz.views.state.scene import Scene
 

@@ -18,8 +18,9 @@ from gpuviz.units import SECOND
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
-from gpuviz.views.frames import Band, Empty, Singles, TimelineFrame
+from gpuviz.views.frames import Empty
 from gpuviz.views.palette import ALARM, INK, OUTSIDE, OWNERS
+from gpuviz.views.picture_frames import Band, Singles, TimelineFrame
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 

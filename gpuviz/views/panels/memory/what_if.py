@@ -11,8 +11,8 @@ from bokeh import models
 from gpuviz.core.array_types import Floats
 from gpuviz.terminal import printable
 from gpuviz.views.drawing import style
-from gpuviz.views.frames import PredictionKey
 from gpuviz.views.palette import PREDICTED
+from gpuviz.views.picture_frames import PredictionKey
 from gpuviz.views.state import forecasts
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.forecasts import Forecast
