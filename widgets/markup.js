@@ -55,6 +55,7 @@ function blockDetails(block) {
   return (
     title +
     facts([
+      ["Role", block.role],
       ["Tensor", block.tensor],
       ["Operator", block.operator],
       ["Bytes", whole(block.size)],

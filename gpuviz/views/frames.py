@@ -47,6 +47,7 @@ class BlockDetails(TypedDict):
     lived: float | None
     stream: str | None
     pool: str | None
+    role: str | None
     tensor: str  # Its dtype and shape. It is empty if they are unknown.
     operator: str | None
     owner: OwnerDetails | None

@@ -104,6 +104,6 @@ function sampleColumns(history, scale, stackBy, [start, end], count) {
   const largest = weighed
     .filter(({weight}) => weight)
     .sort((a, b) => b.weight - a.weight)
-    .slice(0, BANDS)
+    .slice(0, stackBy === "role" ? undefined : BANDS)
   return {time: chosen.map((i) => samples[i]?.time ?? null), allocated, reserved, groups: largest}
 }

@@ -7,6 +7,7 @@ function blockDetails({history, cursor, focus: {block}}) {
   if (!block) return null
   const {address, size: bytes, index, requested = 0, origin = 0, born = -Infinity, freeing, freed} = block
   const [{stream, pool}, [tensor, operator]] = [history.origins[origin], history.tensors[block.tensor] ?? ["", null]]
+  const [role] = index === undefined ? [] : history.roles([index])
   const seconds = (time) => (Number.isFinite(time) ? time / 1e9 : null)
   return {
     address: `0x${address.toString(16)}`,
@@ -14,6 +15,7 @@ function blockDetails({history, cursor, focus: {block}}) {
     requested,
     stream,
     pool,
+    role: role ? history.groupings.role.names[role] : null,
     tensor,
     operator,
     state: index === undefined ? "free" : cursor < freeing ? "live" : cursor < freed ? "pending free" : "freed",

@@ -1,19 +1,21 @@
 // Works out the TimelineFrame, as gpuviz/views/panels/memory/timeline.py does.
 
-// Gives the largest groups a colour each. A group keeps its colour while it stays among them.
+// Gives the largest groups a colour each. A group keeps its colour while it stays among them. A role always does.
 class Palette {
   constructor(history, stackBy) {
-    Object.assign(this, {history, stackBy, slots: new Map()})
+    const fixed = stackBy === "role" ? history.groupings.role.names.map((role, i) => [i, ROLE_SLOTS[role]]) : []
+    Object.assign(this, {history, stackBy, slots: new Map(fixed)})
   }
 
   assign(groups) {
+    if (this.stackBy === "role") return
     const kept = new Map([...this.slots].filter(([group]) => groups.includes(group)))
     const unused = indexes(0, BANDS).filter((slot) => ![...kept.values()].includes(slot))
     this.slots = new Map(groups.map((group) => [group, kept.get(group) ?? unused.shift()]))
   }
 
   ofOwner(number) {
-    return this.slots.get(this.history.groupings[this.stackBy].ofOwner[number]) ?? BANDS
+    return this.slots.get(this.history.groupings[this.stackBy].ofOwner[number]) ?? OTHER_SLOT
   }
 
   // A hole is given as undefined, and gets the colour of no group.
@@ -23,7 +25,7 @@ class Palette {
       stackBy === "role"
         ? history.roles(blocks)
         : blocks.map((block) => history.groupings[stackBy].ofOwner[history.blocks.owner[block]])
-    return groups.map((group) => this.slots.get(group) ?? BANDS)
+    return groups.map((group) => this.slots.get(group) ?? OTHER_SLOT)
   }
 }
 
@@ -31,9 +33,10 @@ class Palette {
 function bands({history, palette}, {groups}) {
   const {names} = history.groupings[palette.stackBy]
   const steadiness = ({bytes}) => rounded((STEADINESS_GRADES * (total(bytes) / bytes.length)) / highest(bytes, 1))
+  const height = (band) => (palette.stackBy === "role" ? Object.keys(ROLE_SLOTS).indexOf(band.name) : -steadiness(band))
   return groups
     .map(({group, bytes}) => ({name: names[group], slot: palette.slots.get(group), bytes}))
-    .sort((a, b) => steadiness(b) - steadiness(a) || ascending(a.name, b.name))
+    .sort((a, b) => height(a) - height(b) || ascending(a.name, b.name))
 }
 
 // The allocations that begin or end on the screen, lowest first. It is null while there are too many to tell apart.

@@ -148,11 +148,10 @@ const panel = {
 
   draw(frame) {
     const edges = columnEdges(frame, frame.allocated.length)
-    const rest = Float64Array.from(
-      frame.allocated,
-      (bytes, c) => bytes - total(frame.bands.map((band) => band.bytes[c])),
-    )
-    const bands = [...frame.bands, {name: "everything else", slot: look.OTHER, bytes: rest}]
+    const coloured = frame.bands.filter(({slot}) => slot !== look.OTHER)
+    const rest = Float64Array.from(frame.allocated, (bytes, c) => bytes - total(coloured.map((band) => band.bytes[c])))
+    const name = frame.bands.find(({slot}) => slot === look.OTHER)?.name ?? "everything else"
+    const bands = [...coloured, {name, slot: look.OTHER, bytes: rest}]
     const pieces = singlePieces(frame, edges)
     const floor = drawBands(frame, bands, pieces, edges)
     const zoomedIn = frame.zoomed && pieces.length > 0

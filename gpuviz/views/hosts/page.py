@@ -61,6 +61,8 @@ def _constants() -> dict[str, object]:
     """The scripts know these by the same names."""
     return {
         "BANDS": palette.BANDS,
+        "OTHER_SLOT": palette.OTHER,
+        "ROLE_SLOTS": palette.ROLE_SLOTS,
         "COLUMN_PX": viewer.COLUMN_PX,
         "WIDTHS": WIDTHS,
         "NARROWEST": time_axis.NARROWEST,

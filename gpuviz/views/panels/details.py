@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import Author, Owner
+from gpuviz.analysis.attribution.roles import OLDER, ROLES, roles_of
 from gpuviz.analysis.attribution.shapes import Tensor, tensors_of
 from gpuviz.core import NEVER, unsigned
 from gpuviz.core.array_types import BlockRecord
@@ -50,6 +51,7 @@ def block_details(scene: Scene, block: BlockRecord | None) -> BlockDetails | Non
     state = "live" if scene.cursor < freeing else "pending free" if scene.cursor < freed else "freed"
     tensors, (index,) = tensors_of(scene.trace, np.atleast_1d(block))
     tensor = tensors[index] if requested else Tensor()
+    (role,) = roles_of(scene.trace).of_blocks(np.atleast_1d(block), scene.device)
     return BlockDetails(
         address=f"{unsigned(int(block['address'])):#x}",
         size=int(block["size"]),
@@ -59,6 +61,7 @@ def block_details(scene: Scene, block: BlockRecord | None) -> BlockDetails | Non
         lived=(freeing - born) / SECOND if born and freeing != NEVER else None,
         stream=stream_name(origin, scene.device),
         pool=private_pool(origin),
+        role=ROLES[role] if requested and role != OLDER else None,
         tensor=tensor.form,
         operator=tensor.operator,
         owner=owner_details(scene.owners[int(block["owner"])]) if requested else None,

@@ -18,7 +18,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.status import Status, job_status, process_statuses
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
-from gpuviz.views.palette import BANDS, Palette
+from gpuviz.views.palette import Palette
 
 from . import holders
 from .calls_in_view import call_of, ranks_in, span_around
@@ -219,7 +219,7 @@ class Viewer:
         palette, columns = self._palette(trace), None
         if device is not None:
             count = focus.width // COLUMN_PX
-            columns = timeline.columns(trace, device, palette.grouping, start, end, count, BANDS, scale)
+            columns = timeline.columns(trace, device, palette.grouping, start, end, count, palette.bands, scale)
             future = np.flatnonzero(scale.edges(start, end, count)[:-1] > latest)
             for values in (columns.time, columns.allocated, columns.reserved, columns.stacked):
                 values[future] = 0

@@ -19,7 +19,7 @@ from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty
-from gpuviz.views.palette import ALARM, INK, OUTSIDE, OWNERS
+from gpuviz.views.palette import ALARM, INK, OUTSIDE, OWNERS, ROLE_SLOTS
 from gpuviz.views.picture_frames import Band, Singles, TimelineFrame
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
@@ -38,7 +38,8 @@ def bands(scene: Scene, columns: Columns) -> list[Band]:
     highest = np.maximum(columns.stacked.max(axis=0, initial=0), 1)
     steadiness = np.round(STEADINESS_GRADES * columns.stacked.mean(axis=0) / highest)
     names, slots, groups = scene.palette.grouping.names, scene.palette.slots, columns.groups.tolist()
-    order = sorted(range(len(groups)), key=lambda band: (-steadiness[band], names[groups[band]]))
+    height = [list(ROLE_SLOTS).index(names[group]) for group in groups] if scene.palette.is_fixed else -steadiness
+    order = sorted(range(len(groups)), key=lambda band: (height[band], names[groups[band]]))
     return [Band(name=names[groups[band]], slot=slots[groups[band]], bytes=columns.stacked[:, band]) for band in order]
 
 
