@@ -14,7 +14,7 @@ from gpuviz.analysis.prediction import questions
 from .analysis.blocks.lifetimes import live_block
 from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from .analysis.report import diff as diffs
-from .analysis.report import measurement, report, tables, text
+from .analysis.report import measurement, report, tables, text, variables
 from .analysis.report.collectives_table import collectives
 from .analysis.report.steps_table import steps
 from .errors import GpuvizError
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from bokeh.models import LayoutDOM
     from ipywidgets import DOMWidget
 
+    from .capture.referrers.variables import Survey
     from .recording.lifecycle import OwnJob
     from .recording.live_metrics import LiveMetrics
     from .views.hosts.dashboard import Dashboard
@@ -113,6 +114,20 @@ class Session:
                 raise GpuvizError(f"{self.path}: holders can be found only in the job's process, while it is recorded")
             block = live_block(own[0], int(address))
         return [] if block is None else [holder._asdict() for holder in job.holders([block])]
+
+    def variables(self) -> pa.Table:
+        """One row for each thing that holds memory, with what deleting it would free.
+
+        While this process is recorded they are searched for now. Otherwise they are as saved at an OOM or at the end.
+        """
+        if self._job and self._job.is_running:
+            found = survey_now()
+            return variables.as_table(found.variables, found.gave_up)
+        with self._run.reading() as run:
+            note = next(filter(None, map(variables.latest, run.traces)), None)
+        if note is None:
+            raise GpuvizError(f"{self.path}: holds no variables; a job saves them at an OOM and at its end")
+        return variables.as_table(variables.rows_of(note), note.gave_up)
 
     def what_if(
         self,
@@ -291,6 +306,16 @@ def live_metrics_of(session: Session) -> LiveMetrics:
         session._run.catch_up()
         session._live = LiveMetrics(session._run)
     return session._live
+
+
+def survey_now() -> Survey:
+    """This process's variables. CPU tensors count if they are being recorded, or if no GPU is in use."""
+    from .capture.controller import watches_cpu
+    from .capture.referrers.variables import Survey, survey
+    from .capture.torch_build import imported_torch
+
+    torch = imported_torch()
+    return survey(torch, with_cpu=watches_cpu() or not torch.cuda.is_initialized()) if torch else Survey([])
 
 
 def tell_of_a_floor(session: Session) -> None:

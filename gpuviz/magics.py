@@ -18,7 +18,7 @@ from gpuviz.trials.measure import measure_step
 from gpuviz.trials.progress import STEPS
 
 from . import api
-from .analysis.report import measurement
+from .analysis.report import measurement, variables
 from .analysis.report.diff import render
 from .capture import controller
 from .capture.referrers.releasing import release
@@ -29,7 +29,7 @@ from .terminal import printable, without_urls
 from .units import format_size, listed
 
 USAGE = (
-    "%gpuviz [--cpu | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
+    "%gpuviz [--cpu | who | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
     "or %%gpuviz [--cpu | measure [--steps N|all] [--capacity SIZE] | fit NAME [--capacity SIZE] [--most N]] "
     "for one cell"
 )
@@ -60,6 +60,7 @@ class GpuvizMagics(Magics):
 
         %gpuviz              start recording, and show the live view
         %gpuviz --cpu        the same, with CPU tensors even where there is a GPU
+        %gpuviz who          list the variables that hold GPU memory; it needs no recording
         %gpuviz stop         end the recording
         %gpuviz report       print totals, peaks and the largest owners; a PATH or a variable may follow
         %gpuviz release      drop the tensors that only Out[], tracebacks and garbage hold
@@ -84,6 +85,8 @@ class GpuvizMagics(Magics):
                     self._measure(cell, options)
                 case ["fit", name, *options] if cell is not None and name.isidentifier():
                     self._fit(cell, name, options)
+                case ["who"] if cell is None:
+                    self._who()
                 case ["stop"] if cell is None:
                     self._stop()
                 case ["report"] if cell is None:
@@ -162,17 +165,17 @@ class GpuvizMagics(Magics):
 
     def _measure(self, cell: str, options: list[str]) -> None:
         """The cell runs among the notebook's own variables, which then get their earlier values back."""
-        given, variables = _options(options, "--steps", "--capacity"), self.shell.user_ns
-        cell, earlier = "# %%gpuviz measure\n" + cell, dict(variables)  # The comment keeps line numbers right.
+        given, namespace = _options(options, "--steps", "--capacity"), self.shell.user_ns
+        cell, earlier = "# %%gpuviz measure\n" + cell, dict(namespace)  # The comment keeps line numbers right.
         count = len(self.shell.history_manager.input_hist_raw) - 1
         code = compile(self._parsed(cell), self.shell.compile.cache(cell, count), "exec")
 
         def restore() -> None:
-            for name in variables.keys() - earlier.keys():
-                del variables[name]
-            variables.update(earlier)
+            for name in namespace.keys() - earlier.keys():
+                del namespace[name]
+            namespace.update(earlier)
 
-        step = functools.partial(exec, code, variables)
+        step = functools.partial(exec, code, namespace)
         place = measure_step(step, given.get("--steps", STEPS), given.get("--capacity"), undo=restore)
         self._opened = time.monotonic(), (session := api.open(place))
         with api.run_of(session).reading() as run:
@@ -197,6 +200,10 @@ class GpuvizMagics(Magics):
 
         changes = api.diff(*map(self._named, names))
         display({"text/html": html(changes), "text/plain": render(changes)}, raw=True)
+
+    def _who(self) -> None:
+        found = api.survey_now()
+        print(*variables.lines(found.variables, found.gave_up), sep="\n")
 
     def _allocated(self, torch: Any) -> int | None:
         if (watched := controller.allocated()) is not None:

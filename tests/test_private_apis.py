@@ -85,7 +85,9 @@ def use_torchs_module_and_group_internals():
     node, _, base = torch_internals.autograd_links(torch, (y := x.sin())[0])
     assert node.name() == "SelectBackward0" and base is y
     if torch.__version__ >= "2.10":  # Earlier versions cannot show a saved tensor without unpacking it.
-        assert [saved.data_ptr() for saved in torch_internals.saved_tensors(y.grad_fn)] == [x.data_ptr()]
+        assert [each.data_ptr() for each in torch_internals.kept_by_node(y.grad_fn) if torch.is_tensor(each)] == [
+            x.data_ptr()
+        ]
 
     c10d = torch_internals.c10d_of(torch)
     assert {"global_ranks_in_group", "backend"} <= {

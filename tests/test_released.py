@@ -33,6 +33,7 @@ SIGNATURES = {
     "Session.steps": "self, *, rank=None, start=None, end=None",
     "Session.metrics": "self",
     "Session.holders": "self, address",
+    "Session.variables": "self",
     "Session.what_if": "self, conf=None, *, capacity=None, rank=None, device=None, batch=None, batch_scale=None, "
     "checkpoint=None, optimizer=None, also=None",
     "Session.export": "self, path, *, start=None, end=None, ranks=None, redact=False",

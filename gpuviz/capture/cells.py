@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ class Cells:
     def __init__(self, shell: Any, on_error: Callable[[BaseException], None]) -> None:
         self._shell, self._on_error = shell, on_error
         self._running: Range | None = None
+        self.after_each: dict[int, Callable[[], None]] = {}  # Work for between cells, by whoever asked for it.
+        self._between = threading.Lock()
         self._count = 0
         self._compiled = CellFiles(shell)
         self._files: dict[str, int] = {}
@@ -33,6 +36,12 @@ class Cells:
             self._shell.events.unregister("pre_run_cell", self._before_cell)
             self._shell.events.unregister("post_run_cell", self._after_cell)
             process_changes.undone("ipython_events")
+
+    def if_idle(self, work: Callable[[], None]) -> None:
+        """Do it unless a cell is running. One that starts meanwhile waits for it."""
+        with self._between:
+            if not self._running:
+                work()
 
     def _count_of_outer_cell(self) -> int:
         return len(self._shell.history_manager.input_hist_raw) - 1
@@ -52,7 +61,8 @@ class Cells:
         # A cell with no history was run by the front end or by a magic, not by the user.
         if info.store_history and not info.silent and info.raw_cell.strip():
             # IPython versions differ on whether the counter has moved on by now.
-            self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
+            with self._between:
+                self._begin(max(self._next_count, self._shell.execution_count - 1), info.raw_cell)
         elif self._running:  # This is the body of a cell magic.
             self._compiled.add(info.raw_cell, self._count)
 
@@ -63,6 +73,8 @@ class Cells:
             ranges.end(self._running._replace(failed=bool(result and result.error_in_exec)))
             self._running = None
             self._next_count = self._shell.execution_count
+            for work in set(self.after_each.copy().values()):
+                self.if_idle(work)
 
     def name_files(self, files: set[str]) -> list[Note]:
         """Notes that name the cells among `files`, and any known cell that has run again under a new number."""

@@ -340,6 +340,14 @@ def allocated() -> int | None:
         return sum(replay.totals.allocated for replay in controller.pipeline.mirror.values())
 
 
+def watches_cpu() -> bool:
+    return _current is not None and not _current.closed and any(client.cpu for client in _current.clients.copy())
+
+
+def cells() -> Cells | None:
+    return None if _current is None or _current.closed else _current.pipeline.cells
+
+
 def report_failure(error: BaseException | None) -> None:
     """Call this with an error that the job did not catch. If it is an OOM, it is noted and the clients are told."""
     if (controller := _current) and not controller.closed and outcome.is_out_of_memory(error):

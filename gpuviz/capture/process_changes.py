@@ -156,8 +156,9 @@ CHANGES = (
     ),
     ProcessChange(
         "holder_search",
-        "Walks the job's objects with the garbage collector paused: at an OOM, after a leak, and when asked.",
-        "Which variable holds a tensor.",
+        "Walks the job's objects with the garbage collector paused: at an OOM, at the end, when asked, "
+        "and at the start if the GPU holds tensors.",
+        "Which variable holds a tensor, and the roles of older blocks.",
         "Nothing is left after a search.",
     ),
     ProcessChange(

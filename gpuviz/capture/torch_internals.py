@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 import weakref
@@ -21,6 +22,10 @@ WRAP_STEP = "profile_hook_step"
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 COMPILED_MODULE = "_orig_mod"  # The child of torch.compile's wrapper.
 FLAT_PARAMETER = "_flat_param"  # The one parameter that FSDP1 puts in the place of a module's.
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+}
 
 
 class Method(NamedTuple):
@@ -260,16 +265,54 @@ def seen_and_kept_bytes(torch: ModuleType, tensor: Any) -> tuple[int, int]:
 
 def autograd_links(torch: ModuleType, tensor: Any) -> tuple[Any, Any, Any]:
     """A tensor's `grad_fn`, its `grad` and the tensor that it is a view of, read without running a subclass's code."""
+    base = torch._C.TensorBase
     with torch._C.DisableTorchFunction():
-        return tensor.grad_fn, tensor.grad if tensor.is_leaf or tensor.retains_grad else None, tensor._base
+        has_grad = base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor)
+        return base.grad_fn.__get__(tensor), base.grad.__get__(tensor) if has_grad else None, base._base.__get__(tensor)
 
 
-def saved_tensors(node: Any) -> Iterator[Any]:
+def storages_of(torch: ModuleType, tensor: Any) -> list[Any]:
+    """A sparse tensor has two or three, and a wrapper of other tensors has none of its own."""
+    base = torch._C.TensorBase
+    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        if is_wrapper(torch, tensor):
+            return [] if (local := local_part(tensor)) is tensor else storages_of(torch, local)
+        parts = _SPARSE_PARTS.get(str(base.layout.__get__(tensor)))
+        tensors = [getattr(base, part)(base.detach(tensor)) for part in parts] if parts else [tensor]
+        return [base.untyped_storage(each) for each in tensors]
+    return []
+
+
+def kept_by_node(node: Any) -> Iterator[Any]:
+    """The nodes, tensors and hooks that an autograd node keeps alive. A checkpoint's inputs are behind a hook."""
+    yield from (following for following, _ in node.next_functions)
+    if type(node).__name__ == "CopySlices":
+        yield getattr(node, "_wrapped_node", None)
+    for saved in _saved(node):
+        yield from kept_by_saved(saved)
+
+
+def is_saved_tensor(torch: ModuleType, kind: type) -> bool:
+    return kind is torch._C._autograd.SavedTensor
+
+
+def kept_by_saved(saved: Any) -> Iterator[Any]:
+    with contextlib.suppress(RuntimeError, AttributeError):
+        yield saved.data
+        yield saved.unpack_hook
+
+
+@functools.lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in type.__dir__(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved(node: Any) -> Iterator[Any]:
     """What an autograd node saved, as it is stored. Unpacking would run hooks and recompute a checkpoint."""
-    for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
         with contextlib.suppress(RuntimeError, AttributeError):
             saved = getattr(node, name)
-            yield from [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None]
+            yield from (each for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
 
 
 def plain_tensor_calls(torch: ModuleType) -> contextlib.AbstractContextManager[Any]:

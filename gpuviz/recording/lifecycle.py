@@ -23,13 +23,13 @@ from gpuviz.capture import controller, outcome, torch_internals
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.referrers.holders import holders
-from gpuviz.capture.torch_build import has_gpu, has_gpu_support
+from gpuviz.capture.torch_build import has_gpu, has_gpu_support, imported_torch
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary
 from gpuviz.environment import is_in_a_trial, parent_recording
 from gpuviz.session.run import Holder
 
-from . import children, retention
+from . import children, retention, variable_notes
 from .recorder import Recording
 
 # These import torch only in order to start the job's real processes.
@@ -66,6 +66,8 @@ class OwnJob:
         self.error: BaseException | None = None  # Set it if the watched code failed and the error was caught.
         children.has_recorded |= not is_in_a_trial()  # A trial needs its own recording, beside any of the job's.
         _started[:] = [*(job for job in _started if job.is_running), self]
+        if (torch := imported_torch()) and torch.cuda.is_initialized() and controller.allocated():
+            variable_notes.save("start")
 
     def add_cpu(self) -> None:
         """Record CPU tensors too, from now on."""
@@ -80,6 +82,9 @@ class OwnJob:
 
     def holders(self, addresses: list[int]) -> list[Holder]:
         return holders(sys.modules["torch"], [set(addresses)])[0]
+
+    def watch_variables(self, viewer: int, is_open: bool) -> None:
+        variable_notes.watch(viewer, is_open)
 
     def stop(self) -> None:
         """End the recording. If an error is on its way up the stack, it counts as having ended the watched code."""

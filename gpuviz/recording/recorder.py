@@ -28,7 +28,7 @@ from gpuviz.session.tables.rows import Note, info_rows
 from gpuviz.terminal import say
 from gpuviz.units import GIB, MIB, format_size, parse_size
 
-from . import children, identity, places, retention, saved_holders
+from . import children, identity, places, retention, saved_holders, variable_notes
 from .job_log import oom_log
 from .job_log.hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
@@ -225,6 +225,7 @@ class Recording:
 
     def inspect_job(self, oom: BaseException | None) -> None:
         saved_holders.save(self.file, oom)
+        variable_notes.save("oom" if oom else "end", oom)
 
     def after_uncaught_oom(self) -> None:
         oom_log.explain_latest_oom(self.file)

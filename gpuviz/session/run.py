@@ -42,6 +42,9 @@ class LiveJob(Protocol):
     def holders(self, addresses: list[int]) -> list[Holder]:
         """Search the job's objects for what keeps the blocks at these addresses alive."""
 
+    def watch_variables(self, viewer: int, is_open: bool) -> None:
+        """While any viewer has them open, the job notes its variables between cells. This returns at once."""
+
 
 def _is_being_created(file: Path) -> bool:
     with contextlib.suppress(OSError):

@@ -13,7 +13,12 @@ from gpuviz.capture.process_changes import CHANGES
 
 LOST = {change.name: change.lost for change in CHANGES}
 # Python's audit events show these, by the file that calls gc.get_referrers or sys._current_frames.
-SEARCHERS = {"parameter_labels.py": "heap_scans", "holders.py": "holder_search", "whereabouts.py": "stack_samples"}
+SEARCHERS = {
+    "parameter_labels.py": "heap_scans",
+    "holders.py": "holder_search",
+    "variables.py": "holder_search",
+    "whereabouts.py": "stack_samples",
+}
 STANDING = {
     *("exec_functions", "gc_callback", "compile_functions", "ipython_events", "child_processes", "fork_wait"),
     *("group_functions", "coalescing", "graph_capture", "collective_kernels"),

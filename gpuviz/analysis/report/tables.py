@@ -23,6 +23,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import Origin
 from gpuviz.session.trace import Trace
+from gpuviz.terminal import as_unicode
 
 _INT, _TEXT = pa.int64(), pa.string()
 _REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
@@ -98,6 +99,17 @@ def _tensor_columns(trace: Trace, blocks: Blocks) -> dict[str, pa.Array]:
     }
 
 
+def _place_columns(trace: Trace, blocks: Blocks, schema: pa.Schema) -> dict[str, pa.Array]:
+    """A block that is older than the recording has no owner, but its label can name its module."""
+    columns = owner_columns(owners_of(trace), blocks["owner"], schema)
+    older = np.flatnonzero((blocks["owner"] == 0) & (blocks["allocated_at"] == 0))
+    if labels := roles_of(trace).labelled(blocks.take(older)):
+        names = columns["module"].to_numpy(zero_copy_only=False, writable=True)
+        names[older[list(labels)]] = [as_unicode(module) or None for _, module in labels.values()]
+        columns["module"] = pa.array(names, _TEXT)
+    return columns
+
+
 def nullable(values: Integers, unknown: Mask) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), mask=unknown)
 
@@ -127,9 +139,7 @@ def allocations(run: Run, rank: int | None, device: Any, start: int | None, end:
             )
         columns["cell"], columns["role"] = nullable(cells, cells < 0), _role_column(trace, device, blocks)
         columns |= _origin_columns(trace.notes, blocks["origin"], device, ALLOCATIONS) | _tensor_columns(trace, blocks)
-        return _table(
-            ALLOCATIONS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], ALLOCATIONS)
-        )
+        return _table(ALLOCATIONS, trace, device, columns | _place_columns(trace, blocks, ALLOCATIONS))
 
     return concatenated(run, ALLOCATIONS, (of(*chosen) for chosen in select_devices(run, rank, device)))
 
@@ -155,7 +165,7 @@ def segments(run: Run, at: int | None, rank: int | None, device: Any) -> pa.Tabl
             "role": _role_column(trace, device, blocks, layout.state != FREE),
         }
         columns |= _origin_columns(trace.notes, parents["origin"], device, SEGMENTS) | _tensor_columns(trace, blocks)
-        return _table(SEGMENTS, trace, device, columns | owner_columns(owners_of(trace), blocks["owner"], SEGMENTS))
+        return _table(SEGMENTS, trace, device, columns | _place_columns(trace, blocks, SEGMENTS))
 
     return concatenated(
         run,

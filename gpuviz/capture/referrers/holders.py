@@ -54,14 +54,14 @@ def is_ipythons(shell: Any, name: str, value: Any) -> bool:
     return name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
 
 
-def _is_the_jobs(frame: FrameType) -> bool:
+def is_the_jobs(frame: FrameType) -> bool:
     """Whether it is a call of one of the job's functions, and so has local variables."""
     code = frame.f_code
     foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
     return bool(code.co_flags & inspect.CO_OPTIMIZED) and not foreign
 
 
-def _local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
+def local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
     for frame in frames:
         in_library = bool(_INSTALLED.search(frame.f_code.co_filename))
         for name, value in locals_of(frame).items():
@@ -75,7 +75,7 @@ def _job_frames() -> list[FrameType]:
     """
     found, waiting = [], list(sys._current_frames().values())
     while waiting:
-        if _is_the_jobs(waiting[-1]):
+        if is_the_jobs(waiting[-1]):
             found.append(waiting[-1])
         waiting[-1:] = filter(None, [waiting[-1].f_back])
     return found
@@ -86,7 +86,7 @@ def user_roots(shell: Any) -> Iterator[Root]:
     for name, value in list(namespace.items()):
         if not name.startswith("__") and not (shell and is_ipythons(shell, name, value)):
             yield Root("variable", name, value)
-    yield from _local_roots(_job_frames())
+    yield from local_roots(_job_frames())
 
 
 def leftovers(shell: Any) -> Iterator[Root]:
@@ -189,8 +189,8 @@ def _from_roots(
     torch: ModuleType, graph: References, groups: Sequence[Container[int]], error: BaseException | None
 ) -> list[list[Holder]]:
     shell = current_shell()
-    left = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None) if _is_the_jobs(frame))
-    roots = [*user_roots(shell), *_local_roots(left), *leftovers(shell)]
+    left = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None) if is_the_jobs(frame))
+    roots = [*user_roots(shell), *local_roots(left), *leftovers(shell)]
     graph.avoided = {id(shell), id(shell and shell.user_ns), id(vars(sys.modules["__main__"]))}
     graph.explore(root.value for root in roots)
     search = _at_an_error if error else _among

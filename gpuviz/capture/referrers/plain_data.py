@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from .objects import has_native
+
 LEAVES = (str, bytes, int, float, bool, type(None), complex, CodeType, ModuleType, type, np.generic)
 CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _DEEPEST, _MOST_AT_ONCE = 6, 1 << 17
@@ -38,7 +40,7 @@ class PlainData:
 
     def _work_out_shape(self, kind: type) -> Any:
         """The container or array that it is, `object` for a plain instance, None for a leaf, and otherwise `Any`."""
-        if issubclass(kind, self._tensors) or hasattr(kind, "next_functions"):
+        if issubclass(kind, self._tensors) or has_native(kind, "next_functions"):
             return Any
         if issubclass(kind, np.ndarray):
             return np.ndarray
@@ -50,7 +52,7 @@ class PlainData:
         """False also where they lead too far or too wide to tell cheaply."""
         for _ in range(_DEEPEST):
             by_shape: dict[Any, set[type]] = {}
-            for kind in set(map(type, things)):
+            for kind in {kind for kind, _ in itertools.groupby(things, type)}:
                 by_shape.setdefault(self._shape_of(kind), set()).add(kind)
             by_shape.pop(None, None)
             arrays = _of_kinds(things, by_shape.pop(np.ndarray)) if np.ndarray in by_shape else ()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import itertools
 import reprlib
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ from gpuviz.capture import torch_internals
 from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES
 
 from .allowance import Limits
-from .objects import own_dict
+from .objects import has_native, own_dict
 from .plain_data import LEAVES, PlainData, base_container
 
 GRAPH, HIDDEN = "<graph>", ""  # Labels for edges that cannot be written as Python.
 _MODULE_TABLES = (SUBMODULES, PARAMETERS, BUFFERS)
+_PLAIN_CONTAINERS = {dict, OrderedDict, list, tuple, set}
 _FEW, _LARGEST_BATCH = 32, 4096  # In items of a container.
 _TURN = 256  # The edges that one object may add before the others get their turn.
 _FOR_ROUTES = 0.4  # The share of the time that is kept for what follows the walk.
@@ -76,8 +78,10 @@ class References:
         self.referrers: dict[int, list[tuple[int, str]]] = {}
         self.addresses: dict[int, int] = {}  # The address of each tensor's or storage's memory, by its id.
         self.avoided: set[int] = set()
+        self.to_parameters = False  # Whether an autograd graph leads to its parameters. It is seldom why they live.
         self.unfinished: set[int] = set()  # The objects of which only a part was looked at.
         self._count = 0
+        self._is_leaf: Callable[[Any], bool] = functools.cache(lambda kind: issubclass(kind, LEAVES))
 
     def explore(self, roots: Iterable[Any]) -> None:
         """The nearest objects come first, and large ones take turns, so a search that gives up is still of use."""
@@ -106,11 +110,13 @@ class References:
             else:
                 self.unfinished.discard(id(thing))
 
+    def _is_dead_end(self, thing: Any) -> bool:
+        if (kind := type(thing)) in _PLAIN_CONTAINERS and not thing:
+            return True
+        return self._is_leaf(kind) if self._among is None else id(thing) not in self._among
+
     def _is_new(self, thing: Any) -> bool:
-        wanted = not issubclass(type(thing), LEAVES) if self._among is None else id(thing) in self._among
-        if not wanted or id(thing) in self.objects or id(thing) in self.avoided:
-            return False
-        if type(thing) in (dict, list, tuple, set) and not thing:
+        if id(thing) in self.objects or id(thing) in self.avoided or self._is_dead_end(thing):
             return False
         self.objects[id(thing)] = thing
         return True
@@ -136,6 +142,13 @@ class References:
             yield from self._sifted(batch, label, start)
 
     def _from_mapping(self, mapping: Any, label: Callable[[Any], str], *, with_keys: bool = False) -> Iterator[Edge]:
+        if dict.__len__(mapping) <= _FEW:  # Most are this small, and most of their values lead nowhere.
+            for key, value in list(dict.items(mapping)):
+                if not self._is_dead_end(value):
+                    yield label(key), value
+                if with_keys and not self._is_dead_end(key):
+                    yield ".keys()", key
+            return
         for _, batch in _batches(iter(dict.items(mapping))):
             keys, values = zip(*batch, strict=True)
             yield from self._sifted(values, lambda index: label(keys[index]))  # noqa: B023
@@ -169,13 +182,13 @@ class References:
             if thing.f_code.co_flags & inspect.CO_OPTIMIZED:
                 yield from ((f" ({name} in {thing.f_code.co_name})", value) for name, value in locals_of(thing).items())
             return
-        elif hasattr(kind, "next_functions"):
-            yield from (
-                (GRAPH, each)
-                for each in (*(node for node, _ in thing.next_functions), *torch_internals.saved_tensors(thing))
-            )
-            if kind.__name__ == "AccumulateGrad" and not isinstance(thing.variable, torch.nn.Parameter):
+        elif has_native(kind, "next_functions"):
+            yield from ((GRAPH, each) for each in torch_internals.kept_by_node(thing))
+            is_leaf = kind.__name__ == "AccumulateGrad"
+            if is_leaf and (self.to_parameters or not issubclass(type(thing.variable), torch.nn.Parameter)):
                 yield GRAPH, thing.variable
+        elif torch_internals.is_saved_tensor(torch, kind):
+            yield from ((GRAPH, each) for each in torch_internals.kept_by_saved(thing))
         elif not issubclass(kind, torch.nn.Module):  # This finds slots, and the contents of containers written in C.
             named = own_dict(thing)
             known = {id(named), *map(id, list(itertools.islice(named.values(), _TURN)))}
@@ -192,7 +205,7 @@ class References:
         if address := torch_internals.storage_address(self._torch, tensor):
             self.addresses[id(tensor)] = address
         grad_fn, grad, base = torch_internals.autograd_links(self._torch, tensor)
-        yield from ((GRAPH, grad_fn), (".grad", grad), ("._base", base))
+        yield from (edge for edge in ((GRAPH, grad_fn), (".grad", grad), ("._base", base)) if edge[1] is not None)
 
     def routes_to(self, targets: Iterable[int]) -> Routes:
         distances = dict.fromkeys(targets, 0)

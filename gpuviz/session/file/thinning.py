@@ -140,6 +140,8 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
         elif kind is rows.Gap and len(found) > MOST_OF_A_KIND:
             by_device = [[gap for gap in found if gap.device == device] for device in {gap.device for gap in found}]
             found = [own[0]._replace(end=own[-1].end, dropped=sum(gap.dropped for gap in own)) for own in by_device]
+        elif kind is rows.VariablesRow:
+            found = list({row.moment: row for row in found}.values())
         elif kind is rows.CellRow:
             found = [cell._replace(source=cell.source[:200]) for cell in found]
         elif most := {rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND, rows.Census: MOST_OF_A_KIND}.get(

@@ -57,6 +57,7 @@ class Notes:
         self.tensors: dict[int, rows.TensorRow] = {}
         self.fatal: dict[int, rows.FatalRow] = {}
         self.holders: dict[int, rows.HoldersRow] = {}
+        self.variables: dict[str, rows.VariablesRow] = {}
         self.ranges: dict[int, rows.Range] = {}
         self._info: dict[str, Any] = {}
 
@@ -163,7 +164,8 @@ class Notes:
 
     def for_new_recording(self) -> list[Note]:
         """What a recording that begins now must be told: every name, and the ranges that are still open."""
-        return [*self._keyed_notes(), *(span for span in self.ranges.values() if span.end is None)]
+        names = (note for note in self._keyed_notes() if not isinstance(note, rows.VariablesRow))
+        return [*names, *(span for span in self.ranges.values() if span.end is None)]
 
     def between(self, start: int, end: int) -> list[Note]:
         """Every note that applies to that span, except OOMs: the writer notes those again from their events."""

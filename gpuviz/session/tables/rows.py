@@ -376,6 +376,48 @@ class HoldersRow(NamedTuple):
     names: list[str]
 
 
+class VariablePart(NamedTuple):
+    """A role within a model, or an item of a container. A variable's parts add up to what it reaches."""
+
+    name: str
+    type: str
+    bytes: int
+    tensors: int
+
+
+class Variable(NamedTuple):
+    """Something that holds memory on a device. There, the `retained` bytes of all rows add up to what is allocated."""
+
+    name: str
+    kind: str  # A holder's kind, or "shared" for what only several of them together would free.
+    type: str
+    device: int
+    retained: int
+    reachable: int
+    tensors: int  # Views of one block count once.
+    line: str | None  # What to paste in order to free it.
+    parts: list[VariablePart]
+
+
+class FailedCell(TypedDict):
+    """What must be known about a cell that ran out of memory, in order to get it running again."""
+
+    lines: list[str]  # They drop what its last step left behind.
+    frees: int
+    assigns: dict[str, int]  # The first line that sets each global variable.
+    reads: list[str]
+    model: str | None  # The variables for these, if there is just one of each.
+    optimizer: str | None
+
+
+class VariablesRow(NamedTuple):
+    moment: str  # "start", "cell", "oom" or "end"
+    time: int
+    variables: Sequence[Sequence[Any]]  # Each has the fields of `Variable`.
+    gave_up: str | None = None  # Why the search is incomplete, in words that follow "it gave up".
+    failed_cell: FailedCell | None = None
+
+
 class Thinned(NamedTuple):
     """Says that some rows from before `time` were left out, to bound the file's size.
 
@@ -492,6 +534,7 @@ KeyedNote = (
     FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
+    | VariablesRow
 )  # fmt: skip
 Sample = Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
@@ -523,6 +566,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "tensors": TensorRow,
     "fatal": FatalRow,
     "holders": HoldersRow,
+    "variables": VariablesRow,
     "ranges": Range,
     "ooms": Oom,
     "gaps": Gap,

@@ -24,6 +24,7 @@ class Table(IntFlag):
     GROUPS = auto()
     OOMS = auto()
     HOLDERS = auto()
+    VARIABLES = auto()
     GAPS = auto()
     THINNED = auto()
     STEPS = auto()
@@ -46,6 +47,7 @@ _STORED_IN = {
     Table.GROUPS: ("groups", "labels", "destroyed", "registered", "progress"),
     Table.OOMS: ("ooms", "fatal"),
     Table.HOLDERS: ("holders",),
+    Table.VARIABLES: ("variables",),
     Table.GAPS: ("gaps", "losses", "dropped"),
     Table.THINNED: ("thinned",),
     Table.STEPS: ("steps", "device_steps", "calls", "fetches"),

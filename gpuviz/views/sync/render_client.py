@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from gpuviz.diagnostics import boundary
+from gpuviz.recording import variable_notes
 from gpuviz.session.run import Run
 from gpuviz.threads import background_thread
 from gpuviz.views.export_process import Export
@@ -57,6 +58,8 @@ class _Process:
                 if kind == "holders":
                     job = next((link.run.job for link in list(self.links.values()) if link.run.job), None)
                     self.tell("answer", job.holders(*arguments) if job else [])
+                elif kind == "watch_variables":
+                    variable_notes.watch(*arguments)
                 elif link := self.links.get(arguments[0]):
                     link.send(*arguments[1:])
         self._process.kill()

@@ -76,6 +76,9 @@ class RenderServer:
         self._send("holders", addresses)
         return self._answers.get(timeout=_LONGEST_SEARCH_S)
 
+    def watch_variables(self, viewer: int, is_open: bool) -> None:
+        self._send("watch_variables", viewer, is_open)
+
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started this process may have had signals blocked.

@@ -1,0 +1,65 @@
+"""What holds the job's memory: the table behind `session.variables()`, and its text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from gpuviz.session.file.mirror import device_name
+from gpuviz.session.tables.rows import Variable, VariablePart, VariablesRow
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import as_unicode, table
+from gpuviz.units import format_size
+
+MOST_PRINTED = 20
+_INT, _TEXT = pa.int64(), pa.string()
+SCHEMA = pa.schema(
+    dict.fromkeys(("name", "kind", "type", "device"), _TEXT) | dict.fromkeys(("retained", "reachable", "tensors"), _INT)
+)
+
+
+def latest(trace: Trace) -> VariablesRow | None:
+    return max(trace.notes.variables.values(), key=lambda row: row.time, default=None)
+
+
+def rows_of(note: VariablesRow) -> list[Variable]:
+    """A file holds them as plain lists."""
+    found, width = [], len(VariablePart._fields)
+    for *fields, parts in (row[: len(Variable._fields)] for row in note.variables):
+        found.append(Variable._make([*fields, [VariablePart._make(part[:width]) for part in parts]]))
+    return found
+
+
+def as_table(variables: Sequence[Variable], gave_up: str | None) -> pa.Table:
+    texts = ({"name": as_unicode(row.name), "type": as_unicode(row.type)} for row in variables)
+    rows = [
+        row._asdict() | own | {"device": device_name(row.device)} for row, own in zip(variables, texts, strict=True)
+    ]
+    found = pa.Table.from_pylist(rows, SCHEMA)
+    return found.replace_schema_metadata({"gpuviz.missing": json.dumps([incomplete(gave_up)])}) if gave_up else found
+
+
+def incomplete(gave_up: str) -> str:
+    return f"The search gave up {gave_up}, so a variable may hold more, and deleting one may free less."
+
+
+def by_device(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
+    devices = dict.fromkeys(row.device for row in variables)
+    return {device: [row for row in variables if row.device == device] for device in devices}
+
+
+def lines(variables: Sequence[Variable], gave_up: str | None) -> list[str]:
+    found = []
+    for device, own in by_device(variables).items():
+        rows: list[Sequence[object]] = [("name", "type", "deleting frees", "reaches", "to free it")]
+        for row in own[:MOST_PRINTED]:
+            sizes = map(format_size, (row.retained, row.reachable))
+            rows.append((row.name, row.type, *sizes, (row.line or "").replace("\n", ", then ")))
+            rows += [(f"  {part.name}", part.type, "", format_size(part.bytes), "") for part in row.parts[:4]]
+        if rest := own[MOST_PRINTED:]:
+            rows.append((f"{len(rest):,} more", "", format_size(sum(row.retained for row in rest)), "", ""))
+        total = format_size(sum(row.retained for row in own))
+        found += ["", f"{device_name(device)}: {total} in tensors", *table(rows, "<<>><")]
+    return [*(found[1:] or ["No tensor holds any memory."]), *([incomplete(gave_up)] if gave_up else [])]
