@@ -28,8 +28,8 @@ SIZES_WITHIN, GPUS_WITHIN = 0.03, 0.05
 RANKS = (2, 4)
 
 
-def train(job, size, how="plain", accumulate=1):
-    """`how` is "plain", "ddp" or "fsdp". Returns the peak of allocated bytes, and that of reserved ones."""
+def train(job, size, how):
+    """`how` is "plain", "ddp" or "fsdp". Returns the model."""
     torch.manual_seed(0)
     model, layers, loss = job.build()
     if how == "fsdp":
@@ -37,15 +37,14 @@ def train(job, size, how="plain", accumulate=1):
             dist.fsdp.fully_shard(part)
     else:
         model.cuda()
-    wrapped = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, init_sync=False) if how == "ddp" else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     for _ in range(STEPS):
-        for _ in range(accumulate):
-            loss(wrapped, size).backward()
+        loss(wrapped, size).backward()
         optimizer.step()
         optimizer.zero_grad()
     torch.cuda.synchronize()
-    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return wrapped
 
 
 class Run:
@@ -63,12 +62,15 @@ class Run:
                 torch.cuda.set_device(0)
                 store = dist.HashStore() if alone else dist.FileStore(f"{self.stem}.store", self.ranks)
                 dist.init_process_group("nccl", store=store, rank=rank, world_size=self.ranks)
-            peaks = train(self.job, self.size, self.how)
+            self.model = train(self.job, self.size, self.how)  # It outlives the recording, as a script's does.
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         if not rank:
             Path(f"{self.stem}.json").write_text(json.dumps(peaks))
+        if self.how != "plain" and not alone:
+            dist.barrier()
 
     def start(self, alone):
-        """Forks save each run the imports. This process never touches CUDA."""
+        """Forks save each run the import of torch. This process never touches CUDA."""
         for rank in range(1 if alone else self.ranks):
             if pid := os.fork():
                 yield pid

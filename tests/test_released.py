@@ -35,7 +35,7 @@ SIGNATURES = {
     "Session.holders": "self, address",
     "Session.variables": "self",
     "Session.what_if": "self, conf=None, *, capacity=None, rank=None, device=None, batch=None, batch_scale=None, "
-    "checkpoint=None, optimizer=None, also=None",
+    "checkpoint=None, optimizer=None, also=None, sizes=None, gpus=None",
     "Session.export": "self, path, *, start=None, end=None, ranks=None, redact=False",
     "Session.stop": "self",
     "hooks.register_allocator_hook": "f, *, actions=None",
@@ -46,10 +46,11 @@ SIGNATURES = {
 }
 FLAGS = {
     "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --quiet",
-    "fit": "--capacity --most --json",
+    "fit": "--capacity --most --json --vary",
     "measure": "-o --output --steps --capacity --json",
     "report": "--json --fail-on --max-peak --hang-after --follow",
-    "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also",
+    "what-if": "--conf --capacity --rank --device --json --batch --batch-scale --checkpoint --optimizer --also "
+    "--sizes --gpus",
     "view": "--host --port --token --prefix --allow-origin --browser --no-browser",
     "export": "--start --end --ranks --redact",
     "diff": "--json",

@@ -28,8 +28,8 @@ from .measured_files import Measured
 from .progress import STEPS, Plan, Progress
 from .scratch import Scratch
 from .setbacks import Setback
+from .varied import BATCH, Varied
 
-PLACEHOLDER = "{batch}"
 _ONLY_CALLS = "No optimizer had been made when the runs were stopped, so this batch is for calls of the model alone."
 
 
@@ -113,25 +113,35 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
     return result
 
 
-def fit_command(command: Sequence[str], capacity: Any, most: Any) -> dict[str, Any]:
-    if not any(PLACEHOLDER in word for word in command):
-        raise GpuvizError(f"put {PLACEHOLDER} in the command, where the batch size goes")
+def fit_command(command: Sequence[str], capacity: Any, most: Any, vary: str = BATCH) -> dict[str, Any]:
+    varied, placeholder = Varied(vary), f"{{{vary}}}"
+    if not any(placeholder in word for word in command):
+        raise GpuvizError(f"put {placeholder} in the command, where the {'batch ' * varied.is_batch}size goes")
     room, most, processes = parse_capacity(capacity), parse_most(most), list[Progress]()
     with contextlib.ExitStack() as scratches:
 
         def measure(batch: int, plan: Plan) -> list[Workload] | Setback:
             scratch = scratches.enter_context(Scratch())
-            words = [word.replace(PLACEHOLDER, str(batch)) for word in command]
+            words = [word.replace(placeholder, str(batch)) for word in command]
             if plan.spills:
                 run = _spilled_run(words, scratch, plan)
                 return _workloads(run, lambda trace: (0, trace.end)) if run else Setback.OUT_OF_MEMORY
-            if (ran := commands.run(words, scratch, plan)).setback:
+            try:
+                ran = commands.run(words, scratch, plan)
+            except GpuvizError as error:
+                if varied.is_batch or not processes:
+                    raise
+                say(f"  {error}")  # A model may have a longest input, or take only some sizes.
+                return Setback.ERROR
+            if ran.setback:
                 return ran.setback
             processes.extend(ran.processes)
             ends: dict[int | None, int | None] = {each.pid: each.enough_at for each in ran.processes}
             run = Run.open(scratch.recording)
             return _workloads(run, lambda trace: (0, end) if (end := ends.get(trace.header["pid"])) else None)
 
-        result = largest_batch(measure, room, most, say, wants_search=lambda: any(p.wants_search for p in processes))
+        result = largest_batch(
+            measure, room, most, say, varied=varied, wants_search=lambda: any(p.wants_search for p in processes)
+        )
     result["notes"] += [_ONLY_CALLS] * any(each.steps and each.counts_calls for each in processes)
     return result

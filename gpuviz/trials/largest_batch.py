@@ -1,4 +1,4 @@
-"""Finds the largest batch that fits, from a few measured runs: two small ones to predict it, and one to check it."""
+"""Finds the largest batch or other size that fits, from two small runs that predict it and one that checks it."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ from gpuviz.units import format_size
 from .batch_held import Extents, batch_held, input_extents
 from .progress import Plan
 from .setbacks import Setback
+from .varied import Varied
 
-FIRST_BATCHES = (2, 4)  # A batch of 1 takes other code paths, and BatchNorm refuses it.
+_SHRINKING = 4  # While nothing has fitted, each run is this much smaller.
 _PAST_PADDING = 64  # A job may pad smaller batches to one size.
 MOST_RUNS = 10
 LARGEST_BATCH = 1 << 30
@@ -77,8 +78,10 @@ def _scaling(workload: Workload, other: Workload, ratio: float) -> sizes.Scaling
 
 
 class _Search:
-    def __init__(self, measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None]) -> None:
-        self._measure, self._capacity, self._tell = measure, capacity, tell
+    def __init__(
+        self, measure: Measure, capacity: int | None, most: int, tell: Callable[[str], None], varied: Varied
+    ) -> None:
+        self._measure, self._capacity, self._tell, self._varied = measure, capacity, tell, varied
         self.most = most
         self._is_linear = True
         self.runs: list[_Run] = []
@@ -117,8 +120,8 @@ class _Search:
             return run
         earlier = {each.batch: each.extents for each in self.runs if each.fits}
         if best.batch <= (held := batch_held(run.extents, earlier) or run.batch) < run.batch:
-            self.most = held
-            self.notes.append(f"The job's batches held only {held:,} when it was given {run.batch:,}.")
+            self.most, what = held, "batches" if self._varied.is_batch else "inputs"
+            self.notes.append(f"The job's {what} held only {held:,} when it was given {run.batch:,}.")
         elif run.peak_allocated > best.peak_allocated or run.requested > best.requested or run.batch <= _PAST_PADDING:
             return run
         return _Run(run.batch, [], setback=Setback.NO_GROWTH)
@@ -137,7 +140,7 @@ class _Search:
         return run
 
     def run(self, size: int, predicted: int = 0) -> _Run:
-        self._tell(f"run {len(self.runs) + 1}: a batch of {size:,}")
+        self._tell(f"run {len(self.runs) + 1}: {self._varied.of(size)}")
         if (measured := self._measure(size, _WITH_NO_SEARCH)) is Setback.OUT_OF_MEMORY and (self.best or size == 1):
             run = self._spilled(size)
         elif isinstance(measured, Setback):
@@ -145,8 +148,12 @@ class _Search:
         else:
             run = self._without_unused_batch(self._judged(size, measured), predicted)
         self.runs.append(run)
+        if run.setback is Setback.ERROR:
+            self._varied.avoid(size)
         if run.setback:
-            self._tell("  it did not use that batch" if size > self.most else f"  it {run.setback.value}")
+            self._tell(
+                f"  it did not use that {self._varied.noun}" if size > self.most else f"  it {run.setback.value}"
+            )
         else:
             self._tell(f"  a peak of {format_size(run.peak_allocated)}" + ("" if run.fits else ", which does not fit"))
         return run
@@ -154,6 +161,9 @@ class _Search:
     @property
     def smallest_failure(self) -> _Run | None:
         failed = (run for run in self.runs if not run.fits and run.batch <= self.most)
+        failed = (
+            run for run in failed if run.setback is not Setback.ERROR or run.batch == self._varied.rounded(run.batch)
+        )
         return min(failed, key=lambda run: run.batch, default=None)
 
     @property
@@ -178,10 +188,13 @@ class _Search:
         if did_not_grow and not self.smallest_failure and not any(o.ooms for o in at(LARGEST_BATCH)):
             if near.batch < _PAST_PADDING:
                 return min(4 * near.batch, high - 1), near.peak_allocated
-            raise GpuvizError("the job's memory did not grow with the batch; check that it uses the size it is given")
+            raise GpuvizError(
+                f"the job's memory did not grow with the {self._varied.noun}; check that it uses the size it is given"
+            )
         while high - low > 1:
             middle = max(math.isqrt(low * high), low + 1) if high > 4 * low else (low + high) // 2
             low, high = (low, middle) if any(outcome.ooms for outcome in at(middle * room)) else (middle, high)
+        low = self._varied.rounded(low)
         return low, max(outcome.peak_allocated for outcome in at(low))
 
     def warning_for_a_new_process(self, best: _Run) -> str | None:
@@ -231,6 +244,7 @@ class _Search:
         """Each run checks a prediction, and the next prediction starts from that run."""
         while (best := self.best) and len(self.runs) < MOST_RUNS:
             size, peak = self._next_size(best)
+            size = self._varied.rounded(size)
             is_close_enough = len(self.runs) > 2 and size <= best.batch * (1 + _CLOSE_ENOUGH) and size != self.most
             if size <= best.batch or is_close_enough:
                 return
@@ -238,8 +252,9 @@ class _Search:
             is_as_predicted = run.setback or not peak or math.isclose(run.peak_allocated, peak, rel_tol=_LINEAR_WITHIN)
             if not is_as_predicted and self._is_linear:
                 self._is_linear = False
+                law = "linear in the batch" if self._varied.is_batch else "a power of the size"
                 self.notes.append(
-                    f"Memory is not linear in the batch: {size:,} took {format_size(run.peak_allocated)}, "
+                    f"Memory is not {law}: {size:,} took {format_size(run.peak_allocated)}, "
                     f"where {format_size(peak)} was predicted."
                 )
                 self._tell(f"{self.notes[-1]} Measuring more.")
@@ -259,28 +274,29 @@ class _Search:
         return self._largest_up_to(safe) or best
 
     def _largest_up_to(self, size: int) -> _Run | None:
+        size = self._varied.rounded(size)
         if not any(run.fits and size / (1 + _CLOSE_ENOUGH) <= run.batch <= size for run in self.runs):
             self.run(size)
         return max((run for run in self.runs if run.fits and run.batch <= size), key=lambda r: r.batch, default=None)
 
     def check_with_the_search(self, best: _Run) -> _Run:
         """cudnn.benchmark's search takes what is free and does without the rest, so only its outcome counts."""
-        for size in dict.fromkeys(max(int(best.batch * share), 1) for share in _STEPS_BACK):
-            self._tell(f"checking a batch of {size:,} with cudnn.benchmark on")
+        for size in dict.fromkeys(self._varied.rounded(max(int(best.batch * share), 1)) for share in _STEPS_BACK):
+            self._tell(f"checking {self._varied.of(size)} with cudnn.benchmark on")
             if not isinstance(self._measure(size, _AS_IT_IS), Setback):
                 return self._largest_up_to(size) or best
-        self.notes.append("This batch ran only with cudnn.benchmark off, so turn that off.")
+        self.notes.append(f"This {self._varied.noun} ran only with cudnn.benchmark off, so turn that off.")
         return best
 
 
-def _why_none_fits(run: _Run) -> str:
+def _why_none_fits(run: _Run, varied: Varied) -> str:
     if run.setback is Setback.NO_STEP:
         return (
-            f"with a batch of {run.batch} the job took no step, so there is nothing to measure; a step ends with an "
+            f"with {varied.of(run.batch)} the job took no step, so there is nothing to measure; a step ends with an "
             "optimizer's step, a call of a model, or gpuviz.step()"
         )
     found = run.setback.value if run.setback else f"takes {format_size(run.peak_allocated)}"
-    return f"even a batch of 1 does not fit: it {found}"
+    return f"even {varied.of(run.batch)} does not fit: it {found}"
 
 
 def largest_batch(
@@ -289,27 +305,31 @@ def largest_batch(
     most: int,
     tell: Callable[[str], None],
     *,
+    varied: Varied | None = None,
     in_one_process: bool = False,
     wants_search: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any]:
     """What `gpuviz.fit` returns. `tell` is given each line of progress."""
-    search = _Search(measure, capacity, most, tell)
-    first = search.run(min(FIRST_BATCHES[0], most))
-    if first.fits and first.batch < most:
-        search.run(min(FIRST_BATCHES[1], most))
-        search.narrow()
-    elif not first.fits and first.batch > 1 and first.setback is not Setback.NO_STEP:
-        search.run(1)
+    varied = varied or Varied()
+    search = _Search(measure, capacity, most, tell, varied)
+    run = search.run(min(varied.first, most))
+    if run.fits and (second := varied.rounded(min(2 * run.batch, most))) > run.batch:
+        search.run(second)
+    while not run.fits and run.batch > 1 and run.setback is not Setback.NO_STEP:
+        run = search.run(max(run.batch // _SHRINKING, 1))
+    search.narrow()
     if (best := search.best) is None:
-        raise GpuvizError(_why_none_fits(search.runs[-1]))
+        raise GpuvizError(_why_none_fits(search.runs[-1], varied))
     best = search.leave_room(best)
     if wants_search():
         best = search.check_with_the_search(best)
-    if best.batch == most:
-        search.notes.append(f"No batch above {most:,} was tried.")
+    if best.batch in (most, varied.rounded(most)):
+        search.notes.append(f"No {varied.noun} above {most:,} was tried.")
+    elif varied.rounded(best.batch + 1) == best.batch:
+        search.notes.append(f"Only multiples of {varied.multiple} were tried.")
     if (failure := search.smallest_failure) and failure.setback and failure.setback is not Setback.OUT_OF_MEMORY:
         search.notes.append(
-            f"The device's memory was not the limit: a batch of {failure.batch:,} {failure.setback.value}."
+            f"The device's memory was not the limit: {varied.of(failure.batch)} {failure.setback.value}."
         )
     if in_one_process and (warning := search.warning_for_a_new_process(best)):
         search.notes.append(warning)
@@ -320,9 +340,10 @@ def largest_batch(
             "Still larger ones may run out of memory."
         )
     if len(search.runs) >= MOST_RUNS:
-        search.notes.append(f"The search stopped after {len(search.runs)} runs, so a larger batch may fit too.")
+        search.notes.append(f"The search stopped after {len(search.runs)} runs, so a larger {varied.noun} may fit too.")
     return {
         "batch": best.batch,
+        "vary": varied.name,
         "peak_allocated": best.peak_allocated,
         "peak_reserved": best.peak_reserved,
         "capacity": search.room,
@@ -334,5 +355,6 @@ def largest_batch(
 
 def render(result: dict[str, Any]) -> str:
     peak, room = format_size(result["peak_allocated"]), format_size(result["capacity"])
-    line = f"The largest batch is {result['batch']:,}. It ran, with a peak of {peak} in {room} ({result['runs']} runs)."
+    largest = f"The largest {result['vary']} is {result['batch']:,}"
+    line = f"{largest}. It ran, with a peak of {peak} in {room} ({result['runs']} runs)."
     return "\n".join([line, *result["notes"]])

@@ -26,8 +26,10 @@ from gpuviz.terminal import printable, table
 from gpuviz.units import format_size, listed, parse_size
 
 _LARGEST_FACTOR = 10**7
+_ADAMW_COPIES = 4  # Of each weight: its gradient, two moments, and a temporary.
 _SAME_BATCH_FOR_EACH = (
-    "This is each GPU's peak at the same batch for each, so the effective batch follows their number."
+    "This is each GPU's peak at the same batch for each, so the effective batch follows their number. "
+    "NCCL takes some room outside PyTorch too."
 )
 
 
@@ -167,6 +169,9 @@ def _changing_the_job(
         words.append(f"FSDP2 on {gpus:,} GPU{'s' * (gpus > 1)}")
         notes.append(_SAME_BATCH_FOR_EACH)
         baseline = _sharded(baseline, gpus)
+        if baseline.basis is Basis.FLOOR and not baseline.trains:
+            more = _ADAMW_COPIES * sum(each.bytes for each in baseline.likely.models.weights if each.trains)
+            notes.append(f"Training with AdamW would add {format_size(more)} on each, before any activations.")
     found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
     return [
         replace(each, trace=trace, device=device, change=_joined(words, each.change), notes=each.notes + notes)

@@ -7,6 +7,7 @@ copied out of it for as long as the unit runs. Its gradients are copied into one
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,9 +31,10 @@ from gpuviz.analysis.prediction.recorded.workload import (
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes, Mask
 from gpuviz.errors import GpuvizError
+from gpuviz.units import format_size
 
-from .checkpointing import _repeated_layers
-
+_FSDP_IS_A_SWITCH = (5, 20)  # By this transformers, the Trainer's argument is no longer a string.
+_WORTH_A_UNIT = 0.02  # The least share of a model's weights that a group of layers must hold.
 # The origins of blocks on FSDP's own streams, whose segments no other block can use.
 GATHER_STREAM, SCATTER_STREAM = -1, -2
 # The order of FSDP's work between two of the job's requests.
@@ -49,15 +51,42 @@ class _Turn(NamedTuple):
 
 
 def _layer_groups(model: Module) -> list[list[Module]]:
-    return list(_repeated_layers(model))
+    """The outermost siblings of one class. An encoder and a decoder give way to their own layers."""
+    uses = Counter(weight.address for module in model.tree for weight in module.weights if weight.address)
+
+    def can_be_a_unit(module: Module, *, is_listed: bool) -> bool:
+        """FSDP gathers a unit's weights when it is called, so no other module may use them."""
+        own = Counter(weight.address for each in module.tree for weight in each.weights if weight.address)
+        is_called = not module.is_container and (is_listed or bool(module.children))
+        return is_called and bool(module.all_weights) and all(uses[key] == count for key, count in own.items())
+
+    def groups_in(parent: Module) -> Iterator[list[Module]]:
+        is_list, kinds = parent.is_container or parent.builtin == "Sequential", defaultdict[str, list[Module]](list)
+        for child in parent.children:
+            kinds[child.kind].append(child)
+        for siblings in kinds.values():
+            inner = [group for each in siblings for group in groups_in(each)]
+            units = [each for each in siblings if can_be_a_unit(each, is_listed=is_list)]
+            is_large = sum(_bytes(each.all_weights) for each in units) > least
+            yield from [units] if len(units) > 1 and is_large and (is_list or not inner) else inner
+
+    least = _bytes(model.all_weights) * _WORTH_A_UNIT
+    return list(groups_in(model))
 
 
 def _chosen_models(workload: Workload) -> list[Module]:
-    """A frozen model with no repeated layers would gain nothing, since it would always be gathered whole."""
-    return [each for each in workload.models.roots if each.all_weights and (each.trains or _layer_groups(each))]
+    """The outermost modules that the job calls, since FSDP gathers nothing for one that only holds them.
+
+    A frozen one with no repeated layers would gain nothing, since it would always be gathered whole.
+    """
+    called = {workload.models[number] for number in np.unique(workload.calls["module"]).tolist()}
+    models = []
+    for root in workload.models.roots:
+        models += [each for each in root.tree if each in called and called.isdisjoint(each.lineage[:-1])] or [root]
+    return [each for each in models if each.all_weights and (each.trains or _layer_groups(each))]
 
 
-def _runs(index: Indexes, *keys: Indexes) -> list[Indexes]:
+def _runs(index: Indexes, *keys: Indexes | Mask) -> list[Indexes]:
     """Split positions wherever one of the keys changes."""
     changes = np.any([np.diff(key[index]) != 0 for key in keys], axis=0)
     return np.split(index, np.flatnonzero(changes) + 1) if len(index) else []
@@ -90,7 +119,7 @@ class _Buffers:
     def gather(self, turns: list[tuple[int, int]], end: int, *, is_backward: bool) -> None:
         """`turns` are each unit's position and bytes.
 
-        Going forward, a buffer stays until the next is filled. Going backward, it is filled a turn early.
+        Going forward, a buffer stays until the next is copied out. Going backward, it is filled a turn early.
         """
         starts = [start for start, _ in turns]
         for (start, size), before, after in zip(turns, [None, *starts], [*starts[1:], end], strict=False):
@@ -98,7 +127,7 @@ class _Buffers:
                 first = _at(start, _GATHER) if before is None else _at(before, _PREFETCH)
                 self.add(size, first, _at(start, _PREFETCH), GATHER_STREAM)
             else:
-                self.add(size, _at(start, _GATHER), _at(after, _COPY_OUT), GATHER_STREAM)
+                self.add(size, _at(start, _GATHER), _at(after, _PREFETCH), GATHER_STREAM)
 
     def among(self, blocks: PlannedBlocks) -> PlannedBlocks:
         added = np.zeros(len(self._added), PLANNED)
@@ -124,9 +153,12 @@ class _Sharding:
         layers = [layer for group in _layer_groups(model) for layer in group]
         self._units = {module.number: unit for unit in (model, *layers) for module in unit.tree}
         self._weights = {unit: list[Weight]() for unit in (model, *layers)}
-        self._holder = {id(weight): module for module in model.tree for weight in module.weights}
+        self._holders = defaultdict[int, list[int]](list)  # A tied weight has several.
+        for module in model.tree:
+            for weight in module.weights:
+                self._holders[weight.address or id(weight)].append(module.number)
         for weight in model.all_weights:
-            self._weights[self._units[self._holder[id(weight)].number]].append(weight)
+            self._weights[self._units[self._holders[weight.address or id(weight)][0]]].append(weight)
         numbers, index = np.unique(workload.blocks["module"], return_inverse=True)
         self._unit_of = np.array([self._units.get(each, Module()).number for each in numbers.tolist()], int)[index]
         older = select(workload.blocks, (blocks["role"] == roles.GRADIENT) & (blocks["phase"] == NO_PHASE))
@@ -143,7 +175,8 @@ class _Sharding:
                 continue
             inside, is_backward = own[self._unit_of[own] != self._model.number], bool(phase[run[0]] == BACKWARD)
             layers = [_Turn(models[self._unit_of[r[0]]], r[0], r[-1] + 1) for r in _runs(inside, self._unit_of)]
-            yield is_backward, _Turn(self._model, own[0], (run if is_backward else own)[-1] + 1), layers
+            whole = run if is_backward else own  # A loss is often a module of its own, inside the model's call.
+            yield is_backward, _Turn(self._model, whole[0], whole[-1] + 1), layers
 
     def add(self) -> None:
         gathered_since, has_layers = None, False
@@ -162,7 +195,11 @@ class _Sharding:
                 self._scatter([*layers, whole])
                 gathered_since = None
         self._hold_the_rest(gathered_since, FOREVER)
-        if len(self._weights) > 1 and self._unit_of.any() and not has_layers:
+        if not self._unit_of.any():  # It has not run yet, but will have to gather this much at least.
+            largest, end = max(map(_bytes, self._weights.values())), len(self._blocks)
+            self._buffers.add(largest * (self._gpus > 1), _at(end, _GATHER), FOREVER, GATHER_STREAM)
+            self._buffers.add(largest, _at(end, _COPY_OUT), FOREVER)
+        elif len(self._weights) > 1 and not has_layers:
             raise GpuvizError("gpus: this recording does not show when each layer runs; record the job uncompiled")
 
     def _hold_the_rest(self, since: int | None, until: int) -> None:
@@ -201,7 +238,7 @@ class _Sharding:
         modules = self._blocks["module"][turn.start : turn.end].tolist()
         last = dict(zip(modules, range(turn.start + 1, turn.end + 1), strict=True))
         for weight in (each for each in self._weights[turn.unit] if each.trains):
-            made = _at(last.get(self._holder[id(weight)].number, turn.end), _RESHARD)
+            made = _at(max(last.get(each, turn.end) for each in self._holders[weight.address or id(weight)]), _RESHARD)
             self._buffers.add(weight.bytes, made, _at(turn.end, _SCATTERED), role=roles.TEMPORARY)
 
 
@@ -260,7 +297,7 @@ def _split(workload: Workload, chosen: list[Module]) -> Mask:
 def sharded(workload: Workload, gpus: int) -> Workload:
     """A job that uses FSDP2 already keeps its own units and dtypes. Any other gets those of `lines_to_shard`."""
     if not (chosen := _chosen_models(workload)):
-        raise GpuvizError("gpus: this recording does not show the weights of a model")
+        raise GpuvizError("gpus: this recording does not show the weights of a model that could be sharded")
     blocks, buffers, shards = _spread(workload.blocks), _Buffers(workload), recorded_shards(workload)
     is_split, is_gradient = _split(workload, chosen), blocks["role"] == roles.GRADIENT
     if shards:
@@ -271,6 +308,8 @@ def sharded(workload: Workload, gpus: int) -> Workload:
         is_split |= is_gradient
         if shards == 1 < gpus:
             _add_missing_gathers(workload, buffers)
+    elif not workload.trace.notes.modules and len(workload.passes()):
+        raise GpuvizError("gpus: this recording names no modules, so it does not show which layers to gather")
     else:
         for model in chosen:
             _Sharding(workload, model, gpus, buffers, blocks).add()
@@ -284,44 +323,49 @@ def sharded(workload: Workload, gpus: int) -> Workload:
 
 def _own_path(workload: Workload, module: Module) -> str:
     """Its path in the model as the user built it, before DDP or torch.compile wrapped that."""
-    path = module.path.removeprefix(f"{frameworks.COMPILED_MODULE}.")
-    path = (
-        f"{path}.".removeprefix("module.") if frameworks.has_run(workload.trace.notes, frameworks.DDP_BUCKETS) else path
-    )
-    return path.removeprefix(f"{frameworks.COMPILED_MODULE}.").rstrip(".")
+    has_ddp, compiled = frameworks.has_run(workload.trace.notes, frameworks.DDP_BUCKETS), frameworks.COMPILED_MODULE
+    path = f"{module.path}.".removeprefix(f"{compiled}.").removeprefix("module." * has_ddp)
+    return path.removeprefix(f"{compiled}.").rstrip(".")
 
 
 def _lines_for(workload: Workload, model: Module, variable: str) -> list[str]:
+    def expression(module: Module) -> str:
+        return f"{variable}.get_submodule({path!r})" if (path := _own_path(workload, module)) else variable
+
     lines = []
     for group in _layer_groups(model):
-        parent = group[0].lineage[-2]
-        if group == parent.children:
-            lines.append(f"for layer in {variable}.get_submodule({_own_path(workload, parent)!r}).children():")
-        else:
-            lines.append(
-                f"for layer in map({variable}.get_submodule, {[_own_path(workload, each) for each in group]!r}):"
-            )
-        lines.append("    fully_shard(layer)")
-    return [*lines, f"fully_shard({variable})"]
+        paths, parent = [_own_path(workload, each) for each in group], group[0].lineage[-2]
+        is_all = group == parent.children
+        layers = f"{expression(parent)}.children()" if is_all else f"map({variable}.get_submodule, {paths!r})"
+        lines += [f"for layer in {layers}:", "    fully_shard(layer)"]
+    return [*lines, f"fully_shard({expression(model)})"]
+
+
+def _lines_for_each(workload: Workload, variable: str) -> list[str]:
+    chosen, lines = _chosen_models(workload), ["from torch.distributed.fsdp import fully_shard"]
+    roots = list(dict.fromkeys(each.lineage[0] for each in chosen))
+    for number, root in enumerate(roots, 1):
+        name = variable if len(roots) == 1 else f"model_{number}"
+        lines += [f"# {name} is the {root.kind!r} of {format_size(_bytes(root.all_weights))}."] * (len(roots) > 1)
+        lines += [line for each in chosen if each.lineage[0] is root for line in _lines_for(workload, each, name)]
+    return lines
 
 
 def lines_to_shard(workload: Workload, gpus: int) -> list[str]:
     """What to paste for `sharded`'s peak. `workload` is the job as it was recorded."""
-    launch = f"# Start it with: torchrun --nproc-per-node {gpus} SCRIPT"
+    notes, launch = workload.trace.notes, f"# Start it with: torchrun --nproc-per-node {gpus} SCRIPT"
     if recorded_shards(workload):
         return [launch]
-    if (trainer := frameworks.trainer_of(workload.trace.notes)) == "transformers":
-        return ['fsdp=True, fsdp_config={"version": 2}', launch]
-    chosen = _chosen_models(workload)
-    lines = ["from torch.distributed.fsdp import fully_shard"]
-    if trainer == "lightning":
-        lines += [
-            f"# In the Trainer: strategy=ModelParallelStrategy({gpus}, 1). In configure_model, with model = self:"
-        ]
-    else:
-        lines += ["import os", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))']
-        lines += ["# Build the model on the CPU. Then, in place of .cuda() and DDP, and before the optimizer is made:"]
-    for number, model in enumerate(chosen, 1):
-        variable = "model" if len(chosen) == 1 else f"model_{number}"
-        lines += [f"# {variable} is the {model.kind!r}."] * (len(chosen) > 1) + _lines_for(workload, model, variable)
-    return [*lines, launch]
+    if (trainer := frameworks.trainer_of(notes)) == "transformers":
+        is_switch = (notes.version_of("transformers") or (0, 0)) >= _FSDP_IS_A_SWITCH
+        return ["fsdp=True" if is_switch else 'fsdp="full_shard auto_wrap", fsdp_config={"version": 2}', launch]
+    if trainer == "lightning" or frameworks.has_run(notes, frameworks.LIGHTNING_CLOSURE):
+        strategy = f"# In the Trainer: devices={gpus}, strategy=ModelParallelStrategy({gpus}, 1). In configure_model:"
+        return [strategy, *_lines_for_each(workload, "self")]
+    return [
+        "# Build the model on the CPU. Then, in place of .cuda() and DDP, and before the optimizer is made:",
+        "import os",
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        *_lines_for_each(workload, "model"),
+        launch,
+    ]

@@ -1,6 +1,6 @@
 """Reads from two recordings how each block grows with whatever size differs between them, such as a batch or a length.
 
-No dimension has to be recognised. A block is taken to be a fixed part, and a part that follows a whole power of the size.
+No dimension has to be recognised. A block is a fixed part, and a part that follows a whole power of the size.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from gpuviz.errors import GpuvizError
 _HIGHEST_POWER = 4  # Attention's scores over an image's patches follow this power of its side.
 _WHOLE_WITHIN = 0.02  # A block follows a power exactly if its growing share is this close to 1.
 _LEAST_CHANGED = 0.001  # Of a job's bytes, for two recordings to be of different sizes.
+# A site is in a loop over the size if its blocks' number differs by this factor, and this share keep their sizes.
+_MORE_TURNS, _MOSTLY = 1.1, 0.8
 _LARGEST_REQUEST = 2**50
 
 
@@ -77,9 +79,18 @@ def _pairs(workload: Workload, also: Workload) -> tuple[Indexes, Floats, Mask]:
     # One of the two may have run out of memory early on.
     if not shared or not any(map(_is_mostly_in, (workload, also), map(list, zip(*shared, strict=True)))):
         raise GpuvizError(f"{also.trace.name} does not look like the same job: few of its lines are the same")
-    pairs = [(a[: len(b)], b[: len(a)], np.full(min(len(a), len(b)), len(a) == len(b))) for a, b in shared]
-    index, twins, same_count = map(np.concatenate, zip(*pairs, strict=True))
-    return index, also.blocks["requested"][twins] / workload.blocks["requested"][index], same_count
+    steps, pairs = _commonest(np.array([len(other) / len(own) for own, other in shared])), []
+    for own, other in shared:
+        sizes, twins = workload.blocks["requested"][own], also.blocks["requested"][other]
+        count, more, is_same = min(len(own), len(other)), len(other) / len(own) / steps, np.isin(sizes, twins)
+        if max(more, 1 / more) > _MORE_TURNS and is_same.mean() > _MOSTLY:
+            # A loop over the size saves more blocks, and not larger ones. Larger ones stand for them.
+            grew = np.where(workload.blocks["role"][own] == roles.ACTIVATION, more, 1)
+            pairs.append((own[is_same], grew[is_same], np.zeros(is_same.sum(), bool)))
+        else:
+            pairs.append((own[:count], twins[:count] / sizes[:count], np.full(count, len(own) == len(other))))
+    index, grew, same_count = map(np.concatenate, zip(*pairs, strict=True))
+    return index, grew, same_count
 
 
 def _commonest(values: Floats, sizes: Indexes | None = None) -> float:
