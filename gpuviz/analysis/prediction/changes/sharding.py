@@ -308,7 +308,7 @@ def sharded(workload: Workload, gpus: int) -> Workload:
         is_split |= is_gradient
         if shards == 1 < gpus:
             _add_missing_gathers(workload, buffers)
-    elif not workload.trace.notes.modules and len(workload.passes()):
+    elif workload.models.is_coarse and not any(model.children for model in chosen):
         raise GpuvizError("gpus: this recording names no modules, so it does not show which layers to gather")
     else:
         for model in chosen:

@@ -17,7 +17,7 @@ from gpuviz.core.array_types import Floats, Indexes, Mask
 from gpuviz.errors import GpuvizError
 
 _HIGHEST_POWER = 4  # Attention's scores over an image's patches follow this power of its side.
-_WHOLE_WITHIN = 0.02  # A block follows a power exactly if its growing share is this close to 1.
+_WHOLE, _NEARLY_WHOLE = 0.02, 0.1  # How close a block's growth must be to a power, as with one token fewer.
 _LEAST_CHANGED = 0.001  # Of a job's bytes, for two recordings to be of different sizes.
 # A site is in a loop over the size if its blocks' number differs by this factor, and this share keep their sizes.
 _MORE_TURNS, _MOSTLY = 1.1, 0.8
@@ -107,11 +107,13 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
         raise GpuvizError(f"{also.trace.name} has the same batch size and other sizes; record the job at another one")
     ratio = ratio or _commonest(grew[grew != 1], sizes[grew != 1])
     power = np.round(np.log(grew) / np.log(ratio)).clip(1, _HIGHEST_POWER)
+    # If a site's counts differ, a library may have chosen another kernel there, and only a clear result is a true pair.
+    is_whole = (abs(grew / ratio**power - 1) < np.where(same_count, _NEARLY_WHOLE, _WHOLE)) & (grew != 1)
+    power[~is_whole] = usual = _commonest(power[is_whole])
     share = (grew - 1) / (ratio**power - 1)
     if sizes[share < 0].sum() > sizes[share > 0].sum():
         raise GpuvizError(f"sizes: the blocks of {also.trace.name} differ the other way; give this recording's first")
-    # If a site's counts differ, a library may have chosen another kernel there, and only a clear result is a true pair.
-    is_true = (share == 0) | (abs(share - 1) < _WHOLE_WITHIN) | (same_count & (share > 0))
+    is_true = (grew == 1) | ((share > 0) & (is_whole | (same_count & (share < 1))))
     found, index = guessed(workload), index[is_true]
     found.shares[index], found.powers[index], found.is_measured[index] = share[is_true], power[is_true], True
     # The other recording may have run fewer steps, so a measurement also serves like blocks that have no twin.
@@ -122,5 +124,5 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
         served = ~found.is_measured & (source[kind] >= 0)
         for column in found[1:]:
             column[served] = column[source[kind][served]]
-    found.powers[~found.is_measured] = _commonest(found.powers[index[found.shares[index] > 0]])
+    found.powers[~found.is_measured] = usual
     return found
