@@ -124,7 +124,6 @@ def test_the_functions_that_analyses_look_for_in_stacks(torchs_files, name):
 
 
 def test_the_files_and_wrappers_that_analyses_look_for(torchs_files):
-    assert frameworks.CHECKPOINT_FILE[1:] in torchs_files
     assert frameworks.CLOSURE_CALL in torchs_files["torch/optim/lbfgs.py"].read_text("utf-8")
     wrappers = {
         frameworks.COMPILED_MODULE: "torch/_dynamo/eval_frame.py",

@@ -28,6 +28,11 @@ class OwnerBytes(TypedDict):
     bytes: int
 
 
+class RoleBytes(TypedDict):
+    role: str
+    bytes: int
+
+
 class Details(TypedDict, total=False):
     """The further keys that each kind of finding adds to the report. docs/api.md lists them."""
 
@@ -42,6 +47,8 @@ class Details(TypedDict, total=False):
     shape: list[int] | None
     basis: str
     needs: int | None
+    unused: int | None
+    parts: list[RoleBytes]
     needs_is_floor: bool | None
     fixes: list[dict[str, Any]]
     missing: int
@@ -93,7 +100,8 @@ class Finding:
 
     def __post_init__(self) -> None:
         self.message = self.message[:1].upper() + self.message[1:]
-        self.notes = list(dict.fromkeys(self.notes))
+        # An indented note is a line of a fix, and each fix lists all its own.
+        self.notes = [note for n, note in enumerate(self.notes) if note.startswith(" ") or note not in self.notes[:n]]
 
     @property
     def seriousness(self) -> int:

@@ -114,6 +114,10 @@ GATHERS_PREDICTIONS = Code(r"transformers/trainer_pt_utils\.py", "torch_pad_and_
 HUB_MODEL = Code("transformers/models")  # Its loss works in 32 bits.
 HUB_LAYER = Code(r"transformers/modeling_layers\.py")  # Its model has a method that checkpoints it.
 SKIPS_LOGITS = Code("liger_kernel|transformers/generation")  # They never hold every token's.
+CROSS_ENTROPY = Code(r"torch/nn/functional\.py", "cross_entropy")
+CAUSAL_LOSS = Code(r"transformers/loss/loss_utils\.py", "ForCausalLMLoss")
+DRAFTED_LOSS = "aten::_log_softmax"
+CELL_OUTPUTS = "Out"
 LORA_MODULE = "lora_"  # PEFT's name for an adapter.
 
 # What decides whether the job's libraries take a fix.

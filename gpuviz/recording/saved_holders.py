@@ -14,9 +14,10 @@ from gpuviz.analysis.memory.leaks import leaks
 from gpuviz.analysis.memory.ooms import OWNERS_NAMED
 from gpuviz.capture import clock, ranges
 from gpuviz.capture.referrers.holders import holders, says_it_gave_up
+from gpuviz.capture.referrers.unused import unused
 from gpuviz.core import NEVER
 from gpuviz.diagnostics import optional
-from gpuviz.session.tables.rows import HoldersRow
+from gpuviz.session.tables.rows import HoldersRow, UnusedRow
 from gpuviz.session.trace import Trace
 
 LONGEST_SEARCH_S = 2
@@ -40,8 +41,18 @@ def _suspects(trace: Trace, device: int, *, after_oom: bool) -> dict[int, set[in
     return found
 
 
+def save_unused(oom: BaseException | None) -> None:
+    """Call this on the job's thread, at an OOM or inside a step."""
+    with optional("finding unused variables"):
+        found, time = unused(sys.modules["torch"], oom, LONGEST_SEARCH_S), clock.now()
+        for offset, (variable, addresses) in enumerate(found.items()):  # A row's time is its key.
+            ranges.post(UnusedRow(time + offset, *variable, sorted(addresses)))
+
+
 def save(file: Path, oom: BaseException | None = None) -> None:
     """Call this on the job's thread, once the file has been flushed."""
+    if oom:
+        save_unused(oom)
     with optional("saving holders"):
         trace, wanted = Trace(file), dict[int, set[int]]()
         for device in trace.devices if trace.mode != "counters" else ():

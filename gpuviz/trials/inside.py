@@ -24,6 +24,7 @@ from gpuviz.capture.patches import Patches
 from gpuviz.capture.torch_build import has_gpu
 from gpuviz.diagnostics import optional
 from gpuviz.errors import GpuvizError
+from gpuviz.recording import saved_holders
 from gpuviz.recording.lifecycle import latest_job
 from gpuviz.threads import background_thread
 
@@ -103,6 +104,8 @@ class _Steps:
         cuda = self._torch.cuda
         if self._plan.spills and cuda.is_initialized() and not cuda.is_current_stream_capturing():
             cuda.synchronize()  # A collective that is still running would look like a hang.
+        if self._plan.spills:
+            saved_holders.save_unused(None)
         ended_at = clock.now()
         if self._plan.spills:
             controller.finish_everything()

@@ -15,7 +15,7 @@ from processes import ROOT
 
 import gpuviz
 from gpuviz.analysis.attribution import shapes
-from gpuviz.analysis.prediction import predicting
+from gpuviz.analysis.prediction.step import baseline
 from gpuviz.analysis.ranks import grids, lanes
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.hangs import waits
@@ -196,7 +196,7 @@ def test_each_computation_reads_only_the_tables_that_it_names(monkeypatch, tmp_p
     # These need FSDP2, a question, other panes, and a rank that has died.
     trace = gpuviz.open(DATA / "trained/resnet-x1.gpuviz")._run.traces[0]
     shapes._gathered_weight(trace, 512)
-    predicting.baseline_of(trace, 0)
+    baseline.baseline_of(trace, 0)
     group, *_ = (matched := matched_calls(gpuviz.open(tmp_path / "hung")._run)).groups
     lanes.arrival_skew(matched, lanes.lane(matched, 0, group, 0, NEVER))
     assert grids.lateness_grid(matched)

@@ -33,12 +33,16 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
         return []
     too_high = np.flatnonzero(workload.levels() > limit.bytes)
     refused = workload.blocks[too_high[0] if len(too_high) else max(workload.position(outcome.last_oom_at) - 1, 0)]
-    need, search, owner = Need(step, limit, needs, needs), Search(step, limit), workload.owner(refused["owner"])
+    need, search, owner = (
+        Need(step, limit, *[needs - step.unused] * 2),
+        Search(step, limit),
+        workload.owner(refused["owner"]),
+    )
     found, tensor = search.fixes(), workload.tensors[refused["tensor"]]
     parts = composition(trace, device, live)[:1]
     largest = "".join(f"The largest part is {part.name} ({format_size(part.bytes)})." for part in parts)
     holes = "" if needs > limit.bytes else " The allocator's unusable pieces take the rest."
-    advice = found[0].sentence if found else largest
+    advice = found[0].sentence if found else f"{largest} {need.what_to_do}"
     message = f"A real run is out of memory{at_place(owner)}: {need.sentence}{holes} {advice}"
     details = need.details(found) | Details(
         operator=tensor.operator,
@@ -50,7 +54,7 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
         survived=False,
         count=1,
     )
-    notes = [*fix_notes(found, search.too_little, said=message), *need.notes(found, in_a_cell=False)]
+    notes = [*fix_notes(found, said=message), *need.notes(found, in_a_cell=False)]
     notes += contents(trace, device, totals.peak_at, live)
     cause, size = "fragmentation" if holes else "capacity", int(refused["requested"])
     return [Finding("oom", message, [trace.rank], totals.peak_at, cause, size, owner, device, details, notes)]

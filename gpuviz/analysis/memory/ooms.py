@@ -128,7 +128,9 @@ def _need(trace: Trace, oom: Oom, live: Blocks) -> Need:
     step, allocated = failed_step(trace, oom), int(live["size"].sum())
     rounding = allocated - int(live["requested"].sum())
     at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
-    least, likely = (max(each.peak(step.first).bytes + rounding, at_least) for each in (step.floor, step.likely))
+    least, likely = (
+        max(each.peak(step.first).bytes + rounding, at_least) - step.unused for each in (step.floor, step.likely)
+    )
     return Need(step, limits.at_oom(trace, oom), least, max(likely, least))
 
 
@@ -139,7 +141,7 @@ def _lack_of_room(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
         )
     parts = composition(trace, oom.device, live)[:1]
     largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
-    return _Words(need.sentence, largest)
+    return _Words(need.sentence, f"{largest} {need.what_to_do}".lstrip())
 
 
 def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix]) -> tuple[str, _Words]:
@@ -148,7 +150,9 @@ def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix])
     outside = _outside(trace, oom, int(layout.segments["size"].sum()), limit, need.least - limit.bytes)
     # A larger input, or one that varies so much that no setting makes room for it, is not fragmentation.
     is_for_its_input = step.variation and step.variation.is_seen and not (found and found[0].kind == "setting")
-    would_fit = need.likely <= limit.bytes and not step.growth and not is_for_its_input and not step.keeps_graph
+    would_fit = (
+        need.likely + step.unused <= limit.bytes and not step.growth and not is_for_its_input and not step.keeps_graph
+    )
     if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
         unhelped = "No allocator setting would help; allocate what lives longest first, or free it sooner."
         is_unknown = step.basis is Basis.FLOOR and not step.is_one_request
@@ -161,7 +165,9 @@ def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix])
     if outside:
         return "outside_torch", _blame_outside(trace, oom, outside)
     words = _lack_of_room(trace, oom, need, select(layout.blocks, layout.state == LIVE))
-    if need.likely < limit.bytes and unused.total:
+    if step.unused and need.likely < limit.bytes:
+        words = words._replace(cause=f"{words.cause[:-1]}, but {format_size(step.unused)} more is held and not used.")
+    elif need.likely < limit.bytes and unused.total:
         words = words._replace(
             cause=f"{words.cause[:-1]}, but {format_size(unused.total)} of that is in unusable pieces."
         )
@@ -172,19 +178,18 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     """Fill in the finding's cause, notes and details. Returns the words for its message."""
     live, reserved = select(layout.blocks, layout.state == LIVE), int(layout.segments["size"].sum())
     need, in_a_cell = _need(trace, oom, live), bool(cells_at(trace.notes, np.array([oom.time]))[0] >= 0)
-    limit, left_over, search = need.limit, need.step.left_over, fixes.Search(need.step, need.limit, oom)
-    left_over = left_over if left_over and left_over.bytes >= limit.bytes * _NEGLIGIBLE else None
+    limit, left_over = need.limit, need.step.left_over
+    found = fixes.Search(need.step, limit, oom).fixes()
     if left_over and need.least <= limit.bytes:
         then = "" if need.is_floor else f" Then {need.sentence}"
-        finding.cause, words, found = "left_over", _Words(_held_since(left_over), _RELEASE + then), []
+        finding.cause, words = "left_over", _Words(_held_since(left_over), _RELEASE + then)
     else:
-        finding.cause, words = _cause(trace, oom, layout, need, found := search.fixes())
+        finding.cause, words = _cause(trace, oom, layout, need, found)
         words = words._replace(advice=found[0].sentence) if found and finding.cause != "outside_torch" else words
         finding.notes += filter(None, [cure_for(finding.cause, trace) if found else None])
-        finding.notes += fix_notes(found, search.too_little, said=words.advice)
-        finding.notes += [_RELEASE_FIRST] if found and in_a_cell else []
         finding.notes += [f"{_held_since(left_over)} That is not counted as a need."] if left_over else []
-        finding.notes += need.notes(found, in_a_cell=in_a_cell)
+    finding.notes[:0] = [*fix_notes(found, said=words.advice), *[_RELEASE_FIRST] * bool(found and in_a_cell)]
+    finding.notes += need.notes(found, in_a_cell=in_a_cell)
     finding.notes.append(
         f"At the refusal, {format_size(live['size'].sum())} was allocated and {format_size(reserved)} reserved, "
         f"of {format_size(limit.bytes)}."
@@ -212,6 +217,8 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
             shape=shape,
             basis=Basis.FLOOR.value,
             needs=None,
+            unused=None,
+            parts=[],
             needs_is_floor=None,
             fixes=[],
         )
@@ -225,7 +232,7 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
     # What is learnt soon after the OOM still describes it. A later run in the same notebook does not, so from then on
     # the diagnosis stays as it is, unless the job names a holder.
     is_recent = trace.last_event - oom.time < _SETTLES_WITHIN
-    reads = Table.HOLDERS | LEARNT_AFTER_AN_OOM if is_recent else Table.HOLDERS
+    reads = LEARNT_AFTER_AN_OOM if is_recent else Table.HOLDERS
     lag = Lag(EVERYTHING, renew_on=(sampled_since, is_recent))
     return trace.cache.get((Oom, oom), diagnose, reads=reads, given=trace.rank, lag=lag)
 

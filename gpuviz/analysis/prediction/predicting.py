@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,14 @@ import numpy as np
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
 from gpuviz.errors import GpuvizError
-from gpuviz.units import MIB, format_size, listed
+from gpuviz.units import MIB, counted, format_size, listed
 
 from .allocator.limits import Limit
 from .allocator.replay import replay
 from .allocator.settings import Settings
 from .allocator.tuning import Prediction, Verdict, limit_under
-from .changes import batch, checkpointing, optimizers, smaller
-from .recorded import coarse
+from .changes import batch, checkpointing, optimizers, sharding, smaller
+from .recorded import coarse, large_tensors
 from .recorded.workload import FORWARD, Workload
 from .step.baseline import Baseline, Basis
 
@@ -34,6 +35,13 @@ _OPTIMIZER_WORDS = {
     "adamw8bit": "8-bit AdamW",
     "adafactor": "Adafactor",
 }
+_SIMPLE_CHANGES = {
+    "free": smaller.without_unused,
+    "offload": smaller.with_predictions_offloaded,
+    "bfloat16": smaller.in_bfloat16,
+    "attention": large_tensors.with_fused_attention,
+    "chunks": smaller.with_loss_in_chunks,
+}
 
 
 class Change(NamedTuple):
@@ -44,39 +52,72 @@ class Change(NamedTuple):
     no_grad: bool = False
     offload: bool = False  # Whether the Trainer moves each batch's predictions to the CPU.
     bfloat16: bool = False
+    free: bool = False  # Whether the unused variables are deleted.
+    train_mode: bool = False  # Whether it is this that makes the layers checkpoint.
+    attention: bool = False  # Whether it is fused.
+    chunks: bool = False  # Whether the loss takes the logits a part at a time.
+    length: int | None = None  # The most tokens in an input. The baseline must have no longer one.
+    lora: bool = False
+    gpus: int | None = None  # Over which it is fully sharded.
+
+    def plus(self, other: Change) -> Change:
+        return self._replace(
+            **{name: value for name, value in other._asdict().items() if value != self._field_defaults[name]}
+        )
+
+    @property
+    def keeps_the_effective_batch(self) -> bool:
+        return self.scale == 1 or (self.accumulate and math.isclose(round(1 / self.scale) * self.scale, 1))
 
     @property
     def stops_growth(self) -> bool:
         return self.no_grad or self.offload
 
-    def in_words(self, recorded_batch: int | None) -> str:
+    def in_words(self, baseline: Baseline) -> str:
+        recorded_batch, names = baseline.batch and baseline.batch.size, [each.name for each in baseline.likely.unused]
+        own = [name for name in names if name != frameworks.CELL_OUTPUTS]
         shares = {1 / parts: f"1/{parts} of" for parts in range(5, 100)}
         shares |= {1 / 2: "half", 1 / 3: "a third of", 1 / 4: "a quarter of", 1 / 8: "an eighth of"}
         share = f"{shares.get(self.scale, f'{self.scale:g} times')} the batch"
         parts = {
+            "%gpuviz release": self.free and (baseline.left_over or frameworks.CELL_OUTPUTS in names),
+            f"del {', '.join(own)}": self.free and own,
             "torch.no_grad()": self.no_grad,
+            "model.train()": self.train_mode,
+            f"cutting inputs to {self.length or 0:,} tokens": self.length,
+            "fused attention": self.attention,
+            "the loss in chunks": self.chunks,
+            "LoRA": self.lora,
+            f"FSDP2 on {counted(self.gpus or 0, 'GPU')}": self.gpus,
             "moving predictions to the CPU": self.offload,
             "the model in bfloat16": self.bfloat16,
             f"a batch of {round(recorded_batch * self.scale):,}" if recorded_batch else share: self.scale != 1,
-            f"checkpointing {checkpointing.in_words(self.checkpoint)}": self.checkpoint,
+            f"checkpointing {checkpointing.in_words(self.checkpoint)}": self.checkpoint and not self.train_mode,
             _OPTIMIZER_WORDS.get(self.optimizer or "", ""): self.optimizer,
         }
         return listed([words for words, applies in parts.items() if applies])
 
 
-def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
-    """Every part of the change but the batch."""
+def _changed(workload: Workload, change: Change) -> Workload:
     if change.no_grad:  # The same loop's earlier calls may have left their graphs, too.
         owners = workload.blocks["owner"][checkpointing.unused_graphs(workload) & (workload.blocks["phase"] == FORWARD)]
         workload = checkpointing.without_graphs(workload, np.isin(workload.blocks["owner"], owners))
-    if change.offload:
-        workload = smaller.with_predictions_offloaded(workload)
-    if change.bfloat16:
-        workload = smaller.in_bfloat16(workload)
+    for name, apply in _SIMPLE_CHANGES.items():
+        workload = apply(workload) if getattr(change, name) else workload
+    if change.gpus:
+        workload = sharding.sharded(workload, change.gpus)
     if change.checkpoint:
         workload = checkpointing.checkpointed(workload, change.checkpoint)
     if change.optimizer is not None:
         workload = optimizers.with_optimizer(workload, change.optimizer)
+    return smaller.with_lora(workload) if change.lora else workload
+
+
+def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
+    """Every part of the change but the batch. A search tries many batches with the rest the same."""
+    if (key := (id(workload), change._replace(scale=1, accumulate=False))) not in baseline.changed:
+        baseline.changed[key] = _changed(workload, change)
+    workload = baseline.changed[key]
     accumulates_already = baseline.basis is Basis.MEASURED and (baseline.passes_seen or 1) > 1
     return optimizers.accumulating(workload) if change.accumulate and not accumulates_already else workload
 
@@ -98,8 +139,12 @@ def _basis(baseline: Baseline, change: Change) -> str:
 
 def _margin(baseline: Baseline, change: Change, peak: int, unscaled: int) -> int:
     workload, is_on_gpu = baseline.likely, baseline.likely.device >= 0
-    share = _BASE_MARGIN + _CHECKPOINT_MARGIN * bool(change.checkpoint or change.no_grad)
-    share += _OPTIMIZER_MARGIN * bool(change.optimizer or change.bfloat16 or baseline.basis is Basis.ESTIMATE)
+    share = _BASE_MARGIN + _CHECKPOINT_MARGIN * any(
+        (change.checkpoint, change.no_grad, change.chunks, change.lora, change.gpus)
+    )
+    share += _OPTIMIZER_MARGIN * bool(
+        change.optimizer or change.bfloat16 or change.attention or baseline.basis is Basis.ESTIMATE
+    )
     share += _CONVOLUTION_MARGIN * (change.scale != 1 and is_on_gpu and workload.models.has(frameworks.CONVOLUTIONS))
     is_surer = baseline.is_paired or peak < unscaled  # A smaller batch multiplies no mistake.
     margin = peak * share + abs(peak - unscaled) * (_MEASURED_GROWTH_MARGIN if is_surer else _GUESSED_GROWTH_MARGIN)
@@ -121,6 +166,12 @@ def _notes(baseline: Baseline, limit: Limit | None) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def cannot_fit(baseline: Baseline, change: Change, limit: Limit) -> bool:
+    """A quick check, with no replay."""
+    workload = _applied(baseline.likely, change, baseline)
+    return batch.scaled(workload, change.scale).peak(baseline.first).bytes > limit.bytes
+
+
 def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit | None) -> Prediction:
     """It fits only if it would at the top of its range, and with room for a larger input where inputs vary."""
     if change != Change():  # Which holes a setting leaves depends on all that came before.
@@ -137,10 +188,11 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
     free_run, requested = replay(likely, settings, None), likely.peak().bytes
     margin, rounding = _margin(baseline, change, requested, unscaled.peak().bytes), free_run.peak_allocated - requested
     low = max(min(lowest.peak().bytes, requested) + rounding - margin, 0)
+    highest = batch.scaled(highest, baseline.room)
     high = max(highest.peak().bytes, requested) + rounding + margin
     outcome, verdict = free_run, None
     if limit:
-        outcome, highest = replay(likely, settings, limit), batch.scaled(highest, baseline.room)
+        outcome = replay(likely, settings, limit)
         less_room = limit._replace(bytes=max(limit.bytes - margin, 1))
         is_close = highest.peak().bytes > less_room.bytes or replay(highest, settings, less_room).ooms
         verdict = _verdict(baseline, change, is_refused=bool(outcome.ooms), is_close=bool(is_close))
@@ -148,7 +200,13 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
             outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
         elif verdict is Verdict.OUT_OF_MEMORY or (verdict is Verdict.TOO_CLOSE and baseline.is_too_large):
             outcome = outcome._replace(ooms=1)
-    words, times = change.in_words(baseline.batch and baseline.batch.size), likely.blocks["time"][[0, -1]].tolist()
+    if baseline.trained_peak > outcome.peak_allocated:  # The training goes on as before.
+        peak = baseline.trained_peak + rounding
+        outcome, high = (
+            outcome._replace(peak_allocated=peak, peak_reserved=max(outcome.peak_reserved, peak)),
+            max(high, peak + margin),
+        )
+    words, times = change.in_words(baseline), likely.blocks["time"][[0, -1]].tolist()
     span = min(low, outcome.peak_allocated), max(high, outcome.peak_allocated)
     notes, basis = _notes(baseline, limit), _basis(baseline, change)
     return Prediction(trace, device, settings, limit, outcome, notes, span, basis, words, tuple(times), verdict)
@@ -162,6 +220,7 @@ def _verdict(baseline: Baseline, change: Change, *, is_refused: bool, is_close: 
     if is_close and (change != Change() or baseline.basis is not Basis.MEASURED or baseline.is_too_large):
         return Verdict.TOO_CLOSE
     is_certain = baseline.basis is not Basis.ESTIMATE and not baseline.variation and not baseline.growth
+    is_certain &= not (change.chunks or change.lora or change.gpus)  # No such step was seen.
     return Verdict.FITS if is_certain else Verdict.SHOULD_FIT
 
 
@@ -169,8 +228,7 @@ def keeping_the_effective_batch(
     baseline: Baseline, change: Change, settings: Settings, limit: Limit | None
 ) -> tuple[Change, Prediction]:
     """A job that does not fit makes up for a smaller batch by accumulating, unless only the smaller batch fits."""
-    parts = round(1 / change.scale)
-    if not (baseline.is_too_large and baseline.trains and parts > 1 and np.isclose(parts * change.scale, 1)):
+    if not (baseline.is_too_large and baseline.trains and round(1 / change.scale) > 1):
         return change, predict(baseline, change, settings, limit)
     kept = predict(baseline, accumulated := change._replace(accumulate=True), settings, limit)
     if not kept.outcome.ooms:

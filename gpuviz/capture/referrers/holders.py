@@ -37,7 +37,7 @@ _MANY = 3  # From this many items on, the container is named and not one of its 
 _LRU_CACHE = type(functools.cache(len))
 LAST_ERROR = ("last_exc", "last_value", "last_traceback")
 _OURS = f"{PACKAGE}/"
-_RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
+RUNNERS = re.compile(r"/(IPython|ipykernel|tornado|asyncio|traitlets|_pytest|pluggy)/|/(threading|runpy)\.py$")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _KINDS = ("variable", "optimizer_state", "autograd_graph", "output_cache", "traceback", "cycle", "unknown")
 
@@ -57,7 +57,7 @@ def is_ipythons(shell: Any, name: str, value: Any) -> bool:
 def is_the_jobs(frame: FrameType) -> bool:
     """Whether it is a call of one of the job's functions, and so has local variables."""
     code = frame.f_code
-    foreign = code.co_filename.startswith(_OURS) or _RUNNERS.search(code.co_filename)
+    foreign = code.co_filename.startswith(_OURS) or RUNNERS.search(code.co_filename)
     return bool(code.co_flags & inspect.CO_OPTIMIZED) and not foreign
 
 

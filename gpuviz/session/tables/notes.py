@@ -58,6 +58,7 @@ class Notes:
         self.fatal: dict[int, rows.FatalRow] = {}
         self.holders: dict[int, rows.HoldersRow] = {}
         self.variables: dict[str, rows.VariablesRow] = {}
+        self.unused: dict[int, rows.UnusedRow] = {}
         self.ranges: dict[int, rows.Range] = {}
         self._info: dict[str, Any] = {}
 

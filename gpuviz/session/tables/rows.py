@@ -418,6 +418,17 @@ class VariablesRow(NamedTuple):
     failed_cell: FailedCell | None = None
 
 
+class UnusedRow(NamedTuple):
+    """A variable that the code which was running at `time` would not have read again, and the blocks that it kept."""
+
+    time: int
+    name: str
+    function: str | None  # None for a global.
+    line: int | None  # That of its last use, or of the loop that replaces it.
+    is_replaced: bool
+    addresses: list[int]  # Only such variables lead to these.
+
+
 class Thinned(NamedTuple):
     """Says that some rows from before `time` were left out, to bound the file's size.
 
@@ -534,7 +545,7 @@ KeyedNote = (
     FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
-    | VariablesRow
+    | VariablesRow | UnusedRow
 )  # fmt: skip
 Sample = Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
@@ -567,6 +578,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "fatal": FatalRow,
     "holders": HoldersRow,
     "variables": VariablesRow,
+    "unused": UnusedRow,
     "ranges": Range,
     "ooms": Oom,
     "gaps": Gap,

@@ -127,7 +127,8 @@ def test_the_traceback_of_one_oom_is_blamed_for_the_next(fake_gpus):
     cells = ["job = set_up()", "train(*job, 96)", "train(*job, 8)", "%gpuviz release", "train(*job, 64)"]
     _, first, second, _, third, *rest = fake_gpus.call(run_cells, [*cells, "%gpuviz release", "train(*job, 8)"])
     assert any("run %gpuviz release" in note for note in first["notes"])
-    assert (second["cause"], second["fixes"]) == ("left_over", []) and "failed in cell [3]" in second["message"]
+    assert second["cause"] == "left_over" and "failed in cell [3]" in second["message"]
+    assert (second["fixes"][0]["kind"], second["fixes"][0]["lines"][0]) == ("free", "%gpuviz release")
     assert third["cause"] == "capacity" and third["fixes"][0]["batch"] == round(64 * third["fixes"][0]["batch_scale"])
     assert rest == [None, None]
 
@@ -187,4 +188,4 @@ def test_a_loop_that_tries_ever_larger_batches_is_not_taken_for_a_leak(fake_gpus
     findings = fake_gpus.call(run_out_in_a_sweep, batches)
     (oom,) = (each for each in findings if each["kind"] in ("oom", "leak"))
     assert oom["fixes"] and not oom["needs_is_floor"], oom["message"]
-    assert any(note.startswith("This input is larger than any before it") for note in oom["notes"])
+    assert any(note.startswith("This input") and "before" in note for note in oom["notes"])

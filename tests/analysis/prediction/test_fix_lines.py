@@ -2,7 +2,7 @@ import pytest
 from truth import MIB
 
 import gpuviz
-from gpuviz.analysis.prediction.advice.fix_lines import lines_for
+from gpuviz.analysis.prediction.advice.fix_lines import batch_lines, optimizer_lines, own_checkpointing
 from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import info_rows
@@ -21,7 +21,6 @@ HUGGING_FACE = {"name": "transformers", "batch": 8, "evaluation_batch": 32, "acc
             ["per_device_train_batch_size=2", "gradient_accumulation_steps=12"],
         ),
         (HUGGING_FACE, Change(0.25), False, ["per_device_eval_batch_size=8"]),
-        (HUGGING_FACE, Change(checkpoint=("model.layers.*",)), True, ["gradient_checkpointing=True"]),
         (
             {"name": "lightning", "accumulation": 2},
             Change(0.5, accumulate=True),
@@ -36,7 +35,7 @@ def test_a_fix_uses_the_trainers_own_arguments(trainer, change, trains, expected
         "batch": trainer.get("batch" if trains else "evaluation_batch", 8),
         "passes_per_step": trainer.get("accumulation", 1),
     }
-    assert [line.partition("  #")[0] for line in lines_for(change, notes, trains=trains, **own)] == expected
+    assert [line.partition("  #")[0] for line in batch_lines(change, notes, trains=trains, **own)] == expected
 
 
 @pytest.mark.parametrize(
@@ -45,9 +44,7 @@ def test_a_fix_uses_the_trainers_own_arguments(trainer, change, trains, expected
 )
 def test_checkpointing_has_the_name_that_this_transformers_gives_it(version, expected):
     (notes := Notes()).apply(info_rows(trainer=HUGGING_FACE, versions={"transformers": version}))
-    assert lines_for(Change(checkpoint=("model.layers.*",)), notes, 8, trains=True) == [
-        f"{expected}_checkpointing=True"
-    ]
+    assert own_checkpointing(notes, "model.gradient_checkpointing_enable()") == f"{expected}_checkpointing=True"
 
 
 def run_out(accumulation, good_steps, optimizer="AdamW", options=None, normalises=False, width=1024, first=2900):
@@ -107,14 +104,13 @@ def test_8_bit_adamw_is_offered_only_for_an_optimizer_that_it_equals(fake_gpus, 
 
 
 def train_with_the_line(line):
-    import bitsandbytes
     import torch
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
     before = [each.detach().clone() for each in model.parameters()]
     groups = [{"params": model[0].parameters(), "lr": 1e-4, "weight_decay": 3}, {"params": model[1].parameters()}]
-    names = {"bitsandbytes": bitsandbytes, "optimizer": torch.optim.AdamW(groups, lr=2e-5, betas=(0.5, 0.9))}
+    names = {"optimizer": torch.optim.AdamW(groups, lr=2e-5, betas=(0.5, 0.9))}
     exec(line, names)
     for _ in range(5):
         model(torch.randn(8, 128)).square().mean().backward()
@@ -126,5 +122,5 @@ def train_with_the_line(line):
 @pytest.mark.parametrize("trainer", [{}, {"name": "lightning"}])
 def test_the_8_bit_line_keeps_each_groups_learning_rate(cpu, trainer):
     (notes := Notes()).apply(info_rows(trainer=trainer))
-    [line] = lines_for(Change(optimizer="adamw8bit"), notes, 8, trains=True)
+    line = "\n".join(optimizer_lines("adamw8bit", notes))
     assert cpu.call(train_with_the_line, line) == pytest.approx(cpu.call(train_with_the_line, ""), rel=0.02)

@@ -9,14 +9,18 @@ from gpuviz.analysis import frameworks
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction, Verdict
 from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.recorded import batches
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.units import counted, format_size
 
+from . import stack
 from .fix_lines import lines_for
+from .options import HARM, harm_of_batch
 
 
 class Fix(NamedTuple):
     baseline: Baseline
+    kinds: frozenset[str]  # Its options.
     change: Change
     prediction: Prediction
 
@@ -25,78 +29,98 @@ class Fix(NamedTuple):
         return not self.prediction.outcome.ooms
 
     @property
-    def is_smaller_training_batch(self) -> bool:
-        return self.baseline.trains and self.change.scale != 1
+    def can_accumulate(self) -> bool:
+        return self.baseline.trains and round(1 / self.change.scale) > 1
+
+    @property
+    def _harms(self) -> dict[str, float]:
+        others = {"shard": self.change.gpus, "setting": not self.prediction.is_current}
+        harms = {kind: HARM[kind] for kind in (*self.kinds, *filter(others.get, others))}
+        return harms | {"batch": harm_of_batch(self.change, trains=self.baseline.trains)}
+
+    @property
+    def harm(self) -> float:
+        return sum(self._harms.values())
 
     @property
     def kind(self) -> str:
         """That of its main change."""
-        change = self.change
-        kinds = {
-            "no_grad": change.no_grad,
-            "eval_accumulation": change.offload,
-            "precision": change.bfloat16,
-            "batch": change.scale != 1,
-            "checkpoint": change.checkpoint,
-            "optimizer": change.optimizer,
-        }
-        return next((kind for kind, applies in kinds.items() if applies), "setting")
+        harms = self._harms | {"setting": 1e-9}
+        main = max(harms, key=harms.__getitem__)
+        return "optimizer" if main in ("fused", "8 bits") else main
+
+    def makes_needless(self, other: Fix) -> bool:
+        has_less = self.kinds <= other.kinds and self.change.gpus == other.change.gpus
+        has_less &= bool(self.prediction.change or not other.prediction.is_current)  # A setting alone is another way.
+        is_as_even = self.change.keeps_the_effective_batch >= other.change.keeps_the_effective_batch
+        is_as_good = self.change.scale >= other.change.scale and (is_as_even or not self.baseline.trains)
+        return has_less and is_as_good
 
     @property
     def words(self) -> str:
-        setting = "" if self.prediction.is_current or not self.fits else self.prediction.settings.name
+        setting = "" if self.prediction.is_current else self.prediction.settings.name
         return " with ".join(filter(None, [self.prediction.change, setting]))
 
     @property
     def passes(self) -> int | None:
         """How many batches to accumulate in all. If the job's own number is unknown, it is the factor for that."""
-        return round(1 / self.change.scale) * (self.baseline.passes_seen or 1) if self.change.accumulate else None
+        return round((self.baseline.passes_seen or 1) / self.change.scale) if self.change.accumulate else None
+
+    @property
+    def _effects_of_the_batch(self) -> Iterator[str]:
+        own, batch, workload = self.baseline.passes_seen, self.baseline.batch, self.baseline.likely
+        if not self.passes:
+            yield "this makes the effective batch smaller, which changes the training"
+            return
+        size = batch and round(batch.size * self.change.scale) * self.passes
+        often = counted(self.passes, "step") if own else f"{self.passes} times as many batches for each step,"
+        if batch and size and size != batch.size * (own or 1):
+            yield f"accumulate {often} for an effective batch of {size:,} in place of {batch.size * (own or 1):,}"
+        else:
+            yield f"accumulate {often} to keep the effective batch" + (f" of {size:,}" if size and own else "")
+        if batches.may_compare_samples(workload, self.baseline.call):
+            yield "if the loss compares the samples of a batch, accumulating may not be the same"
 
     @property
     def _effects(self) -> Iterator[str]:
         """What it changes besides memory, and what keeps the rest the same."""
-        own, batch = self.baseline.passes_seen, self.baseline.batch
-        if self.is_smaller_training_batch:
-            if not self.passes:
-                yield "this makes the effective batch smaller, which changes the training"
-            elif not own:
-                yield f"accumulate {self.passes} times as many batches for each step, to keep the effective batch"
-            else:
-                kept = f" of {batch.size * own:,}" if batch else ""
-                yield f"accumulate {counted(self.passes, 'step')} to keep the effective batch{kept}"
-            if self.baseline.likely.models.has(frameworks.BATCH_NORMS):
-                yield "BatchNorm then takes its statistics from fewer samples"
-        if self.change.optimizer == "adamw8bit":
-            yield "the optimizer's state is rounded, so the loss differs slightly"
-        if self.change.bfloat16:
-            yield "the weights are rounded, so the results differ slightly"
+        change, is_smaller = self.change, self.baseline.trains and self.change.scale != 1
+        yield from self._effects_of_the_batch if is_smaller else ()
+        has_norms = self.baseline.likely.models.has(frameworks.BATCH_NORMS)
+        effects = {
+            "BatchNorm then takes its statistics from fewer samples": has_norms and is_smaller,
+            "BatchNorm then updates its running statistics twice a step": has_norms and change.checkpoint,
+            "checkpointing is on, but does nothing in eval mode; dropout will be on too": change.train_mode,
+            "the rest of any longer input is lost": change.length,
+            "the optimizer's state is rounded, so the loss differs slightly": change.optimizer == "adamw8bit",
+            "the weights are rounded, so the results differ slightly": change.bfloat16,
+            "only the adapters train, which suits a pretrained model": change.lora,
+            "each GPU takes this batch, so the effective batch grows with their number": change.gpus,
+        }
+        yield from filter(effects.get, effects)
 
     @property
     def sentence(self) -> str:
         peak, words, verdict = format_size(self.prediction.outcome.peak_allocated), self.words, self.prediction.verdict
         # A setting's name and a function's keep their case.
-        opening = words if not self.prediction.change or self.change.no_grad else words[0].upper() + words[1:]
+        is_code = not self.prediction.change or words.startswith(("torch.", "model.", "del "))
+        outcome = f"{words if is_code else words[0].upper() + words[1:]} {verdict} ({peak})"
         if verdict is Verdict.UNKNOWN:
-            return f"With {words} it is served; what the job asks for next is unknown."
-        if not self.fits:
-            outcome = "might just fit, but is too close to count on" if verdict is Verdict.TOO_CLOSE else "does not fit"
-            return f"{opening} alone {outcome} ({peak})."
-        return "; ".join([f"{opening} {verdict} ({peak})", *self._effects]) + "."
+            outcome = f"With {words} it is served ({peak}); what the job asks for next is unknown"
+        return "; ".join([outcome, *self._effects]) + "."
+
+    @property
+    def caveats(self) -> list[str]:
+        notes, expands = self.prediction.trace.notes, self.prediction.settings.expandable
+        fused = stack.fused_caveat(notes) if self.change.optimizer == "fused" else None
+        expandable = stack.expandable_segments_caveat(notes) if expands and not self.prediction.is_current else None
+        return list(filter(None, [fused, expandable]))
 
     @property
     def lines(self) -> list[str]:
         """What to paste into the job, or into its shell."""
-        baseline, trace = self.baseline, self.prediction.trace
-        methods = (root.checkpoint_method for root in baseline.likely.models.roots)
-        lines = lines_for(
-            self.change,
-            trace.notes,
-            baseline.batch and baseline.batch.size,
-            trains=baseline.trains,
-            passes_per_step=baseline.passes_seen,
-            checkpoint_method=next(filter(None, methods), None),
-        )
-        return lines + ([] if self.prediction.is_current else [settings.line_to_paste(trace, self.prediction.settings)])
+        setting = settings.lines_to_paste(self.prediction.trace, self.prediction.settings)
+        return lines_for(self.change, self.baseline) + ([] if self.prediction.is_current else setting)
 
     def as_data(self) -> dict[str, Any]:
         """A `what_if()` result, with the arguments that give it."""
@@ -104,10 +128,12 @@ class Fix(NamedTuple):
         return self.prediction.as_data() | {
             "kind": self.kind,
             "change": self.words,
+            "sentence": self.sentence,
             "batch": round(batch.size * change.scale) if batch and change.scale != 1 else None,
             "batch_scale": change.scale if change.scale != 1 else None,
             "accumulate": self.passes,
             "checkpoint": ",".join(change.checkpoint) or None,
             "optimizer": change.optimizer,
+            "gpus": change.gpus,
             "lines": self.lines,
         }

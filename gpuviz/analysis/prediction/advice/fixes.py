@@ -1,56 +1,70 @@
-"""Searches for the changes under which a step that is too large fits, least invasive first."""
+"""Searches for the changes under which a step that is too large fits, least harmful first."""
 
 from __future__ import annotations
 
+import bisect
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.prediction import predicting
 from gpuviz.analysis.prediction.allocator import settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Verdict
-from gpuviz.analysis.prediction.changes import checkpointing, optimizers, smaller
 from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.analysis.prediction.recorded import batches
-from gpuviz.analysis.prediction.recorded.workload import OPTIMIZER
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis
 from gpuviz.core import NEVER
 from gpuviz.errors import GpuvizError
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 
+from . import stack
 from .fix import Fix
+from .options import HARM, HARMLESS, LAST_RESORT, options
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
 _CLOSE_FIT = 0.85  # Above this share of the capacity, holes that are hard to foresee could matter.
-_SAME_PEAK = 0.99
+_WORTH_A_LARGER_BATCH = 1.25
+_TOO_HARMFUL = 15  # If every ordinary fix is, the last resorts are tried too.
+_NUMBERS_OF_GPUS = (*range(2, 9), 12, 16, 24, 32, 48, 64, 128, 256, 512)
+Kinds = frozenset[str]
+
+
+def _usable(trace: Trace, current: Settings, limit: Limit) -> list[Settings]:
+    is_refused = stack.refuses_expandable_segments(trace.notes) and not current.expandable
+    return [each for each in tuning.candidates(current, limit) if not (each.expandable and is_refused)]
 
 
 def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
     """The settings under which the refused request itself is served, best first."""
-    tried = tuning.candidates(settings.recorded(trace, oom.time), limit)
+    tried = _usable(trace, settings.recorded(trace, oom.time), limit)
     control, *others = tuning.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
         return []
     serving = [each for each in others if oom.time - each.outcome.last_oom_at >= _SAME_REQUEST_NS]
     serving = [each for each in serving if each.outcome.ooms < control.outcome.ooms]
-    return [
-        each.settings for each in sorted(serving, key=lambda each: (each.outcome.ooms, not each.settings.expandable))
-    ]
+    serving.sort(key=lambda each: (each.outcome.ooms, not each.settings.expandable))
+    return [each.settings for each in serving]
 
 
-def smaller_batches(baseline: Baseline) -> list[float]:
-    """The scales worth trying, largest first. Divisors let gradient accumulation keep the same effective batch."""
+def _even_scales(baseline: Baseline) -> list[float]:
+    """Those that divide the batch, largest first. Gradient accumulation then keeps the effective batch."""
     if not baseline.batch:
         return [1 / parts for parts in batches.possible_parts(baseline.likely, baseline.call)]
     size = baseline.batch.size
     divisors = {each for low in range(1, math.isqrt(size) + 1) if size % low == 0 for each in (low, size // low)}
-    halves = {size >> n for n in range(1, size.bit_length())}
-    return [each / size for each in sorted((divisors | halves) - {size}, reverse=True)]
+    return [each / size for each in sorted(divisors - {size}, reverse=True)]
+
+
+def _first(values: Sequence[float], fix_at: Callable[[float], Fix | None]) -> Fix | None:
+    """The fix at the first value that has one. Every later value is taken to have one too."""
+    if not values or not fix_at(values[-1]):
+        return None
+    return fix_at(values[bisect.bisect_left(values, True, hi=len(values) - 1, key=lambda each: bool(fix_at(each)))])
 
 
 class Search:
@@ -59,100 +73,124 @@ class Search:
         self._whole, self._baseline, self._limit, self._oom = baseline, baseline.recent(), limit, oom
         self._trace, self._device = baseline.likely.trace, baseline.likely.device
         self._recorded = settings.recorded(self._trace, oom.time if oom else NEVER)
-        self.too_little: list[Fix] = []  # Common changes that were tried alone, and do not fit.
+        self._options, self._tried = options(baseline), functools.cache(self._try)
 
-    def _tried(self, baseline: Baseline, change: Change, wanted: Settings) -> Fix:
-        return Fix(baseline, *predicting.keeping_the_effective_batch(baseline, change, wanted, self._limit))
+    def _predicted(self, baseline: Baseline, kinds: Kinds, change: Change, wanted: Settings) -> Fix:
+        return Fix(baseline, kinds, *predicting.keeping_the_effective_batch(baseline, change, wanted, self._limit))
 
     def _setting(self) -> Fix | None:
         if self._device < 0:
             return None
         if not self._oom:
-            others = tuning.candidates(self._recorded, self._limit)[1:]
-            serving = sorted(others, key=lambda each: not each.expandable)
+            serving = sorted(
+                _usable(self._trace, self._recorded, self._limit)[1:], key=lambda each: not each.expandable
+            )
         elif (serving := settings_that_serve(self._trace, self._oom, self._limit)) and self._is_served_at_most:
             (served,) = tuning.predict(self._trace, self._device, serving[:1], self._limit, around=self._oom.time)
-            return Fix(self._whole, Change(), replace(served, verdict=Verdict.UNKNOWN))
-        return next((fix for wanted in serving if (fix := self._tried(self._whole, Change(), wanted)).fits), None)
+            return Fix(self._whole, Kinds(), Change(), replace(served, verdict=Verdict.UNKNOWN))
+        tried = (self._predicted(self._whole, Kinds(), Change(), wanted) for wanted in serving)
+        return next((fix for fix in tried if fix.fits), None)
 
     @property
     def _is_served_at_most(self) -> bool:
         return self._whole.is_one_request and not self._whole.explanation
 
-    def _change(self, change: Change) -> Fix | None:
-        """The change with the recorded settings, or with expandable segments if it is too tight without them."""
+    def _try(self, kinds: Kinds, scale: float = 1, gpus: int | None = None) -> Fix | None:
+        """With the recorded settings, or with expandable segments if it is too tight without them."""
+        if not kinds and scale == 1 and not gpus:
+            return None
+        parts = (self._options[kind] for kind in self._options if kind in kinds)
+        change = functools.reduce(Change.plus, parts, Change(scale=scale, gpus=gpus))
+        baseline = self._whole.before_the_step() if change.length else self._baseline
+        if change == Change(free=True):  # It does no harm, so it is worth trying wherever it will probably do.
+            baseline = replace(baseline, highest=baseline.likely)
         try:
-            fix = self._tried(self._baseline, change, self._recorded)
+            if predicting.cannot_fit(baseline, change, self._limit):
+                return None
+            fix = self._predicted(baseline, kinds, change, self._recorded)
         except GpuvizError:  # It does not apply to this job.
             return None
         peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
-        is_settled = fix.fits and fix.change.accumulate == (fix.is_smaller_training_batch) and peak < _CLOSE_FIT * room
-        if self._recorded.expandable or self._device < 0 or peak > room or is_settled:
+        is_settled = fix.fits and fix.change.accumulate == fix.can_accumulate and peak < _CLOSE_FIT * room
+        can_expand = self._device >= 0 and not stack.refuses_expandable_segments(self._trace.notes)
+        if self._recorded.expandable or not can_expand or peak > room or is_settled:
             return fix
-        return self._tried(self._baseline, change, self._recorded.changed(expandable_segments="True"))
+        return self._predicted(baseline, kinds, change, self._recorded.changed(expandable_segments="True"))
 
-    def _smaller_batch(self, besides: Change) -> Fix | None:
-        """The largest that fits and keeps the effective batch, or else the largest that fits.
+    def _fitting(
+        self, kinds: Kinds, scale: float = 1, gpus: int | None = None, *, accumulating: bool = False
+    ) -> Fix | None:
+        fix = self._tried(kinds, scale, gpus)
+        return fix if fix and fix.fits and not (accumulating and fix.can_accumulate > fix.change.accumulate) else None
 
-        Accumulating keeps the gradients during the forward pass, which may not fit at any batch.
-        """
-        largest, scales = None, smaller_batches(self._baseline)
-        least = self._change(besides._replace(scale=scales[-1])) if scales else None
-        if not least or least.prediction.verdict is Verdict.OUT_OF_MEMORY:
+    def _at_the_largest_batch(self, kinds: Kinds) -> Fix | None:
+        """Accumulating keeps the gradients during the forward pass, which may not fit at any batch."""
+        if whole := self._fitting(kinds):
+            return whole
+        scales = _even_scales(self._baseline)
+        kept = _first(scales, lambda scale: self._fitting(kinds, scale, accumulating=True))
+        return kept or _first(scales, lambda scale: self._fitting(kinds, scale))
+
+    def _between_divisors(self, fix: Fix) -> Fix | None:
+        """The largest batch of any size, if that is much larger than the fix's."""
+        if not (batch := self._baseline.batch) or fix.change.scale == 1:
             return None
-        for scale in scales:
-            fix = self._change(besides._replace(scale=scale))
-            if fix and fix.prediction.verdict is Verdict.TOO_CLOSE and besides == Change():
-                self.too_little = [fix]
-            if fix and fix.fits and (fix.change.accumulate or not self._baseline.trains):
-                return fix
-            largest = largest or (fix if fix and fix.fits else None)
-        return largest
+        least = math.ceil(batch.size * fix.change.scale * (_WORTH_A_LARGER_BATCH if self._baseline.trains else 1))
+        sizes = range(batch.size - 1, least - 1, -1)
+        return _first(sizes, lambda size: self._fitting(fix.kinds, size / batch.size, accumulating=True))
 
-    def _for_an_evaluation(self) -> Iterator[Fix | None]:
-        workload = self._baseline.likely
-        gathered = smaller.gathered_predictions(workload) & workload.live_at(workload.peak().position)
-        base = Change(no_grad=self._baseline.keeps_graph, offload=bool(gathered.any()))
-        yield (alone := self._change(base) if base != Change() else None)
-        if not (alone and alone.fits):
-            yield (batch := self._smaller_batch(base))
-            if not batch and not workload.trace.notes.optimizers:
-                yield self._change(base._replace(bfloat16=True))
+    def _on_the_fewest_gpus(self, kinds: Kinds, scale: float) -> Fix | None:
+        numbers = [each for each in _NUMBERS_OF_GPUS if each >= self._trace.world_size]
+        return _first(numbers, lambda gpus: self._fitting(kinds - {"8 bits"}, scale, int(gpus)))
 
-    def _for_training(self) -> Iterator[Fix | None]:
-        workload, blocks = self._baseline.likely, self._baseline.likely.blocks
-        layers = () if checkpointing.recomputed(workload).any() else tuple(checkpointing.usual_patterns(workload))
-        copies = blocks["requested"][(blocks["phase"] == OPTIMIZER) & (blocks["role"] != roles.STATE)].sum()
-        makes_copies = 2 * copies > sum(each.bytes for each in workload.models.weights if each.trains)
-        base, batch = Change(), self._smaller_batch(Change())
-        if makes_copies and all(row.name in ("Adam", "AdamW") for row in optimizers.recorded(workload)):
-            yield (alone := self._change(Change(optimizer="fused")))
-            if not batch and not (alone and alone.fits):  # The optimizer's copies fit at no batch.
-                base = Change(optimizer="fused")
-                batch = self._smaller_batch(base)
-        yield batch
-        has_fix = bool(batch)
-        if layers:
-            yield (alone := self._change(Change(checkpoint=layers)))
-            self.too_little += [alone] if alone and not alone.fits else []
-            both = None if alone and alone.fits else self._smaller_batch(base._replace(checkpoint=layers))
-            yield both if both and (not batch or both.change.scale > batch.change.scale) else None
-            has_fix |= bool(both or (alone and alone.fits))
-        if optimizers.has_8_bit_twin(workload):
-            yield (alone := self._change(base := Change(optimizer="adamw8bit")))
-            if not has_fix and not (alone and alone.fits):
-                yield self._smaller_batch(base) or self._change(base := base._replace(checkpoint=layers))
-                yield self._smaller_batch(base) if base.checkpoint else None
+    def _pruned(self, fix: Fix) -> Fix:
+        """Without each change that the others make needless, the most harmful first."""
+        for kind in sorted(fix.kinds, key=HARM.__getitem__, reverse=True):
+            fewer = self._fitting(fix.kinds - {kind}, fix.change.scale, fix.change.gpus)
+            fix = fewer if fewer and fewer.harm < fix.harm else fix
+        return fix
+
+    def _kinds(self, least: float, most: float) -> Kinds:
+        return Kinds(kind for kind in self._options if least <= HARM[kind] < most)
+
+    def _ordinary(self) -> Iterator[Fix | None]:
+        harmless = self._kinds(0, HARMLESS)
+        yield from (self._fitting(Kinds({kind})) for kind in harmless)
+        yield (first := self._at_the_largest_batch(harmless))
+        if first and first.change.scale == 1:  # A smaller batch is the alternative that needs no change to the code.
+            yield (first := self._at_the_largest_batch(harmless & {"free"}) or first)
+        yield first and self._between_divisors(first)
+        for kind in self._kinds(HARMLESS, LAST_RESORT):
+            fix = self._fitting(Kinds({kind})) or self._at_the_largest_batch(harmless | {kind})
+            yield fix if fix and (not first or fix.change.scale >= first.change.scale) else None
+
+    def _last_resorts(self) -> Iterator[Fix | None]:
+        ordinary = self._kinds(0, LAST_RESORT) - {"length"}
+        yield (together := self._at_the_largest_batch(ordinary))
+        if together and together.harm < HARM["lora"]:
+            return
+        plain = self._kinds(0, HARMLESS) | (ordinary & {"checkpoint"})
+        others = [self._at_the_largest_batch(plain | {kind}) for kind in self._kinds(LAST_RESORT, math.inf)]
+        yield from others
+        if self._device >= 0 and (self._baseline.trains or not any(others)):
+            sharded = (self._on_the_fewest_gpus(plain, scale) for scale in (1, *_even_scales(self._baseline)[-1:]))
+            yield next(filter(None, sharded), None)
+
+    def _ranked(self, fixes: Iterable[Fix | None]) -> list[Fix]:
+        """One is left out if another has only some of its changes, and no smaller a batch."""
+        kept: list[Fix] = []
+        for fix in sorted(map(self._pruned, filter(None, fixes)), key=lambda fix: (fix.harm, sorted(fix.kinds))):
+            if not any(each.makes_needless(fix) for each in kept):
+                kept.append(fix)
+        return kept
 
     def fixes(self) -> list[Fix]:
-        """A floor promises nothing, so it has none, unless a setting serves a request that was no part of a step."""
-        if self._whole.basis is Basis.FLOOR:
-            return list(filter(None, [self._setting()])) if self._is_served_at_most else []
-        changes = self._for_training() if self._baseline.trains else self._for_an_evaluation()
-        found = [fix for fix in changes if fix and fix.fits]
-        if any(fix.change.stops_growth for fix in found):  # A setting would only put the next OOM off.
-            return found
-        if setting := self._setting():  # A change that saves nothing would fit only through the same setting.
-            alone = setting.prediction.outcome.peak_allocated
-            found = [setting, *(fix for fix in found if fix.prediction.outcome.peak_allocated < _SAME_PEAK * alone)]
-        return found[:MOST_FIXES]
+        if self._whole.basis is Basis.FLOOR and not self._whole.is_one_request:
+            return []  # A floor promises nothing.
+        found = self._ranked(self._ordinary())
+        if stopping := [fix for fix in found if fix.change.stops_growth]:  # Any other only puts the next OOM off.
+            return stopping[:MOST_FIXES]
+        setting = self._setting() if self._whole.basis is not Basis.FLOOR or self._is_served_at_most else None
+        if not setting and not any(fix.harm < _TOO_HARMFUL for fix in found):
+            found += self._ranked(self._last_resorts())
+        return self._ranked([setting, *found])[:MOST_FIXES]

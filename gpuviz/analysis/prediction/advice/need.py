@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuviz.analysis.finding import Details
+import numpy as np
+
+from gpuviz.analysis.attribution.roles import ROLES
+from gpuviz.analysis.finding import Details, at_place
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.recorded import coarse
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis
 from gpuviz.session.trace import Trace
-from gpuviz.units import format_size
+from gpuviz.units import format_size, listed
 
+from .difference import what_changed
 from .fix import Fix
 
+_WORTH_MOVING = 0.02  # Of the capacity.
 _WORTH_SAYING = 1.03  # The likely figure is given beside the floor if it is this many times as much.
 
 
@@ -48,18 +54,33 @@ class Need(NamedTuple):
         return f"{who} needs {bound}{least}{probably}, and has {room}."
 
     @property
-    def larger_input(self) -> str | None:
-        """Says how this step's input compares with those before it, if it is the largest."""
-        step, calls = self.step, self.step.likely.calls
-        if not (found := step.variation) or not found.largest_before or found.largest != step.call:
-            return None
-        if step.basis is Basis.MEASURED:
-            return None
-        ratio = calls["elements"][step.call] / calls["elements"][found.largest_before]
-        forms = [each.form for call in (step.call, found.largest_before) for each in step.likely.inputs_of(call)[:1]]
-        is_shown = len(set(forms)) == 2 and not step.likely.models.is_coarse
-        sizes = f"{forms[0]}, against {forms[1]}" if is_shown else f"by {ratio - 1:.0%}"
-        return f"This input is larger than any before it ({sizes})."
+    def what_to_do(self) -> str:
+        """For a step that has no fix."""
+        if self.step.basis is Basis.FLOOR and not self.step.is_one_request:
+            return "Measure the step, to find the changes that make it fit."
+        if self.step.is_one_request and not self.step.explanation:
+            return "Free what you no longer need, or make this tensor in parts."
+        size = format_size(self.likely)
+        return f"No change that gpuviz knows makes it fit; use a smaller model or input, or a GPU with over {size}."
+
+    @property
+    def _idle_models(self) -> Iterator[str]:
+        """Only a step that was seen whole can show that a model has no part in it."""
+        workload = self.step.likely
+        ran = {workload.models[n].lineage[0] for n in np.unique(workload.blocks["module"])}
+        for model in workload.models.roots if not self.is_floor else ():
+            size = sum(each.bytes for each in model.all_weights if each.is_here)
+            if model not in ran and not model.trains and size > self.limit.bytes * _WORTH_MOVING:
+                yield f"A frozen {model.kind} has not run lately. Moving it to the CPU frees {format_size(size)}."
+
+    @property
+    def _unused(self) -> Iterator[str]:
+        workload = self.step.likely
+        if names := [each.name for each in workload.unused]:
+            blocks = workload.blocks[workload.blocks["is_unused"]]
+            where = at_place(workload.owner(blocks["owner"][blocks["requested"].argmax()]))
+            held = f"{format_size(self.step.unused)} that was allocated{where} is held by {listed(names)}"
+            yield f"{held}, which this step does not use. That is not counted as a need."
 
     def notes(self, fixes: list[Fix], *, in_a_cell: bool) -> list[str]:
         """What the figures rest on, and what they leave out."""
@@ -69,7 +90,6 @@ class Need(NamedTuple):
         batch = step.batch and f"The batch is {step.batch.size:,}, from {step.batch.source}."
         command = measure_command(trace, in_a_cell=in_a_cell)
         lines = {
-            self.larger_input: True,
             f"{varying}. The fixes leave room for one {step.room:.2g} times the largest.": step.variation and fixes,
             f"{varying}, so a later one may need more.": step.variation and not fixes and not step.growth,
             batch or "The job's own batch size is not known.": any(fix.change.scale != 1 for fix in fixes),
@@ -77,10 +97,18 @@ class Need(NamedTuple):
             coarse.NOTE: step.likely.models.is_coarse and not step.is_one_request,
             f"For the exact need, {command}": self.is_floor and "measured" not in trace.notes.info,
         }
-        return [line for line, applies in lines.items() if line and applies]
+        changed = what_changed(step) if step.basis is not Basis.MEASURED else []
+        return [*changed, *self._unused, *self._idle_models, *filter(lines.get, lines)]
 
     def details(self, fixes: list[Fix]) -> Details:
+        workload = self.step.likely
+        live = workload.blocks[
+            workload.live_at(workload.peak(self.step.first).position) & ~workload.blocks["is_unused"]
+        ]
+        sizes = np.bincount(live["role"].clip(0), live["requested"], len(ROLES)).astype(int)
         return Details(
+            unused=self.step.unused + (self.step.left_over.bytes if self.step.left_over else 0),
+            parts=[{"role": ROLES[role], "bytes": int(sizes[role])} for role in np.argsort(-sizes) if sizes[role]],
             basis=self.step.basis.value,
             needs=self.least,
             needs_is_floor=self.is_floor or bool(self.step.growth),
@@ -90,7 +118,11 @@ class Need(NamedTuple):
         )
 
 
-def fix_notes(fixes: list[Fix], too_little: list[Fix], *, said: str) -> list[str]:
+def fix_notes(fixes: list[Fix], *, said: str) -> list[str]:
     """Each fix's sentence and lines. The sentence that the message has `said` is not repeated."""
-    notes = [[*[fix.sentence] * (fix.sentence not in said), *(f"  {line}" for line in fix.lines)] for fix in fixes]
-    return [*(line for lines in notes for line in lines), *(fix.sentence for fix in too_little)]
+    sentences = ([fix.sentence] * (fix.sentence not in said) for fix in fixes)
+    notes = (
+        [*first, *(f"  {line}" for line in fix.lines), *fix.caveats]
+        for first, fix in zip(sentences, fixes, strict=True)
+    )
+    return [line for lines in notes for line in lines]

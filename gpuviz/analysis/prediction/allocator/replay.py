@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpuviz.analysis.prediction.recorded.workload import CACHE_EMPTIED, FOREVER, Workload
@@ -49,6 +51,10 @@ def replay(workload: Workload, settings: Settings, limit: Limit | None) -> Outco
     if workload.device < 0:
         return _on_the_host(workload, limit)
     trace, device, start = workload.trace, workload.device, int(workload.blocks["time"][0])
-    simulation = Simulation(rules_for(trace, device, settings, limit, start), lanes_of(trace))
-    simulation.feed(_events(workload), device, NEVER)
+    # A change gives a negative origin to the blocks that it puts on a stream of their own.
+    lanes, blocks = lanes_of(trace), workload.blocks.copy()
+    lanes += [2 * (max(lanes) + 1 + stream) for stream in range(-blocks["origin"].min(initial=0))]
+    blocks["origin"] %= len(lanes)
+    simulation = Simulation(rules_for(trace, device, settings, limit, start), lanes)
+    simulation.feed(_events(replace(workload, blocks=blocks)), device, NEVER)
     return simulation.finish()

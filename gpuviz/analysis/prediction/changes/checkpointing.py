@@ -55,6 +55,16 @@ def _units(workload: Workload, patterns: Sequence[str]) -> Numbers:
     return np.array([next(each, 0) for each in chosen], int)[index]
 
 
+def chosen_layers(workload: Workload, patterns: Sequence[str]) -> dict[Module, list[Module]]:
+    """The chosen modules of each model that has a backward pass through them, whether or not they have run yet."""
+    trained = {
+        workload.models[n].lineage[0]
+        for n in np.unique(workload.blocks["module"][workload.blocks["phase"] == BACKWARD])
+    }
+    found = {root: [each for each in root.tree if _is_named(each, patterns)] for root in workload.models.roots}
+    return {root: layers for root, layers in found.items() if layers and root in trained}
+
+
 def _repeated_layers(parent: Module) -> Iterator[list[Module]]:
     """The outermost groups of siblings that are of one class. A lone Linear is none, since it saves only its input."""
     groups = defaultdict[str, list[Module]](list)
@@ -70,7 +80,7 @@ def _repeated_layers(parent: Module) -> Iterator[list[Module]]:
 def usual_patterns(workload: Workload) -> list[str]:
     """Patterns for the repeated layers that hold the activations."""
     saved, patterns = workload.blocks[workload.blocks["role"] == roles.ACTIVATION], []
-    for layers in (layers for root in workload.models.roots for layers in _repeated_layers(root)):
+    for layers in (layers for root in workload.models.roots if root.trains for layers in _repeated_layers(root)):
         held = saved["requested"][np.isin(saved["module"], [each.number for layer in layers for each in layer.tree])]
         if held.sum() > saved["requested"].sum() * _WORTH_CHECKPOINTING:
             paths = [unwrapped(layer.path) for layer in layers]

@@ -141,6 +141,13 @@ def _updated(workload: Workload, step_end: int) -> list[Weight]:
     return list(dict.fromkeys(weight for row in rows for weight in updated_by(row, weights)))
 
 
+def _with_tables_in_32_bits(workload: Workload, weights: list[Weight]) -> list[Weight]:
+    """The Hugging Face Trainer keeps their state so. That is about the 8-bit state of a weight four times as large."""
+    modules = (module for root in workload.models.roots for module in root.tree if module.builtin == "Embedding")
+    tables = {weight.address for module in modules for weight in module.weights}
+    return [each._replace(bytes=4 * each.bytes) if each.address in tables else each for each in weights]
+
+
 def with_optimizer(workload: Workload, name: str) -> Workload:
     if name not in NAMES:
         raise GpuvizError(f"optimizer: {name!r} cannot be modelled; choose from {listed(NAMES)}")
@@ -153,6 +160,8 @@ def with_optimizer(workload: Workload, name: str) -> Workload:
         return workload.with_blocks(select(blocks, is_state | (blocks["phase"] != OPTIMIZER)))
     if not (weights := _updated(workload, ends[-1])):
         raise GpuvizError("optimizer: this recording does not show which parameters train")
+    if name == "adamw8bit" and frameworks.trainer_of(workload.trace.notes) == "transformers":
+        weights = _with_tables_in_32_bits(workload, weights)
     needs, origin = needs_of(name, weights, on_gpu=workload.device >= 0), int(blocks["origin"].max())
     # A later step than the recording holds, or one before it, would find the state there already.
     is_first = len(ends) > 1 and not (is_state & (blocks["phase"] != OPTIMIZER)).any()

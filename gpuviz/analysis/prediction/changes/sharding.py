@@ -6,6 +6,7 @@ copied out of it for as long as the unit runs. Its gradients are copied into one
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -328,17 +329,25 @@ def _own_path(workload: Workload, module: Module) -> str:
     return path.removeprefix(f"{compiled}.").rstrip(".")
 
 
-def _lines_for(workload: Workload, model: Module, variable: str) -> list[str]:
-    def expression(module: Module) -> str:
-        return f"{variable}.get_submodule({path!r})" if (path := _own_path(workload, module)) else variable
+def _reached(workload: Workload, module: Module, variable: str) -> str:
+    return f"{variable}.get_submodule({path!r})" if (path := _own_path(workload, module)) else variable
 
-    lines = []
-    for group in _layer_groups(model):
-        paths, parent = [_own_path(workload, each) for each in group], group[0].lineage[-2]
-        is_all = group == parent.children
-        layers = f"{expression(parent)}.children()" if is_all else f"map({variable}.get_submodule, {paths!r})"
-        lines += [f"for layer in {layers}:", "    fully_shard(layer)"]
-    return [*lines, f"fully_shard({expression(model)})"]
+
+def as_an_expression(workload: Workload, layers: list[Module], variable: str) -> str:
+    """Python that gives those layers of the model in that variable."""
+    parts = []
+    for parent, group in itertools.groupby(layers, lambda layer: layer.lineage[-2]):
+        if (siblings := list(group)) == parent.children:
+            parts.append(f"{_reached(workload, parent, variable)}.children()")
+        else:
+            parts.append(f"map({variable}.get_submodule, {[_own_path(workload, each) for each in siblings]!r})")
+    return parts[0] if len(parts) == 1 else f"[{', '.join(f'*{part}' for part in parts)}]"
+
+
+def _lines_for(workload: Workload, model: Module, variable: str) -> list[str]:
+    loops = (f"for layer in {as_an_expression(workload, group, variable)}:" for group in _layer_groups(model))
+    lines = [line for loop in loops for line in (loop, "    fully_shard(layer)")]
+    return [*lines, f"fully_shard({_reached(workload, model, variable)})"]
 
 
 def _lines_for_each(workload: Workload, variable: str) -> list[str]:

@@ -10,10 +10,11 @@ from gpuviz.core import select
 from gpuviz.core.array_types import Indexes, Mask, Numbers
 from gpuviz.session.tables.rows import LoaderRow
 
+from . import large_tensors
 from .workload import BACKWARD, NO_PHASE, Workload
 
 # The room that is left for a later input, as a multiple of the largest so far.
-_LEAST_ROOM, _MOST_ROOM = 1.1, 2.5
+_LEAST_ROOM, _MOST_ROOM = 1.1, 3
 _ROOM_IF_SUSPECTED = 1.5  # Where only the loader's own collate function suggests that they vary.
 _ENOUGH_TO_TELL = 3  # Calls whose inputs are alike.
 # A later input is allowed to lie this many standard deviations above the mean, and more while few have been seen.
@@ -62,6 +63,17 @@ def possible_parts(workload: Workload, call: int) -> list[int]:
     if first > _MOST_PARTS or (first > 1 and first % 2):  # It may be a length, or an image's three channels.
         return [2**n for n in range(1, (_MOST_PARTS if first > _MOST_PARTS else _PARTS_OF_ANY_BATCH).bit_length())]
     return [parts for parts in range(2, first + 1) if first % parts == 0]
+
+
+def may_compare_samples(workload: Workload, call: int) -> bool:
+    """Whether the job multiplied its samples by each other outside a layer, or has yet to show its loss."""
+    blocks, first = workload.blocks, next((each.shape[0] for each in workload.inputs_of(call) if each.shape), 0)
+    if not any(owner.phase == "backward" for owner in map(workload.owner, np.unique(blocks["owner"]))):
+        return large_tensors.largest_loss(workload) is None
+    outside = [n for n in np.unique(blocks["module"]).tolist() if not workload.models[n].builtin]
+    numbers = np.unique(blocks["tensor"][np.isin(blocks["module"], outside) & (blocks["phase"] != BACKWARD)])
+    shapes = (workload.tensors[number].shape or () for number in numbers.tolist())
+    return any(len(shape) == 2 and shape[0] == shape[1] and shape[0] in (first, 2 * first) for shape in shapes)
 
 
 def passes_per_step(workload: Workload) -> int | None:

@@ -19,7 +19,7 @@ _NEAR_THE_SOFTMAX = 16  # Only scaling, masks, casts and dropout lie between it 
 _WIDTHS = (0.25, 0.5, 1, 2)  # The same scores in other dtypes, down to dropout's mask, against the softmax's size.
 
 
-def _made_by_a_log_softmax(job: Workload) -> Mask:
+def made_by_a_log_softmax(job: Workload) -> Mask:
     """By the recorded operator. Without one, torch's own function on the stack stands for it."""
     operators = [each.operator for each in job.tensors]
     is_loss = np.array([bool(frameworks.LOSS_OVER_CLASSES.fullmatch(name or "")) for name in operators])
@@ -42,7 +42,7 @@ def _like_the_logits(job: Workload, largest: int) -> Mask:
 
 def largest_loss(job: Workload) -> int | None:
     """The position of the largest block that a log-softmax made."""
-    of_loss = _made_by_a_log_softmax(job)
+    of_loss = made_by_a_log_softmax(job)
     return int((job.blocks["requested"] * of_loss).argmax()) if of_loss.any() else None
 
 
@@ -51,7 +51,7 @@ def logits(job: Workload) -> Mask:
     if (largest := largest_loss(job)) is None:
         return np.zeros(len(job.blocks), bool)
     alike, places = _like_the_logits(job, largest), np.arange(len(job.blocks))
-    losses = np.flatnonzero(_made_by_a_log_softmax(job) & alike)
+    losses = np.flatnonzero(made_by_a_log_softmax(job) & alike)
     next_loss = np.append(losses, len(places) + _NEAR_THE_LOSS)[np.searchsorted(losses, places - _NEAR_THE_LOSS)]
     return alike & (next_loss <= places + _NEAR_THE_LOSS)
 

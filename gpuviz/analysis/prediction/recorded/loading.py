@@ -20,6 +20,7 @@ from gpuviz.session.trace import Trace
 
 from . import coarse
 from .models import Models, recorded_models
+from .unused import unused_blocks
 from .workload import (
     CACHE_EMPTIED,
     FOREVER,
@@ -116,7 +117,12 @@ def load(
         refused = np.array([(0, oom.requested, oom.requested, oom.time, NEVER, NEVER, oom.owner, oom.origin)], BLOCK)
         found, role = np.append(found, refused), np.append(role, roles.roles_of(trace).guesses(refused["owner"]))
     models = _models(trace, device, found, role, oom)
+    sizes = {each.bytes * part for each in models.weights for part in (1, each.shards)}
+    if oom and role[-1] == roles.GRADIENT and sizes and oom.requested not in sizes:
+        role[-1] = roles.TEMPORARY
     blocks, (tensors, tensor) = np.zeros(len(found), PLANNED), tensors_of(trace, found)
+    unused, blocks["is_unused"] = unused_blocks(trace, found, models, oom)
+    models = models.without(found["address"][blocks["is_unused"]].tolist())
     blocks["time"], blocks["role"], blocks["tensor"] = np.maximum(found["allocated_at"], start), role, tensor + 1
     blocks["end"], blocks["done"] = found["free_requested_at"], found["freed_at"]
     for name in ("requested", "owner", "origin"):
@@ -137,5 +143,7 @@ def load(
     older = _older_weights(trace, models) if whole and device == CPU else blocks[:0]
     older["start"], older["time"] = 0, times[0] if len(times) else 0
     no_call = np.zeros(1, trace.notes.calls.rows.dtype)
-    workload = Workload(trace, device, blocks, models, [Tensor(), *tensors], no_call, {})
+    workload = Workload(
+        trace, device, blocks, models, [Tensor(), *tensors, Tensor(frameworks.DRAFTED_LOSS)], no_call, {}, unused
+    )
     return _with_calls(workload.with_blocks(older, blocks), start, end)

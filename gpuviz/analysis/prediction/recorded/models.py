@@ -99,6 +99,16 @@ class Models:
     def weights(self) -> list[Weight]:
         return distinct(weight for root in self.roots for weight in root.all_weights)
 
+    def without(self, addresses: list[int]) -> Models:
+        """Less each model whose weights all lie at those addresses."""
+        gone = [root for root in self.roots if addresses and {w.address for w in root.all_weights} <= set(addresses)]
+        kept = (
+            module
+            for module in self._modules.values()
+            if module.lineage[0] not in gone or not module.lineage[0].all_weights
+        )
+        return Models(kept, is_coarse=self.is_coarse) if gone else self
+
     def has(self, builtins: Iterable[str]) -> bool:
         return not set(builtins).isdisjoint(module.builtin for module in self._modules.values())
 

@@ -18,7 +18,7 @@ from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.attribution.shapes import Tensor
 from gpuviz.core import record_type, select
 from gpuviz.core.array_types import Indexes, Integers, Mask, Record, Sizes
-from gpuviz.session.tables.rows import PHASES, Call
+from gpuviz.session.tables.rows import PHASES, Call, ModuleFacts, UnusedRow
 from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 
@@ -36,6 +36,7 @@ PLANNED: np.dtype[PlannedRecord] = record_type(
     **dict.fromkeys(("owner", "origin", "role", "phase", "module", "tensor", "call"), "i4"),
     # The shares of its size that grow with the batch and with its square, and the least and most of the first.
     **dict.fromkeys(("linear", "square", "least", "most"), "f8"),
+    is_unused="?",  # Only variables that the job would not have read again keep it.
 )
 
 
@@ -82,9 +83,10 @@ class Workload:
     device: int
     blocks: PlannedBlocks
     models: Models  # By a block's `module`.
-    tensors: list[Tensor]  # By a block's `tensor`. The first stands for an unknown one.
+    tensors: list[Tensor]  # By a block's `tensor`. The first is unknown, and the last stands for a drafted loss.
     calls: Samples[Call]  # By a block's `call`, which is the latest to have begun. The first stands for none.
     inputs: Mapping[int, list[Tensor]]  # By a call's `inputs`.
+    unused: tuple[UnusedRow, ...] = ()  # The variables that keep the unused blocks, the largest first.
 
     def with_blocks(self, *parts: PlannedBlocks, **changes: Any) -> Workload:
         """The positions in `parts` may have gaps and ties. Of tied blocks, the one that is given first comes first."""
@@ -174,6 +176,11 @@ class Workload:
         phased = np.flatnonzero(self.blocks["phase"] != NO_PHASE)
         is_forward = self.blocks["phase"][phased] == FORWARD
         return phased[is_forward & ~np.append(False, is_forward[:-1])]
+
+    def facts_of(self, call: int) -> list[ModuleFacts]:
+        """Those of each module in the model that was called. An old file has none."""
+        tree = () if self.models.is_coarse else self.models[self.calls["module"][call]].tree
+        return list(filter(None, (self.trace.notes.module_facts.get(module.number) for module in tree)))
 
     def inputs_of(self, call: int) -> list[Tensor]:
         return self.inputs.get(int(self.calls["inputs"][call]), [])

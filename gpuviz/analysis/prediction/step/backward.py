@@ -31,6 +31,7 @@ from .draft import Draft, Level
 # Each has a figure for the floor, for the likely step, and for the highest.
 _LIVE_GRADIENTS = (0, 2, 3)  # Of activations, at one time.
 _SAVED_WHEN_RECOMPUTED = (0, 0.5, 1)  # The share of a checkpointed layer's blocks that its second run keeps.
+_FOR_A_SOFTMAX = 3  # Its backward holds the incoming gradient, a product and the result.
 _WORKSPACE_PER_PRODUCT = (2, 15)  # From this torch on, each product frees its workspace again.
 
 
@@ -75,7 +76,7 @@ def _recomputed_bytes(draft: Draft, forward: Indexes) -> dict[int, float]:
 
 def add_backward(draft: Draft, trained: list[Module]) -> None:
     """Saved blocks are freed from last to first, and each module's gradients are made as it is reached."""
-    refused = draft.workload.blocks[-1]
+    workload, refused = draft.workload, draft.workload.blocks[-1]
     draft.free(passing := draft.live & draft.in_step(BACKWARD) & (draft.blocks["linear"] > 0))
     draft.blocks["role"][passing] = roles.TEMPORARY
     brief_workspaces, missing = _add_workspaces(draft), _missing_gradients(draft, trained)
@@ -87,18 +88,23 @@ def add_backward(draft: Draft, trained: list[Module]) -> None:
         draft.free(blocks["role"] == roles.CAST)
     reached = forward[blocks["module"][forward] == refused["module"]] if refused["phase"] == BACKWARD else []
     last = max(reached, default=draft.now)
-    added: list[tuple[float, int, int, int]] = []  # The size, role, module and life of each new block.
+    added: list[tuple[float, ...]] = []  # The size, role, module, life, owner and tensor of each new block.
     for position in forward[::-1].tolist():
-        size, module, grows, owner = blocks[["requested", "module", "linear", "owner"]][position].tolist()
-        added += [(each, roles.GRADIENT, module, FOREVER) for each in missing.pop(module, ())]
+        size, module, grows, owner, tensor = blocks[["requested", "module", "linear", "owner", "tensor"]][
+            position
+        ].item()
+        added += [(each, roles.GRADIENT, module, FOREVER, 0, 0) for each in missing.pop(module, ())]
         if position <= last and lives:
-            added += [(again[position], roles.TEMPORARY, module, 2 * lives)] if position in again else []
+            added += [(again[position], roles.TEMPORARY, module, 2 * lives, 0, 0)] if position in again else []
             # Drafted temporaries, which have no owner, stand for the backward pass's already.
-            added += [(size, roles.TEMPORARY, module, lives)] if grows and (owner or live[position]) else []
+            copies = _FOR_A_SOFTMAX if workload.tensors[tensor].operator in frameworks.SOFTMAXES else 1
+            added += [(size, roles.TEMPORARY, module, lives + copies - 1, owner, tensor)] * (
+                copies if grows and (owner or live[position]) else 0
+            )
         free_at(blocks, position, min(blocks["end"][position], draft.now + len(added)))
-    added += [(size, roles.GRADIENT, module, FOREVER) for module, sizes in missing.items() for size in sizes]
+    added += [(size, roles.GRADIENT, module, FOREVER, 0, 0) for module, sizes in missing.items() for size in sizes]
     new = new_blocks([size for size, *_ in added], roles.GRADIENT, BACKWARD, origin=draft.origin)
-    _, new["role"], new["module"], life = np.array(added, np.int64).reshape(-1, 4).T
+    _, new["role"], new["module"], life, new["owner"], new["tensor"] = np.array(added, np.int64).reshape(-1, 6).T
     free_at(new, slice(None), new["start"] + life)
     new["linear"] = new["least"] = new["most"] = new["role"] == roles.TEMPORARY
     draft.append(new)

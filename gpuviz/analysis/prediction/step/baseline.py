@@ -22,7 +22,7 @@ from .draft import Draft, Level
 from .earlier_work import LeftOver, current_workload, workload_until
 from .growth import Growth, kept_growth
 
-LEARNT_AFTER_AN_OOM = Table.NAMES | Table.SHAPES | Table.TENSORS | Table.MODELS
+LEARNT_AFTER_AN_OOM = Table.NAMES | Table.SHAPES | Table.TENSORS | Table.MODELS | Table.HOLDERS
 
 
 class Basis(StrEnum):
@@ -48,6 +48,7 @@ class Baseline:
     left_over: LeftOver | None = None  # The workloads are without it.
     is_one_request: bool = False  # Whether the refused request was no part of any step.
     is_too_large: bool = True  # False for a job that ran within its capacity.
+    trained_peak: int = 0  # That of the training before an evaluation, once `recent` has cut it off.
     is_paired: bool = False  # Whether growth with the batch was read from two recordings.
 
     @cached_property
@@ -60,6 +61,15 @@ class Baseline:
         at_peak = self.likely.live_at(self.likely.peak(self.first).position)
         return not self.trains and bool((unused_graphs(self.likely) & at_peak).any())
 
+    @cached_property
+    def changed(self) -> dict[object, Workload]:
+        """Its workloads under the changes that have been tried."""
+        return {}
+
+    @property
+    def unused(self) -> int:
+        return int(self.likely.blocks["requested"][self.likely.blocks["is_unused"]].sum())
+
     @property
     def room(self) -> float:
         """The factor by which a later input is allowed to be larger."""
@@ -70,9 +80,15 @@ class Baseline:
         if not self.first:
             return self
         cut = {id(each): each.since(self.first) for each in (self.likely, self.floor, self.highest)}
-        return replace(
-            self, likely=cut[id(self.likely)], floor=cut[id(self.floor)], highest=cut[id(self.highest)], first=0
-        )
+        floor, likely, highest = (cut[id(each)] for each in (self.floor, self.likely, self.highest))
+        ends = self.likely.step_ends()
+        trained = 0 if self.trains else self.likely.peak(0, int(ends[ends <= self.first].max(initial=0))).bytes
+        return replace(self, likely=likely, floor=floor, highest=highest, first=0, trained_peak=trained)
+
+    def before_the_step(self) -> Baseline:
+        """The steps that ran, as a job that never gets a larger input than theirs."""
+        earlier = self.likely.with_blocks(self.likely.blocks[: self.first])
+        return replace(self, likely=earlier, floor=earlier, highest=earlier, first=0, variation=None)
 
 
 def _whole(basis: Basis, workload: Workload, first: int = 0, explanation: str = "") -> Baseline:

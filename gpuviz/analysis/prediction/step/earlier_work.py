@@ -19,6 +19,7 @@ from gpuviz.core.array_types import Mask
 from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.trace import Trace
 
+_NOTABLE = 0.02  # Of the bytes that are allocated.
 _LEAST_NEW = 1 / 3  # Of the weights' bytes. Less is a new head on the same model.
 
 
@@ -53,7 +54,8 @@ def _without_passes_cut_short(workload: Workload, cells: list[Range]) -> tuple[W
         dropped |= inside & (is_passing | ~is_live)
         blocks["phase"][inside], blocks["call"][inside] = NO_PHASE, 0
         held[cell] = int(blocks["requested"][inside & is_passing & is_live].sum())
-    left_over = LeftOver(sum(held.values()), max(held, key=held.__getitem__)) if any(held.values()) else None
+    is_notable = sum(held.values()) > blocks["requested"][is_live].sum() * _NOTABLE
+    left_over = LeftOver(sum(held.values()), max(held, key=held.__getitem__)) if is_notable else None
     return workload.with_blocks(select(blocks, ~dropped)), left_over
 
 

@@ -209,7 +209,10 @@ class RestOfForward:
         made = draft.live & (draft.blocks["start"] >= began) & (draft.blocks["linear"] > 0)
         missing = elements * (own + copies * width) - draft.blocks["requested"][made].sum()
         parts = max(round(missing / max(elements * width, 1)), 1)
-        draft.free(draft.add([missing / parts] * parts, roles.TEMPORARY, FORWARD, head.module.number, grows=True))
+        added = draft.add([missing / parts] * parts, roles.TEMPORARY, FORWARD, head.module.number, grows=True)
+        draft.free(added)
+        if table:
+            draft.blocks["tensor"][added] = len(self._workload.tensors) - 1
         draft.assumptions += ["the logits and their loss"] if table and missing > 0 else []
 
     def _add_rest_of_a_loop(self) -> None:
