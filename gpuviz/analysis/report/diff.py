@@ -22,6 +22,8 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import table
 from gpuviz.units import format_size
 
+from .edits import Edits
+
 _INT, _TEXT = pa.int64(), pa.string()
 SCHEMA = pa.schema(
     {"owner": _TEXT, "file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT, "phase": _TEXT, "code": _TEXT}
@@ -87,8 +89,13 @@ def _grouped(totals: list[OwnerTotal], identity: Callable[[Line], object]) -> di
 
 def _matched(before: list[OwnerTotal], after: list[OwnerTotal]) -> Iterator[tuple[list[OwnerTotal], list[OwnerTotal]]]:
     """Each group of owners in one run with its counterpart in the other, which is empty if there is none."""
+    edits = Edits(before, after)
+
+    def once_edited(identity: Callable[[Line], object]) -> Callable[[Line], object]:
+        return lambda line: identity(edits.applied_to(line))
+
     for identity in _IDENTITIES:
-        old, new = _grouped(before, identity), _grouped(after, identity)
+        old, new = _grouped(before, once_edited(identity)), _grouped(after, identity)
         yield from ((old.pop(key), new.pop(key)) for key in list(old) if key in new)
         before, after = ([total for group in side.values() for total in group] for side in (old, new))
     yield from ((group, []) for group in _grouped(before, _by_text).values())
