@@ -158,6 +158,7 @@ class RankMemorySummary(TypedDict):
 
 
 class CollectivesFrame(TypedDict):
+    why_none: str | None  # If there are no calls, and so only the ranks' memory is drawn.
     calls: int
     group_count: int
     groups: list[tuple[str, str]]  # The first few names, each with a description.

@@ -23,7 +23,8 @@ function callDetails({kind, figures: call}) {
   )
 }
 
-function overview({calls, group_count, groups, lanes_shown, lanes, complete}) {
+function overview({why_none, calls, group_count, groups, lanes_shown, lanes, complete}) {
+  if (why_none) return hint(panel.reasons[why_none])
   const hints = [
     "Click a collective to see it on every rank, with its size, bandwidth, skew and stack.",
     lanes_shown < lanes &&
@@ -76,6 +77,9 @@ const panel = {
     no_collectives:
       "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
       "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
+    none_ran: "No collective ran while this job was recorded.",
+    snapshot: "A snapshot holds no collectives. A gpuviz recording, a Flight Recorder dump or a profiler trace does.",
+    not_in_file: "This file holds no collectives, so whether any ran is unknown. A gpuviz recording shows them.",
     unseen:
       "Collectives were not recorded, so some may have run, or hung. They need the native tracker and its collective " +
       "hooks, with no collective_kernels in GPUVIZ_OFF. Run gpuviz doctor to see which was missing.",

@@ -251,7 +251,7 @@ function side({owners, ledger, made_of, block, owner, holders}) {
 }
 
 const panel = {
-  reasons: {no_device: "The lines that hold memory will be listed here.", trimmed: TRIMMED},
+  reasons: {no_device: "This recording holds no allocations, so there are no owners to list.", trimmed: TRIMMED},
 
   draw(frame) {
     drawTable(frame)

@@ -56,6 +56,7 @@ function usualHeight(steps) {
 const panel = {
   reasons: {
     no_steps: "No step has ended. An optimizer's step() ends one. In a loop with no optimizer, call gpuviz.step().",
+    not_in_file: "This file marks no optimizer steps, so whether any ran is unknown. A gpuviz recording shows them.",
     spilled: "These steps were measured with some tensors in host memory, which slowed them. Their times are left out.",
   },
 

@@ -21,7 +21,7 @@ from .builder import Builder
 from .merging import merged_calls
 from .profiler import reader as profiler
 from .progress import Progress
-from .rank_numbers import natural_order, ranks_of, skeleton
+from .rank_numbers import natural_order, ranks_of, skeleton, without_moment
 from .snapshots import reader as snapshot
 from .unpacking import documents
 from .unpacking.collector_pause import without_garbage_collection
@@ -159,6 +159,29 @@ class _Opening:
         for source in (source for source in passed_over if skeleton(source.name) in families):
             self.errors[source.name] = GpuvizError(f"{source.name}: {_UNKNOWN if source.head else 'the file is empty'}")
 
+    def _ranks(self, items: list[_Item], world: int) -> list[int]:
+        """The rank of each of these files of one format. Those whose names differ only in a step's number share one."""
+        folder, is_dump = (
+            str(self._path if self._path.is_dir() else self._path.parent),
+            items[0].format is flight_recorder,
+        )
+        names = [item.source.name.removeprefix(folder) for item in items]
+        keys = [
+            (without_moment(name), -1) if item.possible is None and not is_dump else (name, index)
+            for index, (name, item) in enumerate(zip(names, items, strict=True))
+        ]
+        writers = dict(zip(keys, items, strict=True))
+        ceiling = world or (1 if self._alone and not is_dump else 2 * len(items) + 8)
+        latest = list(writers.values())
+        ranks, guessed = ranks_of([name for name, _ in writers], [item.possible for item in latest], ceiling)
+        if len(doubtful := [latest[index].source.name for index in guessed if latest[index].possible is None]) > 1:
+            self.warnings.append(
+                f"nothing says which ranks wrote {doubtful[0]} and {len(doubtful) - 1:,} more, so they are numbered by "
+                "name. If they are of one process, open each alone, or compare two with `gpuviz diff`"
+            )
+        rank_of = dict(zip(writers, ranks, strict=True))
+        return [rank_of[key] for key in keys]
+
     def _numbered(self) -> dict[int, list[_Item]]:
         by_rank: dict[int, list[_Item]] = {}
         world = max((max(item.possible) + 1 for item in self._items if item.possible), default=0)
@@ -166,12 +189,7 @@ class _Opening:
             items = sorted(
                 (i for i in self._items if i.format is reader), key=lambda item: natural_order(item.source.name)
             )
-            names = [
-                item.source.name.removeprefix(str(self._path if self._path.is_dir() else self._path.parent))
-                for item in items
-            ]
-            ceiling = world or (1 if self._alone and reader is not flight_recorder else 2 * len(items) + 8)
-            for item, rank in zip(items, ranks_of(names, [item.possible for item in items], ceiling), strict=True):
+            for item, rank in zip(items, self._ranks(items, world) if items else [], strict=True):
                 if not 0 <= rank < MAX_RANKS:
                     raise GpuvizError(f"{item.source.name}: more than {MAX_RANKS:,} ranks")
                 by_rank.setdefault(rank, []).append(item)
@@ -200,7 +218,10 @@ class _Opening:
         # If a rank has several snapshots, the last by name is used.
         for item in [item for reader in _FORMATS for item in reversed(items) if item.format is reader]:
             if item.format is snapshot and read:
-                self.warnings.append(f"{item.source.name}: left out, since {read[0].source.name} is of rank {rank} too")
+                self.warnings.append(
+                    f"{item.source.name}: left out, since {read[0].source.name} is of rank {rank} too. "
+                    "`gpuviz diff` compares two snapshots"
+                )
                 continue
             before = builder.copy()
             try:

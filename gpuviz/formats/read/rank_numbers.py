@@ -6,6 +6,7 @@ import re
 
 _NAMED = re.compile(r"(?<!local.)(?<!local)rank[-_=. ]?(\d{1,9})", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,18}")
+_MOMENT = re.compile(r"(?<![a-z])(?:iter|iteration|it|step|epoch|checkpoint|ckpt)[-_=. ]?\d{1,18}", re.IGNORECASE)
 
 
 def skeleton(name: str) -> str:
@@ -15,6 +16,11 @@ def skeleton(name: str) -> str:
 
 def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(part), "") if _NUMBER.fullmatch(part) else (-1, part) for part in re.split(r"(\d{1,18})", name)]
+
+
+def without_moment(name: str) -> str:
+    """A name less any part such as `iter_100`, which is the same for each file that one rank writes over time."""
+    return _MOMENT.sub("#", name)
 
 
 def _by_varying_number(names: list[str], possible: list[set[int] | None], ceiling: int) -> list[int] | None:
@@ -32,8 +38,11 @@ def _by_varying_number(names: list[str], possible: list[set[int] | None], ceilin
     return None
 
 
-def ranks_of(names: list[str], possible: list[set[int] | None], ceiling: int) -> list[int]:
-    """The ranks of files of one format. A number of `ceiling` or more in a name is taken for a step or a date."""
+def ranks_of(names: list[str], possible: list[set[int] | None], ceiling: int) -> tuple[list[int], list[int]]:
+    """The ranks of files of one format, and the indexes of those files for which nothing gave one.
+
+    A number of `ceiling` or more in a name is taken for a date or a process id.
+    """
     ranks: dict[int, int] = {}
     for index, (name, allowed) in enumerate(zip(names, possible, strict=True)):
         named = [int(number) for number in _NAMED.findall(name)][-1:]
@@ -48,7 +57,8 @@ def ranks_of(names: list[str], possible: list[set[int] | None], ceiling: int) ->
         column = _by_varying_number([names[i] for i in members], [possible[i] for i in members], ceiling)
         if column and (len(families) == 1 or len(members) > 1 or column[0] not in ranks.values()):
             ranks |= dict(zip(members, column, strict=True))
-    for index in sorted(set(range(len(names))) - ranks.keys(), key=lambda index: natural_order(names[index])):
+    guessed = sorted(set(range(len(names))) - ranks.keys(), key=lambda index: natural_order(names[index]))
+    for index in guessed:
         taken = set(ranks.values())
         ranks[index] = min((possible[index] or set()) - taken or set(range(len(taken) + 1)) - taken)
-    return [ranks[index] for index in range(len(names))]
+    return [ranks[index] for index in range(len(names))], guessed

@@ -33,7 +33,7 @@ def _longest_of_each_run(steps: Steps, most: int) -> Indexes:
 def _frame(scene: Scene) -> StepsFrame | Empty:
     run, trace, exporting = scene.run, scene.trace, scene.focus.exporting
     if not (typical := typical_step(run, trace)):
-        return Empty(empty="spilled" if has_spilled(run) else "no_steps")
+        return Empty(empty="spilled" if has_spilled(run) else "no_steps" if trace.has_heartbeats else "not_in_file")
     chunks = MOST_EXPORTED_CHUNKS if exporting else MOST_CHUNKS
     steps = steps_between(run, trace, scene.start, min(scene.end, scene.latest), most_chunks=chunks)
     # A step that the GPU has not finished has only the host's times, which would lie under an earlier step's bar.

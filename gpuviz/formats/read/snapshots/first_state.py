@@ -48,7 +48,8 @@ def _outline(state: Events) -> list[tuple[int, int, int]]:
     return state[["action", "address", "size"]].tolist()
 
 
-def rebuild(device: int, last: Events, events: Events) -> Memory:
+def rebuild(device: int, last: Events, events: Events) -> tuple[Memory, int]:
+    """Also returns the most by which allocated memory ever exceeds reserved, which is 0 in any true snapshot."""
     held = _of_kind(last, Action.ALLOC)
     if len(held) and len(allocations := np.flatnonzero(events["action"] == Action.ALLOC)[::-1]):
         addresses, latest = np.unique(events["address"][allocations], return_index=True)
@@ -59,10 +60,14 @@ def rebuild(device: int, last: Events, events: Events) -> Memory:
 
     first, replayed, expected = _first_state(device, last, events), Replay(device), Replay(device)
     replayed.restore(first, 1)
+    excess = 0
     for part in np.split(events, range(1 << 16, len(events), 1 << 16)):
         times = part["time"].copy()
         replayed.feed(part)
+        levels = replayed.levels()
+        excess = int((levels["allocated"] - levels["reserved"]).max(initial=excess))
         replayed.forget_history(0)
         part["time"] = times
     expected.restore(last, 1)
-    return Memory(first, events, None if _outline(replayed.checkpoint()) == _outline(expected.checkpoint()) else last)
+    agrees = _outline(replayed.checkpoint()) == _outline(expected.checkpoint())
+    return Memory(first, events, None if agrees else last), excess

@@ -16,7 +16,7 @@ from gpuviz.formats.read.builder import address as as_address
 from gpuviz.formats.read.stack_frames import StackReader
 from gpuviz.formats.read.unpacking.documents import Refused
 from gpuviz.session.tables.rows import Loss, Origin, PinnedSample, Range, SettingsRow, Step, info_rows
-from gpuviz.units import MIB
+from gpuviz.units import MIB, format_size
 
 from .first_state import rebuild
 
@@ -162,12 +162,17 @@ class EntryReader:
         events = self.events(device, entries, last)
         if not len(last) and (events["action"] == Action.SNAPSHOT).all():
             return
-        memory = rebuild(device, last, events)
+        memory, excess = rebuild(device, last, events)
         if complete or device == PINNED:
             memory = memory._replace(last_state=None)
         if memory.last_state is not None:
             self._builder.warnings.append(
                 "its trace does not lead to its final state, so totals before the end are inexact"
+            )
+        if excess and device >= 0:
+            self._builder.warnings.append(
+                f"it contradicts itself: up to {format_size(excess)} more is allocated than its segments hold, "
+                "so its figures cannot be trusted"
             )
         self._builder.memory[device] = memory
 

@@ -35,6 +35,13 @@ def _selected(scene: Scene, matched: MatchedCalls, call: Call) -> SelectedCall |
     return SelectedCall(kind=kinds[int(columns["kind"][0])], figures={name: row[0] for name, row in columns.items()})
 
 
+def _why_none(scene: Scene) -> str:
+    """Only gpuviz's own recording shows that no collective ran. Another tool's file may just not say."""
+    if not scene.trace.has_heartbeats:
+        return "snapshot" if scene.trace.mode == "snapshot" else "not_in_file"
+    return "no_collectives" if scene.run.live else "none_ran"
+
+
 class CollectivesPanel:
     title: ClassVar[str] = "Collectives"
 
@@ -71,7 +78,7 @@ class CollectivesPanel:
         if not matched.groups and any(trace.misses_collectives for trace in scene.run.traces):
             return self._renderer.show(Empty(empty="unseen"))
         if not matched.groups and len(scene.run.traces) < 2:
-            return self._renderer.show(Empty(empty="no_collectives"))
+            return self._renderer.show(Empty(empty=_why_none(scene)))
         if not matched.complete and focus.window and scene.end < scene.latest:
             matched = matched_calls(scene.run, scene.end)
         shown = focus.panes.get("collectives", LANES if matched.groups else MEMORY)
@@ -81,6 +88,7 @@ class CollectivesPanel:
             self._lanes.draw(scene, matched, MOST_EXPORTED_CALLS if focus.exporting else MOST_CALLS)
         return self._renderer.show(
             CollectivesFrame(
+                why_none=None if matched.groups else _why_none(scene),
                 calls=sum(member.trace.collectives.count for member in matched.members.values()),
                 group_count=len(matched.groups),
                 groups=[
