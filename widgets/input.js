@@ -20,8 +20,18 @@ function showFocus(element) {
   element.addEventListener("focusout", () => element.removeAttribute("data-tabbed-to"), {once: true})
 }
 
+// Returns whether the press was on a link to the Code tab.
+function followLink(index, path) {
+  const link = path.find((each) => each.dataset?.code)
+  const screen = link && path.find((each) => each.classList?.contains("with-code"))
+  const model = screen && [...index.all_views()].find((view) => view.el === screen)?.model
+  if (model) act(JSON.parse(link.dataset.code), model.tags[0])
+  return Boolean(model)
+}
+
 function dispatch(index, event) {
   const path = event.composedPath()
+  if (event.type === "pointerdown" && event.button === 0 && followLink(index, path)) return
   const element = path.find((each) => each.hasAttribute?.("data-gpuviz-input"))
   if (event.type === "keyup") return event.key === "Tab" && element && showFocus(element)
   const model = element && [...index.all_views()].find((view) => view.el === element)?.model

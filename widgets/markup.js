@@ -12,6 +12,10 @@ const hint = (text) => tag("p", text, "faint")
 const items = (spans, kind = "") => `<div class="items ${kind}">${spans.filter(Boolean).join("")}</div>`
 const figure = (value, name) => `<span><b>${escaped(value)}</b> ${tag("span", name, "faint")}</span>`
 
+// A click on it opens the Code tab at that line, if the screen has that tab. See input.js.
+const codeLink = (file, line, html) =>
+  `<a class="to-code" data-code="${escaped(JSON.stringify({file, line}))}">${html}</a>`
+
 const CHARACTER_PX = 6.4
 
 // As much of a label as fits in a box on a plot.
@@ -37,7 +41,8 @@ function stackDetails({stack, place, phase}, heading = "Allocated at") {
   const lines = stack.map(
     (line) =>
       `<div class="frame ${line.own ? "own" : ""}" title="${escaped(line.file)}">` +
-      `${escaped(line.place)} ${tag("span", line.function, "faint")}${line.text ? tag("code", line.text) : ""}</div>`,
+      (line.own && line.text ? codeLink(line.file, line.line, escaped(line.place)) : escaped(line.place)) +
+      ` ${tag("span", line.function, "faint")}${line.text ? tag("code", line.text) : ""}</div>`,
   )
   return tag("h4", phase === "backward" ? "Forward line that caused it" : heading) + lines.join("")
 }

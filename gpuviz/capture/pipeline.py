@@ -12,10 +12,11 @@ from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.columns import MICROSECOND
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import Call, FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
+from gpuviz.session.tables.rows import Call, CellFileRow, FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
 from gpuviz.terminal import say
 
 from .cells import Cells
+from .excerpts import Excerpts
 
 _HISTORY_KEPT = 1 << 15
 
@@ -36,6 +37,7 @@ class Pipeline:
         self.calls = self.ooms = 0  # Rows of `calls`, and OOMs, so far.
         self.wants_census = False  # It is set when the job's models are about to go, and cleared once they are noted.
         self._to_sinks = to_sinks
+        self._excerpts = Excerpts()
         self._told_of_drops = False
         self._cut: dict[int, int] = {}  # When each device's first snapshot was taken. Earlier events are ignored.
 
@@ -67,7 +69,10 @@ class Pipeline:
             linecache.checkcache(file)
         lines = (SourceRow(each.number, linecache.getline(each.file, each.line).strip()[:300]) for each in frames)
         cells = self.cells.name_files(files) if self.cells else []
-        return [*notes, *(line for line in lines if line.text), *cells]
+        # A cell is recorded whole.
+        in_cells = {*self.names.cell_files, *(row.file for row in cells if isinstance(row, CellFileRow))}
+        excerpts = self._excerpts.around([frame for frame in frames if frame.file not in in_cells])
+        return [*notes, *(line for line in lines if line.text), *excerpts, *cells]
 
     def resynchronise(self, device: int, state: Events, time: int, dropped: int) -> None:
         """Take `state`, from a snapshot, as the device's true state at this point. The first call starts the device."""

@@ -1,7 +1,7 @@
 """The frames: everything that the browser needs in order to draw each panel, with no markup or layout in it.
 
-Python supplies them live. In an exported page, the scripts in widgets/page work out those of the timeline, the segments
-and the owners, and look up the rest. Either way, the panel's file in widgets/panels draws them.
+Python supplies them live. In an exported page, the scripts in widgets/page work out those of the timeline, Segments,
+Owners and Code, and look up the rest. Either way, the panel's file in widgets/panels draws them.
 
 Sizes are bytes. Times are positions on the axis, which are seconds less folded idle time, and durations are seconds,
 unless a comment says otherwise. A `slot` is an index into the palette.
@@ -24,6 +24,7 @@ class Empty(TypedDict):
 
 class StackLine(TypedDict):
     file: str
+    line: int
     place: str
     function: str
     text: str | None
@@ -67,6 +68,7 @@ class OwnerRow(TypedDict):
     module: str
     phase: str
     code: str
+    link: tuple[str, int] | None  # Its file and line in the Code tab.
     tensors: dict[str, int]  # Bytes by dtype and shape, where those are known.
     path: list[int]  # Its boxes in the flame graph, as indices into the frame's `steps`.
 
@@ -87,6 +89,43 @@ class OwnersFrame(TypedDict):
     block: BlockDetails | None
     owner: OwnerDetails | None
     holders: HoldersAnswer | None
+
+
+class ListedSource(TypedDict):
+    name: str
+    file: str
+    is_cell: bool
+    was_edited: bool
+
+
+class SourceTotal(ListedSource):
+    bytes: int  # At the cursor.
+
+
+class ListedLine(TypedDict):
+    """The part of a line that is the same wherever the cursor is. A line's bytes include those of all that it calls."""
+
+    number: int
+    called: int | None  # The number by which a click selects it. None if no stack passes through it.
+    text: str
+    peak: int
+    peak_at: int | None  # In nanoseconds.
+    peak_tensors: list[tuple[str, int]]  # Bytes by dtype and shape, largest first.
+
+
+class CodeRow(ListedLine):
+    bytes: int
+    own: int  # The part of `bytes` for which this is the user's innermost line.
+    tensors: list[tuple[str, int]]
+
+
+class CodeFrame(TypedDict):
+    sources: list[SourceTotal]
+    shown: int  # An index into `sources`.
+    lines: list[CodeRow]
+    selected: int | None  # An index into `lines`.
+    unplaced: int  # The bytes with none of the user's lines in their stack.
+    is_complete: bool  # Whether the peaks are from the whole recording.
 
 
 class PinnedCounters(TypedDict):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -16,6 +17,7 @@ from .drawing.time_axis import TimeAxis
 from .export_process import Export
 from .panels.findings import FindingsPanel
 from .panels.header import Header
+from .panels.memory.code import CodePanel
 from .panels.memory.owners import OwnersPanel
 from .panels.memory.pinned import PinnedPanel
 from .panels.memory.segments import SegmentsPanel
@@ -41,6 +43,7 @@ class Tab(Protocol):
 TABS: dict[str, type[Tab]] = {
     "segments": SegmentsPanel,
     "owners": OwnersPanel,
+    "code": CodePanel,
     "pinned": PinnedPanel,
     "collectives": CollectivesPanel,
     "steps": StepsPanel,
@@ -86,7 +89,14 @@ class Screen:
         self._tabs.root.update(css_classes=["tabs"], margin=0, sizing_mode="stretch_width")
         self._drawn: tuple[int, bool] | None = None
         parts = [part.root for part in (self._header, self._timeline, self._places and self._tabs) if part]
-        self.root = self._styled(style.column(*parts, *self._places, margin=(2, 4)))
+        self.root = self._styled(style.column(*parts, *self._places, margin=(2, 4), name="screen"))
+        self._code_links = models.ColumnDataSource(name="code-link")
+        self._code_links.on_change("tags", lambda attr, old, new: self._show_code(**json.loads(new[0])))
+        if "code" in names:  # See `codeLink` in widgets/markup.js.
+            self.root.update(tags=[self._code_links], css_classes=["with-code"])
+
+    def _show_code(self, file: str, line: int) -> None:
+        self.focus.set(line=(file, line), tabs=self.focus.with_tab("code"))
 
     @staticmethod
     def _empty_panel() -> Any:

@@ -1,6 +1,6 @@
 // Writes what the viewer does to the page's focus, as the handlers in gpuviz/views/panels and drawing/time_axis.py do.
 
-const NO_SELECTION = {block: null, owner: null}
+const NO_SELECTION = {block: null, owner: null, line: null}
 
 function connectControls(page) {
   const {named, focus, range} = page
@@ -31,9 +31,9 @@ function connectControls(page) {
     set({cursor: peak, block: null, window: start <= peak && peak <= end ? focus.window : [peak - half, peak + half]})
   }
 
-  function goToFinding({rank, device, cursor, window, view, tab, call}) {
+  function goToFinding({rank, device, cursor, window, line, view, tab, call}) {
     page.choose(rank ?? focus.entry.rank, device ?? focus.device)
-    set({...NO_SELECTION, cursor, window, tab: tab ?? focus.tab, panes: {...focus.panes, [view]: undefined}})
+    set({...NO_SELECTION, cursor, window, line, tab: tab ?? focus.tab, panes: {...focus.panes, [view]: undefined}})
     set({call: call && callNamed(page.scene(), call)})
   }
 
@@ -47,6 +47,10 @@ function connectControls(page) {
     const {history} = page.scene()
     const tile = history.layout(cursor).tiles[index] ?? null
     set({...NO_SELECTION, cursor, block: tile?.block === undefined ? tile : history.block(tile.block, cursor)})
+  }
+
+  function showCode({file, line, cursor}) {
+    set({line: [file, line], tab: page.views.indexOf("code"), ...(cursor !== undefined && {cursor, block: null})})
   }
 
   function selectRank({rank, cursor}) {
@@ -67,6 +71,8 @@ function connectControls(page) {
   onAction("timeline-frame", selectSingle)
   onAction("segments-frame", ({zoom: mapZoom, block, cursor}) => (mapZoom ? set({mapZoom}) : selectTile(block, cursor)))
   onAction("owners-frame", ({owner, cursor}) => set({...NO_SELECTION, owner, cursor, tab: named("tabs").active}))
+  onAction("code-frame", showCode)
+  onAction("code-link", showCode)
   onAction("collectives-frame", (action) => ("rank" in action ? selectRank(action) : selectCall(action)))
   on(named("lanes-plot"), "tap", selectCall)
   onPress("peak", goToPeak)

@@ -1,7 +1,7 @@
 // Opens an exported page. As in gpuviz/views/state, controls write to a focus, and every frame comes from one scene.
 // gpuviz/views/hosts/page.py joins this folder's scripts into one, after the constants that they share with Python.
 
-const WORKED_OUT = {timeline: timelineFrame, segments: segmentsFrame, owners: ownersFrame}
+const WORKED_OUT = {timeline: timelineFrame, segments: segmentsFrame, owners: ownersFrame, code: codeFrame}
 const LOOKED_UP = {pinned: pinnedFrame, collectives: collectivesFrame, steps: stepsFrame}
 
 async function unzipped(name) {
@@ -107,16 +107,16 @@ class Page {
     return scene
   }
 
-  frames() {
+  // A tab that is hidden is left out, unless `everything` is wanted.
+  frames(everything = false) {
     const scene = this.scene()
+    const shown = ["timeline", this.views[scene.focus.tab ?? scene.entry.usualTab]]
+    const workedOut = Object.entries(WORKED_OUT).filter(([panel]) => everything || shown.includes(panel))
     const lookedUp = Object.entries(LOOKED_UP).map(([panel, frameOf]) => {
       const drawn = readFrame(this.named(`${panel}-frame`))
       return [panel, drawn.empty ? drawn : frameOf(scene, drawn)]
     })
-    return Object.fromEntries([
-      ...Object.entries(WORKED_OUT).map(([panel, frameOf]) => [panel, frameOf(scene)]),
-      ...lookedUp,
-    ])
+    return Object.fromEntries([...workedOut.map(([panel, frameOf]) => [panel, frameOf(scene)]), ...lookedUp])
   }
 
   draw() {

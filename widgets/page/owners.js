@@ -51,7 +51,7 @@ function byOwner({blocks: {owner, size: sizes}}, live) {
 function ownerRows({history, palette}, live) {
   const [rows, steps] = [new Map(), new Map()]
   for (const {number, blocks, bytes} of byOwner(history, live)) {
-    const {place, folded_module, phase, code, path: lines} = history.owners[number]
+    const {place, folded_module, phase, code, link, path: lines} = history.owners[number]
     const path =
       rows.size < MOST_PATHS
         ? lines.map((step) => entryOf(steps, JSON.stringify(step), {step, index: steps.size}).index)
@@ -65,6 +65,7 @@ function ownerRows({history, palette}, live) {
       module: folded_module ?? "",
       phase: phase ?? "",
       code,
+      link,
       path,
       tensors: new Map(),
     })

@@ -54,10 +54,10 @@ function drawTable(frame) {
   const body = rows
     .slice(0, MOST_ROWS)
     .map(
-      ({number, selected, slot, bytes, blocks, place, code, module, phase, tensors}) =>
+      ({number, selected, slot, bytes, blocks, place, link, code, module, phase, tensors}) =>
         `<tr class="owner" data-owner="${number}" aria-selected="${selected}">` +
         `<td><i class="swatch" style="background:${look.OWNERS[slot]}"></i>${size(bytes)}</td><td>${whole(blocks)}</td>` +
-        `<td>${escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td>` +
+        `<td>${link ? codeLink(...link, escaped(place)) : escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td>` +
         `<td>${mainTensor(tensors, bytes)}${tag("code", code, "faint")}</td></tr>`,
     )
   const more =

@@ -32,6 +32,7 @@ class Notes:
 
         self.frames: dict[int, rows.FrameRow] = {}
         self.source: dict[int, rows.SourceRow] = {}
+        self.excerpts: dict[int, rows.ExcerptRow] = {}
         self.stacks: dict[int, rows.StackRow] = {}
         self.modules: dict[int, rows.ModuleRow] = {}
         self.module_classes: dict[int, rows.ModuleRow] = {}  # Each module's first row, which names it by its class.

@@ -33,6 +33,14 @@ class SourceRow(NamedTuple):
     text: str
 
 
+class ExcerptRow(NamedTuple):
+    """The code around a frame of the user's, less the lines that an earlier row has."""
+
+    frame: int
+    saved_at: int | None  # When the file was last changed.
+    lines: list[tuple[int, str]]  # Each with its number. Strings and comments are blanked.
+
+
 class StackRow(NamedTuple):
     """A stack is its innermost frame plus the stack of its caller, so stacks share their outer frames."""
 
@@ -542,7 +550,8 @@ class DriverSample(NamedTuple):
 
 # In these tables the first field is a key, and a later row replaces an earlier one.
 KeyedNote = (
-    FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
+    ExcerptRow
+    | FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
     | VariablesRow | UnusedRow
@@ -553,6 +562,7 @@ Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 ROW_TYPES: dict[str, type[Note]] = {
     "frames": FrameRow,
     "source": SourceRow,
+    "excerpts": ExcerptRow,
     "stacks": StackRow,
     "modules": ModuleRow,
     "owners": OwnerRow,

@@ -38,7 +38,9 @@ EVERYTHING = ~Table.NONE
 NOTES = ~(Table.EVENTS | Table.COLLECTIVES | Table.CLOCK | Table.ENDING)
 
 _STORED_IN = {
-    Table.NAMES: ("frames", "source", "stacks", "modules", "owners", "origins", "compiled", "cell_files", "inputs"),
+    Table.NAMES: (
+        *("frames", "source", "excerpts", "stacks", "modules", "owners", "origins", "compiled", "cell_files", "inputs"),
+    ),
     Table.SHAPES: ("shapes",),
     Table.TENSORS: ("tensors",),
     Table.MODELS: ("models", "optimizers", "module_facts", "censuses", "loaders"),

@@ -44,7 +44,7 @@ class Embedding:
         self._screen.draw(everything=not has_server, more_to_come=has_server)
         if has_server:
             document.on_event(DocumentReady, lambda event: self._on_ready())
-            self.root.tags = [self._frames]
+            self.root.tags = [*self.root.tags, self._frames]
             self._frames.js_on_change("data", models.CustomJS(code=_ACKNOWLEDGE))
             self._frames.on_change("tags", lambda attr, old, new: self._queue() if self._screen.is_behind else None)
             document.on_change(self._note_change)

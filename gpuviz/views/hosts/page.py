@@ -21,7 +21,7 @@ from gpuviz.views import palette
 from gpuviz.views.drawing import style, time_axis
 from gpuviz.views.drawing.bokeh_internals import bokeh_js
 from gpuviz.views.panels.header import device_label, process_label
-from gpuviz.views.panels.memory import owners, segment_shapes, segments, what_if
+from gpuviz.views.panels.memory import code, owners, segment_shapes, segments, what_if
 from gpuviz.views.panels.memory.timeline import STACKINGS, STEADINESS_GRADES, WIDTHS
 from gpuviz.views.screen import Screen, useful_tab
 from gpuviz.views.state import viewer
@@ -34,7 +34,19 @@ from .page_data import device_data
 LARGEST = 9_500_000  # In bytes.
 MOST_DEVICES, MOST_BLOCKS = 16, 400_000
 MOST_PREDICTED_EVENTS = 250_000  # Past this, What if is worked out only for the device that the page opens on.
-SCRIPTS = ("history", "axis", "columns", "timeline", "details", "segments", "owners", "lookups", "controls", "main")
+SCRIPTS = (
+    "history",
+    "axis",
+    "columns",
+    "timeline",
+    "details",
+    "segments",
+    "owners",
+    "code",
+    "lookups",
+    "controls",
+    "main",
+)
 Subject = tuple[Trace, int | None]
 
 _PAGE = """<!doctype html>
@@ -85,6 +97,7 @@ def _constants() -> dict[str, object]:
         "PICTURE_CHUNKS": addresses.MOST_CHUNKS,
         "PIXEL": {"free": addresses.FREE, "pending": addresses.PENDING, "firstColour": addresses.FIRST_COLOUR},
         "LAYERS_PANE": owners.LAYERS_PANE,
+        "MOST_FORMS": code.MOST_FORMS,
         "MOST_PATHS": owners.MOST_PATHS,
         "WHAT_IF_OFF": what_if.OFF,
     }
@@ -130,6 +143,7 @@ def _device_entries(screen: Screen, chosen: list[Subject]) -> list[tuple[Scene, 
             "usualTab": screen.tab_names.index(useful_tab(scene)),
             "patch": page_panels.patch(screen),
             "pinned": pinned[trace],
+            "code": page_panels.listing(scene),
             **page_panels.predictions(scene, wanted=not found or predicted <= MOST_PREDICTED_EVENTS),
         }
         found.append((scene, entry))
@@ -147,6 +161,7 @@ def _content(run: Run) -> tuple[dict[str, Any], list[Scene]]:
     scenes, entries = zip(*_device_entries(screen, _chosen_devices(opening)), strict=True)
     content = {
         "document": document.to_json(deferred=False),
+        "views": screen.tab_names,
         "devices": entries,
         "leftOutDevices": sum(len(trace.devices) or 1 for trace in run.traces) - len(entries),
         "findings": page_panels.finding_places(screen, opening.findings),

@@ -23,7 +23,7 @@ from gpuviz.core import BLOCK, NEVER, SPAN, select
 from gpuviz.core.array_types import Blocks, Indexes, Integers, OwnerNumbers, RoleNumbers, Spans
 from gpuviz.session.file.collectives import Flag, has
 from gpuviz.session.trace import Trace
-from gpuviz.views.panels.details import owner_details, private_pool, stream_name
+from gpuviz.views.panels.details import code_link, owner_details, private_pool, stream_name
 from gpuviz.views.panels.memory.segment_shapes import heading
 from gpuviz.views.panels.memory.segments import why_no_segments
 from gpuviz.views.state.scene import Scene
@@ -105,6 +105,7 @@ def _owners(scene: Scene, numbers: OwnerNumbers) -> dict[str, Any]:
     for number in numbers.tolist():
         owner = scene.owners[number]
         fields = {**owner_details(owner), "code": owner.code, "summary": owner.summary, "path": call_path(owner)}
+        fields["link"] = code_link(owner)
         rows[number] = {name: shared.number(value) for name, value in fields.items()}
     groups = {
         by: {"names": grouping.names, "ofOwner": dict(zip(rows, grouping.of(numbers).tolist(), strict=True))}

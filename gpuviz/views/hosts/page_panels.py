@@ -11,11 +11,13 @@ import numpy as np
 from bokeh import models
 from bokeh.core.serialization import Serializer
 
+from gpuviz.analysis.attribution.listing import listing_of
 from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.memory.line_peaks import LinePeaks
 from gpuviz.core import NEVER, PINNED
 from gpuviz.views.panels.findings import MOST_SHOWN
-from gpuviz.views.panels.memory import what_if
+from gpuviz.views.panels.memory import code, what_if
 from gpuviz.views.panels.memory.pinned import pinned_at, why_nothing_pinned
 from gpuviz.views.screen import Screen
 from gpuviz.views.state import forecasts
@@ -26,7 +28,15 @@ from .page_data import moments_to_keep
 
 MOST_PINNED_MOMENTS = 500
 CURVE_COLUMNS = 1 << 15
-_SUPPLIED_BY_THE_PAGE = {"timeline-frame", "segments-frame", "owners-frame", "addresses", "extent", "cursor"}
+_SUPPLIED_BY_THE_PAGE = {
+    "timeline-frame",
+    "segments-frame",
+    "owners-frame",
+    "code-frame",
+    "addresses",
+    "extent",
+    "cursor",
+}
 Patch = list[dict[str, Any]]
 
 
@@ -76,6 +86,21 @@ def pinned_moments(scene: Scene) -> dict[str, Any] | None:
     }
 
 
+def listing(scene: Scene) -> dict[str, Any]:
+    """The Code tab's lines with their peaks, and the keys of the lines in each owner's stack."""
+    if scene.device is None:
+        return {"empty": "no_device"}
+    peaks = LinePeaks(scene.trace, scene.device)
+    if isinstance(sources := code.sources_that_allocate(scene, peaks), str):
+        return {"empty": sources}
+    lines = ([{**code.listed_line(scene, peaks, line), "key": line.key} for line in each.lines] for each in sources)
+    return {
+        "sources": [{**code.listed_source(source), "lines": own} for source, own in zip(sources, lines, strict=True)],
+        "keys": listing_of(scene.trace).keys,
+        "is_complete": peaks.is_complete,
+    }
+
+
 def _prediction(scene: Scene, name: str) -> dict[str, Any]:
     forecast = forecasts.forecast(scene.trace, scene.device, name)
     if not isinstance(forecast, forecasts.Forecast):
@@ -113,6 +138,7 @@ def finding_places(screen: Screen, findings: list[Finding]) -> list[dict[str, An
                 "device": finding.device,
                 "cursor": scene.cursor - scene.origin,
                 "window": focus.window and [time - scene.origin for time in focus.window],
+                "line": focus.line,
                 "view": finding.view,
                 "tab": screen.tab_names.index(finding.view) if finding.view in screen.tab_names else None,
                 "call": focus.call and focus.call._asdict(),

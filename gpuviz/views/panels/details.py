@@ -22,13 +22,24 @@ def owner_details(owner: Owner) -> OwnerDetails:
     lines = [line for line in owner.stack if line.author is not Author.TORCH] or list(owner.stack)
     stack = [
         StackLine(
-            file=line.file, place=line.place, function=line.function, text=line.text, own=line.author is Author.USER
+            file=line.file,
+            line=line.line,
+            place=line.place,
+            function=line.function,
+            text=line.text,
+            own=line.author is Author.USER,
         )
         for line in lines[::-1][:MOST_LINES]
     ]
     return OwnerDetails(
         place=owner.place, module=owner.module, folded_module=owner.folded_module, phase=owner.phase, stack=stack
     )
+
+
+def code_link(owner: Owner | None) -> tuple[str, int] | None:
+    """The file and line of an owner in the Code tab, if it has one there."""
+    site = owner.site if owner else None
+    return (site.file, site.line) if site and site.text and site.author is Author.USER else None
 
 
 def stream_name(origin: Origin | None, device: int) -> str | None:

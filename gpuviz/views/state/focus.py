@@ -11,7 +11,7 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.core.array_types import BlockRecord
 from gpuviz.units import SECOND
 
-NO_SELECTION: dict[str, Any] = {"block": None, "owner": None, "holders": None}
+NO_SELECTION: dict[str, Any] = {"block": None, "owner": None, "holders": None, "line": None}
 
 
 class Call(NamedTuple):
@@ -53,6 +53,7 @@ class Focus:
     block: BlockRecord | None = None
     owner: int | None = None
     holders: Holders | None = None
+    line: tuple[str, int] | None = None  # A file and a line in the Code tab. None follows the selection.
     call: Call | None = None
     map_zoom: MapZoom | None = None
     tabs: tuple[str, ...] = ()  # The tabs that were opened, the latest first.

@@ -182,6 +182,7 @@ class Viewer:
         vars(focus).update(
             NO_SELECTION, call=call_of(self.run, finding), window=None, tabs=focus.with_tab(finding.view)
         )
+        focus.line = (site.file, site.line) if (site := finding.owner and finding.owner.site) else None
         focus.rank = next(iter(ranks_in(self.run, finding)), focus.rank)
         focus.device = focus.device if finding.device is None else finding.device
         focus.panes = {tab: pane for tab, pane in focus.panes.items() if tab != finding.view}

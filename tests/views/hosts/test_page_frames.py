@@ -18,7 +18,7 @@ from gpuviz.views.screen import Screen
 pytestmark = pytest.mark.browser
 
 DATA = ROOT / "tests/data"
-PANELS = ["timeline", "segments", "owners", "pinned"]
+PANELS = ["timeline", "segments", "owners", "pinned", "code"]
 # Python is told the same through the same models. A list of pixels would take too long to send.
 ACT = """([name, property, value]) => {
     const page = document.getElementById("gpuviz").gpuvizPage
@@ -26,7 +26,7 @@ ACT = """([name, property, value]) => {
     else page.set({[property]: value})
     const {picture} = page.scene()
     const pixels = (image) => new TextDecoder().decode(image)
-    const frames = page.frames()
+    const frames = page.frames(true)
     frames.picture = picture ? {...picture.source, image: pixels(picture.source.image)} : null
     return JSON.stringify(frames, (_, value) => ArrayBuffer.isView(value) ? [...value] : value)
 }"""
@@ -58,7 +58,7 @@ def comparable(frames):
     for name, key in (("made_of", lambda part: part["role"]), ("layers", str)):
         (owners.get(name) or []).sort(key=key)
     pinned = {name: value for name, value in frames["pinned"].items() if name not in ("start", "end", "held", "in_use")}
-    return {name: frames[name] for name in ("timeline", "segments", "owners", "picture")} | {"pinned": pinned}
+    return {name: frames[name] for name in ("timeline", "segments", "owners", "code", "picture")} | {"pinned": pinned}
 
 
 class Pair:
@@ -101,6 +101,7 @@ class Pair:
         yield from ["singles"] * bool((timeline.get("singles") or {}).get("summary"))
         yield from ["merged"] * bool("shapes" in segments and max(segments["shapes"]["count"]) > 1)
         yield from (name for name in ("pending", "buffers", "block") if segments.get(name))
+        yield from ["line"] * (self.frames["code"].get("selected") is not None)
         yield from (name for name in ("made_of", "layers", "owner") if owners.get(name))
 
     def tell(self, source, **action):
@@ -138,6 +139,10 @@ class Pair:
             )
         elif kind == "owner" and owners.get("owners"):
             self.tell("owners-frame", owner=choose.choice(owners["owners"])["number"], cursor=owners["cursor"])
+        elif kind == "line" and (sources := self.frames["code"].get("sources")):
+            line = choose.choice([line for line in self.frames["code"]["lines"] if line["peak"]])
+            moved = {"cursor": line["peak_at"]} if choose.random() < 0.5 else {}
+            self.tell("code-frame", file=choose.choice(sources)["file"], line=line["called"], **moved)
         elif kind in CHOICES:
             self.choose(choose, kind)
 
@@ -150,6 +155,7 @@ class Pair:
 
 CHOICES = ["stack-by", "segments-panes", "owners-panes", "device", "rank"]
 KINDS = [*CHOICES, "stack-by", *["cursor", "zoom"] * 3, "everything", "width", "single", "block", "map", "owner"]
+KINDS += ["line"]
 
 
 @pytest.fixture
@@ -175,7 +181,7 @@ def test_random_jobs(pair, tmp_path, monkeypatch, seed):
         monkeypatch.setattr(writer, "CHUNK_EVENTS", 500)
     both = pair(random_memory.write(tmp_path / "run", seed, ranks=1 if seed % 2 else 2))
     both.wander(seed, 3)
-    assert both.seen >= {"singles", "pending", "block", "owner"}
+    assert both.seen >= {"singles", "pending", "block", "owner", "line"}
 
 
 @pytest.mark.slow

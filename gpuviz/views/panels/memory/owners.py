@@ -18,7 +18,7 @@ from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty, OwnerRow, OwnersFrame, Part
-from gpuviz.views.panels.details import block_details, owner_details
+from gpuviz.views.panels.details import block_details, code_link, owner_details
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
@@ -50,6 +50,7 @@ def _owner_rows(scene: Scene, blocks: Blocks) -> tuple[list[OwnerRow], list[tupl
                 module=owner.folded_module or "",
                 phase=owner.phase or "",
                 code=owner.code,
+                link=code_link(owner),
                 tensors=forms[number],
                 path=path,
             )
