@@ -22,18 +22,19 @@ function listingRow(line, index, {lines, selected}, most) {
     number > (lines[index - 1]?.number ?? number) + 1 ? '<tr class="gap"><td></td><td></td><td>⋮</td></tr>' : ""
   const [forms, peak] = [bytes ? tensors : peak_tensors, peakOf(line)]
   const shape = forms.length ? tag("span", forms[0][0] + (forms.length > 1 ? ", …" : ""), "tensor faint") : ""
+  const code = text.trimStart()
   const bar = (held) => (held ? `<i style="width:${((100 * held) / most).toFixed(1)}%"></i>${size(held)}` : "")
   return (
     `${gap}<tr ${called === null ? "" : `data-row="${index}"`} aria-selected="${index === selected}">` +
     `<td class="held">${bar(bytes)}</td>` +
     `<td class="held peak" ${peak ? 'title="Move the cursor to this line\'s peak"' : ""}>${bar(peak)}</td>` +
-    `<td class="faint">${escaped(number)}</td><td><code>${coloured(text)}</code>${shape}</td></tr>`
+    `<td class="faint">${escaped(number)}</td><td><code style="--indent:${text.length - code.length}">${coloured(code)}</code>${shape}</td></tr>`
   )
 }
 
 function listing(frame) {
   const most = highest(frame.lines.map(peakOf), 1)
-  const head = `<th>At the cursor</th><th>At its peak</th><th></th>${tag("th", frame.sources[frame.shown].name)}`
+  const head = `<th>At cursor</th><th>Its peak</th><th></th>${tag("th", frame.sources[frame.shown].name)}`
   const rows = frame.lines.map((line, index) => listingRow(line, index, frame, most))
   return `<table class="listing"><thead><tr>${head}</tr></thead>${rows.join("")}</table>`
 }
@@ -76,13 +77,13 @@ function side({sources, shown, lines, selected, unplaced, is_complete}) {
   )
 }
 
-// Scrolls once to the selected line, or to the highest one of a new source. A hidden tab cannot scroll, so this waits.
+// Scrolls once to the selected line, or in a new source to the one that itself holds most. A hidden tab cannot scroll.
 function reveal({sources, shown, lines, selected}) {
   const {listing: model} = parts
   const [file, before] = [sources[shown].file, model.gpuvizRevealed]
   if (before?.file === file && (selected === null || before.selected === selected)) return
-  const most = highest(lines.map(peakOf))
-  const row = selected ?? lines.findIndex((line) => peakOf(line) === most)
+  const weights = lines.map(lines.some(({own}) => own) ? ({own}) => own : peakOf)
+  const row = selected ?? weights.indexOf(highest(weights))
   const wanted = (model.gpuvizRevealed = {file, selected})
   let tries = 100
   const scroll = () => {
