@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -50,6 +50,8 @@ TABS: dict[str, type[Tab]] = {
     "findings": FindingsPanel,
 }
 VIEWS = ("timeline", *TABS)
+_TIMELINES_SHARE = 0.4  # Of the height that a window has to spare. The tabs take the rest.
+_TALL = 200  # A part with at least this height is a panel's main one.
 
 
 def chosen_views(views: Sequence[str] | None) -> list[str]:
@@ -57,6 +59,24 @@ def chosen_views(views: Sequence[str] | None) -> list[str]:
     if not names or any(name not in VIEWS for name in names):
         raise GpuvizError(f"views={views!r}: choose from {', '.join(VIEWS)}")
     return names
+
+
+def _growing(root: Any, share: float) -> Any:
+    """Let a panel take its share of `--spare-height`, which widgets/window_height.js sets outside a notebook."""
+    for element in _elements(root):
+        for name, own in (("height", element.height), ("min-height", element.min_height)):
+            if (own or 0) >= _TALL:
+                element.styles = {**element.styles, name: f"calc({own}px + {share:g} * var(--spare-height, 0px))"}
+        for child in element.children if isinstance(element, models.Column) else ():
+            if (child.height or 0) >= _TALL:  # A column would hold it to the height that Bokeh knows of.
+                child.styles = {**child.styles, "flex": "none"}
+    return root
+
+
+def _elements(root: Any) -> Iterator[Any]:
+    yield root
+    for child in getattr(root, "children", ()):
+        yield from _elements(child)
 
 
 def useful_tab(scene: Scene) -> str:
@@ -77,9 +97,11 @@ class Screen:
         self.tab_names = [name for name in names if name in TABS]
         self._axis, self._header = TimeAxis(focus), None if beside else Header(focus, export)
         self._timeline = TimelinePanel(focus, self._axis) if "timeline" in names else None
+        if self._timeline:
+            _growing(self._timeline.root, _TIMELINES_SHARE)
         self._panels: dict[int, Tab] = {}
         self._sheet = models.InlineStyleSheet(css=style.scripts("screen.css", "picture.css"))
-        self._places = [self._empty_panel() for _ in self.tab_names]
+        self._places = [_growing(self._empty_panel(), 1 - _TIMELINES_SHARE) for _ in self.tab_names]
         self._tabs = style.Switch(
             [TABS[name].title for name in self.tab_names],
             lambda index: focus.set(tabs=focus.with_tab(self.tab_names[index])),
@@ -103,17 +125,15 @@ class Screen:
         return style.column(style.div(text='<div class="empty">Drawing …</div>'), min_height=style.PANEL_HEIGHT + 6)
 
     def _styled(self, root: Any) -> Any:
-        waiting = [root]
-        while waiting:
-            (element := waiting.pop()).stylesheets = [self._sheet]
-            waiting += getattr(element, "children", ())
+        for element in _elements(root):
+            element.stylesheets = [self._sheet]
         return root
 
     def _panel(self, index: int) -> Tab:
         """A tab is built when it is first shown, since building them all takes longer than opening a large file."""
         if index not in self._panels:
             panel = self._panels[index] = TABS[self.tab_names[index]](self.focus, self._axis)
-            self._places[index].children = [self._styled(panel.root)]
+            self._places[index].children = [self._styled(_growing(panel.root, 1 - _TIMELINES_SHARE))]
         return self._panels[index]
 
     def save_large_exports_in(self, folder: Path) -> None:

@@ -42,7 +42,7 @@ function mainTensor(tensors, bytes) {
     .slice(0, 8)
     .map((form) => escaped(`${size(form.bytes)}  ${form.name}`))
     .join("&#10;")
-  return `<span class="tensor" title="${tooltip}">${escaped(forms[0].name)}${forms[0].bytes < bytes ? ", …" : ""}</span> `
+  return `<span class="tensor" title="${tooltip}">${escaped(forms[0].name)}${forms[0].bytes < bytes ? ", …" : ""}</span>`
 }
 
 // Text wraps, so that a line is never cut off however narrow the table is.
@@ -57,13 +57,14 @@ function drawTable(frame) {
       ({number, selected, slot, bytes, blocks, place, link, code, module, phase, tensors}) =>
         `<tr class="owner" data-owner="${number}" aria-selected="${selected}">` +
         `<td><i class="swatch" style="background:${look.OWNERS[slot]}"></i>${size(bytes)}</td><td>${whole(blocks)}</td>` +
-        `<td>${link ? codeLink(...link, escaped(place)) : escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td>` +
-        `<td>${mainTensor(tensors, bytes)}${tag("code", code, "faint")}</td></tr>`,
+        `<td>${escaped(place)}</td><td>${escaped(module)} ${tag("span", phase, "faint")}</td>` +
+        `<td>${mainTensor(tensors, bytes)}</td><td>${tag("code", code, "faint")}</td>` +
+        `<td>${link ? codeLink(...link, "Code ›") : ""}</td></tr>`,
     )
   const more =
     rows.length > MOST_ROWS ? hint(`${counted(rows.length - MOST_ROWS, "more row")}. Search to find them.`) : ""
   set(parts.table, {
-    text: `<table class="owners"><thead><tr>${head.join("")}<th>Tensor and code</th></tr></thead>${body.join("")}</table>${more}`,
+    text: `<table class="owners"><thead><tr>${head.join("")}<th>Tensor</th></tr></thead>${body.join("")}</table>${more}`,
   })
 }
 

@@ -33,11 +33,11 @@ class Renderer:
         content: Any,
         parts: dict[str, Any],
         on_action: Callable[[Action], None] | None = None,
-        empty_height: int = style.PANEL_HEIGHT + 6,
+        empty_height: int | None = style.PANEL_HEIGHT + 6,
     ) -> None:
         self._source = models.ColumnDataSource({"json": [], "arrays": []}, name=f"{panel}-frame")
         self._sent: tuple[str, list[bytes]] | None = None
-        reason = style.div(visible=False, height=empty_height)
+        reason = style.div(visible=False, height=empty_height, css_classes=[] if empty_height else ["brief"])
         scripts = style.scripts(*_SHARED_SCRIPTS, f"panels/{panel}.js")
         self.script = models.CustomJS(
             args={"parts": {**parts, "frame": self._source, "content": content, "reason": reason}, "look": _LOOK},

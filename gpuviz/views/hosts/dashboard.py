@@ -65,7 +65,10 @@ class _Page(web.RequestHandler):
         self._token = token
 
     def get(self) -> None:
-        css, script = style.scripts("page.css", "host.css"), style.scripts("view.js", "dashboard.js")
+        css, script = (
+            style.scripts("page.css", "host.css"),
+            style.scripts("view.js", "dashboard.js", "window_height.js"),
+        )
         self.write(_PAGE.format(css=css, token=html.escape(self._token), script=script))
 
 

@@ -193,6 +193,7 @@ def write(run: Run, path: Path) -> None:
     recording.unlink()
     script = "".join(f"const {name} = {json.dumps(value)}\n" for name, value in _constants().items())
     script += style.scripts("format.js", "folds.js", "tables.js", "frames.js", *(f"page/{name}.js" for name in SCRIPTS))
+    script += style.asset("window_height.js")
     title = html.escape(printable(f"gpuviz: {run.path.name}"))
     path.write_text(
         _PAGE.format(title=title, css=style.asset("page.css"), blobs=blobs, script=script), encoding="utf-8"

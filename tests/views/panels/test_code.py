@@ -166,7 +166,7 @@ def test_a_click_on_an_owners_line_goes_there(recorded, visit, tmp_path, host, r
         request.addfinalizer((dashboard := gpuviz.serve(recorded)).stop)
     screen = visit(recorded.export(tmp_path / "a.html").as_uri() if host == "page" else dashboard.url)
     screen.press("Owners")
-    screen.page.locator(".owner .to-code", has_text="job.py:13").click()
+    screen.page.locator(".owner", has_text="job.py:13").get_by_text("Code ›").click()
     selected = screen.page.locator('.listing [aria-selected="true"]')
     expect(selected).to_contain_text('return torch.ones(256, 1024, device="cpu")')
     screen.page.locator('[aria-label^="Code."]').press("ArrowUp")

@@ -107,7 +107,7 @@ class TimelinePanel:
         parts |= {"plot": plot, "hint": hint, "legend": legend, "verdict": verdict}
         parts |= {"ranges": self._annotations.ranges, "labels": self._annotations.labels, "folds": axis.folds}
         content = style.column(controls, style.beside(plot, legend), verdict)
-        self._renderer = Renderer("timeline", content, parts, self._select, HEIGHT - 80)
+        self._renderer = Renderer("timeline", content, parts, self._select, empty_height=None)
         plot.js_on_event(events.Tap, self._renderer.script)
         plot.js_on_change("inner_width", self._renderer.script)
         self.root = self._renderer.root
