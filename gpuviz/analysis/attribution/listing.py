@@ -109,5 +109,5 @@ def _listing(trace: Trace) -> Listing:
 
 def listing_of(trace: Trace) -> Listing:
     notes = trace.notes
-    known = notes.renames, *map(len, (notes.owners, notes.source, notes.excerpts, notes.cells, notes.cell_files))
+    known = notes.renames, [len(table) for table in (notes.owners, notes.source, notes.excerpts, notes.cells)]
     return trace.cache.keep(Listing, lambda: _listing(trace), given=known)
