@@ -147,7 +147,7 @@ def test_hooks_views_and_formats_keep_their_names(session, tmp_path):
     assert all(has([field.name for field in dataclasses.fields(kind)], released) for kind, released in fields.items())
     actions = "alloc free_requested free_completed segment_alloc segment_free segment_map segment_unmap snapshot oom"
     assert has(hooks.allocator.ACTIONS, f"{actions} annotate") and has(dir(hooks.Handle), "dropped __enter__")
-    assert has(VIEWS, "timeline segments owners pinned collectives steps findings code")
+    assert has(VIEWS, "timeline segments owners pinned collectives steps findings code variables")
     assert has(gpuviz.api.WRITERS, ".html .gpuviz .pickle .json .parquet")
     with gpuviz.serve(session) as dashboard:
         assert has(dir(dashboard), "url stop") and has(dir(session), "path __enter__")

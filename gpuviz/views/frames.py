@@ -91,6 +91,26 @@ class OwnersFrame(TypedDict):
     holders: HoldersAnswer | None
 
 
+class VariableRow(TypedDict):
+    name: str
+    kind: str
+    type: str
+    retained: int  # What deleting it alone frees.
+    reachable: int
+    line: str | None  # What to paste in order to free it.
+    parts: list[tuple[str, str, int]]  # A name, a type and their bytes.
+
+
+class VariablesFrame(TypedDict):
+    variables: list[VariableRow]
+    moment: str  # When they were listed: at the "start", after a "cell", at an "oom" or at the "end".
+    cell: int | None  # The last cell to begin before that.
+    age: float | None  # None if nothing has happened since.
+    is_watched: bool  # Whether they are listed again after each cell.
+    waits_for: int | None  # The cell that is running, if they are.
+    incomplete: str | None
+
+
 class ListedSource(TypedDict):
     name: str
     file: str

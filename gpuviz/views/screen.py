@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 from bokeh import models
 
 from gpuviz.errors import GpuvizError
-from gpuviz.session.run import Run
+from gpuviz.session.run import LiveJob, Run
 
 from .drawing import style
 from .drawing.time_axis import TimeAxis
@@ -22,6 +22,7 @@ from .panels.memory.owners import OwnersPanel
 from .panels.memory.pinned import PinnedPanel
 from .panels.memory.segments import SegmentsPanel
 from .panels.memory.timeline import TimelinePanel
+from .panels.memory.variables import VariablesPanel, began_late, can_be_renewed
 from .panels.ranks.collectives import CollectivesPanel
 from .panels.steps import StepsPanel
 from .state.focus import Focus
@@ -42,6 +43,7 @@ class Tab(Protocol):
 
 TABS: dict[str, type[Tab]] = {
     "segments": SegmentsPanel,
+    "variables": VariablesPanel,
     "owners": OwnersPanel,
     "code": CodePanel,
     "pinned": PinnedPanel,
@@ -80,6 +82,8 @@ def _elements(root: Any) -> Iterator[Any]:
 
 
 def useful_tab(scene: Scene) -> str:
+    if began_late(scene):
+        return "variables"
     if scene.device is not None and scene.trace.has_segments(scene.device):
         return "segments"
     return "collectives" if scene.trace.collectives.count else "owners"
@@ -109,6 +113,7 @@ class Screen:
             name="tabs",
         )
         self._tabs.root.update(css_classes=["tabs"], margin=0, sizing_mode="stretch_width")
+        self._watched: LiveJob | None = None  # The job that lists its variables for this screen.
         self._drawn: tuple[int, bool] | None = None
         parts = [part.root for part in (self._header, self._timeline, self._places and self._tabs) if part]
         self.root = self._styled(style.column(*parts, *self._places, margin=(2, 4), name="screen"))
@@ -145,7 +150,14 @@ class Screen:
         if self._header:
             self._header.export.deliver = deliver
 
+    def _watch_variables(self, job: LiveJob | None) -> None:
+        """Listing them holds up the job after each cell, so it is asked only while their tab is open."""
+        if asked := job is not self._watched and (job or self._watched):
+            asked.watch_variables(id(self), job is not None)
+        self._watched = job
+
     def close(self) -> None:
+        self._watch_variables(None)
         if self._header:
             self._header.export.cancel()
 
@@ -185,6 +197,11 @@ class Screen:
             try:
                 if changed and scene:
                     self._draw_views(scene, everything)
+                    is_the_only_frame = everything and not more_to_come
+                    is_open = (
+                        self._shown_tab(scene) == "variables" and focus.paused_at is None and not is_the_only_frame
+                    )
+                    self._watch_variables(run.job if is_open and can_be_renewed(scene) else None)
                 if self._header:  # It comes last, since drawing the views can find damage in the file.
                     self._header.draw(run, scene) if changed or not scene or self._is_exporting else self._header.beat()
                 style.assign(self._tabs.root, visible=scene is not None)
@@ -193,13 +210,17 @@ class Screen:
             finally:
                 focus.drawing = False
 
+    def _shown_tab(self, scene: Scene) -> str | None:
+        names = self.tab_names
+        return next((name for name in (*scene.focus.tabs, useful_tab(scene), *names) if name in names), None)
+
     def _draw_views(self, scene: Scene, everything: bool) -> None:
         self._axis.draw(scene)
         if self._timeline:
             self._timeline.draw(scene)
-        if not (names := self.tab_names):
+        if (shown := self._shown_tab(scene)) is None:
             return
-        shown = next(name for name in (*scene.focus.tabs, useful_tab(scene), names[0]) if name in names)
+        names = self.tab_names
         count = "…" if scene.dated.findings_to_come else len(scene.findings)
         counts = {"findings": f" ({count})"} if count else {}
         style.assign(self._tabs.root, labels=[TABS[name].title + counts.get(name, "") for name in names])

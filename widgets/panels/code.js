@@ -20,7 +20,7 @@ function listingRow(line, index, {lines, selected}, most) {
   const {number, text, bytes, tensors, peak_tensors, called} = line
   const gap =
     number > (lines[index - 1]?.number ?? number) + 1 ? '<tr class="gap"><td></td><td></td><td>⋮</td></tr>' : ""
-  const [forms, peak] = [bytes ? tensors : peak_tensors, peakOf(line)]
+  const [forms, peak] = [peak_tensors.length ? peak_tensors : tensors, peakOf(line)]
   const shape = forms.length ? tag("span", forms[0][0] + (forms.length > 1 ? ", …" : ""), "tensor faint") : ""
   const code = text.trimStart()
   const bar = (held) => (held ? `<i style="width:${((100 * held) / most).toFixed(1)}%"></i>${size(held)}` : "")
@@ -34,7 +34,7 @@ function listingRow(line, index, {lines, selected}, most) {
 
 function listing(frame) {
   const most = highest(frame.lines.map(peakOf), 1)
-  const head = `<th>At cursor</th><th>Its peak</th><th></th>${tag("th", frame.sources[frame.shown].name)}`
+  const head = `<th>At cursor</th><th>Its peak</th><th></th><th>${escaped(frame.sources[frame.shown].name)}<span>Largest tensors</span></th>`
   const rows = frame.lines.map((line, index) => listingRow(line, index, frame, most))
   return `<table class="listing"><thead><tr>${head}</tr></thead>${rows.join("")}</table>`
 }
@@ -51,7 +51,8 @@ function lineDetails(line) {
       ["At its peak", size(peakOf(line))],
     ]) +
     (line.peak ? `<p><a class="link peak">Move the cursor to its peak</a></p>` : "") +
-    (line.bytes ? forms("Tensors at the cursor", line.tensors) : forms("Tensors at its peak", line.peak_tensors))
+    forms("Tensors at the cursor", line.tensors) +
+    (line.bytes < line.peak ? forms("Tensors at its peak", line.peak_tensors) : "")
   )
 }
 

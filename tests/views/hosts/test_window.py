@@ -1,5 +1,6 @@
 """A page of its own fills its window, and spends no room on a timeline that it does not have."""
 
+import generated
 import pytest
 import random_memory
 from processes import wait_until
@@ -26,7 +27,8 @@ def test_the_dashboard_follows_the_windows_height(visit, tmp_path):
             wait_until(lambda: ends_at_the_bottom(screen, "Owners. Up", height))  # noqa: B023
 
 
-def test_a_page_with_no_memory_gives_the_room_to_its_tab(visit, h100, tmp_path):
-    screen = visit(gpuviz.open(h100 / "hang").export(tmp_path / "a.html").as_uri(), size=(1400, 900))
+def test_a_page_with_no_memory_gives_the_room_to_its_tab(visit, tmp_path):
+    generated.hung(tmp_path / "hung", 4, steps=5, stuck=3)
+    screen = visit(gpuviz.open(tmp_path / "hung").export(tmp_path / "a.html").as_uri(), size=(1400, 900))
     wait_until(lambda: ends_at_the_bottom(screen, "Collectives over time", 900))
     assert box(screen, "Collectives over time")["y"] < 230
