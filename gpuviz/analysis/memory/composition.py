@@ -12,6 +12,7 @@ from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.roles import ROLE_TABLES, ROLES, roles_of
 from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.core.array_types import Blocks
+from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
 
@@ -49,7 +50,7 @@ def peak_composition(trace: Trace, device: int) -> list[Part] | None:
         blocks = blocks_at_peak(trace, device)
         return None if blocks is None else composition(trace, device, blocks)
 
-    return trace.cache.get((peak_composition, device), compute, reads=ROLE_TABLES)
+    return trace.cache.get((peak_composition, device), compute, reads=ROLE_TABLES | Table.MODELS)
 
 
 def largest_modules(part: Part, most: int = 3) -> str:

@@ -34,7 +34,7 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
     too_high = np.flatnonzero(workload.levels() > limit.bytes)
     refused = workload.blocks[too_high[0] if len(too_high) else max(workload.position(outcome.last_oom_at) - 1, 0)]
     need, search, owner = (
-        Need(step, limit, *[needs - step.unused] * 2),
+        Need(step, limit, *[needs - workload.peak().bytes + workload.needed().bytes] * 2),
         Search(step, limit),
         workload.owner(refused["owner"]),
     )

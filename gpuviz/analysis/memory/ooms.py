@@ -129,7 +129,7 @@ def _need(trace: Trace, oom: Oom, live: Blocks) -> Need:
     rounding = allocated - int(live["requested"].sum())
     at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
     least, likely = (
-        max(each.peak(step.first).bytes + rounding, at_least) - step.unused for each in (step.floor, step.likely)
+        max(each.needed(step.first).bytes + rounding, at_least - step.unused) for each in (step.floor, step.likely)
     )
     return Need(step, limits.at_oom(trace, oom), least, max(likely, least))
 

@@ -132,6 +132,7 @@ def _basis(baseline: Baseline, change: Change) -> str:
         f"each block's growth with the batch is {how}": change.scale != 1,
         "gradients are accumulated to keep the effective batch": change.accumulate,
         "each checkpointed call keeps only its result, and runs again before its backward pass": change.checkpoint,
+        "FSDP2 splits the parameters, gradients and optimizer state, and gathers a layer or two at a time": change.gpus,
         "the optimizer's blocks are replaced, by the sizes of the parameters that train": change.optimizer,
     }
     return "; ".join(words for words, applies in parts.items() if applies) + "."

@@ -121,13 +121,8 @@ def _resized(baseline: Baseline, other: Baseline, this: float, also: float, want
     likely, floor, highest = (sizes.measured(each, other.likely, also / this) for each in each_level)
     scale, how = wanted / this, "each block's growth with that size is measured in two recordings"
     resized = replace(baseline, likely=likely.at(scale), floor=floor.at(scale), highest=highest.at_most(scale))
-    return _as_an_estimate(resized, how)
-
-
-def _as_an_estimate(baseline: Baseline, how: str) -> Baseline:
-    """No step like this one was seen, so it is an estimate at best."""
-    basis = Basis.FLOOR if baseline.basis is Basis.FLOOR else Basis.ESTIMATE
-    return replace(baseline, basis=basis, explanation="; ".join(filter(None, [baseline.explanation, how])))
+    basis = Basis.FLOOR if baseline.basis is Basis.FLOOR else Basis.ESTIMATE  # No step of that size was seen.
+    return replace(resized, basis=basis, explanation="; ".join(filter(None, [baseline.explanation, how])))
 
 
 def _with_each(baseline: Baseline, change: Callable[[Workload], Workload]) -> Baseline:
@@ -135,11 +130,6 @@ def _with_each(baseline: Baseline, change: Callable[[Workload], Workload]) -> Ba
     changed = {key: change(each) for key, each in {id(each): each for each in levels}.items()}
     likely, floor, highest = (changed[id(each)] for each in levels)
     return replace(baseline, likely=likely, floor=floor, highest=highest)
-
-
-def _sharded(baseline: Baseline, gpus: int) -> Baseline:
-    how = "FSDP2 splits the parameters, gradients and optimizer state, and gathers a layer or two at a time"
-    return _as_an_estimate(_with_each(baseline.recent(), lambda each: sharding.sharded(each, gpus)), how)
 
 
 def _baseline(trace: Trace, device: int, question: Question) -> Baseline:
@@ -160,18 +150,17 @@ def _changing_the_job(
     trace: Trace, device: int, question: Question, tried: Sequence[Settings], limit: Limit | None
 ) -> list[Prediction]:
     baseline = _baseline(trace, device, question)
-    change = Change(_scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer))
-    words, notes = [] if question.sizes is None else [f"a size of {question.sizes[2]:,.10g}"], []
-    if question.gpus is not None:
-        gpus = int(_positive("gpus", question.gpus, numbers.Integral))
-        if change.optimizer == "adamw8bit":
-            raise GpuvizError("optimizer: bitsandbytes takes no weights that FSDP2 has sharded")
-        words.append(f"FSDP2 on {gpus:,} GPU{'s' * (gpus > 1)}")
-        notes.append(_SAME_BATCH_FOR_EACH)
-        baseline = _sharded(baseline, gpus)
-        if baseline.basis is Basis.FLOOR and not baseline.trains:
-            more = _ADAMW_COPIES * sum(each.bytes for each in baseline.likely.models.weights if each.trains)
-            notes.append(f"Training with AdamW would add {format_size(more)} on each, before any activations.")
+    gpus = None if question.gpus is None else int(_positive("gpus", question.gpus, numbers.Integral))
+    change = Change(
+        _scale(question, baseline), _patterns(question.checkpoint), _optimizer(question.optimizer), gpus=gpus
+    )
+    words = [] if question.sizes is None else [f"a size of {question.sizes[2]:,.10g}"]
+    notes = [_SAME_BATCH_FOR_EACH] if gpus else []
+    if gpus and change.optimizer == "adamw8bit":
+        raise GpuvizError("optimizer: bitsandbytes takes no weights that FSDP2 has sharded")
+    if gpus and baseline.basis is Basis.FLOOR and not baseline.trains:
+        more = _ADAMW_COPIES * sum(each.bytes for each in baseline.likely.models.weights if each.trains) // gpus
+        notes.append(f"Training with AdamW would add {format_size(more)} on each, before any activations.")
     found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
     return [
         replace(each, trace=trace, device=device, change=_joined(words, each.change), notes=each.notes + notes)
@@ -230,7 +219,8 @@ def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
         return ["Keep the settings that you have."]
     if best.outcome.peak_reserved >= recorded.peak_reserved and not best.trace.notes.ooms and len(predictions) == 1:
         return ["That reserves no less than the recording did."]
-    return ["Before starting Python:", f"  {printable(settings.line_to_paste(best.trace, best.settings))}"]
+    heading = "In a cell:" if settings.in_a_kernel(best.trace.notes) else "Before starting Python:"
+    return [heading, *(f"  {printable(line)}" for line in settings.lines_to_paste(best.trace, best.settings))]
 
 
 def render(predictions: Sequence[Prediction], question: Question) -> str:

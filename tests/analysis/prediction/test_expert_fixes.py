@@ -180,7 +180,7 @@ def test_one_very_long_input_is_cut_to_the_longest_that_ran(fake_gpus):
 from models import Language
 model = Language(128).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for length in (300, 400, 350, {}):
+for length in (300, 400, 350, 200, 250, 380, 120, 330, {}):
     model(torch.zeros(1, length, dtype=torch.long, device="cuda")).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -202,7 +202,7 @@ for rows in torch.utils.data.DataLoader(range(4 * 14), 14):
     kept.append(None if kept else torch.empty(60 << 20, dtype=torch.uint8, device="cuda"))
 """
     fixes = oom_of(fake_gpus, job, 190)["fixes"]
-    assert fixes[0]["batch"] == 7 and ("accumulating may not be the same" in fixes[0]["sentence"]) is warns
+    assert fixes[0]["accumulate"] == 2 and ("accumulating may not be the same" in fixes[0]["sentence"]) is warns
 
 
 def test_the_largest_batch_that_fits_is_offered_and_not_only_a_divisor(fake_gpus):

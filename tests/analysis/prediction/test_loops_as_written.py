@@ -148,7 +148,8 @@ def test_an_evaluation_is_not_finished_as_the_training_step_before_it(fake_gpus)
 
 def test_the_last_evaluations_graph_stays_until_the_next_one_returns(fake_gpus):
     oom, needs = refused(fake_gpus, evaluation_without_no_grad, 0.7)
-    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()") and 0.98 <= needs <= 1.02
+    assert (oom["cause"], oom["fixes"][0]["change"]) == ("capacity", "torch.no_grad()")
+    assert 0.98 <= needs * (1 + oom["unused"] / oom["needs"]) <= 1.02
 
 
 def test_a_step_of_two_passes_is_finished_as_the_step_before_it(fake_gpus):

@@ -59,6 +59,8 @@ def every_table():
 
 
 def lifelike():
+    weight = rows.ParameterFacts(512, 0, 4, SENTENCE, [1], trains=True)
+    yield rows.ModuleFacts(1, 0, 0, SENTENCE, SENTENCE, False, [list(weight)])
     yield from (
         rows.FrameRow(2, f"{PATH}/train.py", 7, "step"),
         rows.FrameRow(3, f"C:\\Users\\{SECRET}\\data.py", 1, "f"),

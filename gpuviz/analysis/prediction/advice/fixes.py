@@ -53,6 +53,8 @@ def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
 
 def _even_scales(baseline: Baseline) -> list[float]:
     """Those that divide the batch, largest first. Gradient accumulation then keeps the effective batch."""
+    if baseline.basis is Basis.FLOOR:  # No step had begun.
+        return []
     if not baseline.batch:
         return [1 / parts for parts in batches.possible_parts(baseline.likely, baseline.call)]
     size = baseline.batch.size
@@ -191,6 +193,6 @@ class Search:
         if stopping := [fix for fix in found if fix.change.stops_growth]:  # Any other only puts the next OOM off.
             return stopping[:MOST_FIXES]
         setting = self._setting() if self._whole.basis is not Basis.FLOOR or self._is_served_at_most else None
-        if not setting and not any(fix.harm < _TOO_HARMFUL for fix in found):
+        if not setting and not self._is_served_at_most and not any(fix.harm < _TOO_HARMFUL for fix in found):
             found += self._ranked(self._last_resorts())
         return self._ranked([setting, *found])[:MOST_FIXES]

@@ -103,7 +103,7 @@ class Need(NamedTuple):
     def details(self, fixes: list[Fix]) -> Details:
         workload = self.step.likely
         live = workload.blocks[
-            workload.live_at(workload.peak(self.step.first).position) & ~workload.blocks["is_unused"]
+            workload.live_at(workload.needed(self.step.first).position) & ~workload.blocks["is_unused"]
         ]
         sizes = np.bincount(live["role"].clip(0), live["requested"], len(ROLES)).astype(int)
         return Details(

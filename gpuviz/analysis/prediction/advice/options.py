@@ -21,7 +21,7 @@ HARM = {
     **{"free": 0.1, "no_grad": 0.1, "train_mode": 0.2, "setting": 0.3, "eval_accumulation": 0.4, "attention": 0.5},
     **{
         "fused": 0.6,
-        "length": 4,
+        "length": 6,
         "checkpoint": 6.5,
         "loss": 8,
         "8 bits": 8.5,
@@ -33,7 +33,7 @@ HARM = {
 HARMLESS, LAST_RESORT = 1, 12
 _ANY_SMALLER_BATCH, _EACH_HALVING, _NEARLY_THE_SAME_BATCH, _NOT_MADE_UP_FOR = 3, 2, 2, 8
 _WORTH_A_CHANGE = 0.02  # Of the peak.
-_OUTLIER = 2  # An input is one if it is this many times as long as any before it.
+_OUTLIER, _FEWEST_USUAL = 3, 8  # An input is one if it is this many times as long as any of that many before it.
 
 
 def harm_of_batch(change: Change, *, trains: bool) -> float:
@@ -52,7 +52,8 @@ def _longest_that_ran(baseline: Baseline) -> int | None:
     found = input_sizes(notes, calls[calls["time"] <= call["time"]])
     if baseline.basis is not Basis.EARLIER_STEP or not found or found.unit != TOKENS:
         return None
-    return int(longest) if found.sizes[-1] >= _OUTLIER * (longest := found.sizes[:-1].max()) else None
+    *usual, last = found.sizes.tolist()
+    return max(usual) if len(usual) >= _FEWEST_USUAL and last >= _OUTLIER * max(usual) else None
 
 
 def _for_training(baseline: Baseline) -> dict[str, Change | None]:

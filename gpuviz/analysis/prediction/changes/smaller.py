@@ -43,8 +43,10 @@ def chunkable_logits(workload: Workload) -> Mask:
     found, blocks = large_tensors.logits(workload), workload.blocks
     is_plain = workload.made_by(lambda owner: frameworks.CROSS_ENTROPY.is_among(owner.stack))
     is_of_a_linear = any(workload.models[number].builtin == "Linear" for number in np.unique(blocks["module"][found]))
-    losses = found & large_tensors.made_by_a_log_softmax(workload) & (blocks["phase"] != BACKWARD)
-    return found & (is_of_a_linear and bool(is_plain[losses].all()))
+    losses = (
+        found & large_tensors.made_by_a_log_softmax(workload) & (blocks["phase"] != BACKWARD) & (blocks["owner"] > 0)
+    )
+    return found & (is_of_a_linear and bool(losses.any() and is_plain[losses].all()))
 
 
 def with_loss_in_chunks(workload: Workload) -> Workload:

@@ -34,6 +34,7 @@ def _like_the_logits(job: Workload, largest: int) -> Mask:
     """A mask of the blocks with that one's shape, or its size if a shape is unknown. They may be in 16 bits."""
     sizes, logits = job.blocks["requested"], job.tensors[job.blocks["tensor"][largest]]
     alike = np.isclose(sizes, sizes[largest], _A_TOKEN_LONGER) | np.isclose(sizes, sizes[largest] / 2, _A_TOKEN_LONGER)
+    alike |= job.blocks["tensor"] == len(job.tensors) - 1  # These stand for the part of a loss that has not run.
     if logits.shape:
         has_its_classes = [not each.shape or each.shape[-1] == logits.shape[-1] for each in job.tensors]
         alike &= np.array(has_its_classes)[job.blocks["tensor"]]

@@ -154,6 +154,12 @@ class Workload:
         levels = self.levels()[start:end]
         return Peak(int(levels.max()), start + int(levels.argmax())) if len(levels) else Peak(0, start)
 
+    def needed(self, start: int = 0) -> Peak:
+        """The peak without the unused blocks."""
+        blocks = self.blocks.copy()
+        blocks["requested"][blocks["is_unused"]] = 0
+        return replace(self, blocks=blocks).peak(start)
+
     def sites(self) -> tuple[list[object], Indexes]:
         """The different places that allocate, and each block's index into them."""
         numbers, index = np.unique(self.blocks["owner"], return_inverse=True)

@@ -49,7 +49,7 @@ class Draft:
         """They keep their order, and each lives for as many of them as it did. Returns their positions."""
         added, ends = blocks.copy(), self.now + np.searchsorted(blocks["start"], blocks["end"])
         free_at(added, slice(None), np.where(blocks["end"] >= FOREVER, FOREVER, ends))
-        added["start"], added["time"] = self.now + np.arange(len(added)), 0
+        added["start"], added["time"], added["is_unused"] = self.now + np.arange(len(added)), 0, False
         added["call"] = np.where(added["call"] > 0, added["call"], self.blocks["call"][-1])
         self.blocks = np.concatenate([self.blocks, added])
         return added["start"]

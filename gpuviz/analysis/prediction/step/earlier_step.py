@@ -122,6 +122,7 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     later = earlier[earlier > pairs[failed]]
     rest = original[later]
     rest["requested"] = _resized(workload, rest, original[list(pairs)], original[list(pairs.values())])
+    rest["is_unused"] = False
     rest["start"], rest["time"], rest["call"] = rest["start"] + shift, 0, original["call"][-1]
     free_at(rest, slice(None), np.where(rest["end"] <= current, rest["end"] + shift, FOREVER))
     # A graph that had no backward pass is freed whole, and no sooner than the next result takes its variable.
