@@ -12,6 +12,7 @@ come, and with no job this prints the table of what is there.
 """
 
 import argparse
+import ast
 import contextlib
 import json
 import os
@@ -38,6 +39,9 @@ GPUVIZ = [sys.executable, "-m", "gpuviz"]
 MEASURE_SHARE = 0.55
 MEASURE_TOLERANCE = 0.01
 TAIL_CHARACTERS = 1500
+ATTENTION_LINE = re.compile(r"attn_implementation=|need_weights=False|torch.nn.functional.scaled_dot_product")
+SETUP_LINE = re.compile(r"model\.|model = peft|import (peft|functools)|from torch.utils|for layer in|layer\.forward")
+LOSS_LINES = re.compile(r"# In place of.*\nloss = [^\n]*", re.DOTALL)
 OPTIMIZER_LINE = re.compile(r"optim|fused|bitsandbytes|8bit|param_groups")
 
 
@@ -51,42 +55,69 @@ class Edit:
 
     flags: dict[str, int | str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    deletions: list[str] = field(default_factory=list)
+
+
+def place_of(source: str, line: str) -> tuple[int, str]:
+    """The line after which a `del` goes, as its comment says, and the statement with its indent."""
+    statement, _, comment = line.partition("  # ")
+    if not (found := re.search(r"at line (\d+)", comment)):
+        raise CannotApply(f"It does not say where it goes: {line}")
+    number, nodes = int(found[1]), [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    around = [node for node in nodes if node.lineno <= number <= node.end_lineno]
+    loops = [node for node in around if isinstance(node, ast.For | ast.While)]
+    after = loops[-1].body[-1] if "last line of the loop" in comment else loops[0] if loops else around[-1]
+    return after.end_lineno, f"{' ' * after.col_offset}{statement}"
+
+
+def with_deletions(job: Path, lines: list[str], copy: Path) -> Path:
+    source = job.read_text().split("\n")
+    for number, statement in sorted((place_of(job.read_text(), line) for line in lines), reverse=True):
+        source.insert(number, statement)
+    copy.write_text("\n".join([f"import sys; sys.path.insert(0, {str(job.resolve().parent)!r})", *source]))
+    return copy
 
 
 def read_fix(fix: Row, own: Row) -> Edit:
-    """Numbers come from the lines, since those are what a user pastes. `own` holds the job's arguments."""
-    edit = Edit()
-    for line in fix["lines"]:
+    """All comes from the lines, since those are what a user pastes. `own` holds the job's arguments."""
+    edit, text = Edit(), "\n".join(fix["lines"])
+    if loss := LOSS_LINES.search(text):
+        edit.flags["loss"], text = loss[0], text.replace(loss[0], "")
+    for line in text.splitlines():
         code = line.partition("#")[0].strip()
-        if not code:
+        if not code or code == "import bitsandbytes":
             continue
         if found := re.fullmatch(r"export (\w+)=(\S+)", code):
             edit.environment[found[1]] = found[2].strip("'\"")
+        elif code.startswith("del "):
+            edit.deletions.append(line)
         elif found := re.fullmatch(r"\w*batch_size *= *(\d+)", code):
             edit.flags["batch"] = int(found[1])
-        elif found := re.search(r"batch_size *//=? *(\d+)", code):
-            edit.flags["batch"] = max(own["batch"] // int(found[1]), 1 if "max(" in code else 0)
-        elif found := re.fullmatch(r"eval_accumulation_steps *= *(\d+)", code):
+        elif found := re.search(r"batch_size // (\d+)", code):
+            edit.flags["batch"] = own["batch"] // int(found[1])
+        elif found := re.fullmatch(r"eval_accumulation_steps=(\d+)", code):
             edit.flags["eval_accumulation"] = int(found[1])
-        elif found := re.fullmatch(r"\w*accumulat\w* *= *(\d+)", code):
-            edit.flags["accum"] = int(found[1])
-        elif found := re.search(r"accumulat\w* *\*=? *(\d+)", code):
-            edit.flags["accum"] = own["accum"] * int(found[1])
-        elif re.search("(gradient|activation)_checkpointing", code):
-            edit.flags["ckpt"] = "hf"
-        elif "checkpoint" in code and fix.get("checkpoint"):
-            edit.flags["ckpt"] = fix["checkpoint"]
-        elif "bfloat16" in code:
-            edit.flags["dtype"] = "bf16"
+        elif found := re.fullmatch(r"\w*accumulat\w* *(\*?)= *(\d+)", code):
+            edit.flags["accum"] = int(found[2]) * (own["accum"] if found[1] else 1)
+        elif found := re.search(r"max_length=(\d+)", code):
+            edit.flags["length"] = int(found[1])
         elif "no_grad" in code:
             edit.flags["nograd"] = 1
+        elif "bfloat16" in code:
+            edit.flags["dtype"] = "bf16"
         elif fix.get("optimizer") in ("fused", "adamw8bit") and OPTIMIZER_LINE.search(code):
             edit.flags["optim"] = fix["optimizer"]
-        elif not code.startswith(("import ", "from ")):
+        elif ATTENTION_LINE.match(code):
+            edit.flags["attn"] = "sdpa"
+        elif found := re.fullmatch(r"(\w+_checkpointing)=True", code):
+            edit.flags["setup"] = f"{edit.flags.get('setup', '')}model.{found[1]}_enable()\n"
+        elif SETUP_LINE.match(code):
+            edit.flags["setup"] = f"{edit.flags.get('setup', '')}{line}\n"
+        else:
             raise CannotApply(f"No flag stands for: {line}")
     if edit.flags.get("batch") == 0:
         raise CannotApply(f"A batch of {own['batch']} cannot be cut that far.")
-    if not edit.flags and not edit.environment:
+    if edit == Edit():
         raise CannotApply("Its lines change nothing.")
     return edit
 
@@ -202,6 +233,7 @@ class Benchmark:
             flags = {name if name in own else self.options.alias.get(name, name): v for name, v in edit.flags.items()}
             if unknown := flags.keys() - own.keys():
                 raise CannotApply(f"The job has no flag for {', '.join(sorted(unknown))}.")
+            job = with_deletions(job, edit.deletions, self.path(row, "-fixed.py")) if edit.deletions else job
         except CannotApply as error:
             row.update(outcome="cannot apply", tail=str(error))
             return

@@ -7,7 +7,7 @@ so that it does the same in every run:
     import torch
 
     args = flags.parse(batch=64)
-    model = flags.checkpointed(Net().cuda())
+    model = flags.prepared(Net().cuda())
     optimizer = flags.optimizer(torch.optim.AdamW, model.parameters(), lr=1e-3)
     loader = torch.utils.data.DataLoader(dataset(flags.samples()), batch_size=args.batch)
     for index, (x, y) in enumerate(loader, 1):
@@ -23,10 +23,14 @@ author could make, or good advice is scored as a failure.
     --batch N               Use `args.batch` as the batch size, in evaluation too.
     --accum N               Run `args.accum` batches for each optimizer step.
     --steps N               Take `args.steps` optimizer steps, or serve that many requests.
-    --ckpt PATTERNS|hf      Pass each model that trains through `checkpointed`.
+    --setup LINES           Pass each model that trains, or the one that serves, through `prepared`.
+    --loss LINES            Nothing: `prepared` applies them to a causal language model that is given `labels`.
     --optim fused|adamw8bit Make each optimizer with `optimizer`.
     --nograd 1              If the job evaluates with gradients on by mistake, do that inside `with evaluation():`.
     --eval_accumulation N   With the Trainer, pass `eval_accumulation_steps=args.eval_accumulation or None`.
+    --attn sdpa             If the job computes attention's scores itself, declare this flag, and use SDPA under it.
+    --dtype bf16            If the job serves a 32-bit model, declare this flag, and cast the model and its inputs.
+    --length N              If its texts vary in length, declare this flag, and cut them to that many tokens.
     --cap BYTES             Nothing: `parse` limits the allocator.
     --truth FILE            Call `finish` last. The file is written at exit, after a crash too.
 
@@ -36,24 +40,22 @@ To try a job: PYTHONPATH=benchmarks/jobs python job.py
 import argparse
 import atexit
 import contextlib
-import functools
 import json
 import random
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 _DEFAULTS = {
     "batch": 8,
     "accum": 1,
     "steps": 6,
-    "ckpt": "",
+    "setup": "",
+    "loss": "",
     "optim": "",
     "nograd": 0,
     "eval_accumulation": 0,
@@ -84,20 +86,25 @@ def samples() -> int:
     return _args.steps * _args.accum * _args.batch
 
 
-def checkpointed(model: Model) -> Model:
-    """Applies --ckpt to the model in place.
+def prepared(model: torch.nn.Module) -> Any:
+    """The model with a fix's lines run on it, unless they say that they are for another class."""
+    meant = re.findall(r"# model is the '(\w+)'", _args.setup)
+    names = {"torch": torch, "model": model}
+    if not meant or type(model).__name__ in meant:
+        exec(_args.setup, names)
+    if _args.loss and hasattr(model, "get_output_embeddings"):
+        whole = model.forward
 
-    `hf` calls the method of a Hugging Face model. Anything else is a list of patterns with commas between them, for
-    paths as `model.named_modules()` gives them, so pass the outermost module. A `*` stays within one part of a path.
-    """
-    if _args.ckpt == "hf":
-        next(m for m in model.modules() if hasattr(m, "gradient_checkpointing_enable")).gradient_checkpointing_enable()
-    elif _args.ckpt:
-        wanted = "|".join(re.escape(pattern.strip()).replace(r"\*", "[^.]*") for pattern in _args.ckpt.split(","))
-        for path, module in model.named_modules():
-            if path and re.fullmatch(wanted, path.replace("_orig_mod.", "")):
-                module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-    return model
+        def forward(input_ids: Any, attention_mask: Any = None, labels: Any = None, **others: Any) -> Any:
+            if labels is None:
+                return whole(input_ids, attention_mask, **others)
+            given = names | {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+            exec(_args.loss, given)
+            del given["hidden"], given["parts"]  # The function that the lines define keeps `given` in a cycle.
+            return SimpleNamespace(loss=given.pop("loss"))
+
+        model.forward = forward
+    return names["model"]
 
 
 def optimizer(
