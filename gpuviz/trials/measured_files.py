@@ -107,9 +107,11 @@ def write(
     run: Run, processes: Mapping[int, Measured], capacity: int | None, place: Path, *, is_unnamed: bool = False
 ) -> None:
     make_folder(folder := place.parent if place.suffix == SUFFIX else place)
+    # A process that allocated nothing, such as one of torch.compile's workers, is no part of the step.
+    traces = [each for each in run.traces if any(each.totals(device).peak_allocated for device in each.devices)]
     with tempfile.TemporaryDirectory(dir=folder, prefix=".gpuviz-") as unfinished:
-        files = [Path(unfinished, places.stem_for(trace.header) + SUFFIX) for trace in run.traces]
-        for trace, file in zip(run.traces, files, strict=True):
+        files = [Path(unfinished, places.stem_for(trace.header) + SUFFIX) for trace in traces or run.traces]
+        for trace, file in zip(traces or run.traces, files, strict=True):
             trace.header["temporary"] = f"{place.name}/{file.name}" if is_unnamed else None
             _write(trace, processes.get(trace.header["pid"] or 0, Measured()), capacity, file)
         if place.suffix == SUFFIX:

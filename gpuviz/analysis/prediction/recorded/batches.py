@@ -73,7 +73,7 @@ def may_compare_samples(workload: Workload, call: int) -> bool:
     outside = [n for n in np.unique(blocks["module"]).tolist() if not workload.models[n].builtin]
     numbers = np.unique(blocks["tensor"][np.isin(blocks["module"], outside) & (blocks["phase"] != BACKWARD)])
     shapes = (workload.tensors[number].shape or () for number in numbers.tolist())
-    return any(len(shape) == 2 and shape[0] == shape[1] and shape[0] in (first, 2 * first) for shape in shapes)
+    return any(shape in ((first, first), (2 * first, 2 * first)) for shape in shapes)
 
 
 def passes_per_step(workload: Workload) -> int | None:

@@ -44,6 +44,8 @@ def _like_the_logits(job: Workload, largest: int) -> Mask:
 def largest_loss(job: Workload) -> int | None:
     """The position of the largest block that a log-softmax made."""
     of_loss = made_by_a_log_softmax(job)
+    if (seen := of_loss & (job.blocks["owner"] > 0)).any():  # A drafted block's size is only a share of an estimate.
+        of_loss = seen
     return int((job.blocks["requested"] * of_loss).argmax()) if of_loss.any() else None
 
 
