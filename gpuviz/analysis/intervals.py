@@ -9,6 +9,15 @@ import numpy as np
 from gpuviz.core.array_types import Durations, Times
 
 
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
 class Intervals(NamedTuple):
     starts: Times
     ends: Times

@@ -6,7 +6,8 @@ import numpy as np
 
 from gpuviz.analysis.attribution.roles import Roles
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
-from gpuviz.core.array_types import Blocks, Numbers, OwnerNumbers
+from gpuviz.core import Replay
+from gpuviz.core.array_types import Blocks, Levels, Numbers, OwnerNumbers, Sizes
 
 # Okabe and Ito's palette, then three more for the rarer roles, then grey for everyone else.
 OWNERS = (
@@ -38,14 +39,46 @@ LATE, RANK_MEMORY = OWNERS[5], OWNERS[0]
 LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], ALARM)  # In the order of analysis.ranks.lanes.STATES.
 
 
+class ShownRoles(Grouping):
+    """Judging a chunk's blocks takes longer than a frame. In a hurry, each gets its owner's usual role at first."""
+
+    def __init__(self, roles: Roles) -> None:
+        super().__init__()
+        self.roles, self.names = roles, roles.names
+        self.begin_frame(in_a_hurry=False)
+
+    def begin_frame(self, *, in_a_hurry: bool) -> None:
+        self._in_a_hurry, self.has_guessed = in_a_hurry, False
+        self._follow()
+
+    def _follow(self) -> None:
+        self.of_owner, self.version = self.roles.of_owner, self.roles.version
+
+    def stack(self, replay: Replay, samples: Levels, kept: int) -> tuple[Numbers, Sizes]:
+        if self._in_a_hurry and not self.roles.has_judged(replay):
+            self.has_guessed = True
+            return super().stack(replay, samples, kept)
+        stacked = self.roles.stack(replay, samples, kept)
+        self._follow()
+        return stacked
+
+    def of_blocks(self, blocks: Blocks, device: int) -> Numbers:
+        return self.of(blocks["owner"]) if self.has_guessed else self.roles.of_blocks(blocks, device)
+
+
 class Palette:
-    """Gives the largest groups a colour each. A group keeps its colour while it stays among them. A role always does."""
+    """Gives the largest groups a colour each, which a group keeps while it stays among them. A role's is fixed."""
 
     def __init__(self, grouping: Grouping) -> None:
         self.grouping = grouping
-        self.is_fixed = isinstance(grouping, Roles)
+        self.is_fixed = isinstance(grouping, ShownRoles)
         self.slots = dict(enumerate(map(ROLE_SLOTS.__getitem__, grouping.names))) if self.is_fixed else {}
         self.bands = len(self.slots) or BANDS
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether this frame's colours are to be corrected by the next."""
+        return isinstance(self.grouping, ShownRoles) and self.grouping.has_guessed
 
     def assign(self, groups: list[int]) -> None:
         if self.is_fixed:

@@ -9,18 +9,30 @@ from gpuviz.core.array_types import Counts, Floats, Indexes, Integers, Sizes
 from .frames import BlockDetails, HoldersAnswer
 
 
+class Capacity(TypedDict):
+    """What PyTorch can reserve on the device."""
+
+    bytes: int
+    of_process: bool  # Whether it is the process's own limit.
+    is_inferred: bool
+    total: int | None  # The GPU's size.
+
+
 class HeaderFrame(TypedDict):
     state: str  # A session.status.State, or "waiting" while there is no recording yet.
     paused: bool
     written_at: float | None  # For a recording with no end, the Unix time of its last record.
     waiting_for: str | None  # The path, while it holds no recording yet.
+    name: str  # That of the notebook or the file.
     totals: list[tuple[str, int]]  # At the end or at the pause, and never at the cursor.
+    capacity: Capacity | None
     problems: list[str]
     notices: list[str]
 
 
 class Band(TypedDict):
     name: str
+    caption: str  # For a line, its code or its module. It is empty if neither is known.
     slot: int
     bytes: Sizes  # For each column.
 
@@ -47,12 +59,21 @@ class PredictionKey(TypedDict):
     as_of: float | None
 
 
+class AtCursor(TypedDict):
+    allocated: int
+    bands: list[int]  # In the order of the frame's `bands`.
+
+
 class TimelineFrame(TypedDict):
     start: float
     end: float
     latest: float  # Nothing is drawn after this.
     cursor: float
     elapsed: float  # The cursor in true seconds, with the folded time.
+    moment: str | None  # "oom", "peak" or "now", if the cursor is at one.
+    is_held: bool  # Whether the job goes on, and the cursor does not follow it.
+    at_cursor: AtCursor | None  # None if the events of that moment are gone.
+    phases: list[tuple[str, float, float]]  # Those of the step that One step chose.
     zoomed: bool
     on_gpu: bool
     allocated: Sizes  # For each column.
@@ -68,6 +89,7 @@ class Segments(TypedDict):
     """Each field has one value for each segment, in address order."""
 
     size: Sizes
+    free: Sizes
     heading: Indexes  # An index into the frame's `headings`.
     registered: Integers
 
@@ -105,6 +127,21 @@ class Holes(TypedDict):
     in_unused_segments: int
 
 
+class Named(TypedDict):
+    """What a large block holds."""
+
+    block: int
+    text: str
+
+
+class Keeper(Place):
+    """The largest block of a mostly empty segment, which cannot go back to the driver while it is in use."""
+
+    blocks: int  # How many are in use in the segment.
+    text: str
+    place: str
+
+
 class SegmentsFrame(TypedDict):
     cursor: int  # In nanoseconds, so that a click can name the exact moment that was on the screen.
     segments: Segments
@@ -113,6 +150,9 @@ class SegmentsFrame(TypedDict):
     summaries: list[str]
     buffers: list[Buffer]
     holes: Holes
+    named: list[Named]
+    keepers: list[Keeper]  # Those that keep the most come first.
+    refused: int | None  # The request that was refused at the cursor.
     pending: int
     thinned: bool  # Whether some blocks were left out, and so are drawn as free.
     selected_place: Place | None

@@ -172,8 +172,8 @@ class Screen:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the viewer has done something since the last frame, or that frame left the findings out."""
-        if self.scene and self.scene.dated.findings_to_come:
+        """Whether the viewer has done something since the last frame, or that frame left something to the next."""
+        if self.scene and (self.scene.dated.findings_to_come or self.scene.palette.is_provisional):
             return True
         return self._drawn is None or self._drawn[0] != self.focus.version
 
@@ -191,7 +191,8 @@ class Screen:
         run, focus = self.viewer.run, self.focus
         with run.lock:
             in_a_hurry = more_to_come and self.viewer.findings_would_hold_up_the_first_picture
-            scene, wanted = self.viewer.scene(with_findings=not in_a_hurry), (focus.version, everything)
+            scene = self.viewer.scene(with_findings=not in_a_hurry, more_to_come=more_to_come)
+            wanted = focus.version, everything
             changed = scene is not self.scene or wanted != self._drawn
             self.scene, self._drawn, focus.drawing = scene, wanted, True
             try:

@@ -19,16 +19,21 @@ function connectControls(page) {
     model.properties[property].change.connect(() => page.drawing || react(model[property]))
   const onAction = (name, react) => onChange(named(name), "tags", ([text]) => react(JSON.parse(text)))
 
-  const showEverything = () => set({window: null, cursor: null, block: null, call: null})
+  const showEverything = () => set({window: null, cursor: null, block: null, call: null, step: null})
   const moveCursor = (seconds) => set({cursor: timeAt(seconds), block: null})
   const zoom = (left, right) => set({window: [timeAt(left), Math.max(timeAt(right), timeAt(left) + NARROWEST)]})
   const selectCall = ({x, y}) => set({call: callAt(page.scene(), timeAt(x), y)})
 
   function goToPeak() {
-    const peak = focus.entry.usualCursor
+    const peak = focus.entry.peakAt
     const [start, end] = focus.window ?? [peak, peak]
     const half = Math.floor((end - start) / 2)
     set({cursor: peak, block: null, window: start <= peak && peak <= end ? focus.window : [peak - half, peak + half]})
+  }
+
+  function goToAStep() {
+    const {step} = focus.entry
+    set({step, window: step.window, cursor: step.peakAt, block: null})
   }
 
   function goToFinding({rank, device, cursor, window, line, view, tab, call}) {
@@ -68,13 +73,14 @@ function connectControls(page) {
     if (window) zoom(...window)
     if (cursor !== undefined) moveCursor(cursor)
   })
-  onAction("timeline-frame", selectSingle)
+  onAction("timeline-frame", (action) => ("single" in action ? selectSingle(action) : set({...action, block: null})))
   onAction("segments-frame", ({zoom: mapZoom, block, cursor}) => (mapZoom ? set({mapZoom}) : selectTile(block, cursor)))
   onAction("owners-frame", ({owner, cursor}) => set({...NO_SELECTION, owner, cursor, tab: named("tabs").active}))
   onAction("code-frame", showCode)
   onAction("code-link", showCode)
   onAction("collectives-frame", (action) => ("rank" in action ? selectRank(action) : selectCall(action)))
   on(named("lanes-plot"), "tap", selectCall)
+  onPress("one-step", goToAStep)
   onPress("peak", goToPeak)
   onPress("show-all", showEverything)
   onPress("show-finding", () => goToFinding(page.findings[0]))

@@ -28,7 +28,8 @@ class Page {
     this.focus = {
       entry: this.devices[0],
       device: null,
-      stackBy: STACKINGS[0],
+      stackBy: null,
+      step: null,
       whatIf: null,
       window: null,
       cursor: null,
@@ -57,7 +58,12 @@ class Page {
     const own = this.devices.filter((entry) => entry.rank === rank)
     const entry = own.find((each) => each.device === device) ?? own.find(({isUsual}) => isUsual) ?? own[0]
     if (!entry) return this.set({missingRank: rank})
-    this.set({entry, device, missingRank: null, ...(entry !== this.focus.entry && {...NO_SELECTION, mapZoom: null})})
+    this.set({
+      entry,
+      device,
+      missingRank: null,
+      ...(entry !== this.focus.entry && {...NO_SELECTION, mapZoom: null, step: null}),
+    })
   }
 
   // Runs `work`, which sets controls and ranges, without taking that for the viewer's doing.
@@ -97,9 +103,9 @@ class Page {
     const cursor = clamp(focus.cursor ?? entry.usualCursor, 0, entry.latest)
     const scene = (this.latestScene = {...this.opened, focus, cursor, span: focus.window ?? entry.whole, layout: null})
     if (!scene.history) return scene
-    scene.palette = this.palette(scene, focus.stackBy)
+    scene.palette = this.palette(scene, focus.stackBy ?? entry.usualStackBy)
     // Moving the cursor changes none of these inputs, and so does not go through every block again.
-    const inputs = [this.devices.indexOf(entry), focus.stackBy, focus.width, scene.span].join()
+    const inputs = [this.devices.indexOf(entry), scene.palette.stackBy, focus.width, scene.span].join()
     if (this.sampled?.inputs !== inputs) this.sampled = {inputs, columns: timelineColumns(scene)}
     scene.columns = this.sampled.columns
     if (!entry.noSegments && !scene.history.isTrimmedAt(cursor)) scene.layout = scene.history.layout(cursor)
@@ -146,6 +152,7 @@ class Page {
       entry.device,
     )
     show("what-if", entry.whatIfOptions, focus.whatIf in entry.predictions ? focus.whatIf : WHAT_IF_OFF)
+    named("stack-by").active = STACKINGS.indexOf(focus.stackBy ?? entry.usualStackBy)
     named("tabs").active = focus.tab ?? entry.usualTab
     for (const [view, usual] of Object.entries(this.usualPanes))
       named(`${view}-panes`).active = focus.panes[view] ?? usual

@@ -92,7 +92,7 @@ function ownersFrame(scene) {
     cursor,
     ...ownerRows(scene, live),
     ledger: scene.layout && ledger(scene),
-    made_of: focus.stackBy === "role" && parts.length ? parts : null,
+    made_of: scene.palette.stackBy === "role" && parts.length ? parts : null,
     layers: focus.panes.owners === LAYERS_PANE ? byLayer(history, parts) : null,
     block: blockDetails(scene),
     owner: focus.owner === null ? null : ownerDetails(history.owners[focus.owner]),

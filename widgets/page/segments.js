@@ -63,6 +63,34 @@ function shapesOf({history, palette, cursor, layout: {segments, tiles}, focus: {
   return {shapes, summaries: numbers.map((number) => history.owners[number].summary)}
 }
 
+function inWords({blocks, tensors, owners}, block) {
+  const {module, place} = owners[blocks.owner[block]]
+  return tensors[blocks.tensor[block]][0] || module || place
+}
+
+function namedBlocks({history, layout: {tiles}}, shapes) {
+  return [...shapes.block.keys()]
+    .filter((i) => shapes.count[i] === 1 && shapes.state[i] !== STATE.free)
+    .sort((a, b) => shapes.size[b] - shapes.size[a])
+    .slice(0, MOST_NAMED)
+    .map((i) => ({block: shapes.block[i], text: inWords(history, tiles[shapes.block[i]].block)}))
+}
+
+function keepers({history, layout: {segments, tiles}}, free) {
+  const isKept = ({size: bytes, expandable}, i) =>
+    2 * free[i] > bytes && free[i] < bytes && bytes > SMALL_SEGMENT && !expandable
+  return [...segments.keys()]
+    .filter((i) => isKept(segments[i], i))
+    .sort((a, b) => free[b] - free[a])
+    .slice(0, MOST_KEEPERS)
+    .map((i) => {
+      const used = tiles.filter(({segment, state}) => segment === i && state !== STATE.free)
+      const tile = used.reduce((top, each) => (each.size > top.size ? each : top))
+      const {place} = history.owners[history.blocks.owner[tile.block]]
+      return {...placeOf(tile), blocks: used.length, text: inWords(history, tile.block), place}
+    })
+}
+
 function segmentsFrame(scene) {
   const {
     history,
@@ -77,15 +105,18 @@ function segmentsFrame(scene) {
   const holes = inState(tiles, STATE.free).sort((a, b) => b.size - a.size)
   const origins = distinct(segments.map(({origin}) => origin))
   const selected = tiles.find(({address}) => address === focus.block?.address)
+  const [drawn, free] = [shapesOf(scene), new Float64Array(segments.length)]
+  for (const hole of holes) free[hole.segment] += hole.size
   return {
     cursor,
     segments: {
       size: Float64Array.from(segments, (segment) => segment.size),
+      free,
       heading: Int32Array.from(segments, ({origin}) => origins.indexOf(origin)),
       registered: Uint8Array.from(segments, ({registered}) => registered),
     },
     headings: origins.map((origin) => history.origins[origin].heading),
-    ...shapesOf(scene),
+    ...drawn,
     buffers: buffersInUse(scene),
     holes: {
       count: holes.length,
@@ -93,6 +124,9 @@ function segmentsFrame(scene) {
       largest: holes.slice(0, LARGEST_HOLES).map(placeOf),
       in_unused_segments: bytesOf(holes.filter((hole) => hole.size === segments[hole.segment].size)),
     },
+    named: namedBlocks(scene, drawn.shapes),
+    keepers: keepers(scene, free),
+    refused: refusedAt(scene)?.requested ?? null,
     pending: bytesOf(inState(tiles, STATE.pending_free)),
     thinned: history.leftOut > 0,
     selected_place: selected ? placeOf(selected) : null,

@@ -1,6 +1,6 @@
 // Works out the TimelineFrame, as gpuviz/views/panels/memory/timeline.py does.
 
-// Gives the largest groups a colour each. A group keeps its colour while it stays among them. A role always does.
+// Gives the largest groups a colour each, which a group keeps while it stays among them. A role's is fixed.
 class Palette {
   constructor(history, stackBy) {
     const fixed = stackBy === "role" ? history.groupings.role.names.map((role, i) => [i, ROLE_SLOTS[role]]) : []
@@ -31,11 +31,16 @@ class Palette {
 
 // Steady groups go at the bottom.
 function bands({history, palette}, {groups}) {
-  const {names} = history.groupings[palette.stackBy]
+  const {names, captions} = history.groupings[palette.stackBy]
   const steadiness = ({bytes}) => rounded((STEADINESS_GRADES * (total(bytes) / bytes.length)) / highest(bytes, 1))
   const height = (band) => (palette.stackBy === "role" ? Object.keys(ROLE_SLOTS).indexOf(band.name) : -steadiness(band))
   return groups
-    .map(({group, bytes}) => ({name: names[group], slot: palette.slots.get(group), bytes}))
+    .map(({group, bytes}) => ({
+      name: names[group],
+      caption: captions?.[group] ?? "",
+      slot: palette.slots.get(group),
+      bytes,
+    }))
     .sort((a, b) => height(a) - height(b) || ascending(a.name, b.name))
 }
 
@@ -82,7 +87,7 @@ function timelineColumns(scene) {
   } = scene
   const count = Math.floor(focus.width / COLUMN_PX)
   const [columns, edges] = [
-    sampleColumns(history, scale, focus.stackBy, span, count),
+    sampleColumns(history, scale, palette.stackBy, span, count),
     scale.edges(...span, count).slice(0, -1),
   ]
   const future = after(edges, latest)
@@ -99,6 +104,15 @@ function timelineColumns(scene) {
     singles: blocks && singles(scene, blocks, columns),
   }
   return {figures, blocks}
+}
+
+const refusedAt = ({entry: {ooms}, cursor}) => ooms.find(({time}) => time === cursor)
+
+function atCursor({history, palette: {stackBy}, cursor, columns}) {
+  if (history.isTrimmedAt(cursor)) return null
+  const groups = liveByGroup(history, stackBy, [Math.max(cursor, history.starts[0])])
+  const held = new Map(groups.map(({group, bytes}) => [history.groupings[stackBy].names[group], bytes[0]]))
+  return {allocated: total([...held.values()]), bands: columns.figures.bands.map(({name}) => held.get(name) ?? 0)}
 }
 
 function timelineFrame(scene) {
@@ -118,8 +132,12 @@ function timelineFrame(scene) {
     cursor: scale.seconds(cursor),
     elapsed: cursor / 1e9,
     zoomed: focus.window !== null,
+    moment: refusedAt(scene) ? "oom" : cursor === entry.peakAt ? "peak" : null,
+    is_held: false,
+    at_cursor: atCursor(scene),
+    phases: (focus.step?.phases ?? []).map(([name, ...span]) => [name, ...span.map((time) => scale.seconds(time))]),
     on_gpu: history.onGpu,
-    limit: driverAt(scene).limit,
+    limit: entry.limit,
     ...scene.columns.figures,
     prediction: predictionKey(scene),
   }

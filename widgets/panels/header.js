@@ -4,14 +4,14 @@ const SILENT_MS = 10000
 // For each state: its label, its style, and the moment that the totals are for.
 const STATES = {
   waiting: ["○ waiting", "faint"],
-  starting: ["○ starting", "running", "Now"],
-  running: ["● running", "running", "Now"],
-  finished: ["■ finished", "faint", "At the end"],
-  imported: ["■ imported", "faint", "At the end"],
-  failed: ["✖ failed", "failed", "At the end"],
-  killed: ["✖ killed", "failed", "At the end"],
-  disconnected: ["○ disconnected", "doubtful", "Last known"],
-  unfinished: ["◐ unfinished", "doubtful", "Last known"],
+  starting: ["○ starting", "running", "now"],
+  running: ["● running", "running", "now"],
+  finished: ["■ finished", "faint", "at the end"],
+  imported: ["■ imported", "faint", "at the end"],
+  failed: ["✖ failed", "failed", "at the end"],
+  killed: ["✖ killed", "failed", "at the end"],
+  disconnected: ["○ disconnected", "doubtful", "when last seen"],
+  unfinished: ["◐ unfinished", "doubtful", "when last seen"],
 }
 const REMARKS = {
   disconnected: (when) =>
@@ -21,13 +21,42 @@ const REMARKS = {
 const clock = (date) =>
   date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString()
 
-function show({state, paused, written_at, waiting_for, totals, problems, notices}) {
+function capacityInWords({bytes, of_process, is_inferred, total}) {
+  const gpu = total ? ` The GPU has ${size(total)} in all.` : ""
+  if (is_inferred) return `The limit of about ${size(bytes)} is inferred from a refused request.${gpu}`
+  if (of_process) return `This process is limited to ${size(bytes)}.${gpu}`
+  return `PyTorch can have ${size(bytes)}, which is what CUDA and other processes leave.${gpu}`
+}
+
+// The solid part is allocated, the pale part is reserved, and the tick is the peak.
+function gauge({allocated, reserved, peak}, {bytes}) {
+  const part = (kind, value) => `<i class="${kind}" style="width:${Math.min((100 * value) / bytes, 100)}%"></i>`
+  return `<span class="gauge">${part("reserved", reserved)}${part("allocated", allocated)}${part("peak", peak)}</span>`
+}
+
+function fullness(totals, capacity, moment) {
+  const {allocated, peak, reserved, peak_reserved} = totals
+  const whole = capacity ? ` of ${capacity.is_inferred ? "about " : ""}${size(capacity.bytes)}` : ""
+  const cached = reserved === undefined ? "" : tag("span", `, in ${size(reserved)} reserved`, "faint advice")
+  const notes = [
+    reserved !== undefined && `${size(reserved)} is reserved ${moment}, and at most ${size(peak_reserved)} was.`,
+    capacity && capacityInWords(capacity),
+  ]
+  const figures = [
+    capacity && gauge(totals, capacity),
+    `<span>${tag("b", size(allocated))}${whole} ${tag("span", `allocated ${moment}`, "faint")}${cached}</span>`,
+    figure(size(peak), "at the peak"),
+  ]
+  return `<div title="${notes.filter(Boolean).join(" ")}">${items(figures, "status")}</div>`
+}
+
+function show({state, paused, written_at, waiting_for, name, totals, capacity, problems, notices}) {
   const [label, kind, moment] = STATES[state]
-  set(parts.state, {text: items([tag("span", label, kind), paused && tag("span", "❚❚ paused", "faint")], "status")})
-  const figures = totals.map(([name, bytes]) => figure(size(bytes), name))
-  const sums = totals.length
-    ? items([tag("span", `${paused ? "At the pause" : moment}:`, "faint"), ...figures], "status")
-    : ""
+  const file = !waiting_for && `<span class="file" title="${escaped(name)}">${escaped(name)}</span>`
+  set(parts.state, {
+    text: items([tag("span", label, kind), paused && tag("span", "❚❚ paused", "faint"), file], "status"),
+  })
+  const sums = totals.length ? fullness(Object.fromEntries(totals), capacity, paused ? "at the pause" : moment) : ""
   set(parts.totals, {text: waiting_for ? tag("span", `There is no recording in ${waiting_for} yet.`, "faint") : sums})
   const remarks = written_at ? [REMARKS[state](clock(new Date(written_at * 1000))), ...notices] : notices
   const lines = [

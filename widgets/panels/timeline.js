@@ -1,122 +1,173 @@
 // Draws a TimelineFrame.
 
 const MOST_PIECES = 5000
-const EDGE_ALPHA = 0.44
-const THIN_SHARE = 0.015 // This share of the plot's height is about three pixels.
+const THINNEST_PIECE = 0.02 // This share of the plot's height is about four pixels.
+const COMB = {depth: 0.05, columnsForEachTooth: 8, closedColumns: 6}
+const DIMMED = 0.4
+const LANE = 0.075 // As in gpuviz/views/panels/memory/annotations.py.
+const OOM_REACH_PX = 6
+const MOMENTS = {oom: "At the OOM", peak: "At the peak", now: "Now"}
 const USUAL_OUTSIDE = 2 ** 31 // A CUDA context and its libraries stay below this.
 
-// For a small job the CUDA context would take most of the plot, so its band is left out.
-const showsOutside = ({outside, reserved}) =>
-  highest(outside, 0) > USUAL_OUTSIDE || (highest(outside, 0) < highest(reserved, 0) && outside.some(Boolean))
+// The band of a usual CUDA context is left out where it would take most of the plot, or seem to break the limit.
+function showsOutside({outside, reserved, limit}) {
+  const [context, held] = [highest(outside), highest(reserved)]
+  return context > USUAL_OUTSIDE || (context > 0 && context < held && context + held <= (limit ?? Infinity))
+}
 
-// The rectangles of those single allocations. One moves down, and so starts a new rectangle, when one below it is freed.
-function piecesOf({singles, allocated}, chosen, edges) {
+// Steps that are only a few pixels wide would beat against the columns. Then each narrow valley is filled with the
+// lower of the peaks beside it. Returns the column to draw in place of each, or null if there is no such comb.
+function closedComb(allocated) {
+  const [count, depth] = [allocated.length, highest(allocated) * COMB.depth]
+  let [teeth, extreme, direction] = [0, 0, 1]
+  for (const bytes of allocated) {
+    const change = (bytes - extreme) * direction
+    if (change < -depth) [teeth, direction] = [teeth + 0.5, -direction]
+    if (change > 0 || change < -depth) extreme = bytes
+  }
+  if (teeth < count / COMB.columnsForEachTooth) return null
+  const columns = [...allocated.keys()]
+  const best = (among, sign) => among.reduce((a, b) => (sign * allocated[b] > sign * allocated[a] ? b : a))
+  const peaks = columns.map((c) => best(columns.slice(c, c + COMB.closedColumns), 1))
+  const closed = columns.map((c) => best(peaks.slice(Math.max(c + 1 - COMB.closedColumns, 0), c + 1), -1))
+  return closed.map((other, c) => (allocated[other] > allocated[c] ? other : c))
+}
+
+function withColumns(frame, columns) {
+  const picked = (values) => Float64Array.from(columns, (c) => values[c])
+  const bands = frame.bands.map((band) => ({...band, bytes: picked(band.bytes)}))
+  const reserved = Float64Array.from(columns, (other, c) => Math.max(frame.reserved[other], frame.reserved[c]))
+  return {...frame, allocated: picked(frame.allocated), reserved, bands, singles: null}
+}
+
+// The rectangles of those single allocations, each inside its band and on top of the band's other bytes.
+// One starts a new rectangle whenever it moves up or down.
+function piecesOf({singles, allocated}, chosen, edges, levels) {
   const [pieces, open] = [[], []]
-  allocated.forEach((top, c) => {
-    const live = chosen.filter((i) => singles.first[i] <= c && c < singles.end[i])
-    let bottom = top - total(live.map((i) => singles.size[i]))
-    for (const i of live) {
-      if (open[i]?.bottom !== bottom) {
-        const described = {
-          slot: singles.slot[i],
-          life: singles.life[i],
-          summary: singles.summary[i],
-          alpha: i % 2 ? 0.72 : 0.95,
-        }
+  allocated.forEach((_, c) => {
+    const tops = new Map()
+    for (const i of chosen.filter((each) => singles.first[each] <= c && c < singles.end[each]).reverse()) {
+      const slot = singles.slot[i]
+      const top = tops.get(slot) ?? levels[`high${slot}`][c]
+      const bottom = top - singles.size[i]
+      if (bottom < levels[`low${slot}`][c]) continue
+      if (open[i]?.top !== top || open[i].end !== c)
         pieces.push(
-          (open[i] = {block: i, first: c, left: edges[c], bottom, top: bottom + singles.size[i], ...described}),
+          (open[i] = {block: i, left: edges[c], bottom, top, life: singles.life[i], summary: singles.summary[i]}),
         )
-      }
       Object.assign(open[i], {end: c + 1, right: edges[c + 1]})
-      bottom += singles.size[i]
+      tops.set(slot, bottom)
     }
   })
   return pieces
 }
 
-// While there are too many rectangles, the smaller half of the allocations is left in the bands.
-function singlePieces(frame, edges) {
+// Thin allocations are left in the bands, since their edges would only blur. So is the smaller half of the others,
+// while there are too many rectangles.
+function singlePieces(frame, edges, levels) {
   const sizes = frame.singles?.size ?? []
-  const largestFirst = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a])
-  for (let count = sizes.length; count > 0; count >>= 1) {
-    const pieces = piecesOf(
-      frame,
-      largestFirst.slice(0, count).sort((a, b) => a - b),
-      edges,
-    )
+  const largestFirst = [...sizes.keys()]
+    .filter((i) => sizes[i] >= parts.plot.y_range.end * THINNEST_PIECE)
+    .sort((a, b) => sizes[b] - sizes[a])
+  for (let count = largestFirst.length; count > 0; count >>= 1) {
+    const chosen = largestFirst.slice(0, count).sort((a, b) => a - b)
+    const pieces = piecesOf(frame, chosen, edges, levels)
     if (pieces.length <= MOST_PIECES) return pieces
   }
   return []
 }
 
-// Returns the top of the bands in each column. What is drawn as pieces is taken out of them.
-function drawBands(frame, bands, pieces, edges) {
+// Returns the columns of the bands' source.
+function levelsOf(frame, bands, edges) {
   const count = frame.allocated.length
   // A step glyph needs one more point to end at.
   const closed = (value) => edges.map((_, c) => value(Math.min(c, count - 1)))
   const data = {x: edges, next: edges.map((x, c) => edges[c + 1] ?? x), allocated: closed((c) => frame.allocated[c])}
   data.reserved = closed((c) => (edges[c] <= frame.latest ? frame.reserved[c] : NaN))
-  look.OWNERS.forEach((_, slot) => ["low", "high", "bytes"].forEach((name) => (data[name + slot] = closed(() => 0))))
+  let floor = closed(() => 0)
+  look.OWNERS.forEach((_, slot) => ["low", "high", "bytes"].forEach((name) => (data[name + slot] = floor)))
   const drawn = showsOutside(frame)
   data.outside = closed((c) => (edges[c] <= frame.latest ? frame.outside[c] : 0))
   data.outside_low = closed((c) => frame.reserved[c])
-  data.outside_high = closed((c) => frame.reserved[c] + (drawn ? data.outside[c] : 0))
-  let floor = closed(() => 0)
+  data.hover = data.outside_high = closed((c) => frame.reserved[c] + (drawn ? data.outside[c] : 0))
   for (const {slot, bytes} of bands) {
-    const rest = Float64Array.from(bytes)
-    for (const piece of pieces)
-      if (piece.slot === slot) for (let c = piece.first; c < piece.end; c++) rest[c] -= piece.top - piece.bottom
     Object.assign(data, {[`bytes${slot}`]: closed((c) => bytes[c]), [`low${slot}`]: floor})
-    floor = data[`high${slot}`] = closed((c) => floor[c] + rest[c])
+    floor = data[`high${slot}`] = closed((c) => floor[c] + bytes[c])
   }
-  data.hover = closed((c) =>
-    floor[c] < frame.allocated[c] ? floor[c] : data.reserved[c] + (drawn ? data.outside[c] : 0),
-  )
-  set(parts.columns, {data})
-  return floor
+  return data
 }
 
-// Given a `floor`, the memory below it does not change on the screen, and is cut off to leave room for the rest.
-function fitHeight(frame, floor) {
-  const peak = highest(frame.allocated, 1024)
-  const top =
-    floor === null ? Math.max(highest(parts.columns.data.outside_high, peak), frame.prediction?.highest ?? 0) : peak
-  const start = floor === null ? 0 : Math.max(floor - (top - floor) * 0.12 - 1024, 0)
-  const [end, shown] = [top + (top - start) * 0.22, parts.plot.y_range]
+// The axis always starts at zero, so that a band's height is its share.
+function fitHeight(frame, levels) {
+  const top = Math.max(highest(levels.outside_high, highest(frame.allocated, 1024)), frame.prediction?.highest ?? 0)
+  const [end, shown] = [top * 1.22, parts.plot.y_range]
   // A small change is ignored, so that a live plot does not tremble.
-  if (start !== shown.start || Math.abs((end - start) / (shown.end - shown.start) - 1) > 0.03) set(shown, {start, end})
-}
-
-// A thin rectangle's edge is faint, because the edges of many would add up to black and hide their colours.
-function edgeAlpha({bottom, top}) {
-  const {start, end} = parts.plot.y_range
-  return EDGE_ALPHA * Math.min((top - bottom) / (end - start) / THIN_SHARE, 1)
+  if (Math.abs(end / shown.end - 1) > 0.03) set(shown, {start: 0, end})
 }
 
 function verdictLine({prediction, on_gpu}) {
-  if (typeof prediction === "string") return tag("span", prediction, "faint")
+  if (typeof prediction === "string") return tag("div", prediction, "banner notice")
   const {change, peak_reserved, peak_allocated, verdict, command, notes, as_of} = prediction
+  const range = peak_allocated && [...new Set(peak_allocated.map(size))].join(" to ")
   const peaks = peak_allocated
-    ? [
-        `with ${change}: a peak of ${peak_allocated.map(size).join(" to ")} allocated`,
-        on_gpu && `${size(peak_reserved)} reserved`,
-      ]
-    : [`reserved under ${change}: ${size(peak_reserved)} at most`]
+    ? [`With ${change}: a peak of ${range} allocated`, on_gpu && `${size(peak_reserved)} reserved`]
+    : [`Reserved under ${change}: ${size(peak_reserved)} at most`]
   const text = [...peaks, verdict, asOf(as_of)].filter(Boolean).join(", ")
-  return items(
-    [key(look.PREDICTED, text, "line", notes.join(" ")), command && `<span>${tag("code", command)}</span>`],
-    "wrapping",
-  )
+  const said = [key(look.PREDICTED, text, "line", notes.join(" ")), command && `<span>${tag("code", command)}</span>`]
+  return items(said, "wrapping verdict")
 }
 
-// Each cell's or mark's name goes in the part of its box that is on the screen.
-function drawRangeLabels({start, end}) {
+// A line is listed by its code or its module, with its place below that.
+function legendRow({slot, name, caption, held}) {
+  const title = `title="${[caption, name].filter(Boolean).map(escaped).join("&#10;")}"`
+  const words = caption
+    ? `<code ${title}>${escaped(caption)}</code><small ${title}>${tag("bdi", name)}</small>`
+    : `<span class="name">${escaped(name)}</span>`
+  const bytes = tag("span", held === undefined ? "" : size(held), held ? "bytes" : "bytes faint")
+  return `<i class="swatch" style="background:${look.OWNERS[slot]}"></i>${words}${bytes}`
+}
+
+function legend(frame, shown) {
+  const {at_cursor, moment, is_held, elapsed, on_gpu, limit, prediction} = frame
+  const heading =
+    tag("b", MOMENTS[moment] ?? `At ${elapsed.toFixed(3)} s`, "moment") + tag("b", size(at_cursor?.allocated ?? null))
+  const keys = [
+    prediction?.change && key(look.PREDICTED, on_gpu ? "reserved, predicted" : "predicted", "line"),
+    on_gpu && key(look.INK, "reserved", "line"),
+    showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
+    limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `limit, ${size(limit)}`, "line"),
+    parts.folds.data.left.length && key(look.INK, "start-up or idle time, folded", "hatched"),
+  ]
+  const note = is_held ? tag("div", "The cursor is held. Show all makes it follow the job again.", "held") : ""
+  return `${note}<div class="legend">${heading}${shown.map(legendRow).join("")}</div>${items(keys)}`
+}
+
+function advice({zoomed}, isComb, hasPieces) {
+  if (isComb) return tag("span", "Only the peaks of these narrow steps are drawn. Drag to zoom.", "advice faint")
+  const text =
+    zoomed && hasPieces ? "Click an outlined allocation for details." : "Drag to zoom, click to set the cursor."
+  return tag("span", text, "advice faint")
+}
+
+// Each cell's, mark's or phase's name goes in the part of its box that is on the screen.
+// The phases take the lane below the others.
+function drawRangeLabels({start, end, phases}) {
   const [{data}, pixels] = [parts.ranges, (parts.plot.inner_width || 600) / (end - start)]
+  const ranges = Array.from(data.label, (_, i) => rowOf(data, i))
+  const top = Math.min(1 + LANE, ...ranges.map((range) => range.top)) - LANE
+  const lane = {top, bottom: top - LANE * 0.92, middle: top - LANE / 2}
+  const named = phases.map(([label, left, right]) => ({label, left, right, ...lane}))
+  setRows(parts.phases, named)
+  // An optimizer often takes the host only a moment, so its name may begin in the gap before it.
+  const widened = named.map((box, i) => {
+    const wanted = box.right - ((box.label.length + 2) * CHARACTER_PX) / pixels
+    return {...box, left: Math.min(box.left, Math.max(wanted, named[i - 1]?.right ?? box.left))}
+  })
   setRows(
     parts.labels,
-    Array.from(data.label, (label, i) => {
-      const [left, right] = [Math.max(data.left[i], start), Math.min(data.right[i], end)]
-      return {left, middle: data.middle[i], label: clipped(label, (right - left) * pixels)}
+    [...ranges, ...widened].map((box) => {
+      const [left, right] = [Math.max(box.left, start), Math.min(box.right, end)]
+      return {left, middle: box.middle, label: clipped(box.label, (right - left) * pixels)}
     }),
   )
 }
@@ -146,44 +197,35 @@ const panel = {
 
   input: {plot: {key: (frame, event, plot) => rangeKeys(frame, event) || timeKeys(frame, event, plot)}},
 
-  draw(frame) {
+  draw(given) {
+    const comb = closedComb(given.allocated)
+    const frame = comb ? withColumns(given, comb) : given
+    const {at_cursor, prediction} = frame
     const edges = columnEdges(frame, frame.allocated.length)
-    const coloured = frame.bands.filter(({slot}) => slot !== look.OTHER)
-    const rest = Float64Array.from(frame.allocated, (bytes, c) => bytes - total(coloured.map((band) => band.bytes[c])))
-    const name = frame.bands.find(({slot}) => slot === look.OTHER)?.name ?? "everything else"
-    const bands = [...coloured, {name, slot: look.OTHER, bytes: rest}]
-    const pieces = singlePieces(frame, edges)
-    const floor = drawBands(frame, bands, pieces, edges)
-    const zoomedIn = frame.zoomed && pieces.length > 0
-    fitHeight(frame, zoomedIn ? Math.min(...floor) : null)
-    setRows(
-      parts.pieces,
-      pieces.map((piece) => ({...piece, edge: edgeAlpha(piece)})),
-    )
+    const coloured = frame.bands
+      .map((band, i) => ({...band, held: at_cursor?.bands[i]}))
+      .filter(({slot}) => slot !== look.OTHER)
+    const rest = {
+      name: frame.bands.find(({slot}) => slot === look.OTHER)?.name ?? "everything else",
+      slot: look.OTHER,
+      bytes: Float64Array.from(frame.allocated, (bytes, c) => bytes - total(coloured.map((band) => band.bytes[c]))),
+      held: at_cursor ? at_cursor.allocated - total(coloured.map(({held}) => held)) : undefined,
+    }
+    const levels = levelsOf(frame, [...coloured, rest], edges)
+    set(parts.columns, {data: levels})
+    fitHeight(frame, levels)
+    const pieces = singlePieces(frame, edges, levels)
+    setRows(parts.pieces, pieces)
     drawRangeLabels(frame)
     set(parts.limit, {visible: frame.limit !== null, location: frame.limit ?? 0})
+    for (const area of parts.areas) set(area, {fill_alpha: {value: prediction?.change ? DIMMED : 1}})
 
-    const shown = bands.filter(({bytes}) => bytes.some((value) => value > 0)).reverse()
+    const shown = [...coloured, rest].filter(({bytes, held}) => held || bytes.some((value) => value > 0)).reverse()
     setRows(parts.names, shown)
-    set(parts.legend, {
-      text: items(
-        [
-          ...shown.map(({slot, name}) => key(look.OWNERS[slot], name)),
-          frame.on_gpu && key(look.INK, "reserved", "line"),
-          showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
-          frame.limit !== null && key(look.ALARM, "limit", "line"),
-          parts.folds.data.left.length && key(look.INK, "idle time, folded", "hatched"),
-        ],
-        "listed wrapping",
-      ),
-    })
-    set(parts.verdict, {visible: !!frame.prediction, text: frame.prediction ? verdictLine(frame) : ""})
-    const advice = zoomedIn
-      ? "Each shape is one allocation; click it for details."
-      : "Drag to zoom, click to set the cursor."
-    set(parts.hint, {
-      text: items([tag("b", `${frame.elapsed.toFixed(3)} s`), tag("span", advice, "advice faint")], "wrapping"),
-    })
+    set(parts.legend, {text: legend(frame, shown)})
+    set(parts.verdict, {visible: !!prediction, text: prediction ? verdictLine(frame) : ""})
+    const time = tag("b", `${frame.elapsed.toFixed(3)} s`)
+    set(parts.hint, {text: items([time, advice(frame, comb, pieces.length > 0)], "wrapping")})
   },
 
   changed: drawRangeLabels,
@@ -195,6 +237,8 @@ const panel = {
     const within = (slack) => inLane.find((i) => ranges.left[i] - slack <= x && x <= ranges.right[i] + slack)
     const range = within(0) ?? within(reach)
     if (range !== undefined) return zoomToRange(range)
+    const oom = parts.ooms.data.x.findLastIndex((at) => Math.abs(at - x) <= (reach / 2) * OOM_REACH_PX)
+    if (oom >= 0) return act({cursor: parts.ooms.data.moment[oom]})
     const {left, right, bottom, top, block} = parts.pieces.data
     const hit = left.findIndex((_, i) => left[i] <= x && x < right[i] && bottom[i] <= y && y < top[i])
     if (hit >= 0) act({single: block[hit], x})

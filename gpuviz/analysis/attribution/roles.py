@@ -151,10 +151,16 @@ class Roles(Grouping):
                 found[index] = ROLES.index(label.role), str(label.module)
         return found
 
+    def _key(self, replay: Replay) -> object:
+        # Steps and shapes come with the events that they describe, so they need not renew a chunk that has ended.
+        return replay, replay.now, self._trace.versions.of(Table.TENSORS | Table.OOMS)
+
+    def has_judged(self, replay: Replay) -> bool:
+        return self._key(replay) in (key for key, _, _ in self._judged)
+
     def of_replay(self, replay: Replay) -> tuple[Blocks, RoleNumbers]:
         """A chunk's blocks, oldest first, and the role of each."""
-        # Steps and shapes come with the events that they describe, so they need not renew a chunk that has ended.
-        key = replay, replay.now, self._trace.versions.of(Table.TENSORS | Table.OOMS)
+        key = self._key(replay)
         for known, blocks, roles in self._judged:
             if known == key:
                 return blocks, roles

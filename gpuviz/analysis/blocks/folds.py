@@ -1,4 +1,4 @@
-"""Folds a notebook's idle time, so that its work fills the time axis."""
+"""Folds start-up and a notebook's idle time, so that the work fills the time axis."""
 
 from __future__ import annotations
 
@@ -6,27 +6,22 @@ import itertools
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from gpuviz.analysis.intervals import Span
 from gpuviz.core.array_types import Durations, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, SECOND
 
+from .start_up import quiet_spans
+
 SHORTEST_FOLD = SECOND
 MOST_FOLDS = 200
 _ONE_FOLD, _ALL_FOLDS = 0.03, 0.25  # The most that they may take of the axis, as shares of the unfolded time.
+_WORTH_FOLDING = 0.1  # A part of start-up is left alone if it takes less than this share of the axis.
 _MOST_TRACES, _BINS = 16, 256
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -106,9 +101,23 @@ def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
     return []
 
 
+def _with_start_up(clocks: list[tuple[Trace, int]], idle: list[Span], first: int, last: int) -> list[Span]:
+    """Ranks start up together, so the first that has allocated stands for all."""
+    trace, shift = next((clock for clock in clocks if clock[0].devices), clocks[0])
+    quiet = [Span(start + shift, end + shift) for start, end in quiet_spans(trace, first - shift, last - shift)]
+    folds, left = list(idle), last - first - sum(fold.length for fold in idle)
+    for span in sorted(quiet, key=lambda span: -span.length):
+        is_apart = all(span.end <= fold.start or fold.end <= span.start for fold in folds)
+        if is_apart and span.end <= last and span.length >= _WORTH_FOLDING * left:
+            folds.append(span)
+            left -= span.length
+    return sorted(folds)
+
+
 def time_scale(clocks: list[tuple[Trace, int]], origin: int, first: int, last: int) -> TimeScale:
     """The scale for activity from `first` to `last`. With each trace comes what to add to its times."""
-    folds = tuple(span for span in _idle_spans(clocks) if first <= span.start and span.end <= last)
+    idle = [span for span in _idle_spans(clocks) if first <= span.start and span.end <= last]
+    folds = _with_start_up(clocks, idle, first, last)
     if not folds:
         return TimeScale(origin)
     work = max(last - first - sum(fold.length for fold in folds), MILLISECOND)

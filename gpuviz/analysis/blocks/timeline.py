@@ -236,6 +236,15 @@ def columns(
     return Columns(picked["time"] * known, picked["allocated"] * known, reserved, groups, stacked)
 
 
+def held_at(trace: Trace, device: int, grouping: Grouping, time: int) -> dict[int, int] | None:
+    """Each group's live bytes at `time`. None if the events of that moment were trimmed or lost."""
+    if (replay := trace.replay_at(device, time)) is None:
+        return None
+    moment = np.array([(max(time, trace.chunks(device).starts[0]), 0, 0)], LEVEL)
+    groups, (sizes,) = grouping.stack(replay, moment, len(grouping.names))
+    return dict(zip(groups[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
+
+
 def first_activity(trace: Trace) -> int:
     """Where the time axis starts. Importing torch and starting CUDA are left out, since they can dwarf the rest."""
     starts = [start for device in (*trace.devices, PINNED) for start in trace.chunks(device).starts[:1]]

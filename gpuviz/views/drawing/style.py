@@ -151,18 +151,23 @@ def plot(height: int, label: str, **options: Any) -> Any:
     return made
 
 
+def bare_axis(**options: Any) -> Any:
+    """An axis that is only its labels."""
+    return models.LinearAxis(
+        axis_line_color=None,
+        minor_tick_line_color=None,
+        major_tick_line_color=None,
+        major_tick_out=0,
+        major_label_text_color=INK,
+        **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
+        **options,
+    )
+
+
 def with_axes(plot: Any) -> Any:
     plot.update(min_border_left=AXIS_WIDTH, min_border_right=TOOLBAR_WIDTH, min_border_top=6)
     for side in ("below", "left"):
-        axis = models.LinearAxis(
-            axis_line_color=None,
-            minor_tick_line_color=None,
-            major_tick_line_color=None,
-            major_tick_out=0,
-            major_label_text_color=INK,
-            **{f"major_label_{name}": setting.value for name, setting in FONT.items()},
-        )
-        plot.add_layout(axis, side)
+        plot.add_layout(bare_axis(), side)
     return plot
 
 

@@ -22,6 +22,7 @@ _FOLLOW = """
     if (moved) range.tags = []
     if (!range.tags.length) range.setv({start, end})
 """
+_TIME_LABEL = 'tickLabel(toTime(folds, tick), ticks, toTime(folds, ticks.at(-1)) < 0.1 ? ["ms", 1e-3] : ["s", 1])'
 
 
 def _ticks(label: str, **arguments: Any) -> Any:
@@ -61,15 +62,15 @@ class TimeAxis:
     def plot(self, height: int, label: str, *, sizes: bool = True, **options: Any) -> Any:
         made = style.with_axes(style.plot(height, f"{label}. {KEYS}", x_range=self.range, **options))
         made.tags = [self._extent, self._cursor]  # widgets/input.js finds them here.
-        made.xaxis.formatter = _ticks('tickLabel(toTime(folds, tick), ticks, ["s", 1])', folds=self.folds)
+        made.xaxis.formatter = _ticks(_TIME_LABEL, folds=self.folds)
         if sizes:
             ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
             made.yaxis[0].update(
                 formatter=_ticks("tickLabel(tick, ticks, sizeUnit(Math.max(...ticks)))"), ticker=ticker
             )
             made.add_layout(models.Grid(dimension=1, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18))
-        hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.7, "hatch_scale": 7}
-        strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a073", line_color=None, **hatching)
+        hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.5, "hatch_scale": 9}
+        strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a040", line_color=None, **hatching)
         folds = made.add_glyph(self.folds, strip, level="annotation")
         style.tooltip(made, folds, "timeline.fold")
         made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
@@ -85,7 +86,7 @@ class TimeAxis:
         return made
 
     def show_everything(self) -> None:
-        self._focus.set(window=None, cursor=None, block=None, call=None)
+        self._focus.set(window=None, cursor=None, block=None, call=None, step=None)
 
     def _window(self, left: float, right: float) -> tuple[int, int]:
         return (start := self._focus.time(left)), max(self._focus.time(right), start + NARROWEST)

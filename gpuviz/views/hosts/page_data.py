@@ -26,6 +26,9 @@ from gpuviz.session.trace import Trace
 from gpuviz.views.panels.details import code_link, owner_details, private_pool, stream_name
 from gpuviz.views.panels.memory.segment_shapes import heading
 from gpuviz.views.panels.memory.segments import why_no_segments
+from gpuviz.views.panels.memory.timeline import caption
+from gpuviz.views.state.capacity import capacity
+from gpuviz.views.state.one_step import one_step
 from gpuviz.views.state.scene import Scene
 
 ENVELOPE_BINS = 4096
@@ -107,10 +110,12 @@ def _owners(scene: Scene, numbers: OwnerNumbers) -> dict[str, Any]:
         fields = {**owner_details(owner), "code": owner.code, "summary": owner.summary, "path": call_path(owner)}
         fields["link"] = code_link(owner)
         rows[number] = {name: shared.number(value) for name, value in fields.items()}
-    groups = {
+    groups: dict[str, dict[str, object]] = {
         by: {"names": grouping.names, "ofOwner": dict(zip(rows, grouping.of(numbers).tolist(), strict=True))}
         for by, grouping in groupings.items()
     }
+    lines = groupings["line"]
+    groups["line"]["captions"] = {n: caption(scene.owners, lines, n) for n in np.unique(lines.of(numbers)).tolist()}
     return {"owners": {"values": shared.in_order(), "rows": rows}, "groupings": groups}
 
 
@@ -180,7 +185,7 @@ def _history(scene: Scene, device: int, most_blocks: int) -> dict[str, Any]:
             "pended": freed - freeing,
         },
         "spans": {
-            **{name: _exact_in_js(spans[name]) for name in ("address", "size", "origin")},
+            **{name: _exact_in_js(spans[name]) for name in ("address", "size", "origin", "expandable")},
             **{name: np.searchsorted(times, spans[name]) for name in ("start", "end")},
             "registered": buffers.registered(trace, spans).astype(int),
         },
@@ -226,12 +231,31 @@ def _driver(scene: Scene, device: int) -> dict[str, Any]:
     }
 
 
+def _landmarks(scene: Scene, device: int) -> dict[str, Any]:
+    """Where Peak and One step lead, the OOMs, and the limit."""
+    trace, zero = scene.trace, scene.origin
+    limit, step = capacity(trace, device), one_step(trace, device, scene.latest)
+    ooms = [oom for oom in trace.notes.ooms if oom.device == device][-MOST_SAMPLES:]
+    return {
+        "peakAt": trace.totals(device).peak_at - zero,
+        "limit": limit and limit.bytes,
+        "ooms": [{"time": oom.time - zero, "requested": oom.requested} for oom in ooms],
+        "step": step
+        and {
+            "window": [time - zero for time in step.window],
+            "peakAt": step.peak_at - zero,
+            "phases": [(name, start - zero, end - zero) for name, start, end in step.phases],
+        },
+    }
+
+
 def device_data(scene: Scene, most_blocks: int) -> dict[str, Any]:
     trace, device, zero = scene.trace, scene.device, scene.origin
     times, positions = scene.scale.knots
     data = {
         "whole": [scene.start - zero, scene.end - zero],
         "latest": scene.latest - zero,
+        "usualStackBy": scene.stack_by,
         "usualCursor": scene.cursor - zero,
         "folds": {"start": times[::2], "end": times[1::2], "left": positions[::2], "right": positions[1::2]},
         "noSegments": why_no_segments(trace, device),
@@ -242,4 +266,5 @@ def device_data(scene: Scene, most_blocks: int) -> dict[str, Any]:
         "history": _history(scene, device, most_blocks),
         "calls": _calls(scene),
         "driver": _driver(scene, device),
+        **_landmarks(scene, device),
     }

@@ -1,8 +1,10 @@
-"""The top of the screen: the job's state, the choice of device and rank, totals, Pause, and notices."""
+"""The top of the screen: the job's state and file, the device and rank, how full it is, Pause, and notices."""
 
 from __future__ import annotations
 
+import os
 import time
+from pathlib import PurePath
 
 from bokeh import models
 
@@ -17,7 +19,8 @@ from gpuviz.units import SECOND, format_ranks
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.export_process import Export
-from gpuviz.views.picture_frames import HeaderFrame
+from gpuviz.views.picture_frames import Capacity, HeaderFrame
+from gpuviz.views.state.capacity import capacity
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
@@ -43,11 +46,22 @@ def process_label(trace: Trace) -> str:
 def _totals(scene: Scene) -> list[tuple[str, int]]:
     if scene.device is None or (totals := scene.totals) is None:
         return []
-    driver = driver_at(scene.trace, scene.device, scene.focus.paused_at or scene.trace.end)
-    figures: dict[str, int | None] = {"allocated": totals.allocated, "peak": totals.peak_allocated}
-    if scene.device >= 0:
-        figures |= {"reserved": totals.reserved, "limit": driver.limit, "total": driver.total}
-    return [(name, size) for name, size in figures.items() if size is not None]
+    figures = [("allocated", totals.allocated), ("peak", totals.peak_allocated)]
+    reserved = [("reserved", totals.reserved), ("peak_reserved", totals.peak_reserved)]
+    return figures + reserved if scene.device >= 0 else figures
+
+
+def _capacity(scene: Scene) -> Capacity | None:
+    if scene.device is None or (limit := capacity(scene.trace, scene.device)) is None:
+        return None
+    total = driver_at(scene.trace, scene.device, scene.trace.end).total
+    return Capacity(bytes=limit.bytes, of_process=limit.of_process, is_inferred=bool(limit.bounds), total=total)
+
+
+def shown_name(run: Run) -> str:
+    """A kernel's own recording goes by the name of its notebook, which Jupyter puts in the environment."""
+    notebook = os.environ.get("JPY_SESSION_NAME", "") if run.job else ""
+    return printable(PurePath(notebook if notebook.endswith(".ipynb") else run.location).name)
 
 
 def _endings(scene: Scene) -> list[str]:
@@ -60,8 +74,9 @@ def _endings(scene: Scene) -> list[str]:
             continue
         first = min(dict(ended), key=lambda trace: trace.end)  # The first to fail usually took the others down.
         status = dict(ended)[first]
-        if state is State.FAILED and len(traces) == 1 and not status.error:  # The state's label has said it all.
-            continue
+        is_explained = scene.problem and scene.problem.kind == "oom" and "OutOfMemoryError" in (status.error or "")
+        if state is State.FAILED and len(traces) == 1 and (is_explained or not status.error):
+            continue  # The finding, or the state's label, has said it all.
         who = process_label(first) if len(traces) > 1 else "the job"
         error = (
             f": {status.error[:_LONGEST_ERROR]}{' …' * (len(status.error) > _LONGEST_ERROR)}" if status.error else "."
@@ -164,7 +179,9 @@ class Header:
                 paused=paused,
                 written_at=run.end / SECOND if state in (State.DISCONNECTED, State.UNFINISHED) else None,
                 waiting_for=None if scene else str(run.location),
+                name=shown_name(run),
                 totals=_totals(scene) if scene else [],
+                capacity=_capacity(scene) if scene else None,
                 problems=_problems(scene) if scene else [],
                 notices=[*_warnings(run), *(_notices(scene) if scene else []), *filter(None, [self.export.notice])],
             )

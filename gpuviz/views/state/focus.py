@@ -11,6 +11,8 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.core.array_types import BlockRecord
 from gpuviz.units import SECOND
 
+from .one_step import OneStep
+
 NO_SELECTION: dict[str, Any] = {"block": None, "owner": None, "holders": None, "line": None}
 
 
@@ -45,10 +47,11 @@ class Focus:
 
     rank: int | None = None
     device: int | None = None
-    stack_by: str = "line"
+    stack_by: str | None = None
     what_if: str | None = None  # The name of a choice in the What if menu.
     window: tuple[int, int] | None = None  # None shows the whole recording.
-    cursor: int | None = None  # None follows the end of a running job, or is the peak of one that has ended.
+    cursor: int | None = None  # None follows the end of a running job, or else rests at its OOM or its peak.
+    step: OneStep | None = None  # The step whose phases are named.
     paused_at: int | None = None
     block: BlockRecord | None = None
     owner: int | None = None

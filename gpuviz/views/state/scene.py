@@ -15,6 +15,7 @@ from gpuviz.core import Totals
 from gpuviz.core.array_types import Blocks, Numbers, Times
 from gpuviz.session.run import Run
 from gpuviz.session.status import Status
+from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 from gpuviz.views.palette import Palette
@@ -56,6 +57,9 @@ class Scene:
     cursor: int
     palette: Palette
     columns: Columns | None
+    stack_by: str
+    held: dict[int, int] | None  # Each group's bytes at the cursor.
+    follows: bool  # Whether the cursor would move on with the job, if it were not held.
 
     @property
     def origin(self) -> int:
@@ -81,6 +85,11 @@ class Scene:
     def problem(self) -> Finding | None:
         """The most serious finding, unless it is only a hint."""
         return next((finding for finding in self.findings[:1] if finding.is_problem), None)
+
+    @property
+    def oom(self) -> Oom | None:
+        """The request that was refused at the cursor."""
+        return next((o for o in self.trace.notes.ooms if (o.time, o.device) == (self.cursor, self.device)), None)
 
     @property
     def owners(self) -> Owners:

@@ -10,15 +10,16 @@ from gpuviz.analysis import fatal_errors
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.roles import roles_of
 from gpuviz.analysis.blocks import timeline
-from gpuviz.analysis.blocks.folds import time_scale
+from gpuviz.analysis.blocks.folds import TimeScale, time_scale
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.session.run import Run
 from gpuviz.session.status import Status, job_status, process_statuses
+from gpuviz.session.tables.versions import EVERYTHING
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
-from gpuviz.views.palette import Palette
+from gpuviz.views.palette import Palette, ShownRoles
 
 from . import holders
 from .calls_in_view import call_of, ranks_in, span_around
@@ -63,6 +64,16 @@ def usual_device(trace: Trace) -> int | None:
     return next(iter(trace.devices), None) if (device := _ran_out(trace)) is None else device
 
 
+def usual_stacking(trace: Trace) -> str:
+    return "role" if trace.notes.modules or trace.notes.tensors else "line"
+
+
+def _telling_moment(trace: Trace, device: int, peak_at: int) -> int:
+    """A job often ends with everything freed, so its OOM or its peak says more than its end."""
+    fatal = fatal_errors.fatal_ooms(trace, device)[:1] if trace.notes.ooms else []
+    return next((oom.time for oom in fatal if not fatal_errors.mended_in(trace, oom)), peak_at)
+
+
 def _is_large(run: Run) -> bool:
     """Chunks are counted first, since counting events replays each rank's unfinished chunk."""
     if sum(len(trace.all_chunks()) for trace in run.traces) > _CHUNKS_JUDGED_AT_ONCE:
@@ -103,13 +114,18 @@ class Viewer:
         self._ahead = 0
         self._latest: Scene | None = None
         self._latest_inputs: object = None
+        self._answered: int | None = None  # The version of the focus that the latest scene is for.
+        self._sampled: tuple[object, timeline.Columns] | None = None
 
     @property
     def findings_would_hold_up_the_first_picture(self) -> bool:
         return self._latest is None and _is_large(self.run)
 
-    def scene(self, *, with_findings: bool = True) -> Scene | None:
-        """None until there is a recording. It is the same object for as long as nothing has changed."""
+    def scene(self, *, with_findings: bool = True, more_to_come: bool = False) -> Scene | None:
+        """None until there is a recording. It is the same object for as long as nothing has changed.
+
+        With `more_to_come`, the first answer to an action may have a provisional palette.
+        """
         run, focus = self.run, self.focus
         if not run.traces:
             return None
@@ -141,9 +157,11 @@ class Viewer:
             id(found),
             id(predicted),
         )
-        if self._latest is None or self._latest_inputs != inputs:
-            self._latest = self._build(trace, device, clocks, now, statuses, found, predicted, dated)
-            self._latest_inputs = inputs
+        if self._latest is None or self._latest_inputs != inputs or self._latest.palette.is_provisional:
+            is_long = device is not None and trace.totals(device).events > _EVENTS_JUDGED_AT_ONCE
+            palette = self._palette(trace, in_a_hurry=more_to_come and is_long and self._answered != focus.version)
+            self._latest = self._build(trace, device, clocks, now, statuses, found, predicted, dated, palette)
+            self._latest_inputs, self._answered = inputs, focus.version
         return self._latest
 
     def _resolve(self) -> tuple[Trace, int | None, Clocks]:
@@ -152,6 +170,7 @@ class Viewer:
         if self._generation != run.generation:  # Another job has taken the place of the one that was shown.
             self._generation, self._subject = run.generation, None
             vars(focus).update(NO_SELECTION, window=None, cursor=None, paused_at=None, call=None, wanted=None)
+            focus.step = None
         if focus.wanted:
             self._go_to(focus.wanted)
         # The screen switches to another device's OOM only if the user has selected nothing.
@@ -162,7 +181,7 @@ class Viewer:
         trace = next((each for each in run.traces if each.rank == focus.rank), None) or _usual_trace(run)
         device = focus.device if focus.device in trace.devices else usual_device(trace)
         if self._subject not in (None, (trace, device)):
-            vars(focus).update(NO_SELECTION, map_zoom=None)
+            vars(focus).update(NO_SELECTION, map_zoom=None, step=None)
         ahead = offsets(run)[trace.rank]
         shift = ahead - self._ahead if self._subject else 0  # Changing to another rank's clock must not move the view.
         focus.window = focus.window and _shifted(focus.window, shift)
@@ -187,12 +206,35 @@ class Viewer:
         focus.device = focus.device if finding.device is None else finding.device
         focus.panes = {tab: pane for tab, pane in focus.panes.items() if tab != finding.view}
 
-    def _palette(self, trace: Trace) -> Palette:
-        by = self.focus.stack_by
-        grouping = roles_of(trace) if by == "role" else owners_of(trace).grouping(by)
+    def _palette(self, trace: Trace, *, in_a_hurry: bool) -> Palette:
+        by = self.focus.stack_by or usual_stacking(trace)
+        grouping = self._palettes[by].grouping if by in self._palettes else None
+        if by == "role":
+            roles = roles_of(trace)
+            if not (isinstance(grouping, ShownRoles) and grouping.roles is roles):
+                grouping = ShownRoles(roles)
+            grouping.begin_frame(in_a_hurry=in_a_hurry)
+        else:
+            grouping = owners_of(trace).grouping(by)
         if by not in self._palettes or self._palettes[by].grouping is not grouping:
             self._palettes[by] = Palette(grouping)
         return self._palettes[by]
+
+    def _columns(
+        self, trace: Trace, device: int, palette: Palette, scale: TimeScale, span: tuple[int, int], latest: int
+    ) -> timeline.Columns:
+        """Moving the cursor changes none of this, and so gets the same object again."""
+        count, grouping = self.focus.width // COLUMN_PX, palette.grouping
+        inputs = trace, trace.versions.of(EVERYTHING), device, grouping, grouping.version, scale, span, latest, count
+        if self._sampled and self._sampled[0] == inputs:
+            return self._sampled[1]
+        columns = timeline.columns(trace, device, grouping, *span, count, palette.bands, scale)
+        future = np.flatnonzero(scale.edges(*span, count)[:-1] > latest)
+        for values in (columns.time, columns.allocated, columns.reserved, columns.stacked):
+            values[future] = 0
+        palette.assign(columns.groups.tolist())
+        self._sampled = None if palette.is_provisional else (inputs, columns)
+        return columns
 
     def _build(
         self,
@@ -204,6 +246,7 @@ class Viewer:
         found: list[Finding],
         predicted: Forecast | str | None,
         dated: Dated,
+        palette: Palette,
     ) -> Scene:
         run, focus, status = self.run, self.focus, job_status(self.run, statuses)
         origin, latest = min(other.start + shift for other, shift in clocks), focus.paused_at or now
@@ -213,19 +256,18 @@ class Viewer:
         start, end = focus.window or (max(first - margin, origin), latest + margin)
         totals = None if device is None else timeline.totals_until(trace, device, focus.paused_at)
         goes_on = run.follow and status.state.may_go_on and not focus.exporting
-        # A job often ends with everything freed, so its peak says more than its end.
-        usual = latest if totals is None or goes_on or focus.paused_at else totals.peak_at
-        cursor = min(max(usual if focus.cursor is None else focus.cursor, origin), latest)
-
-        palette, columns = self._palette(trace), None
+        follows = goes_on and not focus.paused_at
+        if (cursor := focus.cursor) is None:
+            is_moving = goes_on or focus.paused_at
+            cursor = latest if totals is None or is_moving else _telling_moment(trace, device or 0, totals.peak_at)
+        cursor, columns, held = min(max(cursor, origin), latest), None, None
         if device is not None:
-            count = focus.width // COLUMN_PX
-            columns = timeline.columns(trace, device, palette.grouping, start, end, count, palette.bands, scale)
-            future = np.flatnonzero(scale.edges(start, end, count)[:-1] > latest)
-            for values in (columns.time, columns.allocated, columns.reserved, columns.stacked):
-                values[future] = 0
-            palette.assign(columns.groups.tolist())
+            # This comes first, since the overview learns its roles from the chunks that have been judged.
+            with trace.decoding():
+                held = timeline.held_at(trace, device, palette.grouping, cursor)
+            columns = self._columns(trace, device, palette, scale, (start, end), latest)
         return Scene(
             *(run, focus, status, statuses, found, predicted, dated, trace, self._ahead, device, totals),
             *(scale, start, end, latest, now, cursor, palette, columns),
+            *(focus.stack_by or usual_stacking(trace), held, follows),
         )

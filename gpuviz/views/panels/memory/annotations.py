@@ -29,13 +29,19 @@ class Annotations:
             },
             name="ranges",
         )
-        self.labels = style.source("left", "middle", "label", name="range-labels")  # The script fits them in.
+        labels = style.source("left", "middle", "label", name="range-labels")  # The script fits them in.
         self._steps = models.ColumnDataSource({"x": []}, name="steps")
-        self._ooms = models.ColumnDataSource({"x": [], "text": []}, name="ooms")
+        self._ooms = models.ColumnDataSource({"x": [], "moment": [], "text": []}, name="ooms")
+        phases = style.source(*style.SIDES, name="phases")
+        self.parts = {"ranges": self.ranges, "labels": labels, "phases": phases, "ooms": self._ooms}
         self._gaps = models.ColumnDataSource({"left": [], "right": [], "text": []})
 
         ranges = style.boxes(plot, self.ranges, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
-        style.labels(plot, self.labels, INK, **over)
+        style.boxes(plot, phases, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
+        for side in ("left", "right"):
+            edge = models.Segment(x0=side, x1=side, y0=0, y1="top", line_color=INK, line_dash="dotted")
+            plot.add_glyph(phases, edge, **over)
+        style.labels(plot, labels, INK, **over)
         step = models.Scatter(
             x="x", y=0.012, marker="triangle", size=6, fill_color="white", line_color="#333", line_width=0.6
         )
@@ -58,6 +64,7 @@ class Annotations:
         style.set_data(
             self._ooms,
             x=[scene.seconds(oom.time) for oom in ooms],
+            moment=[oom.time - scene.origin for oom in ooms],
             text=[
                 f"Out of memory: {format_size(oom.requested)} refused\n{scene.owners[oom.owner].summary}"
                 for oom in ooms

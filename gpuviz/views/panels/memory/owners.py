@@ -112,7 +112,7 @@ class OwnersPanel:
             return Empty(empty="trimmed")
         owners, steps = _owner_rows(scene, blocks)
         layout = scene.layout if trace.has_segments(device) else None
-        by_role, shows_layers = focus.stack_by == "role", focus.panes.get("owners") == LAYERS_PANE
+        by_role, shows_layers = scene.stack_by == "role", focus.panes.get("owners") == LAYERS_PANE
         parts = composition(trace, device, blocks) if by_role or shows_layers else []
         made_of = [Part(role=part.name, bytes=part.bytes, modules=part.modules) for part in parts]
         layers = [(layer, *entry) for layer, roles in by_layer(parts).items() for entry in roles.items()]

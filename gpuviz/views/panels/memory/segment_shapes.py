@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks.lifetimes import FREE, Layout
 from gpuviz.core import unsigned
-from gpuviz.core.array_types import Floats, Indexes
+from gpuviz.core.array_types import Floats, Indexes, Sizes
 from gpuviz.session.tables.notes import Notes
-from gpuviz.units import SECOND
+from gpuviz.units import MIB, SECOND
 from gpuviz.views.palette import OTHER
-from gpuviz.views.picture_frames import Holes, Place, Shapes
+from gpuviz.views.picture_frames import Holes, Keeper, Named, Place, Shapes
 from gpuviz.views.state.focus import MapZoom
 from gpuviz.views.state.scene import Scene
 
@@ -18,6 +19,8 @@ MOST_SHAPES = 4000
 WIDEST_COUNTED = 1 / 64  # A wide block is one shape, so it takes no more than this share of a segment's cells.
 SIZE_STEP = 512  # Sizes within one step count as equal when a shape's largest block is chosen.
 LARGEST_HOLES = 3
+MOST_NAMED, MOST_KEEPERS = 40, 12
+SMALL_SEGMENT = 2 * MIB  # Every segment of the small pool has this size, and none of the large pool's does.
 
 
 def heading(notes: Notes, origin_number: int) -> str:
@@ -41,6 +44,43 @@ def holes(layout: Layout) -> Holes:
         largest=[place_of(layout, block) for block in free[np.argsort(-sizes, kind="stable")[:LARGEST_HOLES]].tolist()],
         in_unused_segments=int(sizes[sizes == layout.segments["size"][layout.segment_of[free]]].sum()),
     )
+
+
+def free_bytes(layout: Layout) -> Sizes:
+    """For each segment."""
+    free = np.flatnonzero(layout.state == FREE)
+    return np.bincount(layout.segment_of[free], layout.blocks["size"][free], len(layout.segments)).astype(np.int64)
+
+
+def _in_words(scene: Scene, layout: Layout, chosen: list[int]) -> list[str]:
+    """Each block's dtype and shape, or else its module or its line."""
+    tensors, index = tensors_of(scene.trace, blocks := layout.blocks.take(np.array(chosen, int)))
+    owners = (scene.owners[number] for number in blocks["owner"].tolist())
+    return [tensors[i].form or owner.module or owner.place for i, owner in zip(index.tolist(), owners, strict=True)]
+
+
+def named(scene: Scene, layout: Layout, drawn: Shapes) -> list[Named]:
+    alone = np.flatnonzero((drawn["count"] == 1) & (drawn["state"] != FREE))
+    chosen = drawn["block"][alone[np.argsort(-drawn["size"][alone], kind="stable")[:MOST_NAMED]]].tolist()
+    return [Named(block=block, text=text) for block, text in zip(chosen, _in_words(scene, layout, chosen), strict=True)]
+
+
+def keepers(scene: Scene, layout: Layout, free: Sizes) -> list[Keeper]:
+    """An expandable segment gives back its free pages one by one, so no block keeps it."""
+    sizes = layout.segments["size"]
+    kept = np.flatnonzero((2 * free > sizes) & (free < sizes) & (sizes > SMALL_SEGMENT))
+    kept = kept[layout.segments["expandable"][kept] == 0]
+    chosen, counts = [], []
+    for segment in kept[np.argsort(-free[kept], kind="stable")[:MOST_KEEPERS]].tolist():
+        first, end = np.searchsorted(layout.segment_of, [segment, segment + 1])
+        used = first + np.flatnonzero(layout.state[first:end] != FREE)
+        chosen.append(int(used[layout.blocks["size"][used].argmax()]))
+        counts.append(len(used))
+    return [
+        Keeper(**place_of(layout, block), blocks=count, text=text, place=scene.owners[int(owner)].place)
+        for block, count, text in zip(chosen, counts, _in_words(scene, layout, chosen), strict=True)
+        for owner in [layout.blocks["owner"][block]]
+    ]
 
 
 def _shape_starts(position: Floats, width: Floats) -> Indexes:

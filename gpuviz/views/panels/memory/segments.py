@@ -11,6 +11,7 @@ from bokeh.transform import linear_cmap
 from gpuviz.analysis.blocks import addresses
 from gpuviz.analysis.blocks.lifetimes import PENDING_FREE, Layout, layout_at
 from gpuviz.analysis.ranks.calls import buffers
+from gpuviz.core.array_types import Sizes
 from gpuviz.session.cache import Cache, Lag
 from gpuviz.session.tables.versions import NOTES, Table
 from gpuviz.session.trace import Trace
@@ -20,16 +21,17 @@ from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty
 from gpuviz.views.panels.details import block_details
-from gpuviz.views.picture_frames import Buffer, Segments, SegmentsFrame
+from gpuviz.views.picture_frames import Buffer, Keeper, Named, Segments, SegmentsFrame, Shapes
 from gpuviz.views.state.focus import Focus, MapZoom
 from gpuviz.views.state.scene import Scene
 
 from .holders import HoldersButton
-from .segment_shapes import heading, holes, place_of, shapes
+from .segment_shapes import free_bytes, heading, holes, keepers, named, place_of, shapes
 
 HEIGHT = style.PANEL_HEIGHT - 28
 PICTURE_SHAPE = (HEIGHT - 24, 500)
 PICTURE_PANE = 1
+ROW_NAME_WIDTH = 92
 
 
 def why_no_segments(trace: Trace, device: int | None) -> str | None:
@@ -49,20 +51,41 @@ def _segment_map() -> dict[str, Any]:
     y_range = models.Range1d(HEIGHT, 0, bounds=(0, HEIGHT), syncable=False)
     label = "Segments at the cursor. Arrow keys select a block, and Escape clears the selection."
     plot = style.plot(HEIGHT, label, x_range=x_range, y_range=y_range, name="segment-map")
-    described = ("colour", "size", "state", "segment_size", "count", "summary", "age", "registered")
+    described = ("edge", "colour", "size", "state", "segment_size", "count", "summary", "age", "registered")
     blocks = style.source(*style.SIDES, *described, name="segment-blocks")
     in_use = style.source(*style.SIDES, "call", name="segment-buffers")
-    registered = style.source("top", "bottom", name="segment-registered")
+    registered = style.source(*style.SIDES, name="segment-registered")
     outlines = style.source(*style.SIDES, "colour", name="segment-outlines")
     headings = style.source("y", "text", name="segment-headings")
+    frames = style.source(*style.SIDES, "edge", name="segment-frames")
+    request = style.source(*style.SIDES, "fill", "colour", name="segment-request")
+    labels = style.source("x", "y", "text", "colour", name="segment-labels")
+    rows = style.source("y", "text", name="segment-rows")
+    pointers = style.source("x", "y", name="segment-pointers")
     colours = (*palette.OWNERS, palette.PENDING, palette.FREE)
     drawn = style.boxes(
-        plot, blocks, linear_cmap("colour", colours, -0.5, len(colours) - 0.5), "#00000040", line_width=0.4
+        plot,
+        blocks,
+        linear_cmap("colour", colours, -0.5, len(colours) - 0.5),
+        "#000",
+        line_width=0.5,
+        line_alpha="edge",
     )
+    style.boxes(plot, frames, None, palette.INK, line_width=0.8, line_alpha="edge")
+    style.boxes(plot, request, "fill", "colour", line_width=1.5)
     style.boxes(plot, in_use, None, "white", hatch_pattern="x", hatch_color="white", hatch_scale=7)
-    style.boxes(plot, registered, None, palette.REGISTERED, left=0, right=1, line_dash="dashed", line_width=1.5)
+    style.boxes(plot, registered, None, palette.REGISTERED, line_dash="dashed", line_width=1.5)
     style.boxes(plot, outlines, None, "colour", line_width=2)
     plot.add_glyph(headings, models.Text(x=0, y="y", text="text", y_offset=-2, text_color=palette.INK, **style.FONT))
+    words = {"text_color": "colour", "text_baseline": "middle"}
+    plot.add_glyph(labels, models.Text(x="x", y="y", text="text", **words, **style.FONT))
+    pointer = {"marker": "inverted_triangle", "size": 10, "fill_color": palette.ALARM, "line_color": "white"}
+    plot.add_glyph(pointers, models.Scatter(x="x", y="y", **pointer))
+    row_name = models.CustomJSTickFormatter(
+        args={"rows": rows}, code="return rows.data.text[rows.data.y.indexOf(tick)] ?? ''"
+    )
+    plot.add_layout(style.bare_axis(ticker=(ticker := models.FixedTicker()), formatter=row_name), "left")
+    plot.min_border_left = ROW_NAME_WIDTH
     style.tooltip(plot, drawn, "tabs.block", buffers=in_use)
     wheel, pan = models.WheelZoomTool(maintain_focus=False, speed=1 / 300), models.PanTool()
     plot.add_tools(wheel, pan)
@@ -74,7 +97,8 @@ def _segment_map() -> dict[str, Any]:
         "outlines": outlines,
         "headings": headings,
     }
-    return {"map": plot, **sources}
+    drawn_over = {"frames": frames, "request": request, "labels": labels, "pointers": pointers}
+    return {"map": plot, "rows": rows, "ticker": ticker, **sources, **drawn_over}
 
 
 class SegmentsPanel:
@@ -103,6 +127,7 @@ class SegmentsPanel:
         self._renderer = Renderer("segments", content, parts, self._act)
         for event in (events.Tap, events.RangesUpdate):
             parts["map"].js_on_event(event, self._renderer.script)
+        parts["map"].js_on_change("inner_width", self._renderer.script)
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
@@ -123,11 +148,16 @@ class SegmentsPanel:
         # Zooming the timeline changes none of this, and so does not go through every block again.
         moment = scene.device, scene.cursor
         lag = Lag(Table.EVENTS, renew_on=len(layout.blocks))  # Events after the cursor leave its blocks as they were.
-        drawn, summaries = self._cache.get(
+
+        def work_out() -> tuple[Shapes, list[str], Sizes, list[Named], list[Keeper]]:
+            (drawn, summaries), free = shapes(scene, layout, zoom), free_bytes(layout)
+            return drawn, summaries, free, named(scene, layout, drawn), keepers(scene, layout, free)
+
+        drawn, summaries, free, names, keeping = self._cache.get(
             shapes,
-            lambda: shapes(scene, layout, zoom),
+            work_out,
             reads=NOTES,
-            given=(*moment, zoom, grouping, grouping.version, scene.palette.slots.copy()),
+            given=(*moment, zoom, grouping, grouping.version, scene.palette.slots.copy(), scene.palette.is_provisional),
             lag=lag,
         )
         origins, heading_of = np.unique(layout.segments["origin"], return_inverse=True)
@@ -137,6 +167,7 @@ class SegmentsPanel:
             cursor=scene.cursor - scene.origin,
             segments=Segments(
                 size=layout.segments["size"],
+                free=free,
                 heading=heading_of.astype(np.int32),
                 registered=buffers.registered(trace, layout.segments).astype(np.uint8),
             ),
@@ -145,6 +176,9 @@ class SegmentsPanel:
             summaries=summaries,
             buffers=[Buffer(**place_of(layout, index), call=call) for index, call in in_use.items()],
             holes=self._cache.get(holes, lambda: holes(layout), reads=NOTES, given=moment, lag=lag),
+            named=names,
+            keepers=keeping,
+            refused=scene.oom.requested if scene.oom else None,
             pending=layout.total(PENDING_FREE),
             thinned=False,
             selected_place=place_of(layout, selected[0]) if selected else None,

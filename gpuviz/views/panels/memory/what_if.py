@@ -55,10 +55,12 @@ def prediction_key(scene: Scene, forecast: Forecast, reserved: Floats) -> Predic
 class WhatIf:
     def __init__(self, focus: Focus, plot: Any) -> None:
         self.menu = style.menu("What if", "what-if", lambda name: focus.set(what_if=None if name == OFF else name))
-        self.menu.width = 96
+        self.menu.css_classes = ["as-wide-as-its-choice"]
         self._curve = style.source("x", "reserved", name="predicted")
-        line = models.Step(x="x", y="reserved", mode="after", line_color=PREDICTED, line_width=2, line_dash=[5, 3])
-        plot.add_glyph(self._curve, line)
+        # The white line under it keeps it apart from the bands.
+        for colour, width in (("#ffffffcc", 5.5), (PREDICTED, 3)):
+            line = models.Step(x="x", y="reserved", mode="after", line_color=colour, line_width=width)
+            plot.add_glyph(self._curve, line.clone(line_join="round"))
 
     def draw(self, scene: Scene, count: int) -> PredictionKey | str | None:
         """Draw the curve in `count` columns. Returns what to say about it, or why there is none."""

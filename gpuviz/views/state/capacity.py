@@ -1,0 +1,26 @@
+"""What a device can hold, as the header and the timeline give it. The findings use the same figure."""
+
+from __future__ import annotations
+
+from gpuviz.analysis.blocks.ledger import driver_at
+from gpuviz.analysis.prediction.allocator import limits
+from gpuviz.analysis.prediction.allocator.limits import Limit
+from gpuviz.session.cache import Lag
+from gpuviz.session.tables.versions import NOTES, Table
+from gpuviz.session.trace import Trace
+
+
+def capacity(trace: Trace, device: int) -> Limit | None:
+    peak = trace.totals(device).peak_reserved
+
+    def work_out() -> Limit | None:
+        limit = limits.of_run(trace, device)
+        if limit is None or peak <= limit.bytes or limits.measured_against(trace, device):
+            return limit
+        # The limit that an OOM met has been lifted since.
+        driver = driver_at(trace, device, trace.end)
+        room = driver.limit or (driver.total and driver.total - (driver.outside or 0))
+        return Limit(max(room, peak), bool(driver.limit)) if room else None
+
+    # Only a new peak can change it, and the layout at an OOM is too dear to read for every frame.
+    return trace.cache.get((capacity, device), work_out, reads=NOTES, lag=Lag(Table.EVENTS | Table.CLOCK, peak))
