@@ -102,6 +102,15 @@ class Screen:
         script = _POINT.format(document=_DOCUMENT.format(index=index))
         return wait_until(lambda: self.page.evaluate(script, [plot, x, y]))
 
+    def block(self, size):
+        """Page coordinates of the middle of a live block of that size in the segment map."""
+        names = ("state", "size", "left", "right", "top", "bottom")
+        blocks = zip(*(self.column("segment-blocks", name) for name in names), strict=True)
+        left, right, top, bottom = next(block[2:] for block in blocks if block[:2] == (0, size))
+        return self.point(
+            "segment-map", (left + right) / 2, (top + bottom) / 2 / self.model("segment-map", "m.y_range.start")
+        )
+
     def drag(self, plot, start, end):
         start, end = self.point(plot, start, 0.6), self.point(plot, end, 0.6)
         self.page.mouse.move(*start)

@@ -36,16 +36,20 @@ function gauge({allocated, reserved, peak}, {bytes}) {
 
 function fullness(totals, capacity, moment) {
   const {allocated, peak, reserved, peak_reserved} = totals
-  const whole = capacity ? ` of ${capacity.is_inferred ? "about " : ""}${size(capacity.bytes)}` : ""
-  const cached = reserved === undefined ? "" : tag("span", `, in ${size(reserved)} reserved`, "faint advice")
+  const onGpu = reserved !== undefined
+  const now = [
+    `${tag("b", size(allocated))} ${tag("span", `allocated ${moment}`, "faint")}`,
+    capacity && tag("span", `, of ${capacity.is_inferred ? "about " : ""}`, "faint") + tag("b", size(capacity.bytes)),
+    onGpu && tag("span", ` (${size(reserved)} reserved)`, "faint advice"),
+  ]
   const notes = [
-    reserved !== undefined && `${size(reserved)} is reserved ${moment}, and at most ${size(peak_reserved)} was.`,
+    onGpu && `${size(reserved)} is reserved ${moment}, and at most ${size(peak_reserved)} was.`,
     capacity && capacityInWords(capacity),
   ]
   const figures = [
     capacity && gauge(totals, capacity),
-    `<span>${tag("b", size(allocated))}${whole} ${tag("span", `allocated ${moment}`, "faint")}${cached}</span>`,
-    figure(size(peak), "at the peak"),
+    `<span>${now.filter(Boolean).join("")}</span>`,
+    figure(size(peak), "peak"),
   ]
   return `<div title="${notes.filter(Boolean).join(" ")}">${items(figures, "status")}</div>`
 }

@@ -2,7 +2,7 @@
 // The small pool is collapsed into a last row. Places are shares of the map's width, and pixels of its usual height.
 
 const HEADING_PX = 16
-const ROW_PX = {least: 17, most: 44, small: 12, request: 15, gap: 3}
+const ROW_PX = {least: 17, most: 60, small: 12, request: 15, gap: 3}
 const SEGMENT_GAP = 0.003
 const SMALL_SEGMENT = 2 * 2 ** 20 // As in gpuviz/views/panels/memory/segment_shapes.py.
 const MOST_SQUEEZED = 4 // The map shrinks by no more than this, to be on the scale of a refused request.

@@ -1,8 +1,10 @@
 // Draws a TimelineFrame.
 
 const MOST_PIECES = 5000
-const THINNEST_PIECE = 0.02 // This share of the plot's height is about four pixels.
-const COMB = {depth: 0.05, columnsForEachTooth: 8, closedColumns: 6}
+// Shares of the plot's height: a pixel can still be clicked, and edges less than four apart would blur.
+const THINNEST = {piece: 0.004, edged: 0.02}
+const COMB = {depth: 0.05, columnsForEachTooth: 7, closedColumns: 5}
+const MOST_HEADROOM = 1.6 // A zoom follows the allocations, and may leave the reserved line above the plot.
 const DIMMED = 0.4
 const LANE = 0.075 // As in gpuviz/views/panels/memory/annotations.py.
 const OOM_REACH_PX = 6
@@ -62,12 +64,12 @@ function piecesOf({singles, allocated}, chosen, edges, levels) {
   return pieces
 }
 
-// Thin allocations are left in the bands, since their edges would only blur. So is the smaller half of the others,
+// Thin allocations are left in the bands, since nobody could point at them. So is the smaller half of the others,
 // while there are too many rectangles.
 function singlePieces(frame, edges, levels) {
   const sizes = frame.singles?.size ?? []
   const largestFirst = [...sizes.keys()]
-    .filter((i) => sizes[i] >= parts.plot.y_range.end * THINNEST_PIECE)
+    .filter((i) => sizes[i] >= parts.plot.y_range.end * THINNEST.piece)
     .sort((a, b) => sizes[b] - sizes[a])
   for (let count = largestFirst.length; count > 0; count >>= 1) {
     const chosen = largestFirst.slice(0, count).sort((a, b) => a - b)
@@ -99,7 +101,9 @@ function levelsOf(frame, bands, edges) {
 
 // The axis always starts at zero, so that a band's height is its share.
 function fitHeight(frame, levels) {
-  const top = Math.max(highest(levels.outside_high, highest(frame.allocated, 1024)), frame.prediction?.highest ?? 0)
+  const peak = highest(frame.allocated, 1024)
+  const all = Math.max(highest(levels.outside_high, peak), frame.prediction?.highest ?? 0)
+  const top = frame.zoomed && !frame.prediction ? Math.min(all, peak * MOST_HEADROOM) : all
   const [end, shown] = [top * 1.22, parts.plot.y_range]
   // A small change is ignored, so that a live plot does not tremble.
   if (Math.abs(end / shown.end - 1) > 0.03) set(shown, {start: 0, end})
@@ -127,25 +131,25 @@ function legendRow({slot, name, caption, held}) {
   return `<i class="swatch" style="background:${look.OWNERS[slot]}"></i>${words}${bytes}`
 }
 
-function legend(frame, shown) {
+function legend(frame, shown, isComb) {
   const {at_cursor, moment, is_held, elapsed, on_gpu, limit, prediction} = frame
   const heading =
     tag("b", MOMENTS[moment] ?? `At ${elapsed.toFixed(3)} s`, "moment") + tag("b", size(at_cursor?.allocated ?? null))
   const keys = [
     prediction?.change && key(look.PREDICTED, on_gpu ? "reserved, predicted" : "predicted", "line"),
-    on_gpu && key(look.INK, "reserved", "line"),
+    on_gpu &&
+      key(look.INK, highest(frame.reserved) > parts.plot.y_range.end ? "reserved, off the top" : "reserved", "line"),
     showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
     limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `limit, ${size(limit)}`, "line"),
     parts.folds.data.left.length && key(look.INK, "start-up or idle time, folded", "hatched"),
+    isComb && tag("span", "Narrow steps show only peaks."),
   ]
   const note = is_held ? tag("div", "The cursor is held. Show all makes it follow the job again.", "held") : ""
   return `${note}<div class="legend">${heading}${shown.map(legendRow).join("")}</div>${items(keys)}`
 }
 
-function advice({zoomed}, isComb, hasPieces) {
-  if (isComb) return tag("span", "Only the peaks of these narrow steps are drawn. Drag to zoom.", "advice faint")
-  const text =
-    zoomed && hasPieces ? "Click an outlined allocation for details." : "Drag to zoom, click to set the cursor."
+function advice({zoomed}, hasPieces) {
+  const text = zoomed && hasPieces ? "Click an allocation for details." : "Drag to zoom, click to set the cursor."
   return tag("span", text, "advice faint")
 }
 
@@ -215,17 +219,21 @@ const panel = {
     set(parts.columns, {data: levels})
     fitHeight(frame, levels)
     const pieces = singlePieces(frame, edges, levels)
-    setRows(parts.pieces, pieces)
+    const edged = (piece) => ({
+      ...piece,
+      edge: piece.top - piece.bottom >= parts.plot.y_range.end * THINNEST.edged ? 0.35 : 0,
+    })
+    setRows(parts.pieces, pieces.map(edged))
     drawRangeLabels(frame)
     set(parts.limit, {visible: frame.limit !== null, location: frame.limit ?? 0})
     for (const area of parts.areas) set(area, {fill_alpha: {value: prediction?.change ? DIMMED : 1}})
 
     const shown = [...coloured, rest].filter(({bytes, held}) => held || bytes.some((value) => value > 0)).reverse()
     setRows(parts.names, shown)
-    set(parts.legend, {text: legend(frame, shown)})
+    set(parts.legend, {text: legend(frame, shown, comb)})
     set(parts.verdict, {visible: !!prediction, text: prediction ? verdictLine(frame) : ""})
     const time = tag("b", `${frame.elapsed.toFixed(3)} s`)
-    set(parts.hint, {text: items([time, advice(frame, comb, pieces.length > 0)], "wrapping")})
+    set(parts.hint, {text: items([time, advice(frame, pieces.length > 0)], "wrapping")})
   },
 
   changed: drawRangeLabels,

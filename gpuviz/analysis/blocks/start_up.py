@@ -73,7 +73,7 @@ def _quiet_parts(trace: Trace, device: int, stretch: _Stretch) -> list[Span]:
     climbing = begun + int((levels[begun:] >= base + _FOOT * (peak - base)).argmax())
     # The first pass stops at each new kernel, to load it.
     stops = np.flatnonzero(np.diff(times[: climbing + 1]) >= SHORTEST / 2) + 1
-    ready = int(times[max(begun, stops.max(initial=0))]) - 1
+    ready = int(times[begun if stretch.may_wait else stops.max(initial=begun)]) - 1
     return [Span(start, ready), *(silence for silence in silences if silence.start >= ready)]
 
 

@@ -39,11 +39,8 @@ def test_names_stay_text_and_every_control_works(visit, evil, tmp_path, host):
         wait_until(lambda: sorted(screen.column("segment-blocks", "size")) != at_peak)
         screen.press("Peak")
         wait_until(lambda: sorted(screen.column("segment-blocks", "size")) == at_peak)
-        blocks = zip(
-            *(screen.column("segment-blocks", name) for name in ("state", "size", "left", "right")), strict=True
-        )
-        _, _, left, right = max(block for block in blocks if block[0] == 0)
-        screen.page.mouse.click(*screen.point("segment-map", (left + right) / 2, 0.5))
+        blocks = zip(*(screen.column("segment-blocks", name) for name in ("state", "size")), strict=True)
+        screen.page.mouse.click(*screen.block(max(size for state, size in blocks if state == 0)))
         expect(screen.widget().locator("td", has_text=EVIL).first).to_be_visible()
         screen.page.mouse.move(*screen.point("timeline", 0.5, 0.03))
         expect(screen.page.locator(".bk-tooltip-content", has_text=EVIL).first).to_be_visible()
@@ -65,7 +62,8 @@ def test_many_thin_allocations_keep_their_owners_colour(visit, tmp_path):
     thin = [(1 + n, Action.ALLOC, n * MIB, MIB // 2, 2) for n in range(1, 201)]
     traces.write(tmp_path / "a.gpuviz", [*large, *thin, (100_000, Action.ALLOC, 250 * MIB, MIB, 1)])
     screen = visit(gpuviz.open(tmp_path / "a.gpuviz").export(tmp_path / "a.html").as_uri())
-    wait_until(lambda: len(screen.column("timeline-singles", "block")) > 200)
+    wait_until(lambda: screen.column("timeline-singles", "block"))
+    assert len(set(screen.column("timeline-singles", "block"))) == 1  # Only the large one is outlined.
     (x, top), (_, bottom) = screen.point("timeline", 0.5, 0.1), screen.point("timeline", 0.5, 0.9)
     strip = screen.page.screenshot(clip={"x": x, "y": top, "width": 1, "height": bottom - top})
     assert np.asarray(Image.open(io.BytesIO(strip)).convert("RGB")).max(axis=-1).min() > 100

@@ -61,6 +61,8 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     expect(widget).to_contain_text("550 MiB peak")
     first = end_of(page)
     wait_until(lambda: end_of(page) > first + 2)
+    expect(widget.locator(".legend")).to_contain_text("data and other400 MiB")
+    page.press("Line")
     expect(widget).to_contain_text("cell [2], line 3")
 
     page.press("Pause")
@@ -74,16 +76,18 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     wait_until(lambda: span_of(page) < whole / 4 and page.column("timeline-singles", "block"))
     page.page.mouse.click(*page.point("timeline", 0.5, 0.97))
     times = page.column("timeline-columns", "x")
-    cursor = re.compile(r"([\d.]+) s\sEach shape")
+    cursor = re.compile(r"([\d.]+) s\sClick an alloc")
     wait_until(
-        lambda: times[0] < float(cursor.search(widget.locator(".items", has_text="Each").inner_text())[1]) < times[-1]
+        lambda: (
+            times[0] < float(cursor.search(widget.locator(".items", has_text="Click an alloc").inner_text())[1]) < times[-1]
+        )
     )
 
     page.press("Peak")
     wait_until(lambda: sorted(page.column("segment-blocks", "state")) == [0] * 4)
-    page.page.mouse.move(*page.point("segment-map", 0.5, 0.2))
+    page.page.mouse.move(*page.block(400 << 20))
     expect(page.page.get_by_text("400 MiB, live, in a segment of 400 MiB")).to_be_visible()
-    page.page.mouse.click(*page.point("segment-map", 0.5, 0.95))
+    page.page.mouse.click(*page.block(30 << 20))
     expect(widget).to_contain_text("31,457,280")
     expect(widget.locator(".facts td", has_text=EVIL)).to_be_visible()
     expect(page.page.get_by_text("30 MiB, live, in a segment")).to_contain_text(EVIL)
@@ -107,7 +111,9 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     page.press("Pinned host")
     expect(widget.locator("tr", has_text="Lost to rounding")).to_contain_text("1 MiB")
     page.press("Resume")
+    expect(widget).to_contain_text("Show all makes it follow the job again")
     page.press("Show all")
+    expect(widget).not_to_contain_text("The cursor is held")
     wait_until(lambda: end_of(page) > paused + 1)
     assert EVIL in page.column("ranges", "name") and not page.page.evaluate("window.pwned")
     assert page.busy

@@ -104,7 +104,7 @@ def _add_glyphs(plot: Any, folds: Any) -> dict[str, Any]:
     columns = style.step_source(
         "x", "next", "allocated", "reserved", "outside", "hover", *by_slot, name="timeline-columns"
     )
-    pieces = style.source(*style.SIDES, "block", "life", "summary", name="timeline-singles")
+    pieces = style.source(*style.SIDES, "edge", "block", "life", "summary", name="timeline-singles")
     names = style.source("slot", "name", name="legend")
     style.band(plot, columns, "outside_low", "outside_high", OUTSIDE)
     first = len(plot.renderers)
@@ -112,7 +112,7 @@ def _add_glyphs(plot: Any, folds: Any) -> dict[str, Any]:
         style.band(plot, columns, f"low{slot}", f"high{slot}", colour)
     areas = [renderer.glyph for renderer in plot.renderers[first:]]
     drawn = style.boxes(plot, pieces, None, None)
-    edge = models.Segment(x0="left", y0="top", x1="right", y1="top", line_alpha=0.35, line_width=0.7)
+    edge = models.Segment(x0="left", y0="top", x1="right", y1="top", line_alpha="edge", line_width=0.7)
     plot.add_glyph(pieces, edge)
     plot.add_glyph(columns, models.Step(x="x", y="reserved", mode="after", line_color=INK, line_width=1.5))
     cover = style.boxes(plot, columns, None, None, left="x", right="next", top="hover", bottom=0)
