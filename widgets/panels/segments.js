@@ -1,5 +1,5 @@
 // Draws a SegmentsFrame. Segments are grouped by pool and stream, and laid in rows, largest first and all to one scale.
-// The small pool is collapsed into a last row. Places are shares of the map's width, and pixels of its usual height.
+// The small pool is collapsed into a last row. Places are shares of the map's width, and pixels from its top.
 
 const HEADING_PX = 16
 const ROW_PX = {least: 17, most: 60, small: 12, request: 15, gap: 3}
@@ -140,6 +140,8 @@ function labelsOf(frame, blocks, bars, pixels) {
 }
 
 function drawMap(frame) {
+  const {inner_height: height, y_range} = parts.map
+  if (height > 1 && height !== y_range.bounds[1]) set(y_range, {bounds: [0, height], start: height, end: 0})
   const {segments, shapes, holes} = frame
   const places = arrange(frame)
   const box = (place) => boxOf(frame, places, place)
@@ -240,7 +242,7 @@ function mapKeys(frame, {key}) {
 
 const panel = {
   reasons: {
-    no_device: "The GPU's segments will be drawn here.",
+    no_device: "No GPU memory has been recorded, so there are no segments.",
     cpu: "CPU tensors have no segments: PyTorch caches memory only on a GPU. The Owners tab shows who holds this memory.",
     counters: "This allocator tells how much it holds, but not where. PyTorch's default allocator has the map.",
     totals_only:

@@ -127,7 +127,8 @@ class SegmentsPanel:
         self._renderer = Renderer("segments", content, parts, self._act)
         for event in (events.Tap, events.RangesUpdate):
             parts["map"].js_on_event(event, self._renderer.script)
-        parts["map"].js_on_change("inner_width", self._renderer.script)
+        for side in ("inner_width", "inner_height"):
+            parts["map"].js_on_change(side, self._renderer.script)
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
