@@ -68,6 +68,7 @@ class Run:
             Path(f"{self.stem}.json").write_text(json.dumps(peaks))
         if self.how != "plain" and not alone:
             dist.barrier()
+            dist.destroy_process_group()
 
     def start(self, alone):
         """Forks save each run the import of torch. This process never touches CUDA."""

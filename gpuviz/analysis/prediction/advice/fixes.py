@@ -135,7 +135,8 @@ class Search:
 
     def _between_divisors(self, fix: Fix) -> Fix | None:
         """The largest batch of any size, if that is much larger than the fix's."""
-        if not (batch := self._baseline.batch) or fix.change.scale == 1:
+        is_room_a_guess = self._baseline.variation and not self._baseline.variation.is_seen
+        if not (batch := self._baseline.batch) or fix.change.scale == 1 or is_room_a_guess:
             return None
         least = math.ceil(batch.size * fix.change.scale * (_WORTH_A_LARGER_BATCH if self._baseline.trains else 1))
         sizes = range(batch.size - 1, least - 1, -1)

@@ -14,7 +14,7 @@ from . import large_tensors
 from .workload import BACKWARD, NO_PHASE, Workload
 
 # The room that is left for a later input, as a multiple of the largest so far.
-_LEAST_ROOM, _MOST_ROOM = 1.1, 3
+_LEAST_ROOM, _MOST_ROOM = 1.1, 2.6
 _ROOM_IF_SUSPECTED = 1.5  # Where only the loader's own collate function suggests that they vary.
 _ENOUGH_TO_TELL = 3  # Calls whose inputs are alike.
 # A later input is allowed to lie this many standard deviations above the mean, and more while few have been seen.

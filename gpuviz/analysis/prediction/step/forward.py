@@ -12,7 +12,7 @@ from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.prediction.changes.checkpointing import KEPT_WITHOUT_AUTOGRAD, recomputed
 from gpuviz.analysis.prediction.recorded.batches import main_call
 from gpuviz.analysis.prediction.recorded.models import Module
-from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FORWARD, free_at
+from gpuviz.analysis.prediction.recorded.workload import BACKWARD, FOREVER, FORWARD, free_at
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes
 from gpuviz.units import counted
@@ -119,7 +119,9 @@ class RestOfForward:
         # The latest twin's result is live in any case, as the next one's input.
         if len(self._runs[module.form]) == 1 and (self._level is Level.FLOOR or not self._call["grad"]):
             free_at(made, np.flatnonzero(made["linear"] > 0)[-1:], twin.end)
-        draft.append(made)
+        added = draft.append(made)
+        outlives_it = added[(made["end"] > twin.end) & (made["end"] < FOREVER)]  # As the next layer's input does.
+        free_at(draft.blocks, outlives_it, draft.now + 1)
         self._repeated += 1
 
     def _twin(self, module: Module) -> _Run | None:
