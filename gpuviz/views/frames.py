@@ -128,6 +128,7 @@ class ListedLine(TypedDict):
     number: int
     called: int | None  # The number by which a click selects it. None if no stack passes through it.
     text: str
+    problem: str | None  # The kind of the most serious problem that was found at it.
     peak: int
     peak_at: int | None  # In nanoseconds.
     peak_tensors: list[tuple[str, int]]  # Bytes by dtype and shape, largest first.

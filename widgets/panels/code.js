@@ -1,6 +1,12 @@
 // Draws a CodeFrame: the listing, and beside it the other cells and files and the selected line's tensors.
 
 const NO_LINE = 0 // It chooses a source and none of its lines.
+const PROBLEMS = {
+  oom: "ran out of memory",
+  leak: "leaks",
+  near_limit: "near the limit",
+  wrong_device: "on the wrong GPU",
+}
 const TOKENS =
   /(#.*)|("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\b(and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|if|import|in|is|lambda|not|or|pass|raise|return|try|while|with|yield)\b/
 
@@ -17,18 +23,19 @@ const coloured = (text) =>
 const peakOf = ({peak, bytes}) => Math.max(peak, bytes)
 
 function listingRow(line, index, {lines, selected}, most) {
-  const {number, text, bytes, tensors, peak_tensors, called} = line
+  const {number, text, bytes, tensors, peak_tensors, called, problem} = line
   const gap =
     number > (lines[index - 1]?.number ?? number) + 1 ? '<tr class="gap"><td></td><td></td><td>⋮</td></tr>' : ""
   const [forms, peak] = [peak_tensors.length ? peak_tensors : tensors, peakOf(line)]
   const shape = forms.length ? tag("span", forms[0][0] + (forms.length > 1 ? ", …" : ""), "tensor faint") : ""
+  const flag = problem ? tag("b", `◀ ${PROBLEMS[problem] ?? problem}`, "failed") : ""
   const code = text.trimStart()
   const bar = (held) => (held ? `<i style="width:${((100 * held) / most).toFixed(1)}%"></i>${size(held)}` : "")
   return (
     `${gap}<tr ${called === null ? "" : `data-row="${index}"`} aria-selected="${index === selected}">` +
     `<td class="held">${bar(bytes)}</td>` +
     `<td class="held peak" ${peak ? 'title="Move the cursor to this line\'s peak"' : ""}>${bar(peak)}</td>` +
-    `<td class="faint">${escaped(number)}</td><td><code style="--indent:${text.length - code.length}">${coloured(code)}</code>${shape}</td></tr>`
+    `<td class="faint">${escaped(number)}</td><td><code style="--indent:${text.length - code.length}">${coloured(code)}</code>${flag}${shape}</td></tr>`
   )
 }
 
@@ -78,13 +85,15 @@ function side({sources, shown, lines, selected, unplaced, is_complete}) {
   )
 }
 
-// Scrolls once to the selected line, or in a new source to the one that itself holds most. A hidden tab cannot scroll.
+// Scrolls once to the selected line, or in a new source to a problem or else the line that itself holds most.
+// A hidden tab cannot scroll, so this waits for it.
 function reveal({sources, shown, lines, selected}) {
   const {listing: model} = parts
   const [file, before] = [sources[shown].file, model.gpuvizRevealed]
   if (before?.file === file && (selected === null || before.selected === selected)) return
   const weights = lines.map(lines.some(({own}) => own) ? ({own}) => own : peakOf)
-  const row = selected ?? weights.indexOf(highest(weights))
+  const flagged = lines.findIndex(({problem}) => problem)
+  const row = selected ?? (flagged < 0 ? weights.indexOf(highest(weights)) : flagged)
   const wanted = (model.gpuvizRevealed = {file, selected})
   let tries = 100
   const scroll = () => {
@@ -93,7 +102,8 @@ function reveal({sources, shown, lines, selected}) {
     if (model.gpuvizRevealed !== wanted) return
     if (!line) return tries-- ? setTimeout(scroll, 50) : (model.gpuvizRevealed = null)
     const top = line.getBoundingClientRect().top - box.getBoundingClientRect().top
-    if (top < 24 || top + line.offsetHeight > box.clientHeight) box.scrollTop += top - box.clientHeight / 2
+    if (before?.file !== file || top < 24 || top + line.offsetHeight > box.clientHeight)
+      box.scrollTop += top - box.clientHeight / 2
   }
   requestAnimationFrame(scroll)
 }

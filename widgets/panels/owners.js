@@ -248,6 +248,9 @@ function side({owners, ledger, made_of, block, owner, holders}) {
     tag("h4", `At the cursor: ${size(live)} live`),
     breakdown(ledger ? ledgerEntries(ledger) : [[0, "Tensors", live, "As far as the recording knows"]]),
     selected ? "" : hint(owners.length ? "Click a row or a box for its stack." : "Nothing is live at the cursor."),
+    owners.some(({module}) => module.includes("*"))
+      ? hint("In a module's name, * stands for every repeated layer.")
+      : "",
   ].join("")
 }
 

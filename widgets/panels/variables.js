@@ -70,7 +70,7 @@ function table({variables}) {
   const head =
     '<b>Name</b><b>Type</b><b class="held" title="What is freed if only this is deleted">Deleting frees</b>' +
     '<b class="reach" title="All that it refers to, with what others hold too">Reaches</b><b class="paste">To free it, run</b>'
-  return `<div class="variables"><div class="cells head">${head}</div>${variables.map((each) => row(each, most, opened)).join("")}</div>`
+  return `<div class="variables ${variables.some(({line, retained}) => line && retained) ? "" : "no-lines"}"><div class="cells head">${head}</div>${variables.map((each) => row(each, most, opened)).join("")}</div>`
 }
 
 const panel = {

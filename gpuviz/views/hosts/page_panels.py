@@ -93,7 +93,9 @@ def listing(scene: Scene) -> dict[str, Any]:
     peaks = LinePeaks(scene.trace, scene.device)
     if isinstance(sources := code.sources_that_allocate(scene, peaks), str):
         return {"empty": sources}
-    lines = ([{**code.listed_line(scene, peaks, line), "key": line.key} for line in each.lines] for each in sources)
+    lines = (
+        [{**code.listed_line(scene, peaks, each, line), "key": line.key} for line in each.lines] for each in sources
+    )
     return {
         "sources": [{**code.listed_source(source), "lines": own} for source, own in zip(sources, lines, strict=True)],
         "keys": listing_of(scene.trace).keys,

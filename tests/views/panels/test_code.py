@@ -9,7 +9,7 @@ import pytest
 import random_memory
 import traces
 from playwright.sync_api import expect
-from processes import Python
+from processes import ROOT, Python
 from screen import EVIL, frame_of
 from traces import MIB, START
 
@@ -184,3 +184,10 @@ def test_code_stays_text(evil, visit, tmp_path):
     screen.page.locator(".owner .to-code").first.click()
     expect(screen.page.locator('.listing [aria-selected="true"]')).to_contain_text(EVIL)
     assert screen.page.evaluate("window.pwned") is None and not screen.page.locator("img").count()
+
+
+def test_the_line_that_ran_out_of_memory_is_marked():
+    session = gpuviz.open(ROOT / "tests/data/trained/llama-x5-oom.gpuviz")
+    site = session.report()["findings"][0]["site"]
+    marked = [line for line in code(session, line=(site["file"], 0))["lines"] if line["problem"]]
+    assert [(line["number"], line["problem"]) for line in marked] == [(site["line"], "oom")]

@@ -14,6 +14,7 @@ from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import CodeFrame, CodeRow, Empty, ListedLine, ListedSource, SourceTotal
+from gpuviz.views.panels.details import code_link
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
@@ -43,12 +44,19 @@ def listed_source(source: Source) -> ListedSource:
     return ListedSource(name=source.name, file=source.file, is_cell=source.is_cell, was_edited=source.was_edited)
 
 
-def listed_line(scene: Scene, peaks: LinePeaks, line: CodeLine) -> ListedLine:
+def _problem(scene: Scene, source: Source, line: CodeLine) -> str | None:
+    problems = (each for each in scene.findings if each.is_problem and each.device == scene.device)
+    here = (each for each in problems if scene.trace.rank in each.ranks)
+    return next((each.kind for each in here if code_link(each.owner) == (source.file, line.called)), None)
+
+
+def listed_line(scene: Scene, peaks: LinePeaks, source: Source, line: CodeLine) -> ListedLine:
     peak = None if line.key is None else peaks.by_key.get(line.key)
     return ListedLine(
         number=line.number,
         called=line.called,
         text=line.text,
+        problem=_problem(scene, source, line) if line.called else None,
         peak=peak.bytes if peak else 0,
         peak_at=max(peak.time - scene.origin, 0) if peak else None,
         peak_tensors=_largest(peak.forms(scene.trace)) if peak else [],
@@ -117,7 +125,7 @@ class CodePanel:
             shown=shown,
             lines=[
                 CodeRow(
-                    **listed_line(scene, peaks, line),
+                    **listed_line(scene, peaks, sources[shown], line),
                     bytes=held[line.key],
                     own=own[line.key],
                     tensors=_largest(tensors[line.key]),

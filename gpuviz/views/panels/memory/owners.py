@@ -80,6 +80,7 @@ class OwnersPanel:
         # The table would lose the focus each time that it is drawn, so a frame around it takes the keys.
         around = style.column(table, html_attributes=keys | {"tabindex": "0"})
         flame, side = _flame_graph(boxes), style.details("owner-details")
+        side.styles |= {"container-type": "inline-size"}
         layers = style.div(name="layers", height=HEIGHT, styles={"overflow": "auto"})
         self._switch = style.Switch(
             ["Table", "Flame graph", "Layers"],
