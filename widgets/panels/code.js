@@ -33,8 +33,8 @@ function listingRow(line, index, {lines, selected}, most) {
   const bar = (held) => (held ? `<i style="width:${((100 * held) / most).toFixed(1)}%"></i>${size(held)}` : "")
   return (
     `${gap}<tr ${called === null ? "" : `data-row="${index}"`} aria-selected="${index === selected}">` +
-    `<td class="held">${bar(bytes)}</td>` +
-    `<td class="held peak" ${peak ? 'title="Move the cursor to this line\'s peak"' : ""}>${bar(peak)}</td>` +
+    `<td class="amount">${bar(bytes)}</td>` +
+    `<td class="amount peak" ${peak ? 'title="Move the cursor to this line\'s peak"' : ""}>${bar(peak)}</td>` +
     `<td class="faint">${escaped(number)}</td><td><code style="--indent:${text.length - code.length}">${coloured(code)}</code>${flag}${shape}</td></tr>`
   )
 }

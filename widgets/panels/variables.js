@@ -46,7 +46,7 @@ function row({name, kind, type, retained, reachable, line, parts: inside}, most,
   const cells =
     tag("b", name) +
     `<span>${escaped(type)} ${Object.hasOwn(KINDS, kind) ? tag("span", KINDS[kind], "kind") : ""}</span>` +
-    `<span class="held">${retained ? bar(retained) : tag("span", "nothing alone", "faint")}</span>` +
+    `<span class="amount">${retained ? bar(retained) : tag("span", "nothing alone", "faint")}</span>` +
     `<span class="reach">${size(reachable)}</span><span class="paste">${paste}</span>`
   if (!inside.length) return `<div class="variable"><div class="cells">${cells}</div></div>`
   const lines = inside.map(
@@ -68,7 +68,7 @@ function table({variables}) {
     1,
   )
   const head =
-    '<b>Name</b><b>Type</b><b class="held" title="What is freed if only this is deleted">Deleting frees</b>' +
+    '<b>Name</b><b>Type</b><b class="amount" title="What is freed if only this is deleted">Deleting frees</b>' +
     '<b class="reach" title="All that it refers to, with what others hold too">Reaches</b><b class="paste">To free it, run</b>'
   return `<div class="variables ${variables.some(({line, retained}) => line && retained) ? "" : "no-lines"}"><div class="cells head">${head}</div>${variables.map((each) => row(each, most, opened)).join("")}</div>`
 }
