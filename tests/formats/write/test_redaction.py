@@ -61,6 +61,8 @@ def every_table():
 def lifelike():
     weight = rows.ParameterFacts(512, 0, 4, SENTENCE, [1], trains=True)
     yield rows.ModuleFacts(1, 0, 0, SENTENCE, SENTENCE, False, [list(weight)])
+    part = rows.VariablePart(SECRET, SECRET, 512, 1)
+    yield rows.VariablesRow(SENTENCE, T, [rows.Variable(SECRET, "variable", SECRET, 0, 512, 512, 1, SENTENCE, [part])])
     yield from (
         rows.FrameRow(2, f"{PATH}/train.py", 7, "step"),
         rows.FrameRow(3, f"C:\\Users\\{SECRET}\\data.py", 1, "f"),

@@ -25,7 +25,8 @@ def can_be_renewed(scene: Scene) -> bool:
 
 
 def _on_device(scene: Scene, note: VariablesRow) -> list[Variable]:
-    return [row for row in variables.rows_of(note) if row.device == scene.device]
+    with scene.trace.decoding():
+        return [row for row in variables.rows_of(note) if row.device == scene.device]
 
 
 def began_late(scene: Scene) -> bool:
