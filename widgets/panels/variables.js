@@ -19,7 +19,11 @@ const COPY = `
 
 function when({moment, cell, age, is_watched, waits_for}) {
   const [after, within] = cell === null ? ["", ""] : [` after cell [${cell}]`, ` in cell [${cell}]`]
-  const then = {start: "when the recording began", oom: `when memory ran out${within}`, end: "when the recording ended"}
+  const then = {
+    start: "when the recording began",
+    oom: `just after memory ran out${within}`,
+    end: "when the recording ended",
+  }
   const said = `Listed ${then[moment] ?? (after.trim() || "between cells")}`
   const ago = age >= 1 ? `, ${duration(Math.round(age))} before the timeline's end.` : "."
   if (!is_watched) return said + ago
