@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -124,10 +125,11 @@ class Session:
             found = survey_now()
             return variables.as_table(found.variables, found.gave_up)
         with self._run.reading() as run:
-            note = next(filter(None, map(variables.latest, run.traces)), None)
-        if note is None:
-            raise GpuvizError(f"{self.path}: holds no variables; a job saves them at an OOM and at its end")
-        return variables.as_table(variables.rows_of(note), note.gave_up)
+            for trace in run.traces:
+                with trace.decoding():
+                    if note := variables.latest(trace):
+                        return variables.as_table(variables.rows_of(note), note.gave_up)
+        raise GpuvizError(f"{self.path}: holds no variables; a job saves them at an OOM and at its end")
 
     def what_if(
         self,
@@ -204,7 +206,8 @@ def record(
 
     job = OwnJob(Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes))
     try:
-        return session_of(job)
+        job.handle = weakref.ref(session := session_of(job))
+        return session
     except BaseException:
         job.stop()
         raise
@@ -294,6 +297,9 @@ def run_of(session: Session) -> Run:
 
 
 def session_of(job: OwnJob) -> Session:
+    from .views import oom_card
+
+    job.recording.show_card = oom_card.show
     run = Run.recording_to(job.recording.path, job.recording.file)
     run.url = job.recording.url
     return Session(run, job if job.is_running else None)

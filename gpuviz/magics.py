@@ -20,13 +20,16 @@ from gpuviz.trials.progress import STEPS
 from . import api
 from .analysis.report import measurement, variables
 from .analysis.report.diff import render
-from .capture import controller
-from .capture.referrers.releasing import release
+from .capture import controller, process_changes
+from .capture.outcome import is_out_of_memory
+from .capture.referrers.releasing import is_within_reach, release
 from .capture.torch_build import imported_torch
 from .errors import GpuvizError
-from .recording.lifecycle import OwnJob, latest_job
+from .recording.job_log import oom_log
+from .recording.lifecycle import OwnJob, latest_job, running_jobs
 from .terminal import printable, without_urls
 from .units import format_size, listed
+from .views import oom_card
 
 USAGE = (
     "%gpuviz [--cpu | who | stop | report [PATH] | release | open PATH | export PATH [--redact] | diff A B], "
@@ -53,6 +56,22 @@ class GpuvizMagics(Magics):
         self._opened: tuple[float, api.Session] | None = None  # The file that was opened last, and when.
         self._live_widget: Any = None
         self._widgets: list[Any] = []
+        self._explained = oom_log.told_up_to
+        self._callbacks = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
+        if process_changes.is_off("ipython_events"):
+            self._callbacks = {}
+        for event, callback in self._callbacks.items():
+            shell.events.register(event, callback)
+
+    def _before_cell(self, info: Any) -> None:
+        self._explained = oom_log.told_up_to
+
+    def _after_cell(self, result: Any) -> None:
+        """An OOM gets its card even if nothing is being recorded."""
+        error, torch = result and result.error_in_exec, imported_torch()
+        is_new = oom_log.told_up_to == self._explained and not running_jobs()
+        if is_new and is_out_of_memory(error) and torch and torch.cuda.is_initialized():
+            oom_log.explain_unrecorded(torch, error, result.execution_count, oom_card.show)
 
     @line_cell_magic
     def gpuviz(self, line: str, cell: str | None = None) -> None:
@@ -95,6 +114,7 @@ class GpuvizMagics(Magics):
                     print(api.report_text(self._named(name)))
                 case ["release"] if cell is None:
                     self._release()
+                    self._name_the_rest()
                 case ["open", path] if cell is None:
                     self._opened = time.monotonic(), (session := api.open(path))
                     api.run_of(session).follow_if_growing()
@@ -186,11 +206,12 @@ class GpuvizMagics(Magics):
 
     def _fit(self, cell: str, name: str, options: list[str]) -> None:
         """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
+        cell, count = "# %%gpuviz fit\n" + cell, len(self.shell.history_manager.input_hist_raw) - 1
         given, body = _options(options, "--capacity", "--most"), self._parsed(cell).body
         definition: Any = ast.parse(f"def step({name}): pass")
         definition.body[0].body += body
         found: dict[str, Any] = {}
-        exec(compile(definition, self.shell.compile.cache(cell), "exec"), self.shell.user_ns, found)
+        exec(compile(definition, self.shell.compile.cache(cell, count), "exec"), self.shell.user_ns, found)
         result = api.fit(found["step"], capacity=given.get("--capacity"), most=given.get("--most"))
         self.shell.user_ns[name] = result["batch"]
         print(largest_batch.render(result))
@@ -203,7 +224,8 @@ class GpuvizMagics(Magics):
 
     def _who(self) -> None:
         found = api.survey_now()
-        print(*variables.lines(found.variables, found.gave_up), sep="\n")
+        text = "\n".join(variables.lines(found.variables, found.gave_up))
+        display({"text/html": oom_card.variables_html(found.variables, found.gave_up), "text/plain": text}, raw=True)
 
     def _allocated(self, torch: Any) -> int | None:
         if (watched := controller.allocated()) is not None:
@@ -227,16 +249,33 @@ class GpuvizMagics(Magics):
             return print(f"{dropped}: {format_size(freed)} came back.")
         return print(f"{dropped}, but no memory came back: your own variables still refer to those tensors.")
 
+    def _name_the_rest(self) -> None:
+        if not process_changes.is_off("holder_search") and (rest := variables.still_held(api.survey_now().variables)):
+            print(printable(rest))
+
+    def _is_lost(self, job: OwnJob) -> bool:
+        """Whether `gpuviz.record` started it, and the user can no longer reach its session."""
+        session = job.handle and job.handle()
+        return job.handle is not None and (session is None or not is_within_reach(self.shell, session))
+
     def _stop(self) -> None:
-        if self._recording is None:
+        """A session that the user's own variables hold is theirs to stop."""
+        own = [self._job] if self._recording and self._job else []
+        lost = [job for job in running_jobs() if job not in own and self._is_lost(job)]
+        if not own and not lost and running_jobs():
+            raise UsageError("that recording was not started with %gpuviz; end it with its session's stop()")
+        if not own and not lost:
             raise UsageError("nothing is being recorded; start with %gpuviz")
-        self._recording.stop()
-        if self._job:
-            self._job.recording.keep()
-        print(f"Recorded to {printable(self._recording.path)}")
+        for job in (*own, *lost):
+            session = job.handle and job.handle()
+            (session if isinstance(session, api.Session) else job).stop()
+            job.recording.keep()
+            print(f"Recorded to {printable(job.recording.url or job.recording.path)}")
         self._recording = None
 
     def close(self) -> None:
+        for event, callback in self._callbacks.items():
+            self.shell.events.unregister(event, callback)
         if self._recording:
             self._recording.stop()
         if self._widgets:

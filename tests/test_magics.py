@@ -61,3 +61,22 @@ def test_the_path_that_stop_names_is_there_after_exit(cpu):
     cells = ["%load_ext gpuviz", "%gpuviz", "%gpuviz stop"]
     printed = cpu.run("-m", "IPython", "--no-banner", "--HistoryManager.enabled=False", "-c", "\n".join(cells))
     assert gpuviz.open(printed.partition("Recorded to ")[2].strip()).report()["processes"][0]["finished"]
+
+
+def recording_twice():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from gpuviz.recording.lifecycle import running_jobs
+
+    shell = InteractiveShell.instance()
+    shell.run_cell("import gpuviz, torch\n%load_ext gpuviz\nkept = [gpuviz.record('kept.gpuviz')]")
+    for name in ("first", "second"):
+        shell.run_cell(f"session = gpuviz.record('{name}.gpuviz')\nsession", store_history=True).raise_error()
+    shell.run_cell("gpuviz.record('nameless.gpuviz');\n%gpuviz\n%gpuviz stop").raise_error()
+    again = shell.run_cell("%gpuviz stop").error_in_exec
+    return [job.recording.path.name for job in running_jobs()], str(again)
+
+
+def test_stop_ends_every_recording_that_the_user_has_no_handle_on(cpu):
+    running, error = cpu.call(recording_twice)
+    assert running == ["kept.gpuviz", "second.gpuviz"] and "its session's stop()" in error

@@ -27,15 +27,19 @@ def ending_with(error: BaseException | None) -> Ending:
     return Ending(error=next(lines, type(error).__name__).strip().partition("\n")[0][:LONGEST_ERROR])
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether this is torch's OutOfMemoryError, or an error that a library raised because of one."""
+def out_of_memory_in(error: BaseException | None) -> BaseException | None:
+    """torch's OutOfMemoryError, if this is one or a library raised it because of one."""
     for _ in range(20):
         if error is None:
             break
         if type(error).__name__ == "OutOfMemoryError":
-            return True
+            return error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return False
+    return None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return out_of_memory_in(error) is not None
 
 
 def uncaught_error() -> BaseException | None:

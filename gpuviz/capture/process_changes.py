@@ -163,8 +163,8 @@ CHANGES = (
     ),
     ProcessChange(
         "ipython_events",
-        "Adds IPython callbacks before and after each cell, and registers `%gpuviz`.",
-        "Cells, and the verdict under a cell that runs out of memory.",
+        "Adds IPython callbacks before and after each cell, as `%load_ext gpuviz` does, and registers `%gpuviz`.",
+        "Cells, and the card under a cell that runs out of memory.",
         "The callbacks are removed. `%gpuviz` stays, since findings advise it.",
     ),
     ProcessChange(

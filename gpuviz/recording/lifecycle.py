@@ -64,6 +64,7 @@ class OwnJob:
         self._connection = controller.connect(recording)
         self.recording, self.is_running, self.started_at = recording, True, time.monotonic()
         self.error: BaseException | None = None  # Set it if the watched code failed and the error was caught.
+        self.handle: Callable[[], object] | None = None  # A weak reference to the session that the user was given.
         children.has_recorded |= not is_in_a_trial()  # A trial needs its own recording, beside any of the job's.
         _started[:] = [*(job for job in _started if job.is_running), self]
         if (torch := imported_torch()) and torch.cuda.is_initialized() and controller.allocated():
@@ -95,6 +96,10 @@ class OwnJob:
 def latest_job() -> OwnJob | None:
     """This process's newest recording that is still running, or else the one that it started last."""
     return max(_started, key=lambda job: (job.is_running, job.started_at), default=None)
+
+
+def running_jobs() -> list[OwnJob]:
+    return [job for job in _started if job.is_running]
 
 
 def _join_parent() -> None:

@@ -66,6 +66,7 @@ class Recording:
     latency = 0.4
     inherited = False  # Whether this process records only because an ancestor does.
     ending = Ending()
+    show_card: oom_log.ShowCard | None = None  # Drawing is the work of a higher layer.
 
     def __init__(
         self,
@@ -228,7 +229,7 @@ class Recording:
         variable_notes.save("oom" if oom else "end", oom)
 
     def after_uncaught_oom(self) -> None:
-        oom_log.explain_latest_oom(self.file)
+        oom_log.explain_latest_oom(self.file, self.show_card)
 
     def _tidy(self, now: int) -> None:
         self._writer.end_chunk_if_full(now)

@@ -247,6 +247,7 @@ class FindingRow(TypedDict):
     message: str
     code: str | None
     notes: list[str]
+    card: str | None  # An OOM's, as the HTML that a failed cell shows.
 
 
 class FindingsFrame(TypedDict):

@@ -13,7 +13,18 @@ from processes import ROOT
         (
             "out_of_memory",
             "fake_gpus",
-            ["gpuviz: oom: Out of memory at cell [3], line 1", "Half the batch fits", "served: "],
+            ["Out of memory in cell [3]: ", "Half the batch fits", "served: "],
+        ),
+        pytest.param(
+            "full_gpu",
+            "fake_gpus",
+            [
+                "features and sample",
+                "     del inputs\n",
+                "del baseline_optimizer, baseline, features, sample",
+                "It fits.",
+            ],
+            marks=pytest.mark.release,
         ),
         pytest.param(
             "leak",

@@ -3,7 +3,11 @@
 // An indented note is a line to paste.
 const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint"))
 
-function findingDetails({kind, is_problem, message, code, notes}) {
+function findingDetails({kind, is_problem, message, code, notes, card}) {
+  if (card)
+    return (
+      card + (code ? `<div class="frame own">${tag("div", "It failed at:", "faint")}${tag("code", code)}</div>` : "")
+    )
   const lines = notes.map(noteLine)
   // The job's own line comes after the fixes, so that it is not taken for one.
   const afterFixes = notes.findLastIndex((note) => note.startsWith("  ")) + 1

@@ -14,6 +14,8 @@ from gpuviz.terminal import as_unicode, table
 from gpuviz.units import format_size
 
 MOST_PRINTED = 20
+NONE = "No tensor holds any memory."
+_WORTH_NAMING = 0.02  # A share of what is allocated.
 _INT, _TEXT = pa.int64(), pa.string()
 SCHEMA = pa.schema(
     dict.fromkeys(("name", "kind", "type", "device"), _TEXT) | dict.fromkeys(("retained", "reachable", "tensors"), _INT)
@@ -50,16 +52,30 @@ def by_device(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
     return {device: [row for row in variables if row.device == device] for device in devices}
 
 
+def type_in_words(row: Variable) -> str:
+    """It follows the row's name, as in "model and optimizer share parameters"."""
+    return f"share {row.type}" if row.kind == "shared" and row.type else row.type
+
+
+def still_held(variables: Sequence[Variable]) -> str | None:
+    """A sentence that names the largest holders."""
+    total = sum(row.retained for row in variables)
+    rows = [row for row in variables if row.kind != "unknown" and row.retained >= _WORTH_NAMING * total]
+    largest = sorted(rows, key=lambda row: -row.retained)[:3]
+    names = [f"{format_size(row.retained)} by {row.name}" for row in largest if row.retained]
+    return f"{format_size(total)} is still held: {'; '.join(names)}. %gpuviz who lists it all." if names else None
+
+
 def lines(variables: Sequence[Variable], gave_up: str | None) -> list[str]:
     found = []
     for device, own in by_device(variables).items():
         rows: list[Sequence[object]] = [("name", "type", "deleting frees", "reaches", "to free it")]
         for row in own[:MOST_PRINTED]:
             sizes = map(format_size, (row.retained, row.reachable))
-            rows.append((row.name, row.type, *sizes, (row.line or "").replace("\n", ", then ")))
+            rows.append((row.name, type_in_words(row), *sizes, (row.line or "").replace("\n", ", then ")))
             rows += [(f"  {part.name}", part.type, "", format_size(part.bytes), "") for part in row.parts[:4]]
         if rest := own[MOST_PRINTED:]:
             rows.append((f"{len(rest):,} more", "", format_size(sum(row.retained for row in rest)), "", ""))
         total = format_size(sum(row.retained for row in own))
         found += ["", f"{device_name(device)}: {total} in tensors", *table(rows, "<<>><")]
-    return [*(found[1:] or ["No tensor holds any memory."]), *([incomplete(gave_up)] if gave_up else [])]
+    return [*(found[1:] or [NONE]), *([incomplete(gave_up)] if gave_up else [])]

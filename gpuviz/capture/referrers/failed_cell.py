@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ast
-import dis
 import linecache
 import traceback
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from gpuviz.session.tables.rows import FailedCell
@@ -15,6 +14,7 @@ from gpuviz.units import MIB
 
 from .contents import GRADIENT, PARAMETER, STATE, Contents
 from .holders import Root
+from .liveness import globals_read
 from .sharing import Block, Sharing, bits_of, bytes_of
 
 RELEASE, RELEASED_KINDS = "%gpuviz release", ("output_cache", "traceback", "cycle")
@@ -56,17 +56,18 @@ def _is_read(name: ast.Name) -> bool:
     return isinstance(name.ctx, ast.Load)
 
 
-def globals_read(code: CodeType) -> set[str]:
-    found = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return found.union(*(globals_read(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _read_by_functions(shell: Any) -> set[str]:
+    """The globals that the notebook's functions, and the methods of its classes, can read."""
+    values = list(shell.user_ns.values())
+    values += [member for each in values if issubclass(type(each), type) for member in vars(each).values()]
+    functions = (each for each in values if type(each) is FunctionType and each.__globals__ is shell.user_ns)
+    return set[str]().union(*(globals_read(each.__code__) for each in functions))
 
 
-def _remade(shell: Any, uses: list[tuple[ast.Name, bool]]) -> set[str]:
-    """The variables to which the cell gives a new value before anything can read the old one."""
+def _remade(uses: list[tuple[ast.Name, bool]]) -> set[str]:
+    """The variables to which the cell gives a new value before it reads the old one."""
     first = {name.id: is_assigned for name, is_assigned in reversed(uses)}
-    functions = (each for each in list(shell.user_ns.values()) if type(each) is FunctionType)
-    read = set[str]().union(*(globals_read(f.__code__) for f in functions if f.__globals__ is shell.user_ns))
-    return {name for name, is_assigned in first.items() if is_assigned} - read
+    return {name for name, is_assigned in first.items() if is_assigned}
 
 
 def _only(names: list[str], reads: set[str]) -> str | None:
@@ -125,13 +126,13 @@ def failed_cell(
     uses = list(_uses(tree)) if tree else []
     reads = {name.id for name, _ in uses if _is_read(name)}
     model, optimizer = (_only(found.names_of(kind), reads) for kind in (torch.nn.Module, torch.optim.Optimizer))
-    names, results = found.results(_remade(shell, uses))
+    names, results = found.results(_remade(uses) - (in_functions := _read_by_functions(shell)))
     lines, of_the_step = found.half_made_step(optimizer, model)
     return FailedCell(
         lines=[*([f"del {', '.join(names)}"] if names else []), *lines, RELEASE],
         frees=bytes_of(block for block in results | of_the_step if block.device >= 0),
         assigns={name.id: name.lineno for name, _ in reversed(uses) if isinstance(name.ctx, ast.Store)},
-        reads=sorted(reads),
+        reads=sorted((reads | in_functions) & shell.user_ns.keys()),
         model=model,
         optimizer=optimizer,
     )

@@ -13,6 +13,7 @@ from gpuviz.terminal import say
 
 from .allowance import Limits
 from .holders import LAST_ERROR, is_ipythons, leftovers
+from .objects import own_dict
 from .references import References
 
 
@@ -49,6 +50,16 @@ def _drop_tracebacks(shell: Any) -> None:
     for formatter in (shell.InteractiveTB, shell.SyntaxTB):
         if hasattr(formatter, "tb"):
             formatter.tb = None
+
+
+def is_within_reach(shell: Any, thing: object) -> bool:
+    """Whether anything refers to it but IPython's record of the cells' results."""
+    for name, value in list(shell.user_ns.items()):
+        if value is thing and not is_ipythons(shell, name, value):
+            return True
+    kept_by = (shell.displayhook, shell.last_execution_result)
+    caches = (shell.user_ns, shell.user_ns_hidden, output_cache(shell), *kept_by, *map(own_dict, kept_by))
+    return bool(set(map(id, gc.get_referrers(thing))) - set(map(id, caches)))
 
 
 def release(torch: ModuleType, shell: Any) -> list[str]:

@@ -36,7 +36,7 @@ class Survey(NamedTuple):
 
     variables: list[Variable]
     gave_up: str | None = None
-    roles: dict[int, list[VariablePart]] = {}  # noqa: RUF012  What each device's memory is made of.
+    roles: dict[int, list[VariablePart]] = {}  # noqa: RUF012  What each device's tensors are.
     labels: list[TensorRow] = []  # noqa: RUF012
     failed_cell: FailedCell | None = None
 
@@ -143,8 +143,8 @@ def _survey(torch: ModuleType, limits: Limits, error: BaseException | None, *, w
     if error and not shell:  # Each function that the error left has its own name for what the job passed it.
         sharing.prefer_others_to(sum(1 << bit for bit, each in enumerate(named) if each[0].in_library))
     contents, by_device = Contents(torch, sharing), defaultdict[int, list[Block]](list)
-    for (device, _), own in sharing.groups.items():
-        by_device[device] += own
+    for block in contents.labels:
+        by_device[block.device].append(block)
     return Survey(
         _Rows(torch, sharing, contents, named).all(),
         limits.gave_up,

@@ -6,7 +6,10 @@ import functools
 from typing import ClassVar
 
 from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.report.oom_card import has_card, of_finding
 from gpuviz.analysis.report.restarts import earlier_attempts
+from gpuviz.session.run import Run
+from gpuviz.views import oom_card
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
@@ -17,7 +20,12 @@ from gpuviz.views.state.scene import Scene
 MOST_SHOWN = 12
 
 
-def _row(finding: Finding) -> FindingRow:
+def _card(run: Run, finding: Finding) -> str:
+    with run.select(finding.details["rank"])[0].decoding():
+        return oom_card.html(of_finding(run, finding))
+
+
+def _row(run: Run, finding: Finding) -> FindingRow:
     site = finding.owner.site if finding.owner else None
     return FindingRow(
         kind=finding.kind,
@@ -25,6 +33,7 @@ def _row(finding: Finding) -> FindingRow:
         message=finding.message,
         code=site.text if site else None,
         notes=finding.notes,
+        card=_card(run, finding) if has_card(finding) else None,
     )
 
 
@@ -53,7 +62,7 @@ class FindingsPanel:
     def draw(self, scene: Scene, *, everything: bool) -> None:
         self._findings = scene.findings
         failed = [attempt["message"] for attempt in earlier_attempts(scene.run) if attempt["failed"]]
-        rows = list(map(_row, scene.findings[:MOST_SHOWN]))
+        rows = [_row(scene.run, finding) for finding in scene.findings[:MOST_SHOWN]]
         more, as_of = len(scene.findings) - len(rows), scene.elapsed(scene.dated.findings)
         frame = FindingsFrame(findings=rows, more=more, as_of=as_of, earlier_attempts=failed)
         reason = "findings_to_come" if scene.dated.findings_to_come else "no_findings"

@@ -193,7 +193,7 @@ kept = [torch.empty(16 << 20, device="cuda") for _ in range(28)][::4]
 torch.empty(128 << 20, device="cuda")"""
     page = notebook([START, scatter, "del kept[0]"], fake_gpus)
     page.run(0, 1)
-    assert "gpuviz: oom: Out of memory at cell [2], line 4" in page.printed(1)
+    assert page.outputs(1)[-1]["data"]["text/plain"].startswith("Out of memory in cell [2]: ")
     expect(page.widget()).to_contain_text("With expandable_segments:True it is served")
     page.press("Show")
     expect(page.widget()).to_contain_text("192 MiB largest hole")

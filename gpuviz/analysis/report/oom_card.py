@@ -1,0 +1,168 @@
+"""The card after an OOM: what was needed, and the steps to take. It needs a finding, or only the variables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuviz.analysis.attribution.owners import Line, cells_at
+from gpuviz.analysis.blocks.grouping import UNKNOWN
+from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.session.run import Run
+from gpuviz.session.tables.rows import FailedCell, Variable, VariablePart, VariablesRow
+from gpuviz.session.trace import Trace
+from gpuviz.terminal import printable
+from gpuviz.units import format_size
+
+from . import variables
+from .card_steps import EDIT, RELEASE, RUN, Step, steps_of
+
+UNUSED, REFUSED = "held, but not used", "refused"
+_WORTH_DELETING = 0.05  # A share of the capacity.
+_NOTABLE_OUTSIDE = 0.25  # A share of the GPU.
+_MOST_ROWS_DELETED = 3
+_DELETION = re.compile(r"del (.*)")
+_MESSAGE = re.compile(r"(?:(Ranks? [^:]*): )?(?:(.*?): )?(.*)", re.DOTALL)  # Who ran out, where, and why.
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
+_NOTHING_KNOWN = FailedCell(lines=[RELEASE], frees=0, assigns={}, reads=[], model=None, optimizer=None)
+_MEASURE = Step(
+    EDIT,
+    ["%%gpuviz measure"],
+    "If it still runs out, make this the cell's first line. It measures the step, and finds changes that make it fit.",
+)
+
+
+class Card(NamedTuple):
+    title: str
+    headline: str
+    parts: list[tuple[str, int]]  # The need by role.
+    capacity: int | None
+    steps: list[Step]
+    remarks: list[str]  # What must be read even with everything else folded.
+    other_fixes: list[list[Step]]
+    variables: list[Variable]
+    evidence: list[str]
+    site: Line | None = None
+    in_a_cell: bool = False
+
+
+class Refusal(NamedTuple):
+    """The allocator's state after an OOM that no recording saw."""
+
+    device: int
+    requested: int | None
+    reserved: int
+    capacity: int
+    total: int
+    is_own_limit: bool  # Whether the capacity is that of set_per_process_memory_fraction.
+
+
+def _clearing_up(cell: FailedCell) -> list[Step]:
+    what = f"the {format_size(cell['frees'])} that" if cell["frees"] else "what"
+    return [Step(RUN, cell["lines"], f"Frees {what} the failed step left behind.")]
+
+
+def _saved_at(trace: Trace, time: int) -> VariablesRow | None:
+    """Only the latest OOM's variables are kept."""
+    note = trace.notes.variables.get("oom")
+    is_later = note and any(time < oom.time <= note.time for oom in trace.notes.ooms)
+    return note if note and note.time >= time and not is_later else None
+
+
+def has_card(finding: Finding) -> bool:
+    return finding.kind == "oom" and not finding.is_over and finding.details.get("needs") is not None
+
+
+def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Card:
+    details, fixes, trace = finding.details, finding.details["fixes"], run.select(finding.details["rank"])[0]
+    time = finding.time + offsets(run)[trace.rank]
+    note, number = _saved_at(trace, time), int(cells_at(trace.notes, np.array([time]))[0])
+    is_measured = "measured" in trace.notes.info
+    cell = (note and note.failed_cell) or _NOTHING_KNOWN if number >= 0 and not is_measured else None
+    ranks, opening, words = _MESSAGE.findall(finding.message)[0]
+    headline, *remarks = _SENTENCE_END.split(words.removesuffix(fixes[0]["sentence"] if fixes else ""))
+    steps = _clearing_up(cell) if cell else []
+    steps += steps_of(fixes[0], cell) if fixes else []
+    if cell and not fixes and details["needs_is_floor"] and finding.cause == "capacity" and not leaks:
+        steps.append(_MEASURE)
+    said = {text for fix in fixes for text in (fix["sentence"], *(f"  {line}" for line in fix["lines"]))}
+    evidence = [each for each in finding.notes if each not in said and RELEASE not in each]
+    parts = [(part["role"], part["bytes"]) for part in details.get("parts", [])]
+    title = "A real run is out of memory" if is_measured else "Out of memory"
+    return Card(
+        title=title + (f" in cell [{number}]" if cell else "") + (f" on {ranks.lower()}" if ranks else ""),
+        headline=headline.strip(),
+        parts=parts + ([(UNUSED, unused)] if (unused := details.get("unused")) else []),
+        capacity=details.get("limit"),
+        steps=steps,
+        remarks=[
+            *(each.strip() for each in remarks if each and RELEASE not in each),
+            *(each.message for each in leaks),
+        ],
+        other_fixes=[own for fix in fixes[1:] if (own := steps_of(fix, cell))],
+        variables=[row for row in variables.rows_of(note) if row.device == finding.device] if note else [],
+        evidence=[f"{opening}.", *evidence] if opening else evidence,
+        site=finding.owner.site if finding.owner else None,
+        in_a_cell=cell is not None,
+    )
+
+
+def _idle(rows: list[Variable], cell: FailedCell, capacity: int) -> list[Step]:
+    """The largest variables that the failed cell does not mention."""
+    deleting = [(own[1].split(", "), row.retained) for row in rows if (own := _DELETION.fullmatch(row.line or ""))]
+    mentioned, least = {*cell["reads"], *cell["assigns"]}, _WORTH_DELETING * capacity
+    idle = [own for own, retained in deleting if mentioned.isdisjoint(own) and retained >= least]
+    names = list(dict.fromkeys(name for own in idle[:_MOST_ROWS_DELETED] for name in own))
+    size = sum(retained for own, retained in deleting if set(names).issuperset(own))
+    them = "it" if len(names) == 1 else "them"
+    says = f"Frees {format_size(size)}, if you no longer need {them}; the cell does not mention {them}."
+    return [Step(RUN, [f"del {', '.join(names)}"], says)] if names else []
+
+
+def unrecorded(number: int | None, refusal: Refusal, note: VariablesRow, roles: list[VariablePart]) -> Card:
+    rows = [row for row in variables.rows_of(note) if row.device == refusal.device]
+    cell, allocated = note.failed_cell or _NOTHING_KNOWN, sum(row.retained for row in rows)
+    sizes = {part.name: part.bytes for part in roles}
+    sizes |= {UNKNOWN: allocated - sum(sizes.values()), REFUSED: refusal.requested or 0}
+    asked = f"it asked for {format_size(refusal.requested)} more" if refusal.requested else "it asked for more"
+    remarks, outside = [], refusal.total - refusal.capacity
+    if refusal.requested and allocated + refusal.requested <= refusal.reserved:
+        remarks.append(f"{format_size(refusal.reserved - allocated)} is free, but in pieces that it cannot use.")
+    if not refusal.is_own_limit and outside > _NOTABLE_OUTSIDE * refusal.total:
+        remarks.append(f"{format_size(outside)} of the GPU is held outside this PyTorch; nvidia-smi shows by what.")
+    return Card(
+        title="Out of memory" + (f" in cell [{number}]" if number else ""),
+        headline=f"{asked}, with {format_size(allocated)} of {format_size(refusal.capacity)} in use.",
+        parts=[(role, size) for role, size in sizes.items() if size > 0],
+        capacity=refusal.capacity,
+        steps=[*_clearing_up(cell), *_idle(rows, cell, refusal.capacity), _MEASURE],
+        remarks=remarks,
+        other_fixes=[],
+        variables=rows,
+        evidence=[
+            "Nothing was being recorded, so this is what the GPU held after the error. Run %gpuviz first for more.",
+            *([variables.incomplete(note.gave_up)] if note.gave_up else []),
+        ],
+        in_a_cell=True,
+    )
+
+
+def role_name(role: str) -> str:
+    return "not known" if role == UNKNOWN else role
+
+
+def lines(card: Card) -> list[str]:
+    """The card as a terminal shows it. The report has what is folded away."""
+    found = [f"{card.title}: {card.headline}"]
+    if largest := sorted(card.parts, key=lambda part: -part[1])[:4]:
+        found.append("  " + ", ".join(f"{role_name(role)} {format_size(size)}" for role, size in largest))
+    found += card.remarks
+    for number, step in enumerate(card.steps, start=1):
+        found += [f"{number}. {step.action}: {step.says}", *(f"     {line}" for line in step.lines)]
+    more = ", and %gpuviz report the other fixes" if card.other_fixes else ""
+    found.append(f"Then run the cell again. %gpuviz who lists the variables{more}.")
+    return list(map(printable, found))
