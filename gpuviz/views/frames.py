@@ -246,6 +246,7 @@ class FindingRow(TypedDict):
     is_problem: bool
     message: str
     code: str | None
+    link: tuple[str, int] | None
     notes: list[str]
     card: str | None  # An OOM's, as the HTML that a failed cell shows.
 

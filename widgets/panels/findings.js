@@ -3,20 +3,19 @@
 // An indented note is a line to paste.
 const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint"))
 
-function findingDetails({kind, is_problem, message, code, notes, card}) {
-  if (card)
-    return (
-      card + (code ? `<div class="frame own">${tag("div", "It failed at:", "faint")}${tag("code", code)}</div>` : "")
-    )
+function ownLine({code, link}, introduction) {
+  if (!code) return ""
+  const line = link ? codeLink(...link, tag("code", code)) : tag("code", code)
+  return `<div class="frame own">${introduction ? tag("div", "It failed at:", "faint") : ""}${line}</div>`
+}
+
+function findingDetails(finding) {
+  const {kind, is_problem, message, notes, card} = finding
+  if (card) return card + ownLine(finding, true)
   const lines = notes.map(noteLine)
   // The job's own line comes after the fixes, so that it is not taken for one.
   const afterFixes = notes.findLastIndex((note) => note.startsWith("  ")) + 1
-  if (code)
-    lines.splice(
-      afterFixes,
-      0,
-      `<div class="frame own">${afterFixes ? tag("div", "It failed at:", "faint") : ""}${tag("code", code)}</div>`,
-    )
+  lines.splice(afterFixes, 0, ownLine(finding, afterFixes > 0))
   const title = kind.replace("_", " ") + (is_problem ? "" : " (hint)")
   return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${lines.join("")}</div>`
 }

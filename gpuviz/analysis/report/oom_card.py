@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuviz.analysis.attribution.owners import Line, cells_at
+from gpuviz.analysis.attribution.owners import cells_at
 from gpuviz.analysis.blocks.grouping import UNKNOWN
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks.calls.clocks import offsets
@@ -46,7 +46,6 @@ class Card(NamedTuple):
     other_fixes: list[list[Step]]
     variables: list[Variable]
     evidence: list[str]
-    site: Line | None = None
     in_a_cell: bool = False
 
 
@@ -106,7 +105,6 @@ def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Car
         other_fixes=[own for fix in fixes[1:] if (own := steps_of(fix, cell))],
         variables=[row for row in variables.rows_of(note) if row.device == finding.device] if note else [],
         evidence=[f"{opening}.", *evidence] if opening else evidence,
-        site=finding.owner.site if finding.owner else None,
         in_a_cell=cell is not None,
     )
 

@@ -14,6 +14,7 @@ from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
 from gpuviz.views.frames import Empty, FindingRow, FindingsFrame
+from gpuviz.views.panels.details import code_link
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
@@ -32,6 +33,7 @@ def _row(run: Run, finding: Finding) -> FindingRow:
         is_problem=finding.is_problem,
         message=finding.message,
         code=site.text if site else None,
+        link=code_link(finding.owner),
         notes=finding.notes,
         card=_card(run, finding) if has_card(finding) else None,
     )
