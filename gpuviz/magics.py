@@ -160,7 +160,7 @@ class GpuvizMagics(Magics):
             self._job.add_cpu()
         if self._live_widget:
             self._widgets.remove(self._live_widget)
-            self._live_widget.close()
+            self._live_widget.give_way()
         self._live_widget = self._show(self._recording)
 
     def _profile(self, cell: str, cpu: bool | None) -> None:
@@ -183,12 +183,15 @@ class GpuvizMagics(Magics):
         except SyntaxError as error:
             raise UsageError(f"the cell is not valid Python: {error}") from None
 
+    def _file_of(self, cell: str) -> str:
+        """A file name for the running cell's code, by which its lines get that cell's number."""
+        return self.shell.compile.cache(cell, len(self.shell.history_manager.input_hist_raw) - 1)
+
     def _measure(self, cell: str, options: list[str]) -> None:
         """The cell runs among the notebook's own variables, which then get their earlier values back."""
         given, namespace = _options(options, "--steps", "--capacity"), self.shell.user_ns
         cell, earlier = "# %%gpuviz measure\n" + cell, dict(namespace)  # The comment keeps line numbers right.
-        count = len(self.shell.history_manager.input_hist_raw) - 1
-        code = compile(self._parsed(cell), self.shell.compile.cache(cell, count), "exec")
+        code = compile(self._parsed(cell), self._file_of(cell), "exec")
 
         def restore() -> None:
             for name in namespace.keys() - earlier.keys():
@@ -206,12 +209,12 @@ class GpuvizMagics(Magics):
 
     def _fit(self, cell: str, name: str, options: list[str]) -> None:
         """The cell runs as a function's body, so that a failed run's tensors do not stay in global variables."""
-        cell, count = "# %%gpuviz fit\n" + cell, len(self.shell.history_manager.input_hist_raw) - 1
+        cell = "# %%gpuviz fit\n" + cell  # The comment keeps line numbers right.
         given, body = _options(options, "--capacity", "--most"), self._parsed(cell).body
         definition: Any = ast.parse(f"def step({name}): pass")
         definition.body[0].body += body
         found: dict[str, Any] = {}
-        exec(compile(definition, self.shell.compile.cache(cell, count), "exec"), self.shell.user_ns, found)
+        exec(compile(definition, self._file_of(cell), "exec"), self.shell.user_ns, found)
         result = api.fit(found["step"], capacity=given.get("--capacity"), most=given.get("--most"))
         self.shell.user_ns[name] = result["batch"]
         print(largest_batch.render(result))

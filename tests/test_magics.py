@@ -57,6 +57,21 @@ def test_fit_runs_the_cell_as_a_step_and_sets_the_variable(cpu):
     assert 48 <= rows <= 50 and not leaves_tensors
 
 
+def lines_of_a_fitted_cell():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance()
+    fit = "%%gpuviz fit rows --capacity 8MiB\nx = torch.empty(rows, 2**18)"
+    for cell in ("import torch, gpuviz\nsession = gpuviz.record()", fit):
+        shell.run_cell(cell, store_history=True).raise_error()
+    blocks = shell.user_ns["session"].allocations().to_pylist()
+    return sorted({(block["file"], block["line"]) for block in blocks if block["size"] >= 2**20})
+
+
+def test_a_fitted_cells_lines_have_its_number(cpu):
+    assert cpu.call(lines_of_a_fitted_cell) == [["cell [2]", 2]]
+
+
 def test_the_path_that_stop_names_is_there_after_exit(cpu):
     cells = ["%load_ext gpuviz", "%gpuviz", "%gpuviz stop"]
     printed = cpu.run("-m", "IPython", "--no-banner", "--HistoryManager.enabled=False", "-c", "\n".join(cells))

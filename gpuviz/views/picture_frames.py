@@ -90,6 +90,7 @@ class Segments(TypedDict):
 
     size: Sizes
     free: Sizes
+    is_small: Integers  # Whether it is of the small pool.
     heading: Indexes  # An index into the frame's `headings`.
     registered: Integers
 

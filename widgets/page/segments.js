@@ -112,6 +112,9 @@ function segmentsFrame(scene) {
     segments: {
       size: Float64Array.from(segments, (segment) => segment.size),
       free,
+      is_small: Uint8Array.from(segments, (each) =>
+        each.expandable ? each.size % LARGE_PAGE !== 0 : each.size === SMALL_SEGMENT,
+      ),
       heading: Int32Array.from(segments, ({origin}) => origins.indexOf(origin)),
       registered: Uint8Array.from(segments, ({registered}) => registered),
     },

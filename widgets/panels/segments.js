@@ -4,7 +4,6 @@
 const HEADING_PX = 16
 const ROW_PX = {least: 17, most: 60, small: 12, request: 15, gap: 3}
 const SEGMENT_GAP = 0.003
-const SMALL_SEGMENT = 2 * 2 ** 20 // As in gpuviz/views/panels/memory/segment_shapes.py.
 const MOST_SQUEEZED = 4 // The map shrinks by no more than this, to be on the scale of a refused request.
 const EDGED_FROM_PX = 6 // The edges of narrower shapes would hide their colours.
 const LISTED_KEEPERS = 3
@@ -41,8 +40,8 @@ function rowName(row, sizes) {
 function arrange({segments, headings, refused}) {
   const sizes = segments.size
   const every = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a])
-  const small = sizes[every[0]] > SMALL_SEGMENT ? every.filter((i) => sizes[i] === SMALL_SEGMENT) : []
-  const large = small.length ? every.filter((i) => sizes[i] !== SMALL_SEGMENT) : every
+  const small = segments.is_small.every(Boolean) ? [] : every.filter((i) => segments.is_small[i])
+  const large = small.length ? every.filter((i) => !segments.is_small[i]) : every
   const names = [...new Set(large.map((i) => headings[segments.heading[i]]))].sort()
   const groups = names.map((name) => large.filter((i) => headings[segments.heading[i]] === name))
 
@@ -83,7 +82,7 @@ function arrange({segments, headings, refused}) {
   })
   if (small.length) {
     title("Small pool, not to scale", small)
-    lay(small, small.length * SMALL_SEGMENT, ROW_PX.small)
+    lay(small, total(small.map((i) => sizes[i])), ROW_PX.small)
   }
   return {boxes, rows, titles, width}
 }

@@ -3,7 +3,7 @@
 const MOST_PIECES = 5000
 // Shares of the plot's height: a pixel can still be clicked, and edges less than four apart would blur.
 const THINNEST = {piece: 0.004, edged: 0.02}
-const COMB = {depth: 0.05, columnsForEachTooth: 7, closedColumns: 5}
+const COMB = {depth: 0.05, teeth: 6, widestTooth: 5} // A share of the peak, a count, and columns.
 const MOST_HEADROOM = 1.6 // A zoom follows the allocations, and may leave the reserved line above the plot.
 const DIMMED = 0.4
 const LANE = 0.075 // As in gpuviz/views/panels/memory/annotations.py.
@@ -17,36 +17,50 @@ function showsOutside({outside, reserved, limit}) {
   return context > USUAL_OUTSIDE || (context > 0 && context < held && context + held <= (limit ?? Infinity))
 }
 
-// Steps that are only a few pixels wide would beat against the columns. Then each narrow valley is filled with the
+// The columns at which memory turns round, by more than a ripple.
+function turnsOf(allocated) {
+  const [turns, depth] = [[], highest(allocated) * COMB.depth]
+  let [extreme, direction] = [0, 1]
+  allocated.forEach((bytes, c) => {
+    const change = (bytes - extreme) * direction
+    if (change < -depth) {
+      turns.push(c)
+      direction = -direction
+    }
+    if (change > 0 || change < -depth) extreme = bytes
+  })
+  return turns
+}
+
+// Steps that are only a few pixels wide would beat against the columns. There, each narrow valley is filled with the
 // lower of the peaks beside it. Returns the column to draw in place of each, or null if there is no such comb.
 function closedComb(allocated) {
-  const [count, depth] = [allocated.length, highest(allocated) * COMB.depth]
-  let [teeth, extreme, direction] = [0, 0, 1]
-  for (const bytes of allocated) {
-    const change = (bytes - extreme) * direction
-    if (change < -depth) [teeth, direction] = [teeth + 0.5, -direction]
-    if (change > 0 || change < -depth) extreme = bytes
-  }
-  if (teeth < count / COMB.columnsForEachTooth) return null
+  const [turns, inComb] = [turnsOf(allocated), new Uint8Array(allocated.length)]
+  turns.forEach((first, i) => {
+    const last = turns[i + 2 * COMB.teeth]
+    if (last - first <= COMB.teeth * COMB.widestTooth) inComb.fill(1, first, last + 1)
+  })
+  if (!inComb.includes(1)) return null
   const columns = [...allocated.keys()]
   const best = (among, sign) => among.reduce((a, b) => (sign * allocated[b] > sign * allocated[a] ? b : a))
-  const peaks = columns.map((c) => best(columns.slice(c, c + COMB.closedColumns), 1))
-  const closed = columns.map((c) => best(peaks.slice(Math.max(c + 1 - COMB.closedColumns, 0), c + 1), -1))
-  return closed.map((other, c) => (allocated[other] > allocated[c] ? other : c))
+  const peaks = columns.map((c) => best(columns.slice(c, c + COMB.widestTooth), 1))
+  const closed = columns.map((c) => best(peaks.slice(Math.max(c + 1 - COMB.widestTooth, 0), c + 1), -1))
+  return closed.map((other, c) => (inComb[c] && allocated[other] > allocated[c] ? other : c))
 }
 
 function withColumns(frame, columns) {
   const picked = (values) => Float64Array.from(columns, (c) => values[c])
   const bands = frame.bands.map((band) => ({...band, bytes: picked(band.bytes)}))
   const reserved = Float64Array.from(columns, (other, c) => Math.max(frame.reserved[other], frame.reserved[c]))
-  return {...frame, allocated: picked(frame.allocated), reserved, bands, singles: null}
+  return {...frame, allocated: picked(frame.allocated), reserved, bands, columns}
 }
 
 // The rectangles of those single allocations, each inside its band and on top of the band's other bytes.
 // One starts a new rectangle whenever it moves up or down.
-function piecesOf({singles, allocated}, chosen, edges, levels) {
+function piecesOf({singles, allocated, columns}, chosen, edges, levels) {
   const [pieces, open] = [[], []]
   allocated.forEach((_, c) => {
+    if (columns && columns[c] !== c) return
     const tops = new Map()
     for (const i of chosen.filter((each) => singles.first[each] <= c && c < singles.end[each]).reverse()) {
       const slot = singles.slot[i]
@@ -124,8 +138,9 @@ function verdictLine({prediction, on_gpu}) {
 // A line is listed by its code or its module, with its place below that.
 function legendRow({slot, name, caption, held}) {
   const title = `title="${[caption, name].filter(Boolean).map(escaped).join("&#10;")}"`
-  const words = caption
-    ? `<code ${title}>${escaped(caption)}</code><small ${title}>${tag("bdi", name)}</small>`
+  const [lead, place] = caption ? [caption, name] : name.split(/ (?=›)/)
+  const words = place
+    ? `<code ${title}>${escaped(lead)}</code><small ${title}>${tag("bdi", place)}</small>`
     : `<span class="name">${escaped(name)}</span>`
   const bytes = tag("span", held === undefined ? "" : size(held), held ? "bytes" : "bytes faint")
   return `<i class="swatch" style="background:${look.OWNERS[slot]}"></i>${words}${bytes}`
@@ -141,8 +156,9 @@ function legend(frame, shown, isComb) {
       key(look.INK, highest(frame.reserved) > parts.plot.y_range.end ? "reserved, off the top" : "reserved", "line"),
     showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
     limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `limit, ${size(limit)}`, "line"),
-    parts.folds.data.left.length && key(look.INK, "start-up or idle time, folded", "hatched"),
-    isComb && tag("span", "Narrow steps show only peaks."),
+    parts.folds.data.left.some((left, i) => left < frame.end && parts.folds.data.right[i] > frame.start) &&
+      key(look.INK, "start-up or idle time, folded", "hatched"),
+    isComb && tag("span", "Dense peaks are joined."),
   ]
   const note = is_held ? tag("div", "The cursor is held. Show all makes it follow the job again.", "held") : ""
   return `${note}<div class="legend">${heading}${shown.map(legendRow).join("")}</div>${items(keys)}`
@@ -162,10 +178,11 @@ function drawRangeLabels({start, end, phases}) {
   const lane = {top, bottom: top - LANE * 0.92, middle: top - LANE / 2}
   const named = phases.map(([label, left, right]) => ({label, left, right, ...lane}))
   setRows(parts.phases, named)
-  // An optimizer often takes the host only a moment, so its name may begin in the gap before it.
+  // An optimizer often takes the host only a moment, so its name may begin before it.
+  const needed = ({label}) => ((label.length + 1) * CHARACTER_PX) / pixels
   const widened = named.map((box, i) => {
-    const wanted = box.right - ((box.label.length + 2) * CHARACTER_PX) / pixels
-    return {...box, left: Math.min(box.left, Math.max(wanted, named[i - 1]?.right ?? box.left))}
+    const earliest = i ? named[i - 1].left + needed(named[i - 1]) : box.left
+    return {...box, left: Math.min(box.left, Math.max(box.right - needed(box), earliest))}
   })
   setRows(
     parts.labels,

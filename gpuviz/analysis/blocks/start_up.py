@@ -19,6 +19,7 @@ SHORTEST = 50 * MILLISECOND
 _MOST_CELLS = 10
 _MOST_CHUNKS = 2  # No more of a stretch than this is read.
 _SILENCE = 0.1  # Of its stretch. The pauses of a loop that sleeps are shorter.
+_SLOW_WARM_UP, _STEPS_COMPARED = 5, 3  # A first step that takes this many times as long as the next few is start-up.
 _FOOT = 0.1  # The work has not begun while memory has climbed less than this share of the way to its peak.
 
 
@@ -77,6 +78,16 @@ def _quiet_parts(trace: Trace, device: int, stretch: _Stretch) -> list[Span]:
     return [Span(start, ready), *(silence for silence in silences if silence.start >= ready)]
 
 
+def _is_all_warm_up(trace: Trace, device: int, stretch: _Stretch) -> bool:
+    """Whether it ends in a first step that later ones show better, as they do unless it holds the peak."""
+    steps = trace.notes.steps.rows["time"]
+    following = steps[steps.searchsorted(stretch.end) :][: _STEPS_COMPARED + 1]
+    if len(following) <= _STEPS_COMPARED or following[0] != stretch.end:
+        return False
+    is_slow = stretch.end - stretch.start > _SLOW_WARM_UP * np.diff(following).max()
+    return bool(is_slow) and not stretch.start <= trace.totals(device).peak_at <= stretch.end
+
+
 def quiet_spans(trace: Trace, first: int, last: int) -> list[Span]:
     """They do not overlap. The axis runs from `first` to `last`."""
     if not trace.devices or trace.mode == "counters":
@@ -85,6 +96,9 @@ def quiet_spans(trace: Trace, first: int, last: int) -> list[Span]:
     known: dict[object, list[Span]] = trace.cache.keep(quiet_spans, dict, given=device)
     found = []
     for stretch in _stretches(trace, first, last):
+        if _is_all_warm_up(trace, device, stretch):
+            found.append(Span(stretch.start, stretch.end))
+            continue
         # A stretch's events can reach the file after the note that ends it.
         if (key := (stretch, min(trace.last_event, stretch.end))) not in known:
             with trace.decoding():

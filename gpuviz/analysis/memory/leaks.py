@@ -191,6 +191,16 @@ def _was_released(loop: _Loop, growth: Growth, *, is_last: bool) -> bool:
     return not ending or allocated_after(trace, device, over)
 
 
+def _was_freed_in_a_later_cell(loop: _Loop, group: list[Growth]) -> bool:
+    """The user has deleted what piled up. What a kernel frees as it exits does not count."""
+    trace, last = loop.trace, int(loop.moments[-1])
+    ends = [span.end for span in trace.notes.ranges.values() if span.kind == "cell" and span.end and span.start > last]
+    if not ends or (remaining := live_at(trace, loop.device, max(ends))) is None:
+        return False
+    left = _bytes_by_owner(select(remaining, remaining["allocated_at"] <= last))
+    return sum(left.get(growth.owner, 0) for growth in group) < _MOSTLY * sum(growth.bytes for growth in group)
+
+
 def _model_caller(owner: Owner) -> Owner:
     """The same owner, placed at the user's line that called the model, or its constructor."""
     outside = owner.call_site or itertools.takewhile(lambda line: line.function != "__init__", owner.stack)
@@ -230,23 +240,28 @@ def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | 
             message += f" The framework made it, so look for what keeps it in {near.function}, near {near.place}."
             owner = replace(owner, site=near)
         advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
+    if is_over := _was_freed_in_a_later_cell(loop, group):
+        advice = f"That has been freed since, and will pile up again if the loop is run as it is. {advice}"
     limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
     left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
     if any(oom.device == loop.device and oom.time > loop.end_of(loop.last - 1) for oom in trace.notes.ooms):
         left, message = 0, f"{message} It ran out of memory."
+    elif is_over:
+        left = None
     elif left is not None:
         message += f" Memory runs out in about {counted(left, 'more step')}."
     notes = [f"{format_size(g.per_step)} a step from {owners[g.owner].place}" for g in group[:3] if len(group) > 1]
     holders = owners.held_by(group[0].owner, int(loop.moments[-1]))
     is_view = not graph and "(a view of " in (holders or "")
-    if holders:
+    if holders and not is_over:
         advice = f"It is held by {holders}. {'Keep a .clone() of the part that you need.' if is_view else advice}"
     if loop.device >= 0 and not limit:
         notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
     details = Details(bytes_per_step=rate, held=held, steps=group[0].steps, steps_left=left)
     cause, time = "autograd_graph" if graph else "view" if is_view else None, int(loop.moments[-1])
     message, culprit = f"{message} {advice}", group[0].owner
-    return Finding("leak", message, [trace.rank], time, cause, rate, owner, loop.device, details, notes, culprit)
+    facts = time, cause, rate, owner, loop.device, details, notes, culprit
+    return Finding("leak", message, [trace.rank], *facts, is_over=is_over)
 
 
 def _matters(group: list[Growth]) -> bool:

@@ -68,6 +68,14 @@ def _growth(samples: Samples[DriverSample], loop: Loop) -> tuple[int, int, int] 
     return int(lately // span), int(total), int(step_of[last] - step_of[0])
 
 
+def _was_given_back(trace: Trace, samples: Samples[DriverSample], end: int, grown: int) -> bool:
+    """Whether a later cell has freed most of what grew in a loop that ended then."""
+    if not any(span.kind == "cell" and span.start > end for span in trace.notes.ranges.values()):
+        return False
+    held = samples["own"] - samples["reserved"]
+    return bool(held[samples["time"] <= end][-1] - held[-1] > grown / 2)
+
+
 def leak(trace: Trace, device: int, until: int) -> list[Finding]:
     """It needs the driver to give this process's own share, since other processes' memory may be growing too."""
     if not (series := trace.notes.driver.get(device)):
@@ -79,6 +87,8 @@ def leak(trace: Trace, device: int, until: int) -> list[Finding]:
     for loop in [*loops(trace, device, until), numbered_steps(trace, until)]:
         if len(moments := loop.moments) and (growth := _growth(samples, loop)):
             (rate, held, count), driver = growth, driver_at(trace, device, int(moments[-1]))
+            if _was_given_back(trace, samples, int(moments[-1]), held):
+                continue
             left = max(driver.total - driver.used, 0) // rate if driver.total and driver.used else None
             pace = f"{format_size(rate)} a step, {format_size(held)} after {counted(count, 'step')}"
             message = f"GPU memory outside PyTorch grows by about {pace}."

@@ -35,6 +35,13 @@ _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ * .gpuviz-picture):not(:has(.gpuviz, .jupyter-widgets-error-widget))"
     "{display:none}</style>"
 )
+_AFTERWARDS = "This is a saved picture. Run the cell for the interactive view."
+# Jupyter restores no widget to a reloaded page while a cell runs. Running the cell again would not help then.
+_WHILE_RECORDING = (
+    "This picture is from the last cell that ended. If a cell is running, the live view comes back when it ends. "
+    "If the kernel has been restarted, run this cell again."
+)
+_MOVED = "gpuviz: the live view has moved to the cell that ran %gpuviz last."
 _latest_partial: weakref.ref[Widget] | None = None
 
 
@@ -109,6 +116,12 @@ class Widget(anywidget.AnyWidget):
             self._stop_updating_pictures()
             super().close()
 
+    def give_way(self) -> None:
+        """Close, and leave no picture that could be taken for the view that replaces this one."""
+        for handle in self._pictures:
+            handle.update({"text/plain": _MOVED}, raw=True)
+        self.close()
+
     def _picture(self) -> dict[str, Any]:
         self._run.catch_up(urgent=False)
         data = base64.b64encode(thumbnail.png(self._run)).decode()
@@ -116,7 +129,7 @@ class Widget(anywidget.AnyWidget):
         image = (
             f'<div class="gpuviz-picture gpuviz-picture-{self.key}">{_HIDE_DEAD_WIDGET}'
             f'<img alt="{_PICTURE_TEXT}" style="max-width:100%" src="data:image/png;base64,{data}">'
-            "<br><small>This is a saved picture. Run the cell for the interactive view.</small></div>"
+            f"<br><small>{_WHILE_RECORDING if self._run.live else _AFTERWARDS}</small></div>"
         )
         return {"text/html": image, "image/png": data, "text/plain": _PICTURE_TEXT}
 

@@ -94,6 +94,7 @@ def _constants() -> dict[str, object]:
         "LARGEST_HOLES": segment_shapes.LARGEST_HOLES,
         "MOST_NAMED": segment_shapes.MOST_NAMED,
         "MOST_KEEPERS": segment_shapes.MOST_KEEPERS,
+        "LARGE_PAGE": segment_shapes.LARGE_PAGE,
         "SMALL_SEGMENT": segment_shapes.SMALL_SEGMENT,
         "PICTURE_PANE": segments.PICTURE_PANE,
         "PICTURE_SHAPE": segments.PICTURE_SHAPE,

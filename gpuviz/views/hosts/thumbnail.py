@@ -1,82 +1,122 @@
-"""Draws a still picture of the timeline, which is saved with the notebook for viewers that cannot run widgets."""
+"""Draws a still picture of the timeline, which is saved with the notebook for viewers that cannot run widgets.
+
+It has no background, and its text is grey, so that it reads in a light theme and in a dark one.
+"""
 
 from __future__ import annotations
 
 import io
 import itertools
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from gpuviz.analysis.blocks.timeline import Columns
 from gpuviz.core.array_types import Sizes
 from gpuviz.session.run import Run
 from gpuviz.terminal import printable
 from gpuviz.units import format_duration, format_size
 from gpuviz.views.palette import ALARM, INK, OTHER, OWNERS
 from gpuviz.views.panels.header import device_label
-from gpuviz.views.panels.memory.timeline import bands
+from gpuviz.views.panels.memory.timeline import at_cursor, bands
 from gpuviz.views.state.focus import Focus
+from gpuviz.views.state.scene import Scene
 from gpuviz.views.state.viewer import COLUMN_PX, Viewer
 
-WIDTH, HEIGHT = 900, 290
-LEFT, TOP, RIGHT, BOTTOM = 70, 36, 890, 216
-_TEXT, _FOLD = "#1f2328", "#e4e7ea"
+WIDTH, LEFT, TOP, RIGHT, BOTTOM = 900, 70, 36, 890, 216
+LEGEND_TOP, LINE_PX = BOTTOM + 28, 18
+_LONGEST_CAPTION = 70
+_SHADES = 4  # Of the text's edges. A file with few colours is small.
+# Each pixel is an index into these. A band's is its slot.
+_COLOURS = (*OWNERS, ALARM, f"{INK}40", *(f"{INK}{255 * shade // (_SHADES - 1):02x}" for shade in range(_SHADES)))
+_ALARM, _FOLD, _CLEAR, _INK = len(OWNERS), len(OWNERS) + 1, len(OWNERS) + 2, len(_COLOURS) - 1
 
 
-def png(run: Run) -> bytes:
-    image = Image.new("RGB", (WIDTH, HEIGHT), "white")
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
-    with run.lock:
-        scene = Viewer(run, Focus(width=RIGHT - LEFT)).scene(with_findings=False)
-        if scene is None or (columns := scene.columns) is None or scene.device is None:
-            image = image.crop((0, 0, WIDTH, TOP))
-            ImageDraw.Draw(image).text((8, 8), "gpuviz: no tensor had been allocated yet.", _TEXT, font)
-            return _encoded(image)
-        totals, ooms = scene.trace.totals(scene.device), [o for o in scene.trace.notes.ooms if o.device == scene.device]
-        title = (
-            f"gpuviz, {device_label(scene.trace, scene.device)}: peak {format_size(totals.peak_allocated)} allocated"
-        )
-    if scene.device >= 0:
-        title += f", {format_size(totals.peak_reserved)} reserved"
-    if ooms:
-        title += ", out of memory"
-    if scene.scale.folds:
-        title += ". Idle time is folded into the pale strips."
-    draw.text((8, 8), title, _TEXT, ImageFont.load_default(14))
+class Key(NamedTuple):
+    slot: int
+    at_peak: int | None
+    text: str
 
-    highest = max(int(columns.reserved.max()), 1)
-    xs = np.arange(LEFT, RIGHT, COLUMN_PX)
+
+def legend(scene: Scene, columns: Columns) -> list[Key]:
+    """From the top of the stack down, with the bytes at the cursor."""
+    held, keys = at_cursor(scene, stacked := bands(scene, columns)), []
+    for index, band in enumerate(stacked):
+        text = "   ".join(filter(None, [band["caption"][:_LONGEST_CAPTION], band["name"]]))
+        keys.append(Key(band["slot"], held["bands"][index] if held else None, printable(text).replace("›", ">")))
+    if (columns.stacked.sum(axis=1) < columns.allocated).any():
+        keys.append(Key(OTHER, held["allocated"] - sum(held["bands"]) if held else None, "everything else"))
+    return keys[::-1]
+
+
+class _Canvas:
+    def __init__(self, height: int) -> None:
+        self._shapes, self._words = Image.new("L", (WIDTH, height), _CLEAR), Image.new("L", (WIDTH, height))
+        self.draw = ImageDraw.Draw(self._shapes)
+
+    def write(self, x: float, y: float, text: str, anchor: str = "la", size: int = 13) -> None:
+        ImageDraw.Draw(self._words).text((x, y), text, 255, ImageFont.load_default(size), anchor)
+
+    def png(self) -> bytes:
+        shade = np.round(np.asarray(self._words) / 255 * (_SHADES - 1)).astype(np.uint8)
+        image, output = Image.fromarray(np.where(shade > 0, _CLEAR + shade, np.asarray(self._shapes))), io.BytesIO()
+        image.putpalette([part for colour in _COLOURS for part in ImageColor.getcolor(colour, "RGBA")], "RGBA")  # type: ignore[union-attr]
+        image.save(output, "png")
+        return output.getvalue()
+
+
+def _draw_plot(canvas: _Canvas, scene: Scene, columns: Columns, ooms: list[int]) -> None:
+    draw, highest = canvas.draw, max(int(columns.reserved.max()), 1)
+    left, right = scene.seconds(scene.start), scene.seconds(scene.end)
 
     def outline(sizes: Sizes) -> list[tuple[float, float]]:
         ys = (BOTTOM - sizes / highest * (BOTTOM - TOP)).tolist()
-        return [(x + step, y) for x, y in zip(xs.tolist(), ys, strict=False) for step in (0, COLUMN_PX)]
-
-    stacked = bands(scene, columns)
-    keys = [*((OWNERS[band["slot"]], band["name"]) for band in stacked), (OWNERS[OTHER], "everything else")]
-    tops = [*itertools.accumulate(band["bytes"] for band in stacked), columns.allocated]
-    for index, ((colour, name), top) in enumerate(zip(keys[::-1], tops[::-1], strict=True)):
-        draw.polygon([(LEFT, BOTTOM), *outline(top), (RIGHT, BOTTOM)], colour)
-        x, y = LEFT + index % 4 * 205, BOTTOM + 28 + index // 4 * 18
-        draw.rectangle((x, y + 3, x + 9, y + 12), colour)
-        draw.text((x + 14, y), printable(name).replace("›", ">")[:34], _TEXT, font)
-    draw.line(outline(np.trim_zeros(columns.reserved, "b")), INK)
-    left, right = scene.seconds(scene.start), scene.seconds(scene.end)
+        return [(LEFT + c * COLUMN_PX + step, y) for c, y in enumerate(ys) for step in (0, COLUMN_PX)]
 
     def x_of(time: int) -> float:
         return LEFT + (scene.seconds(time) - left) / (right - left) * (RIGHT - LEFT)
 
     for start, end in scene.scale.folds:
         draw.rectangle((x_of(start), TOP, x_of(end), BOTTOM), _FOLD)
-    for oom in ooms[-100:]:
-        draw.line((x_of(oom.time), TOP, x_of(oom.time), BOTTOM), ALARM, 2)
-    for share in (0, 0.5, 1):
-        draw.text((LEFT - 6, BOTTOM - share * (BOTTOM - TOP)), format_size(highest * share), INK, font, anchor="rm")
-        label = format_duration(scene.edges(2)[int(share * 2)] - scene.start).replace("µ", "u") if share else "0"
-        draw.text((LEFT + share * (RIGHT - LEFT), BOTTOM + 6), label, INK, font, anchor="lmr"[int(share * 2)] + "a")
-    return _encoded(image)
+    stacked = bands(scene, columns)
+    tops = [*itertools.accumulate(band["bytes"] for band in stacked)]
+    rest = np.where(columns.allocated > columns.stacked.sum(axis=1), columns.allocated, 0)
+    for slot, top in [(OTHER, rest), *zip((band["slot"] for band in stacked[::-1]), tops[::-1], strict=True)]:
+        draw.polygon([(LEFT, BOTTOM), *outline(top), (RIGHT, BOTTOM)], slot)
+    draw.line(outline(np.trim_zeros(columns.reserved, "b")), _INK)
+    for time in ooms[-100:]:
+        draw.line((x_of(time), TOP, x_of(time), BOTTOM), _ALARM, 2)
+    for half, time in enumerate(scene.edges(2).tolist()):
+        canvas.write(LEFT - 6, BOTTOM - half * (BOTTOM - TOP) / 2, format_size(highest * half / 2), "rm")
+        label = format_duration(time - scene.start).replace("µ", "u") if half else "0"
+        canvas.write(LEFT + half * (RIGHT - LEFT) / 2, BOTTOM + 6, label, "lmr"[half] + "a")
 
 
-def _encoded(image: Image.Image) -> bytes:
-    output = io.BytesIO()
-    image.quantize(64, dither=Image.Dither.NONE).save(output, "png")
-    return output.getvalue()
+def _at_the_peak(run: Run) -> Scene | None:
+    viewer = Viewer(run, Focus(width=RIGHT - LEFT))
+    if (scene := viewer.scene(with_findings=False)) and scene.totals:
+        viewer.focus.set(cursor=scene.totals.peak_at)
+    return viewer.scene(with_findings=False)
+
+
+def png(run: Run) -> bytes:
+    with run.lock:
+        scene = _at_the_peak(run)
+        if scene is None or (columns := scene.columns) is None or scene.device is None:
+            (canvas := _Canvas(TOP)).write(8, 8, "gpuviz: no tensor had been allocated yet.")
+            return canvas.png()
+        totals, keys = scene.trace.totals(scene.device), legend(scene, columns)
+        ooms = [oom.time for oom in scene.trace.notes.ooms if oom.device == scene.device]
+        _draw_plot(canvas := _Canvas(LEGEND_TOP + LINE_PX * len(keys) + 4), scene, columns, ooms)
+        title = f"{device_label(scene.trace, scene.device)}: peak {format_size(totals.peak_allocated)} allocated"
+    title += f", {format_size(totals.peak_reserved)} reserved" * (scene.device >= 0) + ", out of memory" * bool(ooms)
+    title += ". Grey strips are folded time." * bool(scene.scale.folds)
+    canvas.write(8, 8, f"gpuviz, {title}", size=14)
+    canvas.write(LEFT - 6, LEGEND_TOP, "At peak", "ra")
+    for index, (slot, size, text) in enumerate(keys):
+        y = LEGEND_TOP + index * LINE_PX
+        canvas.draw.rectangle((LEFT, y + 3, LEFT + 10, y + 13), slot)
+        canvas.write(LEFT + 80, y, format_size(size), "ra")
+        canvas.write(LEFT + 92, y, text)
+    return canvas.png()

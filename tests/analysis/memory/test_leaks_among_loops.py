@@ -101,6 +101,22 @@ def test_a_cell_run_again_has_one_leak_and_none_once_it_is_mended(cpu):
     assert cpu.call(run_cells, cells) == [[], [["leak", MIB]], [["leak", MIB]], []]
 
 
+TRAINING = """
+model, history = torch.nn.Linear(512, 512), []
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(12):
+    output = model(torch.ones(512, 512))
+    output.sum().backward()
+    optimizer.step()
+    history.append(output.detach())
+"""
+
+
+def test_a_leak_in_training_is_no_problem_once_it_is_freed(cpu):
+    cells = [TRAINING, "del history[0]", "del history"]
+    assert cpu.call(run_cells, cells) == [[["leak", MIB]], [["leak", MIB]], []]
+
+
 def test_an_oom_is_no_problem_once_its_line_has_run(fake_gpus):
     cell = "x = torch.empty({} << 30, dtype=torch.uint8, device='cuda')"
     cells = [cell.format(1000), "y = torch.empty(5, device='cuda')", cell.format(1)]

@@ -13,7 +13,7 @@ from traces import MIB, START
 import gpuviz
 from gpuviz import api
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import DriverSample, Step, info_rows
+from gpuviz.session.tables.rows import DriverSample, Range, Step, info_rows
 from gpuviz.units import SECOND
 
 # The MiB outside PyTorch that this process and the others hold, by step.
@@ -27,7 +27,7 @@ HEALTHY = {
 }
 
 
-def findings_of(path, held, pools=()):
+def findings_of(path, held, pools=(), later=()):
     writer, events = Writer(path, traces.header()), traces.as_events(traces.random_rows(0, 10))
     writer.checkpoint(0, events[:0], START)
     writer.events(events)
@@ -37,7 +37,8 @@ def findings_of(path, held, pools=()):
         writer.notes([Step(time, time - 1)])
         if step % 3 == 0:
             writer.notes([DriverSample(0, time + 1, 80_000 * MIB, own + others, 64 * MIB, own, others)])
-    writer.close(time + 2)
+    writer.notes(later)
+    writer.close(time + 9)
     return gpuviz.open(path).report()["findings"]
 
 
@@ -49,6 +50,18 @@ def test_what_is_not_a_leak(tmp_path, case):
 def test_steady_growth_is_a_leak_at_its_rate(tmp_path):
     (leak,) = findings_of(tmp_path / "a.gpuviz", lambda step: (500 + 1000 * (step > 2) + 50 * step, 77 * (step % 7)))
     assert (leak["kind"], leak["cause"], leak["bytes"]) == ("leak", "outside_torch", 50 * MIB)
+
+
+@pytest.mark.parametrize(("left", "kinds"), [(2400, ["leak"]), (500, [])])
+def test_it_is_no_leak_once_a_later_cell_has_freed_it(tmp_path, left, kinds):
+    end = START + 40 * SECOND
+    later = [
+        Range(1, "cell", 1, end + 3, end + 4),
+        DriverSample(0, end + 5, 80_000 * MIB, left * MIB, 64 * MIB, left * MIB, 0),
+    ]
+    assert [
+        each["kind"] for each in findings_of(tmp_path / "a.gpuviz", lambda step: (500 + 50 * step, 0), later=later)
+    ] == kinds
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,15 @@ def test_what_if_and_the_timeline(both):
     assert "what-if-verdict" not in screens.seen
 
 
+@pytest.mark.slow
+def test_one_step(both):
+    screens = both(ROOT / "tests/data/trained/llama-x1.gpuviz")
+    screens.press("One step")
+    assert screens.seen["marks"] == ["forward", "backward", "optimizer"]
+    screens.press("Show all")
+    assert screens.seen["marks"] == []
+
+
 @pytest.mark.release
 def test_the_memory_views_by_mouse(both, tmp_path):
     screens = both(random_memory.write(tmp_path / "run", 0, ranks=2))

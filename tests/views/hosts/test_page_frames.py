@@ -143,6 +143,8 @@ class Pair:
             line = choose.choice([line for line in self.frames["code"]["lines"] if line["peak"]])
             moved = {"cursor": line["peak_at"]} if choose.random() < 0.5 else {}
             self.tell("code-frame", file=choose.choice(sources)["file"], line=line["called"], **moved)
+        elif kind == "oom" and (ooms := self.model("ooms").data["moment"]):
+            self.tell("timeline-frame", cursor=choose.choice(ooms))
         elif kind in CHOICES:
             self.choose(choose, kind)
 
@@ -154,7 +156,7 @@ class Pair:
 
 
 CHOICES = ["stack-by", "segments-panes", "owners-panes", "device", "rank"]
-KINDS = [*CHOICES, "stack-by", *["cursor", "zoom"] * 3, "everything", "width", "single", "block", "map", "owner"]
+KINDS = [*CHOICES, "stack-by", "oom", *["cursor", "zoom"] * 3, "everything", "width", "single", "block", "map", "owner"]
 KINDS += ["line"]
 
 

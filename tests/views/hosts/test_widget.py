@@ -79,7 +79,9 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     cursor = re.compile(r"([\d.]+) s\sClick an alloc")
     wait_until(
         lambda: (
-            times[0] < float(cursor.search(widget.locator(".items", has_text="Click an alloc").inner_text())[1]) < times[-1]
+            times[0]
+            < float(cursor.search(widget.locator(".items", has_text="Click an alloc").inner_text())[1])
+            < times[-1]
         )
     )
 
@@ -119,6 +121,18 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     assert page.busy
     finish(page)
     assert page.printed(1) == ""
+
+
+@pytest.mark.slow
+def test_a_second_view_takes_the_place_of_the_first(notebook):
+    page = notebook([START, "x = torch.ones(1 << 20)", "%gpuviz"])
+    page.run(0, 1)
+    expect(page.widget()).to_contain_text(page.path.name)
+    page.run(2)
+    expect(page.page.get_by_text("the live view has moved")).to_be_visible()
+    expect(page.page.locator(".gpuviz-drawn")).to_have_count(1)
+    expect(page.widget()).to_contain_text("4 MiB allocated now")
+    expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(0)
 
 
 @pytest.mark.release

@@ -7,7 +7,7 @@ import numpy as np
 from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks.lifetimes import FREE, Layout
 from gpuviz.core import unsigned
-from gpuviz.core.array_types import Floats, Indexes, Sizes
+from gpuviz.core.array_types import Floats, Indexes, Mask, Sizes, Spans
 from gpuviz.session.tables.notes import Notes
 from gpuviz.units import MIB, SECOND
 from gpuviz.views.palette import OTHER
@@ -21,6 +21,7 @@ SIZE_STEP = 512  # Sizes within one step count as equal when a shape's largest b
 LARGEST_HOLES = 3
 MOST_NAMED, MOST_KEEPERS = 40, 12
 SMALL_SEGMENT = 2 * MIB  # Every segment of the small pool has this size, and none of the large pool's does.
+LARGE_PAGE = 20 * MIB  # An expandable segment of the large pool grows in steps of this size.
 
 
 def heading(notes: Notes, origin_number: int) -> str:
@@ -44,6 +45,10 @@ def holes(layout: Layout) -> Holes:
         largest=[place_of(layout, block) for block in free[np.argsort(-sizes, kind="stable")[:LARGEST_HOLES]].tolist()],
         in_unused_segments=int(sizes[sizes == layout.segments["size"][layout.segment_of[free]]].sum()),
     )
+
+
+def of_the_small_pool(segments: Spans) -> Mask:
+    return np.where(segments["expandable"], segments["size"] % LARGE_PAGE != 0, segments["size"] == SMALL_SEGMENT)
 
 
 def free_bytes(layout: Layout) -> Sizes:

@@ -26,7 +26,7 @@ from gpuviz.views.state.focus import Focus, MapZoom
 from gpuviz.views.state.scene import Scene
 
 from .holders import HoldersButton
-from .segment_shapes import free_bytes, heading, holes, keepers, named, place_of, shapes
+from .segment_shapes import free_bytes, heading, holes, keepers, named, of_the_small_pool, place_of, shapes
 
 HEIGHT = style.PANEL_HEIGHT - 28
 PICTURE_SHAPE = (HEIGHT - 24, 500)
@@ -169,6 +169,7 @@ class SegmentsPanel:
             segments=Segments(
                 size=layout.segments["size"],
                 free=free,
+                is_small=of_the_small_pool(layout.segments).astype(np.uint8),
                 heading=heading_of.astype(np.int32),
                 registered=buffers.registered(trace, layout.segments).astype(np.uint8),
             ),
