@@ -15,8 +15,6 @@ from gpuviz.core.array_types import Durations, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND, SECOND
 
-from .start_up import quiet_spans
-
 SHORTEST_FOLD = SECOND
 MOST_FOLDS = 200
 _ONE_FOLD, _ALL_FOLDS = 0.03, 0.25  # The most that they may take of the axis, as shares of the unfolded time.
@@ -101,10 +99,7 @@ def _idle_spans(clocks: list[tuple[Trace, int]]) -> list[Span]:
     return []
 
 
-def _with_start_up(clocks: list[tuple[Trace, int]], idle: list[Span], first: int, last: int) -> list[Span]:
-    """Ranks start up together, so the first that has allocated stands for all."""
-    trace, shift = next((clock for clock in clocks if clock[0].devices), clocks[0])
-    quiet = [Span(start + shift, end + shift) for start, end in quiet_spans(trace, first - shift, last - shift)]
+def _with_start_up(idle: list[Span], quiet: list[Span], first: int, last: int) -> list[Span]:
     folds, left = list(idle), last - first - sum(fold.length for fold in idle)
     for span in sorted(quiet, key=lambda span: -span.length):
         is_apart = all(span.end <= fold.start or fold.end <= span.start for fold in folds)
@@ -114,10 +109,10 @@ def _with_start_up(clocks: list[tuple[Trace, int]], idle: list[Span], first: int
     return sorted(folds)
 
 
-def time_scale(clocks: list[tuple[Trace, int]], origin: int, first: int, last: int) -> TimeScale:
+def time_scale(clocks: list[tuple[Trace, int]], start_up: list[Span], origin: int, first: int, last: int) -> TimeScale:
     """The scale for activity from `first` to `last`. With each trace comes what to add to its times."""
     idle = [span for span in _idle_spans(clocks) if first <= span.start and span.end <= last]
-    folds = _with_start_up(clocks, idle, first, last)
+    folds = _with_start_up(idle, start_up, first, last)
     if not folds:
         return TimeScale(origin)
     work = max(last - first - sum(fold.length for fold in folds), MILLISECOND)

@@ -14,6 +14,7 @@ from gpuviz.analysis.blocks.folds import TimeScale, time_scale
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
 from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.timing.start_up import start_up
 from gpuviz.session.run import Run
 from gpuviz.session.status import Status, job_status, process_statuses
 from gpuviz.session.tables.versions import EVERYTHING
@@ -251,7 +252,7 @@ class Viewer:
         run, focus, status = self.run, self.focus, job_status(self.run, statuses)
         origin, latest = min(other.start + shift for other, shift in clocks), focus.paused_at or now
         first = min(*(timeline.first_activity(other) + shift for other, shift in clocks), latest)
-        scale = focus.scale = time_scale(clocks, origin, first, latest)
+        scale = focus.scale = time_scale(clocks, start_up(clocks, first, latest), origin, first, latest)
         margin = max(int(scale.position(latest) - scale.position(first)) // 200, _SHORTEST)
         start, end = focus.window or (max(first - margin, origin), latest + margin)
         totals = None if device is None else timeline.totals_until(trace, device, focus.paused_at)

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import owners_of
+from gpuviz.analysis.blocks.lifetimes import blocks_between
 from gpuviz.analysis.intervals import Span
 from gpuviz.core import NEVER
 from gpuviz.session.trace import Trace
 from gpuviz.units import MILLISECOND
 
-from .lifetimes import blocks_between
-
 SHORTEST = 50 * MILLISECOND
 _MOST_CELLS = 10
 _MOST_CHUNKS = 2  # No more of a stretch than this is read.
 _SILENCE = 0.1  # Of its stretch. The pauses of a loop that sleeps are shorter.
-_SLOW_WARM_UP, _STEPS_COMPARED = 5, 3  # A first step that takes this many times as long as the next few is start-up.
+_SLOW_WARM_UP = 5  # A first step that takes this many times as long as the next few is start-up.
+_STEPS_COMPARED = 2
 _FOOT = 0.1  # The work has not begun while memory has climbed less than this share of the way to its peak.
 
 
@@ -88,12 +88,11 @@ def _is_all_warm_up(trace: Trace, device: int, stretch: _Stretch) -> bool:
     return bool(is_slow) and not stretch.start <= trace.totals(device).peak_at <= stretch.end
 
 
-def quiet_spans(trace: Trace, first: int, last: int) -> list[Span]:
-    """They do not overlap. The axis runs from `first` to `last`."""
+def _quiet_spans(trace: Trace, first: int, last: int) -> list[Span]:
     if not trace.devices or trace.mode == "counters":
         return []
     device = max(trace.devices, key=lambda device: (device >= 0, -device))
-    known: dict[object, list[Span]] = trace.cache.keep(quiet_spans, dict, given=device)
+    known: dict[object, list[Span]] = trace.cache.keep(_quiet_spans, dict, given=device)
     found = []
     for stretch in _stretches(trace, first, last):
         if _is_all_warm_up(trace, device, stretch):
@@ -105,3 +104,9 @@ def quiet_spans(trace: Trace, first: int, last: int) -> list[Span]:
                 known[key] = _quiet_parts(trace, device, stretch)
         found += known[key]
     return [span for span in found if span.length >= SHORTEST]
+
+
+def start_up(clocks: list[tuple[Trace, int]], first: int, last: int) -> list[Span]:
+    """For an axis from `first` to `last`. Ranks start up together, so the first that has allocated stands for all."""
+    trace, shift = next((clock for clock in clocks if clock[0].devices), clocks[0])
+    return [Span(start + shift, end + shift) for start, end in _quiet_spans(trace, first - shift, last - shift)]
