@@ -1,7 +1,7 @@
 // Draws a FindingsFrame.
 
 // An indented note is a line to paste.
-const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.trim(), "paste") : tag("div", note, "faint"))
+const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.slice(2), "paste") : tag("div", note, "faint"))
 
 function ownLine({code, link}, introduction) {
   if (!code) return ""

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import gc
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from types import FrameType, GeneratorType, ModuleType
+from types import FrameType, GeneratorType, ModuleType, TracebackType
 from typing import Any
 
 from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES, storage_address
 
 from .allowance import Limits
-from .holders import Root
+from .holders import Root, is_the_jobs, job_frames
 from .objects import has_native, instances, own_dict, subclasses
 from .references import GRAPH
 from .sharing import Blocks, Sharing, bytes_of
 
 GARBAGE, UNNAMED = "garbage", "tensors that no variable leads to"
-_LONGEST_S = 1  # Each step backward scans the whole heap.
+_LONGEST_S, _MOST_MISSES = 3, 4  # Each step backward scans the whole heap.
 _FARTHEST, _WIDEST = 12, 16
 _OUR_REFERENCES = 2  # The graph's own, and the argument of `getrefcount`.
 _IN_CPP = (GRAPH, ".grad", "._base")
@@ -56,10 +57,12 @@ def _is_ours(thing: Any) -> bool:
     return type(thing) is Root or (type(thing) is GeneratorType and thing.gi_code.co_filename == __file__)
 
 
-def _with_callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+def _kept_with(frame: FrameType) -> list[FrameType]:
+    """The frames of a call that has ended: its callers, and those that it called if it is in a traceback."""
+    tracebacks = (each for each in gc.get_referrers(frame) if type(each) is TracebackType)
+    frames = [each for found in (traceback.walk_stack(frame), *map(traceback.walk_tb, tracebacks)) for each, _ in found]
+    running = set(map(id, job_frames()))
+    return [each for each in frames if each is frame or (id(each) not in running and is_the_jobs(each))]
 
 
 class Elsewhere:
@@ -82,10 +85,14 @@ class Elsewhere:
         strays = self._strays()
         self._known |= {id(starts), id(strays)}
         for waiting in (starts, strays):
+            misses = 0
             for start in waiting:
-                if id(start) not in graph.objects and self._limits.has_time() and (root := self._holder_of(start)):
+                if id(start) in graph.objects or misses == _MOST_MISSES or not self._limits.has_time():
+                    continue
+                if root := self._holder_of(start):
                     self._known.add(id(root.value))
                     yield root
+                misses += root is None
         yield Root("unknown", UNNAMED, [each for each in strays if id(each) not in graph.objects])
 
     def _strays(self) -> list[Any]:
@@ -115,7 +122,7 @@ class Elsewhere:
 
     def _as_root(self, thing: Any, found: dict[int, Any]) -> Root | None:
         if type(thing) is FrameType:  # Its call has ended, and it is most often part of an earlier error's traceback.
-            return Root("cycle", GARBAGE, list(_with_callers(thing)))
+            return Root("cycle", GARBAGE, _kept_with(thing))
         if issubclass(type(thing), type):
             owner, members = str(thing.__qualname__), dict(vars(thing))
         elif id(thing) in self._modules:

@@ -68,7 +68,7 @@ def local_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
             yield Root("variable", f"{name}\0, a local of {frame.f_code.co_name}()", value, in_library)
 
 
-def _job_frames() -> list[FrameType]:
+def job_frames() -> list[FrameType]:
     """The job's function frames, on all threads.
 
     This function's own frame must never be stored in a variable. That would make a cycle that holds the job's tensors.
@@ -86,7 +86,7 @@ def user_roots(shell: Any) -> Iterator[Root]:
     for name, value in list(namespace.items()):
         if not name.startswith("__") and not (shell and is_ipythons(shell, name, value)):
             yield Root("variable", name, value)
-    yield from local_roots(_job_frames())
+    yield from local_roots(job_frames())
 
 
 def leftovers(shell: Any) -> Iterator[Root]:

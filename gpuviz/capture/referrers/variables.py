@@ -27,6 +27,7 @@ from .sharing import Block, Blocks, Sharing, bits_of, bytes_of
 MOST_OPENED = 40  # Only so many of the largest variables are divided into parts.
 _MOST_NAMED, _MOST_DELETED = 4, 12
 _TRACEBACK, _IN_LIBRARIES = "the last error's traceback", "the locals of libraries' functions"
+_LOCAL = ", a local of "
 _COLLECT = "import gc; gc.collect()"
 _TYPES = {"traceback": "the failed call's locals", "cycle": "unreachable, but not yet collected"}
 
@@ -62,6 +63,17 @@ def _by_name(roots: list[Root]) -> list[list[Root]]:
 
 def _ids(roots: list[list[Root]]) -> list[list[int]]:
     return [[id(root.value) for root in each] for each in roots]
+
+
+def _together(names: list[str]) -> str:
+    """Such as "model and loss, locals of main()". The locals of several functions are given by their names alone."""
+    places = {name.partition(_LOCAL)[2] for name in names}
+    bare = list(dict.fromkeys(name.partition(_LOCAL)[0] for name in names))
+    if len(bare) > _MOST_NAMED + 1:
+        bare[_MOST_NAMED:] = [f"{len(bare) - _MOST_NAMED:,} more"]
+    if len(bare) == 1:
+        return f"{bare[0]}, in {len(names)} places"
+    return listed(bare) + (f", locals of {place}" if len(places) == 1 and (place := places.pop()) else "")
 
 
 class _Rows:
@@ -109,15 +121,13 @@ class _Rows:
         return Variable(root.name, kind, what, device, retained, bytes_of(blocks), len(blocks), line, parts)
 
     def _shared(self, device: int, mask: int, blocks: list[Block]) -> Variable:
-        names = [self._roots[bit][0].name for bit in bits_of(mask)]
-        if len(names) > _MOST_NAMED + 1:
-            names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
+        name = _together([self._roots[bit][0].name for bit in bits_of(mask)])
         size, parts, what = bytes_of(blocks), self._contents.by_role(blocks), self._contents.roles_in_words(blocks)
         parts = parts if len(parts) > 1 else []
-        return Variable(listed(names), "shared", what, device, size, size, len(blocks), self._line(mask), parts)
+        return Variable(name, "shared", what, device, size, size, len(blocks), self._line(mask), parts)
 
     def _unseen(self, device: int, blocks: list[Block]) -> Variable:
-        name, what = "nothing that Python can see", "such as cuBLAS's workspaces and CUDA graphs"
+        name, what = "outside Python", "such as cuBLAS's workspaces and CUDA graphs"
         if gave_up := self._sharing.graph.limits.gave_up:
             name, what = "what the search did not reach", f"it gave up {gave_up}"
         return Variable(name, "unknown", what, device, bytes_of(blocks), bytes_of(blocks), len(blocks), None, [])

@@ -75,7 +75,7 @@ def a_shell():
         with capture_output() as printed:
             error = shell.run_cell(cell, store_history=True).error_in_exec
         assert error is None or "fail(" in cell, (cell, error)
-        return printed.stdout
+        return printed.stdout + "".join(each.data["text/plain"] for each in printed.outputs)
 
     run(SET_UP)
     return shell, run
@@ -165,6 +165,17 @@ def test_each_kind_of_row_with_no_recording(cuda):
     assert printed.startswith("cuda:0: ") and "del big, view" in printed
 
 
+def fail_twice():
+    _, run = a_shell()
+    run("def deeper(n):\n    own = new(1 << 18)\n    deeper(n - 1) if n else fail(0)\nkept = new(1 << 20)")
+    run("try: deeper(40) or fail(0)\nexcept ValueError as error: error.itself = error")
+    return [(row.name, row.retained) for row in api.survey_now().variables if row.name != "outside Python"]
+
+
+def test_every_frame_of_an_earlier_error_is_garbage(fake_gpus):
+    assert fake_gpus.call(fail_twice) == [["garbage", 41 * MIB + 280_064], ["kept", 4 * MIB]]
+
+
 SPIES = """
 calls = []
 def spy(name):
@@ -234,13 +245,17 @@ def test_older_blocks_get_their_role_module_and_shape_and_variables_are_saved_at
 
 def test_a_script_saves_its_locals_at_an_oom(fake_gpus):
     source = (
-        "import torch\ndef main():\n    kept = torch.empty(1 << 20, device='cuda')\n"
+        "import torch\ndef main():\n    kept = also = torch.empty(1 << 20, device='cuda')\n"
         "    torch.nn.Upsample(1 << 45)(kept[None, None])\nmain()"
     )
     (fake_gpus.folder / "job.py").write_text(source)
     fake_gpus.run("-m", "gpuviz", "run", "-o", "a.gpuviz", "job.py", status=1)
     rows = gpuviz.open(fake_gpus.folder / "a.gpuviz").variables().to_pylist()
-    assert [(row["name"], row["retained"]) for row in rows] == [("kept, a local of main()", 4 * MIB)]
+    assert [(row["name"], row["retained"]) for row in rows] == [
+        ("kept and also, locals of main()", 4 * MIB),
+        ("also, a local of main()", 0),
+        ("kept, a local of main()", 0),
+    ]
 
 
 def watch_between_cells():
