@@ -117,11 +117,12 @@ function textOn(colour) {
 function labelsOf(frame, blocks, bars, pixels) {
   const {start, end} = parts.map.x_range
   const stretch = parts.map.y_range.bounds[1] / Math.abs(parts.map.y_range.end - parts.map.y_range.start)
+  const blank = Object.fromEntries(Object.keys(parts.labels.data).map((name) => [name, ""])) // Each ink has a column.
   const label = (box, texts, colour) => {
     const [left, right] = [Math.max(box.left, start), Math.min(box.right, end)]
     const text = texts.find((each) => each.length * CHARACTER_PX + 6 <= (right - left) * pixels)
     const fits = text && (box.bottom - box.top) * stretch >= 11
-    return fits && {x: left + 5 / pixels, y: (box.top + box.bottom) / 2, text, colour}
+    return fits && {...blank, x: left + 5 / pixels, y: (box.top + box.bottom) / 2, text, [colour]: text}
   }
   const names = new Map(frame.named.map(({block, text}) => [block, printable(text)]))
   const colours = [...look.OWNERS, look.PENDING, look.FREE]

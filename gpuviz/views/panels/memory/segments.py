@@ -59,7 +59,8 @@ def _segment_map() -> dict[str, Any]:
     headings = style.source("y", "text", name="segment-headings")
     frames = style.source(*style.SIDES, "edge", name="segment-frames")
     request = style.source(*style.SIDES, "fill", "colour", name="segment-request")
-    labels = style.source("x", "y", "text", "colour", name="segment-labels")
+    inks = ("#1f2328", "#fff", palette.INK, palette.ALARM)
+    labels = style.source("x", "y", "text", *inks, name="segment-labels")
     rows = style.source("y", "text", name="segment-rows")
     pointers = style.source("x", "y", name="segment-pointers")
     colours = (*palette.OWNERS, palette.PENDING, palette.FREE)
@@ -77,8 +78,10 @@ def _segment_map() -> dict[str, Any]:
     style.boxes(plot, registered, None, palette.REGISTERED, line_dash="dashed", line_width=1.5)
     style.boxes(plot, outlines, None, "colour", line_width=2)
     plot.add_glyph(headings, models.Text(x=0, y="y", text="text", y_offset=-2, text_color=palette.INK, **style.FONT))
-    words = {"text_color": "colour", "text_baseline": "middle"}
-    plot.add_glyph(labels, models.Text(x="x", y="y", text="text", **words, **style.FONT))
+    for ink in inks:  # With a column of colours, BokehJS reads past its end when the labels become fewer.
+        plot.add_glyph(
+            labels, models.Text(x="x", y="y", text=ink, text_color=ink, text_baseline="middle", **style.FONT)
+        )
     pointer = {"marker": "inverted_triangle", "size": 10, "fill_color": palette.ALARM, "line_color": "white"}
     plot.add_glyph(pointers, models.Scatter(x="x", y="y", **pointer))
     row_name = models.CustomJSTickFormatter(
