@@ -68,3 +68,29 @@ def test_after_an_oom_is_fixed_what_if_scales_the_step_that_now_runs(fake_gpus):
     change, peak = fake_gpus.call(half_the_batch_after, ["train(*job, 96)", "%gpuviz release", "train(*job, 16)"])
     assert change == "a batch of 8"
     assert peak == pytest.approx(fake_gpus.call(half_the_batch_after, ["train(*job, 16)"])[1], rel=0.01)
+
+
+def measure_training_and_evaluation():
+    import torch
+
+    model, optimizer = set_up(128)
+
+    def step():
+        for batch, trains in ((32, True), (128, False)):
+            (rows,) = torch.utils.data.DataLoader(torch.zeros(batch, 96, dtype=torch.long), batch)
+            with torch.set_grad_enabled(trains):
+                loss = model.train(trains)(rows.cuda()).log_softmax(-1).sum()
+            if trains:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return gpuviz.measure(step, capacity="300MiB").report()["findings"][0]
+
+
+def test_a_measured_job_whose_training_and_evaluation_are_both_too_large_gets_a_line_for_each(fake_gpus):
+    oom = fake_gpus.call(measure_training_and_evaluation)
+    fix = oom["fixes"][0]
+    sizes = {int(line.split()[2]) for line in fix["lines"] if line.startswith("batch_size")}
+    assert (oom["basis"], fix["verdict"]) == ("measured", "fits")
+    assert sizes == {round(batch * fix["batch_scale"]) for batch in (32, 128)}

@@ -14,7 +14,7 @@ from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.units import counted, format_size
 
 from . import stack
-from .fix_lines import lines_for
+from .fix_lines import batch_lines, lines_for
 from .options import HARM, harm_of_batch
 
 
@@ -117,10 +117,22 @@ class Fix(NamedTuple):
         return list(filter(None, [fused, expandable]))
 
     @property
+    def _lines_for_the_other_batch(self) -> list[str]:
+        """A measured job's training and its evaluation are predicted to shrink together."""
+        baseline, notes, peak = self.baseline, self.prediction.trace.notes, self.prediction.outcome.peak_allocated
+        if self.change.scale == 1 or not (other := baseline.other_batch(peak)):
+            return []
+        change = self.change._replace(accumulate=not baseline.trains)
+        lines = batch_lines(change, notes, other.size, baseline.passes_seen, trains=not baseline.trains)
+        heading = f"# And for the {'evaluation' if baseline.trains else 'training'}:"
+        return [] if other == baseline.batch and not frameworks.trainer_of(notes) else [heading, *lines]
+
+    @property
     def lines(self) -> list[str]:
         """What to paste into the job, or into its shell."""
         setting = settings.lines_to_paste(self.prediction.trace, self.prediction.settings)
-        return lines_for(self.change, self.baseline) + ([] if self.prediction.is_current else setting)
+        lines = [*lines_for(self.change, self.baseline), *self._lines_for_the_other_batch]
+        return lines + ([] if self.prediction.is_current else setting)
 
     def as_data(self) -> dict[str, Any]:
         """A `what_if()` result, with the arguments that give it."""

@@ -55,6 +55,16 @@ class Baseline:
     def batch(self) -> Batch | None:
         return batches.batch_of(self.likely, self.call, trains=self.trains)
 
+    def other_batch(self, above: float) -> Batch | None:
+        """That of a measured job's evaluation beside its training, or the reverse, if that needs more than `above`."""
+        workload = self.likely
+        if self.basis is not Basis.MEASURED or not self.batch:
+            return None
+        is_other = (batches.in_training(workload) != self.trains)[workload.blocks["call"]]
+        levels = workload.levels() * (is_other & (workload.blocks["phase"] == FORWARD))
+        call = int(workload.blocks["call"][levels.argmax()])
+        return batches.batch_of(workload, call, trains=not self.trains) if levels.max() > above else None
+
     @cached_property
     def keeps_graph(self) -> bool:
         """Whether the step saves activations although no backward pass follows."""
