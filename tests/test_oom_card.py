@@ -5,6 +5,12 @@ import re
 
 import pytest
 from oom_cells import CASES, IMPORTS, TRAIN
+from processes import ROOT
+
+from gpuviz import api
+from gpuviz.analysis.memory.findings import memory_findings
+from gpuviz.analysis.report import oom_card
+from gpuviz.analysis.report.card_steps import steps_of
 
 
 class Shell:
@@ -130,7 +136,17 @@ CELL = {"assigns": {"out": 3, "size": 1}, "reads": ["batch_size", "out", "size"]
     ],
 )
 def test_a_line_is_offered_to_run_only_where_that_works(line, changes, action, expected):
-    from gpuviz.analysis.report.card_steps import steps_of
-
     (step,) = steps_of({"sentence": "It fits.", "lines": [line]}, CELL | changes)
     assert (step.action, step.lines) == (action, [expected or line])
+
+
+def test_a_scripts_code_and_its_shells_line_are_copied_apart():
+    lines = ["batch_size = 4", "export PYTORCH_ALLOC_CONF=expandable_segments:True"]
+    assert [step.lines for step in steps_of({"sentence": "It fits.", "lines": lines}, None)] == [lines[:1], lines[1:]]
+
+
+def test_an_oom_that_was_survived_has_a_card_with_nothing_to_clear_up():
+    with api.run_of(api.open(ROOT / "notebooks/gpt2-h100.gpuviz")).reading() as run:
+        (card,) = (oom_card.of_finding(run, each) for each in memory_findings(run) if oom_card.has_card(each))
+    assert card.is_hint and "survived" in card.title and card.capacity == 24 << 30
+    assert [step.lines[0] for step in card.steps] == ["batch_size = batch_size // 2"]

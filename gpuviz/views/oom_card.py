@@ -148,7 +148,8 @@ def html(card: Card) -> str:
         f"<ol>{steps}</ol>" if steps else "",
         _tag("div", "folds", "<span>Then run the cell again.</span>" if card.in_a_cell else "", *folds),
     ]
-    return f'<div class="gv-sheet gv-card {_CLASSES}">{_style()}{"".join(inside)}</div>'
+    kind = "gv-card gv-hint" if card.is_hint else "gv-card"
+    return f'<div class="gv-sheet {kind} {_CLASSES}">{_style()}{"".join(inside)}</div>'
 
 
 def show(card: Card) -> None:

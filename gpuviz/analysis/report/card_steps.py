@@ -14,6 +14,7 @@ _SETTING = re.compile(r"%env |import torch; ")
 _DELETION = re.compile(r"del (\w+)(  # [^()]*)?")  # The comment of a local's names its function.
 _ASSIGNMENT = re.compile(r"(\w+) \*?= (\d+|\1 // \d+)(  # .*)?")
 _ON_THE_MODEL = re.compile(r"model\.\w+\(|for layer in .*\bmodel\b| +layer\.forward")
+_FOR_A_SHELL = ("export ", "unset ")
 _ACCUMULATION = "gradient_accumulation_steps"
 _BY_HAND = "For that, divide the loss by {0}, and step the optimizer once in {0} batches."
 _FUSED, _NEW_OPTIMIZER = "fused=True", "optimizer = bitsandbytes."
@@ -60,6 +61,9 @@ def steps_of(fix: dict[str, Any], cell: FailedCell | None) -> list[Step]:
     """With no `cell`, the lines are for a script. Otherwise what the failed step left has been dropped already."""
     says = fix["sentence"]
     if cell is None:
+        in_a_shell = [line for line in fix["lines"] if line.startswith(_FOR_A_SHELL)]
+        if (code := [line for line in fix["lines"] if line not in in_a_shell]) and in_a_shell:
+            return [Step(EDIT, code, says), Step(EDIT, in_a_shell, "This goes in the shell that starts the job.")]
         return [Step(EDIT, fix["lines"], says)]
     run, edit, waiting = list[str](), list[str](), list[str]()
     for line in (line for line in fix["lines"] if line != RELEASE):

@@ -47,6 +47,7 @@ class Card(NamedTuple):
     variables: list[Variable]
     evidence: list[str]
     in_a_cell: bool = False
+    is_hint: bool = False
 
 
 class Refusal(NamedTuple):
@@ -73,7 +74,9 @@ def _saved_at(trace: Trace, time: int) -> VariablesRow | None:
 
 
 def has_card(finding: Finding) -> bool:
-    return finding.kind == "oom" and not finding.is_over and finding.details.get("needs") is not None
+    """One that has been mended has no steps left to take."""
+    is_mended = finding.is_over and not finding.details.get("survived")
+    return finding.kind == "oom" and not is_mended and finding.details.get("needs") is not None
 
 
 def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Card:
@@ -81,7 +84,8 @@ def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Car
     time = finding.time + offsets(run)[trace.rank]
     note, number = _saved_at(trace, time), int(cells_at(trace.notes, np.array([time]))[0])
     is_measured = "measured" in trace.notes.info
-    cell = (note and note.failed_cell) or _NOTHING_KNOWN if number >= 0 and not is_measured else None
+    left_a_cell = number >= 0 and not is_measured and not finding.is_over
+    cell = (note and note.failed_cell) or _NOTHING_KNOWN if left_a_cell else None
     ranks, opening, words = _MESSAGE.findall(finding.message)[0]
     headline, *remarks = _SENTENCE_END.split(words.removesuffix(fixes[0]["sentence"] if fixes else ""))
     steps = _clearing_up(cell) if cell else []
@@ -92,6 +96,7 @@ def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Car
     evidence = [each for each in finding.notes if each not in said and RELEASE not in each]
     parts = [(part["role"], part["bytes"]) for part in details.get("parts", [])]
     title = "A real run is out of memory" if is_measured else "Out of memory"
+    title = "The program caught and survived an out-of-memory error" if finding.is_over else title
     return Card(
         title=title + (f" in cell [{number}]" if cell else "") + (f" on {ranks.lower()}" if ranks else ""),
         headline=headline.strip(),
@@ -106,6 +111,7 @@ def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Car
         variables=[row for row in variables.rows_of(note) if row.device == finding.device] if note else [],
         evidence=[f"{opening}.", *evidence] if opening else evidence,
         in_a_cell=cell is not None,
+        is_hint=finding.is_over,
     )
 
 
