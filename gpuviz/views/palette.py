@@ -26,7 +26,7 @@ ROLE_SLOTS = {
     **{"data and other": 6, "gradients": 3, "cast weights": 4, "kv cache": 7, "activations": 1, "temporaries": 5},
 }
 ROLE_COLOURS = {role: OWNERS[slot] for role, slot in ROLE_SLOTS.items()}
-FREE = "#8c94a026"
+FREE = "#8c94a038"
 PENDING = "#8c5a2b"
 REGISTERED = "#1a9e6c"
 INK = "#777f89"

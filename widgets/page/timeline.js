@@ -45,14 +45,16 @@ function bands({history, palette}, {groups}) {
 }
 
 // The allocations that begin or end on the screen, lowest first. It is null while there are too many to tell apart.
-function singleBlocks({history, entry, span}, {time}) {
+function singleBlocks({history, entry, span}, {time, allocated}) {
   const [{born, freeing, size: sizes}, start, end] = [history.blocks, span[0], Math.min(span[1], entry.latest)]
   const chunks = after(history.starts, end) - Math.max(notBefore(history.starts, start) - 1, 0)
   if (chunks > SINGLES_UP_TO.chunks || new Set(time).size > time.length * SINGLES_UP_TO.busyShare) return null
   const changing =
     chunks > 0 ? history.held(start, end).filter((block) => born[block] > start || freeing[block] <= end) : []
   if (changing.length > SINGLES_UP_TO.blocks) return null
+  const peak = highest(allocated)
   return changing
+    .filter((block) => sizes[block] * SINGLES_UP_TO.thinnest >= peak)
     .sort((a, b) => sizes[b] - sizes[a])
     .slice(0, MOST_SINGLES)
     .map((block) => history.block(block, end))

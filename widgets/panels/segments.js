@@ -71,10 +71,10 @@ function arrange({segments, headings, refused}) {
   }
   function title(name, members) {
     const [bytes, unused] = [sizes, segments.free].map((column) => size(total(members.map((i) => column[i]))))
-    titles.push({
-      y: (y += HEADING_PX),
-      text: `${name}: ${bytes} in ${counted(members.length, "segment")}, ${unused} free`,
-    })
+    const count = counted(members.length, "segment")
+    const text = `${name}: ${bytes} in ${count}, ${unused} free`
+    const fits = text.length * CHARACTER_PX <= (parts.map.inner_width || 600)
+    titles.push({y: (y += HEADING_PX), text: fits ? text : `${name}: ${bytes}`})
   }
   names.forEach((name, g) => {
     if (headingPx) title(name, groups[g])

@@ -1,8 +1,7 @@
 // Draws a TimelineFrame.
 
 const MOST_PIECES = 5000
-// Shares of the plot's height: a pixel can still be clicked, and edges less than four apart would blur.
-const THINNEST = {piece: 0.004, edged: 0.02}
+const EDGED_FROM = 0.02 // Of the plot's height, which is about four pixels. The edges of thinner pieces would blur.
 const COMB = {depth: 0.05, teeth: 6, widestTooth: 5} // A share of the peak, a count, and columns.
 const MOST_HEADROOM = 1.6 // A zoom follows the allocations, and may leave the reserved line above the plot.
 const DIMMED = 0.4
@@ -78,13 +77,10 @@ function piecesOf({singles, allocated, columns}, chosen, edges, levels) {
   return pieces
 }
 
-// Thin allocations are left in the bands, since nobody could point at them. So is the smaller half of the others,
-// while there are too many rectangles.
+// While there are too many rectangles, the smaller half of the allocations is left in the bands.
 function singlePieces(frame, edges, levels) {
   const sizes = frame.singles?.size ?? []
-  const largestFirst = [...sizes.keys()]
-    .filter((i) => sizes[i] >= parts.plot.y_range.end * THINNEST.piece)
-    .sort((a, b) => sizes[b] - sizes[a])
+  const largestFirst = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a])
   for (let count = largestFirst.length; count > 0; count >>= 1) {
     const chosen = largestFirst.slice(0, count).sort((a, b) => a - b)
     const pieces = piecesOf(frame, chosen, edges, levels)
@@ -158,6 +154,7 @@ function legend(frame, shown, isComb) {
     limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `limit, ${size(limit)}`, "line"),
     parts.folds.data.left.some((left, i) => left < frame.end && parts.folds.data.right[i] > frame.start) &&
       key(look.INK, "start-up or idle time, folded", "hatched"),
+    parts.ooms.data.x.some((x) => frame.start <= x && x <= frame.end) && key(look.ALARM, "out of memory", "cross"),
     isComb && tag("span", "Dense peaks are joined."),
   ]
   const note = is_held ? tag("div", "The cursor is held. Show all makes it follow the job again.", "held") : ""
@@ -238,7 +235,7 @@ const panel = {
     const pieces = singlePieces(frame, edges, levels)
     const edged = (piece) => ({
       ...piece,
-      edge: piece.top - piece.bottom >= parts.plot.y_range.end * THINNEST.edged ? 0.35 : 0,
+      edge: piece.top - piece.bottom >= parts.plot.y_range.end * EDGED_FROM ? 0.35 : 0,
     })
     setRows(parts.pieces, pieces.map(edged))
     drawRangeLabels(frame)

@@ -24,6 +24,7 @@ GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
 # Allocations are drawn singly only in a span with at most this many chunks and blocks, and share of busy columns.
 SINGLES_CHUNKS, SINGLES_BLOCKS, SINGLES_BUSY_SHARE = 2, 3 * MOST_SINGLES, 0.9
+SINGLES_THINNEST = 256  # One that is less than this part of the highest column would be under a pixel tall.
 _LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
 # Where a chunk's rows are: its two from the totals, its own levels, and which of those is its peak.
 _PLACE = np.dtype([(name, np.int64) for name in ("outline", "first", "count", "peak")])
@@ -300,6 +301,7 @@ def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> 
     blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
     if len(blocks) > SINGLES_BLOCKS:
         return None
+    blocks = core.select(blocks, blocks["size"] * SINGLES_THINNEST >= shown.allocated.max())
     blocks = blocks.take(np.argsort(-blocks["size"], kind="stable")[:MOST_SINGLES])
     # The longest-lived are drawn lowest, so that few shapes have to move down when a block is freed.
     blocks = blocks.take(np.lexsort((-blocks["free_requested_at"], np.maximum(blocks["allocated_at"], start))))

@@ -63,6 +63,7 @@ class TimeAxis:
         made = style.with_axes(style.plot(height, f"{label}. {KEYS}", x_range=self.range, **options))
         made.tags = [self._extent, self._cursor]  # widgets/input.js finds them here.
         made.xaxis.formatter = _ticks(_TIME_LABEL, folds=self.folds)
+        made.xaxis.major_label_policy = models.NoOverlap(min_distance=10)
         if sizes:
             ticker = models.AdaptiveTicker(base=2, mantissas=[1], desired_num_ticks=4, min_interval=1)
             made.yaxis[0].update(

@@ -85,6 +85,7 @@ def _constants() -> dict[str, object]:
         "SINGLES_UP_TO": {
             "chunks": timeline.SINGLES_CHUNKS,
             "blocks": timeline.SINGLES_BLOCKS,
+            "thinnest": timeline.SINGLES_THINNEST,
             "busyShare": timeline.SINGLES_BUSY_SHARE,
         },
         "STATE": {name: number for number, name in enumerate(lifetimes.STATES)},

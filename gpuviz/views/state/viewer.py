@@ -33,6 +33,7 @@ COLUMN_PX = 2  # A spike that is one pixel wide would be smoothed away.
 # The shares of one core to spend on these while the recording grows.
 FINDINGS_SHARE, FORECAST_SHARE = 0.005, 0.02
 _SHORTEST, _APART = 1000, 600 * SECOND
+_WIDE_ENOUGH = 0.25  # Of the axis.
 _AT_REST_AFTER = SECOND
 _CHUNKS_JUDGED_AT_ONCE, _EVENTS_JUDGED_AT_ONCE = 32, 100_000
 Clocks = list[tuple[Trace, int]]  # Traces, each with what to add to its times to get the selected rank's.
@@ -73,6 +74,17 @@ def _telling_moment(trace: Trace, device: int, peak_at: int) -> int:
     """A job often ends with everything freed, so its OOM or its peak says more than its end."""
     fatal = fatal_errors.fatal_ooms(trace, device)[:1] if trace.notes.ooms else []
     return next((oom.time for oom in fatal if not fatal_errors.mended_in(trace, oom)), peak_at)
+
+
+def _failed_step(trace: Trace, oom: int, scale: TimeScale) -> tuple[int, int] | None:
+    """The climb to an OOM, unless the whole axis shows it well enough."""
+    first = timeline.first_activity(trace)
+    cells = [span.start for span in trace.notes.ranges.values() if span.kind == "cell" and span.start < oom]
+    start = max([first, *cells, *trace.notes.steps.between(0, oom)["time"][-1:].tolist()])
+    width = scale.position(oom) - scale.position(start)
+    if not _SHORTEST < width < _WIDE_ENOUGH * (scale.position(timeline.last_activity(trace)) - scale.position(first)):
+        return None
+    return start, scale.time(scale.position(oom) + width / 20)
 
 
 def _is_large(run: Run) -> bool:
@@ -116,6 +128,8 @@ class Viewer:
         self._latest: Scene | None = None
         self._latest_inputs: object = None
         self._answered: int | None = None  # The version of the focus that the latest scene is for.
+        self._scaled: tuple[object, TimeScale] | None = None
+        self._held: tuple[object, dict[int, int] | None] | None = None
         self._sampled: tuple[object, timeline.Columns] | None = None
 
     @property
@@ -191,6 +205,8 @@ class Viewer:
             focus.cursor = focus.wanted.time + ahead
             if span := focus.call and span_around(run, focus.call, focus.wanted):
                 focus.window = _shifted(span, ahead)
+            elif focus.wanted.kind == "oom":
+                focus.window = _failed_step(trace, focus.cursor, focus.scale)
         clocks = _clocks(run, trace)
         if self._subject and self._subject.trace not in dict(clocks):
             focus.window = focus.cursor = focus.paused_at = None
@@ -220,6 +236,22 @@ class Viewer:
         if by not in self._palettes or self._palettes[by].grouping is not grouping:
             self._palettes[by] = Palette(grouping)
         return self._palettes[by]
+
+    def _scale(self, clocks: Clocks, origin: int, first: int, latest: int) -> TimeScale:
+        inputs = clocks, [other.versions.of(EVERYTHING) for other, _ in clocks], origin, first, latest
+        if self._scaled is None or self._scaled[0] != inputs:
+            self._scaled = inputs, time_scale(clocks, start_up(clocks, first, latest), origin, first, latest)
+        return self._scaled[1]
+
+    def _held_at(self, trace: Trace, device: int, palette: Palette, cursor: int) -> dict[int, int] | None:
+        """A zoom leaves the cursor where it is, and so need not go through every block again."""
+        inputs = trace, trace.versions.of(EVERYTHING), device, palette.grouping, cursor
+        if self._held and self._held[0] == inputs:
+            return self._held[1]
+        with trace.decoding():
+            held = timeline.held_at(trace, device, palette.grouping, cursor)
+        self._held = None if palette.is_provisional else (inputs, held)
+        return held
 
     def _columns(
         self, trace: Trace, device: int, palette: Palette, scale: TimeScale, span: tuple[int, int], latest: int
@@ -252,7 +284,7 @@ class Viewer:
         run, focus, status = self.run, self.focus, job_status(self.run, statuses)
         origin, latest = min(other.start + shift for other, shift in clocks), focus.paused_at or now
         first = min(*(timeline.first_activity(other) + shift for other, shift in clocks), latest)
-        scale = focus.scale = time_scale(clocks, start_up(clocks, first, latest), origin, first, latest)
+        scale = focus.scale = self._scale(clocks, origin, first, latest)
         margin = max(int(scale.position(latest) - scale.position(first)) // 200, _SHORTEST)
         start, end = focus.window or (max(first - margin, origin), latest + margin)
         totals = None if device is None else timeline.totals_until(trace, device, focus.paused_at)
@@ -264,8 +296,7 @@ class Viewer:
         cursor, columns, held = min(max(cursor, origin), latest), None, None
         if device is not None:
             # This comes first, since the overview learns its roles from the chunks that have been judged.
-            with trace.decoding():
-                held = timeline.held_at(trace, device, palette.grouping, cursor)
+            held = self._held_at(trace, device, palette, cursor)
             columns = self._columns(trace, device, palette, scale, (start, end), latest)
         return Scene(
             *(run, focus, status, statuses, found, predicted, dated, trace, self._ahead, device, totals),

@@ -98,6 +98,18 @@ def test_building_a_model_and_printing_a_traceback_are_folded(tmp_path, monkeypa
     assert len(scene.scale.folds) == 2 and share_of_axis(scene, oom - SECOND, oom) > 0.9
 
 
+def test_show_zooms_to_the_step_that_ran_out(tmp_path, monkeypatch):
+    ends = [traces.START + n * SECOND for n in range(1, 101)]
+    notes = [*(Step(end, end - 1) for end in ends), FatalRow(oom := ends[-1] + SECOND // 2)]
+    monkeypatch.setattr(traces, "names", lambda names=traces.names: names() + notes)
+    rows = [(1, Action.SEGMENT_ALLOC, MIB, 20 * MIB, 0), (2, Action.ALLOC, MIB, MIB, 1)]
+    traces.write(tmp_path / "a.gpuviz", [*rows, (100_500_000, Action.OOM, 0, GIB, 1)])
+    screen = drawn(tmp_path / "a.gpuviz")
+    screen.focus.go_to(screen.scene.problem)
+    screen.draw()
+    assert share_of_axis(screen.scene, ends[-1], oom) > 0.9 and frame_of(screen, "segments")["refused"] == GIB
+
+
 def test_one_step_is_a_typical_one_with_its_phases():
     screen = drawn(HEALTHY)
     (button := screen.root.select_one({"name": "one-step"}))._trigger_event(ButtonClick(button))

@@ -49,7 +49,7 @@ class Annotations:
         gaps = style.boxes(plot, self._gaps, None, ALARM, top=1, bottom=0, hatch_pattern="/", hatch_color=ALARM, **over)
         plot.add_glyph(self._ooms, models.VSpan(x="x", line_color=ALARM, line_width=1.5))
         cross = models.Scatter(x="x", y=0.88, marker="x", size=11, line_width=3, line_color=ALARM)
-        ooms = plot.add_glyph(self._ooms, cross, **over)
+        ooms = plot.add_glyph(self._ooms, cross, level="overlay", **over)  # The cursor often rests on it.
         style.tooltip(plot, ranges, "timeline.range")
         for renderer in (gaps, ooms):
             style.tooltip(plot, renderer, "timeline.incident")

@@ -111,6 +111,7 @@ class SegmentsPanel:
         self._focus = focus
         self._scene: Scene | None = None
         self._cache: Cache | None = None
+        self._has_guessed, self._corrections = False, 0  # Shapes with provisional colours are worked out again.
         parts = _segment_map()
         self._picture = axis.plot(HEIGHT, "Addresses over time", name="address-picture")
         self._image = style.source("image", "x", "width", "height", name="addresses")
@@ -153,7 +154,11 @@ class SegmentsPanel:
         moment = scene.device, scene.cursor
         lag = Lag(Table.EVENTS, renew_on=len(layout.blocks))  # Events after the cursor leave its blocks as they were.
 
+        colours = None if scene.palette.is_fixed else (grouping.version, scene.palette.slots.copy())
+        self._corrections += self._has_guessed and not scene.palette.is_provisional
+
         def work_out() -> tuple[Shapes, list[str], Sizes, list[Named], list[Keeper]]:
+            self._has_guessed = scene.palette.is_provisional
             (drawn, summaries), free = shapes(scene, layout, zoom), free_bytes(layout)
             return drawn, summaries, free, named(scene, layout, drawn), keepers(scene, layout, free)
 
@@ -161,7 +166,7 @@ class SegmentsPanel:
             shapes,
             work_out,
             reads=NOTES,
-            given=(*moment, zoom, grouping, grouping.version, scene.palette.slots.copy(), scene.palette.is_provisional),
+            given=(*moment, zoom, grouping, colours, self._corrections),
             lag=lag,
         )
         origins, heading_of = np.unique(layout.segments["origin"], return_inverse=True)

@@ -9,6 +9,7 @@ import numpy as np
 from bokeh import models
 
 from gpuviz.core.array_types import Floats
+from gpuviz.session.tables.versions import EVERYTHING
 from gpuviz.terminal import printable
 from gpuviz.views.drawing import style
 from gpuviz.views.palette import PREDICTED
@@ -64,7 +65,9 @@ class WhatIf:
 
     def draw(self, scene: Scene, count: int) -> PredictionKey | str | None:
         """Draw the curve in `count` columns. Returns what to say about it, or why there is none."""
-        names, forecast = list(forecasts.choices(scene.trace, scene.device)), scene.forecast
+        trace, forecast = scene.trace, scene.forecast
+        given = scene.device, trace.versions.of(EVERYTHING)
+        names = trace.cache.keep(WhatIf, lambda: list(forecasts.choices(trace, scene.device)), given=given)
         style.assign(
             self.menu,
             options=menu_options(names),
