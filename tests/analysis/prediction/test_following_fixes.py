@@ -68,3 +68,70 @@ def test_a_first_step_is_finished_with_the_backward_passes_own_workspace(cuda):
     true, drafted = (workspaces_in(baseline_of(run_of(each).traces[0], 0).likely) for each in (whole, refused))
     assert (true > 32 * MIB) == (Version(version("torch")) < Version("2.15"))
     assert drafted == pytest.approx(true, abs=MIB)
+
+
+def checkpoint_layers_with_two_results():
+    import functools
+
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.edges, self.nodes = (torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()) for _ in range(2))
+
+        def forward(self, edges, nodes):
+            return edges + self.edges(edges), nodes + self.nodes(nodes)
+
+    class Model(torch.nn.ModuleList):
+        def forward(self, *state):
+            for layer in self:
+                state = layer(*state)
+            return state[0].sum() + state[1].sum()
+
+    for name in ("plain", "checkpointed"):
+        with gpuviz.record(f"{name}.gpuviz"):
+            model = Model(Layer() for _ in range(12)).cuda()
+            for layer in model if name == "checkpointed" else ():
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            for _ in range(2):
+                model(*(torch.empty(rows, 256, device="cuda") for rows in (60_000, 10_000))).backward()
+
+
+def test_a_checkpointed_layer_keeps_each_result_that_it_passes_on(fake_gpus):
+    fake_gpus.call(checkpoint_layers_with_two_results)
+    plain, checkpointed = (gpuviz.open(fake_gpus.folder / f"{name}.gpuviz") for name in ("plain", "checkpointed"))
+    true = checkpointed.report()["devices"][0]["peak_allocated"]
+    assert plain.what_if(checkpoint="*")["peak_allocated"] == pytest.approx(true, rel=0.05)
+
+
+def run_out_before_a_decoder(limit):
+    import contextlib
+
+    import models
+    import predictions
+    import torch
+
+    class Speech(models.Language):
+        def __init__(self):
+            super().__init__(128)
+            self.encoder = torch.nn.Sequential(*(models.Block(128, 4) for _ in range(6)))
+
+        def forward(self, frames, tokens):
+            heard = self.encoder(frames).mean(1, keepdim=True)
+            return self.head(self.blocks(self.embedding(tokens) + heard))
+
+    with predictions.limited_to(limit), contextlib.suppress(torch.OutOfMemoryError), gpuviz.record() as session:
+        optimizer = torch.optim.AdamW((model := Speech().cuda()).parameters())
+        for _ in range(2):
+            tokens = torch.zeros(16, 40, dtype=torch.long, device="cuda")
+            logits = model(torch.empty(16, 1500, 128, device="cuda"), tokens)
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
+            optimizer.step()
+    return session.what_if(batch_scale=1)["peak_allocated"]
+
+
+def test_a_decoder_that_has_not_run_is_sized_by_its_own_tokens(fake_gpus):
+    true = fake_gpus.call(run_out_before_a_decoder, None)
+    assert fake_gpus.call(run_out_before_a_decoder, true // 2) == pytest.approx(true, rel=0.1)

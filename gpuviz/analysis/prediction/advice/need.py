@@ -56,7 +56,7 @@ class Need(NamedTuple):
     @property
     def what_to_do(self) -> str:
         """For a step that has no fix."""
-        if self.step.basis is Basis.FLOOR and not self.step.is_one_request:
+        if self.is_floor and not self.step.is_one_request and "measured" not in self.step.likely.trace.notes.info:
             return "Measure the step, to find the changes that make it fit."
         if self.step.is_one_request and not self.step.explanation:
             return "Free what you no longer need, or make this tensor in parts."
@@ -86,7 +86,9 @@ class Need(NamedTuple):
         """What the figures rest on, and what they leave out."""
         step, trace = self.step, self.step.likely.trace
         is_suspected = step.variation and not step.variation.is_seen
-        varying = "The DataLoader has its own collate_fn, so inputs may vary" if is_suspected else "Inputs vary in size"
+        varying = (
+            "The DataLoader has its own collate_fn, and inputs may vary" if is_suspected else "Inputs vary in size"
+        )
         batch = step.batch and f"The batch is {step.batch.size:,}, from {step.batch.source}."
         command = measure_command(trace, in_a_cell=in_a_cell)
         lines = {

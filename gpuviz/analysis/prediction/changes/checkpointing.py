@@ -113,11 +113,12 @@ def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, int]]:
     return found
 
 
-def _outputs(made: PlannedBlocks, survives: Mask) -> Mask:
-    """A mask of what a call leaves behind in any case: its last large tensor, and whatever is kept for good."""
+def _outputs(made: PlannedBlocks, survives: Mask, backward_at: int) -> Mask:
+    """A mask of what a call leaves behind in any case: its last large tensor, and all that others keep."""
     tensors = survives & (made["role"] != roles.CAST)
     large = tensors & (made["requested"] >= made["requested"][tensors].max(initial=0) * _SMALL)
-    return (np.arange(len(made)) == np.flatnonzero(large).max(initial=-1)) | (tensors & (made["end"] == FOREVER))
+    is_for_others = (made["end"] == FOREVER) | (made["end"] <= backward_at)
+    return (np.arange(len(made)) == np.flatnonzero(large).max(initial=-1)) | (tensors & is_for_others)
 
 
 def _soon_after(made: PlannedBlocks) -> Indexes:
@@ -142,7 +143,10 @@ def checkpointed(workload: Workload, patterns: Sequence[str]) -> Workload:
     for run, backward_at in calls:
         made, returns_at = blocks[run], int(run[-1]) + 1
         survives = made["end"] > returns_at
-        outputs, saved = _outputs(made, survives), survives & (made["end"] > backward_at) & (made["end"] != FOREVER)
+        outputs, saved = (
+            _outputs(made, survives, backward_at),
+            survives & (made["end"] > backward_at) & (made["end"] != FOREVER),
+        )
         is_needed = saved | (made["start"] < run[-1])
         again.append(Insertion(backward_at, made[is_needed], ~saved[is_needed]))
         again[-1].blocks["phase"] = BACKWARD

@@ -49,7 +49,7 @@ class RestOfForward:
         self._closed: dict[Module, int] = {}  # The same for those that had returned.
         self._outputs: list[Output] = []
         self._repeated = self._guessed = 0
-        self._second_input = 0, 1.0  # Where a decoder begins, and its tokens as a share of the encoder's.
+        self._second_input = 0, 1.0  # Where a decoder begins, and its tokens as a share of the encoder's positions.
         forward = np.flatnonzero(draft.in_step(FORWARD) & (draft.blocks["module"] > 0))
         self._follow(forward)
         self._ran = {each.operator.module for each in self._outputs}
@@ -57,7 +57,7 @@ class RestOfForward:
         numbers = [n for n in dict.fromkeys(calls["module"][::-1].tolist()) if workload.models[n].all_weights]
         self._called = [workload.models[number] for number in numbers]  # The latest first.
         self._call, inputs = workload.calls[call := main_call(workload, draft.now)], workload.inputs_of(call)
-        # The different sizes of its inputs that are like the first, as a source's and a target's tokens are.
+        # The different sizes of its inputs of token ids. A table that has not run is given the last, as a decoder's is.
         alike = (each for each in inputs if (each.dtype, len(each.shape or ())) == ("int64", 2))
         self._tokens = list(dict.fromkeys(each.elements or 1 for each in alike))
         refused = workload.owner(draft.blocks["owner"][-1])
@@ -137,12 +137,12 @@ class RestOfForward:
 
     def _next_output(self, operator: Operator) -> Output:
         output = next_output(operator, self._outputs)
-        return Output(operator, self._tokens[1]) if self._second_input[0] else output
+        return Output(operator, self._tokens[-1]) if self._second_input[0] else output
 
     def _guess(self, operator: Operator, *, saves: bool) -> None:
         draft, number, itemsize = self._draft, operator.module.number, self._itemsize(operator)
-        if operator.is_table and len(self._tokens) > 1:
-            self._second_input = draft.now, self._tokens[1] / self._tokens[0]
+        if operator.is_table and self._tokens and not self._second_input[0]:
+            self._second_input = draft.now, self._tokens[-1] / self._outputs[-1].positions
         self._outputs.append(output := self._next_output(operator))
         self._guessed += 1
         if self._level is Level.FLOOR and not (operator.kernel and saves and self._saved_per_element):
@@ -232,6 +232,8 @@ class RestOfForward:
         draft, level, trains = self._draft, self._level, bool(self._trained)
         has_gradients = (draft.in_step(BACKWARD) & (draft.blocks["role"] == roles.GRADIENT)).any()
         in_backward = draft.in_step(BACKWARD).any()
+        if level is Level.HIGHEST and (refused := draft.blocks[-1])["linear"]:  # The next operator has a result too.
+            draft.free(draft.add([refused["requested"]], roles.TEMPORARY, int(refused["phase"]), grows=True))
         self._add_rest_of_a_loop()
         for model in self._called[:1] if not has_gradients else ():
             (head, table), saves = self._head(model), trains and bool(self._call["grad"])
