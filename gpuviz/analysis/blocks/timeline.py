@@ -184,6 +184,8 @@ def columns(
     whole, widths = (np.diff(each) * density for each in (bounds, bounds.clip(left, scale.position(end))))
     widest = (first + i for i in np.argsort(-widths)[: LOADED_CHUNKS - 1].tolist() if widths[i] > 0)
     wide = {i for i in widest if _needs_replay(chunks[i], device, widths[i - first], whole[i - first])}
+    if len(chunks) == last - first == 1:  # A recording's only chunk is replayed for the cursor anyway.
+        wide = {0}
 
     overviews = trace.cache.keep((_Overviews, device), _Overviews)
     parts: list[Integers] = []

@@ -152,7 +152,7 @@ def test_one_step(both):
 def test_the_memory_views_by_mouse(both, tmp_path):
     screens = both(random_memory.write(tmp_path / "run", 0, ranks=2))
     screens.click("timeline", 0.4, 0.3)
-    screens.click("segment-map", 0.3, 0.5)
+    screens.click("segment-map", 0.3, 0.1)
     screens.do(lambda screen: screen.drag("timeline", 0.3, 0.5))
     screens.click("timeline", 0.5, 0.45)
     screens.press("Module", "Phase", "Role", "Line", "Over time")

@@ -215,7 +215,7 @@ torch.empty(128 << 20, device="cuda")"""
     wait_until(lambda: max(page.column("predicted", "reserved") or [0]) == 1800 << 20)
     page.press("Role")
     wait_until(lambda: page.column("legend", "name") == ["data and other"])
-    page.page.mouse.click(*page.point("segment-map", 0.1, 0.12))
+    page.page.mouse.click(*page.block(64 << 20))
     page.press("Who holds it?")
     expect(page.widget().locator("code", has_text="kept[")).to_be_visible()
     expect(page.widget().get_by_text("Held now by")).to_be_visible()
@@ -291,7 +291,7 @@ def test_rerunning_leaves_nothing_behind_and_a_saved_notebook_is_small(notebook)
     expect(page.page.locator(".gpuviz-picture")).to_have_count(3)
     expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(1)  # where the first widget was closed
     page.run(4, 2)
-    assert page.printed(2).startswith("[] ") and int(page.printed(2).split()[-1]) == int(running.split()[-1]) - 2
+    assert page.printed(2) == "[] 0\n"
     expect(page.page.locator(".gpuviz-picture:visible")).to_have_count(3)
 
 
@@ -305,9 +305,11 @@ def test_a_notebooks_own_layout_the_export_button_and_a_diff(notebook, evil, h10
     expect(page.widget(0)).to_contain_text(EVIL[10:])
     expect(page.widget(1)).to_contain_text("Out of memory")
     expect(page.page.get_by_text("■ finished")).to_have_count(1)
-    before = page.column("cursor", "x", 0)
+    at_the_oom = page.column("cursor", "x", 0)
+    page.press("Peak", 0)
+    wait_until(lambda: page.column("cursor", "x", 0) != at_the_oom)
     page.press("Show", 1)
-    wait_until(lambda: page.column("cursor", "x", 0) != before)
+    wait_until(lambda: page.column("cursor", "x", 0) == at_the_oom)
     with page.page.expect_download() as download:
         page.export("Web page (.html)", 0)
     assert download.value.suggested_filename == "oom.html"
