@@ -42,7 +42,8 @@ def through(model): return model(torch.empty(64, 8, device="cuda")).exp().sum()
 def in_place(x):
     y = x.detach().requires_grad_() * 2
     y[:1].mul_(new(1))
-    return y.sum()
+    # An older torch does not show what an in-place operator on a view has saved.
+    return y.sum() if hasattr(y.grad_fn, "_wrapped_node") else y.detach().sum()
 def fail(thing):
     local = new(70_000)
     raise ValueError
