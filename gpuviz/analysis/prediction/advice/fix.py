@@ -45,7 +45,7 @@ class Fix(NamedTuple):
     @property
     def kind(self) -> str:
         """That of its main change."""
-        harms = self._harms | {"setting": 1e-9}
+        harms = {"setting": 0} | self._harms
         main = max(harms, key=harms.__getitem__)
         return "optimizer" if main in ("fused", "8 bits") else main
 

@@ -18,17 +18,20 @@ from . import stack
 
 # Only the order of these figures, and of their sums, has a meaning. Those below HARMLESS change nothing but memory.
 HARM = {
-    **{"free": 0.1, "no_grad": 0.1, "train_mode": 0.2, "setting": 0.3, "eval_accumulation": 0.4, "attention": 0.5},
-    **{
-        "fused": 0.6,
-        "length": 6,
-        "checkpoint": 6.5,
-        "loss": 8,
-        "8 bits": 8.5,
-        "precision": 12,
-        "lora": 30,
-        "shard": 35,
-    },
+    "setting": 0.05,  # It comes before a `del`, since a later cell may still want the variable.
+    "free": 0.1,
+    "no_grad": 0.1,
+    "train_mode": 0.2,
+    "eval_accumulation": 0.4,
+    "attention": 0.5,
+    "fused": 0.6,
+    "length": 6,
+    "checkpoint": 6.5,
+    "loss": 8,
+    "8 bits": 8.5,
+    "precision": 12,
+    "lora": 30,
+    "shard": 35,
 }
 HARMLESS, LAST_RESORT = 1, 12
 _ANY_SMALLER_BATCH, _EACH_HALVING, _NEARLY_THE_SAME_BATCH, _NOT_MADE_UP_FOR = 3, 2, 2, 8
