@@ -8,6 +8,7 @@ import typer
 from gpuviz import api
 from gpuviz.analysis.prediction import questions
 from gpuviz.analysis.prediction.changes import optimizers
+from gpuviz.analysis.report.what_if import render
 
 from .arguments import AsJson, RecordingPath
 
@@ -38,8 +39,4 @@ def what_if(
         conf or (), capacity, rank, device, batch, batch_scale, checkpoint or None, optimizer, other, sizes, gpus
     )
     predictions = questions.answer(run, question)
-    print(
-        json.dumps([each.as_data() for each in predictions], indent=2)
-        if as_json
-        else questions.render(predictions, question)
-    )
+    print(json.dumps([each.as_data() for each in predictions], indent=2) if as_json else render(predictions, question))

@@ -3,120 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from typing import NamedTuple
-
-import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
 from gpuviz.errors import GpuvizError
-from gpuviz.units import MIB, counted, format_size, listed
+from gpuviz.units import MIB, format_size
 
 from .allocator.limits import Limit
 from .allocator.replay import replay
 from .allocator.settings import Settings
 from .allocator.tuning import Prediction, Verdict, limit_under
-from .changes import batch, checkpointing, optimizers, sharding, smaller
-from .recorded import coarse, large_tensors
-from .recorded.workload import FORWARD, Workload
+from .change import Change, changed
+from .changes import batch, optimizers
+from .recorded import coarse
+from .recorded.workload import Workload
 from .step.baseline import Baseline, Basis
 
 # The margins for what the changes' models leave out. These are shares of the peak.
-_BASE_MARGIN, _CHECKPOINT_MARGIN, _OPTIMIZER_MARGIN = 0.005, 0.05, 0.025
+_BASE_MARGIN, _MOVING_MARGIN, _RESIZING_MARGIN = 0.005, 0.05, 0.025
 _CONVOLUTION_MARGIN = 0.065  # At another batch, cuDNN may choose kernels with other workspaces.
 # These are shares of the bytes that another batch adds or removes.
 _MEASURED_GROWTH_MARGIN, _GUESSED_GROWTH_MARGIN = 0.015, 0.035
 _UNSPLIT = 4 * MIB  # The allocator may hand out up to 1 MiB more than a large request asks for.
-_OPTIMIZER_WORDS = {
-    "sgd": "SGD with no momentum",
-    "adamw": "AdamW",
-    "fused": "a fused optimizer",
-    "adamw8bit": "8-bit AdamW",
-    "adafactor": "Adafactor",
-}
-_SIMPLE_CHANGES = {
-    "free": smaller.without_unused,
-    "offload": smaller.with_predictions_offloaded,
-    "bfloat16": smaller.in_bfloat16,
-    "attention": large_tensors.with_fused_attention,
-    "chunks": smaller.with_loss_in_chunks,
-}
-
-
-class Change(NamedTuple):
-    scale: float = 1  # Of the batch.
-    checkpoint: tuple[str, ...] = ()
-    optimizer: str | None = None
-    accumulate: bool = False  # Whether more passes make up for the smaller batch.
-    no_grad: bool = False
-    offload: bool = False  # Whether the Trainer moves each batch's predictions to the CPU.
-    bfloat16: bool = False
-    free: bool = False  # Whether the unused variables are deleted.
-    train_mode: bool = False  # Whether it is this that makes the layers checkpoint.
-    attention: bool = False  # Whether it is fused.
-    chunks: bool = False  # Whether the loss takes the logits a part at a time.
-    length: int | None = None  # The most tokens in an input. The baseline must have no longer one.
-    lora: bool = False
-    gpus: int | None = None  # Over which it is fully sharded.
-
-    def plus(self, other: Change) -> Change:
-        return self._replace(
-            **{name: value for name, value in other._asdict().items() if value != self._field_defaults[name]}
-        )
-
-    @property
-    def keeps_the_effective_batch(self) -> bool:
-        return self.scale == 1 or (self.accumulate and math.isclose(round(1 / self.scale) * self.scale, 1))
-
-    @property
-    def stops_growth(self) -> bool:
-        return self.no_grad or self.offload
-
-    def in_words(self, baseline: Baseline) -> str:
-        recorded_batch, names = baseline.batch and baseline.batch.size, [each.name for each in baseline.likely.unused]
-        own = [name for name in names if name != frameworks.CELL_OUTPUTS]
-        shares = {1 / parts: f"1/{parts} of" for parts in range(5, 100)}
-        shares |= {1 / 2: "half", 1 / 3: "a third of", 1 / 4: "a quarter of", 1 / 8: "an eighth of"}
-        share = f"{shares.get(self.scale, f'{self.scale:g} times')} the batch"
-        parts = {
-            "%gpuviz release": self.free and (baseline.left_over or frameworks.CELL_OUTPUTS in names),
-            f"del {', '.join(own)}": self.free and own,
-            "torch.no_grad()": self.no_grad,
-            "model.train()": self.train_mode,
-            f"cutting inputs to {self.length or 0:,} tokens": self.length,
-            "fused attention": self.attention,
-            "the loss in chunks": self.chunks,
-            "LoRA": self.lora,
-            f"FSDP2 on {counted(self.gpus or 0, 'GPU')}": self.gpus,
-            "moving predictions to the CPU": self.offload,
-            "the model in bfloat16": self.bfloat16,
-            f"a batch of {round(recorded_batch * self.scale):,}" if recorded_batch else share: self.scale != 1,
-            f"checkpointing {checkpointing.in_words(self.checkpoint)}": self.checkpoint and not self.train_mode,
-            _OPTIMIZER_WORDS.get(self.optimizer or "", ""): self.optimizer,
-        }
-        return listed([words for words, applies in parts.items() if applies])
-
-
-def _changed(workload: Workload, change: Change) -> Workload:
-    if change.no_grad:  # The same loop's earlier calls may have left their graphs, too.
-        owners = workload.blocks["owner"][checkpointing.unused_graphs(workload) & (workload.blocks["phase"] == FORWARD)]
-        workload = checkpointing.without_graphs(workload, np.isin(workload.blocks["owner"], owners))
-    for name, apply in _SIMPLE_CHANGES.items():
-        workload = apply(workload) if getattr(change, name) else workload
-    if change.gpus:
-        workload = sharding.sharded(workload, change.gpus)
-    if change.checkpoint:
-        workload = checkpointing.checkpointed(workload, change.checkpoint)
-    if change.optimizer is not None:
-        workload = optimizers.with_optimizer(workload, change.optimizer)
-    return smaller.with_lora(workload) if change.lora else workload
 
 
 def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
     """Every part of the change but the batch. A search tries many batches with the rest the same."""
     if (key := (id(workload), change._replace(scale=1, accumulate=False))) not in baseline.changed:
-        baseline.changed[key] = _changed(workload, change)
+        baseline.changed[key] = changed(workload, change)
     workload = baseline.changed[key]
     accumulates_already = baseline.basis is Basis.MEASURED and (baseline.passes_seen or 1) > 1
     return optimizers.accumulating(workload) if change.accumulate and not accumulates_already else workload
@@ -140,12 +54,9 @@ def _basis(baseline: Baseline, change: Change) -> str:
 
 def _margin(baseline: Baseline, change: Change, peak: int, unscaled: int) -> int:
     workload, is_on_gpu = baseline.likely, baseline.likely.device >= 0
-    share = _BASE_MARGIN + _CHECKPOINT_MARGIN * any(
-        (change.checkpoint, change.no_grad, change.chunks, change.lora, change.gpus)
-    )
-    share += _OPTIMIZER_MARGIN * bool(
-        change.optimizer or change.bfloat16 or change.attention or baseline.basis is Basis.ESTIMATE
-    )
+    moves_blocks = any((change.checkpoint, change.no_grad, change.chunks, change.lora, change.gpus))
+    resizes_blocks = any((change.optimizer, change.bfloat16, change.attention, baseline.basis is Basis.ESTIMATE))
+    share = _BASE_MARGIN + _MOVING_MARGIN * moves_blocks + _RESIZING_MARGIN * resizes_blocks
     share += _CONVOLUTION_MARGIN * (change.scale != 1 and is_on_gpu and workload.models.has(frameworks.CONVOLUTIONS))
     is_surer = baseline.is_paired or peak < unscaled  # A smaller batch multiplies no mistake.
     margin = peak * share + abs(peak - unscaled) * (_MEASURED_GROWTH_MARGIN if is_surer else _GUESSED_GROWTH_MARGIN)
@@ -203,10 +114,8 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
             outcome = outcome._replace(ooms=1)
     if baseline.trained_peak > outcome.peak_allocated:  # The training goes on as before.
         peak = baseline.trained_peak + rounding
-        outcome, high = (
-            outcome._replace(peak_allocated=peak, peak_reserved=max(outcome.peak_reserved, peak)),
-            max(high, peak + margin),
-        )
+        outcome = outcome._replace(peak_allocated=peak, peak_reserved=max(outcome.peak_reserved, peak))
+        high = max(high, peak + margin)
     words, times = change.in_words(baseline), likely.blocks["time"][[0, -1]].tolist()
     span = min(low, outcome.peak_allocated), max(high, outcome.peak_allocated)
     notes, basis = _notes(baseline, limit), _basis(baseline, change)

@@ -1,4 +1,4 @@
-"""Checks a what-if question as the user asks it, answers it, and writes the answer for a terminal."""
+"""Checks a what-if question as the user asks it, and answers it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from gpuviz.analysis.prediction.allocator import limits, settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction
-from gpuviz.analysis.prediction.changes import sharding, sizes
-from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.change import Change
+from gpuviz.analysis.prediction.changes import sizes
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis, baseline_of, unfinished_step
 from gpuviz.analysis.selection import highest_device
@@ -22,7 +22,6 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
-from gpuviz.terminal import printable, table
 from gpuviz.units import format_size, listed, parse_size
 
 _LARGEST_FACTOR = 10**7
@@ -172,12 +171,6 @@ def _joined(words: list[str], rest: str) -> str:
     return ", ".join([*words, rest]) if " and " in rest else listed([*words, rest] if rest else words)
 
 
-def lines_to_paste(prediction: Prediction, question: Question) -> list[str]:
-    """The lines that shard the job, if that was asked about."""
-    workload = question.gpus and baseline_of(prediction.trace, prediction.device).likely
-    return sharding.lines_to_shard(workload, int(question.gpus)) if workload else []
-
-
 def _limit(trace: Trace, device: int, capacity: int | None, tried: Sequence[Settings]) -> Limit | None:
     limit = limits.of_run(trace, device)
     if not capacity:
@@ -206,42 +199,3 @@ def answer_on(trace: Trace, device: int, question: Question) -> list[Prediction]
     else:
         found = tuning.predict(trace, device, tried, limit)
     return found if question.confs else tuning.ranked(found)
-
-
-def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
-    recorded = best.trace.totals(best.device)
-    if best.change:
-        low, high = map(format_size, best.span or (0, 0))
-        return [printable(f"With {best.change}, the peak will be between {low} and {high} allocated."), best.basis]
-    if best.outcome.ooms:
-        return ["None of these fits: the tensors themselves have to shrink."]
-    if best.is_current:
-        return ["Keep the settings that you have."]
-    if best.outcome.peak_reserved >= recorded.peak_reserved and not best.trace.notes.ooms and len(predictions) == 1:
-        return ["That reserves no less than the recording did."]
-    heading = "In a cell:" if settings.in_a_kernel(best.trace.notes) else "Before starting Python:"
-    return [heading, *(f"  {printable(line)}" for line in settings.lines_to_paste(best.trace, best.settings))]
-
-
-def render(predictions: Sequence[Prediction], question: Question) -> str:
-    best, (first, *_) = tuning.ranked(predictions)[0], predictions
-    totals, room = first.trace.totals(first.device), first.limit
-    rows = [
-        (
-            (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
-            format_size(each.outcome.peak_reserved),
-            format_size(each.outcome.peak_allocated),
-            tuning.verdict(each) if each.limit else "",
-        )
-        for each in predictions
-    ]
-    reserved = f"{format_size(totals.peak_reserved)} reserved, " if first.device >= 0 else ""
-    lines = [
-        f"Rank {first.trace.rank}, {device_name(first.device)}: recorded peak {reserved}"
-        f"{format_size(totals.peak_allocated)} allocated" + (f"; room for {format_size(room.bytes)}" if room else ""),
-        "",
-        *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
-        "",
-    ]
-    pasted = [f"  {printable(line)}" for line in lines_to_paste(best, question)]
-    return "\n".join([*lines, *_advice(predictions, best), *pasted, *(f"Note: {note}" for note in best.notes)])

@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from test_after_other_work import run_cells
 
 import gpuviz
 
@@ -216,3 +217,17 @@ for rows in torch.utils.data.DataLoader(range(200), {}):
     fix = oom_of(fake_gpus, job.format(64), 680)["fixes"][0]
     assert 44 <= fix["batch"] < 56
     check(fake_gpus, fix, job.format(fix["batch"]), 680)
+
+
+def test_a_frozen_model_that_has_not_run_could_move_to_the_cpu(fake_gpus):
+    job = MLP + "teacher = nn.Linear(4096, 4096, device='cuda').requires_grad_(False)\n"
+    job += STEP.replace("1000", "1000 + 20_000 * (step == 2)") + "teacher.eval()\n"
+    notes = oom_of(fake_gpus, job, 900)["notes"]
+    assert "A frozen Linear has not run lately. Moving it to the CPU frees 64 MiB." in notes
+
+
+def test_in_a_notebook_a_variable_is_unused_unless_this_cell_or_a_function_reads_it(fake_gpus):
+    large = "torch.empty(300 << 20, dtype=torch.uint8, device='cuda')"
+    cells = [f"import torch; old, table, later = ({large} for _ in range(3))", "def look_up(): return table"]
+    oom = fake_gpus.call(run_cells, [*cells, f"new = {large}\nlater.shape"])[-1]
+    assert (oom["unused"], oom["fixes"][0]["lines"]) == (300 << 20, ["del old"])

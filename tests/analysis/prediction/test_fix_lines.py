@@ -3,7 +3,7 @@ from truth import MIB
 
 import gpuviz
 from gpuviz.analysis.prediction.advice.fix_lines import batch_lines, optimizer_lines, own_checkpointing
-from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.change import Change
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import info_rows
 

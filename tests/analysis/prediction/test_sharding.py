@@ -10,7 +10,7 @@ from processes import Python
 
 import gpuviz
 from gpuviz import api
-from gpuviz.analysis.prediction.changes import sharding
+from gpuviz.analysis.prediction.advice.layer_lines import lines_to_shard
 from gpuviz.analysis.prediction.step.baseline import baseline_of
 from gpuviz.views.state import forecasts
 
@@ -22,7 +22,7 @@ WIDTH = 256
 
 def lines_for(path, gpus):
     (trace,) = api.run_of(gpuviz.open(path)).traces
-    return sharding.lines_to_shard(baseline_of(trace, 0).likely, gpus)
+    return lines_to_shard(baseline_of(trace, 0).likely, gpus)
 
 
 def train(job, name, ranks=0, lines=None, limit=None):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.analysis.prediction.allocator.tuning import Prediction, Verdict
-from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.change import Change
 from gpuviz.analysis.prediction.recorded import batches
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.units import counted, format_size

@@ -5,16 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuviz.analysis import frameworks
-from gpuviz.analysis.prediction.changes import checkpointing, sharding
+from gpuviz.analysis.prediction.change import Change
+from gpuviz.analysis.prediction.changes import checkpointing
 from gpuviz.analysis.prediction.changes.smaller import LORA_RANK
-from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.analysis.prediction.recorded import large_tensors
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.rows import UnusedRow
+from gpuviz.terminal import printable
 
 from . import stack
+from .layer_lines import as_an_expression, lines_to_shard
 
 RELEASE = "%gpuviz release"
 _RENAMED_CHECKPOINTING = (5, 23)  # In transformers, which deprecated the old name then.
@@ -96,7 +98,7 @@ def _checkpoint_lines(workload: Workload, patterns: tuple[str, ...]) -> list[str
             lines += [
                 "import functools",
                 "from torch.utils.checkpoint import checkpoint",
-                f"for layer in {sharding.as_an_expression(workload, layers, 'model')}:{which}",
+                f"for layer in {as_an_expression(workload, layers, 'model')}:{which}",
                 "    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)",
             ]
     return lines
@@ -111,7 +113,8 @@ def _attention_line(baseline: Baseline) -> str:
         return "need_weights=False  # in each call of MultiheadAttention"
     if frameworks.HUB_MODEL.is_among(owner.stack):
         return 'attn_implementation="sdpa"  # in from_pretrained'
-    return f"torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask)  # for the scores at {owner.place}"
+    place = printable(owner.place)
+    return f"torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask)  # for the scores at {place}"
 
 
 def _loss_lines(notes: Notes) -> list[str]:
@@ -135,7 +138,7 @@ def _loss_lines(notes: Notes) -> list[str]:
 def _delete(variable: UnusedRow) -> str:
     if variable.name == frameworks.CELL_OUTPUTS:
         return RELEASE
-    where = f", in {variable.function}()" if variable.function else ""
+    where = f", in {printable(variable.function)}()" if variable.function else ""
     if variable.is_replaced:
         return f"del {variable.name}  # as the last line of the loop at line {variable.line}{where}"
     return f"del {variable.name}" + (f"  # after its last use, at line {variable.line}{where}" if variable.line else "")
@@ -162,5 +165,5 @@ def lines_for(change: Change, baseline: Baseline) -> list[str]:
     if change.lora:
         lines += ["import peft", f"model = peft.get_peft_model(model, {_LORA})  # before the optimizer is made"]
     lines += _loss_lines(notes) if change.chunks else []
-    lines += sharding.lines_to_shard(workload, change.gpus) if change.gpus else []
+    lines += lines_to_shard(workload, change.gpus) if change.gpus else []
     return lines + (optimizer_lines(change.optimizer, notes) if change.optimizer else [])

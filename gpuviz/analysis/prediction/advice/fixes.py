@@ -13,7 +13,7 @@ from gpuviz.analysis.prediction.allocator import settings, tuning
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.settings import Settings
 from gpuviz.analysis.prediction.allocator.tuning import Verdict
-from gpuviz.analysis.prediction.predicting import Change
+from gpuviz.analysis.prediction.change import Change
 from gpuviz.analysis.prediction.recorded import batches
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis
 from gpuviz.core import NEVER
@@ -104,7 +104,7 @@ class Search:
         parts = (self._options[kind] for kind in self._options if kind in kinds)
         change = functools.reduce(Change.plus, parts, Change(scale=scale, gpus=gpus))
         baseline = self._whole.before_the_step() if change.length else self._baseline
-        if change == Change(free=True):  # It does no harm, so it is worth trying wherever it will probably do.
+        if only_frees := change == Change(free=True):  # It is worth trying wherever it will probably do.
             baseline = replace(baseline, highest=baseline.likely)
         try:
             if predicting.cannot_fit(baseline, change, self._limit):
@@ -113,7 +113,8 @@ class Search:
         except GpuvizError:  # It does not apply to this job.
             return None
         peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
-        is_settled = fix.fits and fix.change.accumulate == fix.can_accumulate and peak < _CLOSE_FIT * room
+        is_close = peak >= _CLOSE_FIT * room and not only_frees
+        is_settled = fix.fits and fix.change.accumulate == fix.can_accumulate and not is_close
         can_expand = self._device >= 0 and not stack.refuses_expandable_segments(self._trace.notes)
         if self._recorded.expandable or not can_expand or peak > room or is_settled:
             return fix

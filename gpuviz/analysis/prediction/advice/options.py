@@ -7,8 +7,8 @@ import math
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.input_sizes import TOKENS, calls_like, input_sizes
+from gpuviz.analysis.prediction.change import Change
 from gpuviz.analysis.prediction.changes import checkpointing, optimizers, smaller
-from gpuviz.analysis.prediction.predicting import Change
 from gpuviz.analysis.prediction.recorded import large_tensors
 from gpuviz.analysis.prediction.recorded.workload import OPTIMIZER
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis

@@ -6,7 +6,6 @@ copied out of it for as long as the unit runs. Its gradients are copied into one
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -32,9 +31,7 @@ from gpuviz.analysis.prediction.recorded.workload import (
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes, Mask
 from gpuviz.errors import GpuvizError
-from gpuviz.units import format_size
 
-_FSDP_IS_A_SWITCH = (5, 20)  # By this transformers, the Trainer's argument is no longer a string.
 _WORTH_A_UNIT = 0.02  # The least share of a model's weights that a group of layers must hold.
 # The origins of blocks on FSDP's own streams, whose segments no other block can use.
 GATHER_STREAM, SCATTER_STREAM = -1, -2
@@ -51,7 +48,7 @@ class _Turn(NamedTuple):
     end: int
 
 
-def _layer_groups(model: Module) -> list[list[Module]]:
+def layer_groups(model: Module) -> list[list[Module]]:
     """The outermost siblings of one class. An encoder and a decoder give way to their own layers."""
     uses = Counter(weight.address for module in model.tree for weight in module.weights if weight.address)
 
@@ -75,7 +72,7 @@ def _layer_groups(model: Module) -> list[list[Module]]:
     return list(groups_in(model))
 
 
-def _chosen_models(workload: Workload) -> list[Module]:
+def chosen_models(workload: Workload) -> list[Module]:
     """The outermost modules that the job calls, since FSDP gathers nothing for one that only holds them.
 
     A frozen one with no repeated layers would gain nothing, since it would always be gathered whole.
@@ -84,7 +81,7 @@ def _chosen_models(workload: Workload) -> list[Module]:
     models = []
     for root in workload.models.roots:
         models += [each for each in root.tree if each in called and called.isdisjoint(each.lineage[:-1])] or [root]
-    return [each for each in models if each.all_weights and (each.trains or _layer_groups(each))]
+    return [each for each in models if each.all_weights and (each.trains or layer_groups(each))]
 
 
 def _runs(index: Indexes, *keys: Indexes | Mask) -> list[Indexes]:
@@ -151,7 +148,7 @@ class _Sharding:
     def __init__(self, workload: Workload, model: Module, gpus: int, buffers: _Buffers, blocks: PlannedBlocks) -> None:
         """`blocks` are the workload's, spread. Their gradients are changed in place."""
         self._workload, self._model, self._gpus, self._buffers, self._blocks = workload, model, gpus, buffers, blocks
-        layers = [layer for group in _layer_groups(model) for layer in group]
+        layers = [layer for group in layer_groups(model) for layer in group]
         self._units = {module.number: unit for unit in (model, *layers) for module in unit.tree}
         self._weights = {unit: list[Weight]() for unit in (model, *layers)}
         self._holders = defaultdict[int, list[int]](list)  # A tied weight has several.
@@ -297,7 +294,7 @@ def _split(workload: Workload, chosen: list[Module]) -> Mask:
 
 def sharded(workload: Workload, gpus: int) -> Workload:
     """A job that uses FSDP2 already keeps its own units and dtypes. Any other gets those of `lines_to_shard`."""
-    if not (chosen := _chosen_models(workload)):
+    if not (chosen := chosen_models(workload)):
         raise GpuvizError("gpus: this recording does not show the weights of a model that could be sharded")
     blocks, buffers, shards = _spread(workload.blocks), _Buffers(workload), recorded_shards(workload)
     is_split, is_gradient = _split(workload, chosen), blocks["role"] == roles.GRADIENT
@@ -320,61 +317,3 @@ def sharded(workload: Workload, gpus: int) -> Workload:
     is_bucket = workload.made_by(lambda owner: frameworks.DDP_BUCKETS.is_among(owner.stack[-1:]))
     models = _with_shards(workload.models, chosen, share, gpus)
     return workload.with_blocks(buffers.among(select(blocks, ~is_bucket)), models=models)
-
-
-def _own_path(workload: Workload, module: Module) -> str:
-    """Its path in the model as the user built it, before DDP or torch.compile wrapped that."""
-    has_ddp, compiled = frameworks.has_run(workload.trace.notes, frameworks.DDP_BUCKETS), frameworks.COMPILED_MODULE
-    path = f"{module.path}.".removeprefix(f"{compiled}.").removeprefix("module." * has_ddp)
-    return path.removeprefix(f"{compiled}.").rstrip(".")
-
-
-def _reached(workload: Workload, module: Module, variable: str) -> str:
-    return f"{variable}.get_submodule({path!r})" if (path := _own_path(workload, module)) else variable
-
-
-def as_an_expression(workload: Workload, layers: list[Module], variable: str) -> str:
-    """Python that gives those layers of the model in that variable."""
-    parts = []
-    for parent, group in itertools.groupby(layers, lambda layer: layer.lineage[-2]):
-        if (siblings := list(group)) == parent.children:
-            parts.append(f"{_reached(workload, parent, variable)}.children()")
-        else:
-            parts.append(f"map({variable}.get_submodule, {[_own_path(workload, each) for each in siblings]!r})")
-    return parts[0] if len(parts) == 1 else f"[{', '.join(f'*{part}' for part in parts)}]"
-
-
-def _lines_for(workload: Workload, model: Module, variable: str) -> list[str]:
-    loops = (f"for layer in {as_an_expression(workload, group, variable)}:" for group in _layer_groups(model))
-    lines = [line for loop in loops for line in (loop, "    fully_shard(layer)")]
-    return [*lines, f"fully_shard({_reached(workload, model, variable)})"]
-
-
-def _lines_for_each(workload: Workload, variable: str) -> list[str]:
-    chosen, lines = _chosen_models(workload), ["from torch.distributed.fsdp import fully_shard"]
-    roots = list(dict.fromkeys(each.lineage[0] for each in chosen))
-    for number, root in enumerate(roots, 1):
-        name = variable if len(roots) == 1 else f"model_{number}"
-        lines += [f"# {name} is the {root.kind!r} of {format_size(_bytes(root.all_weights))}."] * (len(roots) > 1)
-        lines += [line for each in chosen if each.lineage[0] is root for line in _lines_for(workload, each, name)]
-    return lines
-
-
-def lines_to_shard(workload: Workload, gpus: int) -> list[str]:
-    """What to paste for `sharded`'s peak. `workload` is the job as it was recorded."""
-    notes, launch = workload.trace.notes, f"# Start it with: torchrun --nproc-per-node {gpus} SCRIPT"
-    if recorded_shards(workload):
-        return [launch]
-    if (trainer := frameworks.trainer_of(notes)) == "transformers":
-        is_switch = (notes.version_of("transformers") or (0, 0)) >= _FSDP_IS_A_SWITCH
-        return ["fsdp=True" if is_switch else 'fsdp="full_shard auto_wrap", fsdp_config={"version": 2}', launch]
-    if trainer == "lightning" or frameworks.has_run(notes, frameworks.LIGHTNING_CLOSURE):
-        strategy = f"# In the Trainer: devices={gpus}, strategy=ModelParallelStrategy({gpus}, 1). In configure_model:"
-        return [strategy, *_lines_for_each(workload, "self")]
-    return [
-        "# Build the model on the CPU. Then, in place of .cuda() and DDP, and before the optimizer is made:",
-        "import os",
-        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-        *_lines_for_each(workload, "model"),
-        launch,
-    ]

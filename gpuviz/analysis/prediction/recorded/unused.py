@@ -19,7 +19,7 @@ def unused_blocks(trace: Trace, blocks: Blocks, models: Models, oom: Oom | None)
     notes, calls = trace.notes, trace.notes.calls.rows
     since = oom.time if oom else 0 if "measured" in notes.info else NEVER
     until = min((each.time for each in notes.ooms if oom and each.time > since), default=NEVER)
-    rows = [row for row in notes.unused.values() if since <= row.time < until]
+    rows = [row for row in notes.unused.values() if since <= row.time < until and row.name.isidentifier()]
     if not rows:
         return (), np.zeros(len(blocks), bool)
     time = oom.time if oom else rows[0].time
