@@ -194,6 +194,8 @@ class Search:
         found = self._ranked(self._ordinary())
         if stopping := [fix for fix in found if fix.change.stops_growth]:  # Any other only puts the next OOM off.
             return stopping[:MOST_FIXES]
+        if self._whole.left_over and self._fitting(Kinds({"free"})):  # Any other fix would begin with this one.
+            return found[:1]
         setting = self._setting() if self._whole.basis is not Basis.FLOOR or self._is_served_at_most else None
         if not setting and not self._is_served_at_most and not any(fix.harm < _TOO_HARMFUL for fix in found):
             found += self._ranked(self._last_resorts())
