@@ -43,7 +43,7 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
     largest = "".join(f"The largest part is {part.name} ({format_size(part.bytes)})." for part in parts)
     holes = "" if needs > limit.bytes else " The allocator's unusable pieces take the rest."
     advice = found[0].sentence if found else f"{largest} {need.what_to_do}"
-    message = f"A real run is out of memory{at_place(owner)}: {need.sentence}{holes} {advice}"
+    message = f"A real run would run out of memory{at_place(owner)}: {need.sentence}{holes} {advice}"
     details = need.details(found) | Details(
         operator=tensor.operator,
         dtype=tensor.dtype,

@@ -95,7 +95,7 @@ def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Car
     said = {text for fix in fixes for text in (fix["sentence"], *(f"  {line}" for line in fix["lines"]))}
     evidence = [each for each in finding.notes if each not in said and RELEASE not in each]
     parts = [(part["role"], part["bytes"]) for part in details.get("parts", [])]
-    title = "A real run is out of memory" if is_measured else "Out of memory"
+    title = "A real run would run out of memory" if is_measured else "Out of memory"
     title = "The program caught and survived an out-of-memory error" if finding.is_over else title
     return Card(
         title=title + (f" in cell [{number}]" if cell else "") + (f" on {ranks.lower()}" if ranks else ""),

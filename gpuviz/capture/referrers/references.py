@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import itertools
+import operator
 import reprlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -25,7 +26,7 @@ from .plain_data import LEAVES, PlainData, base_container
 GRAPH, HIDDEN = "<graph>", ""  # Labels for edges that cannot be written as Python.
 _MODULE_TABLES = (SUBMODULES, PARAMETERS, BUFFERS)
 _PLAIN_CONTAINERS = {dict, OrderedDict, list, tuple, set}
-_FEW, _LARGEST_BATCH = 32, 4096  # In items of a container.
+_FEW, _LARGEST_BATCH, _COPIED_WHOLE = 32, 4096, 1 << 14  # In items of a container.
 _TURN = 256  # The edges that one object may add before the others get their turn.
 _FOR_ROUTES = 0.4  # The share of the time that is kept for what follows the walk.
 Edge = tuple[str, Any]
@@ -51,7 +52,10 @@ def _attribute(name: object) -> str:
 
 
 def _batches(items: Iterator[Any]) -> Iterator[tuple[int, list[Any]]]:
-    """Each batch, with the index of its first item. A container is never copied whole."""
+    """Each batch, with the index of its first item. Only a small container is copied whole."""
+    # Another thread may change it between two turns, as one that imports does with `sys.modules`.
+    if 0 < operator.length_hint(items) <= _COPIED_WHOLE:
+        items = iter(list(items))
     start, size = 0, _TURN
     while batch := list(itertools.islice(items, size)):
         yield start, batch

@@ -8,6 +8,7 @@ from test_after_other_work import run_cells
 
 import gpuviz
 
+pytestmark = pytest.mark.slow
 START = """
 import io, json, sys, torch, gpuviz
 from torch import nn
@@ -124,7 +125,6 @@ train()
     ],
     ids=["attention", "train_mode", "lora", "loss"],
 )
-@pytest.mark.slow
 def test_a_fix_from_what_the_peak_is_made_of(fake_gpus, kind, job, limit):
     fix = oom_of(fake_gpus, job, limit)["fixes"][0]
     assert fix["kind"] == kind
@@ -146,7 +146,6 @@ def same_loss_both_ways(lines):
     return names["loss"].item(), model(ids, labels=labels).loss.item()
 
 
-@pytest.mark.slow
 def test_the_loss_in_chunks_is_the_models_own(fake_gpus, cpu):
     chunked, own = cpu.call(same_loss_both_ways, oom_of(fake_gpus, llama(words=30_000), 900)["fixes"][0]["lines"])
     assert chunked == pytest.approx(own, rel=1e-5)

@@ -74,7 +74,7 @@ def dividing_evenly(oom):
     return [fix for fix in oom["fixes"] if (1 / (fix["batch_scale"] or 1)).is_integer()][:2]
 
 
-@pytest.mark.parametrize("limit", [290, 480])
+@pytest.mark.parametrize("limit", [290, pytest.param(480, marks=pytest.mark.slow)])
 def test_each_way_of_writing_it_gets_the_same_answer_or_a_refusal(fake_gpus, limit):
     _, at_four, plain = fake_gpus.call(run_out, None, limit)
     assert plain["basis"] == "estimate" and plain["fixes"][0]["batch"] == BATCH * plain["fixes"][0]["batch_scale"]

@@ -14,7 +14,7 @@ from gpuviz.analysis.prediction.advice.layer_lines import lines_to_shard
 from gpuviz.analysis.prediction.step.baseline import baseline_of
 from gpuviz.views.state import forecasts
 
-pytestmark = pytest.mark.xdist_group("sharding")
+pytestmark = [pytest.mark.xdist_group("sharding"), pytest.mark.slow]
 # The model, the batch, and the passes in each step. With a small batch, FSDP's own buffers make the peak.
 JOBS = {"small": ("Language", 1, 1), "large": ("Language", 16, 1), "tied, accumulating": ("Translator", 2, 2)}
 WIDTH = 256

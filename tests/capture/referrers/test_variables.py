@@ -1,6 +1,7 @@
 """What each variable holds, against what PyTorch's allocator gives back when it is deleted."""
 
 import gc
+import itertools
 import random
 import sys
 
@@ -286,3 +287,25 @@ def watch_between_cells():
 
 def test_a_viewer_gets_them_between_cells_and_only_while_it_watches(fake_gpus):
     assert fake_gpus.call(watch_between_cells) == ["first", "second"]
+
+
+def survey_beside_a_thread_that_changes_a_dict():
+    import threading
+
+    import torch
+
+    table = sys.modules["__main__"].table = {number: [torch.empty(1, device="cuda")] for number in range(2000)}
+
+    def churn():
+        for number in itertools.count(len(table)):
+            table[number] = None
+            table.pop(number - 1000 if number > 4000 else None, None)
+
+    sys.setswitchinterval(1e-4)
+    threading.Thread(target=churn, daemon=True).start()
+    found = api.survey_now()
+    return found.gave_up, sum(row.reachable for row in found.variables if row.name == "table")
+
+
+def test_a_container_that_another_thread_changes_does_not_stop_the_search(fake_gpus):
+    assert fake_gpus.call(survey_beside_a_thread_that_changes_a_dict) == [None, 2000 * 512]
