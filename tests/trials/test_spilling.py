@@ -22,6 +22,8 @@ def block(mib):
 def limit_to(mib):
     import torch
 
+    block(1)  # Setting a limit gives a real GPU its context, but not the stand-in.
+    torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(mib * MIB / torch.cuda.get_device_properties(0).total_memory)
 
 

@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import sys
+from importlib.metadata import version
 
 import pytest
 from truth import MIB
@@ -11,6 +12,9 @@ from truth import MIB
 import gpuviz
 from gpuviz import api
 
+sees_saved_tensors = pytest.mark.skipif(
+    version("torch").startswith("2.8."), reason="this torch hides what a graph saved"
+)
 SET_UP = """
 import collections, functools, gc, types, torch, gpuviz
 from torch.utils.checkpoint import checkpoint
@@ -125,6 +129,7 @@ def delete_one_by_one(seeds):
     return checked
 
 
+@sees_saved_tensors
 def test_retained_is_what_del_frees_to_the_byte(cuda):
     assert cuda.call(delete_one_by_one, list(range(12))) > 60
 
@@ -144,6 +149,7 @@ def each_kind_of_row():
     return {row.name: row for row in api.survey_now().variables}, printed
 
 
+@sees_saved_tensors
 def test_each_kind_of_row_with_no_recording(cuda):
     rows, printed = cuda.call(each_kind_of_row)
     weights = 9 * 4 << 16
