@@ -41,6 +41,11 @@ DYNAMO_GRAPH = Method("torch._dynamo.output_graph", "OutputGraph", "call_user_co
 INDUCTOR_GRAPH = Method("torch._inductor.graph", "GraphLowering", "run")
 
 
+def _asks_about_tracing(torch: ModuleType) -> Any:
+    """The function that each call of a module begins with. By torch 2.16 it is `_is_tracing`."""
+    return torch._C._is_tracing if "_is_tracing" in module_call_code(torch).co_names else torch._C._get_tracing_state
+
+
 def module_call_code(torch: ModuleType) -> CodeType:
     """The function that every call of a module passes through."""
     return torch.nn.Module._call_impl.__code__
@@ -63,7 +68,7 @@ def tracked_objects(torch: ModuleType) -> TrackedObjects:
     return TrackedObjects(
         torch.nn.Module,
         module_call_code(torch),
-        torch._C._get_tracing_state,
+        _asks_about_tracing(torch),
         vars(torch._C.TensorBase)["_cdata"],
         data.BatchSampler.__iter__,
         data.default_collate,

@@ -1,7 +1,10 @@
 """Every module of every model has a row, whether or not it has run."""
 
 import contextlib
+from importlib.metadata import version
 
+import pytest
+from packaging.version import Version
 from recorded_facts import notes_of, trees_of, typed
 
 import gpuviz
@@ -97,6 +100,7 @@ def run_a_part_and_a_script():
     return trees_of(session)
 
 
+@pytest.mark.skipif(Version(version("torch")) >= Version("2.16"), reason="this torch has no TorchScript")
 def test_a_census_renames_nothing_that_ran(cpu):
     trees = {next(iter(tree)): typed(tree) for tree in cpu.call(run_a_part_and_a_script)}
     script, holder = trees["RecursiveScriptModule"], trees["ModuleDict"]
