@@ -38,13 +38,14 @@ with torch.device("cuda"):
 optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
 for length in {lengths}:
     input_ids = labels = torch.zeros(1, length, dtype=torch.long, device="cuda")
-    attention_mask = None
-    loss = model(input_ids, labels=labels).loss
+    # Without a mask, transformers chooses whether to build one by values that the stand-in never computes.
+    attention_mask = torch.zeros(1, 1, 1, length, device="cuda")
+    loss = model(input_ids, attention_mask, labels=labels).loss
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 """
-LOSS_LINE = "    loss = model(input_ids, labels=labels).loss\n"
+LOSS_LINE = "    loss = model(input_ids, attention_mask, labels=labels).loss\n"
 
 
 def llama(width=256, words=1000, attention="sdpa", before="", lengths=(2048,) * 3):
