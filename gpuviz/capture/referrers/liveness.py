@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_READ_ANYTHING = {"locals", "globals", "vars", "eval", "exec"}
+_READ_ANYTHING = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}  # A magic holds its code in a string.
 
 
 def is_a_function(code: CodeType) -> bool:

@@ -231,3 +231,9 @@ def test_in_a_notebook_a_variable_is_unused_unless_this_cell_or_a_function_reads
     cells = [f"import torch; old, table, later = ({large} for _ in range(3))", "def look_up(): return table"]
     oom = fake_gpus.call(run_cells, [*cells, f"new = {large}\nlater.shape"])[-1]
     assert (oom["unused"], oom["fixes"][0]["lines"]) == (300 << 20, ["del old"])
+
+
+def test_a_variable_that_only_a_magics_body_reads_is_not_called_unused(fake_gpus):
+    large = "torch.empty(600 << 20, dtype=torch.uint8, device='cuda')"
+    oom = fake_gpus.call(run_cells, [f"import torch; data = {large}", f"%%time\nnew = {large}\ndata.shape"])[-1]
+    assert oom["unused"] == 0
