@@ -16,7 +16,8 @@ from .ranks.calls.matching import matched_calls
 from .ranks.hangs.findings import DEFAULT_HANG_AFTER, hangs
 from .ranks.hangs.mismatches import mismatches
 from .ranks.stragglers.findings import stalls, stragglers
-from .timing.findings import slow_steps, with_late_part
+from .timing.findings import slow_steps
+from .timing.late_part import with_late_part
 from .timing.steps import has_spilled
 
 
