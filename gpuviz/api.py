@@ -17,6 +17,7 @@ from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from .analysis.report import diff as diffs
 from .analysis.report import measurement, report, tables, text, variables
 from .analysis.report.collectives_table import collectives
+from .analysis.report.host import host_table
 from .analysis.report.steps_table import steps
 from .errors import GpuvizError
 from .formats.read.download import open_url
@@ -88,6 +89,11 @@ class Session:
         """The pinned host allocator's counters, each time they were seen to change."""
         with self._run.reading() as run:
             return tables.pinned(run, rank, start, end)
+
+    def host(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
+        """The host's memory and its limits, each time they were seen to change."""
+        with self._run.reading() as run:
+            return host_table(run, rank, start, end)
 
     def collectives(
         self, *, rank: int | None = None, device: Any = None, start: int | None = None, end: int | None = None

@@ -28,6 +28,7 @@ SIGNATURES = {
     "Session.report": "self, *, hang_after=8",
     "Session.allocations": "self, *, rank=None, device=None, start=None, end=None",
     "Session.segments": "self, *, at=None, rank=None, device=None",
+    "Session.host": "self, *, rank=None, start=None, end=None",
     "Session.pinned": "self, *, rank=None, start=None, end=None",
     "Session.collectives": "self, *, rank=None, device=None, start=None, end=None",
     "Session.steps": "self, *, rank=None, start=None, end=None",
@@ -65,6 +66,7 @@ COLUMNS = {
     "function module role operator dtype shape",
     "steps": "rank step started_at ended_at peak_allocated between forward backward optimizer communication waiting "
     "exposed gc",
+    "host": "rank time resident children total shared shared_limit pinned free limit",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "
     "started_at ended_at estimated captured error file line function module phase stack",

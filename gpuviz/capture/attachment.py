@@ -18,6 +18,8 @@ from .compiled.generated_frames import CompiledCode
 from .facts.models import ModelFacts
 from .fallback.counters import Counters, why_no_events
 from .fallback.history import History
+from .host.loaders import Loaders
+from .host.sampler import HostSampler
 from .native.parameter_labels import ParameterLabels
 from .native.ring_reader import RingReader
 from .native.shape_budget import ShapeBudget
@@ -54,15 +56,17 @@ class Attachment(Source):
         self.tracker = tracker = self._load_tracker()
         # Sources are drained in this order. The samplers come last, because they read the state that events lead to.
         self._sources: list[Source] = []
+        loaders = Loaders(torch, tracker.current_owner if tracker else None)
         if tracker:
-            ring = RingReader(tracker)
+            ring = RingReader(tracker, loaders.claim_pinned)
             models = [ModelFacts(torch, tracker, ring.read_backlog), ParameterLabels(torch, tracker)]
             self._sources += [Groups(torch, tracker), ThreadModules(torch, tracker), ring, *models]
             self._sources += [ShapeBudget(tracker), CompiledCode(torch)]
         else:
             ranges.post(*info_rows(collectives_unseen=True))
         self.sampler = Sampler(torch, tracker or PythonAllocator(torch))
-        self._sources.append(self.sampler)
+        self.host_sampler = HostSampler(loaders)
+        self._sources += [self.host_sampler, self.sampler]
         if torch_internals.is_initialising_cuda(torch):  # That is where a child process starts its recording.
             self._attach_device()
         elif has_gpu_support(torch):

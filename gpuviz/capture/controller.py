@@ -26,6 +26,7 @@ from gpuviz.threads import background_thread
 from . import clock, outcome, process_changes, ranges
 from .attachment import Attachment, wanted_mode
 from .cells import Cells
+from .host.errors import host_errors
 from .ipython_internals import current_shell
 from .native.tracker import Tracker
 from .patches import Patches
@@ -107,6 +108,7 @@ class Controller:
             self._serve(client, lambda: client.begin(self.pipeline))
             if self._attachment:
                 self._attachment.sampler.forget()
+                self._attachment.host_sampler.forget()
             self._drain(urgent=True)
 
         self._request(begin)
@@ -350,6 +352,8 @@ def cells() -> Cells | None:
 
 def report_failure(error: BaseException | None) -> None:
     """Call this with an error that the job did not catch. If it is an OOM, it is noted and the clients are told."""
+    with optional("reading an error"):
+        ranges.post(*host_errors(error))
     if (controller := _current) and not controller.closed and outcome.is_out_of_memory(error):
         ranges.post(FatalRow(clock.now()))
         controller.inspect_job(controller.clients.copy(), error)

@@ -91,6 +91,16 @@ CHANGES = (
         "Memory outside PyTorch, and that of other processes.",
         "NVML is shut down. AMD SMI stays, since torch uses it too.",
     ),
+    ProcessChange(
+        "host_sampler",
+        "Starts a thread that reads `/proc`, `/dev/shm`'s size and the cgroup's files.",
+        "Host and shared memory, their leaks, and the cause of a kill.",
+    ),
+    ProcessChange(
+        "loader_workers",
+        "Wraps the constructor of a DataLoader's iterator, to see its workers and its pinning thread.",
+        "The loader's line for pinned batches and for workers, and which children are workers.",
+    ),
     # Collectives.
     ProcessChange(
         "collective_kernels",

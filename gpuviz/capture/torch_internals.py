@@ -239,6 +239,16 @@ def layout_of(torch: ModuleType, tensor: Any) -> Layout:
         )
 
 
+def loader_iterator_with_workers(torch: ModuleType) -> Any:
+    return torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+
+
+def workers_and_pinning_thread(iterator: Any) -> tuple[list[int], int | None]:
+    """The pids of a DataLoader's workers, and the kernel's id for the thread that pins their batches."""
+    thread = vars(iterator).get("_pin_memory_thread")
+    return [worker.pid for worker in iterator._workers], thread and thread.native_id
+
+
 def storage_address(torch: ModuleType, tensor: Any) -> int | None:
     """Where a tensor's storage starts. None for one with no memory of its own, such as a meta or sparse tensor."""
     kind = type(tensor := local_part(tensor))

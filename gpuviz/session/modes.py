@@ -15,6 +15,7 @@ NEEDED_FOR = {
     "collective_kernels": {"mismatch", "hang", "straggler", "stall"},
     "work_wrapper": {"hang", "stall"},
     "operator_callbacks": {"leak", "slow_step"},
+    "host_sampler": {"leak", "host_oom"},
     "code_dealloc": {"leak"},
     "gc_callback": {"slow_step"},
 }

@@ -5,54 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
+
+from gpuviz.cgroups import Limits, Memory
 
 _LEFT_OF_TOTAL = 0.05  # A trial is stopped when less than this share of the memory is free.
 _LEFT_BY_SPILLING = 0.2  # Of what was free at first. Pinned pages cannot be swapped out or reclaimed.
 
 
-class Memory(NamedTuple):
-    free: int
-    total: int
-
-
-class _Files(NamedTuple):
-    limits: tuple[str, ...]
-    used: str
-    reclaimable: tuple[str, ...]  # The lines of memory.stat that count cached files.
-
-
-_VERSION_1 = _Files(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
-_VERSION_2 = _Files(("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
-
-
-def _cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:
-    """This process's cgroup and those above it. In a container, only the top one may be there."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                top, own = root / "sys/fs/cgroup" / ("memory" if controllers else ""), Path(name.lstrip("/"))
-                yield from ((top / each, _VERSION_1 if controllers else _VERSION_2) for each in (own, *own.parents))
-
-
-def _in_cgroup(folder: Path, files: _Files) -> Memory | None:
-    with contextlib.suppress(OSError, ValueError):  # It has no files, or no limit.
-        texts = [(folder / name).read_text().strip() for name in files.limits if (folder / name).exists()]
-        limit, used = min(int(text) for text in texts if text != "max"), int((folder / files.used).read_text())
-        with contextlib.suppress(OSError):
-            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            used -= sum(int(counts.get(name, 0)) for name in files.reclaimable)
-        return Memory(max(limit - used, 0), limit)
-    return None
-
-
 def memory(root: Path = Path("/")) -> Memory:
-    machine = psutil.virtual_memory()
-    every = [Memory(machine.available, machine.total), *filter(None, (_in_cgroup(*each) for each in _cgroups(root)))]
-    return Memory(min(each.free for each in every), min(each.total for each in every))
+    return Limits(root).memory()
 
 
 class HostShare:

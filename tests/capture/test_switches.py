@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 
 import pytest
 from truth import MIB, empty
@@ -21,7 +22,7 @@ SEARCHERS = {
 }
 STANDING = {
     *("exec_functions", "gc_callback", "compile_functions", "ipython_events", "child_processes", "fork_wait"),
-    *("group_functions", "coalescing", "graph_capture", "collective_kernels"),
+    *("group_functions", "coalescing", "graph_capture", "collective_kernels", "host_sampler", "loader_workers"),
 }
 
 
@@ -59,6 +60,8 @@ def standing_changes(shell, held):
         ),
         "ipython_events": "gpuviz" in repr(shell.events.callbacks),
         "child_processes": "PYTHON_GPUVIZ_PARENT" in os.environ or "/boot" in os.environ["PYTHONPATH"],
+        "host_sampler": any(thread.name == "gpuviz-host" for thread in threading.enumerate()),
+        "loader_workers": wrapped(torch.utils.data.dataloader._MultiProcessingDataLoaderIter.__init__),
         "fork_wait": waits_at_a_fork(held),
         "group_functions": wrapped(c10d._new_process_group_helper, c10d._unregister_process_group, group.abort),
         "coalescing": wrapped(group._start_coalescing, group._end_coalescing),

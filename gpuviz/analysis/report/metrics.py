@@ -38,4 +38,7 @@ def metrics(run: Run) -> Metrics:
         found["outside_torch"] = int(outside_torch(trace, device, np.array([NEVER]))[0]) or None
     if len(pinned := trace.notes.pinned.rows):
         found["pinned_held"] = int(pinned["held"][-1])
+    if host := trace.notes.host.at(NEVER):
+        found |= {"host_resident": host.resident, "host_children": host.children, "host_free": host.free}
+        found["host_shared"] = host.shared
     return Metrics(device, {name: value for name, value in found.items() if value is not None})

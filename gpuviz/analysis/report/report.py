@@ -15,6 +15,7 @@ from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 
+from .host import host_entry
 from .restarts import earlier_attempts, other_jobs
 
 VERSION = 1
@@ -105,6 +106,7 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
         "mode": max((trace.mode for trace in run.traces), key=lambda mode: mode != "native") if run.traces else None,
         "devices": [_device(trace, device, ahead[trace.rank], (trace, device) in closest) for trace, device in every],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
+        "host": [host_entry(trace) for trace in run.traces if len(trace.notes.host)],
         "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
         "typical_step": _typical_step(run),
         "findings": [finding.as_data() for finding in findings(run, hang_after)],

@@ -22,6 +22,7 @@ from gpuviz.terminal import printable, table
 from gpuviz.units import counted, format_duration, format_size
 
 from . import measurement
+from .host import host_lines
 
 MOST_OWNERS = 8
 MOST_DEVICES = 32
@@ -108,9 +109,11 @@ def render(run: Run, data: dict[str, Any]) -> str:
     head = ("rank", "device", "allocated", "peak", "reserved", "peak", "events", "dropped")
     lines += ["", *table([head, *rows], "><>>>>>>")] if rows else ["", "No tensor was allocated during this recording."]
     lines += _beside_tensors(*highest_device(run), is_only_device=len(devices) == 1) if devices else []
+    lines += ["", *hosts] if (hosts := host_lines(data["host"], ranks)) else []
     if held := [entry for entry in data["pinned"] if entry["peak_held"]]:
         top = max(held, key=lambda entry: entry["peak_held"])
-        lines += ["", f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
+        lines += [] if hosts else [""]
+        lines += [f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
         if ranks > 1:
             lines[-1] += f" (rank {top['rank']})"
     if count := data["collectives"]["count"]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gpuviz.capture import clock, ranges
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.core import Action, survey
+from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file import collectives
 from gpuviz.session.tables.rows import DroppedCalls, decode
@@ -15,8 +18,8 @@ from .tracker import RING_SLOTS, Tracker
 
 
 class RingReader(Source):
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: Tracker, correct_owners: Callable[[Pipeline, Events], None]) -> None:
+        self._tracker, self._correct_owners = tracker, correct_owners
         self._rows = RingRows()
         tracker.start()
         ranges.end_step = tracker.end_step
@@ -57,6 +60,7 @@ class RingReader(Source):
             rows = self._rows.among(events, are_wanted=urgent or ooms > 0)
             pipeline.note([*pipeline.with_source(decode(journal)), *rows])
             pipeline.collectives(collectives.from_journal(journal))
+            self._correct_owners(pipeline, events)
             begin = 0
             for cut in notable[actions == Action.CUT].tolist():
                 pipeline.feed(events[begin:cut], end - len(events) + cut)

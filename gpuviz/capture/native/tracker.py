@@ -88,6 +88,12 @@ _RELEASING_GIL: libraries.Signatures = {
 }
 
 
+class _Services(ctypes.Structure):
+    """The start of the table in shim/services.h."""
+
+    _fields_ = (("recording", c_void_p), ("now", c_void_p), ("owner", ctypes.PYFUNCTYPE(ctypes.c_uint32)))
+
+
 class Batch(NamedTuple):
     events: Events
     journal: list[list[Any]]  # Notes and collective calls, as JSON rows.
@@ -226,6 +232,10 @@ class Tracker:
             self._native.install_terminate_handler()
             self._note_applied("terminate_handler")
         return self._native.services()
+
+    def current_owner(self) -> int:
+        """The owner that an allocation would get if the caller made one now."""
+        return int(_Services.from_address(self._native.services()).owner())
 
     def note(self, *notes: Note) -> None:
         """Add notes to the tracker's journal, which reaches the file even if Python gets stuck right afterwards."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpuviz.analysis.report import tables
 from gpuviz.analysis.report.collectives_table import collectives
+from gpuviz.analysis.report.host import host_table
 from gpuviz.session.run import Run
 
 
@@ -16,6 +17,7 @@ def write(run: Run, path: Path) -> None:
         path: tables.allocations(run, None, None, None, None),
         path.with_suffix(".segments.parquet"): tables.segments(run, None, None, None),
         path.with_suffix(".pinned.parquet"): tables.pinned(run, None, None, None),
+        path.with_suffix(".host.parquet"): host_table(run, None, None, None),
         path.with_suffix(".collectives.parquet"): collectives(run, None, None, None, None),
     }
     for file, table in files.items():

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from gpuviz.session.file.header import Header
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import host_rows, rows
 from gpuviz.session.tables.rows import Note
 from gpuviz.session.trace import Trace
 
@@ -50,6 +50,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.Thinned: {"table": rule.matching("marks|steps|calls|fetches|pauses|ooms", "")},
     rows.SettingsRow: {"text": rule.allocator_settings},
     # These hold only numbers.
+    **{kind: {} for kind in (host_rows.HostSample, host_rows.ChildSample, host_rows.HostError)},
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
     **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
     **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample, rows.Call, rows.Fetch, rows.LoaderRow, rows.Census)},
@@ -59,6 +60,7 @@ KEPT_FACTS: dict[str, Rule] = {
     **dict.fromkeys(("rank", "cpu", "succeeded", "saw_every_pin", "untimed", "kernel", "wsl"), rule.numbers),
     **dict.fromkeys((COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL), rule.numbers),
     "where_since": rule.numbers,
+    "ended_by": rule.numbers,
     "mode": rule.fallback_mode,
     "left_out": rule.switches,
     "collectives_unseen": rule.numbers,

@@ -14,6 +14,7 @@ import numpy as np
 from gpuviz.core import Totals
 from gpuviz.core.array_types import Changes, Indexes, Numbers, Times
 from gpuviz.session.tables import rows
+from gpuviz.session.tables.host_rows import ChildSample, HostSample
 from gpuviz.session.tables.rows import Note, Thinned
 from gpuviz.session.tables.step_numbers import step_numbers
 
@@ -134,6 +135,12 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             found = [kind(found[-1].time, sum(count for _, count in found))]
         elif kind is rows.PinnedSample:
             found = sorted({*_evenly(found), max(found, key=lambda sample: sample.peak_held)}, key=lambda s: s.time)
+        elif kind is HostSample:
+            extremes = max(found, key=lambda sample: sample.resident), min(found, key=lambda sample: sample.free)
+            found = sorted({found[0], *_evenly(found), *extremes}, key=lambda sample: sample.time)
+        elif kind is ChildSample:
+            times = set(_evenly(sorted({sample.time for sample in found})))
+            found = [sample for sample in found if sample.time in times]
         elif kind is rows.DriverSample:
             devices = {sample.device for sample in found}
             found = [each for device in devices for each in _evenly([s for s in found if s.device == device])]

@@ -11,7 +11,7 @@ from typing import Any, cast
 from gpuviz.core.array_types import Numbers
 from gpuviz.terminal import as_unicode
 
-from . import rows
+from . import host_rows, rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 from .step_numbers import step_numbers
@@ -76,6 +76,9 @@ class Notes:
         self.retries = Series(rows.Retries)
         self.dropped = Series(rows.DroppedCalls)
         self.pinned = Series(rows.PinnedSample)
+        self.host = Series(host_rows.HostSample)
+        self.children = Series(host_rows.ChildSample)
+        self.host_errors = Series(host_rows.HostError)
         self.driver: dict[int, Series[rows.DriverSample]] = defaultdict(lambda: Series(rows.DriverSample))
 
         # Each table is the attribute that has its name in the file.
@@ -180,10 +183,10 @@ class Notes:
         found += [row for row in self.thinned if row.time >= start and (row.time <= end or row.table == "marks")]
         found += [setting for setting in self.settings if setting.time <= end]
         events: list[Series[Any]] = [self.steps, self.device_steps, self.pauses, self.retries, self.dropped]
-        events += [self.calls, self.fetches]
+        events += [self.children, self.host_errors, self.calls, self.fetches]
         for series in events:
             found += [sample for sample in series.typed(series.between(start, end)) if sample.time >= start]
-        levels: list[Series[Any]] = [self.pinned, *self.driver.values()]
+        levels: list[Series[Any]] = [self.pinned, self.host, *self.driver.values()]
         for series in levels:
             found += series.typed(series.between(start, end))
         return found

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
+from .host_rows import ChildSample, HostError, HostSample
 from .members import PackedMembers, unpack_members
 
 PHASES = (None, "forward", "backward", "optimizer")
@@ -256,6 +257,8 @@ class Info(TypedDict, total=False):
     gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
     library_pools: list[LibraryPool]  # What they last said that they hold.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
+    kill_counter: tuple[str, int]  # The file that counts its cgroup's OOM kills, and the inode of its pid namespace.
+    ended_by: tuple[int, int | None]  # The signal that killed the command of `gpuviz run --`, and that count then.
     where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
     where_since: int  # Since when the main thread had been at that line.
     stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.
@@ -556,7 +559,8 @@ KeyedNote = (
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
     | VariablesRow | UnusedRow
 )  # fmt: skip
-Sample = Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
+HostNote = HostSample | ChildSample | HostError
+Sample = HostNote | Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
 ROW_TYPES: dict[str, type[Note]] = {
@@ -603,6 +607,9 @@ ROW_TYPES: dict[str, type[Note]] = {
     "retries": Retries,
     "dropped": DroppedCalls,
     "pinned": PinnedSample,
+    "host": HostSample,
+    "children": ChildSample,
+    "host_errors": HostError,
     "driver": DriverSample,
 }
 _TABLE_NAMES = {row_type: table for table, row_type in ROW_TYPES.items()}

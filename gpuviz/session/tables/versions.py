@@ -31,11 +31,13 @@ class Table(IntFlag):
     PAUSES = auto()
     RETRIES = auto()
     PINNED = auto()
+    HOST = auto()
     DRIVER = auto()
 
 
 EVERYTHING = ~Table.NONE
-NOTES = ~(Table.EVENTS | Table.COLLECTIVES | Table.CLOCK | Table.ENDING)
+# Samples of the host come all the time, and few results read them.
+NOTES = ~(Table.EVENTS | Table.COLLECTIVES | Table.CLOCK | Table.ENDING | Table.HOST)
 
 _STORED_IN = {
     Table.NAMES: (
@@ -56,6 +58,7 @@ _STORED_IN = {
     Table.PAUSES: ("pauses",),
     Table.RETRIES: ("retries",),
     Table.PINNED: ("pinned",),
+    Table.HOST: ("host", "children", "host_errors"),
     Table.DRIVER: ("driver",),
 }
 TABLE_OF_NOTES = {name: table for table, names in _STORED_IN.items() for name in names}  # By their name in the file.
