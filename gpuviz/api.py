@@ -19,6 +19,7 @@ from .analysis.report import measurement, report, tables, text, variables
 from .analysis.report.collectives_table import collectives
 from .analysis.report.host import host_table
 from .analysis.report.steps_table import steps
+from .analysis.report.transfers_table import transfers
 from .errors import GpuvizError
 from .formats.read.download import open_url
 from .formats.read.opening import open_run
@@ -106,6 +107,11 @@ class Session:
         """One row for each rank's step, with its peak and where its time went."""
         with self._run.reading() as run:
             return steps(run, rank, start, end)
+
+    def transfers(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
+        """Copies between host and GPU, and waits for the GPU: one row for each rank, step, line and kind."""
+        with self._run.reading() as run:
+            return transfers(run, rank, start, end)
 
     def metrics(self) -> dict[str, int]:
         """A few numbers for a logger. After the first call, it is cheap enough for every step."""

@@ -31,6 +31,7 @@ SIGNATURES = {
     "Session.host": "self, *, rank=None, start=None, end=None",
     "Session.pinned": "self, *, rank=None, start=None, end=None",
     "Session.collectives": "self, *, rank=None, device=None, start=None, end=None",
+    "Session.transfers": "self, *, rank=None, start=None, end=None",
     "Session.steps": "self, *, rank=None, start=None, end=None",
     "Session.metrics": "self",
     "Session.holders": "self, address",
@@ -64,8 +65,9 @@ COLUMNS = {
     "file line function module phase cell stack role operator dtype shape",
     "segments": "rank device segment segment_size expandable stream pool address size requested state file line "
     "function module role operator dtype shape",
+    "transfers": "rank step kind pinned calls bytes blocked file line function",
     "steps": "rank step started_at ended_at peak_allocated between forward backward optimizer communication waiting "
-    "exposed gc",
+    "exposed gc blocked gpu_busy",
     "host": "rank time resident children total shared shared_limit pinned free limit",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "

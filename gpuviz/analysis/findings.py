@@ -17,6 +17,7 @@ from .ranks.hangs.findings import DEFAULT_HANG_AFTER, hangs
 from .ranks.hangs.mismatches import mismatches
 from .ranks.stragglers.findings import stalls, stragglers
 from .timing.findings import slow_steps
+from .timing.idle.hints import idle_gpu_hints
 from .timing.late_part import with_late_part
 from .timing.steps import has_spilled
 
@@ -43,5 +44,5 @@ def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     """All findings, most serious first."""
     found = [with_late_part(run, each) if each.kind == "straggler" else each for each in between_ranks(run, hang_after)]
     if not any(each.kind == "straggler" for each in found):  # A straggler is the reason that the step is slow.
-        found += slow_steps(run)
+        found += slow_steps(run) + ([] if has_spilled(run) else idle_gpu_hints(run))
     return sorted(found + memory_findings(run), key=lambda finding: finding.seriousness)

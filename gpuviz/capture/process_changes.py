@@ -62,12 +62,19 @@ CHANGES = (
         "import_tables",
         "Redirects the functions that create or reshape a tensor, run a backward pass, open a profiler range, "
         "tell a module whether it is traced and return the CPU allocator, in the import tables of torch's libraries.",
-        "Some shapes, bare CPU storages, models' calls, each step's passes and GPU time, and all of `cuda_waits`.",
+        "Some shapes, bare CPU storages, models' calls, each step's passes and GPU time, "
+        "and all of `cuda_waits` and `transfers`.",
     ),
     ProcessChange(
         "cuda_waits",
         "Redirects the four CUDA functions that wait, in the same tables, once collectives overlap compute.",
         "The time that those collectives leave exposed.",
+    ),
+    ProcessChange(
+        "transfers",
+        "Redirects the runtime's functions that copy and synchronise, in the same tables, and asks whether a copy's "
+        "host memory is pinned.",
+        "Copies between host and GPU, waits, the time blocked in them, and the `waits` and `pageable` hints.",
     ),
     ProcessChange(
         "cuda_events",
@@ -87,8 +94,8 @@ CHANGES = (
     ),
     ProcessChange(
         "driver_queries",
-        "Starts NVML or AMD SMI, and asks it for each GPU's usage.",
-        "Memory outside PyTorch, and that of other processes.",
+        "Starts NVML or AMD SMI, and asks it for each GPU's memory and utilisation.",
+        "Memory outside PyTorch, that of other processes, utilisation, and the `waits` and `pageable` hints.",
         "NVML is shut down. AMD SMI stays, since torch uses it too.",
     ),
     ProcessChange(

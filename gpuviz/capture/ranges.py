@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gpuviz.environment import is_launched
 from gpuviz.errors import GpuvizError
@@ -24,6 +24,7 @@ dropped = 0  # Marks that came while the outbox was full.
 _numbers = itertools.count()
 # The tracker's own way to end a step, while it runs. It keeps these steps in order with an optimizer's.
 end_step: Callable[[], None] | None = None
+make_own_calls: Callable[[bool], None] | None = None  # The tracker's switch behind `own_calls`, while it runs.
 after_step: Callable[[], None] | None = None  # A trial counts the job's steps with this.
 
 
@@ -49,6 +50,17 @@ def take() -> list[Note]:
     lost, dropped = dropped, 0
     notes = [*(note for note in waiting if not isinstance(note, Range)), *spans.values()]
     return [*notes, Thinned(clock.now(), "marks", lost)] if lost else notes
+
+
+@contextlib.contextmanager
+def own_calls() -> Iterator[None]:
+    """The copies and waits that this thread makes meanwhile are gpuviz's, and are not recorded as the job's."""
+    switch = make_own_calls or (lambda on: None)
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
 
 
 def _is_compiling() -> bool:

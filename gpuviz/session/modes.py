@@ -17,7 +17,7 @@ NEEDED_FOR = {
     "operator_callbacks": {"leak", "slow_step"},
     "host_sampler": {"leak", "host_oom"},
     "code_dealloc": {"leak"},
-    "gc_callback": {"slow_step"},
+    **{name: {"slow_step"} for name in ("gc_callback", "transfers", "import_tables", "driver_queries")},
 }
 
 

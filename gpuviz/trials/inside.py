@@ -103,7 +103,8 @@ class _Steps:
     def _end_recording(self) -> int:
         cuda = self._torch.cuda
         if self._plan.spills and cuda.is_initialized() and not cuda.is_current_stream_capturing():
-            cuda.synchronize()  # A collective that is still running would look like a hang.
+            with ranges.own_calls():
+                cuda.synchronize()  # A collective that is still running would look like a hang.
         if self._plan.spills:
             saved_holders.save_unused(None)
         ended_at = clock.now()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuviz.capture.ranges import own_calls
 from gpuviz.errors import GpuvizError
 from gpuviz.units import MIB, format_size
 
@@ -20,6 +21,7 @@ _PIECE = 64 * MIB
 class SavedStorages:
     """It keeps no storage alive. Each is named by its position in the sequence that was saved."""
 
+    @own_calls()
     def __init__(self, torch: ModuleType, storages: Sequence[Any]) -> None:
         self._torch = torch
         self._starts = np.cumsum([0, *(storage.nbytes() for storage in storages)]).tolist()
@@ -48,6 +50,7 @@ class SavedStorages:
     def size_of(self, number: int) -> int:
         return self._starts[number + 1] - self._starts[number]
 
+    @own_calls()
     def restore(self, number: int, storage: Any) -> None:
         """A piece that has not changed is not written, since the storage may be a read-only map of a file."""
         if storage.nbytes() != self.size_of(number):  # FSDP resizes its gathered parameters, and refills them itself.

@@ -74,7 +74,8 @@ class StepRunner:
     def _end(self) -> None:
         self._spilling.note_room()
         if self._torch.cuda.is_initialized():
-            self._torch.cuda.synchronize()
+            with ranges.own_calls():
+                self._torch.cuda.synchronize()
         self._job.stop()
 
     @contextlib.contextmanager

@@ -23,9 +23,10 @@ class RingReader(Source):
         self._rows = RingRows()
         tracker.start()
         ranges.end_step = tracker.end_step
+        ranges.make_own_calls = tracker.make_own_calls
 
     def close(self) -> None:
-        ranges.end_step = None
+        ranges.end_step = ranges.make_own_calls = None
         self._tracker.stop()
 
     def is_filling_up(self) -> bool:
@@ -43,7 +44,9 @@ class RingReader(Source):
         for device in pipeline.mirror:
             if device >= 0 and tracker.watches_device:
                 tracker.check(device)
-        self.read_backlog(pipeline, urgent)
+        transfers = tracker.take_transfers(all_are_wanted=urgent)
+        self.read_backlog(pipeline, urgent)  # This names the owners of those rows.
+        pipeline.note(transfers)
         if tracker.dropping() or pipeline.drifted:
             tracker.snapshot()
             self.read_backlog(pipeline, urgent)

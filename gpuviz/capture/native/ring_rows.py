@@ -50,10 +50,13 @@ class RingRows:
         newest = _NEWEST_KEPT_IF_WANTED if are_wanted else _NEWEST_KEPT
         calls, thinned_calls = self._calls.thinned(own.compress(~is_step & ~is_fetch), newest)
         fetches, thinned_fetches = self._fetches.thinned(own.compress(is_fetch), newest)
-        steps = own.compress(is_step)[["time", "requested", "size"]].tolist()
+        steps = own.compress(is_step)[["time", "requested", "size", "address"]].tolist()
         waits = fetches[["time", "requested", "owner"]].tolist()
         return [
-            *(Step(end, end - length, None if passes < 0 else passes) for end, length, passes in steps),
+            *(
+                Step(end, end - length, None if passes < 0 else passes, blocked - 1 if blocked else None)
+                for end, length, passes, blocked in steps
+            ),
             *(Fetch(end, end - length, loader) for end, length, loader in waits),
             *self._rows_of_calls(calls),
             *thinned_calls,

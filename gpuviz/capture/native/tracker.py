@@ -19,6 +19,7 @@ from gpuviz.core import EVENT
 from gpuviz.core.array_types import Events
 from gpuviz.diagnostics import log
 from gpuviz.session.tables.rows import Note, encode
+from gpuviz.session.tables.transfers import Transfer
 from gpuviz.terminal import say
 
 from . import libraries
@@ -29,6 +30,7 @@ from .switches import Switches
 RING_SLOTS = 1 << 20
 BATCH_EVENTS = 1 << 17
 _MAX_UNNAMED_MODULES = 4096
+_BATCH_TRANSFERS = 1024
 
 
 class _TorchObjects(ctypes.Structure):
@@ -50,6 +52,9 @@ _HOLDING_GIL: libraries.Signatures = {
     "note": (None, c_char_p),
     "dropped_notes": (c_uint64,),
     "end_step": (None,),
+    "watch_transfers": (c_bool,),
+    "take_transfers": (c_size_t, c_void_p, c_size_t, c_bool),
+    "make_own_calls": (None, c_bool),
     "in_use": (ERROR, c_int, POINTER(c_int64), POINTER(c_int64)),
     "name_module": (None, py_object),
     "forget_module": (None, c_void_p),
@@ -107,6 +112,7 @@ class Tracker:
         self._switches = Switches()
         self._applied: list[str] = []  # The rows of process_changes.CHANGES that are in force.
         self._buffer = np.empty(BATCH_EVENTS, EVENT)
+        self._transfers = np.empty((_BATCH_TRANSFERS, len(Transfer._fields)), np.int64)
         self._gc_callback = self._native.gc_callback()
         self._native.init(_TorchObjects(*tracked_objects(torch)), RING_SLOTS)
 
@@ -188,6 +194,28 @@ class Tracker:
         self._native.attach_device()
         self.watches_device = True
         self._time_steps()
+        self._watch_transfers()
+
+    def _watch_transfers(self) -> None:
+        if off := next(filter(process_changes.is_off, ("transfers", "import_tables")), None):
+            log.debug("copies and waits are not recorded: %s", process_changes.why_missing(off))
+        elif self._native.watch_transfers():
+            self._note_applied("transfers")
+        else:
+            log.debug("copies and waits are not recorded: this torch's calls to the runtime cannot be redirected")
+
+    def take_transfers(self, *, all_are_wanted: bool) -> list[Transfer]:
+        """The sums of copies and waits that are complete. If `all_are_wanted`, those of the unfinished step too."""
+        rows: list[Transfer] = []
+        while count := self._native.take_transfers(self._transfers.ctypes.data, _BATCH_TRANSFERS, all_are_wanted):
+            rows += (Transfer._make(None if f < 0 else f for f in row) for row in self._transfers[:count].tolist())
+            if count < _BATCH_TRANSFERS:
+                break
+        return rows
+
+    def make_own_calls(self, on: bool) -> None:
+        """While it is on, the calling thread's copies and waits are not counted."""
+        self._native.make_own_calls(on)
 
     def _time_steps(self) -> None:
         # Events are recorded as redirected calls return, and only a callback shows where the optimizer starts.

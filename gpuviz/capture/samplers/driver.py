@@ -1,14 +1,19 @@
-"""Asks the driver how much of a device's memory is in use. Neither NVML nor AMD SMI needs a GPU context for that."""
+"""Asks the driver how full and how busy a device is. Neither NVML nor AMD SMI needs a GPU context for that."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import time
 from typing import Any, NamedTuple
 
-from gpuviz.diagnostics import optional
+from gpuviz.diagnostics import log, optional
 from gpuviz.session.tables.rows import DeviceProperties
+from gpuviz.units import SECOND
+
+LONGEST_PERIOD = SECOND  # Over which a driver measures utilisation.
+_CLOCK_SLACK = SECOND // 100
 
 
 class Usage(NamedTuple):
@@ -16,6 +21,23 @@ class Usage(NamedTuple):
     used: int | None = None
     own: int | None = None
     others: int | None = None
+
+
+class Reading(NamedTuple):
+    """The share of a period in which some process had a kernel running on the device."""
+
+    age: int  # How long ago the period ended.
+    percent: int
+
+
+class Activity(NamedTuple):
+    readings: list[Reading]  # Those since the last call, oldest first.
+    others: int | None = None  # How many other processes compute on the device.
+
+
+def _others(processes: int) -> int | None:
+    # Pids are of no use in a container. This process is one of those listed, unless the driver hides them all.
+    return processes - 1 if processes else None
 
 
 def _with_shares(usage: Usage, shares: dict[int, int | None]) -> Usage:
@@ -31,6 +53,8 @@ class NvidiaDriver:
     def __init__(self) -> None:
         self._nvml: Any = None
         self._handles: dict[str, Any] = {}
+        self._read_until: dict[str, int] = {}  # The driver's time of each device's last reading, in microseconds.
+        self._unsupported: set[tuple[str, str]] = set()
         self.version: str | None = None
         with optional("starting NVML"):
             import pynvml
@@ -71,6 +95,40 @@ class NvidiaDriver:
             return usage._replace(used=usage.own + (usage.others or 0))
         return usage
 
+    def activity(self, device: DeviceProperties) -> Activity:
+        if self._nvml is None or (handle := self._handle(uuid := device["uuid"])) is None:
+            return Activity([])
+        nvml, readings, others = self._nvml, [], None
+        for ask in (self._timed_readings, self._latest_reading):  # A MIG instance has neither.
+            if (uuid, ask.__name__) not in self._unsupported:
+                try:
+                    readings = ask(handle, uuid)
+                    break
+                except nvml.NVMLError as error:
+                    if error.value == nvml.NVML_ERROR_NOT_FOUND:  # There is no new reading yet.
+                        break
+                    log.debug("NVML gives no %s: %s", ask.__name__.replace("_", " ").strip(), error)
+                    self._unsupported.add((uuid, ask.__name__))
+        if readings:
+            with contextlib.suppress(nvml.NVMLError):
+                others = _others(len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)))
+        return Activity(readings, others)
+
+    def _timed_readings(self, handle: Any, uuid: str) -> list[Reading]:
+        """The driver keeps its last readings, about five for each second, with their times."""
+        since = self._read_until.get(uuid, 0)
+        _, samples = self._nvml.nvmlDeviceGetSamples(handle, self._nvml.NVML_GPU_UTILIZATION_SAMPLES, since)
+        new = sorted((each.timeStamp, each.sampleValue.uiVal) for each in samples if each.timeStamp > since)
+        if not new:
+            return []
+        self._read_until[uuid], now = new[-1][0], time.time_ns()
+        if not -_CLOCK_SLACK <= now - 1000 * new[-1][0] <= 2 * LONGEST_PERIOD:  # A sandbox has a clock of its own.
+            now = 1000 * new[-1][0]
+        return [Reading(max(now - 1000 * stamp, 0), percent) for stamp, percent in new]
+
+    def _latest_reading(self, handle: Any, uuid: str) -> list[Reading]:
+        return [Reading(0, self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu)]
+
 
 class AmdDriver:
     """Reads usage through the `amdsmi` package, if it is installed. It is never shut down, since torch uses it too."""
@@ -106,3 +164,12 @@ class AmdDriver:
             processes = smi.amdsmi_get_gpu_process_list(handle)
             return _with_shares(usage, {process["pid"]: process["memory_usage"]["vram_mem"] for process in processes})
         return usage
+
+    def activity(self, device: DeviceProperties) -> Activity:
+        activity, smi = Activity([]), self._smi
+        if (handle := self._handles.get(tuple(device["pci"]))) is not None:
+            with optional("asking AMD SMI for utilisation"):
+                percent = smi.amdsmi_get_gpu_activity(handle)["gfx_activity"]  # It is "N/A" where it is unknown.
+                activity = Activity([Reading(0, percent)] if isinstance(percent, int) else [])
+                return activity._replace(others=_others(len(smi.amdsmi_get_gpu_process_list(handle))))
+        return activity

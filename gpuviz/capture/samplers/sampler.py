@@ -30,6 +30,7 @@ from gpuviz.units import MIB, SECOND
 from . import other_libraries
 from .allocator import Allocator
 from .driver import AmdDriver, NvidiaDriver, Usage
+from .utilisation import UtilisationLog
 
 _DRIVER_PERIOD = SECOND
 _AVAILABLE_GRAIN = 64 * MIB  # The host's free memory never rests, and each change is a row.
@@ -91,6 +92,7 @@ class Sampler(Source):
         self._last: dict[Any, Any] = {}
         self._retries: dict[int, int] = {}
         self._driver_due = 0
+        self._utilisation = UtilisationLog()
         self._held_peak: int | None = None
         # If blocks were pinned before the recording began, their frees cannot be seen.
         self._saw_every_pin = allocator.watch_pinned() and not self._pinned_counters().get("num_host_alloc")
@@ -131,6 +133,8 @@ class Sampler(Source):
         for device, replay in pipeline.mirror.items():  # Asking about an unused device could create a context on it.
             if device >= 0 and (self._changed(("reserved", device), replay.totals.reserved) or due):
                 notes += self._sample_device(now, device)
+        if self._driver:
+            notes += self._utilisation.rows(self._driver, self._devices, pipeline.steps, urgent=urgent)
         pipeline.note(notes)
 
     def usage(self, device: int) -> Usage:

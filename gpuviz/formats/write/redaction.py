@@ -12,6 +12,7 @@ from gpuviz.session.file.header import Header
 from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.tables import host_rows, rows
 from gpuviz.session.tables.rows import Note
+from gpuviz.session.tables.transfers import Transfer, Utilisation
 from gpuviz.session.trace import Trace
 
 from . import redaction_rules as rule
@@ -51,6 +52,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.SettingsRow: {"text": rule.allocator_settings},
     # These hold only numbers.
     **{kind: {} for kind in (host_rows.HostSample, host_rows.ChildSample, host_rows.HostError)},
+    **{kind: {} for kind in (Transfer, Utilisation)},
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
     **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
     **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample, rows.Call, rows.Fetch, rows.LoaderRow, rows.Census)},

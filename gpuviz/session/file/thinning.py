@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuviz.core import Totals
 from gpuviz.core.array_types import Changes, Indexes, Numbers, Times
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import rows, transfers
 from gpuviz.session.tables.host_rows import ChildSample, HostSample
 from gpuviz.session.tables.rows import Note, Thinned
 from gpuviz.session.tables.step_numbers import step_numbers
@@ -129,6 +129,10 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             left = sorted({largest, *_evenly(found), *found[-MOST_OF_A_KIND:]}, key=lambda sample: sample.time)
             removed.append(Thinned(time, "calls" if kind is rows.Call else "fetches", len(found) - len(left)))
             found = left
+        elif kind is transfers.Transfer:
+            found = transfers.summed(found)
+        elif kind is transfers.Utilisation:
+            found = transfers.averaged(found, MOST_OF_A_KIND)
         elif kind is rows.DeviceStep:
             found = _evenly(found)
         elif kind in (rows.Retries, rows.DroppedCalls):

@@ -15,6 +15,7 @@ from . import host_rows, rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 from .step_numbers import step_numbers
+from .transfers import Transfer, Utilisation
 from .versions import TABLE_OF_NOTES, Table, Versions, table_of_fact
 
 MOST_TENSORS = 1 << 18
@@ -72,6 +73,8 @@ class Notes:
         self.calls = Series(rows.Call)
         self.fetches = Series(rows.Fetch)
         self.device_steps = Series(rows.DeviceStep)
+        self.transfers = Series(Transfer)
+        self.utilisation = Series(Utilisation)
         self.pauses = Series(rows.Pause)
         self.retries = Series(rows.Retries)
         self.dropped = Series(rows.DroppedCalls)
@@ -186,6 +189,9 @@ class Notes:
         events += [self.children, self.host_errors, self.calls, self.fetches]
         for series in events:
             found += [sample for sample in series.typed(series.between(start, end)) if sample.time >= start]
+        sums: list[Series[Any]] = [self.transfers, self.utilisation]
+        for series in sums:
+            found += series.typed(series.rows[(series.rows["time"] >= start) & (series.rows["start"] <= end)])
         levels: list[Series[Any]] = [self.pinned, self.host, *self.driver.values()]
         for series in levels:
             found += series.typed(series.between(start, end))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 
 from .host_rows import ChildSample, HostError, HostSample
 from .members import PackedMembers, unpack_members
+from .transfers import Transfer, Utilisation
 
 PHASES = (None, "forward", "backward", "optimizer")
 UNEXPLAINED = "not broken down"  # The only frame of a block that stands for memory of which only the total is known.
@@ -465,6 +466,7 @@ class Step(NamedTuple):
     time: int
     start: int
     passes: int | None = None  # Calls of `backward()` since the step before. `autograd.grad` is not counted.
+    blocked: int | None = None  # For how long, since then, the loop's own threads were inside copies and waits.
 
 
 class Call(NamedTuple):
@@ -560,7 +562,8 @@ KeyedNote = (
     | VariablesRow | UnusedRow
 )  # fmt: skip
 HostNote = HostSample | ChildSample | HostError
-Sample = HostNote | Step | Call | Fetch | DeviceStep | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
+StepNote = Step | Call | Fetch | DeviceStep | Transfer | Utilisation
+Sample = HostNote | StepNote | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
 ROW_TYPES: dict[str, type[Note]] = {
@@ -603,6 +606,8 @@ ROW_TYPES: dict[str, type[Note]] = {
     "calls": Call,
     "fetches": Fetch,
     "device_steps": DeviceStep,
+    "transfers": Transfer,
+    "utilisation": Utilisation,
     "pauses": Pause,
     "retries": Retries,
     "dropped": DroppedCalls,

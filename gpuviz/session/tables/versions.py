@@ -28,6 +28,7 @@ class Table(IntFlag):
     GAPS = auto()
     THINNED = auto()
     STEPS = auto()
+    TRANSFERS = auto()  # And the GPUs' utilisation.
     PAUSES = auto()
     RETRIES = auto()
     PINNED = auto()
@@ -55,6 +56,7 @@ _STORED_IN = {
     Table.GAPS: ("gaps", "losses", "dropped"),
     Table.THINNED: ("thinned",),
     Table.STEPS: ("steps", "device_steps", "calls", "fetches"),
+    Table.TRANSFERS: ("transfers", "utilisation"),
     Table.PAUSES: ("pauses",),
     Table.RETRIES: ("retries",),
     Table.PINNED: ("pinned",),

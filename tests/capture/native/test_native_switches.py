@@ -1,6 +1,8 @@
 """The tracker's changes to a process, read from the process: there by default, absent if off, and gone after stop."""
 
 import ctypes
+import functools
+import subprocess
 import sys
 import types
 import weakref
@@ -16,10 +18,10 @@ import gpuviz
 
 ROWS = {
     *("import_tables", "cuda_waits", "cuda_events", "cpu_allocator", "pinned_allocator", "operator_callbacks"),
-    *("code_dealloc", "module_references", "terminate_handler", "heartbeat"),
+    *("code_dealloc", "module_references", "terminate_handler", "heartbeat", "transfers"),
 }
 STEP_TIMES = {"cuda_events", "cuda_waits"}
-ALSO_ABSENT = {"import_tables": STEP_TIMES, "operator_callbacks": STEP_TIMES, "cuda_events": STEP_TIMES}
+ALSO_ABSENT = {"import_tables": {*STEP_TIMES, "transfers"}, "operator_callbacks": STEP_TIMES, "cuda_events": STEP_TIMES}
 TP_DEALLOC = 6 * ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -38,6 +40,17 @@ def in_tracker(pointers):
 def is_redirected(library):
     writable = [(start, end) for start, end, permissions, _ in mappings(library) if "w" in permissions]
     return any(in_tracker(np.frombuffer(ctypes.string_at(start, end - start), np.uint64)) for start, end in writable)
+
+
+def is_imported_from_tracker(library, symbol):
+    start, _, _, file = next(mappings(library))
+    return in_tracker(pointer_at(start + relocations(file)[symbol]))
+
+
+@functools.cache
+def relocations(file):
+    rows = map(str.split, subprocess.check_output(["readelf", "--relocs", "--wide", file], text=True).splitlines())
+    return {row[4].partition("@")[0]: int(row[0], 16) for row in rows if len(row) > 4 and row[4].startswith("cuda")}
 
 
 def call(library, symbol, *arguments, result=ctypes.c_size_t):
@@ -63,7 +76,8 @@ def standing_changes(model):
     pinned = call("libtorch_cpu.so", "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE", 1)
     found = {
         "import_tables": is_redirected("libtorch_cuda.so") or is_redirected("libtorch_python.so"),
-        "cuda_waits": is_redirected("libc10_cuda.so"),
+        "cuda_waits": is_imported_from_tracker("libc10_cuda.so", "cudaStreamWaitEvent"),
+        "transfers": is_imported_from_tracker("libc10_cuda.so", "cudaMemcpyAsync"),
         "cuda_events": "gpuviz-events" in threads,
         "cpu_allocator": in_tracker(pointer_at(call("libc10.so", "_ZN3c1015GetCPUAllocatorEv"))),
         "pinned_allocator": in_tracker(pointer_at(pinned)),
@@ -142,6 +156,7 @@ def test_with_one_off_only_what_needs_it_is_null(fake_gpus, built_hooks, monkeyp
     assert len(steps) == (0 if name == "operator_callbacks" else 4)
     assert any(step["forward"] is not None for step in steps) == ("cuda_events" not in absent)
     assert any(step["exposed"] is not None for step in steps) == ("cuda_waits" not in absent)
+    assert any(step["blocked"] for step in steps) == (not absent & {"transfers", "operator_callbacks"})
     assert ("steps are not timed: GPUVIZ_OFF" in fake_gpus.stderr) == ("cuda_events" in absent)
 
 

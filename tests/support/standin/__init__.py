@@ -60,6 +60,11 @@ def join_nccl_group(collective_ms):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
 
 
+def set_utilisation(percent, *, is_shared=False):
+    """What NVML reports from now on. Until this is called, it reports nothing."""
+    ctypes.CDLL(None).standin_set_utilisation(percent, is_shared)
+
+
 def devices_touched():
     mask = ctypes.CDLL(None).standin_devices_touched()
     return [device for device in range(16) if mask >> device & 1]

@@ -107,6 +107,7 @@ std::atomic<bool> streams_busy{false};
 std::atomic<unsigned> devices_touched{0};
 std::atomic<int (*)()> before_record{nullptr};
 std::atomic<size_t> early_host_frees{0};
+std::atomic<int> pointer_error{kOk}, pageable_bytes_per_ns{0}, utilisation{-1}, computing_neighbours{1};
 std::atomic<void*> capturing_stream{nullptr};  // The default stream cannot be captured.
 constexpr int kRelaxedCapture = 2;
 thread_local int current_device = 0, last_error = kOk, capture_mode = 0;
@@ -136,6 +137,10 @@ void standin_set_busy(bool busy) { streams_busy = busy; }
 // It is called as each event is recorded, and returns that call's status.
 void standin_before_record(int (*callback)()) { before_record = callback; }
 void standin_set_last_error(int error) { last_error = error; }
+void standin_fail_pointer_queries(int error) { pointer_error = error; }
+void standin_set_pageable_rate(int bytes_per_ns) { pageable_bytes_per_ns = bytes_per_ns; }
+// NVML reports this percentage, or none if it is negative. It lists the neighbour that computes only if `is_shared`.
+void standin_set_utilisation(int percent, bool is_shared) { utilisation = percent, computing_neighbours = is_shared; }
 void standin_launch_on(void* stream, int microseconds) { streams.free_at(stream, 0, microseconds * 1000ll); }
 size_t standin_host_bytes() { return host_memory.taken; }
 size_t standin_host_grants() { return host_memory.grants; }
@@ -174,7 +179,10 @@ int cudaFreeHost(void* address) {
   early_host_frees += streams.all_free_at > now();
   return !address || host_memory.give_back(address) ? kOk : fail(kInvalid);
 }
-int cudaPointerGetAttributes(int* type) { return put(type, 0); }
+int cudaPointerGetAttributes(int* type, const void* address) {
+  if (int error = pointer_error) return fail(error);
+  return put(type, host_memory.holds(address) ? 1 : 0);
+}
 int cudaStreamCreateWithPriority(uintptr_t* stream) { return new_handle(stream); }
 int cudaStreamCreateWithFlags(uintptr_t* stream) { return new_handle(stream); }
 // An event is the time at which it completes.
@@ -214,7 +222,13 @@ SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy)
-SUCCEEDS(cudaMemcpyAsync)
+// Nothing is copied. A large copy of pageable memory waits for its stream, and then takes the host's time.
+int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind, void* stream) {
+  constexpr int kToDevice = 1, kToHost = 2;
+  if (!pageable_bytes_per_ns || bytes < kMiB || (kind != kToDevice && kind != kToHost)) return kOk;
+  if (host_memory.holds(kind == kToDevice ? from : to)) return kOk;
+  return wait_until(streams.free_at(stream) + bytes / pageable_bytes_per_ns);
+}
 SUCCEEDS(cudaMemsetAsync)
 SUCCEEDS(cudaLaunchKernel)
 SUCCEEDS(cudaFuncSetAttribute)
@@ -297,8 +311,24 @@ int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, MemoryInfo* info) {
   return *info = {info->version, total + firmware, firmware, total - in_use, in_use}, kOk;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned* count, Process* processes) {
-  return list({{unsigned(getpid()), memory.taken(handle - 1) + kContextBytes}, {1, kNeighbourBytes / 2}}, count,
-              processes);
+  int status = list({{unsigned(getpid()), memory.taken(handle - 1) + kContextBytes}, {1, kNeighbourBytes / 2}}, count,
+                    processes);
+  return *count = 1 + computing_neighbours, status;
+}
+struct Sample {
+  uint64_t microseconds, percent;
+};
+// A reading ends at each multiple of 20 ms, and the last 100 are kept.
+int nvmlDeviceGetSamples(uintptr_t, int, uint64_t since, int* type, unsigned* count, Sample* samples) {
+  constexpr int kNotSupported = 3, kNotFound = 6;
+  constexpr uint64_t kPeriod = 20'000, kKept = 100;
+  if (utilisation < 0) return kNotSupported;
+  uint64_t last = std::chrono::system_clock::now().time_since_epoch().count() / 1000 / kPeriod;
+  uint64_t first = std::max(since / kPeriod + 1, last + 1 - kKept);
+  if (first > last) return kNotFound;
+  *count = samples ? last + 1 - first : kKept;
+  for (uint64_t i = 0; samples && i < *count; ++i) samples[i] = {(first + i) * kPeriod, uint64_t(utilisation)};
+  return put(type, 1);
 }
 // One neighbour computes and draws, so it is in both lists. The other only draws, as a desktop does.
 int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t, unsigned* count, Process* processes) {

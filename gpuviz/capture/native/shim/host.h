@@ -26,6 +26,9 @@ class Blocks {
     return bytes_;
   }
 
+  // Whether this is the address of the last block that was allocated, and that block is still alive.
+  bool is_newest(const void* address) const { return newest_.load(std::memory_order_relaxed) == uint64_t(address); }
+
   [[gnu::flatten]] void allocated(void* context, void* address, int64_t requested, int64_t size) {
     Thread& thread = Thread::current();
     Event event = new_event(kAlloc, device_, 0);
@@ -40,6 +43,7 @@ class Blocks {
     event.time = ticks();
     live_[context] = event;
     bytes_ += size;
+    newest_.store(event.address, std::memory_order_relaxed);
     tracker->ring.push(event);
   }
 
@@ -52,6 +56,7 @@ class Blocks {
     event.address = block->second.address;
     event.origin = origin;
     bytes_ -= block->second.size;
+    newest_.store(0, std::memory_order_relaxed);
     live_.erase(block);
     tracker->ring.request_free(event);
     event.action = kFreeCompleted;
@@ -71,6 +76,7 @@ class Blocks {
     std::lock_guard<std::mutex> guard(lock_);
     live_ = Table();
     bytes_ = 0;
+    newest_ = 0;
   }
 
  private:
@@ -79,6 +85,7 @@ class Blocks {
   const int8_t device_;
   std::mutex lock_;
   int64_t bytes_ = 0;
+  std::atomic<uint64_t> newest_{0};
   Table live_;
 };
 inline Blocks *cpu_blocks = nullptr, *pinned_blocks = nullptr;

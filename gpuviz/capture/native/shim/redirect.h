@@ -28,6 +28,29 @@ class Redirect {
     return made;
   }
 
+  // The same for a function of the CUDA or HIP runtime, which a preloaded library may stand in front of.
+  template <auto replacement>
+  static Redirect to_runtime(const char* name) {
+    Redirect made = to<replacement>(
+        name, {"libc10_cuda.so", "libc10_hip.so", "libtorch_cuda.so", "libtorch_hip.so", "libtorch_python.so"});
+    made.find_beside(name, original<replacement>);
+    made.original_ = reinterpret_cast<void*>(original<replacement>);
+    return made;
+  }
+
+  // Finds the function of the runtime that this one's callers would reach by that name, or null.
+  template <class Function>
+  void find_beside(const char* name, Function& function) const {
+    void* found = is_called() ? look_up(name, entries_.front().library_path) : nullptr;
+    // The loader prefers a global definition, unless that belongs to another version of the runtime.
+    if (Dl_info global; found && dladdr(dlsym(RTLD_DEFAULT, name), &global))
+      if (!strstr(global.dli_fname, "libcudart") && !strstr(global.dli_fname, "libamdhip64"))
+        found = dlsym(RTLD_DEFAULT, name);
+    function = reinterpret_cast<Function>(found);
+  }
+
+  bool is_called() const { return !entries_.empty(); }
+
   // Returns whether every entry now leads where it should. This library is never unloaded, so a call that is still
   // inside the replacement comes to no harm when the original is put back.
   bool set(bool on) const {

@@ -10,6 +10,7 @@
 #include "transport/terminate_handler.h"
 #ifdef GPUVIZ_DEVICE
 #include "device.h"
+#include "transfers/calls.h"
 #endif
 
 using namespace gpuviz;
@@ -27,6 +28,7 @@ void create_state() {
   snapshots = new Snapshots;
   outbox = new Outbox;
   step_timer = new StepTimer;
+  transfers::sums = new transfers::Sums;
   host::cpu_blocks = new host::Blocks(kCpu);
   host::pinned_blocks = new host::Blocks(kPinned);
   ++generation;
@@ -148,6 +150,9 @@ const char* gpuviz_init(const TorchObjects* torch, uint64_t slots) {
     services = kServices;
     create_state();
     waits::find();
+#ifdef GPUVIZ_DEVICE
+    transfers::find();
+#endif
     tensor_calls::find();
     backward_calls::find();
     model_calls::find(torch->get_tracing_state);
@@ -184,6 +189,9 @@ const char* gpuviz_stop() {
     recording = false;
     tracker->walkers.wait_for_all();
     waits::restore();
+#ifdef GPUVIZ_DEVICE
+    transfers::restore();  // The waits' replacements lead to these, so these go second.
+#endif
     backward_calls::watch(false);
     model_calls::watch(false);
     tensor_calls::watch_for_shapes(false);
@@ -229,6 +237,16 @@ uint64_t gpuviz_dropped_notes() { return tracker->journal.dropped.exchange(0); }
 
 void gpuviz_end_step() {
   guarded([] { steps::end_by_hand(Thread::current()); });
+}
+
+size_t gpuviz_take_transfers(transfers::Row* out, size_t most, bool all_are_wanted) {
+  size_t count = 0;
+  guarded([&] { count = transfers::sums->take(out, most, all_are_wanted); });
+  return count;
+}
+
+void gpuviz_make_own_calls(bool on) {
+  guarded([&] { Thread::current().makes_own_calls = on; });
 }
 
 void gpuviz_name_module(PyObject* module) {
@@ -330,6 +348,7 @@ void gpuviz_catch_up_with_steps() { step_timer->catch_up(); }
 void gpuviz_stop_timing_steps() { step_timer->stop(); }
 
 #ifdef GPUVIZ_DEVICE
+bool gpuviz_watch_transfers() { return transfers::watch(); }
 bool gpuviz_device_initialised() { return device::initialised(); }
 const char* gpuviz_attach_device() {
   return attempt([] {

@@ -50,6 +50,7 @@ class alignas(64) Thread {
 
  public:
   const bool is_main = pthread_equal(pthread_self(), tracker->main_thread);
+  bool makes_own_calls = false;  // While gpuviz itself copies or waits through torch (transfers/calls.h).
   ThreadOrigin origin{tracker->origins};
   ThreadSteps steps;
   ThreadAutograd autograd;

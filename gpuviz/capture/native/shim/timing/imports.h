@@ -26,28 +26,31 @@ class Import {
     bool missed = false;
     for (const ImportEntry& entry : entries_) {
       std::atomic_ref<void*> target(*entry.address);
-      void *now = target, *first = nullptr;
+      void* now = target;
       if (now == replacement_ || entry.library.contains(uintptr_t(now))) continue;  // An unfilled entry points inwards.
       missed = true;
-      bool leads_to_original = original_.compare_exchange_strong(first, now) || first == now;
-      if (leads_to_original) target.compare_exchange_strong(now, replacement_);
+      // Another recording may find another function there, since transfers/calls.h has a switch of its own.
+      if (!has_original_.exchange(true)) original_ = now;
+      if (original_ == now) target.compare_exchange_strong(now, replacement_);
     }
     return !missed;
   }
 
-  // A call that is still inside the replacement comes to no harm, since the original is remembered for good.
+  // A call that is still inside the replacement comes to no harm, since the original is still remembered.
   void restore() {
     if (is_read_only_) return;
     for (const ImportEntry& entry : entries_) {
       void* expected = replacement_;
       std::atomic_ref<void*>(*entry.address).compare_exchange_strong(expected, original_);
     }
+    has_original_ = false;
   }
 
  private:
   const char* const name_;
   void* const replacement_;
   std::atomic<void*> original_{nullptr};
+  std::atomic<bool> has_original_{false};
   std::vector<ImportEntry> entries_;
   bool is_read_only_ = false;
 };

@@ -6,6 +6,7 @@
 #include "../services.h"
 #include "../thread.h"
 #include "../thread_callbacks.h"
+#include "../transfers/sums.h"
 #ifdef GPUVIZ_STEP_TIMES
 #include "waits.h"
 #endif
@@ -44,6 +45,7 @@ inline void end(Thread& thread, int64_t optimizer_ns) {
   Event event = new_event(kStep, kNoDevice, ticks());
   event.requested = optimizer_ns;
   event.size = tracker->passes < 0 ? -1 : tracker->passes.exchange(0);
+  event.address = transfers::sums->step_ends(thread) + 1;  // So 0 means unknown.
   tracker->ring.push(event);
   step_timer->step_ends(thread, /*saw_every_wait=*/waits::watch());
 }
