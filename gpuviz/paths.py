@@ -84,7 +84,7 @@ def as_path(path: StrPath) -> Path:
 
 
 class _Last(NamedTuple):
-    """Where the job that began last is recorded. It is noted, so that `last` never means an older one."""
+    """Where the most recently started job is recorded. It is saved, so that `last` never means an older job."""
 
     place: str
     was_removed: bool = False

@@ -29,7 +29,7 @@ def without_urls(text: str) -> str:
 
 
 def as_unicode(text: str) -> str:
-    """Escape the bytes of a name that was not UTF-8. Python keeps those as surrogates, which Arrow refuses."""
+    """Escape the bytes of a name that was not UTF-8. Python keeps those as surrogates, which Arrow rejects."""
     return text.encode(errors="backslashreplace").decode()
 
 

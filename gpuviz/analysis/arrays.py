@@ -18,7 +18,7 @@ def first_places(values: Integers) -> Indexes:
 
 class Distinct(NamedTuple):
     rows: Records
-    row_of: Indexes  # For each of the rows that were given.
+    row_of: Indexes  # For each input row, the index of its distinct row.
 
 
 def distinct_rows(**columns: Integers | Mask) -> Distinct:

@@ -1,4 +1,4 @@
-"""Tells which out-of-memory errors ended the code that met them, and which have been mended since."""
+"""Tells which out-of-memory errors were not caught, and which have been fixed since."""
 
 from __future__ import annotations
 
@@ -42,18 +42,21 @@ def failed_cells(trace: Trace, *, before: int) -> list[Range]:
 
 
 def _got_through(trace: Trace, cell: Range) -> bool:
-    """Training is often stopped by hand. Two steps show that it fits, since the second has the optimizer's state."""
+    """Whether a cell shows that the job fits.
+
+    Training is often stopped by hand, so two steps are enough: the second has the optimizer's state.
+    """
     before, by_its_end = trace.notes.steps.rows["time"].searchsorted([cell.start, cell.end or NEVER])
     return bool(not cell.failed or by_its_end - before >= 2)
 
 
 def mended_in(trace: Trace, oom: Oom) -> Range | None:
-    """A later cell that ran the failed line or module again, and got through with no OOM since."""
+    """A later cell that ran the failed line or module again without an OOM."""
     owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
     cells = [cell for cell in _ended_cells(trace) if cell.start > latest and _got_through(trace, cell)]
 
     def key(number: int) -> object:
-        """An edit moves a line to another cell, and may change its numbers, but seldom what it assigns to."""
+        """Identify a line by what it assigns to, since an edit moves it to another cell and may change its numbers."""
         owner = owners[number]
         return owner.module, owner.phase, owner.code.partition("(")[0]
 

@@ -9,6 +9,6 @@ listener: ContextVar[Callable[[str, float], None] | None] = ContextVar("listener
 
 
 def reached(what: str, share: float) -> None:
-    """Say what is being done now, and what share of the whole analysis is behind us."""
+    """Report what is being done now, and the share of the whole analysis that is finished."""
     if tell := listener.get():
         tell(what, share)

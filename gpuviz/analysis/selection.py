@@ -40,7 +40,7 @@ def highest_device(run: Run, rank: int | None = None, device: Any = None) -> tup
 
 
 def main_device(trace: Trace) -> int | None:
-    """The device that stands for a rank: its GPU with the highest peak, or else its CPU."""
+    """The device that represents a rank: its GPU with the highest peak, or else its CPU."""
     if len(trace.devices) < 2:
         return next(iter(trace.devices), None)
     return max(trace.devices, key=lambda device: (device >= 0, trace.totals(device).peak_allocated))

@@ -15,7 +15,7 @@ UNLIMITED = 1 << 60
 
 
 def segment_size(request: int, large_segment: int) -> int:
-    """The size of the segment that the allocator asks the driver for when its cache cannot serve a request."""
+    """The size of the segment that the allocator asks the driver for when no cached block is large enough."""
     return _gpuviz_core.segment_size(request, large_segment)
 
 

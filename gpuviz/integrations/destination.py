@@ -15,7 +15,7 @@ from gpuviz.paths import as_path, is_url, recordings_folder, url_scheme
 
 class Destination(NamedTuple):
     place: Path | str
-    detour: str | None = None  # Why it is not under the trainer's own folder, if it is not.
+    detour: str | None = None  # Why the recording is not under the trainer's own folder, if it is not.
 
 
 def elsewhere(folder: str, why: str) -> Destination:

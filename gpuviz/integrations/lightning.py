@@ -27,7 +27,7 @@ def _log_text(logger: Any, text: str, step: int) -> None:
 
 
 def _clips(trainer: Any, module: Any) -> bool | None:
-    """None if the module's own code may clip the gradients."""
+    """Whether the job clips gradients. None if the module's own code may do so."""
     if trainer.gradient_clip_val:
         return True
     hook = type(module).configure_gradient_clipping

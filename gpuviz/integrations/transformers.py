@@ -85,7 +85,7 @@ class GpuvizCallback(TrainerCallback):
     on_epoch_end = on_step_end
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        for name in ("evaluation", "saving"):  # Another callback may have called one off.
+        for name in ("evaluation", "saving"):  # Another callback may have cancelled either.
             self._training.end(name)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:

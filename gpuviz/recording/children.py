@@ -15,7 +15,7 @@ from gpuviz.environment import PARENT_VARIABLE, ParentRecording, as_variable, is
 
 BOOT = str(Path(__file__).parent / "boot")
 
-has_recorded = False  # A child that records on its own account is not recorded for its parent as well.
+has_recorded = False  # A child that starts its own recording is not recorded for its parent as well.
 _offers: list[ParentRecording] = []
 _inherited = os.environ.get(PARENT_VARIABLE)
 

@@ -17,7 +17,7 @@ from gpuviz.session.file.header import Header
 def world() -> World | None:
     """This process's place among the ranks, if it is known to be a rank.
 
-    The launcher's word comes first, since it is the same before a process group exists and after.
+    The launcher's variables come first, since they are the same before and after a process group exists.
     """
     if (rank := environment.launched_rank()) is not None:
         return World(rank, environment.world_size(), environment.rendezvous())

@@ -154,8 +154,9 @@ def finish() -> None:
     controller.finish_everything()
     retention.clean_up(failed=not outcome.process_ending().succeeded)
     if isinstance(outcome.uncaught_error(), KeyboardInterrupt):
-        # After Ctrl-C, Python exits by SIGINT. But it forgets to if any source text is run meanwhile, as an import of
-        # ours does for a namedtuple. Only this reminds it.
+        # After Ctrl-C, Python exits by SIGINT, unless source text is compiled meanwhile, as importing a namedtuple
+        # does.
+        # This restores that behaviour.
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
 

@@ -87,7 +87,7 @@ def _is_running(trace: Trace) -> bool:
 
 
 def _reason_to_keep(folder: Path) -> str | None:
-    """It is empty if the recording stays, but there is nothing to say of that."""
+    """Why the recording is kept. An empty string keeps it without a message."""
     if not (traces := [Trace(file) for file in places.own_recordings(folder)]):
         return None
     if (reason := incident(Run.of(folder, traces))) == CUT_SHORT and any(map(_is_running, traces)):

@@ -11,7 +11,7 @@ from gpuviz.capture import process_changes
 
 
 class OutOfTime(BaseException):
-    """It is no Exception, so that no error boundary stops it."""
+    """It is not an Exception, so that no error boundary stops it."""
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Keeps cudnn.benchmark off. Its search takes as much memory as it can get, and does without what it cannot."""
+"""Keeps cudnn.benchmark off, since its search takes as much memory as it can get, but needs none of it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ NOTE = "cudnn.benchmark was kept off, since its search takes whatever memory is 
 
 
 def keep_off(torch: ModuleType, on_wanted: Callable[[], None]) -> Callable[[], None]:
-    """Returns the function that undoes it."""
+    """Turn cudnn.benchmark off. Returns a function that restores it."""
     flags, patches = torch.backends.cudnn, Patches()
     switch, was_on = vars(type(flags))["benchmark"], flags.benchmark
 

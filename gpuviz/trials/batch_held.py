@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gpuviz.analysis.prediction.recorded.workload import Workload
 
-# By the module's path, the tensor's place among its inputs, and the dimension: the longest that it was.
+# The greatest length seen, by module path, input index and dimension.
 Extents = dict[tuple[object, int, int], int]
 
 

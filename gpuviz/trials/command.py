@@ -28,7 +28,7 @@ _LINES_SHOWN = 60  # torchrun's own summary takes about 40, after the worker's t
 
 
 class Finished(NamedTuple):
-    """A run whose steps, as far as it got, are in the scratch folder's recording."""
+    """A finished run. The steps that it took are in the scratch folder's recording."""
 
     setback: Setback | None
     processes: list[Progress]

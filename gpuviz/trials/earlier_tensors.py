@@ -1,4 +1,4 @@
-"""A recording sees no CPU tensor that is older than it. So a trial works on copies of a job's models, which it sees."""
+"""Copies a job's CPU models for a trial, since a recording sees no CPU tensor that is older than it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _held_by_models(torch: ModuleType) -> list[Any]:
 
 
 def copy_into_view(torch: ModuleType, seen: Collection[int]) -> Callable[[], None]:
-    """Returns the function that undoes it. `seen` has the addresses that a running recording knows already."""
+    """Returns a function that undoes the copy. `seen` has the addresses that a running recording knows already."""
     copies: dict[int, Any] = {}
     originals = []
     with torch_internals.plain_tensor_calls(torch):

@@ -47,7 +47,7 @@ def _workloads(run: Run, span: Callable[[Trace], tuple[int, int] | None]) -> lis
 
 
 def _ran_out(trial: Trial, step: Callable[[int], object], batch: int) -> bool:
-    """It also ran out if the function caught the error, and so skipped its work."""
+    """Whether the run ran out of memory, even if the function caught the error and skipped its work."""
     errors = trial.out_of_memory_errors
     try:
         for _ in range(STEPS):
@@ -67,7 +67,7 @@ def _free_unused_memory() -> None:
 
 
 def _starts_spilling(trial: Trial) -> bool:
-    """Where that cannot be done, the search goes on from the failure alone."""
+    """Start spilling to the host. Where that is impossible, the search continues from the failure alone."""
     with contextlib.suppress(GpuvizError):
         return bool((torch := imported_torch()) and trial.spill(torch, None))
     return False
@@ -84,7 +84,7 @@ def _spilled_run(command: Sequence[str], scratch: Scratch, plan: Plan) -> Run | 
 
 
 def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[str, Any]:
-    """All runs share one recording, so that what the first one allocated for good counts in the others too."""
+    """All runs share one recording, so that the first run's lasting allocations count in the others too."""
     if not callable(step):
         raise GpuvizError(f"fit needs a function that takes a batch size, not {type(step).__name__}")
     room, most = parse_capacity(capacity), parse_most(most)

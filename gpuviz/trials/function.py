@@ -31,7 +31,7 @@ from .spilling import Spilling, prepare
 from .training_state import TrainingState
 
 _WAIT_FOR_WORK_S = 60
-_WAIT_FOR_DAEMONS_S = 2  # Most never end, such as a progress bar's monitor.
+_WAIT_FOR_DAEMONS_S = 2  # Most daemon threads never end, such as a progress bar's monitor.
 # Libraries start these once for the life of a process, and fail later if they are gone.
 _SHARED_HELPERS = re.compile(
     r"multiprocessing\.(resource_tracker|forkserver)|torch_shm_manager|_inductor/compile_worker"
@@ -69,7 +69,7 @@ class _Threads:
 
 
 def _end_new_processes(earlier: set[psutil.Process]) -> None:
-    """A pool's or a loader's workers are spared, since the object that owns them would break."""
+    """Kill the trial's processes, except a pool's or a loader's workers, whose owner would break."""
     workers = {each.pid for each in multiprocessing.active_children() if each.daemon}
     for child in set(psutil.Process().children()) - earlier:
         with contextlib.suppress(psutil.Error):
@@ -84,7 +84,7 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """People press Ctrl-C twice. The second must not leave half of the weights restored."""
+    """Hold back Ctrl-C. People press it twice, and the second must not leave half of the weights restored."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -84,7 +84,7 @@ def _run_until_told(scratch: Path, command: list[str], environment: dict[str, st
 
 
 def _next_byte() -> bytes:
-    """It is empty once the process that started us has gone."""
+    """The next byte of input. It is empty once the process that started the guardian has gone."""
     return os.read(sys.stdin.fileno(), 1)
 
 

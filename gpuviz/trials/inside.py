@@ -115,7 +115,7 @@ class _Steps:
         return ended_at
 
     def ran_out(self) -> None:
-        """A job that spills goes on, since it may only be asking for as much as it can get."""
+        """A job that spills continues after an OOM, since it may only be probing for free memory."""
         self._note_memory()
         if self._plan.spills and (job := latest_job()):
             job.flush(urgent=True)
@@ -143,7 +143,7 @@ class _Steps:
                 self._refuse(GpuvizError(NO_CAPACITY))
 
     def counted(self, wrap: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., Any]:
-        """torch wraps each optimizer class's `step` once. This goes around that, so the step has wholly ended."""
+        """Wrap torch's own wrapper of an optimizer's `step`, so that a step is counted only once it has fully ended."""
         wrapped = wrap(step)
 
         @functools.wraps(wrapped)

@@ -49,7 +49,7 @@ class _Run(NamedTuple):
 
     @property
     def requested(self) -> int:
-        """The bytes of all its allocations. They show a larger batch even where the optimizer sets the peak."""
+        """The total bytes of the run's allocations. They show a larger batch even where the optimizer sets the peak."""
         return sum(int(workload.blocks["requested"].sum()) for workload in self.workloads)
 
     @property
@@ -103,7 +103,7 @@ class _Search:
         return replay(workload, wanted, self._limit(workload) if limited else None)
 
     def _is_proved(self, workload: Workload) -> bool:
-        """A run that finished within the capacity fits, whatever the model says."""
+        """A run that finished within the capacity fits, whatever the allocator model predicts."""
         reserved = workload.trace.totals(workload.device).peak_reserved
         return not self._capacity or (workload.device >= 0 and reserved <= self._capacity)
 
@@ -127,7 +127,10 @@ class _Search:
         return _Run(run.batch, [], setback=Setback.NO_GROWTH)
 
     def _spilled(self, size: int) -> _Run:
-        """Learn what a batch that ran out needs. It stays a setback unless the model explains it and the best run."""
+        """Measure a batch that ran out of memory.
+
+        It stays a setback unless the model explains both it and the best run.
+        """
         self._tell("  it ran out of memory, so it is run again with host memory for the rest")
         failure, workloads = _Run(size, [], setback=Setback.OUT_OF_MEMORY), self._measure(size, _SPILLING)
         if isinstance(workloads, Setback) or not any(self._replayed(each).ooms for each in workloads):
@@ -225,7 +228,8 @@ class _Search:
             return failure.batch - 1
         if failure.setback not in (None, Setback.OUT_OF_MEMORY):  # The model knows nothing of this cause, so bisect.
             return min(largest, math.isqrt(best.batch * failure.batch))
-        if self.runs[-1].setback is Setback.OUT_OF_MEMORY:  # The model was too hopeful, so step back further each time.
+        # The prediction was too optimistic, so step back further each time.
+        if self.runs[-1].setback is Setback.OUT_OF_MEMORY:
             crashes = sum(run.setback is Setback.OUT_OF_MEMORY for run in self.runs)
             largest = min(largest, int(failure.batch * 0.96 ** (4 ** (crashes - 1))))
         return min(largest, failure.batch - 1)
@@ -262,7 +266,7 @@ class _Search:
                 return
 
     def leave_room(self, best: _Run) -> _Run:
-        """A batch that only just held these steps would run out at a longer input."""
+        """Leave headroom where inputs vary, since a batch that only just fitted would run out at a longer input."""
         if best.room == 1 or not (others := [run for run in self.runs if run.workloads and run is not best]):
             return best
         models = self._models(best, others[-1])
@@ -280,7 +284,10 @@ class _Search:
         return max((run for run in self.runs if run.fits and run.batch <= size), key=lambda r: r.batch, default=None)
 
     def check_with_the_search(self, best: _Run) -> _Run:
-        """cudnn.benchmark's search takes what is free and does without the rest, so only its outcome counts."""
+        """Run the answer with cudnn.benchmark on.
+
+        Its search takes whatever is free, so only success or failure counts.
+        """
         for size in dict.fromkeys(self._varied.rounded(max(int(best.batch * share), 1)) for share in _STEPS_BACK):
             self._tell(f"checking {self._varied.of(size)} with cudnn.benchmark on")
             if not isinstance(self._measure(size, _AS_IT_IS), Setback):

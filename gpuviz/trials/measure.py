@@ -36,7 +36,7 @@ _EVERY_STEP_UNTIL, _THEN_EVERY_S = 12, 2
 
 
 def parse_steps(steps: Any) -> int | None:
-    """None is for all of them."""
+    """The number of steps, or None for all of them."""
     if isinstance(steps, str) and steps == "all":
         return None
     if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or int(steps) < 1:

@@ -71,7 +71,8 @@ def _measurement(trace: Trace, measured: Measured, given: int | None) -> Measure
 
 
 def _driver_sample(sample: DriverSample, spilled: Spilled, fact: Measurement) -> DriverSample:
-    """The limit had been lifted, and of what PyTorch reserved, only a part was on the device."""
+    """Correct a driver sample: the trial lifted the limit, and only a part of what PyTorch reserved was on the device.
+    """
     name = str(sample.device)
     if fact["of_process"]:
         sample = sample._replace(limit=fact["capacities"].get(name))

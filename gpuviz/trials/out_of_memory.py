@@ -1,6 +1,6 @@
 """Notices an out-of-memory error that reaches Python, even if the job catches it and skips the batch.
 
-The allocator's own record will not do: cuDNN asks for workspaces that it can do without, and no batch is lost by that.
+The allocator's own count is not enough: cuDNN asks for optional workspaces, and no batch is lost when those fail.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 
 class Spilled(NamedTuple):
-    """A process's bytes in host memory, and by a device's number, what it could have had there."""
+    """A process's bytes in host memory, and each device's capacity, by the device's number."""
 
     now: int = 0
     most: int = 0

@@ -23,7 +23,7 @@ from .step_counts import OptimizerSteps
 
 
 class _Enough(BaseException):
-    """It is no Exception, so that a loop which skips a failed batch does not catch it."""
+    """Stops the job's loop. It is not an Exception, so that a loop which skips a failed batch does not catch it."""
 
 
 class StepRunner:
@@ -50,7 +50,7 @@ class StepRunner:
             tracebacks.clear_frames(stop)
         except BaseException as error:
             if not (outcome.is_out_of_memory(error) or (on_the_host and host_memory.was_refused(error))):
-                if self._spilling.spilled.now:  # Its traceback would hold a step that the GPU has no room for.
+                if self._spilling.spilled.now:  # Its traceback would hold a step that does not fit on the GPU.
                     tracebacks.clear_frames(error)
                 raise
             is_cut_short = True

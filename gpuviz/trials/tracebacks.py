@@ -11,7 +11,7 @@ from gpuviz.capture.referrers.holders import LAST_ERROR
 
 
 def clear_frames(error: object) -> None:
-    """Delete the local variables of the frames that it, and the errors before it, have left. It can still be shown."""
+    """Delete the local variables in the tracebacks of this error and its causes. The tracebacks can still be shown."""
     waiting, seen = [error], set()
     while waiting:
         if isinstance(each := waiting.pop(), BaseException) and id(each) not in seen:

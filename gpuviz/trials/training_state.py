@@ -18,8 +18,8 @@ from .saved_storages import SavedStorages
 
 _DEEPEST = 4  # L-BFGS keeps lists in a dict in a dict in its attributes.
 _LARGEST_CONTAINER = 100_000  # A larger one is data.
-_OTHER_TENSORS = GIB  # Tensors of no model are saved up to this size, or up to the models' own, as an average needs.
-# These wrappers' attributes mirror state in C++ or in a compiler, which cannot be turned back with them.
+_OTHER_TENSORS = GIB  # Tensors outside models are saved up to this size, or the models' own, as an EMA copy needs.
+# These wrappers' attributes mirror state in C++ or in a compiler, which restoring them would not restore.
 _WRAPPERS = ("torch.distributed.fsdp.fully_sharded", "torch.nn.parallel", "torch._dynamo")
 
 
@@ -85,7 +85,7 @@ class TrainingState:
             self._save_tensors(instances(subclasses(torch.Tensor)))
 
     def _storage(self, tensor: Any) -> Any:
-        """None for a tensor with no memory of its own. A wrapper's inner tensors are in the heap by themselves."""
+        """None for a tensor with no memory of its own. The search finds a wrapper's inner tensors separately."""
         is_plain = isinstance(tensor, self._torch.Tensor) and torch_internals.is_plain_tensor(self._torch, tensor)
         return tensor.untyped_storage() if is_plain and torch_internals.storage_address(self._torch, tensor) else None
 

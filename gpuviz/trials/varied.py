@@ -8,7 +8,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.terminal import printable
 
 BATCH = "batch"
-_FIRST_BATCH = 2  # A batch of 1 takes other code paths, and BatchNorm refuses it.
+_FIRST_BATCH = 2  # A batch of 1 takes other code paths, and BatchNorm rejects it.
 _FIRST_SIZE = 64  # A model that halves its input several times needs this much.
 _FIRST_MULTIPLE, _FEWEST_MULTIPLES = 8, 4
 

@@ -34,7 +34,8 @@ def _style() -> str:
 
 
 def _text(value: object) -> str:
-    return escape(printable(value)).replace("$", "<span>$</span>")  # Text between two would be typeset as mathematics.
+    # Text between two dollar signs would be typeset as mathematics.
+    return escape(printable(value)).replace("$", "<span>$</span>")
 
 
 def _tag(name: str, kind: str, *inside: str) -> str:
@@ -153,7 +154,7 @@ def html(card: Card) -> str:
 
 
 def show(card: Card) -> None:
-    """Under the running cell."""
+    """Display the card under the running cell."""
     from IPython.display import display
 
     display({"text/html": html(card), "text/plain": "\n".join(oom_card.lines(card))}, raw=True)

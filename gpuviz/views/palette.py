@@ -40,7 +40,7 @@ LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], ALARM)  # In the order of an
 
 
 class ShownRoles(Grouping):
-    """Judging a chunk's blocks takes longer than a frame. In a hurry, each gets its owner's usual role at first."""
+    """Judging a chunk's blocks takes longer than a frame, so a first frame gives each block its owner's usual role."""
 
     def __init__(self, roles: Roles) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ class HeaderFrame(TypedDict):
     paused: bool
     written_at: float | None  # For a recording with no end, the Unix time of its last record.
     waiting_for: str | None  # The path, while it holds no recording yet.
-    name: str  # That of the notebook or the file.
+    name: str  # The name of the notebook or the file.
     totals: list[tuple[str, int]]  # At the end or at the pause, and never at the cursor.
     capacity: Capacity | None
     problems: list[str]
@@ -51,7 +51,7 @@ class Singles(TypedDict):
 class PredictionKey(TypedDict):
     change: str
     peak_reserved: int
-    peak_allocated: tuple[int, int] | None  # Its range, if the job itself is changed.
+    peak_allocated: tuple[int, int] | None  # The peak's range, if the job itself is changed.
     verdict: str | None
     command: str | None
     notes: list[str]
@@ -73,7 +73,7 @@ class TimelineFrame(TypedDict):
     moment: str | None  # "oom", "peak" or "now", if the cursor is at one.
     is_held: bool  # Whether the job goes on, and the cursor does not follow it.
     at_cursor: AtCursor | None  # None if the events of that moment are gone.
-    phases: list[tuple[str, float, float]]  # Those of the step that One step chose.
+    phases: list[tuple[str, float, float]]  # The phases of the step that One step chose.
     zoomed: bool
     on_gpu: bool
     allocated: Sizes  # For each column.
@@ -136,7 +136,7 @@ class Named(TypedDict):
 
 
 class Keeper(Place):
-    """The largest block of a mostly empty segment, which cannot go back to the driver while it is in use."""
+    """The largest live block of a mostly empty segment, which keeps the segment from going back to the driver."""
 
     blocks: int  # How many are in use in the segment.
     text: str
@@ -153,7 +153,7 @@ class SegmentsFrame(TypedDict):
     holes: Holes
     named: list[Named]
     keepers: list[Keeper]  # Those that keep the most come first.
-    refused: int | None  # The request that was refused at the cursor.
+    refused: int | None  # The size of the allocation that failed at the cursor.
     pending: int
     thinned: bool  # Whether some blocks were left out, and so are drawn as free.
     selected_place: Place | None

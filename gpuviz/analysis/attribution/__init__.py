@@ -1,1 +1,1 @@
-"""Whose a block is and what it is for: its owner, module, role, shape and loop."""
+"""Attributes each block to an owner, module, role, shape and loop."""

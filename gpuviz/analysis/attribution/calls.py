@@ -12,7 +12,7 @@ from gpuviz.session.trace import Trace
 
 from .owners import Author, Owner, owners_of
 
-OUTSIDE = 0  # The site of a block that no module's call made.
+OUTSIDE = 0  # The site of a block that was allocated outside any module's call.
 
 
 def call_sites(trace: Trace, owners: OwnerNumbers) -> Numbers:
@@ -42,7 +42,7 @@ class CallBounds:
     """Tells the lines that run once for each call of a model from those of a loop inside one call."""
 
     def __init__(self, trace: Trace, owners: OwnerNumbers, blocks: Blocks | None = None) -> None:
-        """`owners` are those of a whole piece of the run, since what surrounds a loop shows where it runs."""
+        """`owners` cover a whole span of the run, since the allocations around a loop show where the loop runs."""
         self._sites = call_sites(trace, owners)
         self._owners, self._counts = owners, dict[int, int]()
         self._numbers = np.cumsum(np.diff(self._sites, prepend=self._sites[:1]) != 0)
@@ -52,23 +52,23 @@ class CallBounds:
             self._are_recorded = len(calls_between(trace, *blocks["allocated_at"][[0, -1]].tolist())) > 0
 
     def _count(self, site: int) -> int:
-        """How often a model was called from there."""
+        """How often a model was called from that site."""
         mine = np.flatnonzero(self._sites == site)
         count = len(np.unique(self._numbers[mine]))
         if self._are_recorded:
             return count
-        # Calls may follow each other with nothing between. Then their first line recurs, and so does their last.
+        # Calls may follow each other directly. Then both their first line and their last line recur.
         turns = self._owners[mine][turns_of(self._owners[mine])]
         edges = turns[0], turns[first_places(turns).max()]
         return max(count, min(int((turns == owner).sum()) for owner in edges))
 
     def repeats_in_a_call(self, index: int, turns: int) -> bool:
-        """Whether the owner of that block, which runs `turns` times in all, does so more often than its model."""
+        """Whether the block's owner, which runs `turns` times in all, runs more often than its model is called."""
         if (site := int(self._sites[index])) == OUTSIDE:
             return False
         if site not in self._counts:
             self._counts[site] = self._count(site)
-        return turns > self._counts[site] + 1  # The last call may not have come to its last line.
+        return turns > self._counts[site] + 1  # The last call may not have reached its last line.
 
     def are_apart(self, indexes: Indexes) -> bool:
         """Whether most of these blocks were made outside any call, or in different ones."""
@@ -77,7 +77,10 @@ class CallBounds:
         return not self._are_recorded or np.median(shares_a_call) == 0
 
     def marks_a_call(self, owner: Owner, *, is_first_of_its_call: bool, has_lines_outside: bool) -> bool:
-        """With no recorded calls, a loop that a model begins with looks like a loop of calls. This tells them apart."""
+        """Tell a loop of calls from a loop at the start of a model.
+
+        They look alike in a file with no recorded calls.
+        """
         if self._are_recorded or owner.call_site is None or owner.is_in_a_submodule:
             return True
         has_own_code = any(line.author is not Author.TORCH for line in owner.stack[len(owner.call_site) :])

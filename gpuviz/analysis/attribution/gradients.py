@@ -27,7 +27,7 @@ def _levels(blocks: Blocks, amounts: Integers, groups: Integers | None = None) -
     times = np.append(blocks["allocated_at"], blocks["free_requested_at"])
     order = np.lexsort([times] if groups is None else [times, np.tile(groups, 2)])
     levels = np.empty(len(times), np.int64)
-    levels[order] = np.append(amounts, -amounts)[order].cumsum()  # Each group adds up to 0, so the next starts there.
+    levels[order] = np.append(amounts, -amounts)[order].cumsum()  # Each group sums to 0, so the next starts from 0.
     return levels[: len(blocks)]
 
 

@@ -22,8 +22,8 @@ _IDS = ("int64", "int32")
 class InputSizes(NamedTuple):
     calls: Samples[Call]
     sizes: Integers
-    unit: str  # What follows a size in a sentence.
-    place: int  # Of the tensor that varies, among a call's inputs.
+    unit: str  # The words that follow a size in a sentence.
+    place: int  # The index of the varying tensor among a call's inputs.
 
     def tensor(self, notes: Notes, index: int) -> Tensor:
         dtype, shape = notes.inputs[int(self.calls["inputs"][index])].tensors[self.place]
@@ -31,7 +31,7 @@ class InputSizes(NamedTuple):
 
 
 def calls_like(calls: Samples[Call], module: int, grad: int, training: int) -> Samples[Call]:
-    """Training and evaluation need different memory for the same input."""
+    """The calls of that model in those modes, since training and evaluation need different memory for one input."""
     return select(calls, (calls["module"] == module) & (calls["grad"] == grad) & (calls["training"] == training))
 
 
@@ -43,13 +43,13 @@ def _has_a_table(notes: Notes, model: int) -> bool:
 
 
 def _in_full_batches(shapes: Integers) -> Mask:
-    """An epoch's short last batch says nothing about how large inputs get."""
+    """Leave out an epoch's short last batch, which says nothing about how large inputs get."""
     is_full = shapes[:, 0] == shapes[:, 0].max()
     return is_full if 2 * is_full.sum() > len(shapes) else np.ones(len(shapes), bool)
 
 
 def input_sizes(notes: Notes, calls: Samples[Call]) -> InputSizes | None:
-    """`calls` are of one model. They are measured by their first tensor that varies, and None means that none does."""
+    """Measure one model's calls by their first input tensor that varies. None if no input varies."""
     numbers = [number for number in np.unique(calls["inputs"]).tolist() if number in notes.inputs]
     calls = select(calls, np.isin(calls["inputs"], numbers))
     every, row_of = [notes.inputs[number].tensors for number in numbers], np.searchsorted(numbers, calls["inputs"])

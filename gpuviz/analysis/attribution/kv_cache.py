@@ -1,4 +1,4 @@
-"""Finds a KV cache by what it does: each call of a model leaves a block, which the next replaces by a larger one."""
+"""Finds a KV cache by its behaviour: each model call leaves a block, and the next replaces it with a larger one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FEWEST_TOKENS = 3  # Inputs of varying length can rise once or twice by chance.
 
 
 def _inputs_are_steady(blocks: Blocks) -> bool:
-    """Whether most lines ask for the same sizes throughout. With ever longer inputs, every result grows."""
+    """Whether most lines allocate the same sizes throughout. With ever longer inputs, every result grows."""
     _, sizes = np.unique(
         distinct_rows(owner=blocks["owner"], size=blocks["requested"]).rows["owner"], return_counts=True
     )
@@ -25,7 +25,7 @@ def _inputs_are_steady(blocks: Blocks) -> bool:
 
 
 def grown_caches(trace: Trace, blocks: Blocks, may_be_kept: Mask) -> Indexes:
-    """The indexes of such blocks, among the forward ones that `may_be_kept`. `blocks` are oldest first."""
+    """The indexes of the cache's blocks, among the forward blocks that `may_be_kept`. `blocks` are oldest first."""
     kept = np.flatnonzero(may_be_kept)
     kept = kept[np.lexsort([blocks["origin"][kept], blocks["owner"][kept]])]
     owner, origin, size = (blocks[name][kept] for name in ("owner", "origin", "requested"))
@@ -42,7 +42,7 @@ def grown_caches(trace: Trace, blocks: Blocks, may_be_kept: Mask) -> Indexes:
     grows &= (sites[old] != OUTSIDE) & (calls[new] > calls[old])
     rises, all_changes = np.bincount(line[changes], grows), np.bincount(line[changes])
     found, steady = [], dict[int, bool]()
-    # A new sequence starts small again, but that is rare beside the tokens.
+    # A new sequence starts small again, but new sequences are much rarer than new tokens.
     for each in np.flatnonzero((rises >= _FEWEST_TOKENS) & (all_changes - rises <= rises / _FEWEST_TOKENS)).tolist():
         last = new[grows & (line[changes] == each)][-1]
         operator = tensor_of(trace, *blocks[last][["owner", "origin", "requested"]].item()).operator

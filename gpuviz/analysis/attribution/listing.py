@@ -16,7 +16,7 @@ from gpuviz.terminal import as_unicode
 
 from .owners import Author, Line, owners_of
 
-MOST_LINES, LONGEST_LINE = 1000, 300  # Past that many, a source shows only its lines that allocate.
+MOST_LINES, LONGEST_LINE = 1000, 300  # A longer source shows only the lines that allocate.
 _CELL = re.compile(r"cell \[(\d{1,18})\]")
 
 
@@ -24,7 +24,7 @@ class CodeLine(NamedTuple):
     number: int
     text: str
     key: int | None = None  # Its index in `Listing.owners`, if a stack passes through it.
-    called: int | None = None  # Its number in those stacks, which a cell magic leaves out of its count.
+    called: int | None = None  # Its line number in those stacks, which does not count a cell magic's line.
 
 
 @dataclass
@@ -77,7 +77,7 @@ def _in_a_cell(line: Line, key: int, text: dict[int, str]) -> CodeLine:
 
 
 def _in_a_file(line: Line, key: int, text: dict[int, str]) -> CodeLine:
-    """A stack's line has its strings but not its indentation, and an excerpt's has the reverse."""
+    """Merge a stack's text, which has strings but no indentation, with an excerpt's, which has the reverse."""
     indented = text.get(line.line, "")
     return CodeLine(
         line.line, indented[: len(indented) - len(indented.lstrip())] + _shown(line.text or ""), key, line.line

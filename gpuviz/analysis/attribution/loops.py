@@ -21,11 +21,11 @@ from . import roles
 from .calls import CallBounds, calls_between, turns_of
 from .owners import Owner, cells_at, owners_of
 
-FEWEST = 6  # Steps. Fewer cannot tell steady growth from warming up.
+FEWEST = 6  # The fewest steps that can tell steady growth from warm-up.
 MOST_LOOPS = 12
 _CHUNKS_READ = 3
-_MOST_VOTERS = 200  # Lines. The first ones are enough, and a large model has thousands.
-_LEAST_SUPPORT = 0.2  # A number of steps counts if it has this share of the votes of the most popular one.
+_MOST_VOTERS = 200  # The lines that vote on the step count. The first are enough, and a large model has thousands.
+_LEAST_SUPPORT = 0.2  # A step count is considered if it has this share of the leading count's votes.
 _BUSY_SHARE = 0.5  # A loop that frees nothing in more of its steps than this is building a model or a data set.
 _STEP_SHARE = 0.25  # A line that runs in this share of the optimizer's steps is a part of training.
 
@@ -57,7 +57,7 @@ class Loop(NamedTuple):
         return steps
 
     def end_of(self, step: int) -> int:
-        """When a step ended, on the same assumption."""
+        """When a step ended, assuming that steps which were left out are of equal length."""
         at = int(np.searchsorted(self.numbers, step))
         (earlier, later), (start, end) = (each[[at - 1, at]].tolist() for each in (self.numbers, self.moments))
         return end if later == step else end - (end - start) * (later - step) // (later - earlier)
@@ -94,7 +94,7 @@ def _stretches(keys: Integers, fewest: int) -> Iterator[tuple[int, int]]:
 def _starts_of_steps(
     trace: Trace, calls: CallBounds, owners: OwnerNumbers, keys: Integers, at: int, fewest: int
 ) -> Indexes:
-    """The indexes at which a line that allocates once in each iteration does so. `at` is the first one's in `calls`."""
+    """The indexes at which steps begin, from a line that allocates once an iteration. `at` is the offset in `calls`."""
     turns = turns_of(keys)
     distinct, firsts, counts = np.unique(keys[turns], return_index=True, return_counts=True)
     order = [index for index in np.argsort(firsts).tolist() if counts[index] >= fewest]
@@ -111,7 +111,7 @@ def _starts_of_steps(
     count = min((count for count, voters in votes.items() if voters >= _LEAST_SUPPORT * max(votes.values())), default=0)
     # Where the chunks that were read begin or end inside a step, some of its lines have run once more than others.
     agreeing = votes[count] + (votes[count + 1] if count >= FEWEST else 0)
-    # A line that runs only now and then does not make the step, so the loop's first line comes before it.
+    # A line that runs only now and then does not define the step, so the loop's first line is preferred.
     if count and counts[candidates[0]] >= 2 * count and votes[counts[candidates[0]]] >= agreeing:
         count = counts[candidates[0]]
     anchor = next((index for index in candidates if counts[index] == count), None)
@@ -129,7 +129,7 @@ def loop_with(trace: Trace, owners: OwnerNumbers, wanted: int) -> Indexes:
 
 
 def _copies_many_tensors(owner: Owner) -> bool:
-    """Whether it is in one call that goes through a whole container, such as a state dict's deepcopy."""
+    """Whether the owner is inside one call that copies a whole container, such as a deepcopy of a state dict."""
     return frameworks.COPIES_A_CONTAINER.is_among(owner.stack)
 
 
@@ -190,7 +190,7 @@ def numbered_steps(trace: Trace, until: int) -> Loop:
 
 
 def _training_loops(trace: Trace, ends: Times, blocks: Blocks) -> Iterator[Loop]:
-    """Split optimizer steps where the cell changes, or where the job turns for good to other lines."""
+    """Split the optimizer steps where the cell changes, or where the job moves on to other lines for good."""
     cuts = set((np.flatnonzero(np.diff(cells_at(trace.notes, ends))) + 1).tolist())
     backward = select(blocks, roles.roles_of(trace).guesses(blocks["owner"]) == roles.GRADIENT)
     step_of = np.searchsorted(ends, backward["allocated_at"])

@@ -171,7 +171,7 @@ class Owners:
         return np.isin(numbers, [number for number in np.unique(numbers).tolist() if is_chosen(self[number])])
 
     def _compiled(self, owner: OwnerRow) -> CompiledRow | None:
-        """What the innermost frame of torch.compile's generated code stands for, if the stack has one."""
+        """The graph node behind the innermost frame of torch.compile's generated code, if the stack has one."""
         frames = {number: self._notes.frame(number) for number in self._notes.frames_of(owner.stack)}
         generated = [number for number, frame in frames.items() if frameworks.GENERATED_FILE.search(frame.file)]
         row = self._notes.compiled.get(generated[-1]) if generated else None
@@ -203,7 +203,7 @@ class Owners:
             self._names = None
 
     def held_by(self, number: int, since: int) -> str | None:
-        """The holders that the job first saved after that time, for this owner or one that shares its row."""
+        """The first holders that the job saved after that time, for this owner or one that shares its row."""
         later = (row for row in self._notes.holders.values() if row.time >= since)
         saved = [row for row in later if self[row.owner].row == self[number].row]
         return as_unicode(" and ".join(map(str, min(saved, key=lambda row: row.time).names))) if saved else None

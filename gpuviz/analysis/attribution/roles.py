@@ -85,7 +85,7 @@ def _a_moment_after(born: Times) -> Times:
 
 
 class _Lives:
-    """Compares each block's life with its phase, with the optimizer's next run and with OOMs."""
+    """Compares each block's lifetime with its phase, with the next optimizer step and with OOMs."""
 
     def __init__(self, blocks: Blocks, guess: RoleNumbers, steps: Samples[Step], ooms: Times) -> None:
         """`blocks` are oldest first."""
@@ -100,7 +100,7 @@ class _Lives:
 
         self.is_brief: Mask = freed < _a_moment_after(born)
         self.outlives_its_phase: Mask = freed >= np.minimum(ends, next_oom)
-        self.is_cut_short: Mask = next_oom < ends  # An OOM came in its phase, so its life shows little.
+        self.is_cut_short: Mask = next_oom < ends  # An OOM ended the block's phase, so its lifetime says little.
         self.is_kept_for_later: Mask = ~self.is_cut_short & (freed > _next_of(born[guess == ACTIVATION], born))
         # These two also hold where the optimizer was not seen to run again.
         self.reaches_the_optimizer: Mask = (freed >= optimizer_runs) | (optimizer_runs == NEVER)
@@ -152,7 +152,7 @@ class Roles(Grouping):
         return found
 
     def _key(self, replay: Replay) -> object:
-        # Steps and shapes come with the events that they describe, so they need not renew a chunk that has ended.
+        # Steps and shapes arrive with the events that they describe, so they do not invalidate a finished chunk.
         return replay, replay.now, self._trace.versions.of(Table.TENSORS | Table.OOMS)
 
     def has_judged(self, replay: Replay) -> bool:
@@ -205,7 +205,7 @@ class Roles(Grouping):
         return roles
 
     def _copies_at_an_oom(self, blocks: Blocks, left: Mask) -> Mask:
-        """Of the blocks that an OOM `left` live in the optimizer, those that are not state unless a label says so."""
+        """Among the optimizer's blocks that an OOM `left` live, the temporaries. Only a label can make them state."""
         if not left.any():
             return left
         labelled_at = np.unique([row.time for row in self._trace.notes.tensors.values() if row.role == ROLES[STATE]])
@@ -213,7 +213,7 @@ class Roles(Grouping):
         return left & (was_looked_at | owners_of(self._trace).mask(blocks["owner"] * left, _copies_for_an_update))
 
     def _trainable(self, blocks: Blocks, device: int, roles: RoleNumbers, labelled: Labels) -> Blocks:
-        """The blocks that may have a gradient. Without labels, any that is older than the recording may."""
+        """The blocks that may have a gradient. Without labels, that includes any that is older than the recording."""
         may_train = (roles == PARAMETER) | ((roles == OLDER) & (not labelled))
         for index in labelled:
             may_train[index] &= self._trace.notes.tensors[int(blocks["address"][index])].trains is not False

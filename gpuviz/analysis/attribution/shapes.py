@@ -20,7 +20,7 @@ from gpuviz.terminal import as_unicode
 
 from .owners import owners_of
 
-_NEARLY_ALL = 0.95  # One form stands for an owner if it has this share of the bytes.
+_NEARLY_ALL = 0.95  # An owner is shown with one dtype and shape if those have this share of its bytes.
 
 
 class Tensor(NamedTuple):
@@ -50,7 +50,7 @@ def _tensor(operator: object, dtype: object, shape: Iterable[int] | None) -> Ten
 
 
 def size_of(dtype: str, shape: Iterable[int]) -> int:
-    """A dtype's name holds its bits, as in bfloat16. Only bool's does not."""
+    """The bytes of one element. A dtype's name gives its bits, as in bfloat16, except for bool."""
     return math.prod(shape) * int(re.findall(r"\d+", f"{dtype} 8")[0]) // 8
 
 
@@ -72,7 +72,7 @@ def _is_made_in(trace: Trace, owner: int, code: frameworks.Code) -> bool:
 
 
 def _gathered_weight(trace: Trace, requested: int) -> Tensor:
-    """FSDP2 frees and refills a gathered weight's storage with no operator. Its first allocation showed its form."""
+    """FSDP2 frees and refills a gathered weight's storage with no operator, so use its first allocation's shape."""
 
     def by_size() -> dict[int, Tensor]:
         found, rows = defaultdict[int, set[Tensor]](set), trace.notes.shapes.values()
@@ -86,7 +86,7 @@ def _gathered_weight(trace: Trace, requested: int) -> Tensor:
 
 
 def tensor_of(trace: Trace, owner: int, origin: int, requested: int) -> Tensor:
-    """What the tracker learnt about the requests with these fields."""
+    """What the tracker learnt about the allocations with these fields."""
     notes = trace.notes
     number = notes.shape_numbers.get((owner, notes.origins.get(origin, DEFAULT_ORIGIN).turn, requested))
     if number is None:
@@ -122,7 +122,7 @@ def forms_by_owner(trace: Trace, blocks: Blocks) -> dict[int, Counter[str]]:
 
 
 def main_tensor(trace: Trace, blocks: Blocks) -> str:
-    """The dtype and shape that take most of these blocks' bytes, with a word if there are others too."""
+    """The dtype and shape that take most of these blocks' bytes, with a remark if there are others too."""
     tensors, index = tensors_of(trace, blocks)
     sizes = Counter[str]()
     for tensor, size in zip(tensors, np.bincount(index, blocks["size"], len(tensors)).tolist(), strict=True):

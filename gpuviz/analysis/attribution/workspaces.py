@@ -14,7 +14,7 @@ from gpuviz.units import KIB, MIB
 
 from .shapes import tensor_of
 
-# The defaults of cuBLAS from Hopper on and before it, and of cuBLASLt, for files that do not hold the device's own.
+# cuBLAS's default sizes from Hopper on and before Hopper, and cuBLASLt's, for files that do not record them.
 _DEFAULT_SIZES = [32 * MIB, 8 * MIB + 128 * KIB, MIB]
 _LONGEST_PASS = 20_000  # In allocations. A block that stays for longer belongs to no pass that is still running.
 
@@ -25,9 +25,9 @@ def workspace_sizes(trace: Trace, device: int) -> list[int]:
 
 
 def seen_as_workspaces(trace: Trace, device: int, blocks: Blocks) -> Indexes:
-    """The indexes of the blocks of a workspace's size that a matrix product was seen to allocate, and not to return.
+    """The indexes of the workspace-sized blocks that a matmul allocated but did not return.
 
-    From torch 2.15, each product allocates its own and frees it again.
+    From torch 2.15, each matmul allocates its own workspace and frees it again.
     """
     found = np.flatnonzero(np.isin(blocks["requested"], workspace_sizes(trace, device)))
     kinds, index = distinct_rows(**{name: blocks[name][found] for name in ("owner", "origin", "requested")})
@@ -37,7 +37,7 @@ def seen_as_workspaces(trace: Trace, device: int, blocks: Blocks) -> Indexes:
 
 
 def _may_be_a_workspace(trace: Trace, blocks: Blocks, index: int) -> bool:
-    """Whether a block that stays is more than a tensor of the current pass, such as a gradient of the same size."""
+    """Whether a surviving block outlives the current pass, unlike a gradient that happens to have the same size."""
     block, same_line = blocks[index], blocks["owner"] == blocks["owner"][index]
     ran_again = same_line[index + 1 :].any() or len(blocks) - index > _LONGEST_PASS
     alike = same_line & (blocks["requested"] == block["requested"]) & (blocks["origin"] == block["origin"])

@@ -17,7 +17,8 @@ from gpuviz.units import MILLISECOND, SECOND
 
 SHORTEST_FOLD = SECOND
 MOST_FOLDS = 200
-_ONE_FOLD, _ALL_FOLDS = 0.03, 0.25  # The most that they may take of the axis, as shares of the unfolded time.
+# The most that one fold and all folds may take of the axis, as shares of unfolded time.
+_ONE_FOLD, _ALL_FOLDS = 0.03, 0.25
 _WORTH_FOLDING = 0.1  # A part of start-up is left alone if it takes less than this share of the axis.
 _MOST_TRACES, _BINS = 16, 256
 
@@ -76,7 +77,7 @@ def _changes(trace: Trace, start: int, end: int) -> Times:
 
 
 def _idle_part(clocks: list[tuple[Trace, int]], start: int, end: int) -> Span | None:
-    """The longest part of a pause in which nothing happened. There is none if a thread or a worker went on working."""
+    """The longest part of a pause with no events. There is none if a thread or a worker kept working."""
     times = [_changes(trace, start - shift, end - shift) + shift for trace, shift in clocks]
     cuts = np.sort(np.concatenate([[start, end], *times]))
     longest = int(np.diff(cuts).argmax())
@@ -110,7 +111,7 @@ def _with_start_up(idle: list[Span], quiet: list[Span], first: int, last: int) -
 
 
 def time_scale(clocks: list[tuple[Trace, int]], start_up: list[Span], origin: int, first: int, last: int) -> TimeScale:
-    """The scale for activity from `first` to `last`. With each trace comes what to add to its times."""
+    """The scale for activity from `first` to `last`. Each trace comes with its clock offset."""
     idle = [span for span in _idle_spans(clocks) if first <= span.start and span.end <= last]
     folds = _with_start_up(idle, start_up, first, last)
     if not folds:

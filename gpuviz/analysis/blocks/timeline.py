@@ -22,9 +22,9 @@ from .lifetimes import blocks_between
 
 GROUPS_PER_CHUNK = 24
 MOST_SINGLES = 400
-# Allocations are drawn singly only in a span with at most this many chunks and blocks, and share of busy columns.
+# Single allocations are drawn only up to this many chunks and blocks, and this share of busy columns.
 SINGLES_CHUNKS, SINGLES_BLOCKS, SINGLES_BUSY_SHARE = 2, 3 * MOST_SINGLES, 0.9
-SINGLES_THINNEST = 256  # One that is less than this part of the highest column would be under a pixel tall.
+SINGLES_THINNEST = 256  # A block below 1/256 of the highest column would be under a pixel tall.
 _LEVEL_FIELDS = LEVEL.itemsize // 8  # NumPy copies plain integers much faster than records.
 # Where a chunk's rows are: its two from the totals, its own levels, and which of those is its peak.
 _PLACE = np.dtype([(name, np.int64) for name in ("outline", "first", "count", "peak")])
@@ -159,7 +159,7 @@ def _needs_replay(chunk: Chunk, device: int, shown: float, whole: float) -> bool
 
 
 def _sample(replay: Replay, pieces: list[tuple[int, int, int]], until: int) -> Levels:
-    """`until` is where the next chunk begins. A later piece would show this chunk's last level, long out of date."""
+    """`until` is where the next chunk begins. Sampling past it would show this chunk's last level, which is stale."""
     if len(pieces) == 1:
         return replay.sample(*pieces[0])
     # A piece's bins do not line up with the columns. With twice as many, each column still holds a whole one.
@@ -299,7 +299,7 @@ def singles(trace: Trace, device: int, start: int, end: int, shown: Columns) -> 
     for chunk in chunks[max(bisect_right(starts, start) - 1, 0) : bisect_right(starts, end)]:
         times = (chunk.overviews or {})[device].levels["time"] if _is_crowded(chunk, device) else np.zeros(0)
         if np.count_nonzero((start < times) & (times < end)) > OVERVIEW_BINS // 8:
-            return None  # So much of it is on the screen that a replay would be wasted.
+            return None  # So much of the chunk is on the screen that a replay would be wasted.
     blocks = blocks_between(trace, device, start, end, to_their_ends=False, changing=True)
     if len(blocks) > SINGLES_BLOCKS:
         return None

@@ -24,7 +24,7 @@ def sampled_owners(trace: Trace, device: int, time: int) -> dict[int, int] | Non
 
 
 def known_live_at(trace: Trace, device: int, time: int) -> Blocks | None:
-    """The blocks that are allocated at `time`. If its events were trimmed, those that lasted until the next kept."""
+    """The blocks that are live at `time`. If that moment was trimmed, those that survived until the next kept chunk."""
     starts, chunks = trace.chunks(device)
     at = max(bisect_right(starts, time) - 1, 0)
     if not chunks or chunks[at].offset:

@@ -25,7 +25,10 @@ _LEAST_MATCHED = 0.8  # The share of a pass's bytes whose lines must have run in
 
 
 def _powers(blocks: Blocks, others: Blocks, ratio: float) -> NDArray[np.float64] | None:
-    """Each block is compared with its like among `others`. If its line made fewer or more there, their sums are."""
+    """Compare each block with its match among `others`.
+
+    If its line allocated another number of blocks, compare the sums.
+    """
     owners, index = np.unique(np.append(blocks["owner"], others["owner"]), return_inverse=True)
     own, other = index[: len(blocks)], index[len(blocks) :]
     sums = np.bincount(own, blocks["requested"], len(owners)), np.bincount(other, others["requested"], len(owners))
@@ -61,7 +64,7 @@ def _state(trace: Trace, device: int, time: int, held: Blocks) -> Events:
 class GrowingPass(NamedTuple):
     trace: Trace
     device: int
-    state: Events  # As the pass began.
+    state: Events  # The allocator's state when the pass began.
     events: Events
     powers: NDArray[np.float64]  # For each event.
 
@@ -84,7 +87,10 @@ class GrowingPass(NamedTuple):
 
 
 def growing_pass(trace: Trace, device: int, spans: list[tuple[int, int]], ratio: float) -> GrowingPass | None:
-    """`spans` are two passes, and `ratio` is the first's input against the second's. None if they are not alike."""
+    """`spans` are two passes, and `ratio` is the first input's size over the second's.
+
+    None if the passes differ too much.
+    """
     blocks, others = (blocks_between(trace, device, start, end - 1, to_their_ends=False) for start, end in spans)
     (start, end), (other_start, _) = spans
     blocks = select(blocks, blocks["free_requested_at"] >= start)

@@ -15,7 +15,7 @@ from gpuviz.core.array_types import Blocks
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 
-MOST_CHUNKS = 8  # Of more chunks than this, only that many are replayed, and the one that has the device's peak.
+MOST_CHUNKS = 8  # A longer recording replays only this many chunks, and the one with the device's peak.
 
 
 @dataclass

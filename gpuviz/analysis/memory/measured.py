@@ -1,4 +1,4 @@
-"""The finding for a step that `measure` ran whole, and that needs more than the capacity."""
+"""The finding for a measured step that needs more than the capacity."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .ooms import contents, largest_owners
 
 
 def over_capacity(trace: Trace, device: int) -> list[Finding]:
-    """The request that it names is the first that would have been refused."""
+    """The finding names the first allocation that would have failed."""
     limit, totals = limits.measured_against(trace, device), trace.totals(device)
     if not limit or not totals.events or (live := live_at(trace, device, totals.peak_at)) is None:
         return []
@@ -28,7 +28,7 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
     workload, outcome = step.likely, replay(step.likely, settings.recorded(trace, NEVER), limit)
     needs = max(
         totals.peak_allocated, workload.peak().bytes
-    )  # The latter counts CPU weights from before the recording.
+    )
     if needs <= limit.bytes and not outcome.ooms:
         return []
     too_high = np.flatnonzero(workload.levels() > limit.bytes)

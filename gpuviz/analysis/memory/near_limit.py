@@ -21,17 +21,17 @@ from gpuviz.units import format_size
 
 from .growing_pass import HIGHEST_POWER, GrowingPass, growing_pass
 
-# A job has room if it could take this many times its largest input. It needs the most while its inputs grow quickly.
+# A job is safe if an input this many times its largest would fit. The higher factor is for fast-growing inputs.
 _LEAST_ROOM, _MOST_ROOM = 1.2, 1.5
 _RECENT_CALLS = 64
 _FEWEST_SIZES = 3
-_CAPPED_AFTER = 3  # If the largest size has come this often, something cuts the inputs there.
+_CAPPED_AFTER = 3  # If the largest size has come this often, the inputs are being truncated.
 _SAME_SIZE, _NEARLY_THE_LARGEST = 0.98, 0.9
 _LEAST_RATIO, _CLEAR_RATIO = 1.05, 1.25  # Between the two inputs. Padding and offsets blur a smaller difference.
 _FINEST = 1.02  # Each size that is tried is this many times the one before.
-_LUCK = 1.1  # How far beyond the first size that fails a larger one may yet fit.
-_LEAST_RISE = 1.02  # If the peak rises less over all that room, it does not follow the input.
-_LEAST_USABLE = 0.7  # Of the limit. Below that, holes between blocks are not thought to matter.
+_LUCK = 1.1  # How far beyond the first size that fails a larger one may still fit.
+_LEAST_RISE = 1.02  # If the peak rises less than this over the whole range, it does not follow the input.
+_LEAST_USABLE = 0.7  # A share of the limit. Below it, fragmentation is assumed not to matter.
 
 
 def _is_steady(sizes: Integers) -> bool:
@@ -44,7 +44,7 @@ def _is_steady(sizes: Integers) -> bool:
 
 
 def _room_wanted(sizes: Integers) -> float:
-    """The largest input may grow again as it did in the last quarter of the calls."""
+    """The headroom that the job needs, if its largest input grows again as it did in the last quarter of the calls."""
     return min(max(sizes.max() / sizes[: len(sizes) * 3 // 4].max(), _LEAST_ROOM), _MOST_ROOM)
 
 
@@ -53,7 +53,10 @@ def _following(times: Times, starts: Times) -> Times:
 
 
 def _pass_ends(trace: Trace, inputs: InputSizes) -> Times:
-    """A pass lasts until its model's next call, or until the step ends. It is NEVER for one that may still run."""
+    """When each pass ends: at its model's next call, or at the step's end.
+
+    NEVER for a pass that may still be running.
+    """
     calls, starts = trace.notes.calls.rows, inputs.calls["time"]
     next_calls = _following(calls["time"][calls["module"] == inputs.calls["module"][0]], starts)
     return np.minimum(next_calls, _following(trace.notes.steps.rows["time"], starts))
@@ -78,19 +81,22 @@ def _calling_line(owner: Owner) -> Owner:
 
 
 def _rounded(size: int) -> int:
-    """Down, to three figures."""
+    """Round down to three significant figures."""
     unit = 10 ** max(len(str(size)) - 3, 0)
     return size // unit * unit
 
 
 def _most_that_fits(growing: GrowingPass, size: int, largest: int, room: float, limit: Limit) -> int | None:
-    """None if the job has that room. `size` is the input of the pass, and the `largest` is known to have fitted."""
+    """The largest input that fits, or None if there is enough headroom.
+
+    `size` is the recorded pass's input, and `largest` is known to have fitted.
+    """
     now, later = (growing.replayed(largest * each / size, None).peak_allocated for each in (1, room))
     if later < _LEAST_USABLE * limit.bytes or later < _LEAST_RISE * now:
         return None
-    # Near the limit, whether a size fits is partly luck, so those that do are counted.
+    # Near the limit, fragmentation makes some sizes fail and larger ones fit, so count those that fit.
     tried = largest * _FINEST ** np.arange(1, math.log(room * _LUCK, _FINEST))
-    # The holes that the pass began with will have changed by then, so every other size starts without them.
+    # The pass's initial free blocks will have changed by then, so every second size is replayed without them.
     passes = itertools.cycle([growing, growing.without_holes()])
     fitting = sum(not next(passes).replayed(each / size, limit).ooms for each in tried.tolist())
     most = largest * _FINEST ** (fitting + 0.5)
@@ -127,7 +133,7 @@ def _warning(trace: Trace, device: int, inputs: InputSizes, limit: Limit) -> Fin
 
 
 def _current_calls(trace: Trace, since: int) -> Samples[Call]:
-    """Those of the models that have run lately. An earlier cell may have run them with another batch."""
+    """The calls of the models that have run recently. An earlier cell may have run them with another batch."""
     calls, cells = trace.notes.calls.rows, (span.start for span in trace.notes.ranges.values() if span.kind == "cell")
     start = max([since, *(start for start in cells if start <= calls["time"][-1])])
     calls = calls[np.searchsorted(calls["time"], start) :]
@@ -135,7 +141,7 @@ def _current_calls(trace: Trace, since: int) -> Samples[Call]:
 
 
 def near_limit(trace: Trace, device: int, since: int = 0) -> list[Finding]:
-    """The warning for the model and mode that have the least room, if any has too little."""
+    """The warning for the model and mode with the least headroom, if any has too little."""
     if not len(trace.notes.calls) or "measured" in trace.notes.info or not (limit := limits.of_run(trace, device)):
         return []
     if trace.totals(device).peak_allocated * _MOST_ROOM**HIGHEST_POWER < _LEAST_USABLE * limit.bytes:

@@ -145,10 +145,10 @@ def _lack_of_room(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
 
 
 def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix]) -> tuple[str, _Words]:
-    """The advice in these words is for when there is no fix."""
+    """The OOM's cause and its words. The advice in them is used only if there is no fix."""
     step, limit, unused = need.step, need.limit, unused_reserved(trace.notes, layout, oom.origin)
     outside = _outside(trace, oom, int(layout.segments["size"].sum()), limit, need.least - limit.bytes)
-    # A larger input, or one that varies so much that no setting makes room for it, is not fragmentation.
+    # An OOM from a larger input, or from inputs that vary too much for any setting, is not fragmentation.
     is_for_its_input = step.variation and step.variation.is_seen and not (found and found[0].kind == "setting")
     would_fit = (
         need.likely + step.unused <= limit.bytes and not step.growth and not is_for_its_input and not step.keeps_graph

@@ -12,15 +12,15 @@ from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, counted, format_size
 
-_FEWEST_RISES = 3  # One or two are a library that starts up.
+_FEWEST_RISES = 3  # One or two rises are only a library starting up.
 _JAX_SHARE, _CONTEXT_SHARE = (
     0.75,
     0.06,
-)  # Of the GPU: what JAX takes, and the most that CUDA's context adds.
+)  # Shares of the GPU: what JAX preallocates, and the most that CUDA's context adds.
 _LARGE_POOL = 1 / 3  # A library's pool is named if it holds this share of the memory outside PyTorch.
 _MOSTLY_IDLE = 0.5  # Freeing a pool is advised if less than this share of it is in use.
-_KEPT_SHARE = 0.8  # Of all rises. If more is given back, the memory only goes up and down.
-_LATE_SHARE = 0.2  # Of the growth, in the later half of the rises. With less, it is levelling off.
+_KEPT_SHARE = 0.8  # A share of all rises. If less is kept, the memory only fluctuates.
+_LATE_SHARE = 0.2  # The share of the growth that must come in the later half of the rises, or it is levelling off.
 _STILL_RISING = 0.6  # The last rise must come after this share of the loop.
 _FREEING_A_POOL = {
     "CuPy": "cupy.get_default_memory_pool().free_all_blocks() gives the rest back.",
@@ -30,7 +30,8 @@ _SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, whi
 
 
 def _own_account(trace: Trace, device: int, outside: int) -> str | None:
-    """What the library with the largest pool says of itself, if that is much of the memory outside PyTorch."""
+    """The figures that the library with the largest pool reports, if that pool is much of the memory outside PyTorch.
+    """
     pools = (pool for pool in trace.notes.info.get("library_pools", ()) if pool["device"] == device)
     if not (pool := max(pools, key=lambda pool: pool["held"], default=None)) or pool["held"] < _LARGE_POOL * outside:
         return None
@@ -77,7 +78,7 @@ def _was_given_back(trace: Trace, samples: Samples[DriverSample], end: int, grow
 
 
 def leak(trace: Trace, device: int, until: int) -> list[Finding]:
-    """It needs the driver to give this process's own share, since other processes' memory may be growing too."""
+    """The driver must report this process's own usage, since other processes' memory may be growing too."""
     if not (series := trace.notes.driver.get(device)):
         return []
     samples = series.rows[series.rows["own"] >= 0]

@@ -27,7 +27,7 @@ from gpuviz.units import MIB, SECOND, format_size
 from . import reference_cycles
 
 _LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1  # A fix that saves less of the peak is not worth a hint.
-_LOGITS_SHARE, _SCORES_SHARE, _KV_SHARE = 0.4, 0.25, 0.25  # Of the peak. Below that, they are not what makes it high.
+_LOGITS_SHARE, _SCORES_SHARE, _KV_SHARE = 0.4, 0.25, 0.25  # Shares of the peak, below which they are not its cause.
 _TOKENS_COMPARED = 9
 
 
@@ -62,7 +62,7 @@ def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
 
 
 def _held(job: Workload, chosen: Mask) -> tuple[PlannedBlocks, str]:
-    """Those blocks at the peak, and their size and main form in words."""
+    """The chosen blocks that are live at the peak, and their size, dtype and shape in words."""
     held = select(job.blocks, chosen & job.live_at(job.peak().position))
     form = len(held) and job.tensors[held["tensor"][held["requested"].argmax()]].form
     return held, format_size(held["requested"].sum()) + (f" ({form})" if form else "")

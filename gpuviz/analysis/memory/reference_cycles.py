@@ -11,13 +11,13 @@ from gpuviz.core import select
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.trace import Trace
 
-_FEWEST = 3  # Blocks of one owner. Fewer can be left over from setting up.
-_USUAL = 0.5  # With a smaller share of its blocks, frees fell inside a collection by chance.
+_FEWEST = 3  # Blocks of one owner. Fewer may be left over from set-up.
+_USUAL = 0.5  # If a smaller share of an owner's blocks is freed in a collection, that was chance.
 _CLOCK_ERROR_NS = 20_000  # Events and collections are timed by different clocks.
 
 
 def collected(trace: Trace, device: int, until: int) -> Blocks:
-    """The recent blocks that were freed during a garbage collection, and that are the usual fate of their owners."""
+    """The recent blocks that a garbage collection freed, from owners whose blocks are usually freed that way."""
     pauses, starts = trace.notes.pauses.rows, trace.chunks(device).starts
     begin = starts[max(bisect_right(starts, until) - 2, 0)] if len(pauses) else until
     blocks = blocks_between(trace, device, begin, until, to_their_ends=False, changing=True)

@@ -1,4 +1,4 @@
-"""Splits memory that is reserved but not allocated by the reason that a request could not use it."""
+"""Splits memory that is reserved but not allocated by the reason that an allocation could not use it."""
 
 from __future__ import annotations
 
@@ -55,6 +55,6 @@ _CURES = {
 
 
 def cure_for(cause: str, trace: Trace) -> str | None:
-    """What the user can change in their code. The streams that FSDP uses are not theirs to change."""
+    """What the user can change in their code. They cannot change the streams that FSDP uses."""
     uses_fsdp = frameworks.FSDP.is_among(trace.notes.frames.values())
     return None if uses_fsdp and cause in ("other_stream", "pending_free") else _CURES.get(cause)

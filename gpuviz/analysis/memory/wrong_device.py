@@ -15,7 +15,7 @@ from gpuviz.units import format_size
 
 
 def _gpus(trace: Trace) -> dict[object, int]:
-    """The GPUs on which it allocated, by an identity that does not depend on CUDA_VISIBLE_DEVICES."""
+    """The GPUs on which the rank allocated, by an identity that does not depend on CUDA_VISIBLE_DEVICES."""
     used = [device for device in trace.devices if device >= 0 and trace.totals(device).peak_allocated]
     return {(trace.header.get("host"), trace.notes.properties(device).get("uuid") or device): device for device in used}
 

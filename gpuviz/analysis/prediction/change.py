@@ -1,4 +1,4 @@
-"""A change to the job: its parts, its words, and the workload that it gives."""
+"""A change to the job: its parts, its description, and the workload that results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SIMPLE_CHANGES = {
 
 
 class Change(NamedTuple):
-    scale: float = 1  # Of the batch.
+    scale: float = 1  # The batch is multiplied by this.
     checkpoint: tuple[str, ...] = ()
     optimizer: str | None = None
     accumulate: bool = False  # Whether more passes make up for the smaller batch.
@@ -40,12 +40,12 @@ class Change(NamedTuple):
     offload: bool = False  # Whether the Trainer moves each batch's predictions to the CPU.
     bfloat16: bool = False
     free: bool = False  # Whether the unused variables are deleted.
-    train_mode: bool = False  # Whether it is this that makes the layers checkpoint.
-    attention: bool = False  # Whether it is fused.
-    chunks: bool = False  # Whether the loss takes the logits a part at a time.
-    length: int | None = None  # The most tokens in an input. The baseline must have no longer one.
+    train_mode: bool = False  # Whether model.train() is what turns checkpointing on.
+    attention: bool = False  # Whether attention becomes fused.
+    chunks: bool = False  # Whether the loss is computed in chunks of the logits.
+    length: int | None = None  # Inputs are cut to this many tokens. The baseline must hold no longer input.
     lora: bool = False
-    gpus: int | None = None  # Over which it is fully sharded.
+    gpus: int | None = None  # The number of GPUs to shard over.
 
     def plus(self, other: Change) -> Change:
         given = {name: value for name, value in other._asdict().items() if value != self._field_defaults[name]}
@@ -85,7 +85,7 @@ class Change(NamedTuple):
 
 
 def changed(workload: Workload, change: Change) -> Workload:
-    """Under every part of the change but the batch and its accumulation."""
+    """Apply every part of the change except the batch size and accumulation."""
     if change.no_grad:  # The same loop's earlier calls may have left their graphs, too.
         owners = workload.blocks["owner"][checkpointing.unused_graphs(workload) & (workload.blocks["phase"] == FORWARD)]
         workload = checkpointing.without_graphs(workload, np.isin(workload.blocks["owner"], owners))

@@ -28,7 +28,7 @@ _UNSPLIT = 4 * MIB  # The allocator may hand out up to 1 MiB more than a large r
 
 
 def _applied(workload: Workload, change: Change, baseline: Baseline) -> Workload:
-    """Every part of the change but the batch. A search tries many batches with the rest the same."""
+    """Apply and cache every part of the change except the batch size, since a search tries many sizes."""
     if (key := (id(workload), change._replace(scale=1, accumulate=False))) not in baseline.changed:
         baseline.changed[key] = changed(workload, change)
     workload = baseline.changed[key]
@@ -58,10 +58,11 @@ def _margin(baseline: Baseline, change: Change, peak: int, unscaled: int) -> int
     resizes_blocks = any((change.optimizer, change.bfloat16, change.attention, baseline.basis is Basis.ESTIMATE))
     share = _BASE_MARGIN + _MOVING_MARGIN * moves_blocks + _RESIZING_MARGIN * resizes_blocks
     share += _CONVOLUTION_MARGIN * (change.scale != 1 and is_on_gpu and workload.models.has(frameworks.CONVOLUTIONS))
-    is_surer = baseline.is_paired or peak < unscaled  # A smaller batch multiplies no mistake.
+    is_surer = baseline.is_paired or peak < unscaled  # A smaller batch cannot magnify an error.
     margin = peak * share + abs(peak - unscaled) * (_MEASURED_GROWTH_MARGIN if is_surer else _GUESSED_GROWTH_MARGIN)
     if change.optimizer == "adafactor" and is_on_gpu and roles.WORKSPACE not in workload.blocks["role"]:
-        margin += roles.workspace_sizes(workload.trace, workload.device)[0]  # Its products need cuBLAS's first.
+        # Its matrix products will allocate cuBLAS workspaces.
+        margin += roles.workspace_sizes(workload.trace, workload.device)[0]
     return round(margin) + _UNSPLIT * (is_on_gpu and change != Change())
 
 
@@ -85,15 +86,15 @@ def cannot_fit(baseline: Baseline, change: Change, limit: Limit) -> bool:
 
 
 def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit | None) -> Prediction:
-    """It fits only if it would at the top of its range, and with room for a larger input where inputs vary."""
-    if change != Change():  # Which holes a setting leaves depends on all that came before.
+    """A change fits only if the top of its range does, with headroom for a larger input where inputs vary."""
+    if change != Change():  # Fragmentation under a setting depends on the whole history.
         baseline = baseline.recent()
     trace, device = baseline.likely.trace, baseline.likely.device
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.likely, change, baseline)
     floor = highest = unscaled
     if baseline.basis is Basis.ESTIMATE:
         highest = _applied(baseline.highest, change, baseline)
-        with contextlib.suppress(GpuvizError):  # A floor may lack the backward pass or optimizer that a change acts on.
+        with contextlib.suppress(GpuvizError):  # A lower bound may lack the backward pass or optimizer to change.
             floor = _applied(baseline.floor, change, baseline)
     likely, (less, more) = batch.scaled(unscaled, change.scale), ("least", "most")[:: 1 if change.scale >= 1 else -1]
     lowest, highest = batch.scaled(floor, change.scale, less), batch.scaled(highest, change.scale, more)
@@ -108,7 +109,7 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
         less_room = limit._replace(bytes=max(limit.bytes - margin, 1))
         is_close = highest.peak().bytes > less_room.bytes or replay(highest, settings, less_room).ooms
         verdict = _verdict(baseline, change, is_refused=bool(outcome.ooms), is_close=bool(is_close))
-        if outcome.ooms:  # Then the peaks say what the job would need.
+        if outcome.ooms:  # Replay without the limit, so that the peaks show the need.
             outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
         elif verdict is Verdict.OUT_OF_MEMORY or (verdict is Verdict.TOO_CLOSE and baseline.is_too_large):
             outcome = outcome._replace(ooms=1)
@@ -137,7 +138,7 @@ def _verdict(baseline: Baseline, change: Change, *, is_refused: bool, is_close: 
 def keeping_the_effective_batch(
     baseline: Baseline, change: Change, settings: Settings, limit: Limit | None
 ) -> tuple[Change, Prediction]:
-    """A job that does not fit makes up for a smaller batch by accumulating, unless only the smaller batch fits."""
+    """Pair a smaller batch with gradient accumulation, unless the job fits only without accumulation."""
     if not (baseline.is_too_large and baseline.trains and round(1 / change.scale) > 1):
         return change, predict(baseline, change, settings, limit)
     kept = predict(baseline, accumulated := change._replace(accumulate=True), settings, limit)

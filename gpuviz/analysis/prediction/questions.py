@@ -25,7 +25,7 @@ from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, listed, parse_size
 
 _LARGEST_FACTOR = 10**7
-_ADAMW_COPIES = 4  # Of each weight: its gradient, two moments, and a temporary.
+_ADAMW_COPIES = 4  # Copies of each weight: its gradient, two moments, and a temporary.
 _SAME_BATCH_FOR_EACH = (
     "This is each GPU's peak at the same batch for each, so the effective batch follows their number. "
     "NCCL takes some room outside PyTorch too."
@@ -112,7 +112,7 @@ def _sizes(question: Question) -> tuple[float, float, float]:
 
 
 def _resized(baseline: Baseline, other: Baseline, this: float, also: float, wanted: float) -> Baseline:
-    """It starts from the recording that shows more of a step, since the other need only show how blocks grow."""
+    """Start from the recording that shows more of a step. The other only has to show how blocks grow."""
     if list(Basis).index(other.basis) < list(Basis).index(baseline.basis):
         other = replace(other, is_too_large=baseline.is_too_large, growth=baseline.growth or other.growth)
         baseline, other, this, also = other, baseline, also, this

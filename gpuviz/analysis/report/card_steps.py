@@ -11,7 +11,7 @@ RELEASE = "%gpuviz release"
 RUN, EDIT = "Run", "Edit"
 _PREAMBLE = re.compile(r"(import \S+|from \S+ import \S+|#.*)")
 _SETTING = re.compile(r"%env |import torch; ")
-_DELETION = re.compile(r"del (\w+)(  # [^()]*)?")  # The comment of a local's names its function.
+_DELETION = re.compile(r"del (\w+)(  # [^()]*)?")  # A local variable's line has a comment that names its function.
 _ASSIGNMENT = re.compile(r"(\w+) \*?= (\d+|\1 // \d+)(  # .*)?")
 _ON_THE_MODEL = re.compile(r"model\.\w+\(|for layer in .*\bmodel\b| +layer\.forward")
 _FOR_A_SHELL = ("export ", "unset ")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpuviz.analysis.attribution.by_owner import OwnerTotal
 from gpuviz.analysis.attribution.owners import Author, Line
 
-# What a pair of lines adds to an alignment, and what it costs if the pair before it moved by another distance.
+# The score for each pair of lines in an alignment, and the penalty if the previous pair moved by another distance.
 _SAME_LINE, _ALIKE_LINE, _NEW_SHIFT = 4, 2, 1
 _MOST_PAIRS = 1_000_000  # With more pairs of lines than this to try, the code is taken to be unedited.
 
@@ -89,7 +89,7 @@ def _aligned(old: _Lines, new: _Lines) -> dict[int, int]:
 
 
 def _renamed(old: dict[_Function, _Lines], new: dict[_Function, _Lines]) -> dict[_Function, _Function]:
-    """Pair functions that are gone with new ones: those that share the most lines, or else their name."""
+    """Pair each function that is gone with the new one that shares the most lines with it, or else its name."""
     candidates = []
     for was in sorted(old.keys() - new.keys(), key=str):
         for now in sorted((each for each in new.keys() - old.keys() if each.author is was.author), key=str):
@@ -118,6 +118,7 @@ class Edits:
         """A line of the first run, with the function and the number that it has in the second."""
         if (now := self._successors.get(was := _function(line))) is None:
             return line
-        if line.text and all(evidence.text for evidence in self._new[now].values()):  # Its text will find it.
+        # The line will be matched by its text.
+        if line.text and all(evidence.text for evidence in self._new[now].values()):
             return replace(line, function=now.name)
         return replace(line, function=now.name, line=self._moves[was].get(line.line, -line.line))

@@ -42,7 +42,7 @@ class Card(NamedTuple):
     parts: list[tuple[str, int]]  # The need by role.
     capacity: int | None
     steps: list[Step]
-    remarks: list[str]  # What must be read even with everything else folded.
+    remarks: list[str]  # What stays visible when everything else is collapsed.
     other_fixes: list[list[Step]]
     variables: list[Variable]
     evidence: list[str]
@@ -74,7 +74,7 @@ def _saved_at(trace: Trace, time: int) -> VariablesRow | None:
 
 
 def has_card(finding: Finding) -> bool:
-    """One that has been mended has no steps left to take."""
+    """An OOM that has been fixed has no steps left to take."""
     is_mended = finding.is_over and not finding.details.get("survived")
     return finding.kind == "oom" and not is_mended and finding.details.get("needs") is not None
 
@@ -160,7 +160,7 @@ def role_name(role: str) -> str:
 
 
 def lines(card: Card) -> list[str]:
-    """The card as a terminal shows it. The report has what is folded away."""
+    """The card as a terminal shows it. The report has the collapsed parts."""
     found = [f"{card.title}: {card.headline}"]
     if largest := sorted(card.parts, key=lambda part: -part[1])[:4]:
         found.append("  " + ", ".join(f"{role_name(role)} {format_size(size)}" for role, size in largest))

@@ -33,7 +33,7 @@ def _in_brief(finding: Finding) -> str:
 
 
 def summary_lines(run: Run) -> Iterator[str]:
-    """The cheapest come first, since there may not be time for all."""
+    """The lines that are cheapest to compute come first, since there may not be time for all."""
     if all(trace.failure for trace in run.traces) and not select_devices(run):  # The user has been told why.
         return
     yield _peak(run)

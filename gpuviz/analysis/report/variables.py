@@ -27,7 +27,7 @@ def latest(trace: Trace) -> VariablesRow | None:
 
 
 def rows_of(note: VariablesRow) -> list[Variable]:
-    """A file holds them as plain lists."""
+    """The note's rows as `Variable`s. A file stores them as plain lists."""
     found, width = [], len(VariablePart._fields)
     for *fields, parts in (row[: len(Variable._fields)] for row in note.variables):
         found.append(Variable._make([*fields, [VariablePart._make(part[:width]) for part in parts]]))
@@ -53,7 +53,7 @@ def by_device(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
 
 
 def type_in_words(row: Variable) -> str:
-    """It follows the row's name, as in "model and optimizer share parameters"."""
+    """The words that follow the row's name, as in "model and optimizer share parameters"."""
     return f"share {row.type}" if row.kind == "shared" and row.type else row.type
 
 

@@ -122,7 +122,10 @@ class Contents:
         return sorted(parts, key=lambda part: -part.bytes)
 
     def parts(self, at: int, blocks: set[Block]) -> list[VariablePart]:
-        """How the `blocks` that an object reaches divide. One that two items reach counts for the first."""
+        """Divide the `blocks` that an object reaches among its items.
+
+        A block that two items reach counts for the first.
+        """
         torch, sharing, kind = self._torch, self._sharing, type(self._objects[at])
         if issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)):
             return self.by_role(blocks)

@@ -26,7 +26,7 @@ _IN_CPP = (GRAPH, ".grad", "._base")
 
 
 def _too_often_referred_to(torch: ModuleType, sharing: Sharing, roots: Sequence[Root]) -> tuple[Any, ...]:
-    """Objects with more references than the walk came by. Those of IPython and of running frames cannot be counted."""
+    """Objects with more references than the walk found. IPython's and running frames' references cannot be counted."""
     graph, found = sharing.graph, []
     named = Counter(id(root.value) for root in roots)
     uncounted = {id(root.value) for root in roots if root.kind != "variable" or not root.name.isidentifier()}
@@ -43,7 +43,7 @@ def _too_often_referred_to(torch: ModuleType, sharing: Sharing, roots: Sequence[
 
 
 def _known(torch: ModuleType, sharing: Sharing) -> set[int]:
-    """The objects that the walk came by, with the dicts that it passed through."""
+    """The objects that the walk found, with the dicts that it passed through."""
     graph = sharing.graph
     known = {id(graph.objects), *graph.objects, *graph.avoided}
     for at in sharing.children:
@@ -75,7 +75,10 @@ class Elsewhere:
         self._modules = {id(own_dict(module)): name for name, module in list(sys.modules.items())}
 
     def roots(self, walked: Sequence[Root]) -> Iterator[Root]:
-        """Walk on from each before taking the next, so that what it explains is not searched for again."""
+        """Yield each new root.
+
+        Walk from it before taking the next, so that what it explains is not searched for again.
+        """
         graph = self._sharing.graph
         if not self._limits.has_time():
             return
@@ -116,7 +119,7 @@ class Elsewhere:
             latest = [id(each) for each in layer if id(each) not in found and each is not found]
             found.update((id(each), each) for each in layer if each is not found)
             del layer
-        # With no more referrers to find, only a cycle can give each of them one.
+        # With no more referrers to find, each object can have a referrer only if they form a cycle.
         is_garbage = not latest and found.keys() <= set(map(id, gc.get_referents(*found.values())))
         return Root("cycle", GARBAGE, list(found.values())) if is_garbage else None
 

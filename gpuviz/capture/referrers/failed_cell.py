@@ -89,7 +89,10 @@ class _Aftermath:
         return {block for block in blocks if self._contents.role_of(block) == role}
 
     def results(self, remade: set[str]) -> tuple[list[str], set[Block]]:
-        """The variables to delete, largest first, and what goes with them and the traceback. Weights always stay."""
+        """The variables to delete, largest first, and the bytes that they and the traceback free.
+
+        Weights always stay.
+        """
         remade = {name for name in remade & self._values.keys() if not self._held(name, PARAMETER)}
         firsts = [each[0] for each in self._roots]
         released = sum(1 << bit for bit, root in enumerate(firsts) if root.kind in RELEASED_KINDS)
@@ -103,7 +106,10 @@ class _Aftermath:
         return [firsts[bit].name for bit in chosen], set(freed)
 
     def half_made_step(self, optimizer: str | None, model: str | None) -> tuple[list[str], set[Block]]:
-        """Gradients that are left would be added to the next step's. State that is half made fails with a KeyError."""
+        """Lines that undo a partial step.
+
+        Leftover gradients would be added to the next step's, and partial optimizer state fails with a KeyError.
+        """
         if not (holder := optimizer or model):
             return [], set()
         freed = self._held(holder, GRADIENT)

@@ -30,7 +30,7 @@ from .references import GRAPH, References, Routes, locals_of
 MOST_HOLDERS = 12
 _FARTHEST, _WIDEST = 12, 64  # These bound the backward search, each step of which scans the whole heap.
 _MOST_IN_A_LAYER = 5000
-_PER_TARGET = 0.5  # The most that each object which a scan looks for adds to its time, as a share of it.
+_PER_TARGET = 0.5  # Each object that a scan looks for adds at most this share to the scan's time.
 _NOT_REACHED = "that the search did not reach (it gave up"
 _LONGEST_NAME = 300
 _MANY = 3  # From this many items on, the container is named and not one of its items.
@@ -122,7 +122,7 @@ def _describe(torch: ModuleType, root: Root, graph: References, routes: Routes) 
     """Returns whether it holds only one or two of the blocks, and the holder."""
     (name, _, where), kind, at = root.name.partition("\0"), root.kind, id(root.value)
     is_cut_short = bool(graph.limits.gave_up)
-    whole = None  # Once this is set, it stands for the rest of the route.
+    whole = None  # Once this is set, it names the rest of the route.
     while route := routes.next[at]:
         thing = graph.objects[at]
         if route[1] == GRAPH and kind == "variable":
@@ -269,7 +269,7 @@ def _ancestors(torch: ModuleType, limits: Limits, addresses: Container[int]) -> 
 def _backward(
     torch: ModuleType, limits: Limits, addresses: Container[int], error: BaseException | None, *, walk_was_whole: bool
 ) -> list[Holder]:
-    """Find the holder of a block that the walk from the user's variables did not come to."""
+    """Find the holder of a block that the walk from the user's variables did not reach."""
     if (ancestors := _ancestors(torch, limits, addresses)) is None:
         return []
     if not walk_was_whole:  # Only the few objects that lead to the block need be walked now.
@@ -277,7 +277,7 @@ def _backward(
         if found:
             return found
     holder = _elsewhere(torch, References(torch, limits, ancestors.keys()), ancestors, addresses)
-    # That nothing holds it, or only a cycle, is known only if everything else was searched.
+    # Only a complete search can show that nothing holds the block, or only a cycle.
     return [holder] if holder.kind not in ("cycle", "unknown") or (walk_was_whole and limits.has_time()) else []
 
 

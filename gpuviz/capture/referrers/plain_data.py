@@ -49,7 +49,10 @@ class PlainData:
         return base_container(kind) or (object if all(map(_is_written_in_python, kind.__mro__[:-1])) else Any)
 
     def is_all(self, things: Sequence[Any]) -> bool:
-        """False also where they lead too far or too wide to tell cheaply."""
+        """Whether none of the objects leads to a tensor.
+
+        False also if they are too deep or too many to check cheaply.
+        """
         for _ in range(_DEEPEST):
             by_shape: dict[Any, set[type]] = {}
             for kind in {kind for kind, _ in itertools.groupby(things, type)}:

@@ -52,7 +52,7 @@ class Blocks:
         return self.listed[index] if index >= 0 and address < self._starts[index] + self.listed[index].size else None
 
     def of(self, thing: Any, address: int | None = None) -> list[Block]:
-        """Those of a tensor or a storage. Its `address`, if known, saves a look at its storage."""
+        """The blocks of a tensor or a storage. Its `address`, if known, saves a look at its storage."""
         if address and (block := self.at(address)):
             return [block]
         is_tensor = issubclass(type(thing), self._torch.Tensor)
@@ -123,12 +123,12 @@ class Sharing:
         return masks
 
     def prefer_others_to(self, mask: int) -> None:
-        """Those roots then count only for the blocks to which no other leads."""
+        """Count those roots only for the blocks that no other root leads to."""
         for device, own in [key for key in self.groups if key[1] & mask and key[1] & ~mask]:
             self.groups[device, own & ~mask] += self.groups.pop((device, own))
 
     def freed_with(self, mask: int) -> list[Block]:
-        """What goes if all those roots do."""
+        """The blocks that are freed if all those roots are deleted."""
         return [block for (_, own), blocks in self.groups.items() if own and not own & ~mask for block in blocks]
 
     def reach(self, starts: Iterable[int], seen: set[int], *, through_graphs: bool) -> list[Block]:

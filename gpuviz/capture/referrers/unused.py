@@ -28,7 +28,7 @@ _MOST_VARIABLES = 2000
 class Variable(NamedTuple):
     name: str
     function: str | None  # None for a global.
-    line: int | None  # That of its last use, or of the loop that replaces it.
+    line: int | None  # The line of its last use, or of the loop that replaces it.
     is_replaced: bool
 
 
@@ -38,7 +38,7 @@ def _is_the_jobs(place: tuple[FrameType, int]) -> bool:
 
 
 def _frames(error: BaseException | None) -> dict[FrameType, int]:
-    """Those that are running on any thread and those that the error has left, with their lines.
+    """The frames that are running on any thread, and those that the error has left, with their lines.
 
     This function's own frame must never be stored in a variable. That would make a cycle that holds the job's tensors.
     """

@@ -33,7 +33,7 @@ _TYPES = {"traceback": "the failed call's locals", "cycle": "unreachable, but no
 
 
 class Survey(NamedTuple):
-    """It refers to none of the job's objects."""
+    """The result of a search. It refers to none of the job's objects."""
 
     variables: list[Variable]
     gave_up: str | None = None

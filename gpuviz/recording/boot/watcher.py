@@ -28,7 +28,7 @@ def _shadowing_modules(folder: str) -> set[str]:
 
 
 def _load(name: str) -> object:
-    """Import a module of gpuviz's so that neither gets the other's module when the job has one of the same name."""
+    """Import a gpuviz module so that neither gpuviz nor the job gets the other's module of the same name."""
     job_folder = sys.path[0]
     shadowing = set() if job_folder == PACKAGE_PARENT else _shadowing_modules(job_folder)
 

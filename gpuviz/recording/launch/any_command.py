@@ -34,7 +34,7 @@ _LONGEST_S = 1.5
 
 
 def is_a_command(first: str, *, after_dashes: bool) -> bool:
-    """Otherwise it is a Python script. Without `--`, any file that exists is one."""
+    """Whether the target is a command, and not a Python script. Without `--`, any file that exists is a script."""
     if Path(first).suffix in (".py", ".pyc", ".pyz", ".zip") or not shutil.which(first):
         return False
     return after_dashes or not Path(first).exists()

@@ -74,7 +74,7 @@ def _with_the_other_ranks(recording: Recording) -> Run:
 
 
 def _summarise(recording: Recording) -> None:
-    """Under a launcher, rank 0 speaks for the job."""
+    """Under a launcher, only rank 0 prints the summary."""
     if recording.header and not recording.header["rank"]:
         kept_at = None if recording.is_unnamed else recording.url or recording.path
         print_summary(lambda: _with_the_other_ranks(recording), kept_at)

@@ -27,7 +27,7 @@ class Ending(NamedTuple):
 
 
 def as_a_shell_runs(command: list[str]) -> list[str]:
-    """The kernel refuses a text file with no #! line, and a shell then runs it as a shell script."""
+    """The kernel cannot execute a text file with no #! line, so a shell runs it as a shell script."""
     with contextlib.suppress(OSError):
         if file := shutil.which(command[0]):
             with Path(file).open("rb") as stream:

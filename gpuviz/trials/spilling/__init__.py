@@ -135,7 +135,7 @@ class Spilling:
         return use
 
     def note_room(self) -> None:
-        """Call this on the job's thread at a step's end, when its libraries have taken what they need."""
+        """Note each GPU's capacity. Call this on the job's thread at a step's end, once its libraries have loaded."""
         for device in torch_internals.devices_with_context(self._torch) if self._native else ():
             if self._native and (room := self._native.room(device)):
                 self._rooms[device] = min(room, self._rooms.get(device, room))
@@ -147,7 +147,7 @@ class Spilling:
         return Spilled(use.now, use.most, use.since, {str(device): room for device, room in rooms.items()}, limits)
 
     def bring_back(self) -> int:
-        """Move every tensor from the host to its device, as far as there is room. Returns the bytes that are left."""
+        """Move every tensor from the host to its device, as far as they fit. Returns the bytes that are left."""
         if not (native := self._native):
             return 0
         self._stop_polling()
@@ -177,9 +177,13 @@ class Spilling:
         return list(found.values())
 
     def _allocate_again(self, storages: list[Any]) -> None:
-        """All are freed first, or the allocator would hand out the gaps between them. Views follow their storage."""
+        """Free all the storages first, or the allocator would reuse the gaps between them.
+
+        Views follow their storage.
+        """
         assert self._native
-        self._native.set_host_limit(_NO_LIMIT)  # What finds no room takes again what it has just given back.
+        # What does not fit on the GPU takes back the host memory that it just freed.
+        self._native.set_host_limit(_NO_LIMIT)
         with contextlib.closing(SavedStorages(self._torch, storages)) as saved:
             for storage in storages:
                 storage.resize_(0)

@@ -1,4 +1,4 @@
-"""The job's own limit and its expandable segments. Neither lets a request reach cudaMalloc, so both are set aside."""
+"""Suspends the job's own memory limit and expandable segments, since both keep allocations from reaching cudaMalloc."""
 
 from __future__ import annotations
 

@@ -63,12 +63,12 @@ def row(*children: Any, **options: Any) -> Any:
 
 
 def controls(*children: Any, **options: Any) -> Any:
-    """A row that takes another line when the screen is too narrow for it."""
+    """A row that wraps when the screen is too narrow for it."""
     return row(*children, styles={"flex-wrap": "wrap", "gap": "4px 8px", "container-type": "inline-size"}, **options)
 
 
 def filler(name: str | None = None) -> Any:
-    """Text that takes the room that is left in `controls`."""
+    """Text that fills the remaining width in `controls`."""
     return div(name=name, styles={"flex": "1 1 120px"})
 
 

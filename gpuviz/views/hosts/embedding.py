@@ -79,7 +79,8 @@ class Embedding:
         if self._failed:
             self._document.remove_periodic_callback(self._timer)
         elif self._is_in_flight and time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER_S:
-            self._ask_for_acknowledgement(self._frames.data["frame"][0])  # It may have been lost with a connection.
+            # The last one may have been lost with a connection.
+            self._ask_for_acknowledgement(self._frames.data["frame"][0])
         elif is_due and not self._finished:
             self._draw()
 

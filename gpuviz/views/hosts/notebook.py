@@ -117,7 +117,7 @@ class Widget(anywidget.AnyWidget):
             super().close()
 
     def give_way(self) -> None:
-        """Close, and leave no picture that could be taken for the view that replaces this one."""
+        """Close, and remove the picture, which could be mistaken for the view that replaces this one."""
         for handle in self._pictures:
             handle.update({"text/plain": _MOVED}, raw=True)
         self.close()

@@ -109,7 +109,7 @@ def _constants() -> dict[str, object]:
 
 
 def _chosen_devices(opening: Scene) -> list[Subject]:
-    """The devices that the page holds, the most telling first."""
+    """The devices that the page holds, the most informative first."""
     run = opening.run
     blamed = {rank for finding in opening.findings for rank in ranks_in(run, finding)[:4]}
 
@@ -175,7 +175,7 @@ def _content(run: Run) -> tuple[dict[str, Any], list[Scene]]:
 
 
 def _data_blob(content: dict[str, Any], scenes: list[Scene], most_blocks: int) -> str:
-    """The devices share `most_blocks` by their numbers of events."""
+    """The devices share `most_blocks` in proportion to their events."""
     events = [scene.totals.events + 1 if scene.totals else 1 for scene in scenes]
     devices = [
         entry | device_data(scene, most_blocks * count // sum(events) + 1)

@@ -159,9 +159,9 @@ def _envelope(scene: Scene, device: int) -> dict[str, Integers]:
 
 
 def _history(scene: Scene, device: int, most_blocks: int) -> dict[str, Any]:
-    """Blocks, segments and chunks give their times as moments, which count the distinct times in order.
+    """Encode blocks, segments and chunks, with each time as a moment: its index among the distinct times.
 
-    Moment 0 is before the recording and the last one is never. `gaps` are the distances between the others.
+    Moment 0 is before the recording, and the last moment means never. `gaps` are the distances between the others.
     """
     trace, (starts, chunks) = scene.trace, scene.trace.chunks(device)
     blocks, roles, spans, left_out = _kept_blocks(trace, device, most_blocks, moments_to_keep(scene))

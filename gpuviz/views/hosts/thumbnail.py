@@ -27,8 +27,8 @@ from gpuviz.views.state.viewer import COLUMN_PX, Viewer
 WIDTH, LEFT, TOP, RIGHT, BOTTOM = 900, 70, 36, 890, 216
 LEGEND_TOP, LINE_PX = BOTTOM + 28, 18
 _LONGEST_CAPTION = 70
-_SHADES = 4  # Of the text's edges. A file with few colours is small.
-# Each pixel is an index into these. A band's is its slot.
+_SHADES = 4  # Grey levels for the text's edges. Few colours keep the file small.
+# Each pixel is an index into these colours. A band's index is its palette slot.
 _COLOURS = (*OWNERS, ALARM, f"{INK}40", *(f"{INK}{255 * shade // (_SHADES - 1):02x}" for shade in range(_SHADES)))
 _ALARM, _FOLD, _CLEAR, _INK = len(OWNERS), len(OWNERS) + 1, len(OWNERS) + 2, len(_COLOURS) - 1
 

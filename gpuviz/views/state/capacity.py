@@ -1,4 +1,4 @@
-"""What a device can hold, as the header and the timeline give it. The findings use the same figure."""
+"""A device's capacity, as the header and the timeline show it. The findings use the same figure."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ def capacity(trace: Trace, device: int) -> Limit | None:
         limit = limits.of_run(trace, device)
         if limit is None or peak <= limit.bytes or limits.measured_against(trace, device):
             return limit
-        # The limit that an OOM met has been lifted since.
+        # The limit that an OOM ran into has been lifted since.
         driver = driver_at(trace, device, trace.end)
         room = driver.limit or (driver.total and driver.total - (driver.outside or 0))
         return Limit(max(room, peak), bool(driver.limit)) if room else None
 
-    # Only a new peak can change it, and the layout at an OOM is too dear to read for every frame.
+    # Only a new peak can change the capacity, and the layout at an OOM is too costly to read for every frame.
     return trace.cache.get((capacity, device), work_out, reads=NOTES, lag=Lag(Table.EVENTS | Table.CLOCK, peak))

@@ -68,7 +68,7 @@ class Focus:
     wanted: Finding | None = None  # Go to this finding.
     asking: bool = False  # Ask the job who holds the selection.
 
-    scale: TimeScale = TimeScale()  # That of the last scene, for reading the positions that the browser reports.
+    scale: TimeScale = TimeScale()  # The last scene's scale, for reading positions that the browser reports.
     version: int = 0
     drawing: bool = False
     listeners: list[Callable[[], None]] = field(default_factory=list)

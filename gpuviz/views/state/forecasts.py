@@ -31,7 +31,7 @@ class Forecast(NamedTuple):
     levels: Levels  # The predicted memory over time.
     span: tuple[int, int]  # The times that the prediction covers.
     peak_reserved: int
-    peak_allocated: tuple[int, int] | None  # Its range, if the job itself is changed.
+    peak_allocated: tuple[int, int] | None  # The peak's range, if the job itself is changed.
     verdict: str | None
     command: str | None
     notes: list[str]

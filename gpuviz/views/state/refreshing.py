@@ -17,7 +17,7 @@ class Progress(NamedTuple):
 
     time: int  # Its last activity, on the selected rank's clock.
     detail: object  # Changes with anything that is recorded.
-    milestone: object  # Changes when a result must not wait: at an OOM, or when the work comes to rest.
+    milestone: object  # Changes when a result must refresh at once: at an OOM, or when the job goes idle.
     is_final: bool
 
 
@@ -28,7 +28,7 @@ class _Entry(NamedTuple, Generic[Value]):
 
 
 class Refreshed(Generic[Value]):
-    """While the recording grows, the result is renewed within `share`, and at least every `longest` seconds."""
+    """While the recording grows, the result is refreshed within `share`, and at least every `longest` seconds."""
 
     def __init__(self, share: float, longest: float = float("inf")) -> None:
         self._share, self._longest = share, longest

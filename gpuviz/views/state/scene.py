@@ -88,7 +88,7 @@ class Scene:
 
     @property
     def oom(self) -> Oom | None:
-        """The request that was refused at the cursor."""
+        """The OOM at the cursor, if there is one."""
         return next((o for o in self.trace.notes.ooms if (o.time, o.device) == (self.cursor, self.device)), None)
 
     @property

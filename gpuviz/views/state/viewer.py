@@ -57,7 +57,10 @@ def _ran_out(trace: Trace) -> int | None:
 
 
 def _usual_trace(run: Run) -> Trace:
-    """The rank that ran out of memory, or else the first that has allocated. A process that only spawns has not."""
+    """The rank that ran out of memory, or else the first that has allocated.
+
+    A process that only spawns others has not.
+    """
     failed = (trace for trace in run.traces if _ran_out(trace) is not None)
     return next(failed, None) or next((trace for trace in run.traces if trace.devices), run.traces[0])
 
@@ -71,7 +74,7 @@ def usual_stacking(trace: Trace) -> str:
 
 
 def _telling_moment(trace: Trace, device: int, peak_at: int) -> int:
-    """A job often ends with everything freed, so its OOM or its peak says more than its end."""
+    """Where the cursor rests: at the OOM or the peak, since a job often ends with everything freed."""
     fatal = fatal_errors.fatal_ooms(trace, device)[:1] if trace.notes.ooms else []
     return next((oom.time for oom in fatal if not fatal_errors.mended_in(trace, oom)), peak_at)
 

@@ -1,1 +1,1 @@
-"""The fixes for a step that does not fit, and their words."""
+"""Finds the fixes for a step that does not fit, and words them."""

@@ -17,7 +17,7 @@ from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
 
-_WORTH_SAYING = 0.02  # Of the device's peak.
+_WORTH_SAYING = 0.02  # A share of the device's peak.
 _KIND = ["module", "grad", "training"]
 
 
@@ -51,7 +51,7 @@ def _other_modes(calls: Samples[Call], *, trains: bool) -> Iterator[str]:
 
 
 def _evaluation(trace: Trace, device: int, calls: Samples[Call], least: float) -> Iterator[str]:
-    """Calls that are part of every step, as a frozen teacher's are, make no evaluation."""
+    """Say whether an evaluation had just run. Calls that every step makes, such as a frozen teacher's, do not count."""
     steps = trace.notes.steps.rows["time"]
     if not len(steps := steps[steps < calls["time"][-1]]):
         return
@@ -74,10 +74,10 @@ def _evaluation(trace: Trace, device: int, calls: Samples[Call], least: float) -
 
 
 def what_changed(baseline: Baseline) -> list[str]:
-    """Whole sentences. There are none if this is the first step, or if it is like those before it."""
+    """Sentences on how the failed step differs from earlier ones. Empty for a first step, or if nothing differs."""
     workload, variation = baseline.likely, baseline.variation
     trace, device, call = workload.trace, workload.device, workload.calls[baseline.call]
-    if workload.models.is_coarse:  # Such a file has no calls, and only the first blocks show an input's size.
+    if workload.models.is_coarse:  # An old file records no calls, so only its first blocks show an input's size.
         if not variation or not variation.largest_before or variation.largest != baseline.call:
             return []
         return list(_more_elements(call["elements"], workload.calls["elements"][variation.largest_before]))

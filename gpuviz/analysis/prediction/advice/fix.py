@@ -20,7 +20,7 @@ from .options import HARM, harm_of_batch
 
 class Fix(NamedTuple):
     baseline: Baseline
-    kinds: frozenset[str]  # Its options.
+    kinds: frozenset[str]  # The options that the fix combines.
     change: Change
     prediction: Prediction
 
@@ -44,14 +44,15 @@ class Fix(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """That of its main change."""
+        """The kind of the fix's most harmful change."""
         harms = {"setting": 0} | self._harms
         main = max(harms, key=harms.__getitem__)
         return "optimizer" if main in ("fused", "8 bits") else main
 
     def makes_needless(self, other: Fix) -> bool:
         has_less = self.kinds <= other.kinds and self.change.gpus == other.change.gpus
-        has_less &= bool(self.prediction.change or not other.prediction.is_current)  # A setting alone is another way.
+        # A fix that only changes a setting is always kept.
+        has_less &= bool(self.prediction.change or not other.prediction.is_current)
         is_as_even = self.change.keeps_the_effective_batch >= other.change.keeps_the_effective_batch
         is_as_good = self.change.scale >= other.change.scale and (is_as_even or not self.baseline.trains)
         return has_less and is_as_good
@@ -63,7 +64,7 @@ class Fix(NamedTuple):
 
     @property
     def passes(self) -> int | None:
-        """How many batches to accumulate in all. If the job's own number is unknown, it is the factor for that."""
+        """The batches to accumulate for each optimizer step, or a factor if the job's own number is unknown."""
         return round((self.baseline.passes_seen or 1) / self.change.scale) if self.change.accumulate else None
 
     @property
@@ -83,7 +84,7 @@ class Fix(NamedTuple):
 
     @property
     def _effects(self) -> Iterator[str]:
-        """What it changes besides memory, and what keeps the rest the same."""
+        """Clauses on what the fix changes besides memory, and on how to keep the training the same."""
         change, is_smaller = self.change, self.baseline.trains and self.change.scale != 1
         yield from self._effects_of_the_batch if is_smaller else ()
         has_norms = self.baseline.likely.models.has(frameworks.BATCH_NORMS)
@@ -102,7 +103,7 @@ class Fix(NamedTuple):
     @property
     def sentence(self) -> str:
         peak, words, verdict = format_size(self.prediction.outcome.peak_allocated), self.words, self.prediction.verdict
-        # A setting's name and a function's keep their case.
+        # Code keeps its case at the start of a sentence.
         is_code = not self.prediction.change or words.startswith(("torch.", "model.", "del "))
         outcome = f"{words if is_code else words[0].upper() + words[1:]} {verdict} ({peak})"
         if verdict is Verdict.UNKNOWN:
@@ -118,7 +119,7 @@ class Fix(NamedTuple):
 
     @property
     def _lines_for_the_other_batch(self) -> list[str]:
-        """A measured job's training and its evaluation are predicted to shrink together."""
+        """The prediction for a measured job shrinks both its training and its evaluation batch, so give both lines."""
         baseline, notes, peak = self.baseline, self.prediction.trace.notes, self.prediction.outcome.peak_allocated
         if self.change.scale == 1 or not (other := baseline.other_batch(peak)):
             return []

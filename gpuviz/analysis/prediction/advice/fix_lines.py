@@ -75,7 +75,10 @@ def optimizer_lines(name: str, notes: Notes) -> list[str]:
 
 
 def own_checkpointing(notes: Notes, call: str | None) -> str | None:
-    """`call` is the model's own. An old file shows only whether its layers are transformers'."""
+    """`call` is the model's own method for checkpointing.
+
+    An old file shows only whether transformers built the model.
+    """
     is_renamed = (notes.version_of("transformers") or (0, 0)) >= _RENAMED_CHECKPOINTING
     feature = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
     if not notes.module_facts and frameworks.has_run(notes, frameworks.HUB_LAYER):

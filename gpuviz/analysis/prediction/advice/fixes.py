@@ -27,9 +27,9 @@ from .options import HARM, HARMLESS, LAST_RESORT, options
 
 MOST_FIXES = 4
 _SAME_REQUEST_NS = 1000
-_CLOSE_FIT = 0.85  # Above this share of the capacity, holes that are hard to foresee could matter.
+_CLOSE_FIT = 0.85  # Above this share of the capacity, unpredictable fragmentation could cause an OOM.
 _WORTH_A_LARGER_BATCH = 1.25
-_TOO_HARMFUL = 15  # If every ordinary fix is, the last resorts are tried too.
+_TOO_HARMFUL = 15  # If every ordinary fix is this harmful, the last resorts are tried too.
 _NUMBERS_OF_GPUS = (*range(2, 9), 12, 16, 24, 32, 48, 64, 128, 256, 512)
 Kinds = frozenset[str]
 
@@ -40,7 +40,7 @@ def _usable(trace: Trace, current: Settings, limit: Limit) -> list[Settings]:
 
 
 def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
-    """The settings under which the refused request itself is served, best first."""
+    """The allocator settings under which the failed allocation would succeed, best first."""
     tried = _usable(trace, settings.recorded(trace, oom.time), limit)
     control, *others = tuning.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
@@ -52,7 +52,7 @@ def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
 
 
 def _even_scales(baseline: Baseline) -> list[float]:
-    """Those that divide the batch, largest first. Gradient accumulation then keeps the effective batch."""
+    """Batch scales that divide the batch evenly, largest first, so that accumulation keeps the effective batch."""
     if baseline.basis is Basis.FLOOR:  # No step had begun.
         return []
     if not baseline.batch:
@@ -63,7 +63,7 @@ def _even_scales(baseline: Baseline) -> list[float]:
 
 
 def _first(values: Sequence[float], fix_at: Callable[[float], Fix | None]) -> Fix | None:
-    """The fix at the first value that has one. Every later value is taken to have one too."""
+    """Find the first value that gives a fix, assuming that every later value gives one too."""
     if not values or not fix_at(values[-1]):
         return None
     return fix_at(values[bisect.bisect_left(values, True, hi=len(values) - 1, key=lambda each: bool(fix_at(each)))])
@@ -98,19 +98,20 @@ class Search:
         return self._whole.is_one_request and not self._whole.explanation
 
     def _try(self, kinds: Kinds, scale: float = 1, gpus: int | None = None) -> Fix | None:
-        """With the recorded settings, or with expandable segments if it is too tight without them."""
+        """Try the change with the recorded settings, or with expandable segments if the fit is too tight without them.
+        """
         if not kinds and scale == 1 and not gpus:
             return None
         parts = (self._options[kind] for kind in self._options if kind in kinds)
         change = functools.reduce(Change.plus, parts, Change(scale=scale, gpus=gpus))
         baseline = self._whole.before_the_step() if change.length else self._baseline
-        if only_frees := change == Change(free=True):  # It is worth trying wherever it will probably do.
+        if only_frees := change == Change(free=True):  # A `del` is offered whenever it is likely to be enough.
             baseline = replace(baseline, highest=baseline.likely)
         try:
             if predicting.cannot_fit(baseline, change, self._limit):
                 return None
             fix = self._predicted(baseline, kinds, change, self._recorded)
-        except GpuvizError:  # It does not apply to this job.
+        except GpuvizError:  # The change does not apply to this job.
             return None
         peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
         is_close = peak >= _CLOSE_FIT * room and not only_frees
@@ -135,7 +136,7 @@ class Search:
         return kept or _first(scales, lambda scale: self._fitting(kinds, scale))
 
     def _between_divisors(self, fix: Fix) -> Fix | None:
-        """The largest batch of any size, if that is much larger than the fix's."""
+        """Look for a batch that is much larger than the fix's, although it does not divide the job's batch."""
         is_room_a_guess = self._baseline.variation and not self._baseline.variation.is_seen
         if not (batch := self._baseline.batch) or fix.change.scale == 1 or is_room_a_guess:
             return None
@@ -148,7 +149,7 @@ class Search:
         return _first(numbers, lambda gpus: self._fitting(kinds - {"8 bits"}, scale, int(gpus)))
 
     def _pruned(self, fix: Fix) -> Fix:
-        """Without each change that the others make needless, the most harmful first."""
+        """Drop each change that the others make unnecessary, starting with the most harmful."""
         for kind in sorted(fix.kinds, key=HARM.__getitem__, reverse=True):
             fewer = self._fitting(fix.kinds - {kind}, fix.change.scale, fix.change.gpus)
             fix = fewer if fewer and fewer.harm < fix.harm else fix
@@ -181,7 +182,7 @@ class Search:
             yield next(filter(None, sharded), None)
 
     def _ranked(self, fixes: Iterable[Fix | None]) -> list[Fix]:
-        """One is left out if another has only some of its changes, and no smaller a batch."""
+        """Rank the fixes, and drop any for which another needs only a subset of its changes, at no smaller a batch."""
         kept: list[Fix] = []
         for fix in sorted(map(self._pruned, filter(None, fixes)), key=lambda fix: (fix.harm, sorted(fix.kinds))):
             if not any(each.makes_needless(fix) for each in kept):
@@ -190,9 +191,10 @@ class Search:
 
     def fixes(self) -> list[Fix]:
         if self._whole.basis is Basis.FLOOR and not self._whole.is_one_request:
-            return []  # A floor promises nothing.
+            return []  # A lower bound cannot show that a fix fits.
         found = self._ranked(self._ordinary())
-        if stopping := [fix for fix in found if fix.change.stops_growth]:  # Any other only puts the next OOM off.
+        # Any other fix would only delay the next OOM.
+        if stopping := [fix for fix in found if fix.change.stops_growth]:
             return stopping[:MOST_FIXES]
         if self._whole.left_over and self._fitting(Kinds({"free"})):  # Any other fix would begin with this one.
             return found[:1]

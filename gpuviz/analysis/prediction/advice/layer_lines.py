@@ -16,7 +16,7 @@ _FSDP_IS_A_SWITCH = (5, 20)  # By this transformers, the Trainer's argument is n
 
 
 def _own_path(workload: Workload, module: Module) -> str:
-    """Its path in the model as the user built it, before DDP or torch.compile wrapped that."""
+    """The module's path in the model as the user built it, before DDP or torch.compile wrapped the model."""
     has_ddp, compiled = frameworks.has_run(workload.trace.notes, frameworks.DDP_BUCKETS), frameworks.COMPILED_MODULE
     path = f"{module.path}.".removeprefix(f"{compiled}.").removeprefix("module." * has_ddp)
     return path.removeprefix(f"{compiled}.").rstrip(".")
@@ -27,7 +27,7 @@ def _reached(workload: Workload, module: Module, variable: str) -> str:
 
 
 def as_an_expression(workload: Workload, layers: list[Module], variable: str) -> str:
-    """Python that gives those layers of the model in that variable."""
+    """A Python expression for those layers, starting from the variable that holds the model."""
     parts = []
     for parent, group in itertools.groupby(layers, lambda layer: layer.lineage[-2]):
         if (siblings := list(group)) == parent.children:

@@ -1,4 +1,4 @@
-"""What a step that is too large needs, in figures and in words that follow from its basis."""
+"""The memory that a failed step needs, in figures and in words that say how certain the figures are."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from gpuviz.units import format_size, listed
 from .difference import what_changed
 from .fix import Fix
 
-_WORTH_MOVING = 0.02  # Of the capacity.
-_WORTH_SAYING = 1.03  # The likely figure is given beside the floor if it is this many times as much.
+_WORTH_MOVING = 0.02  # A share of the capacity.
+_WORTH_SAYING = 1.03  # The likely need is shown beside the lower bound if it is this many times as large.
 
 
 def measure_command(trace: Trace, *, in_a_cell: bool) -> str:
-    """A recording does not hold the job's arguments, since they may be secret."""
+    """The `measure` command for this job. It has no arguments, since they may be secret and are not recorded."""
     if in_a_cell:
         return "put %%gpuviz measure at the top of the cell"
     program = shlex.quote(Path(trace.header.get("program") or "train.py").name)
@@ -55,7 +55,7 @@ class Need(NamedTuple):
 
     @property
     def what_to_do(self) -> str:
-        """For a step that has no fix."""
+        """The advice for a step that has no fix."""
         if self.is_floor and not self.step.is_one_request and "measured" not in self.step.likely.trace.notes.info:
             return "Measure the step, to find the changes that make it fit."
         if self.step.is_one_request and not self.step.explanation:
@@ -65,7 +65,7 @@ class Need(NamedTuple):
 
     @property
     def _idle_models(self) -> Iterator[str]:
-        """Only a step that was seen whole can show that a model has no part in it."""
+        """Name frozen models that could move to the CPU. Only a complete step can show that a model is not used."""
         workload = self.step.likely
         ran = {workload.models[n].lineage[0] for n in np.unique(workload.blocks["module"])}
         for model in workload.models.roots if not self.is_floor else ():
@@ -121,7 +121,7 @@ class Need(NamedTuple):
 
 
 def fix_notes(fixes: list[Fix], *, said: str) -> list[str]:
-    """Each fix's sentence and lines. The sentence that the message has `said` is not repeated."""
+    """Each fix's sentence and lines, except a sentence that is already in `said`."""
     sentences = ([fix.sentence] * (fix.sentence not in said) for fix in fixes)
     notes = (
         [*first, *(f"  {line}" for line in fix.lines), *fix.caveats]

@@ -16,7 +16,7 @@ from gpuviz.core.array_types import Mask
 
 from . import stack
 
-# Only the order of these figures, and of their sums, has a meaning. Those below HARMLESS change nothing but memory.
+# Only the order of these figures and of their sums matters. Those below HARMLESS change nothing but memory.
 HARM = {
     "setting": 0.05,  # It comes before a `del`, since a later cell may still want the variable.
     "free": 0.1,
@@ -35,8 +35,8 @@ HARM = {
 }
 HARMLESS, LAST_RESORT = 1, 12
 _ANY_SMALLER_BATCH, _EACH_HALVING, _NEARLY_THE_SAME_BATCH, _NOT_MADE_UP_FOR = 3, 2, 2, 8
-_WORTH_A_CHANGE = 0.02  # Of the peak.
-_OUTLIER, _FEWEST_USUAL = 3, 8  # An input is one if it is this many times as long as any of that many before it.
+_WORTH_A_CHANGE = 0.02  # A share of the peak.
+_OUTLIER, _FEWEST_USUAL = 3, 8  # An outlier is this many times as long as each of at least that many earlier inputs.
 
 
 def harm_of_batch(change: Change, *, trains: bool) -> float:
@@ -49,7 +49,7 @@ def harm_of_batch(change: Change, *, trains: bool) -> float:
 
 
 def _longest_that_ran(baseline: Baseline) -> int | None:
-    """In tokens, if the input that failed is far longer."""
+    """The longest earlier input in tokens, if the input that failed is far longer."""
     notes, call = baseline.likely.trace.notes, baseline.likely.calls[baseline.call]
     calls = calls_like(notes.calls.rows, *call[["module", "grad", "training"]].tolist())
     found = input_sizes(notes, calls[calls["time"] <= call["time"]])
@@ -80,7 +80,7 @@ def _for_training(baseline: Baseline) -> dict[str, Change | None]:
 
 
 def options(baseline: Baseline) -> dict[str, Change]:
-    """By their keys in HARM, least harmful first. Sharding is left to the search, which finds the number of GPUs."""
+    """The applicable changes by their keys in HARM, least harmful first. The search adds sharding itself."""
     workload, peak = baseline.likely, baseline.likely.peak(baseline.first)
     blocks, at_peak = workload.blocks, workload.live_at(peak.position)
 

@@ -1,4 +1,4 @@
-"""What the job's libraries and platform refuse, or take only with care. Each reason is a sentence, or None."""
+"""The fixes that the job's libraries or platform rule out, or that need a caveat. Each reason is a sentence."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _FIRST_TRANSFORMERS_NOT_REENTRANT = (5, 0)
 
 
 def _clips_under_mixed_precision(notes: Notes) -> bool | None:
-    """Without Lightning's callback, only the code that has run can tell. None if it may clip."""
+    """Without Lightning's callback, this is read from the code that has run. None if the job may yet clip."""
     facts = notes.info.get("trainer", {})
     if frameworks.has_run(notes, frameworks.LIGHTNING_MIXED_CLIPPING):
         return True
@@ -33,7 +33,7 @@ def fused_caveat(notes: Notes) -> str | None:
 
 
 def refuses_accumulation(notes: Notes) -> str | None:
-    """It is the trainer's argument that is refused. The job can still accumulate in its own training step."""
+    """Lightning rejects only its own argument. The job can still accumulate in its own training step."""
     is_automatic = notes.info.get("trainer", {}).get("automatic_optimization")
     if is_automatic is False or frameworks.has_run(notes, frameworks.LIGHTNING_MANUAL_STEP):
         return "Lightning refuses accumulate_grad_batches under manual optimization."

@@ -38,20 +38,20 @@ def _highest_reserved(trace: Trace, device: int, ceiling: int, least: int) -> in
 
 
 def measured_against(trace: Trace, device: int) -> Limit | None:
-    """The capacity that `measure` noted, which its own run went past."""
+    """The capacity that `measure` compared the job with. The trial itself was allowed to exceed it."""
     facts = trace.notes.info.get("measured")
     capacity = facts and facts["capacities"].get(str(device))
     return Limit(capacity, facts["of_process"]) if facts and capacity else None
 
 
 def at_oom(trace: Trace, oom: Oom) -> Limit:
-    """The limit that this request ran into."""
+    """The limit that this allocation ran into."""
     if known := measured_against(trace, oom.device):
         return known
     layout = layout_at(trace, oom.device, oom.time)
     reserved = int(layout.segments["size"].sum()) if layout else trace.totals(oom.device).peak_reserved
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
-    # The limit is sampled, and may have been set a moment before the refusal.
+    # The limit is sampled, and may have been set a moment before the OOM.
     series = trace.notes.driver.get(oom.device)
     later = series.rows[series.rows["time"] > oom.time][:1]["limit"].tolist() if series else []
     sampled = filter(None, (driver_at(trace, oom.device, oom.time).limit, *later))

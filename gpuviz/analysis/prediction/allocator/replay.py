@@ -15,7 +15,7 @@ from .limits import Limit
 from .settings import Settings
 from .tuning import lanes_of, rules_for
 
-_NOBODY = 2**32 - 1  # The model takes a release for empty_cache() if no request has its owner.
+_NOBODY = 2**32 - 1  # The model treats a release as empty_cache() if no allocation has the same owner.
 _EDGES = {Action.ALLOC: "start", Action.FREE_REQUESTED: "end", Action.FREE_COMPLETED: "done"}
 
 

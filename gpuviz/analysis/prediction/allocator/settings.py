@@ -163,18 +163,20 @@ def recorded(trace: Trace, time: int) -> Settings:
 
 
 def in_a_kernel(notes: Notes) -> bool:
-    """An older file does not say, but it has the cells that ran."""
+    """An older file does not record this, but its cells show it."""
     return bool(notes.info.get("kernel") or notes.cells)
 
 
 def _variable(notes: Notes) -> str:
-    """By default it is the one that every torch reads."""
+    """The environment variable to advise. The default is the one that every torch reads."""
     name = str(notes.info.get("settings_variable"))
     return name if re.fullmatch(r"PYTORCH_[A-Z_]+", name) else "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def _applies_at_once(current: Settings, wanted: Settings) -> bool:
-    """torch keeps most options that a new text leaves out, and reads some only as it starts."""
+    """Whether a running process can switch to these settings. torch keeps most omitted options, and reads some only at
+    start-up.
+    """
     changed = {name for name, _ in set(current.options) ^ set(wanted.options)}
     dropped = changed - dict(wanted.options).keys()
     return changed.issubset(_APPLIED_AT_ONCE) and dropped.issubset(_RESET_BY_EACH_STRING)
@@ -196,6 +198,8 @@ def line_to_paste(trace: Trace, settings: Settings) -> str:
 
 
 def lines_to_paste(trace: Trace, settings: Settings) -> list[str]:
-    """That line, after a comment if it needs a restart. %env would take a comment on its own line as the value."""
+    """The line from `line_to_paste`, with a comment above it if a restart is needed. %env would read a trailing comment
+    as part of the value.
+    """
     restart = "# Restart the kernel, and run this before torch is imported."
     return [restart] * _needs_restart(trace, settings) + [line_to_paste(trace, settings)]

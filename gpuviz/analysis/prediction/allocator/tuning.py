@@ -27,13 +27,13 @@ _SAME_PEAK = 0.01
 
 
 class Verdict(StrEnum):
-    """The best comes first."""
+    """Whether a prediction fits, in order from best to worst."""
 
-    FITS = "fits"  # Only a step that was seen whole gets this.
+    FITS = "fits"  # Only a complete step can get this.
     SHOULD_FIT = "should fit"
     TOO_CLOSE = "too close to call"
     OUT_OF_MEMORY = "out of memory"
-    UNKNOWN = "unknown"  # What was recorded fits, but not all of the step was.
+    UNKNOWN = "unknown"  # What was recorded fits, but the step is incomplete.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Prediction:
     notes: list[str]  # What the prediction cannot know.
     span: tuple[int, int] | None = None  # The peak of allocated bytes will lie between these.
     basis: str = "The recorded requests are replayed through a model of the allocator."
-    change: str = ""  # In words. It is empty if only the settings or the capacity are changed.
+    change: str = ""  # The change in words. It is empty if only the settings or the capacity differ.
     covers: tuple[int, int] = (0, NEVER)  # The times of the first and the last request that were replayed.
     verdict: Verdict | None = None  # None if there is no limit.
 
@@ -92,7 +92,7 @@ def candidates(current: Settings, limit: Limit | None) -> list[Settings]:
 
 
 def lanes_of(trace: Trace) -> list[int]:
-    """For each origin, a number for its stream and pool, which is odd for a private pool. Only these share blocks."""
+    """Number each origin's stream and pool, with odd numbers for private pools. Blocks are reused only within one."""
     numbers = {(0, (0, 0)): 0}
     lanes = [0] * (len(trace.notes.origins) + 1)
     for number in range(len(lanes)):

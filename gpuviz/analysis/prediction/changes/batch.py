@@ -43,9 +43,10 @@ def _like_weights(workload: Workload) -> Mask:
 
 
 def _weights_turn(workload: Workload) -> Mask:
-    """A mask that picks one block of each size in a module's turn: the weight's gradient, or else the last one.
+    """A mask that picks one block of each size in a module's call: the weight's gradient, or else the last block.
 
-    Going forward, that is the module's result. Going backward, it is the weight's gradient on its way to being added.
+    In the forward pass, that is the module's output. In the backward pass, it is the weight's gradient before
+    accumulation.
     """
     blocks = workload.blocks
     turn = np.cumsum((np.diff(blocks["module"], prepend=0) != 0) | (np.diff(blocks["phase"], prepend=0) != 0))
@@ -70,7 +71,7 @@ def with_growth(workload: Workload) -> Workload:
     outlasts_passes = np.searchsorted(passes, blocks["end"]) - np.searchsorted(passes, blocks["start"], "right") >= 2
     lasts = outlasts_passes | ((blocks["end"] == FOREVER) & (blocks["start"] < calls.max(initial=0)))
     is_forward = phase == FORWARD
-    # A size that both a weight and an activation have. Only the block's place tells which it is.
+    # A weight and an activation both have this size. Only the block's position tells which it is.
     is_either = like_weight & np.isin(blocks["requested"], blocks["requested"][is_forward & (is_picked | ~like_weight)])
     trains = np.isin(blocks["module"], [m.number for root in workload.models.roots for m in root.tree if m.weights])
     rules = [
@@ -79,7 +80,7 @@ def with_growth(workload: Workload) -> Workload:
         (like_weight & (~is_either | (phase == NO_PHASE) & lasts), _FIXED),
         (like_weight & (phase == BACKWARD) & is_picked & trains, _MAY_GROW),
         (like_weight & (blocks["role"] != roles.ACTIVATION), _MAY_BE_FIXED),
-        # It is a table, a data set, or the one batch that every step uses.
+        # The block is a table, a data set, or a single batch that every step reuses.
         ((phase == NO_PHASE) & lasts & leads_like_input, _MAY_BE_FIXED),
         ((phase == NO_PHASE) & lasts, _MAY_GROW),
         # A tensor with a first dimension of 1 is most often one that all samples share, such as a mask.

@@ -28,7 +28,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.units import listed
 
 _LATER_TENSORS = 4  # Without autograd, a tensor is gone once about this many later ones have been made.
-_SMALL = 0.01  # Of a call's largest block. Anything less is a statistic or an index, and not one of its tensors.
+_SMALL = 0.01  # A share of a call's largest block. Anything smaller is a statistic or an index.
 _WORTH_CHECKPOINTING = 0.02  # The least share of the activations.
 # A forward pass keeps blocks with these roles whether or not autograd records it.
 KEPT_WITHOUT_AUTOGRAD = (roles.CAST, roles.KV_CACHE, roles.WORKSPACE)
@@ -42,7 +42,7 @@ def _is_named(module: Module, patterns: Sequence[str]) -> bool:
 
 
 def in_words(patterns: Sequence[str]) -> str:
-    """The layers of an outermost Sequential have only numbers for names."""
+    """Name the layers for a message. The layers of an outermost Sequential have only numbers."""
     if tuple(patterns) == ("*",):
         return "each of the model's layers"
     return "layers " * all(each.rstrip("*").isdecimal() for each in patterns) + ", ".join(patterns)
@@ -66,7 +66,10 @@ def chosen_layers(workload: Workload, patterns: Sequence[str]) -> dict[Module, l
 
 
 def _repeated_layers(parent: Module) -> Iterator[list[Module]]:
-    """The outermost groups of siblings that are of one class. A lone Linear is none, since it saves only its input."""
+    """The outermost groups of sibling modules of one class.
+
+    Plain Linears do not count, since each saves only its input.
+    """
     groups = defaultdict[str, list[Module]](list)
     for child in parent.children:
         core = next(each for each in child.tree if len(each.children) != 1 or each.weights)  # Inside its wrappers.
@@ -98,7 +101,7 @@ def recomputed(workload: Workload) -> Mask:
 def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, int]]:
     """Each forward call of a chosen module, as its blocks' indexes, with the position where its backward begins."""
     inside = np.flatnonzero((units > 0) & np.isin(blocks["phase"], (FORWARD, BACKWARD)))
-    inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # It is no part of what a call saves or recomputes.
+    inside = inside[blocks["role"][inside] != roles.WORKSPACE]  # Such a block is neither saved nor recomputed.
     edges = np.flatnonzero((np.diff(units[inside]) != 0) | (np.diff(blocks["phase"][inside]) != 0)) + 1
     found, waiting, in_backward = [], dict[int, list[Indexes]](), False
     for run in np.split(inside, edges) if len(inside) else ():
@@ -114,7 +117,9 @@ def _calls(blocks: PlannedBlocks, units: Numbers) -> list[tuple[Indexes, int]]:
 
 
 def _outputs(made: PlannedBlocks, survives: Mask, backward_at: int) -> Mask:
-    """A mask of what a call leaves behind in any case: its last large tensor, and all that others keep."""
+    """A mask of the blocks that outlive a call even without autograd: its last large tensor, and whatever is kept
+    elsewhere.
+    """
     tensors = survives & (made["role"] != roles.CAST)
     large = tensors & (made["requested"] >= made["requested"][tensors].max(initial=0) * _SMALL)
     is_for_others = (made["end"] == FOREVER) | (made["end"] <= backward_at)
@@ -122,7 +127,7 @@ def _outputs(made: PlannedBlocks, survives: Mask, backward_at: int) -> Mask:
 
 
 def _soon_after(made: PlannedBlocks) -> Indexes:
-    """For each of these forward blocks, about where it would be freed if nothing saved it."""
+    """Estimate where each of these forward blocks would be freed if autograd did not save it."""
     large = made["start"][made["requested"] >= made["requested"].max(initial=0) * _SMALL]
     later = np.append(large, np.full(_LATER_TENSORS, FOREVER))
     return np.minimum(made["end"], later[np.searchsorted(large, made["start"], "right") + _LATER_TENSORS - 1] + 1)

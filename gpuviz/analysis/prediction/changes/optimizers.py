@@ -37,7 +37,7 @@ class Needs(NamedTuple):
 
 
 def _one_at_a_time(weights: list[Weight], copies: int) -> list[list[int]]:
-    """A Python loop over the parameters still holds one copy from the previous turn."""
+    """A Python loop over the parameters still holds the previous iteration's temporary."""
     sizes = [each.bytes for each in weights]
     return [[before, *[size] * copies] for before, size in zip([1, *sizes], sizes, strict=False)]
 
@@ -102,7 +102,7 @@ def has_8_bit_twin(workload: Workload) -> bool:
 
 
 def first_needs(row: OptimizerRow, weights: list[Weight], *, on_gpu: bool) -> Needs | None:
-    """What that optimizer will allocate in its first step. None if it is not one that is known here."""
+    """What the optimizer will allocate in its first step. None if gpuviz has no model of it."""
     name, options = row.name, row.options
     fused = bool(options.get("fused")) or row.package != "torch"
     foreach = on_gpu if options.get("foreach") is None else bool(options["foreach"])
@@ -142,7 +142,9 @@ def _updated(workload: Workload, step_end: int) -> list[Weight]:
 
 
 def _with_tables_in_32_bits(workload: Workload, weights: list[Weight]) -> list[Weight]:
-    """The Hugging Face Trainer keeps their state so. That is about the 8-bit state of a weight four times as large."""
+    """The Hugging Face Trainer keeps embeddings' state in 32 bits, which equals the 8-bit state of a weight four times
+    as large.
+    """
     modules = (module for root in workload.models.roots for module in root.tree if module.builtin == "Embedding")
     tables = {weight.address for module in modules for weight in module.weights}
     return [each._replace(bytes=4 * each.bytes) if each.address in tables else each for each in weights]
@@ -163,7 +165,7 @@ def with_optimizer(workload: Workload, name: str) -> Workload:
     if name == "adamw8bit" and frameworks.trainer_of(workload.trace.notes) == "transformers":
         weights = _with_tables_in_32_bits(workload, weights)
     needs, origin = needs_of(name, weights, on_gpu=workload.device >= 0), int(blocks["origin"].max())
-    # A later step than the recording holds, or one before it, would find the state there already.
+    # The state is live throughout, as it is in every step but the first.
     is_first = len(ends) > 1 and not (is_state & (blocks["phase"] != OPTIMIZER)).any()
     added = [step_blocks(needs._replace(temporaries=[]), ends[0] if is_first else 0, origin)]
     added += [step_blocks(needs._replace(state=[]), end, origin) for end in ends]
@@ -171,7 +173,9 @@ def with_optimizer(workload: Workload, name: str) -> Workload:
 
 
 def accumulating(workload: Workload) -> Workload:
-    """Each pass comes after another whose gradients stay, and split the space that it frees. Its own are soon added."""
+    """Model gradient accumulation: an earlier pass's gradients stay live, and each new gradient is added and freed at
+    once.
+    """
     blocks, earlier = workload.blocks.copy(), []
     starts = workload.passes().tolist()
     for first, end in zip(starts, [*starts[1:], len(blocks)], strict=False):

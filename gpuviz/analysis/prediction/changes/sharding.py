@@ -35,13 +35,13 @@ from gpuviz.errors import GpuvizError
 _WORTH_A_UNIT = 0.02  # The least share of a model's weights that a group of layers must hold.
 # The origins of blocks on FSDP's own streams, whose segments no other block can use.
 GATHER_STREAM, SCATTER_STREAM = -1, -2
-# The order of FSDP's work between two of the job's requests.
+# The order of FSDP's work between two of the job's allocations.
 _RESHARD, _SCATTER, _SCATTERED, _GATHER, _COPY_OUT, _PREFETCH, _REQUEST = range(7)
 _SLOTS = 8
 
 
 class _Turn(NamedTuple):
-    """A unit's part of a forward or a backward pass. That of a whole model spans its layers' turns."""
+    """One unit's part of a forward or backward pass. A root unit's turn spans those of its layers."""
 
     unit: Module
     start: int
@@ -49,7 +49,10 @@ class _Turn(NamedTuple):
 
 
 def layer_groups(model: Module) -> list[list[Module]]:
-    """The outermost siblings of one class. An encoder and a decoder give way to their own layers."""
+    """The outermost groups of sibling modules of one class.
+
+    An encoder and a decoder are replaced by their own layers.
+    """
     uses = Counter(weight.address for module in model.tree for weight in module.weights if weight.address)
 
     def can_be_a_unit(module: Module, *, is_listed: bool) -> bool:
@@ -91,7 +94,7 @@ def _runs(index: Indexes, *keys: Indexes | Mask) -> list[Indexes]:
 
 
 def _spread(blocks: PlannedBlocks) -> PlannedBlocks:
-    """The same blocks, with room before each for FSDP's work."""
+    """The same blocks, renumbered to leave free positions before each for FSDP's allocations."""
     spread = blocks.copy()
     spread["start"] = blocks["start"] * _SLOTS + _REQUEST
     for name in ("end", "done"):
@@ -104,7 +107,7 @@ def _at(position: int, slot: int) -> int:
 
 
 class _Buffers:
-    """The blocks that FSDP adds, placed as `_spread` leaves room for."""
+    """The blocks that FSDP adds, at the positions that `_spread` leaves free."""
 
     def __init__(self, workload: Workload) -> None:
         self._blocks, self._added = workload.blocks, list[tuple[int, ...]]()
@@ -115,9 +118,10 @@ class _Buffers:
         self._added += [(size, start, end, end, origin, role, beside["call"])] * (size > 0)
 
     def gather(self, turns: list[tuple[int, int]], end: int, *, is_backward: bool) -> None:
-        """`turns` are each unit's position and bytes.
+        """Add the all-gather buffers.
 
-        Going forward, a buffer stays until the next is copied out. Going backward, it is filled a turn early.
+        `turns` are each unit's position and bytes. In the forward pass, a buffer lives until the next one is copied
+        out. In the backward pass, it is prefetched one unit early.
         """
         starts = [start for start, _ in turns]
         for (start, size), before, after in zip(turns, [None, *starts], [*starts[1:], end], strict=False):
@@ -146,12 +150,12 @@ class _Sharding:
     """Adds FSDP's work for one model that was recorded whole."""
 
     def __init__(self, workload: Workload, model: Module, gpus: int, buffers: _Buffers, blocks: PlannedBlocks) -> None:
-        """`blocks` are the workload's, spread. Their gradients are changed in place."""
+        """`blocks` come from `_spread`. Their gradients are changed in place."""
         self._workload, self._model, self._gpus, self._buffers, self._blocks = workload, model, gpus, buffers, blocks
         layers = [layer for group in layer_groups(model) for layer in group]
         self._units = {module.number: unit for unit in (model, *layers) for module in unit.tree}
         self._weights = {unit: list[Weight]() for unit in (model, *layers)}
-        self._holders = defaultdict[int, list[int]](list)  # A tied weight has several.
+        self._holders = defaultdict[int, list[int]](list)  # A tied weight belongs to several modules.
         for module in model.tree:
             for weight in module.weights:
                 self._holders[weight.address or id(weight)].append(module.number)
@@ -163,7 +167,7 @@ class _Sharding:
         self._gradient_ends = dict.fromkeys(self._weights, int(older["end"].max(initial=0)))
 
     def _passes(self) -> Iterator[tuple[bool, _Turn, list[_Turn]]]:
-        """Whether each is a backward pass, the model's turn, and its layers'."""
+        """For each pass: whether it is a backward pass, the root unit's turn, and its layers' turns."""
         blocks, models = self._workload.blocks, self._workload.models
         phase = blocks["phase"]
         for run in _runs(
@@ -193,7 +197,7 @@ class _Sharding:
                 self._scatter([*layers, whole])
                 gathered_since = None
         self._hold_the_rest(gathered_since, FOREVER)
-        if not self._unit_of.any():  # It has not run yet, but will have to gather this much at least.
+        if not self._unit_of.any():  # The model has not run yet, but must gather at least this much.
             largest, end = max(map(_bytes, self._weights.values())), len(self._blocks)
             self._buffers.add(largest * (self._gpus > 1), _at(end, _GATHER), FOREVER, GATHER_STREAM)
             self._buffers.add(largest, _at(end, _COPY_OUT), FOREVER)
@@ -212,7 +216,9 @@ class _Sharding:
         return turn.start + np.flatnonzero(is_own & (self._blocks["role"][within] == roles.GRADIENT))
 
     def _scatter(self, turns: list[_Turn]) -> None:
-        """A unit's whole gradients last until it is done, and the buffer that they go into until the next unit is."""
+        """A unit's full gradients live until its backward ends, and its reduce-scatter buffer until the next unit's
+        ends.
+        """
         last_turns = sorted({turn.unit: turn for turn in turns}.values(), key=lambda turn: turn.end)
         ends, step_ends = [turn.end for turn in last_turns], np.append(self._workload.step_ends() + 1, FOREVER)
         for turn, following in zip(last_turns, [*ends[1:], None], strict=True):
@@ -224,7 +230,7 @@ class _Sharding:
             self._blocks["role"][recorded] = roles.TEMPORARY
             until = _at(turn.end, _GATHER) if following is None else _at(following, _SCATTER)
             self._buffers.add(size, _at(turn.end, _SCATTER), until)
-            if self._gradient_ends[turn.unit] > turn.end:  # It is added to that of an earlier pass.
+            if self._gradient_ends[turn.unit] > turn.end:  # This gradient is added to an earlier pass's.
                 self._buffers.add(size // self._gpus, done, done + 1, SCATTER_STREAM)
                 continue
             cleared = self._workload.blocks["end"][recorded].max(initial=0) or step_ends[step_ends > turn.end][0]
@@ -232,7 +238,8 @@ class _Sharding:
             self._buffers.add(size // self._gpus, done, _at(cleared, _RESHARD), SCATTER_STREAM, roles.GRADIENT)
 
     def _add_whole_gradients(self, turn: _Turn) -> None:
-        """The recorded pass added each to an earlier one, or to DDP's bucket, and freed it at once."""
+        """Add full gradients where the recorded pass accumulated each one, or copied it to DDP's bucket, and freed it.
+        """
         modules = self._blocks["module"][turn.start : turn.end].tolist()
         last = dict(zip(modules, range(turn.start + 1, turn.end + 1), strict=True))
         for weight in (each for each in self._weights[turn.unit] if each.trains):
@@ -281,7 +288,7 @@ def _with_shards(models: Models, chosen: list[Module], share: float, gpus: int) 
 
 
 def _split(workload: Workload, chosen: list[Module]) -> Mask:
-    """A mask of the parameters and of all that the optimizer makes."""
+    """A mask of the blocks that are sharded: the parameters, and all that the optimizer allocates."""
     blocks = workload.blocks
     sizes = [each.bytes for each in distinct(weight for model in chosen for weight in model.all_weights)]
     is_weight = (blocks["role"] == roles.PARAMETER) & np.isin(blocks["requested"], sizes)

@@ -18,8 +18,8 @@ from gpuviz.errors import GpuvizError
 
 _HIGHEST_POWER = 4  # Attention's scores over an image's patches follow this power of its side.
 _WHOLE, _NEARLY_WHOLE = 0.02, 0.1  # How close a block's growth must be to a power, as with one token fewer.
-_LEAST_CHANGED = 0.001  # Of a job's bytes, for two recordings to be of different sizes.
-# A site is in a loop over the size if its blocks' number differs by this factor, and this share keep their sizes.
+_LEAST_CHANGED = 0.001  # The share of a job's bytes that must differ for two recordings to count as different sizes.
+# A line loops over the size if its number of blocks differs by this factor, and this share of them keep their sizes.
 _MORE_TURNS, _MOSTLY = 1.1, 0.8
 _LARGEST_REQUEST = 2**50
 
@@ -40,12 +40,12 @@ class Scaling(NamedTuple):
         return replace(self.workload, blocks=blocks)
 
     def at_most(self, scale: float) -> Workload:
-        """The same, if what was not measured grows as fast as anything that was, and shrinks as slowly."""
+        """Like `at`, but unmeasured blocks grow as fast as any measured one, and shrink as slowly."""
         fastest = self.powers.max(initial=1) if scale > 1 else 1
         return self._replace(powers=np.where(self.is_measured, self.powers, fastest)).at(scale)
 
     def as_the_batch(self) -> Workload:
-        """The workload with what was measured in place of its guesses of growth with the batch."""
+        """The workload, with the measured growth replacing the guessed growth with the batch."""
         blocks, known, is_linear = self.workload.blocks.copy(), self.is_measured, self.powers == 1
         for name in ("linear", "least", "most"):
             blocks[name][known] = (self.shares.clip(0, 1) * is_linear)[known]
@@ -73,7 +73,9 @@ def _is_mostly_in(workload: Workload, chosen: list[Indexes]) -> bool:
 
 
 def _pairs(workload: Workload, also: Workload) -> tuple[Indexes, Floats, Mask]:
-    """The blocks that have a twin, its size over theirs, and whether their site made as many blocks in both."""
+    """The blocks that match one in the other recording, the ratios of their sizes, and whether both runs made as many
+    there.
+    """
     mine, theirs = _blocks_by_site(workload), _blocks_by_site(also)
     shared = [(own, theirs[site]) for site, own in mine.items() if len(own) and len(theirs.get(site, ()))]
     # One of the two may have run out of memory early on.
@@ -84,7 +86,7 @@ def _pairs(workload: Workload, also: Workload) -> tuple[Indexes, Floats, Mask]:
         sizes, twins = workload.blocks["requested"][own], also.blocks["requested"][other]
         count, more, is_same = min(len(own), len(other)), len(other) / len(own) / steps, np.isin(sizes, twins)
         if max(more, 1 / more) > _MORE_TURNS and is_same.mean() > _MOSTLY:
-            # A loop over the size saves more blocks, and not larger ones. Larger ones stand for them.
+            # A loop over the size saves more blocks, not larger ones. They are modelled as larger ones.
             grew = np.where(workload.blocks["role"][own] == roles.ACTIVATION, more, 1)
             pairs.append((own[is_same], grew[is_same], np.zeros(is_same.sum(), bool)))
         else:
@@ -107,7 +109,7 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
         raise GpuvizError(f"{also.trace.name} has the same batch size and other sizes; record the job at another one")
     ratio = ratio or _commonest(grew[grew != 1], sizes[grew != 1])
     power = np.round(np.log(grew) / np.log(ratio)).clip(1, _HIGHEST_POWER)
-    # If a site's counts differ, a library may have chosen another kernel there, and only a clear result is a true pair.
+    # Where the counts differ, a library may have chosen another kernel, so only a clear match is trusted.
     is_whole = (abs(grew / ratio**power - 1) < np.where(same_count, _NEARLY_WHOLE, _WHOLE)) & (grew != 1)
     power[~is_whole] = usual = _commonest(power[is_whole])
     share = (grew - 1) / (ratio**power - 1)
@@ -116,7 +118,7 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
     is_true = (grew == 1) | ((share > 0) & (is_whole | (same_count & (share < 1))))
     found, index = guessed(workload), index[is_true]
     found.shares[index], found.powers[index], found.is_measured[index] = share[is_true], power[is_true], True
-    # The other recording may have run fewer steps, so a measurement also serves like blocks that have no twin.
+    # The other recording may have run fewer steps, so a measurement also applies to similar unmatched blocks.
     for like in (blocks["owner"], blocks["linear"] > 0):
         kind = distinct_rows(like=like, size=blocks["requested"]).row_of
         source = np.full(kind.max() + 1, -1)

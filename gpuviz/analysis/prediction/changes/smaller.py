@@ -15,7 +15,7 @@ from gpuviz.core.array_types import Mask
 from gpuviz.errors import GpuvizError
 
 LORA_RANK = 16
-_WHILE_THE_LOSS_RUNS = 8  # In requests.
+_WHILE_THE_LOSS_RUNS = 8  # In allocations.
 
 
 def gathered_predictions(workload: Workload) -> Mask:
@@ -62,7 +62,10 @@ def with_loss_in_chunks(workload: Workload) -> Workload:
 
 
 def with_lora(workload: Workload) -> Workload:
-    """Every Linear gets an adapter, which saves the same input. So only the gradients and the optimizer's shrink."""
+    """Every Linear gets an adapter, which saves the same input.
+
+    So only the gradients and the optimizer state shrink.
+    """
     modules = [module for root in workload.models.roots for module in root.tree if module.builtin == "Linear"]
     matrices = [each for module in modules for each in module.weights if each.trains and len(each.shape or ()) == 2]
     adapters = sum(LORA_RANK * sum(each.shape or ()) * each.itemsize for each in matrices)

@@ -1,1 +1,1 @@
-"""What a recording holds of a job: its requests, and the facts about its models, calls and batches."""
+"""What a recording holds of a job: its allocations, and the facts about its models, calls and batches."""

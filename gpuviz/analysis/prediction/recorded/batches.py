@@ -13,13 +13,13 @@ from gpuviz.session.tables.rows import LoaderRow
 from . import large_tensors
 from .workload import BACKWARD, NO_PHASE, Workload
 
-# The room that is left for a later input, as a multiple of the largest so far.
+# The headroom for a later input, as a multiple of the largest so far.
 _LEAST_ROOM, _MOST_ROOM = 1.1, 2.6
-_ROOM_IF_SUSPECTED = 1.5  # Where only the loader's own collate function suggests that they vary.
-_ENOUGH_TO_TELL = 3  # Calls whose inputs are alike.
+_ROOM_IF_SUSPECTED = 1.5  # Used where only a custom collate_fn suggests that inputs vary.
+_ENOUGH_TO_TELL = 3  # This many calls with equal inputs show that inputs are steady.
 # A later input is allowed to lie this many standard deviations above the mean, and more while few have been seen.
 _DEVIATIONS, _FOR_FEW = 2, 5
-# A batch of unknown size is divided into this many parts at most, or this many where its inputs show nothing.
+# The most parts into which a batch of unknown size is split: in general, and where its inputs give no clue.
 _MOST_PARTS, _PARTS_OF_ANY_BATCH = 32, 8
 
 
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 class Variation(NamedTuple):
     room: float
     largest: int  # The call that had the largest input.
-    largest_before: int | None  # The same among the calls before the one that was asked about. None if it is the first.
+    largest_before: int | None  # The same among earlier calls. None for the first call.
     is_seen: bool = True
 
 
@@ -46,7 +46,10 @@ def loader_of(workload: Workload, call: int) -> LoaderRow | None:
 
 
 def batch_of(workload: Workload, call: int, *, trains: bool) -> Batch | None:
-    """No shape can show it: a job may flatten, join or transpose its samples before the model sees them."""
+    """The batch size from a loader or trainer.
+
+    Shapes cannot show it, since a job may flatten, join or transpose its samples.
+    """
     trainer = workload.trace.notes.info.get("trainer", {})
     if size := trainer.get("batch") if trains else trainer.get("evaluation_batch"):
         return Batch(size, "the trainer's arguments")
@@ -66,7 +69,7 @@ def possible_parts(workload: Workload, call: int) -> list[int]:
 
 
 def may_compare_samples(workload: Workload, call: int) -> bool:
-    """Whether the job multiplied its samples by each other outside a layer, or has yet to show its loss."""
+    """Whether the loss may compare samples: a matrix product ran outside any layer, or the loss has not run yet."""
     blocks, first = workload.blocks, next((each.shape[0] for each in workload.inputs_of(call) if each.shape), 0)
     if not any(owner.phase == "backward" for owner in map(workload.owner, np.unique(blocks["owner"]))):
         return large_tensors.largest_loss(workload) is None
@@ -93,13 +96,13 @@ def passes_per_step(workload: Workload) -> int | None:
 
 
 def _lines(workload: Workload, starts: Indexes) -> Numbers:
-    """A number for the line that made each of the calls which begin there."""
+    """Number the source lines that made the calls which begin at those positions."""
     owners, index = np.unique(workload.blocks["owner"][starts], return_inverse=True)
     return np.array([hash(workload.owner(owner).call_site) for owner in owners.tolist()], np.int64)[index]
 
 
 def _calls_like(workload: Workload, call: int) -> Indexes:
-    """Those from the same line, of the same model, in the same modes and with as many inputs."""
+    """The calls from the same line, of the same model, in the same modes and with as many inputs."""
     calls, lines = workload.blocks["call"][starts := workload.call_starts()], _lines(workload, starts)
     calls, facts = (
         np.unique(calls[np.isin(lines, lines[calls == call])]),
@@ -111,7 +114,10 @@ def _calls_like(workload: Workload, call: int) -> Indexes:
 
 
 def variation(workload: Workload, call: int) -> Variation | None:
-    """None if inputs are steady. One smaller size does not count: it is an epoch's last batch, or a decoding step."""
+    """How inputs vary, or None if they are steady.
+
+    One smaller size does not count, since it is an epoch's last batch or a decoding step.
+    """
     sizes, loader = workload.calls["elements"][calls := _calls_like(workload, call)], loader_of(workload, call)
     if len(np.unique(sizes)) <= 2 and (sizes[:1] >= sizes).all():
         is_suspected = len(sizes) < _ENOUGH_TO_TELL and loader and loader.own_collate
@@ -123,7 +129,7 @@ def variation(workload: Workload, call: int) -> Variation | None:
 
 
 def in_training(workload: Workload) -> Mask:
-    """A mask of the calls that are part of training. In eval mode, a backward pass must follow most from their line."""
+    """A mask of the training calls. A call in eval mode counts if a backward pass follows most calls from its line."""
     blocks, starts, found = workload.blocks, workload.call_starts(), np.zeros(len(workload.calls), bool)
     backward, lines = np.flatnonzero(blocks["phase"] == BACKWARD), _lines(workload, starts)
     passes_before = np.searchsorted(backward, starts)
@@ -147,6 +153,6 @@ def main_call(workload: Workload, position: int) -> int:
 
 
 def room_for_inputs(workload: Workload) -> float:
-    """By how much a later input may exceed the largest in this workload. It is 1 if they do not vary."""
+    """The factor by which a later input may exceed this workload's largest. It is 1 if inputs do not vary."""
     found = variation(workload, main_call(workload, workload.peak().position))
     return found.room if found else 1

@@ -1,6 +1,6 @@
-"""The one adapter for snapshots and old recordings, which hold no facts about models and calls.
+"""Infers models and calls for snapshots and old recordings, which record neither.
 
-It pieces coarse ones together from modules' paths and blocks' lifetimes, so that nothing else has to guess.
+It works from modules' paths and blocks' lifetimes, so that no other code has to guess.
 """
 
 from __future__ import annotations
@@ -48,7 +48,10 @@ def _tree(trace: Trace) -> dict[str, Module]:
 
 
 def _give_classes(trace: Trace, blocks: Blocks, modules: dict[str, Module]) -> None:
-    """The oldest files name no class. A module's stack shows it, and the last module of all is taken to be a head."""
+    """Infer each module's class from its stack, since the oldest files name none.
+
+    The last module is taken to be a head.
+    """
     owners = [owners_of(trace)[number] for number in np.unique(blocks["owner"]).tolist()]
     codes = frameworks.MODULE_CODE.items()
     ran = {each.module: name for each in owners for name, code in codes if code.is_among(each.stack[-2:])}
@@ -61,7 +64,10 @@ def _give_classes(trace: Trace, blocks: Blocks, modules: dict[str, Module]) -> N
 
 
 def _give_shapes(modules: list[Module]) -> None:
-    """In a model with a table, the commonest vector is as long as its rows. A Linear with no matrix is tied to it."""
+    """Infer weights' shapes.
+
+    An embedding's width is the commonest vector length, and a Linear with no matrix is tied to it.
+    """
     vectors = Counter(min(each.weights).bytes for each in modules if each.weights and not each.children)
     row = min((size for size, count in vectors.items() if count > max(vectors.values()) / 2), default=1)
     tables = [each for each in modules if each.builtin == "Embedding" and each.weights]
@@ -98,12 +104,12 @@ def models(trace: Trace, blocks: Blocks, role: RoleNumbers) -> Models:
 
 
 def step_ends(phases: Indexes) -> Indexes:
-    """The last block of each run of the optimizer's, unless that run is still under way."""
+    """The last block of each optimizer step that has finished."""
     return np.flatnonzero((phases[:-1] == OPTIMIZER) & (phases[1:] != OPTIMIZER))
 
 
 def _call_starts(workload: Workload, in_a_call: Mask) -> Indexes:
-    """A call begins after a backward pass, at another line, or where the first block of such a call is made again."""
+    """A call begins after a backward pass, at a new line, or where an earlier call's first allocation recurs."""
     blocks, inside = workload.blocks, np.flatnonzero(in_a_call)
     numbers, index = np.unique(owners := blocks["owner"][inside], return_inverse=True)
     lines = np.array([hash(workload.owner(number).call_site) for number in numbers.tolist()])[index]

@@ -15,12 +15,12 @@ from .workload import Workload
 CHUNKS_OF_LOGITS = 8
 _A_TOKEN_LONGER = 0.05  # A language model drops the last token's logits before the loss.
 _NEAR_THE_LOSS = 16  # In allocations. The head, casts and slices lie this close to the loss, and the layers do not.
-_NEAR_THE_SOFTMAX = 16  # Only scaling, masks, casts and dropout lie between it and attention's two products.
+_NEAR_THE_SOFTMAX = 16  # In allocations. Only scaling, masks, casts and dropout separate it from the matmuls.
 _WIDTHS = (0.25, 0.5, 1, 2)  # The same scores in other dtypes, down to dropout's mask, against the softmax's size.
 
 
 def made_by_a_log_softmax(job: Workload) -> Mask:
-    """By the recorded operator. Without one, torch's own function on the stack stands for it."""
+    """Judged by the recorded operator, or without one by torch's own function on the stack."""
     operators = [each.operator for each in job.tensors]
     is_loss = np.array([bool(frameworks.LOSS_OVER_CLASSES.fullmatch(name or "")) for name in operators])
     is_unknown = np.array([name is None for name in operators])
@@ -31,7 +31,7 @@ def made_by_a_log_softmax(job: Workload) -> Mask:
 
 
 def _like_the_logits(job: Workload, largest: int) -> Mask:
-    """A mask of the blocks with that one's shape, or its size if a shape is unknown. They may be in 16 bits."""
+    """A mask of the blocks with the logits' shape, or their size if a shape is unknown. They may be in 16 bits."""
     sizes, logits = job.blocks["requested"], job.tensors[job.blocks["tensor"][largest]]
     alike = np.isclose(sizes, sizes[largest], _A_TOKEN_LONGER) | np.isclose(sizes, sizes[largest] / 2, _A_TOKEN_LONGER)
     alike |= job.blocks["tensor"] == len(job.tensors) - 1  # These stand for the part of a loss that has not run.
@@ -44,13 +44,13 @@ def _like_the_logits(job: Workload, largest: int) -> Mask:
 def largest_loss(job: Workload) -> int | None:
     """The position of the largest block that a log-softmax made."""
     of_loss = made_by_a_log_softmax(job)
-    if (seen := of_loss & (job.blocks["owner"] > 0)).any():  # A drafted block's size is only a share of an estimate.
+    if (seen := of_loss & (job.blocks["owner"] > 0)).any():  # An estimated block's size is only a guess.
         of_loss = seen
     return int((job.blocks["requested"] * of_loss).argmax()) if of_loss.any() else None
 
 
 def logits(job: Workload) -> Mask:
-    """The logits are what a log-softmax is given, and the loss makes more tensors of their shape."""
+    """A mask of the logits: a log-softmax's input, and the tensors of that shape which the loss allocates."""
     if (largest := largest_loss(job)) is None:
         return np.zeros(len(job.blocks), bool)
     alike, places = _like_the_logits(job, largest), np.arange(len(job.blocks))
@@ -60,7 +60,7 @@ def logits(job: Workload) -> Mask:
 
 
 def in_chunks(job: Workload) -> Workload:
-    """With a loss that holds only one chunk of the logits at a time."""
+    """The workload with a loss that holds only one chunk of the logits at a time."""
     blocks = job.blocks.copy()
     blocks["requested"][logits(job)] //= CHUNKS_OF_LOGITS
     return job.with_blocks(blocks)

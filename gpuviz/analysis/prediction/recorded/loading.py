@@ -47,7 +47,7 @@ def span_around(trace: Trace, device: int, time: int) -> tuple[int, int]:
 
 
 def _releases(trace: Trace, device: int, start: int, end: int) -> Times:
-    """When segments were given back. That is left out if the allocator may have done it to make room."""
+    """The times at which segments were released, except where the allocator may have done so to avoid an OOM."""
     replay = trace.replay_at(device, end)
     if replay is None or len(trace.notes.retries) or trace.notes.ooms or "measured" in trace.notes.info:
         return np.zeros(0, np.int64)
@@ -95,7 +95,7 @@ def _with_calls(workload: Workload, start: int, end: int) -> Workload:
 
 
 def _models(trace: Trace, device: int, found: Blocks, role: RoleNumbers, oom: Oom | None) -> Models:
-    """A new file lacks the facts too, if its model was freed within a moment of its first call."""
+    """Even a new file lacks these facts if its model was freed just after its first call."""
     rows = filter(None, map(trace.notes.owners.get, np.unique(found["owner"]).tolist()))
     models = recorded_models(trace.notes, device, (row.module for row in rows), oom.time if oom else NEVER)
     is_described = trace.notes.module_facts and (models.weights or roles.PARAMETER not in role)
@@ -105,9 +105,10 @@ def _models(trace: Trace, device: int, found: Blocks, role: RoleNumbers, oom: Oo
 def load(
     trace: Trace, device: int, *, span: tuple[int, int] | None = None, oom: Oom | None = None, whole: bool = False
 ) -> Workload:
-    """The blocks of a span, by default the one around the peak. With `oom`, it ends with that refused request.
+    """Load the blocks of a span, by default the one around the peak.
 
-    With `whole`, weights that are older than a recording of the CPU count too.
+    With `oom`, the span ends with the failed allocation. With `whole`, CPU weights that are older than the recording
+    count too.
     """
     start, end = span or span_around(trace, device, oom.time if oom else trace.totals(device).peak_at)
     end = oom.time if oom else end
@@ -129,7 +130,7 @@ def load(
         blocks[name] = found[name]
     numbers, index = np.unique(found["owner"], return_inverse=True)
     blocks["phase"] = np.array([PHASES.index(owners_of(trace)[each].phase) for each in numbers.tolist()], int)[index]
-    # A pass that began before the span is not looked into, and a lazy module makes its weights in its first.
+    # Skip a pass that began before the span. A lazy module allocates its weights in its first pass.
     blocks["phase"][(found["allocated_at"] < start) | (role == roles.PARAMETER)] = NO_PHASE
     _describe(trace, blocks, models)
     steps = trace.notes.steps.rows

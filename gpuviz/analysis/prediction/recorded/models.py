@@ -19,7 +19,7 @@ from gpuviz.terminal import as_unicode
 class Weight(NamedTuple):
     bytes: int  # On this rank.
     address: int = 0
-    shape: tuple[int, ...] | None = None  # Of the whole weight.
+    shape: tuple[int, ...] | None = None  # The unsharded shape.
     itemsize: int = 4
     trains: bool = True
     shards: int = 1
@@ -56,13 +56,13 @@ class Module:
 
     @cached_property
     def form(self) -> int:
-        """Modules of one form make the same requests for the same input."""
+        """Modules of one form make the same allocations for the same input."""
         weights = tuple((each.bytes, each.shape, each.trains) for each in self.weights)
         return hash((self.kind, weights, tuple(child.form for child in self.children)))
 
     @cached_property
     def trains(self) -> bool:
-        """A file that does not show a model's weights is taken to be of one that trains."""
+        """A model whose weights are not recorded is assumed to train."""
         return any(each.trains for each in self.all_weights) or not self.all_weights
 
     @property
@@ -81,7 +81,7 @@ def distinct(weights: Iterable[Weight]) -> list[Weight]:
 
 class Models:
     def __init__(self, modules: Iterable[Module] = (), *, is_coarse: bool = False) -> None:
-        self.is_coarse = is_coarse  # Whether they were pieced together from a file that has no facts about them.
+        self.is_coarse = is_coarse  # Whether the models were inferred, from a file that does not record them.
         self._modules = {0: Module(), **{module.number: module for module in modules}}
         self._paths = {(each.lineage[0], unwrapped(each.path)): each for each in self._modules.values()}
         self.roots = [module for module in self._modules.values() if module.number and not module.parent]
@@ -100,7 +100,7 @@ class Models:
         return distinct(weight for root in self.roots for weight in root.all_weights)
 
     def without(self, addresses: list[int]) -> Models:
-        """Less each model whose weights all lie at those addresses."""
+        """These models, except those whose weights all lie at the given addresses."""
         gone = [root for root in self.roots if addresses and {w.address for w in root.all_weights} <= set(addresses)]
         kept = (
             module
@@ -120,7 +120,8 @@ def _weight(facts: ParameterFacts, device: int) -> Weight:
 
 
 def recorded_models(notes: Notes, device: int, called: Iterable[int], since: float = math.inf) -> Models:
-    """The models that have a module among `called`, and those that a census found on the device after that time."""
+    """The models that have a module among `called`, and those that a heap search found on the device after that time.
+    """
     modules = {}
     for number, row in notes.module_facts.items():
         name = as_unicode(notes.modules[number].name) if row.parent and number in notes.modules else ""

@@ -1,4 +1,4 @@
-"""Matches the variables that the job would not have read again with the blocks that they kept."""
+"""Matches the variables that the job would not have read again with the blocks that they hold."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpuviz.session.trace import Trace
 
 from .models import Models
 
-_WORTH_NAMING = 0.005  # Of the bytes that were allocated.
+_WORTH_NAMING = 0.005  # A share of the allocated bytes.
 
 
 def unused_blocks(trace: Trace, blocks: Blocks, models: Models, oom: Oom | None) -> tuple[tuple[UnusedRow, ...], Mask]:

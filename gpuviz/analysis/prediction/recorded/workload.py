@@ -1,7 +1,7 @@
-"""A device's requests as a list of blocks with lifetimes, which a prediction can change and then replay.
+"""A device's allocations as a list of blocks with lifetimes, which a prediction can change and then replay.
 
-A position is a block's index in that list. A block `end`s at the position of the first request after its free. Every
-change numbers the blocks afresh, so changes compose in any order.
+A position is a block's index in that list. A block `end`s at the position of the first allocation after its free. Every
+change renumbers the blocks, so changes compose in any order.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from .models import Models
 
 NO_PHASE, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 FOREVER = 1 << 40
-# The roles of entries that request nothing, and only keep an event's place.
+# The roles of entries that allocate nothing, and only mark an event's position.
 STEP_ENDS, CACHE_EMPTIED = -1, -2
 
 PlannedRecord = Record[Literal["planned"]]  # One block of a workload.
@@ -36,7 +36,7 @@ PLANNED: np.dtype[PlannedRecord] = record_type(
     **dict.fromkeys(("owner", "origin", "role", "phase", "module", "tensor", "call"), "i4"),
     # The shares of its size that grow with the batch and with its square, and the least and most of the first.
     **dict.fromkeys(("linear", "square", "least", "most"), "f8"),
-    is_unused="?",  # Only variables that the job would not have read again keep it.
+    is_unused="?",  # Only variables that the job would not have read again hold it.
 )
 
 
@@ -58,7 +58,7 @@ def free_at(blocks: PlannedBlocks, chosen: Mask | Indexes | slice | int, positio
 
 
 def new_blocks(sizes: Iterable[float], role: int, phase: int, **fields: int) -> PlannedBlocks:
-    """They are numbered from 0, and never freed."""
+    """New blocks, numbered from 0 and never freed."""
     requested = list(sizes)
     blocks = np.zeros(len(requested), PLANNED)
     columns = {"requested": requested, "start": np.arange(len(blocks)), "role": role, "phase": phase, **fields}
@@ -82,10 +82,12 @@ class Workload:
     trace: Trace
     device: int
     blocks: PlannedBlocks
-    models: Models  # By a block's `module`.
-    tensors: list[Tensor]  # By a block's `tensor`. The first is unknown, and the last stands for a drafted loss.
-    calls: Samples[Call]  # By a block's `call`, which is the latest to have begun. The first stands for none.
-    inputs: Mapping[int, list[Tensor]]  # By a call's `inputs`.
+    models: Models  # Indexed by a block's `module`.
+    # Indexed by a block's `tensor`. The first is unknown, and the last stands for an estimated loss.
+    tensors: list[Tensor]
+    # Indexed by a block's `call`, which is the latest call to have begun. The first stands for none.
+    calls: Samples[Call]
+    inputs: Mapping[int, list[Tensor]]  # Indexed by a call's `inputs`.
     unused: tuple[UnusedRow, ...] = ()  # The variables that keep the unused blocks, the largest first.
 
     def with_blocks(self, *parts: PlannedBlocks, **changes: Any) -> Workload:
@@ -133,19 +135,19 @@ class Workload:
         return owners_of(self.trace)[int(number)]
 
     def position(self, time: int) -> int:
-        """That of the first request after that time."""
+        """The position of the first allocation after that time."""
         return int(np.searchsorted(self.blocks["time"], time, "right"))
 
     def live_at(self, position: int) -> Mask:
-        """A mask of the blocks that are allocated just after that request."""
+        """A mask of the blocks that are live just after that position."""
         return (self.blocks["start"] <= position) & (self.blocks["end"] > position)
 
     def handed_to(self, position: int) -> Mask:
-        """A mask of the blocks that are allocated just before it."""
+        """A mask of the blocks that are live just before that position."""
         return (self.blocks["start"] < position) & (self.blocks["end"] > position)
 
     def levels(self) -> Sizes:
-        """The bytes that are requested at once, at each position."""
+        """The live requested bytes at each position."""
         count, sizes = len(self.blocks), self.blocks["requested"]
         freed = np.bincount(np.minimum(self.blocks["end"], count), sizes, count + 1)[:count]
         return np.cumsum(sizes - freed.astype(np.int64))
@@ -184,7 +186,7 @@ class Workload:
         return phased[is_forward & ~np.append(False, is_forward[:-1])]
 
     def facts_of(self, call: int) -> list[ModuleFacts]:
-        """Those of each module in the model that was called. An old file has none."""
+        """The recorded facts about each module of the model that was called. An old file has none."""
         tree = () if self.models.is_coarse else self.models[self.calls["module"][call]].tree
         return list(filter(None, (self.trace.notes.module_facts.get(module.number) for module in tree)))
 

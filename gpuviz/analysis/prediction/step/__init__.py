@@ -1,1 +1,1 @@
-"""What the whole step is, even where a request in it was refused."""
+"""Reconstructs the whole step, even if it ran out of memory part of the way through."""

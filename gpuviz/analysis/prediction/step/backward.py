@@ -1,4 +1,4 @@
-"""Drafts the rest of a first step after its forward pass: the backward pass, the update, and the step after it."""
+"""Estimates the rest of a first step after its forward pass: the backward pass, the update, and the next step."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ from gpuviz.session.tables.rows import OptimizerRow
 
 from .draft import Draft, Level
 
-# Each has a figure for the floor, for the likely step, and for the highest.
-_LIVE_GRADIENTS = (0, 2, 3)  # Of activations, at one time.
+# Each constant has three figures: for the lower bound, the likely step, and the upper bound.
+_LIVE_GRADIENTS = (0, 2, 3)  # The activation gradients that are live at once.
 _SAVED_WHEN_RECOMPUTED = (0, 0.5, 1)  # The share of a checkpointed layer's blocks that its second run keeps.
 _FOR_A_SOFTMAX = 3  # Its backward holds the incoming gradient, a product and the result.
-_WORKSPACE_PER_PRODUCT = (2, 15)  # From this torch on, each product frees its workspace again.
+_WORKSPACE_PER_PRODUCT = (2, 15)  # From this torch on, each matmul frees its workspace again.
 
 
 def _add_workspaces(draft: Draft) -> Indexes:
-    """cuBLAS takes one for the forward pass's thread and one for the backward pass's. Returns those that are brief."""
+    """Add cuBLAS's workspaces for the forward and the backward thread. Returns those that the caller must free."""
     workload, blocks = draft.workload, draft.blocks
     size = roles.workspace_sizes(workload.trace, workload.device)[0]
     is_one = (blocks["requested"] == size) & np.isin(blocks["role"], (roles.WORKSPACE, roles.OLDER)) & draft.live
@@ -49,7 +49,7 @@ def _add_workspaces(draft: Draft) -> Indexes:
 
 
 def _missing_gradients(draft: Draft, trained: list[Module]) -> dict[int, list[int]]:
-    """Their sizes, by module."""
+    """The sizes of the gradients that do not exist yet, by module."""
     existing = Counter(draft.blocks["requested"][draft.live & (draft.blocks["role"] == roles.GRADIENT)].tolist())
     owner = {weight.address or id(weight): each for model in trained for each in model.tree for weight in each.weights}
     missing: dict[int, list[int]] = {}
@@ -96,7 +96,7 @@ def add_backward(draft: Draft, trained: list[Module]) -> None:
         added += [(each, roles.GRADIENT, module, FOREVER, 0, 0) for each in missing.pop(module, ())]
         if position <= last and lives:
             added += [(again[position], roles.TEMPORARY, module, 2 * lives, 0, 0)] if position in again else []
-            # Drafted temporaries, which have no owner, stand for the backward pass's already.
+            # Estimated temporaries, which have no owner, already cover the backward pass.
             copies = _FOR_A_SOFTMAX if workload.tensors[tensor].operator in frameworks.SOFTMAXES else 1
             added += [(size, roles.TEMPORARY, module, lives + copies - 1, owner, tensor)] * (
                 copies if grows and (owner or live[position]) else 0
@@ -109,12 +109,12 @@ def add_backward(draft: Draft, trained: list[Module]) -> None:
     new["linear"] = new["least"] = new["most"] = new["role"] == roles.TEMPORARY
     draft.append(new)
     draft.free(brief_workspaces)
-    # What the job's own code made from the model's results goes with the graph, if not before.
+    # What the job computed from the model's outputs is freed with the graph, at the latest.
     draft.free(draft.in_step(NO_PHASE) & (draft.blocks["linear"] > 0))
 
 
 def _needs(draft: Draft, weights: list[Weight], *, has_stepped: bool) -> optimizers.Needs:
-    """An optimizer that is not known here is taken to be AdamW, but not in the floor."""
+    """An optimizer that gpuviz has no model of is assumed to be AdamW, except in the lower bound."""
     workload, state, temporaries = draft.workload, list[int](), list[list[int]]()
     rows = optimizers.recorded(workload)
     is_unrecorded = not rows and workload.models.is_coarse and not workload.trace.notes.models
@@ -130,7 +130,7 @@ def _needs(draft: Draft, weights: list[Weight], *, has_stepped: bool) -> optimiz
         )
     older = draft.blocks[: draft.first]
     existing = older["requested"][(older["role"] == roles.STATE) & (older["end"] == FOREVER)].tolist()
-    # After a step, more state comes only if layers were unfrozen. If there is none, it is kept somewhere else.
+    # After a step, more state comes only if layers were unfrozen. If no state is seen, it is not on this device.
     is_complete = has_stepped and (draft.level is Level.FLOOR or not existing or sum(existing) >= sum(state))
     return optimizers.Needs([] if is_complete else list((Counter(state) - Counter(existing)).elements()), temporaries)
 
@@ -143,7 +143,7 @@ def add_update_and_next_step(draft: Draft, trained: list[Module]) -> None:
     if in_update.any() and draft.workload.models.is_coarse and not draft.workload.trace.notes.optimizers:
         weights = list(map(Weight, draft.blocks["requested"][gradients].tolist()))
     needs = _needs(draft, weights, has_stepped=has_state or len(draft.workload.step_ends()) > 0)
-    draft.free(in_update)  # The update that failed is drafted afresh, with its state.
+    draft.free(in_update)  # The update that failed is estimated again, with its state.
     draft.blocks["role"][in_update] = roles.TEMPORARY
     passes = draft.blocks[draft.first :][~in_update[draft.first :]]
     update = optimizers.step_blocks(needs, 0, draft.origin)

@@ -1,4 +1,4 @@
-"""What every prediction starts from: the whole step that the job now runs, and the basis on which it is known."""
+"""The starting point of every prediction: the job's complete current step, and how that step is known."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ LEARNT_AFTER_AN_OOM = Table.NAMES | Table.SHAPES | Table.TENSORS | Table.MODELS 
 
 
 class Basis(StrEnum):
-    MEASURED = "measured"  # The step itself was seen whole.
+    MEASURED = "measured"  # The complete step was recorded.
     EARLIER_STEP = "earlier_step"
     ESTIMATE = "estimate"
     FLOOR = "floor"  # Nothing can be said about the rest of the step.
@@ -36,19 +36,19 @@ class Basis(StrEnum):
 class Baseline:
     basis: Basis
     likely: Workload
-    floor: Workload  # With only what must still come. It is the likely one unless the step is an estimate.
+    floor: Workload  # Only what is certain to come. It equals `likely` unless the step is an estimate.
     highest: Workload
     first: int = 0  # The position at which the step begins.
     explanation: str = ""
-    call: int = 0  # The call of a model that stands for the step.
+    call: int = 0  # The model call that represents the step.
     trains: bool = False
-    passes_seen: int | None = None  # For each optimizer step, as the job accumulates them.
+    passes_seen: int | None = None  # The batches that the job accumulates for each optimizer step.
     variation: Variation | None = None
     growth: Growth | None = None
-    left_over: LeftOver | None = None  # The workloads are without it.
-    is_one_request: bool = False  # Whether the refused request was no part of any step.
+    left_over: LeftOver | None = None  # The workloads leave this out.
+    is_one_request: bool = False  # Whether the failed allocation was outside any step.
     is_too_large: bool = True  # False for a job that ran within its capacity.
-    trained_peak: int = 0  # That of the training before an evaluation, once `recent` has cut it off.
+    trained_peak: int = 0  # The peak of the training before an evaluation, once `recent` has cut the training off.
     is_paired: bool = False  # Whether growth with the batch was read from two recordings.
 
     @cached_property
@@ -56,7 +56,10 @@ class Baseline:
         return batches.batch_of(self.likely, self.call, trains=self.trains)
 
     def other_batch(self, above: float) -> Batch | None:
-        """That of a measured job's evaluation beside its training, or the reverse, if that needs more than `above`."""
+        """A measured job's evaluation batch if this step trains, or else its training batch.
+
+        None unless that part of the job needs more than `above`.
+        """
         workload = self.likely
         if self.basis is not Basis.MEASURED or not self.batch:
             return None
@@ -73,7 +76,7 @@ class Baseline:
 
     @cached_property
     def changed(self) -> dict[object, Workload]:
-        """Its workloads under the changes that have been tried."""
+        """A cache of the workloads under the changes that have been tried."""
         return {}
 
     @property
@@ -82,7 +85,7 @@ class Baseline:
 
     @property
     def room(self) -> float:
-        """The factor by which a later input is allowed to be larger."""
+        """The factor by which a fix allows a later input to be larger."""
         return self.variation.room if self.variation and self.is_too_large else 1
 
     def recent(self) -> Baseline:
@@ -96,7 +99,7 @@ class Baseline:
         return replace(self, likely=likely, floor=floor, highest=highest, first=0, trained_peak=trained)
 
     def before_the_step(self) -> Baseline:
-        """The steps that ran, as a job that never gets a larger input than theirs."""
+        """A baseline of the steps that succeeded, as if no larger input ever came."""
         earlier = self.likely.with_blocks(self.likely.blocks[: self.first])
         return replace(self, likely=earlier, floor=earlier, highest=earlier, first=0, variation=None)
 
@@ -146,7 +149,7 @@ def _as_a_first_step(workload: Workload) -> Baseline:
 
 
 def complete(workload: Workload) -> Baseline:
-    """`workload` ends with the refused request."""
+    """Complete a workload that ends with the failed allocation."""
     blocks, call = workload.blocks, batches.main_call(workload, len(workload.blocks))
     variation, calls = batches.variation(workload, call), workload.calls[1:]
     # A first training step may call its model many times. Those are not steps, though they look like them.

@@ -1,4 +1,4 @@
-"""A step that ran out of memory, with its remaining parts added one after another."""
+"""An estimate of a step that ran out of memory, built by appending its remaining parts."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ Value = TypeVar("Value")
 
 
 class Level(IntEnum):
-    FLOOR = 0  # With only what must still come.
+    FLOOR = 0  # Only what is certain to come.
     LIKELY = 1
-    HIGHEST = 2  # With all that may come.
+    HIGHEST = 2  # All that may come.
 
     def pick(self, floor: Value, likely: Value, highest: Value) -> Value:
         return (floor, likely, highest)[self]
@@ -46,7 +46,7 @@ class Draft:
         free_at(self.blocks, chosen, np.minimum(self.blocks["end"][chosen], self.now))
 
     def append(self, blocks: PlannedBlocks) -> Indexes:
-        """They keep their order, and each lives for as many of them as it did. Returns their positions."""
+        """Append blocks, keeping their order and relative lifetimes. Returns their positions."""
         added, ends = blocks.copy(), self.now + np.searchsorted(blocks["start"], blocks["end"])
         free_at(added, slice(None), np.where(blocks["end"] >= FOREVER, FOREVER, ends))
         added["start"], added["time"], added["is_unused"] = self.now + np.arange(len(added)), 0, False

@@ -1,4 +1,4 @@
-"""Finishes a step that ran out of memory by continuing it as the step before it went on."""
+"""Estimates the rest of a step that ran out of memory from the previous step."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from gpuviz.analysis.prediction.recorded.workload import (
 from gpuviz.core import select
 from gpuviz.core.array_types import Floats, Indexes, Mask, Numbers
 
-_LEAST_SHARED = 0.8  # Of the blocks before the refusal, for the earlier step to be a guide.
+_LEAST_SHARED = 0.8  # The share of the failed step's blocks that the previous step must also have.
 _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 
 
 def _start_within(workload: Workload, begins: Mask, first: int, end: int) -> int:
-    """Where the step in that span begins. An attempt that was refused, and then started again, is no part of it."""
+    """Where the step in that span begins. An attempt that ran out of memory and was retried is left out."""
     found = first + np.flatnonzero(begins[first:end])
     refused = np.array([workload.position(oom.time) for oom in workload.trace.notes.ooms])
     return int(found[found >= refused[refused <= found[-1]].max(initial=0)][0])
@@ -51,7 +51,10 @@ def step_starts(workload: Workload) -> Indexes:
 
 
 def _is_made_once(blocks: PlannedBlocks) -> Mask:
-    """A mask of the blocks that a later step does not make again. From torch 2.15, each product has a new workspace."""
+    """A mask of the blocks that a later step does not allocate again.
+
+    From torch 2.15, each matmul has a new workspace.
+    """
     is_kept_workspace = (blocks["role"] == roles.WORKSPACE) & (blocks["end"] == FOREVER)
     return np.isin(blocks["role"], (roles.PARAMETER, roles.STATE)) | is_kept_workspace
 
@@ -66,7 +69,7 @@ def _paired(sites: Numbers, new: Indexes, old: Indexes) -> dict[int, int]:
 
 
 def _resized(workload: Workload, rest: PlannedBlocks, new: PlannedBlocks, old: PlannedBlocks) -> Floats:
-    """The sizes of the earlier step's remaining blocks, changed as its `old` ones were in this step."""
+    """Scale the previous step's remaining blocks by how its `old` blocks differ from this step's `new` ones."""
     grows = old["linear"] > 0
     sure = old["least"] > 0 if old["least"].any() else grows
     ratios, weights = new["requested"][sure] / old["requested"][sure].clip(1), old["requested"][sure]
@@ -85,7 +88,10 @@ def _resized(workload: Workload, rest: PlannedBlocks, new: PlannedBlocks, old: P
 
 
 def _is_a_guide(workload: Workload, so_far: Indexes, earlier: Indexes, pairs: dict[int, int]) -> bool:
-    """It is not if it took another path, ran in another grad mode, or saved far less, as with frozen layers."""
+    """Whether the previous step predicts this one.
+
+    It does not if it took another path, ran in another grad mode, or saved far less, as with frozen layers.
+    """
     if so_far[-1] not in pairs:
         return False
     reached = earlier[earlier <= (twin := pairs[int(so_far[-1])])]
@@ -108,11 +114,12 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     if not _is_a_guide(workload, so_far, earlier, pairs := _paired(sites, so_far, earlier)):
         return None
     shift = failed - pairs[failed]
-    # The refusal left passing blocks live, so they look like activations or gradients. Their twins show what they are.
+    # The OOM left temporaries live, so they look like activations or gradients. Take their roles from the previous
+    # step.
     cut_short = [index for index in pairs if blocks["end"][index] == FOREVER]
     for name in ("role", "linear", "least", "most"):
         blocks[name][cut_short] = original[name][[pairs[index] for index in cut_short]]
-    # A block that the earlier step handed on ends as the one did that it had been handed.
+    # A block that outlived the previous step is freed where its match from the step before that was.
     handed_on, handed_in = (np.flatnonzero(workload.handed_to(position))[::-1] for position in (current, previous))
     twins = _paired(sites, handed_on[handed_on >= previous], handed_in)
     for index, twin in (twins | pairs).items():
@@ -125,12 +132,12 @@ def continued(workload: Workload, previous: int, current: int) -> Workload | Non
     rest["is_unused"] = False
     rest["start"], rest["time"], rest["call"] = rest["start"] + shift, 0, original["call"][-1]
     free_at(rest, slice(None), np.where(rest["end"] <= current, rest["end"] + shift, FOREVER))
-    # A graph that had no backward pass is freed whole, and no sooner than the next result takes its variable.
+    # A graph with no backward pass is freed all at once, when the next output replaces it in its variable.
     if workload.calls["grad"][original["call"][pairs[failed]]]:
         graph = np.setdiff1d(earlier[original["role"][earlier] == roles.ACTIVATION], list(twins))
         returns_at = rest["start"][rest["phase"] == FORWARD].max(initial=failed) + 1
         free_at(blocks, graph, np.minimum(blocks["end"][graph], returns_at))
-    # The first step was handed nothing. So that the result is never too high, its successors replace those blocks.
+    # A first step inherits no blocks to match. Free its leftovers as they are replaced, so as not to overestimate.
     backward_at, accumulates = rest["start"][rest["phase"] == BACKWARD][:1], STEP_ENDS not in rest["role"]
     for at in np.flatnonzero((blocks["end"][later] == FOREVER) & ~np.isin(later, list(twins))).tolist():
         if (is_gradient := rest["role"][at] == roles.GRADIENT) and accumulates:

@@ -19,15 +19,15 @@ from gpuviz.core.array_types import Mask
 from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.trace import Trace
 
-_NOTABLE = 0.02  # Of the bytes that are allocated.
-_LEAST_NEW = 1 / 3  # Of the weights' bytes. Less is a new head on the same model.
+_NOTABLE = 0.02  # A share of the allocated bytes.
+_LEAST_NEW = 1 / 3  # A share of the weights' bytes. Anything less is a new head on the same model.
 
 
 class LeftOver(NamedTuple):
     """What the passes that were cut short still hold."""
 
     bytes: int
-    cell: Range  # The one that left the most.
+    cell: Range  # The cell that left the most.
 
 
 def _cut_short_in(workload: Workload, cell: Range) -> Mask:
@@ -63,7 +63,8 @@ def _has_new_optimizer(workload: Workload, last_step: int) -> bool:
     blocks = workload.blocks
     if len(state := select(blocks, (blocks["role"] == roles.STATE) & (blocks["start"] < last_step))):
         return FOREVER not in state["end"]
-    # The earlier steps kept no state, as SGD's do not. Only torch's own optimizers are sure to keep theirs in sight.
+    # The earlier steps kept no state, as with SGD. Only torch's own optimizers are sure to keep theirs where gpuviz
+    # looks.
     rows = [row for row in optimizers.recorded(workload)[-1:] if row.package == "torch"]
     return any(
         (needs := optimizers.first_needs(row, workload.models.weights, on_gpu=True)) and needs.state for row in rows
@@ -71,7 +72,10 @@ def _has_new_optimizer(workload: Workload, last_step: int) -> bool:
 
 
 def _since_the_last_set_up(workload: Workload) -> Workload:
-    """An earlier model may still be held. Its weights and optimizer state then take up room, but do not train."""
+    """Drop the steps of an earlier model or optimizer.
+
+    Weights and state that are still held take memory, but do not train.
+    """
     ends = workload.step_ends()
     if not (last_step := int(ends[ends < workload.passes().max(initial=0)].max(initial=0))):
         return workload
@@ -85,14 +89,14 @@ def _since_the_last_set_up(workload: Workload) -> Workload:
 
 
 def workload_until(trace: Trace, oom: Oom) -> tuple[Workload, LeftOver | None]:
-    """The blocks up to the refused request, with their growth with the batch."""
+    """The blocks up to the failed allocation, with their growth with the batch."""
     workload, cells = load(trace, oom.device, oom=oom), fatal_errors.failed_cells(trace, before=oom.time)
     workload, left_over = _without_passes_cut_short(batch.with_growth(workload), cells)
     return _since_the_last_set_up(workload), left_over
 
 
 def _current_since(trace: Trace) -> int:
-    """When the work began that the job now does: after its last OOM, and with the last cell that trained."""
+    """When the job's current work began: after its last OOM, and with the last cell that trained."""
     notes, stepped = trace.notes, trace.notes.steps.rows["time"]
     ran = np.append(stepped, notes.calls.rows["time"]).max(initial=0)
     cut_short = [oom.time for oom in notes.ooms if oom.time < ran]
@@ -103,7 +107,7 @@ def _current_since(trace: Trace) -> int:
 
 
 def current_workload(trace: Trace, device: int) -> Workload:
-    """The blocks around the peak of the work that the job now does."""
+    """The blocks around the peak of the job's current work."""
     since, peak_at = _current_since(trace), trace.totals(device).peak_at
     span = span_around(trace, device, peak_at if peak_at > since else trace.last_event)
     workload = batch.with_growth(load(trace, device, span=span, whole="measured" in trace.notes.info))

@@ -1,4 +1,4 @@
-"""Finishes a step that ran out of memory where no earlier one shows how it would have gone on."""
+"""Estimates the rest of a step that ran out of memory when there is no earlier step to go by."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .forward import RestOfForward
 def first_position(workload: Workload) -> int | None:
     """Where the step began: with the oldest call whose graph is still held, or else with the last pass or call.
 
-    None if the refused request is no part of a step.
+    None if the failed allocation is outside any step.
     """
     blocks, time = workload.blocks, workload.blocks["time"][-1]
     cells = (span.start for span in workload.trace.notes.ranges.values() if span.kind == "cell" and span.start < time)
@@ -38,7 +38,7 @@ def first_position(workload: Workload) -> int | None:
 
 
 def trained_models(workload: Workload, first: int) -> list[Module]:
-    """The models that the step trains, those that it has called first. There are none if it is an evaluation."""
+    """The models that the step trains, starting with those that it has called. Empty for an evaluation."""
     blocks, rows = workload.blocks, optimizers.recorded(workload)
     calls = workload.calls[np.unique(blocks["call"][first:])]
     roots = {number: workload.models[number].lineage[0] for number in np.unique(workload.calls["module"]).tolist()}
@@ -68,7 +68,7 @@ def drafted(workload: Workload, first: int, trained: list[Module], level: Level)
 
 
 def with_unmoved_weights(workload: Workload) -> tuple[Workload, str] | None:
-    """If a model was on its way to the device, the rest of its weights were still to come."""
+    """If the OOM came while a model was moving to the device, add the weights that had not moved yet."""
     if workload.blocks["role"][-1] != roles.PARAMETER:
         return None
     draft = Draft(workload, len(workload.blocks) - 1, Level.FLOOR)

@@ -1,4 +1,4 @@
-"""Drafts the rest of a first forward pass. Whatever has weights and has not run is counted, by its form alone."""
+"""Estimates the rest of a first forward pass, from the weights of the modules that have not run."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from gpuviz.units import counted
 from .draft import Draft, Level
 from .outputs import Operator, Output, next_output, operator_of
 
-# Each of these has a figure for the floor, for the likely step, and for the highest.
-_SHARE_OF_A_GUESS = (0.75, 1, 1.75)  # For a module unlike any that ran. The floor has only convolutions.
-_COPIES_IN_A_LOSS = (3, 3, 4.5)  # Of the logits. Cross entropy's backward pass holds three.
+# Each constant has three figures: for the lower bound, the likely step, and the upper bound.
+_SHARE_OF_A_GUESS = (0.75, 1, 1.75)  # For a module unlike any that ran. The lower bound counts only convolutions.
+_COPIES_IN_A_LOSS = (3, 3, 4.5)  # Copies of the logits. Cross entropy's backward pass holds three.
 _COPIES_IN_INFERENCE = (0, 1, 2.5)
 _UNSEEN_WORK = (0, 0, 0.15)  # For code with no weights, as a share of what the pass keeps.
 _REST_OF_A_LOOP = (0, 0, 2)  # As a multiple of what the loop has kept so far.
-_MOST_KEPT_BY_A_LINE = 16  # In one call of one module. More are from a loop.
-# The tensors of an output's size that a module leaves for backward: usually, and with only a norm after it.
+_MOST_KEPT_BY_A_LINE = 16  # In one call of one module. More than this means a loop.
+# How many output-sized tensors a module saves for backward: usually, and if only a norm follows it.
 _USUAL_SAVED, _FEWEST_SAVED = 3, 2
 
 
 class _Run(NamedTuple):
-    """The blocks from a module's first to the next one's, so with the code that lies between the two."""
+    """The blocks from one module's first to the next module's first, including the code between the two."""
 
     module: Module
     start: int
@@ -45,8 +45,8 @@ class RestOfForward:
         self._draft, self._level, self._trained = draft, draft.level, trained
         workload = self._workload = draft.workload
         self._runs: dict[int, list[_Run]] = defaultdict(list)  # By the module's form.
-        self._open: dict[Module, int] = {}  # Those that were running at the refusal, with where they began.
-        self._closed: dict[Module, int] = {}  # The same for those that had returned.
+        self._open: dict[Module, int] = {}  # The modules that were running at the OOM, and where each began.
+        self._closed: dict[Module, int] = {}  # The same for the modules that had returned.
         self._outputs: list[Output] = []
         self._repeated = self._guessed = 0
         self._second_input = 0, 1.0  # Where a decoder begins, and its tokens as a share of the encoder's positions.
@@ -101,12 +101,12 @@ class RestOfForward:
         return Output(operator, (elements or size / self._itemsize(operator, position)) / max(features, 1))
 
     def _itemsize(self, operator: Operator, position: int = -1) -> int:
-        """That of its output, in the call that was running at that position."""
+        """The item size of the operator's output, in the call that was running at that position."""
         bits = self._workload.calls["autocast"][self._draft.blocks["call"][position]]
         return int(bits) // 8 if bits > 0 and not operator.is_table else max(operator.itemsize, 2)
 
     def _repeat(self, module: Module, twin: _Run) -> None:
-        """What ran of the module is dropped, and its twin's blocks are made again."""
+        """Replace the module's partial run with a copy of a matching module's blocks."""
         draft = self._draft
         if module in self._open:
             draft.free((draft.blocks["start"] >= self._open[module]) & (draft.blocks["role"] != roles.WORKSPACE))
@@ -116,7 +116,7 @@ class RestOfForward:
         if twin.start < self._second_input[0]:
             made["requested"] = made["requested"] * (1 + made["linear"] * (self._second_input[1] - 1))
         made["module"], made["call"] = [numbers.get(number, number) for number in made["module"].tolist()], 0
-        # The latest twin's result is live in any case, as the next one's input.
+        # The last matching module's output is live in any case, as the next one's input.
         if len(self._runs[module.form]) == 1 and (self._level is Level.FLOOR or not self._call["grad"]):
             free_at(made, np.flatnonzero(made["linear"] > 0)[-1:], twin.end)
         added = draft.append(made)
@@ -125,7 +125,10 @@ class RestOfForward:
         self._repeated += 1
 
     def _twin(self, module: Module) -> _Run | None:
-        """The floor trusts only a sibling, since a layer elsewhere may be given other inputs."""
+        """Find a module of the same form that ran.
+
+        The lower bound trusts only a sibling, since other layers may get other inputs.
+        """
         is_layer = (module.children or not module.builtin) and not module.is_container
         runs = self._runs[module.form] if is_layer else []
         runs = [each for each in runs if self._level is not Level.FLOOR or each.module.parent is module.parent]
@@ -178,11 +181,12 @@ class RestOfForward:
         self._closed[module] = start
 
     def _head(self, model: Module) -> tuple[Operator | None, Operator | None]:
-        """The operator whose output a loss works on, and the table with a row for each of its outputs, if any."""
+        """The operator whose output goes into the loss, and the embedding with a row for each of its outputs, if any.
+        """
         operators = [each for each in map(operator_of, model.tree) if each]
         tables = {each.inputs: each for each in operators if each.is_table}
         others = [each for each in operators if not each.is_table and not each.module.children]
-        # A layer's width may equal a table's length by chance, but a head is the only one of its form.
+        # A layer's width may equal an embedding's length by chance, but a head is the only module of its form.
         forms = [each.module.form for each in others]
         single = [each for each in others if forms.count(each.module.form) == 1]
         heads = [each for each in single if each.outputs in tables and each.inputs == tables[each.outputs].outputs]
@@ -192,13 +196,13 @@ class RestOfForward:
     def _add_loss(self, head: Operator, table: Operator | None, *, trains: bool) -> None:
         draft, level = self._draft, self._level
         known = [each for each in self._outputs if each.operator.module is head.module]
-        # A decoder whose table has not run may be given far fewer tokens than the encoder was.
+        # A decoder whose embedding has not run may be given far fewer tokens than the encoder was.
         tokens = [each for each in self._outputs if table and each.operator == table and table.module in self._ran]
         if level is Level.FLOOR and not (table and (known or tokens)) or self._skips_logits:
             return
         elements = (known or tokens or [self._next_output(head)])[-1].positions * head.outputs
         itemsize, began = self._itemsize(head), self._open.get(head.module, self._closed.get(head.module, draft.now))
-        # Under autocast a loss works in 32 bits, and most others do so by choice.
+        # Under autocast a loss is computed in 32 bits, and most other losses cast to that.
         notes = self._workload.trace.notes
         width = (
             4
@@ -219,7 +223,7 @@ class RestOfForward:
 
     def _add_rest_of_a_loop(self) -> None:
         draft, blocks = self._draft, self._workload.blocks
-        # A backward pass that keeps as many is building a graph of its own, for a second derivative.
+        # A backward pass that keeps this many is building its own graph, for a second derivative.
         is_looped = (blocks["owner"] == blocks["owner"][-1]) | ((blocks["phase"] == BACKWARD) & (blocks["linear"] > 0))
         kept = np.flatnonzero(is_looped & self._workload.live_at(len(blocks) - 1))
         if self._trained and len(kept := kept[kept >= draft.first]) > _MOST_KEPT_BY_A_LINE:
@@ -255,7 +259,7 @@ class RestOfForward:
         draft.assumptions[:0] = [*layers, *guesses]
 
     def _add_model(self, model: Module, *, saves: bool) -> None:
-        """One that the step has not called, or has called only in part. Unless it trains, it keeps nothing."""
+        """Add a model that the step has not called, or has not finished calling. Unless it trains, it saves nothing."""
         self._open = {}
         head, table = self._head(model)
         head = None if head and any(each in self._closed for each in head.module.lineage) else head

@@ -16,7 +16,7 @@ _SLOWEST_GROWTH = 64 * KIB
 
 
 class Growth(NamedTuple):
-    per_step: int  # Of what is kept from step to step.
+    per_step: int  # The growth of the memory that is kept from step to step.
     peak_per_step: int
     is_kv_cache: bool
 

@@ -51,7 +51,7 @@ def operator_of(module: Module) -> Operator | None:
 
 
 def next_output(operator: Operator, earlier: list[Output]) -> Output:
-    """It has the positions of the most similar operator before it.
+    """Estimate the output, with as many positions as the most similar earlier operator had.
 
     A convolutional model halves each side of its image as it doubles its width, and the other way round.
     """

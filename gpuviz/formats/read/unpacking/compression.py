@@ -18,7 +18,7 @@ _LARGEST_READ = 4 * KIB
 
 class Compression(NamedTuple):
     open: Callable[[Any], Any]
-    patience: int  # It unpacks this many bytes in a second or two, even of the slowest filler.
+    patience: int  # The bytes that it unpacks in a second or two, even of the slowest input.
 
 
 _BY_MAGIC = {

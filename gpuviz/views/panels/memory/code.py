@@ -26,7 +26,7 @@ def _largest(forms: Counter[str]) -> list[tuple[str, int]]:
 
 
 def sources_that_allocate(scene: Scene, peaks: LinePeaks) -> list[Source] | str:
-    """The one with the highest line comes first. A string is the reason that there are none."""
+    """The sources with lines that allocate, the largest line's first. A string is the reason that there are none."""
     listing = listing_of(scene.trace)
     peaks.read_until(scene.latest, listing)
 

@@ -52,7 +52,7 @@ def of_the_small_pool(segments: Spans) -> Mask:
 
 
 def free_bytes(layout: Layout) -> Sizes:
-    """For each segment."""
+    """The free bytes of each segment."""
     free = np.flatnonzero(layout.state == FREE)
     return np.bincount(layout.segment_of[free], layout.blocks["size"][free], len(layout.segments)).astype(np.int64)
 

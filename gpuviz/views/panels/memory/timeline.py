@@ -39,7 +39,7 @@ _TARGET = re.compile(r"^(?:return |\w+(?:, \w+)* = )?(?:self\.)?")
 
 
 def caption(owners: Owners, lines: Grouping, group: int) -> str:
-    """What a line is to the user, which a library's file and line number do not say."""
+    """A caption for a line, since a library's file and line number mean little to the user."""
     members = (owners[number] for number in np.flatnonzero(lines.of_owner == group).tolist())
     if (first := next(members, None)) is None:
         return ""
