@@ -158,7 +158,7 @@ class Session:
         sizes: tuple[float, float, float] | None = None,
         gpus: int | None = None,
     ) -> dict[str, Any]:
-        """The peaks under a change, with their range, and whether a request would be refused.
+        """The peaks under a change, with their range, and whether the job would run out of memory.
 
         `conf` replaces all the recorded allocator settings. `capacity` is how much PyTorch may reserve.
         `batch` is another batch size, and `batch_scale` a multiple of the recorded one. `also` is the same job at
@@ -279,19 +279,19 @@ def measure(
     """Record `steps` calls of `step()`, with what the GPU cannot hold in host memory. The report says what they need.
 
     A function that holds a whole loop is stopped after that many of its steps, and "all" runs it once to its end.
-    `capacity` is how much PyTorch may reserve, by default the job's own limit or what the GPU has room for.
+    `capacity` is how much PyTorch may reserve, by default the job's own limit or the GPU's available memory.
     Afterwards weights, gradients, optimizers, random state and files are as they were.
     """
     from .trials.measure import measure_step
 
-    tell_of_a_floor(session := open(measure_step(step, steps, capacity)))
+    warn_of_lower_bound(session := open(measure_step(step, steps, capacity)))
     return session
 
 
 def fit(step: Callable[[int], object], *, capacity: int | str | None = None, most: int | None = None) -> dict[str, Any]:
     """The largest batch that fits, found by calling `step(batch)` at two small sizes and then at the predicted one.
 
-    `capacity` is how much PyTorch may reserve, by default what the GPU has room for. No batch above `most` is tried.
+    `capacity` is how much PyTorch may reserve, by default the GPU's available memory. No batch above `most` is tried.
     Afterwards weights, gradients, optimizers, random state and files are as they were.
     """
     from .trials.fit import fit_step
@@ -336,9 +336,9 @@ def survey_now() -> Survey:
     return survey(torch, with_cpu=watches_cpu() or not torch.cuda.is_initialized()) if torch else Survey([])
 
 
-def tell_of_a_floor(session: Session) -> None:
+def warn_of_lower_bound(session: Session) -> None:
     with run_of(session).reading() as run:
-        if line := measurement.floor_line(run):
+        if line := measurement.lower_bound_line(run):
             say(line)
 
 

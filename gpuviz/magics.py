@@ -242,15 +242,15 @@ class GpuvizMagics(Magics):
         names = release(torch, self.shell) if torch else []
         freed = 0 if before is None else max(before - (self._allocated(torch) or 0), 0)
         if not names and freed:
-            return print(f"Collected garbage, such as an earlier error's traceback: {format_size(freed)} came back.")
+            return print(f"Collected garbage, such as an earlier error's traceback: {format_size(freed)} was freed.")
         if not names:
             return print("Nothing to release: no tensor is held by the output cache or by a stored traceback.")
         dropped = f"Dropped {listed(names if len(names) < 9 else [*names[:6], f'{len(names) - 6} more'])}"
         if before is None:
             return print(f"{dropped}.")
         if freed:
-            return print(f"{dropped}: {format_size(freed)} came back.")
-        return print(f"{dropped}, but no memory came back: your own variables still refer to those tensors.")
+            return print(f"{dropped}: {format_size(freed)} was freed.")
+        return print(f"{dropped}, but no memory was freed: your own variables still refer to those tensors.")
 
     def _name_the_rest(self) -> None:
         if not process_changes.is_off("holder_search") and (rest := variables.still_held(api.survey_now().variables)):

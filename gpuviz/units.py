@@ -22,6 +22,21 @@ def format_size(size: float | None) -> str:
     return f"{value:,.0f} {name}" if unit == 1 or abs(value) >= 100 else f"{value:.3g} {name}"
 
 
+def format_sizes(*sizes: float) -> list[str]:
+    """Sizes for one sentence. Any that differ, but would look equal, get more digits, or else are given in bytes."""
+    texts = list(map(format_size, sizes))
+    for digits in (4, 5, 6, None):
+        shown = list(zip(map(round, sizes), texts, strict=True))
+        alike = {text for size, text in shown if any(text == same and size != other for other, same in shown)}
+        texts = [_with_digits(size, digits) if text in alike else text for size, text in shown]
+    return texts
+
+
+def _with_digits(size: int, digits: int | None) -> str:
+    name, unit = size_unit(size)
+    return f"{size / unit:,.{digits}g} {name}" if digits else f"{size:,} B"
+
+
 def format_duration(nanoseconds: float) -> str:
     for name, unit in (("h", 3600 * SECOND), ("min", 60 * SECOND), ("s", SECOND), ("ms", 10**6), ("µs", 1000)):
         if nanoseconds >= unit * (2 if unit > SECOND else 1):

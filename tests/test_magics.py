@@ -29,7 +29,7 @@ def in_a_shell(bundled):
 
     run("def fail():\n    local = torch.empty(3 << 20, device='cuda')\n    raise ValueError\nfail()")
     run("1 / 0")
-    assert "12 MiB came back" in run("%gpuviz release") and "Nothing to release" in run("%gpuviz release")
+    assert "12 MiB was freed" in run("%gpuviz release") and "Nothing to release" in run("%gpuviz release")
 
     run("%gpuviz stop")
     run("%%gpuviz\nint('ten')")

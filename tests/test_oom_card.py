@@ -97,7 +97,9 @@ def test_loading_the_extension_is_enough(cuda):
     steps, card, released = cuda.call(with_no_recording)
     assert steps == [[True, "del first\n%gpuviz release"], [True, "del forgotten"], [False, "%%gpuviz measure"]]
     text = card["text/plain"]
-    assert text.startswith("Out of memory in cell [2]: it asked for 120 MiB more, with 302 MiB of 400 MiB in use.")
+    assert text.startswith(
+        "Out of memory in cell [2]: it tried to allocate 120 MiB more, with 302 MiB of 400 MiB in use."
+    )
     assert "Frees the 100 MiB that the failed step left" in text and "Frees 150 MiB, if you no longer need it" in text
     assert "<img" not in card["text/html"] and "&lt;img src=x&gt;<span>$</span>a" in card["text/html"]
     assert "302 MiB is still held: 150 MiB by forgotten; 100 MiB by first; 50 MiB by table." in released

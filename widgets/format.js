@@ -24,6 +24,23 @@ function size(bytes) {
   return `${unit === 1 || Math.abs(value) >= 100 ? whole(value) : short(value)} ${name}`
 }
 
+// Sizes for one sentence. Any that differ, but would look equal, get more digits, or else are given in bytes.
+function distinctSizes(...values) {
+  let texts = values.map(size)
+  for (const digits of [4, 5, 6, null]) {
+    const looksEqual = (at) => texts.some((text, other) => text === texts[at] && values[other] !== values[at])
+    texts = texts.map((text, at) => (looksEqual(at) ? withDigits(values[at], digits) : text))
+  }
+  return texts
+}
+
+function withDigits(bytes, digits) {
+  if (!digits) return `${whole(bytes)} B`
+  const [name, unit] = sizeUnit(bytes)
+  const format = new Intl.NumberFormat("en", {maximumSignificantDigits: digits, roundingMode: "halfEven"})
+  return `${format.format((bytes / unit).toPrecision(30))} ${name}`
+}
+
 function duration(seconds) {
   const nanoseconds = Math.round(seconds * 1e9)
   const units = [

@@ -2,7 +2,7 @@
 
 const KERNEL_ENDED =
   "The kernel has been restarted or has stopped, so this is only the last picture. Run the cell again for the interactive view."
-const KERNEL_UNREACHABLE = "The connection to the kernel was lost. This view goes on when it is back."
+const KERNEL_UNREACHABLE = "The connection to the kernel was lost. This view resumes when it reconnects."
 
 // Widget messages wait behind a running cell. The control channel has a thread of its own.
 function sendOnControlChannel(model, data) {

@@ -50,7 +50,7 @@ def _got_through(trace: Trace, cell: Range) -> bool:
     return bool(not cell.failed or by_its_end - before >= 2)
 
 
-def mended_in(trace: Trace, oom: Oom) -> Range | None:
+def fixed_in(trace: Trace, oom: Oom) -> Range | None:
     """A later cell that ran the failed line or module again without an OOM."""
     owners, latest = owners_of(trace), max(each.time for each in trace.notes.ooms)
     cells = [cell for cell in _ended_cells(trace) if cell.start > latest and _got_through(trace, cell)]
@@ -69,4 +69,4 @@ def mended_in(trace: Trace, oom: Oom) -> Range | None:
 
     # Events after the last of these cells cannot change the answer.
     lag = Lag(Table.EVENTS, renew_on=min(trace.last_event, max((cell.end or 0 for cell in cells), default=0)))
-    return trace.cache.get((mended_in, oom), search, reads=Table.NAMES, given=cells, lag=lag)
+    return trace.cache.get((fixed_in, oom), search, reads=Table.NAMES, given=cells, lag=lag)

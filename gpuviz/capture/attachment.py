@@ -116,7 +116,7 @@ class Attachment(Source):
             elif on and process_changes.is_off("cpu_allocator"):
                 say(f"CPU tensors are not recorded: {process_changes.why_missing('cpu_allocator')}")
             elif not self.tracker.watch_cpu(on):
-                say("CPU tensors are not recorded: the program has its own CPU allocator")
+                say("CPU tensors are not recorded: the program installs its own CPU allocator")
             elif on:
                 self.tracker.snapshot()
 

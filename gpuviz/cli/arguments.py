@@ -14,7 +14,7 @@ from gpuviz.terminal import say
 RecordingPath = Annotated[str, typer.Argument(help="A file, a folder of ranks, an s3:// or gs:// URL, or `last`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capacity = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Default: the job's own limit, or what the GPU has room for.")
+    str | None, typer.Option(metavar="SIZE", help="Default: the job's own limit, or the GPU's available memory.")
 ]
 
 

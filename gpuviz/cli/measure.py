@@ -25,5 +25,5 @@ def measure(
     exit_on_ending_signals()
     session = api.open(measure_command(command, int(steps) if steps.isdecimal() else steps, capacity, output))
     data = session.report()
-    api.tell_of_a_floor(session)
+    api.warn_of_lower_bound(session)
     print(json.dumps(data, indent=2) if as_json else api.report_text(session, data))

@@ -23,7 +23,7 @@ from gpuviz.recording.recorder import Recording
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 
 def _over_the_limit(trace: Trace, device: int, limit: int) -> list[str]:
@@ -32,7 +32,7 @@ def _over_the_limit(trace: Trace, device: int, limit: int) -> list[str]:
     if (peak := totals.peak_allocated - before) <= limit:
         return []
     lines = [
-        f"The test peaked at {format_size(peak)} on {device_name(device)}, over its limit of {format_size(limit)}:"
+        "The test peaked at {1} on {0}, over its limit of {2}:".format(device_name(device), *format_sizes(peak, limit))
     ]
     live = live_at(trace, device, totals.peak_at)
     return lines if live is None else lines + owner_lines(trace, select(live, live["allocated_at"] > 0))

@@ -26,7 +26,7 @@ from gpuviz.session.file.header import Header
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables.rows import Note, info_rows
 from gpuviz.terminal import say
-from gpuviz.units import GIB, MIB, format_size, parse_size
+from gpuviz.units import GIB, MIB, format_sizes, parse_size
 
 from . import children, identity, places, retention, saved_holders, variable_notes
 from .job_log import oom_log
@@ -58,7 +58,8 @@ def _new_file(folder: Path, header: Header) -> Path:
 def parse_max_disk(max_disk: int | str | None) -> int:
     limit = DEFAULT_MAX_DISK if max_disk is None else parse_size(max_disk)
     if limit < SMALLEST_MAX_DISK:
-        raise GpuvizError(f"max_disk is {format_size(limit)}; it must be at least {format_size(SMALLEST_MAX_DISK)}")
+        given, least = format_sizes(limit, SMALLEST_MAX_DISK)
+        raise GpuvizError(f"max_disk is {given}; it must be at least {least}")
     return limit
 
 

@@ -7,7 +7,7 @@ _LIMITS = {
     "counters": "Counters mode: only totals are seen, ten times a second, with no owners or segments.",
 }
 _FIXES = {
-    "history": "`gpuviz doctor` tells how to get the native tracker.",
+    "history": "`gpuviz doctor` says how to get the native tracker.",
     "counters": "Use PyTorch's default allocator to see each allocation.",
 }
 # Names in GPUVIZ_OFF without which a kind of finding can be missed.

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuviz.capture.patches import Patches
 
-NOTE = "cudnn.benchmark was kept off, since its search takes whatever memory is free, and the step needs none of it."
+NOTE = "cudnn.benchmark was kept off, since its search takes all free memory, which would hide what the step needs."
 
 
 def keep_off(torch: ModuleType, on_wanted: Callable[[], None]) -> Callable[[], None]:

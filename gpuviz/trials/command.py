@@ -96,5 +96,5 @@ def run(
     if not setback and processes and not any(each.steps for each in processes):
         setback = Setback.NO_STEP
     if not setback and not (plan.spills and processes) and not any(scratch.recording.iterdir()):
-        raise _failure(scratch, "no Python under the command both used torch and could import gpuviz")
+        raise _failure(scratch, "no Python process in the command both used torch and could import gpuviz")
     return Finished(setback, processes)

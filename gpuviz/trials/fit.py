@@ -30,7 +30,7 @@ from .scratch import Scratch
 from .setbacks import Setback
 from .varied import BATCH, Varied
 
-_ONLY_CALLS = "No optimizer had been made when the runs were stopped, so this batch is for calls of the model alone."
+_ONLY_CALLS = "No optimizer had been created when the runs were stopped, so this batch is for inference only."
 
 
 def _devices(run: Run) -> list[tuple[Trace, int]]:
@@ -87,7 +87,7 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
     """All runs share one recording, so that the first run's lasting allocations count in the others too."""
     if not callable(step):
         raise GpuvizError(f"fit needs a function that takes a batch size, not {type(step).__name__}")
-    room, most = parse_capacity(capacity), parse_most(most)
+    limit, most = parse_capacity(capacity), parse_most(most)
     with Scratch() as scratch, Trial(scratch) as trial:
         trial.at_the_end(_free_unused_memory)
         job = OwnJob(recording := Recording(scratch.recording / "fit.gpuviz", cpu=None, max_disk=None, is_last=False))
@@ -108,7 +108,7 @@ def fit_step(step: Callable[[int], object], capacity: Any, most: Any) -> dict[st
             job.flush(urgent=True)
             return _workloads(Run.open(recording.file), lambda trace: (start, end))
 
-        result = largest_batch(measure, room, most, say, in_one_process=True)
+        result = largest_batch(measure, limit, most, say, in_one_process=True)
     result["notes"] += dict.fromkeys(trial.notes)
     return result
 
@@ -117,7 +117,7 @@ def fit_command(command: Sequence[str], capacity: Any, most: Any, vary: str = BA
     varied, placeholder = Varied(vary), f"{{{vary}}}"
     if not any(placeholder in word for word in command):
         raise GpuvizError(f"put {placeholder} in the command, where the {'batch ' * varied.is_batch}size goes")
-    room, most, processes = parse_capacity(capacity), parse_most(most), list[Progress]()
+    limit, most, processes = parse_capacity(capacity), parse_most(most), list[Progress]()
     with contextlib.ExitStack() as scratches:
 
         def measure(batch: int, plan: Plan) -> list[Workload] | Setback:
@@ -141,7 +141,7 @@ def fit_command(command: Sequence[str], capacity: Any, most: Any, vary: str = BA
             return _workloads(run, lambda trace: (0, end) if (end := ends.get(trace.header["pid"])) else None)
 
         result = largest_batch(
-            measure, room, most, say, varied=varied, wants_search=lambda: any(p.wants_search for p in processes)
+            measure, limit, most, say, varied=varied, wants_search=lambda: any(p.wants_search for p in processes)
         )
     result["notes"] += [_ONLY_CALLS] * any(each.steps and each.counts_calls for each in processes)
     return result

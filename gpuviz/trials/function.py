@@ -145,8 +145,8 @@ class Trial:
             try:
                 if left := spilling.bring_back():
                     self.notes.append(
-                        f"{format_size(left)} is still in host memory, because the step kept tensors that the GPU has "
-                        "no room for, or that a graph holds. Delete them, and call torch.cuda.empty_cache()."
+                        f"{format_size(left)} is still in host memory, because the step kept tensors that do not fit "
+                        "on the GPU, or that a CUDA graph holds. Delete them, and call torch.cuda.empty_cache()."
                     )
             finally:
                 spilling.stop()

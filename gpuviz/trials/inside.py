@@ -75,7 +75,7 @@ class _Steps:
 
     def _note_memory(self) -> None:
         if self._spilling and self._torch.cuda.is_initialized():
-            self._spilling.note_room()
+            self._spilling.note_capacity()
             self._report_spilled()
 
     def _after_fork(self) -> None:

@@ -12,12 +12,12 @@ from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.allocator.replay import replay
 from gpuviz.analysis.prediction.changes import batch, sizes
-from gpuviz.analysis.prediction.recorded.batches import room_for_inputs
+from gpuviz.analysis.prediction.recorded.batches import input_headroom
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 from .batch_held import Extents, batch_held, input_extents
 from .progress import Plan
@@ -57,9 +57,9 @@ class _Run(NamedTuple):
         return input_extents(self.workloads[0])
 
     @property
-    def room(self) -> float:
+    def headroom(self) -> float:
         """How much larger a later step's inputs may be than any of this run's."""
-        return max(map(room_for_inputs, self.workloads), default=1)
+        return max(map(input_headroom, self.workloads), default=1)
 
 
 def parse_most(most: Any) -> int:
@@ -85,7 +85,7 @@ class _Search:
         self.most = most
         self._is_linear = True
         self.runs: list[_Run] = []
-        self.room: int | None = capacity
+        self.capacity: int | None = capacity
         self.notes: list[str] = []
 
     def _limit(self, workload: Workload) -> Limit:
@@ -94,7 +94,7 @@ class _Search:
             return Limit(self._capacity, bool(own and own.of_process))
         if own is None:
             raise GpuvizError("the job uses no GPU whose size is known; give a capacity, such as 8GiB")
-        self.room = min(self.room or own.bytes, own.bytes)
+        self.capacity = min(self.capacity or own.bytes, own.bytes)
         return own
 
     def _replayed(self, workload: Workload, *, limited: bool = True, expandable: bool = False) -> Outcome:
@@ -131,7 +131,7 @@ class _Search:
 
         It stays a setback unless the model explains both it and the best run.
         """
-        self._tell("  it ran out of memory, so it is run again with host memory for the rest")
+        self._tell("  out of memory; running it again with the excess in host memory")
         failure, workloads = _Run(size, [], setback=Setback.OUT_OF_MEMORY), self._measure(size, _SPILLING)
         if isinstance(workloads, Setback) or not any(self._replayed(each).ooms for each in workloads):
             return failure
@@ -182,7 +182,7 @@ class _Search:
     def predict(self, low: int, high: int) -> tuple[int, int]:
         """The largest batch from `low` up to, but not including, `high` that should fit, and its peak."""
         *_, far, near = (run for run in self.runs if run.workloads)
-        models, room = self._models(near, far), near.room
+        models, headroom = self._models(near, far), near.headroom
 
         def at(size: float) -> list[Outcome]:
             return [self._replayed(model.at(size / near.batch)) for model in models]
@@ -196,7 +196,7 @@ class _Search:
             )
         while high - low > 1:
             middle = max(math.isqrt(low * high), low + 1) if high > 4 * low else (low + high) // 2
-            low, high = (low, middle) if any(outcome.ooms for outcome in at(middle * room)) else (middle, high)
+            low, high = (low, middle) if any(outcome.ooms for outcome in at(middle * headroom)) else (middle, high)
         low = self._varied.rounded(low)
         return low, max(outcome.peak_allocated for outcome in at(low))
 
@@ -209,14 +209,14 @@ class _Search:
             return None
         models = [model for model in self._models(first, best) if model.workload.device >= 0]
 
-        def refused(size: int, *, expandable: bool = False) -> bool:
+        def runs_out(size: int, *, expandable: bool = False) -> bool:
             scaled = (model.at(size / first.batch) for model in models)
             return any(self._replayed(each, expandable=expandable).ooms for each in scaled)
 
-        if not refused(best.batch):
+        if not runs_out(best.batch):
             return None
-        safe = first.batch + bisect_left(range(first.batch + 1, best.batch), True, key=refused)
-        setting = "" if refused(best.batch, expandable=True) else "set expandable_segments:True, or "
+        safe = first.batch + bisect_left(range(first.batch + 1, best.batch), True, key=runs_out)
+        setting = "" if runs_out(best.batch, expandable=True) else "set expandable_segments:True, or "
         return f"In a new process this batch will run out through fragmentation, so {setting}use a batch of {safe:,}."
 
     def _largest_to_try(self, best: _Run) -> int:
@@ -265,16 +265,16 @@ class _Search:
             elif run.fits and failure and failure.batch * 0.95 <= size:
                 return
 
-    def leave_room(self, best: _Run) -> _Run:
+    def leave_headroom(self, best: _Run) -> _Run:
         """Leave headroom where inputs vary, since a batch that only just fitted would run out at a longer input."""
-        if best.room == 1 or not (others := [run for run in self.runs if run.workloads and run is not best]):
+        if best.headroom == 1 or not (others := [run for run in self.runs if run.workloads and run is not best]):
             return best
         models = self._models(best, others[-1])
 
-        def refused(size: int) -> bool:
-            return any(self._replayed(each.at(size * best.room / best.batch)).ooms for each in models)
+        def runs_out(size: int) -> bool:
+            return any(self._replayed(each.at(size * best.headroom / best.batch)).ooms for each in models)
 
-        safe = max(bisect_left(range(1, best.batch + 1), True, key=refused), 1)
+        safe = max(bisect_left(range(1, best.batch + 1), True, key=runs_out), 1)
         return self._largest_up_to(safe) or best
 
     def _largest_up_to(self, size: int) -> _Run | None:
@@ -327,7 +327,7 @@ def largest_batch(
     search.narrow()
     if (best := search.best) is None:
         raise GpuvizError(_why_none_fits(search.runs[-1], varied))
-    best = search.leave_room(best)
+    best = search.leave_headroom(best)
     if wants_search():
         best = search.check_with_the_search(best)
     if best.batch in (most, varied.rounded(most)):
@@ -341,9 +341,9 @@ def largest_batch(
     if in_one_process and (warning := search.warning_for_a_new_process(best)):
         search.notes.append(warning)
         tell(warning)
-    if best.room > 1:
+    if best.headroom > 1:
         search.notes.append(
-            f"The steps differ in size, so this leaves room for inputs {best.room - 1:.0%} larger than any that ran. "
+            f"The steps differ in size, so this allows for inputs {best.headroom - 1:.0%} larger than any that ran. "
             "Still larger ones may run out of memory."
         )
     if len(search.runs) >= MOST_RUNS:
@@ -353,7 +353,7 @@ def largest_batch(
         "vary": varied.name,
         "peak_allocated": best.peak_allocated,
         "peak_reserved": best.peak_reserved,
-        "capacity": search.room,
+        "capacity": search.capacity,
         "runs": len(search.runs),
         "verified": best.fits,
         "notes": search.notes,
@@ -361,7 +361,7 @@ def largest_batch(
 
 
 def render(result: dict[str, Any]) -> str:
-    peak, room = format_size(result["peak_allocated"]), format_size(result["capacity"])
+    peak, capacity = format_sizes(result["peak_allocated"], result["capacity"])
     largest = f"The largest {result['vary']} is {result['batch']:,}"
-    line = f"{largest}. It ran, with a peak of {peak} in {room} ({result['runs']} runs)."
+    line = f"{largest}. It ran, with a peak of {peak} out of {capacity} ({result['runs']} runs)."
     return "\n".join([line, *result["notes"]])

@@ -76,7 +76,7 @@ class _ProgressLines:
 def _keep(scratch: Scratch, processes: dict[int, Measured], capacity: int | None, place: Path | None) -> Path:
     if not any(scratch.recording.iterdir()):
         is_short = any(each.is_cut_short for each in processes.values())
-        raise GpuvizError("the host's memory ran short before the job had used a GPU" if is_short else _NO_TENSOR)
+        raise GpuvizError("host memory ran out before the job had used a GPU" if is_short else _NO_TENSOR)
     run = Run.open(scratch.recording)
     used = {device for trace in run.traces for device in trace.devices if trace.totals(device).peak_allocated}
     if not used:
@@ -98,10 +98,10 @@ def measure_step(
     """`undo` is called once the recording has ended, and before what the step has kept is moved to the GPU."""
     if not callable(step):
         raise GpuvizError(f"measure needs a function that runs one step, not {type(step).__name__}")
-    wanted, room = parse_steps(steps), parse_capacity(capacity)
+    wanted, limit = parse_steps(steps), parse_capacity(capacity)
     if (torch := imported_torch()) is None:
         raise GpuvizError("import torch before calling measure")
-    if not room and not has_gpu(torch):
+    if not limit and not has_gpu(torch):
         raise GpuvizError(NO_CAPACITY)
     tracebacks.drop_variables()
     lines = _ProgressLines()
@@ -109,7 +109,7 @@ def measure_step(
         with Trial(scratch) as trial:
             trial.at_the_end(algorithm_search.keep_off(torch, lambda: trial.notes.append(algorithm_search.NOTE)))
             trial.at_the_end(undo)
-            spilling = trial.spill(torch, room, on_poll=lambda: lines.show(0, trial.most_spilled))
+            spilling = trial.spill(torch, limit, on_poll=lambda: lines.show(0, trial.most_spilled))
             job = OwnJob(Recording(scratch.recording / "measure.gpuviz", cpu=None, max_disk=None, is_last=False))
             trial.at_the_end(job.stop)
             if not has_gpu(torch):
@@ -118,7 +118,7 @@ def measure_step(
             measured = StepRunner(torch, trial, job, spilling, lines.show).run(step, wanted)
         for note in dict.fromkeys(trial.notes):
             say(note)
-        place = _keep(scratch, measured, room, None)
+        place = _keep(scratch, measured, limit, None)
     job.recording.path, job.recording.file = place, next(place.glob(f"*{SUFFIX}"))  # `%gpuviz report` looks there.
     return place
 
@@ -131,7 +131,7 @@ def measure_command(command: Sequence[str], steps: Any, capacity: Any, output: S
         if any(each.wants_search for each in ran.processes):
             say(algorithm_search.NOTE)
         if any(each.counts_calls and each.enough_at for each in ran.processes):
-            say("no optimizer had been made when the job was stopped, so only calls of its model were measured")
+            say("no optimizer had been created when the job was stopped, so only calls of its model were measured")
         is_stopped = ran.setback in (Setback.OUT_OF_MEMORY, Setback.HOST_MEMORY)
         measured = {
             each.pid: Measured(each.enough_at, each.spilled, is_stopped or each.out_of_memory_errors > 0)

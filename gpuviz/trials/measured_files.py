@@ -59,11 +59,11 @@ def _end(trace: Trace, measured: Measured) -> int:
 def _measurement(trace: Trace, measured: Measured, given: int | None) -> Measurement:
     capacities, spilled, of_process = {}, measured.spilled, bool(given)
     for device in trace.devices:
-        own, room = spilled.own_limits.get(str(device)), spilled.rooms.get(str(device))
+        own, available = spilled.own_limits.get(str(device)), spilled.capacities.get(str(device))
         if device >= 0:
-            room = room or driver_at(trace, device, trace.end).total
-        if (device >= 0 or (device == CPU and max(trace.devices) < 0)) and (given or own is not None or room):
-            capacities[str(device)] = given or min(each for each in (own, room) if each is not None)
+            available = available or driver_at(trace, device, trace.end).total
+        if (device >= 0 or (device == CPU and max(trace.devices) < 0)) and (given or own is not None or available):
+            capacities[str(device)] = given or min(each for each in (own, available) if each is not None)
             of_process |= capacities[str(device)] == own
     return Measurement(
         capacities=capacities, of_process=of_process, spilled=spilled.most, is_cut_short=measured.is_cut_short
@@ -71,14 +71,13 @@ def _measurement(trace: Trace, measured: Measured, given: int | None) -> Measure
 
 
 def _driver_sample(sample: DriverSample, spilled: Spilled, fact: Measurement) -> DriverSample:
-    """Correct a driver sample: the trial lifted the limit, and only a part of what PyTorch reserved was on the device.
-    """
+    """Correct a driver sample: the trial lifted the limit, and some reserved memory was on the host."""
     name = str(sample.device)
     if fact["of_process"]:
         sample = sample._replace(limit=fact["capacities"].get(name))
-    room = spilled.rooms.get(name)
-    if room and spilled.most and sample.total and sample.used is not None and sample.reserved is not None:
-        on_device = max(sample.used - (sample.total - room), 0)
+    available = spilled.capacities.get(name)
+    if available and spilled.most and sample.total and sample.used is not None and sample.reserved is not None:
+        on_device = max(sample.used - (sample.total - available), 0)
         if sample.time >= spilled.since or sample.reserved > sample.used:
             return sample._replace(reserved=min(sample.reserved, on_device))
     return sample

@@ -32,7 +32,7 @@ class Spilled(NamedTuple):
     now: int = 0
     most: int = 0
     since: int = 0
-    rooms: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
+    capacities: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
     own_limits: dict[str, int] = {}  # noqa: RUF012
 
 

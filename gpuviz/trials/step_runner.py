@@ -72,7 +72,7 @@ class StepRunner:
                 return
 
     def _end(self) -> None:
-        self._spilling.note_room()
+        self._spilling.note_capacity()
         if self._torch.cuda.is_initialized():
             with ranges.own_calls():
                 self._torch.cuda.synchronize()
@@ -110,7 +110,7 @@ class StepRunner:
     def _count(self, *, is_enough: bool, is_inside: bool) -> None:
         """A function that took one step when it was last called is left to finish this one."""
         self._steps += 1
-        self._spilling.note_room()
+        self._spilling.note_capacity()
         self._show(self._steps, self._spilling.spilled.most)
         had_enough, self._has_enough = self._has_enough, is_enough
         if is_enough and (had_enough or not self._is_one_step) and threading.current_thread() is self._thread:

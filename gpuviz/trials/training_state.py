@@ -152,4 +152,6 @@ class TrainingState:
         self._saved.close()
         alive = [(tensor, times) for each, times in self._unsaved if (tensor := each()) is not None]
         changed = sum(torch_internals.times_changed(tensor) != times for tensor, times in alive)
-        return [f"The trial changed {counted(changed, 'tensor')} of no model, too large to save first."] * bool(changed)
+        return [
+            f"The trial changed {counted(changed, 'tensor')} outside any model, too large to save and restore."
+        ] * bool(changed)

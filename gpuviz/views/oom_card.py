@@ -52,7 +52,7 @@ def _fold(title: str, inside: str) -> str:
 
 
 def _fill(role: str) -> str:
-    stripes = {oom_card.REFUSED: palette.ALARM, oom_card.UNUSED: palette.INK}.get(role)
+    stripes = {oom_card.FAILED: palette.ALARM, oom_card.UNUSED: palette.INK}.get(role)
     if stripes:
         return f"background:repeating-linear-gradient(135deg,{stripes} 0 3px,transparent 3px 6px)"
     return f"background:{palette.ROLE_COLOURS.get(role, palette.INK)}"
@@ -68,15 +68,14 @@ def _bar(card: Card) -> str:
         f'<i title="{escape(role_name(role))}: {format_size(size)}" style="width:{size / whole:.2%};{_fill(role)}"></i>'
         for role, size in parts
     )
-    room = (
-        f'<div class="gv-room" style="width:{card.capacity / whole:.2%}">{format_size(card.capacity)} available</div>'
-    )
+    label = f"capacity {format_size(card.capacity)}"
+    capacity = f'<div class="gv-capacity" style="width:{card.capacity / whole:.2%}">{label}</div>'
     keys = (
         f'<span><i style="{_fill(role)}"></i>{_text(role_name(role))} <b>{format_size(size)}</b></span>'
         for role, size in parts
         if size >= _NAMED * whole
     )
-    return _tag("div", "need", room, _tag("div", "bar", *pieces)) + _tag("div", "keys", *keys)
+    return _tag("div", "need", capacity, _tag("div", "bar", *pieces)) + _tag("div", "keys", *keys)
 
 
 def _step(step: Step, *, in_a_cell: bool) -> str:

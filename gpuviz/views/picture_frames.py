@@ -153,7 +153,7 @@ class SegmentsFrame(TypedDict):
     holes: Holes
     named: list[Named]
     keepers: list[Keeper]  # Those that keep the most come first.
-    refused: int | None  # The size of the allocation that failed at the cursor.
+    failed: int | None  # The size of the allocation that failed at the cursor.
     pending: int
     thinned: bool  # Whether some blocks were left out, and so are drawn as free.
     selected_place: Place | None

@@ -146,7 +146,7 @@ def fit_steps_that_differ():
 def test_where_steps_differ_the_answer_leaves_room_for_a_longer_one(cpu):
     result, capped = cpu.call(fit_steps_that_differ)
     assert 12 * MIB < result["peak_allocated"] < 27 * MIB and result["verified"] and capped["batch"] == 16
-    assert any("leaves room for inputs" in note for note in result["notes"])
+    assert any("allows for inputs" in note for note in result["notes"])
 
 
 def fit_a_step_that_skips_its_batch():

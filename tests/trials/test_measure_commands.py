@@ -100,7 +100,7 @@ def test_all_steps_reach_a_late_evaluation_and_leave_no_file(cuda):
 def test_a_job_past_the_host_s_share_stops_with_the_floor_that_it_reached(cuda):
     script = "import torch\nx = torch.empty(64 << 20, dtype=torch.uint8, device='cuda')\nx.new_empty(1 << 45)"
     report = json.loads(measure(cuda, script, "--json", "--capacity", "32MiB"))
-    assert "only a floor: the job reached 64 MiB on cuda:0, and then asked for 32 TiB more" in cuda.stderr
+    assert "only a lower bound: the job reached 64 MiB on cuda:0, and then tried to allocate 32 TiB more" in cuda.stderr
     assert traces()[0].notes.info["measured"]["is_cut_short"]
     assert [finding["kind"] for finding in report["findings"]] == ["oom"]
 
@@ -114,7 +114,9 @@ def test_the_asynchronous_allocator_is_refused(fake_gpus):
 
 def test_cpu_tensors_are_measured_against_a_given_capacity(cpu):
     text = measure(cpu, JOB + "train(1000)", "--capacity", "1GiB")
-    assert "The job fits: it needs " in text and " on cpu, and has 1 GiB." in text and "A typical step" in text
+    assert (
+        "The job fits: it needs " in text and " on cpu, and the capacity is 1 GiB." in text and "A typical step" in text
+    )
     [trace] = traces()
     expected = {"capacities": {"-1": GIB}, "of_process": True, "spilled": 0, "is_cut_short": False}
     assert trace.notes.info["measured"] == expected and len(trace.notes.steps) == 3

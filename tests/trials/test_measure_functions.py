@@ -88,7 +88,7 @@ def past_the_host_s_share():
 
 def test_a_step_on_the_cpu_is_stopped_before_it_fills_the_host(cpu):
     cpu.call(past_the_host_s_share)
-    assert "only a floor: the job reached 4 MiB on cpu" in cpu.stderr
+    assert "only a lower bound: the job reached 4 MiB on cpu" in cpu.stderr
 
 
 def with_bad_arguments():

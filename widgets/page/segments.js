@@ -129,7 +129,7 @@ function segmentsFrame(scene) {
     },
     named: namedBlocks(scene, drawn.shapes),
     keepers: keepers(scene, free),
-    refused: refusedAt(scene)?.requested ?? null,
+    failed: oomAt(scene)?.requested ?? null,
     pending: bytesOf(inState(tiles, STATE.pending_free)),
     thinned: history.leftOut > 0,
     selected_place: selected ? placeOf(selected) : null,

@@ -108,7 +108,7 @@ function timelineColumns(scene) {
   return {figures, blocks}
 }
 
-const refusedAt = ({entry: {ooms}, cursor}) => ooms.find(({time}) => time === cursor)
+const oomAt = ({entry: {ooms}, cursor}) => ooms.find(({time}) => time === cursor)
 
 function atCursor({history, palette: {stackBy}, cursor, columns}) {
   if (history.isTrimmedAt(cursor)) return null
@@ -134,7 +134,7 @@ function timelineFrame(scene) {
     cursor: scale.seconds(cursor),
     elapsed: cursor / 1e9,
     zoomed: focus.window !== null,
-    moment: refusedAt(scene) ? "oom" : cursor === entry.peakAt ? "peak" : null,
+    moment: oomAt(scene) ? "oom" : cursor === entry.peakAt ? "peak" : null,
     is_held: false,
     at_cursor: atCursor(scene),
     phases: (focus.step?.phases ?? []).map(([name, ...span]) => [name, ...span.map((time) => scale.seconds(time))]),

@@ -16,16 +16,16 @@ const STATES = {
 const REMARKS = {
   disconnected: (when) =>
     `The job has written nothing since ${when}. It may be frozen or dead, or its file may be behind.`,
-  unfinished: (when) => `This shows the job only up to ${when}. It went on after that.`,
+  unfinished: (when) => `This shows the job only up to ${when}. The job continued after that.`,
 }
 const clock = (date) =>
   date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString()
 
 function capacityInWords({bytes, of_process, is_inferred, total}) {
   const gpu = total ? ` The GPU has ${size(total)} in all.` : ""
-  if (is_inferred) return `The limit of about ${size(bytes)} is inferred from a refused request.${gpu}`
+  if (is_inferred) return `The capacity of about ${size(bytes)} is inferred from the out-of-memory error.${gpu}`
   if (of_process) return `This process is limited to ${size(bytes)}.${gpu}`
-  return `PyTorch can have ${size(bytes)}, which is what CUDA and other processes leave.${gpu}`
+  return `PyTorch's capacity is ${size(bytes)}, after CUDA's context and other processes.${gpu}`
 }
 
 // The solid part is allocated, the pale part is reserved, and the tick is the peak.
@@ -37,13 +37,15 @@ function gauge({allocated, reserved, peak}, {bytes}) {
 function fullness(totals, capacity, moment) {
   const {allocated, peak, reserved, peak_reserved} = totals
   const onGpu = reserved !== undefined
+  const [inUse, most] = distinctSizes(allocated, capacity?.bytes ?? allocated)
   const now = [
-    `${tag("b", size(allocated))} ${tag("span", `allocated ${moment}`, "faint")}`,
-    capacity && tag("span", `, of ${capacity.is_inferred ? "about " : ""}`, "faint") + tag("b", size(capacity.bytes)),
+    `${tag("b", inUse)} ${tag("span", `allocated ${moment}`, "faint")}`,
+    capacity && tag("span", `, of ${capacity.is_inferred ? "about " : ""}`, "faint") + tag("b", most),
     onGpu && tag("span", ` (${size(reserved)} reserved)`, "faint advice"),
   ]
+  const [held, mostHeld] = onGpu ? distinctSizes(reserved, peak_reserved) : []
   const notes = [
-    onGpu && `${size(reserved)} is reserved ${moment}, and at most ${size(peak_reserved)} was.`,
+    onGpu && `${held} is reserved ${moment}. Peak reserved is ${mostHeld}.`,
     capacity && capacityInWords(capacity),
   ]
   const figures = [

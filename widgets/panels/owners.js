@@ -207,7 +207,7 @@ function ledgerEntries({total: device, outside, others, cached, pooled, pending,
     ...(pooled ? [[2, "Held by graphs", pooled, "Unused now, but kept for a CUDA graph or a MemPool"]] : []),
     [2, "Pending free", pending, "Freed, but another stream may still use it"],
     [2, "Allocated", allocated],
-    [3, "Rounding", allocated - requested, "Blocks are larger than what was asked for"],
+    [3, "Rounding", allocated - requested, "Blocks are rounded up from the requested size"],
     [3, "Tensors", requested],
   ]
 }

@@ -4,7 +4,7 @@
 const HEADING_PX = 16
 const ROW_PX = {least: 17, most: 60, small: 12, request: 15, gap: 3}
 const SEGMENT_GAP = 0.003
-const MOST_SQUEEZED = 4 // The map shrinks by no more than this, to be on the scale of a refused request.
+const MOST_SQUEEZED = 4 // The map shrinks by no more than this, to be on the scale of a failed allocation.
 const EDGED_FROM_PX = 6 // The edges of narrower shapes would hide their colours.
 const LISTED_KEEPERS = 3
 const [LIVE, FREE] = [0, 2]
@@ -37,7 +37,7 @@ function rowName(row, sizes) {
 }
 
 // The box of each segment, the rows and their headings, and the bytes that the map's width stands for.
-function arrange({segments, headings, refused}) {
+function arrange({segments, headings, failed}) {
   const sizes = segments.size
   const every = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a])
   const small = segments.is_small.every(Boolean) ? [] : every.filter((i) => segments.is_small[i])
@@ -45,13 +45,13 @@ function arrange({segments, headings, refused}) {
   const names = [...new Set(large.map((i) => headings[segments.heading[i]]))].sort()
   const groups = names.map((name) => large.filter((i) => headings[segments.heading[i]] === name))
 
-  let y = refused ? 2 * (ROW_PX.request + 1) + ROW_PX.gap : 0
+  let y = failed ? 2 * (ROW_PX.request + 1) + ROW_PX.gap : 0
   const free = parts.map.y_range.bounds[1] - y - (small.length ? HEADING_PX + ROW_PX.small : 0)
   const headingPx = free / 2 / names.length >= HEADING_PX ? HEADING_PX : 0
   const room = free - headingPx * names.length
   const fit = Math.max(Math.floor(room / ROW_PX.least), names.length)
   const natural = rowBytes(groups, sizes, fit)
-  const width = refused > natural && refused <= MOST_SQUEEZED * natural ? refused : natural
+  const width = failed > natural && failed <= MOST_SQUEEZED * natural ? failed : natural
   const shelves = groups.map((members) =>
     large.length <= fit ? members.map((i) => [i]) : shelved(members, sizes, natural),
   )
@@ -93,18 +93,19 @@ function boxOf({segments}, {boxes}, place) {
   return {...place, top, bottom, left: at(place.offset), right: at(place.offset + place.size)}
 }
 
-// The refused request, and the largest hole below it.
-function requestBars({refused, holes}, {width}) {
+// The failed allocation, and the largest hole below it.
+function requestBars({failed, holes}, {width}) {
   const hole = holes.largest[0]?.size ?? 0
   const bar = (index, bytes, name, fill, colour, text) => {
     const top = index * (ROW_PX.request + 1) + 1
-    const right = (bytes / Math.max(width, refused)) * (1 - SEGMENT_GAP)
+    const right = (bytes / Math.max(width, failed)) * (1 - SEGMENT_GAP)
     return {left: 0, right, top, bottom: top + ROW_PX.request - 2, fill, colour, name, text}
   }
-  const remark = hole >= refused ? ", which this request may not use" : ""
+  const remark = hole >= failed ? ", in a pool or stream that it cannot use" : ""
+  const [asked, free] = distinctSizes(failed, hole)
   return [
-    bar(0, refused, "refused", look.ALARM, look.ALARM, `${size(refused)} asked for`),
-    bar(1, hole, "largest hole", look.FREE, look.INK, hole ? `${size(hole)} free${remark}` : "There is none"),
+    bar(0, failed, "failed allocation", look.ALARM, look.ALARM, `${asked} requested`),
+    bar(1, hole, "largest hole", look.FREE, look.INK, hole ? `${free} free${remark}` : "There is none"),
   ]
 }
 
@@ -157,7 +158,7 @@ function drawMap(frame) {
     registered: segments.registered[segment],
     colour: shapes.state[i] === LIVE ? shapes.slot[i] : look.OTHER + shapes.state[i],
   }))
-  const bars = frame.refused ? requestBars(frame, places) : []
+  const bars = frame.failed ? requestBars(frame, places) : []
   const rows = [...bars.map(({top, bottom, name}) => ({y: (top + bottom) / 2, text: name})), ...places.rows]
   const outlined = [
     [holes.largest[0], look.INK],
@@ -199,22 +200,22 @@ function keeperDetails({segments}, {segment, size: bytes, blocks, text, place}) 
 }
 
 function overview(frame) {
-  const {holes, pending, keepers, refused} = frame
+  const {holes, pending, keepers, failed} = frame
   const alike = keepers.reduce((counts, keeper) => addTo(counts, keeperDetails(frame, keeper), 1), new Map())
   const listed = [...alike]
     .slice(0, LISTED_KEEPERS)
     .map(([words, count]) => `<div class="keeper">${count > 1 ? `${count} times: ` : ""}${words}</div>`)
   return (
-    tag("h4", refused ? "At the OOM" : "At the cursor") +
+    tag("h4", failed ? "At the OOM" : "At the cursor") +
     facts([
-      ["Refused", refused && size(refused)],
+      ["Failed allocation", failed && size(failed)],
       ["Free", `${size(holes.bytes)} in ${counted(holes.count, "hole")}`],
       ["Largest holes", holes.largest.map((hole) => size(hole.size).replace(" ", "\u00a0")).join(", ")],
       ["In unused segments", size(holes.in_unused_segments)],
       ["Pending free", pending && size(pending)],
     ]) +
     (listed.length ? tag("h4", "Mostly empty segments") + listed.join("") : "") +
-    hint("A tensor needs one hole, in one segment. Click a block for its details, and scroll to zoom.")
+    hint("A tensor needs one contiguous free block (a hole). Click a block for its details, and scroll to zoom.")
   )
 }
 
@@ -244,9 +245,8 @@ const panel = {
   reasons: {
     no_device: "No GPU memory has been recorded, so there are no segments.",
     cpu: "CPU tensors have no segments: PyTorch caches memory only on a GPU. The Owners tab shows who holds this memory.",
-    counters: "This allocator tells how much it holds, but not where. PyTorch's default allocator has the map.",
-    totals_only:
-      "This source tells how much was reserved, but not where. A recording or a memory snapshot has the map.",
+    counters: "This allocator reports totals, but no addresses. PyTorch's default allocator has the map.",
+    totals_only: "This file records reserved memory, but no addresses. A recording or a memory snapshot has the map.",
     nothing_reserved:
       "PyTorch had reserved nothing on this device at the cursor. Click a later moment on the timeline.",
     trimmed: TRIMMED,

@@ -155,9 +155,9 @@ function legend(frame, shown, isComb) {
     parts.folds.data.left.some((left, i) => left < frame.end && parts.folds.data.right[i] > frame.start) &&
       key(look.INK, "start-up or idle time, folded", "hatched"),
     parts.ooms.data.x.some((x) => frame.start <= x && x <= frame.end) && key(look.ALARM, "out of memory", "cross"),
-    isComb && tag("span", "Dense peaks are joined."),
+    isComb && tag("span", "Adjacent peaks are merged."),
   ]
-  const note = is_held ? tag("div", "The cursor is held. Show all makes it follow the job again.", "held") : ""
+  const note = is_held ? tag("div", "The cursor is pinned. Show all makes it follow the job again.", "held") : ""
   return `${note}<div class="legend">${heading}${shown.map(legendRow).join("")}</div>${items(keys)}`
 }
 

@@ -30,7 +30,7 @@ function when({moment, cell, age, is_watched, waits_for}) {
   return (
     said +
     ago +
-    (waits_for === null ? " It is renewed after each cell." : ` It is renewed when cell [${waits_for}] ends.`)
+    (waits_for === null ? " It refreshes after each cell." : ` It refreshes when cell [${waits_for}] ends.`)
   )
 }
 

@@ -26,22 +26,21 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
         return []
     step = baseline_of(trace, device)
     workload, outcome = step.likely, replay(step.likely, settings.recorded(trace, NEVER), limit)
-    needs = max(
-        totals.peak_allocated, workload.peak().bytes
-    )
+    # The workload's peak also counts CPU weights from before the recording.
+    needs = max(totals.peak_allocated, workload.peak().bytes)
     if needs <= limit.bytes and not outcome.ooms:
         return []
     too_high = np.flatnonzero(workload.levels() > limit.bytes)
-    refused = workload.blocks[too_high[0] if len(too_high) else max(workload.position(outcome.last_oom_at) - 1, 0)]
+    failed = workload.blocks[too_high[0] if len(too_high) else max(workload.position(outcome.last_oom_at) - 1, 0)]
     need, search, owner = (
         Need(step, limit, *[needs - workload.peak().bytes + workload.needed().bytes] * 2),
         Search(step, limit),
-        workload.owner(refused["owner"]),
+        workload.owner(failed["owner"]),
     )
-    found, tensor = search.fixes(), workload.tensors[refused["tensor"]]
+    found, tensor = search.fixes(), workload.tensors[failed["tensor"]]
     parts = composition(trace, device, live)[:1]
     largest = "".join(f"The largest part is {part.name} ({format_size(part.bytes)})." for part in parts)
-    holes = "" if needs > limit.bytes else " The allocator's unusable pieces take the rest."
+    holes = "" if needs > limit.bytes else " Fragmentation takes the rest."
     advice = found[0].sentence if found else f"{largest} {need.what_to_do}"
     message = f"A real run would run out of memory{at_place(owner)}: {need.sentence}{holes} {advice}"
     details = need.details(found) | Details(
@@ -56,5 +55,5 @@ def over_capacity(trace: Trace, device: int) -> list[Finding]:
     )
     notes = [*fix_notes(found, said=message), *need.notes(found, in_a_cell=False)]
     notes += contents(trace, device, totals.peak_at, live)
-    cause, size = "fragmentation" if holes else "capacity", int(refused["requested"])
+    cause, size = "fragmentation" if holes else "capacity", int(failed["requested"])
     return [Finding("oom", message, [trace.rank], totals.peak_at, cause, size, owner, device, details, notes)]

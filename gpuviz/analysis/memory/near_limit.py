@@ -17,12 +17,12 @@ from gpuviz.core.array_types import Indexes, Integers, Times
 from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
-from gpuviz.units import format_size
+from gpuviz.units import format_sizes
 
 from .growing_pass import HIGHEST_POWER, GrowingPass, growing_pass
 
 # A job is safe if an input this many times its largest would fit. The higher factor is for fast-growing inputs.
-_LEAST_ROOM, _MOST_ROOM = 1.2, 1.5
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.2, 1.5
 _RECENT_CALLS = 64
 _FEWEST_SIZES = 3
 _CAPPED_AFTER = 3  # If the largest size has come this often, the inputs are being truncated.
@@ -43,9 +43,9 @@ def _is_steady(sizes: Integers) -> bool:
     return comes_back and sizes[: len(sizes) // 2].max() >= _SAME_SIZE * largest
 
 
-def _room_wanted(sizes: Integers) -> float:
+def _headroom_wanted(sizes: Integers) -> float:
     """The headroom that the job needs, if its largest input grows again as it did in the last quarter of the calls."""
-    return min(max(sizes.max() / sizes[: len(sizes) * 3 // 4].max(), _LEAST_ROOM), _MOST_ROOM)
+    return min(max(sizes.max() / sizes[: len(sizes) * 3 // 4].max(), _LEAST_HEADROOM), _MOST_HEADROOM)
 
 
 def _following(times: Times, starts: Times) -> Times:
@@ -86,27 +86,27 @@ def _rounded(size: int) -> int:
     return size // unit * unit
 
 
-def _most_that_fits(growing: GrowingPass, size: int, largest: int, room: float, limit: Limit) -> int | None:
+def _most_that_fits(growing: GrowingPass, size: int, largest: int, headroom: float, limit: Limit) -> int | None:
     """The largest input that fits, or None if there is enough headroom.
 
     `size` is the recorded pass's input, and `largest` is known to have fitted.
     """
-    now, later = (growing.replayed(largest * each / size, None).peak_allocated for each in (1, room))
+    now, later = (growing.replayed(largest * each / size, None).peak_allocated for each in (1, headroom))
     if later < _LEAST_USABLE * limit.bytes or later < _LEAST_RISE * now:
         return None
     # Near the limit, fragmentation makes some sizes fail and larger ones fit, so count those that fit.
-    tried = largest * _FINEST ** np.arange(1, math.log(room * _LUCK, _FINEST))
+    tried = largest * _FINEST ** np.arange(1, math.log(headroom * _LUCK, _FINEST))
     # The pass's initial free blocks will have changed by then, so every second size is replayed without them.
     passes = itertools.cycle([growing, growing.without_holes()])
     fitting = sum(not next(passes).replayed(each / size, limit).ooms for each in tried.tolist())
     most = largest * _FINEST ** (fitting + 0.5)
-    return max(_rounded(int(most)), largest) if most < largest * room else None
+    return max(_rounded(int(most)), largest) if most < largest * headroom else None
 
 
 def _warning(trace: Trace, device: int, inputs: InputSizes, limit: Limit) -> Finding | None:
     starts, ends = inputs.calls["time"], _pass_ends(trace, inputs)
-    refusals = np.array(sorted(oom.time for oom in trace.notes.ooms if oom.device == device), np.int64)
-    has_fitted = _following(refusals, starts - 1) >= ends
+    oom_times = np.array(sorted(oom.time for oom in trace.notes.ooms if oom.device == device), np.int64)
+    has_fitted = _following(oom_times, starts - 1) >= ends
     whole = np.flatnonzero(has_fitted & (ends < NEVER))[1:]  # The first call also makes the workspaces.
     if len(whole) < 2 or _is_steady(sizes := inputs.sizes[has_fitted]):
         return None
@@ -116,13 +116,14 @@ def _warning(trace: Trace, device: int, inputs: InputSizes, limit: Limit) -> Fin
     if not (growing := growing_pass(trace, device, spans, size / other)):
         return None
     largest, at = int(sizes.max()), int((inputs.sizes * has_fitted).argmax())
-    if not (most := _most_that_fits(growing, size, largest, _room_wanted(sizes), limit)):
+    if not (most := _most_that_fits(growing, size, largest, _headroom_wanted(sizes), limit)):
         return None
-    peak, capacity = growing.replayed(largest / size, None).peak_allocated, limit.bytes
+    peak = growing.replayed(largest / size, None).peak_allocated
+    needs, capacity = format_sizes(peak, limit.bytes)
     word = "longest" if inputs.unit == TOKENS else "largest"
     message = f"Inputs over about {most:,} {inputs.unit} will not fit; the {word} so far had {largest:,}."
     notes = [
-        f"That one, {inputs.tensor(trace.notes, at).form}, needs about {format_size(peak)} of {format_size(capacity)}.",
+        f"That input, {inputs.tensor(trace.notes, at).form}, needs about {needs} of {capacity}.",
         "Cut or skip larger inputs, or put fewer of them in a batch.",
     ]
     owner = _calling_line(owners_of(trace)[growing.first_owner])
@@ -144,7 +145,7 @@ def near_limit(trace: Trace, device: int, since: int = 0) -> list[Finding]:
     """The warning for the model and mode with the least headroom, if any has too little."""
     if not len(trace.notes.calls) or "measured" in trace.notes.info or not (limit := limits.of_run(trace, device)):
         return []
-    if trace.totals(device).peak_allocated * _MOST_ROOM**HIGHEST_POWER < _LEAST_USABLE * limit.bytes:
+    if trace.totals(device).peak_allocated * _MOST_HEADROOM**HIGHEST_POWER < _LEAST_USABLE * limit.bytes:
         return []
     calls = _current_calls(trace, since)
     kinds = itertools.product(*(np.unique(calls[field]).tolist() for field in ("module", "grad", "training")))

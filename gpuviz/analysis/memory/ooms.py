@@ -28,7 +28,7 @@ from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
-from gpuviz.units import GIB, SECOND, counted, format_size
+from gpuviz.units import GIB, SECOND, counted, format_size, format_sizes
 
 from .composition import composition, largest_modules
 from .outside_torch import suspects
@@ -61,9 +61,9 @@ def _outside(trace: Trace, oom: Oom, reserved: int, limit: Limit, missing: int) 
 
 
 def _stranded(cause: str, unused: UnusedReserved) -> str:
-    size = format_size(unused.by_cause[cause])
+    size, hole = format_sizes(unused.by_cause[cause], unused.largest_hole)
     return {
-        "fragmentation": f"{size} is free, but in pieces of {format_size(unused.largest_hole)} at most.",
+        "fragmentation": f"{size} is free, but fragmented: the largest free block is {hole}.",
         "other_stream": f"{size} is free, but cached for another stream.",
         "graph_pool": f"{size} is free, but inside {counted(unused.pools, 'other pool')} (CUDA graphs or MemPools).",
         "pending_free": f"{size} has been freed, but waits for another stream after record_stream.",
@@ -73,13 +73,13 @@ def _stranded(cause: str, unused: UnusedReserved) -> str:
 def _blame_outside(trace: Trace, oom: Oom, outside: int) -> _Words:
     driver = driver_at(trace, oom.device, oom.time)
     others, library = driver.others, suspects(trace, oom.device, outside, driver.total)
-    text = f"{format_size(outside)} of the GPU is held outside this PyTorch"
+    total, theirs = format_sizes(outside, min(others or 0, outside))
+    text = f"{total} of the GPU is in use outside this process's PyTorch allocator"
     if others is None:
         return _Words(f"{text}.", f"Look for other processes with nvidia-smi. {library}")
     if others > outside / 2:
-        theirs = format_size(min(others, outside))
         return _Words(f"{text}, {theirs} of it by other processes.", "Stop them, or use another GPU.")
-    return _Words(f"{text}, by something else in this process.", library)
+    return _Words(f"{text}, by another library in this process.", library)
 
 
 def _still_growing(need: Need, oom: Oom) -> _Words:
@@ -90,10 +90,10 @@ def _still_growing(need: Need, oom: Oom) -> _Words:
     if step.growth.is_kv_cache:
         what, advice = "the KV cache", "Generate fewer sequences at once, or fewer tokens."
     further = int(limit.bytes * (1 - _NEGLIGIBLE) - needs) // step.growth.peak_per_step
-    if further > 0 and (serving := fixes.settings_that_serve(step.likely.trace, oom, limit)):
-        advice += f" {serving[0].name} would get at most {counted(further, unit)} further."
+    if further > 0 and (avoiding := fixes.settings_that_avoid(step.likely.trace, oom, limit)):
+        advice += f" {avoiding[0].name} would delay the OOM by {counted(further, unit)} at most."
     return _Words(
-        f"{what} grows by {rate} a {unit}, and has filled the {format_size(limit.bytes)} that there is.", advice
+        f"{what} grows by {rate} a {unit}, and has filled the capacity of {format_size(limit.bytes)}.", advice
     )
 
 
@@ -129,16 +129,16 @@ def _need(trace: Trace, oom: Oom, live: Blocks) -> Need:
     rounding = allocated - int(live["requested"].sum())
     at_least = allocated + oom.requested - (step.left_over.bytes if step.left_over else 0)
     least, likely = (
-        max(each.needed(step.first).bytes + rounding, at_least - step.unused) for each in (step.floor, step.likely)
+        max(each.needed(step.first).bytes + rounding, at_least - step.unused)
+        for each in (step.lower_bound, step.likely)
     )
     return Need(step, limits.at_oom(trace, oom), least, max(likely, least))
 
 
-def _lack_of_room(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
+def _over_capacity(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
     if oom.requested > need.limit.bytes and need.step.is_one_request:
-        return _Words(
-            f"that alone is more than the {format_size(need.limit.bytes)} that PyTorch can have. Check its shape."
-        )
+        capacity, _ = format_sizes(need.limit.bytes, oom.requested)
+        return _Words(f"that alone is more than the capacity of {capacity}. Check the tensor's shape.")
     parts = composition(trace, oom.device, live)[:1]
     largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
     return _Words(need.sentence, f"{largest} {need.what_to_do}".lstrip())
@@ -154,8 +154,8 @@ def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix])
         need.likely + step.unused <= limit.bytes and not step.growth and not is_for_its_input and not step.keeps_graph
     )
     if would_fit and unused.total >= max(limit.bytes * _NEGLIGIBLE, outside):
-        unhelped = "No allocator setting would help; allocate what lives longest first, or free it sooner."
-        is_unknown = step.basis is Basis.FLOOR and not step.is_one_request
+        unhelped = "No allocator setting would help; allocate long-lived tensors first, or free them sooner."
+        is_unknown = step.basis is Basis.LOWER_BOUND and not step.is_one_request
         otherwise = "What the rest of the step needs is unknown." if is_unknown else unhelped
         return unused.main_cause, _Words(
             _stranded(unused.main_cause, unused), cure_for(unused.main_cause, trace) or otherwise
@@ -164,13 +164,13 @@ def _cause(trace: Trace, oom: Oom, layout: Layout, need: Need, found: list[Fix])
         return "capacity", _still_growing(need, oom)
     if outside:
         return "outside_torch", _blame_outside(trace, oom, outside)
-    words = _lack_of_room(trace, oom, need, select(layout.blocks, layout.state == LIVE))
+    words = _over_capacity(trace, oom, need, select(layout.blocks, layout.state == LIVE))
     if step.unused and need.likely < limit.bytes:
-        words = words._replace(cause=f"{words.cause[:-1]}, but {format_size(step.unused)} more is held and not used.")
-    elif need.likely < limit.bytes and unused.total:
         words = words._replace(
-            cause=f"{words.cause[:-1]}, but {format_size(unused.total)} of that is in unusable pieces."
+            cause=f"{words.cause[:-1]}, but {format_size(step.unused)} more is held by unused variables."
         )
+    elif need.likely < limit.bytes and unused.total:
+        words = words._replace(cause=f"{words.cause[:-1]}, but {format_size(unused.total)} is lost to fragmentation.")
     return "capacity", words
 
 
@@ -181,23 +181,21 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     limit, left_over = need.limit, need.step.left_over
     found = fixes.Search(need.step, limit, oom).fixes()
     if left_over and need.least <= limit.bytes:
-        then = "" if need.is_floor else f" Then {need.sentence}"
+        then = "" if need.is_lower_bound else f" Then {need.sentence}"
         finding.cause, words = "left_over", _Words(_held_since(left_over), _RELEASE + then)
     else:
         finding.cause, words = _cause(trace, oom, layout, need, found)
         words = words._replace(advice=found[0].sentence) if found and finding.cause != "outside_torch" else words
         finding.notes += filter(None, [cure_for(finding.cause, trace) if found else None])
-        finding.notes += [f"{_held_since(left_over)} That is not counted as a need."] if left_over else []
+        finding.notes += [f"{_held_since(left_over)} That is not part of what the step needs."] if left_over else []
     finding.notes[:0] = [*fix_notes(found, said=words.advice), *[_RELEASE_FIRST] * bool(found and in_a_cell)]
     finding.notes += need.notes(found, in_a_cell=in_a_cell)
-    finding.notes.append(
-        f"At the refusal, {format_size(live['size'].sum())} was allocated and {format_size(reserved)} reserved, "
-        f"of {format_size(limit.bytes)}."
-    )
+    in_use, held, capacity = format_sizes(live["size"].sum(), reserved, limit.bytes)
+    finding.notes.append(f"At the OOM, {in_use} was allocated and {held} reserved, of {capacity}.")
     finding.notes += [*contents(trace, oom.device, oom.time, live), *filter(None, [limit.caveat])]
     size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
-        finding.notes.append("The room is inferred from the refusal. On a larger GPU, the rest was outside PyTorch.")
+        finding.notes.append("The file does not record the GPU's size, so the capacity is inferred from the OOM.")
     asked = segment_size(oom.requested, settings.recorded(trace, oom.time).large_segment)
     finding.details |= need.details(found) | Details(
         missing=need.least - limit.bytes if need.least > limit.bytes else max(reserved + asked - limit.bytes, 1),
@@ -215,7 +213,7 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
             operator=tensor.operator,
             dtype=tensor.dtype,
             shape=shape,
-            basis=Basis.FLOOR.value,
+            basis=Basis.LOWER_BOUND.value,
             needs=None,
             unused=None,
             parts=[],
@@ -224,7 +222,7 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
         )
         finding = Finding("oom", "", [trace.rank], oom.time, None, oom.requested, owner, oom.device, details)
         layout = layout_at(trace, oom.device, oom.time) if trace.has_segments(oom.device) else None
-        unknown = _Words("the detail of that moment was not recorded.")
+        unknown = _Words("the allocations of that moment were not recorded.")
         return finding, _explain(trace, oom, layout, finding) if layout else unknown
 
     series = trace.notes.driver.get(oom.device)
@@ -249,20 +247,20 @@ def _finding(trace: Trace, oom: Oom, group: list[Oom], *, survived: bool, leak: 
     count = len(group) + (trace.notes.removed("ooms", oom.device) if survived else 0)
     details: Details = {**bare.details, "survived": survived, "count": count}
     if leak and _was_filled_by(leak, oom, bare):
-        advice = f"A leak{at_place(leak.owner)} filled it; mend that first."
+        advice = f"A leak{at_place(leak.owner)} filled the GPU; fix that first."
         details |= Details(fixes=[], conf=None)
     tensor = tensor_of(trace, oom.owner, oom.origin, oom.requested).text
     request = format_size(oom.requested) + (f" ({tensor})" if tensor else "")
-    message = f"{at_place(bare.owner)}, asking for {request}: {cause} {advice}".rstrip()
+    message = f"{at_place(bare.owner)}, allocating {request}: {cause} {advice}".rstrip()
     if not survived:
         message = (f"Out of memory {len(group)} times, last" if len(group) > 1 else "Out of memory") + message
     elif count > 1:
         message = f"The program caught and survived {count:,} out-of-memory errors, the last{message}"
     else:
         message = f"The program caught and survived an out-of-memory error{message}"
-    if mended := None if survived else fatal_errors.mended_in(trace, oom):
-        message = f"Mended in {mended.title}. {message}"
-    return replace(bare, message=message, details=details, is_over=survived or bool(mended))
+    if fixed := None if survived else fatal_errors.fixed_in(trace, oom):
+        message = f"Fixed in {fixed.title}. {message}"
+    return replace(bare, message=message, details=details, is_over=survived or bool(fixed))
 
 
 def out_of_memory(trace: Trace, device: int, fatal: list[Oom], leak: Finding | None) -> list[Finding]:

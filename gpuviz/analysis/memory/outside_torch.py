@@ -10,7 +10,7 @@ from gpuviz.analysis.finding import Details, Finding
 from gpuviz.session.tables.rows import DriverSample
 from gpuviz.session.tables.series import Samples
 from gpuviz.session.trace import Trace
-from gpuviz.units import MIB, counted, format_size
+from gpuviz.units import MIB, counted, format_size, format_sizes
 
 _FEWEST_RISES = 3  # One or two rises are only a library starting up.
 _JAX_SHARE, _CONTEXT_SHARE = (
@@ -30,12 +30,11 @@ _SMALLEST_GROWTH = 128 * MIB  # CUDA loads kernels when they are first used, whi
 
 
 def _own_account(trace: Trace, device: int, outside: int) -> str | None:
-    """The figures that the library with the largest pool reports, if that pool is much of the memory outside PyTorch.
-    """
+    """What the library with the largest pool reports, if that pool is much of the memory outside PyTorch."""
     pools = (pool for pool in trace.notes.info.get("library_pools", ()) if pool["device"] == device)
     if not (pool := max(pools, key=lambda pool: pool["held"], default=None)) or pool["held"] < _LARGE_POOL * outside:
         return None
-    held, in_use = format_size(pool["held"]), format_size(pool["in_use"])
+    held, in_use = format_sizes(pool["held"], pool["in_use"])
     advice = _FREEING_A_POOL.get(pool["library"], "") if pool["in_use"] < _MOSTLY_IDLE * pool["held"] else ""
     return f"{pool['library']}'s pool holds {held}, of which {in_use} is in use. {advice}".rstrip()
 
@@ -48,7 +47,7 @@ def suspects(trace: Trace, device: int, outside: int, total: int | None = None) 
     if is_jax_sized and "JAX" in trace.notes.info.get("gpu_libraries", ["JAX"]):
         return _FREEING_A_POOL["JAX"]
     if loaded := trace.notes.info.get("gpu_libraries"):
-        return f"The process has loaded {' and '.join(loaded)}, which PyTorch's allocator does not serve."
+        return f"The process has loaded {' and '.join(loaded)}, whose memory is outside PyTorch's allocator."
     return "Look for a library with its own allocator, such as NCCL, CuPy, JAX or TensorFlow."
 
 

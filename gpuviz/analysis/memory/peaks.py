@@ -22,7 +22,7 @@ from gpuviz.core.array_types import Mask
 from gpuviz.session.cache import Lag
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
-from gpuviz.units import MIB, SECOND, format_size
+from gpuviz.units import MIB, SECOND, format_size, format_sizes
 
 from . import reference_cycles
 
@@ -55,9 +55,7 @@ def _foreach(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         fused = job.with_blocks(select(blocks, (blocks["phase"] != OPTIMIZER) | (blocks["role"] == roles.STATE)))
         option = "fused=True or foreach=False" if optimizers.can_be_fused(job) else "foreach=False"
         size = format_size(copies["requested"].sum())
-        words = (
-            f"The optimizer's foreach step{at_place(owner)} takes {size} of copies at once. {option} saves {{saving}}."
-        )
+        words = f"The optimizer's foreach step{at_place(owner)} holds {size} of copies. {option} saves {{saving}}."
         yield _Cause("foreach", _saving(job, fused), owner, words)
 
 
@@ -134,7 +132,7 @@ def _garbage(job: Workload, at_peak: PlannedBlocks) -> Iterator[_Cause]:
         owner = _largest_owner(job, waiting)
         words = (
             f"Tensors allocated{at_place(owner)} are in a reference cycle, and stay until the garbage collector runs. "
-            "Breaking the cycle, or deleting them from it after each step, saves about {saving}."
+            "Breaking the cycle after each step saves about {saving}."
         )
         yield _Cause("garbage", int(waiting["requested"].sum() - in_use), owner, words)
 
@@ -166,7 +164,8 @@ def _findings(trace: Trace, device: int) -> list[Finding]:
         for name, saving, owner, words in find(job, at_peak):
             if saving >= max(_LEAST_BYTES, totals.peak_allocated * _LEAST_SHARE):
                 opening, _, closing = words.rpartition("{saving}")
-                message = f"{opening}{format_size(saving)} of the {format_size(totals.peak_allocated)} peak{closing}"
+                saved, peak = format_sizes(saving, totals.peak_allocated)
+                message = f"{opening}{saved} of the {peak} peak{closing}"
                 details = Details(saving=saving)
                 found.append(
                     Finding("peak", message, [trace.rank], totals.peak_at, name, saving, owner, device, details)

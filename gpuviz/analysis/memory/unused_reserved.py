@@ -49,7 +49,7 @@ def unused_reserved(notes: Notes, layout: Layout, requester: int) -> UnusedReser
 
 _CURES = {
     "other_stream": "Allocate on one stream, or keep long-lived tensors off the side stream.",
-    "graph_pool": "Let graphs share one pool (pool=graph.pool()), or delete graphs and MemPools that are done with.",
+    "graph_pool": "Let graphs share one pool (pool=graph.pool()), or delete unused graphs and MemPools.",
     "pending_free": "Have the allocating stream wait for the other (wait_stream) in place of record_stream.",
 }
 

@@ -34,7 +34,7 @@ def on_others_gpus(run: Run) -> list[tuple[Trace, Finding]]:
             owner = by_site(by_owner(owners_of(trace), blocks))[0].owner if blocks is not None and len(blocks) else None
             message = (
                 f"{format_size(totals.peak_allocated)} is allocated{at_place(owner)} on {device_name(device)}, which "
-                f"is rank {homes[gpu][0]}'s GPU, and takes a CUDA context there too. Name this rank's own device: "
+                f"is rank {homes[gpu][0]}'s GPU, and creates a CUDA context there too. Use this rank's own device: "
                 "call torch.cuda.set_device() first, and give torch.load() a map_location."
             )
             size = totals.peak_allocated

@@ -40,14 +40,14 @@ def _basis(baseline: Baseline, change: Change) -> str:
     how = "measured in two recordings" if baseline.is_paired else "judged from its role and shape"
     known = baseline.batch and f"the recorded batch is {baseline.batch.size:,}, from {baseline.batch.source}"
     parts = {
-        "The recorded requests are replayed through a model of the allocator": True,
+        "The recorded allocations are replayed through a model of the allocator": True,
         baseline.explanation: baseline.explanation,
         known or "the job's own batch size is not known": change.scale != 1,
         f"each block's growth with the batch is {how}": change.scale != 1,
         "gradients are accumulated to keep the effective batch": change.accumulate,
         "each checkpointed call keeps only its result, and runs again before its backward pass": change.checkpoint,
         "FSDP2 splits the parameters, gradients and optimizer state, and gathers a layer or two at a time": change.gpus,
-        "the optimizer's blocks are replaced, by the sizes of the parameters that train": change.optimizer,
+        "the optimizer's memory is recomputed from the sizes of the trainable parameters": change.optimizer,
     }
     return "; ".join(words for words, applies in parts.items() if applies) + "."
 
@@ -70,10 +70,10 @@ def _notes(baseline: Baseline, limit: Limit | None) -> list[str]:
     growth = baseline.growth and format_size(baseline.growth.per_step)
     notes = {
         (limit and limit.caveat) or "": limit and limit.caveat,
-        "The file does not hold the memory's size, so nothing is refused. Give a capacity to set one.": not limit,
-        "The rest of the failed step is unknown, so this is only a floor.": baseline.basis is Basis.FLOOR,
-        f"Memory was still growing by {growth} a step, so it runs out later.": growth,
-        "The job's inputs vary in size, so a later one may need more.": baseline.variation,
+        "The file does not record the memory's size, so no limit applies. Give a capacity to set one.": not limit,
+        "The rest of the failed step is unknown, so this is only a lower bound.": baseline.basis is Basis.LOWER_BOUND,
+        f"Memory was still growing by {growth} a step, so the job will still run out of memory later.": growth,
+        "The job's inputs vary in size, so a later input may need more memory.": baseline.variation,
         coarse.NOTE: baseline.likely.models.is_coarse,
     }
     return [note for note, applies in notes.items() if applies]
@@ -91,23 +91,23 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
         baseline = baseline.recent()
     trace, device = baseline.likely.trace, baseline.likely.device
     limit, unscaled = limit_under(trace, device, settings, limit), _applied(baseline.likely, change, baseline)
-    floor = highest = unscaled
+    lower_bound = highest = unscaled
     if baseline.basis is Basis.ESTIMATE:
         highest = _applied(baseline.highest, change, baseline)
         with contextlib.suppress(GpuvizError):  # A lower bound may lack the backward pass or optimizer to change.
-            floor = _applied(baseline.floor, change, baseline)
+            lower_bound = _applied(baseline.lower_bound, change, baseline)
     likely, (less, more) = batch.scaled(unscaled, change.scale), ("least", "most")[:: 1 if change.scale >= 1 else -1]
-    lowest, highest = batch.scaled(floor, change.scale, less), batch.scaled(highest, change.scale, more)
+    lowest, highest = batch.scaled(lower_bound, change.scale, less), batch.scaled(highest, change.scale, more)
     free_run, requested = replay(likely, settings, None), likely.peak().bytes
     margin, rounding = _margin(baseline, change, requested, unscaled.peak().bytes), free_run.peak_allocated - requested
     low = max(min(lowest.peak().bytes, requested) + rounding - margin, 0)
-    highest = batch.scaled(highest, baseline.room)
+    highest = batch.scaled(highest, baseline.headroom)
     high = max(highest.peak().bytes, requested) + rounding + margin
     outcome, verdict = free_run, None
     if limit:
         outcome = replay(likely, settings, limit)
-        less_room = limit._replace(bytes=max(limit.bytes - margin, 1))
-        is_close = highest.peak().bytes > less_room.bytes or replay(highest, settings, less_room).ooms
+        tighter = limit._replace(bytes=max(limit.bytes - margin, 1))
+        is_close = highest.peak().bytes > tighter.bytes or replay(highest, settings, tighter).ooms
         verdict = _verdict(baseline, change, is_refused=bool(outcome.ooms), is_close=bool(is_close))
         if outcome.ooms:  # Replay without the limit, so that the peaks show the need.
             outcome = free_run._replace(ooms=outcome.ooms, retries=outcome.retries)
@@ -126,7 +126,7 @@ def predict(baseline: Baseline, change: Change, settings: Settings, limit: Limit
 def _verdict(baseline: Baseline, change: Change, *, is_refused: bool, is_close: bool) -> Verdict:
     if is_refused or (baseline.growth and not change.stops_growth):
         return Verdict.OUT_OF_MEMORY
-    if baseline.basis is Basis.FLOOR:
+    if baseline.basis is Basis.LOWER_BOUND:
         return Verdict.UNKNOWN
     if is_close and (change != Change() or baseline.basis is not Basis.MEASURED or baseline.is_too_large):
         return Verdict.TOO_CLOSE

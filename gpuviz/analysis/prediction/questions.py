@@ -27,8 +27,8 @@ from gpuviz.units import format_size, listed, parse_size
 _LARGEST_FACTOR = 10**7
 _ADAMW_COPIES = 4  # Copies of each weight: its gradient, two moments, and a temporary.
 _SAME_BATCH_FOR_EACH = (
-    "This is each GPU's peak at the same batch for each, so the effective batch follows their number. "
-    "NCCL takes some room outside PyTorch too."
+    "This is each GPU's peak at the same batch for each, so the effective batch grows with the number of GPUs. "
+    "NCCL also takes some memory outside PyTorch."
 )
 
 
@@ -78,10 +78,12 @@ def _scale(question: Question, baseline: Baseline) -> float:
             each.form for each in baseline.likely.inputs_of(baseline.call)[:1] if not baseline.likely.models.is_coarse
         ]
         reason = (
-            "this file does not hold it" if baseline.likely.models.is_coarse else "no DataLoader or trainer gave it"
+            "this file does not record it" if baseline.likely.models.is_coarse else "no DataLoader or trainer gave it"
         )
         shown = "".join(f" (the model's input is {form})" for form in forms)
-        raise GpuvizError(f"batch: the job's own is not known, since {reason}{shown}; give a multiple with batch_scale")
+        raise GpuvizError(
+            f"batch: the job's own batch size is not known, since {reason}{shown}; give a multiple with batch_scale"
+        )
     return size / baseline.batch.size
 
 
@@ -116,19 +118,23 @@ def _resized(baseline: Baseline, other: Baseline, this: float, also: float, want
     if list(Basis).index(other.basis) < list(Basis).index(baseline.basis):
         other = replace(other, is_too_large=baseline.is_too_large, growth=baseline.growth or other.growth)
         baseline, other, this, also = other, baseline, also, this
-    each_level = baseline.likely, baseline.floor, baseline.highest
-    likely, floor, highest = (sizes.measured(each, other.likely, also / this) for each in each_level)
+    each_level = baseline.likely, baseline.lower_bound, baseline.highest
+    likely, lower_bound, highest = (sizes.measured(each, other.likely, also / this) for each in each_level)
     scale, how = wanted / this, "each block's growth with that size is measured in two recordings"
-    resized = replace(baseline, likely=likely.at(scale), floor=floor.at(scale), highest=highest.at_most(scale))
-    basis = Basis.FLOOR if baseline.basis is Basis.FLOOR else Basis.ESTIMATE  # No step of that size was seen.
+    resized = replace(
+        baseline, likely=likely.at(scale), lower_bound=lower_bound.at(scale), highest=highest.at_most(scale)
+    )
+    basis = (
+        Basis.LOWER_BOUND if baseline.basis is Basis.LOWER_BOUND else Basis.ESTIMATE
+    )  # No step of that size was seen.
     return replace(resized, basis=basis, explanation="; ".join(filter(None, [baseline.explanation, how])))
 
 
 def _with_each(baseline: Baseline, change: Callable[[Workload], Workload]) -> Baseline:
-    levels = baseline.likely, baseline.floor, baseline.highest
+    levels = baseline.likely, baseline.lower_bound, baseline.highest
     changed = {key: change(each) for key, each in {id(each): each for each in levels}.items()}
-    likely, floor, highest = (changed[id(each)] for each in levels)
-    return replace(baseline, likely=likely, floor=floor, highest=highest)
+    likely, lower_bound, highest = (changed[id(each)] for each in levels)
+    return replace(baseline, likely=likely, lower_bound=lower_bound, highest=highest)
 
 
 def _baseline(trace: Trace, device: int, question: Question) -> Baseline:
@@ -156,10 +162,10 @@ def _changing_the_job(
     words = [] if question.sizes is None else [f"a size of {question.sizes[2]:,.10g}"]
     notes = [_SAME_BATCH_FOR_EACH] if gpus else []
     if gpus and change.optimizer == "adamw8bit":
-        raise GpuvizError("optimizer: bitsandbytes takes no weights that FSDP2 has sharded")
-    if gpus and baseline.basis is Basis.FLOOR and not baseline.trains:
+        raise GpuvizError("optimizer: bitsandbytes cannot update weights that FSDP2 has sharded")
+    if gpus and baseline.basis is Basis.LOWER_BOUND and not baseline.trains:
         more = _ADAMW_COPIES * sum(each.bytes for each in baseline.likely.models.weights if each.trains) // gpus
-        notes.append(f"Training with AdamW would add {format_size(more)} on each, before any activations.")
+        notes.append(f"Training with AdamW would add {format_size(more)} on each GPU, before any activations.")
     found = [predicting.keeping_the_effective_batch(baseline, change, wanted, limit)[1] for wanted in tried]
     return [
         replace(each, trace=trace, device=device, change=_joined(words, each.change), notes=each.notes + notes)

@@ -46,7 +46,7 @@ def _to_run(line: str, cell: FailedCell) -> list[str] | None:
     if optimizer and line.startswith(_FUSED):
         return [
             f"for group in {optimizer}.param_groups: group.update(fused=True, foreach=False)",
-            f"{optimizer}.load_state_dict({optimizer}.state_dict())  # moves its counts of steps to the GPU",
+            f"{optimizer}.load_state_dict({optimizer}.state_dict())  # moves its step counters to the GPU",
         ]
     return None
 
@@ -54,7 +54,7 @@ def _to_run(line: str, cell: FailedCell) -> list[str] | None:
 def _where(lines: list[str], cell: FailedCell) -> str:
     found = (match[1] for line in lines if (match := _ASSIGNMENT.fullmatch(line)))
     number = next((cell["assigns"][name] for name in found if name in cell["assigns"]), None)
-    return f"It goes in place of line {number}." if number else ""
+    return f"It replaces line {number}." if number else ""
 
 
 def steps_of(fix: dict[str, Any], cell: FailedCell | None) -> list[Step]:
@@ -63,7 +63,7 @@ def steps_of(fix: dict[str, Any], cell: FailedCell | None) -> list[Step]:
     if cell is None:
         in_a_shell = [line for line in fix["lines"] if line.startswith(_FOR_A_SHELL)]
         if (code := [line for line in fix["lines"] if line not in in_a_shell]) and in_a_shell:
-            return [Step(EDIT, code, says), Step(EDIT, in_a_shell, "This goes in the shell that starts the job.")]
+            return [Step(EDIT, code, says), Step(EDIT, in_a_shell, "Run this in the shell that starts the job.")]
         return [Step(EDIT, fix["lines"], says)]
     run, edit, waiting = list[str](), list[str](), list[str]()
     for line in (line for line in fix["lines"] if line != RELEASE):
@@ -77,5 +77,5 @@ def steps_of(fix: dict[str, Any], cell: FailedCell | None) -> list[Step]:
         edit, says = [], f"{says} {_BY_HAND.format(fix['accumulate'])}"  # Nothing would read that variable.
     run += [RELEASE] * (RELEASE in fix["lines"] and any(line.startswith("del ") for line in run))
     steps = [Step(RUN, run, says)] if run else []
-    rest = "The rest of that goes into your own code." if run else says
+    rest = "The remaining lines go into your own code." if run else says
     return steps + ([Step(EDIT, edit, f"{rest} {_where(edit, cell)}".rstrip())] if edit else [])

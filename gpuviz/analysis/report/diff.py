@@ -20,7 +20,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import table
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 from .edits import Edits
 
@@ -123,7 +123,8 @@ def change_of_shape(row: dict[str, Any]) -> str:
 
 def headline(rows: list[dict[str, Any]]) -> str:
     a, b = (sum(row[side] for row in rows) for side in "ab")
-    return f"Peak allocated: {format_size(a)} in A, {format_size(b)} in B ({signed(b - a)})"
+    in_a, in_b = format_sizes(a, b)
+    return f"Peak allocated: {in_a} in A, {in_b} in B ({signed(b - a)})"
 
 
 def render(changes: pa.Table) -> str:

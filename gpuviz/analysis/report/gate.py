@@ -16,7 +16,7 @@ from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.modes import NEEDED_FOR
 from gpuviz.session.run import Run
-from gpuviz.units import format_ranks, format_size, parse_size
+from gpuviz.units import format_ranks, format_sizes, parse_size
 
 from .restarts import run_of_job
 
@@ -52,7 +52,7 @@ class Gate:
             trace, device = highest_device(run)
             if (peak := trace.totals(device).peak_allocated) > self._max_peak:
                 where = f"rank {trace.rank}, {device_name(device)}"
-                yield f"{where} peaked at {format_size(peak)} allocated, over {format_size(self._max_peak)}"
+                yield "{} peaked at {} allocated, over {}".format(where, *format_sizes(peak, self._max_peak))
         yield from (f"not everything was seen: {reason}" for reason in self._blind_spots(run))
 
     def _counts(self, finding: Finding) -> bool:

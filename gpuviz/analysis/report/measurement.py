@@ -7,7 +7,7 @@ from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.tables.rows import Measurement
 from gpuviz.session.trace import Trace
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 
 def _facts(run: Run) -> list[tuple[Trace, Measurement]]:
@@ -26,26 +26,26 @@ def _fullest(run: Run) -> tuple[int, int, str] | None:
     return max(found, key=lambda each: each[0] / each[1], default=None)
 
 
-def floor_line(run: Run) -> str | None:
+def lower_bound_line(run: Run) -> str | None:
     if not any(fact["is_cut_short"] for _, fact in _facts(run)) or not (fullest := _fullest(run)):
         return None
     peak, _, name = fullest
-    refused = [trace.notes.ooms[-1].requested for trace in run.traces if trace.notes.ooms]
-    then = f", and then asked for {format_size(max(refused))} more" if refused else ""
+    failed = [trace.notes.ooms[-1].requested for trace in run.traces if trace.notes.ooms]
+    then = f", and then tried to allocate {format_size(max(failed))} more" if failed else ""
     return (
-        f"The host's memory ran short, so this is only a floor: the job reached {format_size(peak)} on {name}{then}. "
+        f"Host memory ran out, so this is only a lower bound: the job reached {format_size(peak)} on {name}{then}. "
         "Measure a smaller batch, or use a machine with more free memory."
     )
 
 
 def lines(run: Run, *, has_oom: bool) -> list[str]:
     said = []
-    if floor := floor_line(run):
-        said.append(floor)
+    if lower_bound := lower_bound_line(run):
+        said.append(lower_bound)
     elif not has_oom and (fullest := _fullest(run)):
-        peak, capacity, name = fullest
-        verdict = "fits" if peak <= capacity else "does not fit"
-        said.append(f"The job {verdict}: it needs {format_size(peak)} on {name}, and has {format_size(capacity)}.")
+        peak, limit, name = fullest
+        verdict, (needs, capacity) = "fits" if peak <= limit else "does not fit", format_sizes(peak, limit)
+        said.append(f"The job {verdict}: it needs {needs} on {name}, and the capacity is {capacity}.")
     if has_spilled(run):
         spilled = format_size(sum(fact["spilled"] for _, fact in _facts(run)))
         said.append(f"Up to {spilled} was in host memory, which slowed the steps, so their times are left out.")

@@ -16,12 +16,12 @@ from gpuviz.session.run import Run
 from gpuviz.session.tables.rows import FailedCell, Variable, VariablePart, VariablesRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 from . import variables
 from .card_steps import EDIT, RELEASE, RUN, Step, steps_of
 
-UNUSED, REFUSED = "held, but not used", "refused"
+UNUSED, FAILED = "held, but not used", "failed allocation"
 _WORTH_DELETING = 0.05  # A share of the capacity.
 _NOTABLE_OUTSIDE = 0.25  # A share of the GPU.
 _MOST_ROWS_DELETED = 3
@@ -50,7 +50,7 @@ class Card(NamedTuple):
     is_hint: bool = False
 
 
-class Refusal(NamedTuple):
+class OomState(NamedTuple):
     """The allocator's state after an OOM that no recording saw."""
 
     device: int
@@ -75,8 +75,8 @@ def _saved_at(trace: Trace, time: int) -> VariablesRow | None:
 
 def has_card(finding: Finding) -> bool:
     """An OOM that has been fixed has no steps left to take."""
-    is_mended = finding.is_over and not finding.details.get("survived")
-    return finding.kind == "oom" and not is_mended and finding.details.get("needs") is not None
+    is_fixed = finding.is_over and not finding.details.get("survived")
+    return finding.kind == "oom" and not is_fixed and finding.details.get("needs") is not None
 
 
 def of_finding(run: Run, finding: Finding, leaks: Sequence[Finding] = ()) -> Card:
@@ -127,28 +127,29 @@ def _idle(rows: list[Variable], cell: FailedCell, capacity: int) -> list[Step]:
     return [Step(RUN, [f"del {', '.join(names)}"], says)] if names else []
 
 
-def unrecorded(number: int | None, refusal: Refusal, note: VariablesRow, roles: list[VariablePart]) -> Card:
-    rows = [row for row in variables.rows_of(note) if row.device == refusal.device]
+def unrecorded(number: int | None, state: OomState, note: VariablesRow, roles: list[VariablePart]) -> Card:
+    rows = [row for row in variables.rows_of(note) if row.device == state.device]
     cell, allocated = note.failed_cell or _NOTHING_KNOWN, sum(row.retained for row in rows)
     sizes = {part.name: part.bytes for part in roles}
-    sizes |= {UNKNOWN: allocated - sum(sizes.values()), REFUSED: refusal.requested or 0}
-    asked = f"it asked for {format_size(refusal.requested)} more" if refusal.requested else "it asked for more"
-    remarks, outside = [], refusal.total - refusal.capacity
-    if refusal.requested and allocated + refusal.requested <= refusal.reserved:
-        remarks.append(f"{format_size(refusal.reserved - allocated)} is free, but in pieces that it cannot use.")
-    if not refusal.is_own_limit and outside > _NOTABLE_OUTSIDE * refusal.total:
-        remarks.append(f"{format_size(outside)} of the GPU is held outside this PyTorch; nvidia-smi shows by what.")
+    sizes |= {UNKNOWN: allocated - sum(sizes.values()), FAILED: state.requested or 0}
+    requested, in_use, capacity = format_sizes(state.requested or 0, allocated, state.capacity)
+    asked = f"it tried to allocate {requested} more" if state.requested else "it tried to allocate more"
+    remarks, outside = [], state.total - state.capacity
+    if state.requested and allocated + state.requested <= state.reserved:
+        remarks.append(f"{format_size(state.reserved - allocated)} is free, but too fragmented to use.")
+    if not state.is_own_limit and outside > _NOTABLE_OUTSIDE * state.total:
+        remarks.append(f"{format_size(outside)} of the GPU is in use outside this process's PyTorch; see nvidia-smi.")
     return Card(
         title="Out of memory" + (f" in cell [{number}]" if number else ""),
-        headline=f"{asked}, with {format_size(allocated)} of {format_size(refusal.capacity)} in use.",
+        headline=f"{asked}, with {in_use} of {capacity} in use.",
         parts=[(role, size) for role, size in sizes.items() if size > 0],
-        capacity=refusal.capacity,
-        steps=[*_clearing_up(cell), *_idle(rows, cell, refusal.capacity), _MEASURE],
+        capacity=state.capacity,
+        steps=[*_clearing_up(cell), *_idle(rows, cell, state.capacity), _MEASURE],
         remarks=remarks,
         other_fixes=[],
         variables=rows,
         evidence=[
-            "Nothing was being recorded, so this is what the GPU held after the error. Run %gpuviz first for more.",
+            "Nothing was being recorded, so this is what the GPU held after the error. For fixes, run %gpuviz first.",
             *([variables.incomplete(note.gave_up)] if note.gave_up else []),
         ],
         in_a_cell=True,

@@ -79,7 +79,7 @@ def _peak(trace: Trace, device: int) -> list[str]:
         return []
     made_of = table([(format_size(part.bytes), part.name, largest_modules(part)) for part in parts], "><<")
     if trace.replay_at(device, trace.totals(device).peak_at) is None:
-        made_of.append("Its events were trimmed to keep within max_disk, so each role is judged from the line alone.")
+        made_of.append("Its events were trimmed to keep within max_disk, so each role is inferred from its line alone.")
     return ["", "The peak is made of:", *made_of, *_layers(parts), "", *largest_owners(trace, device)]
 
 
@@ -133,7 +133,9 @@ def render(run: Run, data: dict[str, Any]) -> str:
         elif is_starting(run.select(process["rank"])[0], time.time_ns()):
             notices.append(f"Rank {process['rank']}: starting; it has not imported torch yet")
         elif not process["finished"] and not run.live:
-            notices.append(f"Rank {process['rank']}: no end was written; it is still running, or it was killed")
+            notices.append(
+                f"Rank {process['rank']}: the recording has no end marker; the process is still running, or was killed"
+            )
     notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])
     notices += [printable(attempt["message"]) for attempt in (*data["earlier_attempts"], *data["other_jobs"])]
     notices += [printable(f"Warning: {warning}") for warning in run.missing[:MOST_DEVICES]]

@@ -44,7 +44,7 @@ def as_table(variables: Sequence[Variable], gave_up: str | None) -> pa.Table:
 
 
 def incomplete(gave_up: str) -> str:
-    return f"The search gave up {gave_up}, so a variable may hold more, and deleting one may free less."
+    return f"The search gave up {gave_up}, so a variable may hold more than is shown, and deleting one may free less."
 
 
 def by_device(variables: Sequence[Variable]) -> dict[int, list[Variable]]:

@@ -11,7 +11,7 @@ from gpuviz.analysis.prediction.questions import Question
 from gpuviz.analysis.prediction.step.baseline import baseline_of
 from gpuviz.session.file.mirror import device_name
 from gpuviz.terminal import printable, table
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 
 def _lines_to_shard(prediction: Prediction, question: Question) -> list[str]:
@@ -22,7 +22,7 @@ def _lines_to_shard(prediction: Prediction, question: Question) -> list[str]:
 def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
     recorded = best.trace.totals(best.device)
     if best.change:
-        low, high = map(format_size, best.span or (0, 0))
+        low, high = format_sizes(*best.span or (0, 0))
         return [printable(f"With {best.change}, the peak will be between {low} and {high} allocated."), best.basis]
     if best.outcome.ooms:
         return ["None of these fits: the tensors themselves have to shrink."]
@@ -36,7 +36,7 @@ def _advice(predictions: Sequence[Prediction], best: Prediction) -> list[str]:
 
 def render(predictions: Sequence[Prediction], question: Question) -> str:
     best, (first, *_) = tuning.ranked(predictions)[0], predictions
-    totals, room = first.trace.totals(first.device), first.limit
+    totals, limit = first.trace.totals(first.device), first.limit
     rows = [
         (
             (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
@@ -46,10 +46,11 @@ def render(predictions: Sequence[Prediction], question: Question) -> str:
         )
         for each in predictions
     ]
-    reserved = f"{format_size(totals.peak_reserved)} reserved, " if first.device >= 0 else ""
+    held, in_use, capacity = format_sizes(totals.peak_reserved, totals.peak_allocated, limit.bytes if limit else 0)
+    reserved = f"{held} reserved, " if first.device >= 0 else ""
     lines = [
         f"Rank {first.trace.rank}, {device_name(first.device)}: recorded peak {reserved}"
-        f"{format_size(totals.peak_allocated)} allocated" + (f"; room for {format_size(room.bytes)}" if room else ""),
+        f"{in_use} allocated" + (f"; capacity {capacity}" if limit else ""),
         "",
         *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
         "",

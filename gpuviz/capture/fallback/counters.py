@@ -20,7 +20,7 @@ from gpuviz.session.tables.rows import no_segments
 def why_no_events(torch: ModuleType) -> str | None:
     """The reason that single allocations cannot be seen in this process, if there is one."""
     if (backend := torch.cuda.get_allocator_backend()) != "native":
-        return f"the {backend} allocator takes no tracker"
+        return f"the {backend} allocator does not support a trace tracker"
     off = next((name for name in ("CUDA", "HIP") if os.environ.get(f"PYTORCH_NO_{name}_MEMORY_CACHING") == "1"), None)
     return off and f"PYTORCH_NO_{off}_MEMORY_CACHING turns PyTorch's allocator off"
 

@@ -135,7 +135,9 @@ class Contents:
             found = sharing.blocks[at] if step == "itself" else sharing.reach([child], seen, through_graphs=False)
             if own := left.intersection(found):
                 left -= own
-                items.append((bytes_of(own), len(own), "what it is a view of" if step == "._base" else step, child))
+                items.append(
+                    (bytes_of(own), len(own), "the tensor that it is a view of" if step == "._base" else step, child)
+                )
         items.sort(key=lambda item: -item[0])
         parts = [
             VariablePart(step or "an item", type_of(torch, self._objects[child]), size, count)

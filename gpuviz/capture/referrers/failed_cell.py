@@ -121,7 +121,9 @@ class _Aftermath:
             return [*lines, f"{holder}.state.clear()"], freed | self._held(holder, STATE)
         if len(lengths := {len(state) for _, state in states if state}) > 1 and len({*map(type, counts)}) == 1:
             whole = f"len(state) == {max(lengths)}"
-            lines.append(f"for state in {holder}.state.values(): {whole} or state.clear()  # what is half made")
+            lines.append(
+                f"for state in {holder}.state.values(): {whole} or state.clear()  # drops partly created state"
+            )
         return lines, freed
 
 

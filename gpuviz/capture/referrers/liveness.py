@@ -77,8 +77,7 @@ class Scope:
         return all(read.id != name for read in self._to_come)
 
     def loop_that_replaces(self, name: str) -> int | None:
-        """The first line of a loop that will assign the variable before reading it, if no code after the loop reads it.
-        """
+        """The first line of a loop that assigns the variable before reading it, if no later code reads it."""
         reads = [read.lineno for read in self._to_come if read.id == name]
         for loop in reversed(self._loops):
             uses = (

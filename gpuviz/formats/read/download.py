@@ -88,7 +88,7 @@ class Download:
         if (total := sum(sizes.values())) > LARGEST_FILE:
             limit = format_size(LARGEST_FILE)
             raise GpuvizError(
-                f"{self._store.url}: no recording is there, and its {format_size(total)} are past {limit}"
+                f"{self._store.url}: holds no recording, and its {format_size(total)} exceed the limit of {limit}"
             )
         for name, size in sizes.items():
             self._append(self.path / name, name, Part(name, _WHOLE, 0, size))

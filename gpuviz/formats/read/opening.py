@@ -262,7 +262,7 @@ class _Opening:
             return self._import()
         if self._items:  # A recording has all that other tools' files have, and numbers collectives differently.
             self.warnings.append(
-                f"{self._items[0].source.name} and its kind are left out, since there are {SUFFIX} files"
+                f"{self._items[0].source.name} and files like it are left out, since there are {SUFFIX} files"
             )
         return list(self._traces.values())
 

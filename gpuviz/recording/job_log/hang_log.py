@@ -80,7 +80,7 @@ class HangLog:
             background_thread("hang-log", lambda: self._report(started.min())).start()
 
     def _report(self, waiting_since: int) -> None:
-        with boundary("a collective has waited for long, but the cause could not be analysed"):
+        with boundary("a collective has been waiting a long time, but the cause could not be analysed"):
             if not _claim(self._folder, waiting_since):
                 return
             run = Run.open(self._folder, follow=True, own_file=self._own_file)

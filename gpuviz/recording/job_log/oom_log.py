@@ -37,20 +37,20 @@ def explain_latest_oom(file: Path, show_card: ShowCard | None) -> None:
                 say(*(line for finding in (latest, *leaks) for line in finding_lines(finding.as_data())))
 
 
-def _refusal(torch: ModuleType, message: str) -> oom_card.Refusal:
+def _oom_state(torch: ModuleType, message: str) -> oom_card.OomState:
     """With no recording, only torch's message says what was asked for, and where."""
     asked = re.search(r"Tried to allocate ([\d.]+) (bytes|[KMG]iB)", message)
     device = int(named[1]) if (named := re.search(r"GPU (\d+) has", message)) else torch.cuda.current_device()
     (free, total), reserved = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
     limit = int(torch_internals.memory_fraction(torch, device) * total)
     requested = parse_size(asked[1] + asked[2].replace("bytes", "")) if asked else None
-    return oom_card.Refusal(device, requested, reserved, min(limit, free + reserved), total, limit < free + reserved)
+    return oom_card.OomState(device, requested, reserved, min(limit, free + reserved), total, limit < free + reserved)
 
 
 def explain_unrecorded(torch: ModuleType, error: BaseException, cell: int | None, show_card: ShowCard) -> None:
     global told_up_to
     with boundary("the out-of-memory error could not be explained"):
-        told_up_to, refusal = clock.now(), _refusal(torch, str(outcome.out_of_memory_in(error)))
+        told_up_to, state = clock.now(), _oom_state(torch, str(outcome.out_of_memory_in(error)))
         found = survey(torch, error, variable_notes.LONGEST_SEARCH_S)
         note = variable_notes.as_note("oom", found)
-        show_card(oom_card.unrecorded(cell, refusal, note, found.roles.get(refusal.device, [])))
+        show_card(oom_card.unrecorded(cell, state, note, found.roles.get(state.device, [])))

@@ -97,7 +97,7 @@ def run(
         _note_failure(set(place.glob(f"*{SUFFIX}")) - earlier, family, ending)
     if not _has_recorded(place, earlier):
         say(
-            f"nothing was recorded: no Python under the command both used torch and had gpuviz, as {sys.executable} has"
+            f"nothing was recorded: no Python in the command both used torch and had gpuviz, which {sys.executable} has"
         )
     elif not quiet:
         read = functools.partial(open_url, place, follow=False) if isinstance(place, str) else lambda: Run.open(place)

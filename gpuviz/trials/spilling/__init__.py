@@ -54,7 +54,7 @@ class Spilling:
         self._torch, self._capacity, self._on_refusal, self._on_poll = torch, capacity, on_refusal, on_poll
         self._native: SimpleNamespace | None = None
         self._limits: dict[int, int | None] = {}
-        self._rooms: dict[int, int] = {}
+        self._capacities: dict[int, int] = {}
         self._undoing, self._stopped = contextlib.ExitStack(), threading.Event()
         self._poller, self._has_captured = background_thread("spilling", self._poll), False
         if has_gpu_support(torch):
@@ -134,17 +134,17 @@ class Spilling:
             self._native.host_use(use)
         return use
 
-    def note_room(self) -> None:
+    def note_capacity(self) -> None:
         """Note each GPU's capacity. Call this on the job's thread at a step's end, once its libraries have loaded."""
         for device in torch_internals.devices_with_context(self._torch) if self._native else ():
-            if self._native and (room := self._native.room(device)):
-                self._rooms[device] = min(room, self._rooms.get(device, room))
+            if self._native and (free := self._native.room(device)):
+                self._capacities[device] = min(free, self._capacities.get(device, free))
 
     @property
     def spilled(self) -> Spilled:
-        use, rooms = self._host_use(), self._rooms.copy()
+        use, capacities = self._host_use(), self._capacities.copy()
         limits = {str(device): limit for device, limit in self._limits.copy().items() if limit is not None}
-        return Spilled(use.now, use.most, use.since, {str(device): room for device, room in rooms.items()}, limits)
+        return Spilled(use.now, use.most, use.since, {str(device): size for device, size in capacities.items()}, limits)
 
     def bring_back(self) -> int:
         """Move every tensor from the host to its device, as far as they fit. Returns the bytes that are left."""

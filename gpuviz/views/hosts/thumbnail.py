@@ -16,7 +16,7 @@ from gpuviz.analysis.blocks.timeline import Columns
 from gpuviz.core.array_types import Sizes
 from gpuviz.session.run import Run
 from gpuviz.terminal import printable
-from gpuviz.units import format_duration, format_size
+from gpuviz.units import format_duration, format_size, format_sizes
 from gpuviz.views.palette import ALARM, INK, OTHER, OWNERS
 from gpuviz.views.panels.header import device_label
 from gpuviz.views.panels.memory.timeline import at_cursor, bands
@@ -109,8 +109,9 @@ def png(run: Run) -> bytes:
         totals, keys = scene.trace.totals(scene.device), legend(scene, columns)
         ooms = [oom.time for oom in scene.trace.notes.ooms if oom.device == scene.device]
         _draw_plot(canvas := _Canvas(LEGEND_TOP + LINE_PX * len(keys) + 4), scene, columns, ooms)
-        title = f"{device_label(scene.trace, scene.device)}: peak {format_size(totals.peak_allocated)} allocated"
-    title += f", {format_size(totals.peak_reserved)} reserved" * (scene.device >= 0) + ", out of memory" * bool(ooms)
+        allocated, reserved = format_sizes(totals.peak_allocated, totals.peak_reserved)
+    title = f"{device_label(scene.trace, scene.device)}: peak {allocated} allocated"
+    title += f", {reserved} reserved" * (scene.device >= 0) + ", out of memory" * bool(ooms)
     title += ". Grey strips are folded time." * bool(scene.scale.folds)
     canvas.write(8, 8, f"gpuviz, {title}", size=14)
     canvas.write(LEFT - 6, LEGEND_TOP, "At peak", "ra")

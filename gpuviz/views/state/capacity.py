@@ -19,8 +19,8 @@ def capacity(trace: Trace, device: int) -> Limit | None:
             return limit
         # The limit that an OOM ran into has been lifted since.
         driver = driver_at(trace, device, trace.end)
-        room = driver.limit or (driver.total and driver.total - (driver.outside or 0))
-        return Limit(max(room, peak), bool(driver.limit)) if room else None
+        capacity = driver.limit or (driver.total and driver.total - (driver.outside or 0))
+        return Limit(max(capacity, peak), bool(driver.limit)) if capacity else None
 
     # Only a new peak can change the capacity, and the layout at an OOM is too costly to read for every frame.
     return trace.cache.get((capacity, device), work_out, reads=NOTES, lag=Lag(Table.EVENTS | Table.CLOCK, peak))

@@ -76,7 +76,7 @@ def usual_stacking(trace: Trace) -> str:
 def _telling_moment(trace: Trace, device: int, peak_at: int) -> int:
     """Where the cursor rests: at the OOM or the peak, since a job often ends with everything freed."""
     fatal = fatal_errors.fatal_ooms(trace, device)[:1] if trace.notes.ooms else []
-    return next((oom.time for oom in fatal if not fatal_errors.mended_in(trace, oom)), peak_at)
+    return next((oom.time for oom in fatal if not fatal_errors.fixed_in(trace, oom)), peak_at)
 
 
 def _failed_step(trace: Trace, oom: int, scale: TimeScale) -> tuple[int, int] | None:

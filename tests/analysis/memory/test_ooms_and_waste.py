@@ -61,7 +61,7 @@ def test_the_advice_is_checked(reports):
     (fragmented,), (full,), (pooled,) = (
         reports[f"oom_{n}"]["findings"] for n in ("fragmentation", "capacity", "graph_pool")
     )
-    assert "1.31 GiB is free, but in pieces of 192 MiB" in fragmented["message"]
+    assert "1.31 GiB is free, but fragmented: the largest free block is 192 MiB" in fragmented["message"]
     assert fragmented["conf"] == "expandable_segments:True" and not fragmented["limit_inferred"]
     assert full["missing"] == pytest.approx(76 * MIB, abs=2) and full["conf"] is pooled["conf"] is None
     assert full["owners"][0]["bytes"] == 700 * MIB
@@ -140,7 +140,8 @@ def test_the_verdict_reaches_the_log_and_the_file_is_kept(fake_gpus):
     fake_gpus.run("-m", "gpuviz", "run", "job.py", status=1)
     after_the_traceback = fake_gpus.stderr.partition("OutOfMemoryError")[2]
     assert (
-        after_the_traceback.count("With expandable_segments:True it is served") == 1 and "kept" in fake_gpus.notices[-1]
+        after_the_traceback.count("With expandable_segments:True this allocation succeeds") == 1
+        and "kept" in fake_gpus.notices[-1]
     )
     assert gpuviz.open("last").report()["findings"][0]["cause"] == "fragmentation"
     (listed,) = json.loads(fake_gpus.run("-m", "gpuviz", "list", "--json"))

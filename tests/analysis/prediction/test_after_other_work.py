@@ -146,11 +146,11 @@ def severity_after(cell):
 
     run_cells(["job = set_up()", "train(*job, 96)", "%gpuviz release", "def stop(*_): raise KeyboardInterrupt", cell])
     (oom,) = (f for f in InteractiveShell.instance().user_ns["session"].report()["findings"] if f["kind"] == "oom")
-    return oom["severity"], oom["message"].startswith("Mended in cell [6].")
+    return oom["severity"], oom["message"].startswith("Fixed in cell [6].")
 
 
 @pytest.mark.parametrize(
-    ("cell", "is_mended"),
+    ("cell", "is_fixed"),
     [
         ("train(*job, 8)", True),
         ("train(*job, 8); stop()", True),
@@ -158,8 +158,8 @@ def severity_after(cell):
         ("set_up()", False),
     ],
 )
-def test_an_oom_is_mended_only_by_a_cell_that_gets_through_its_step(fake_gpus, cell, is_mended):
-    assert fake_gpus.call(severity_after, cell) == ["hint" if is_mended else "problem", is_mended]
+def test_an_oom_is_mended_only_by_a_cell_that_gets_through_its_step(fake_gpus, cell, is_fixed):
+    assert fake_gpus.call(severity_after, cell) == ["hint" if is_fixed else "problem", is_fixed]
 
 
 def try_batches(model, optimizer, batches):

@@ -83,7 +83,7 @@ def test_the_command_combines_it_with_the_batch_and_promises_no_fit(python):
         (("attention", 128), "abc", "three numbers"),
         (("attention", 128), (64, 128, float("nan")), "positive number"),
         (("attention", 128), (128, 64, 256), "the other way"),
-        (("attention", 64), (64, 128, 256), "same batch size"),
+        (("attention", 64), (64, 128, 256), "same sizes"),
         (("recurrent", 100), (64, 100, 256), "the same job"),
     ],
 )

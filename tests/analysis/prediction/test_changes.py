@@ -92,7 +92,7 @@ def test_a_change_that_cannot_be_modelled(recorded, options, cause):
         gpuviz.open(recorded).what_if(**options)
 
 
-@pytest.mark.parametrize(("other", "cause"), [("language-0", "same batch size"), ("vision-0", "the same job")])
+@pytest.mark.parametrize(("other", "cause"), [("language-0", "same sizes"), ("vision-0", "the same job")])
 def test_a_second_recording_must_be_the_same_job_at_another_batch(recorded, other, cause):
     with pytest.raises(gpuviz.GpuvizError, match=cause):
         gpuviz.open(recorded).what_if(batch_scale=3, also=recorded.with_stem(other))

@@ -203,7 +203,7 @@ for rows in torch.utils.data.DataLoader(range(4 * 14), 14):
     kept.append(None if kept else torch.empty(60 << 20, dtype=torch.uint8, device="cuda"))
 """
     fixes = oom_of(fake_gpus, job, 190)["fixes"]
-    assert fixes[0]["accumulate"] == 2 and ("accumulating may not be the same" in fixes[0]["sentence"]) is warns
+    assert fixes[0]["accumulate"] == 2 and ("accumulation may change it" in fixes[0]["sentence"]) is warns
 
 
 def test_the_largest_batch_that_fits_is_offered_and_not_only_a_divisor(fake_gpus):
@@ -223,7 +223,7 @@ def test_a_frozen_model_that_has_not_run_could_move_to_the_cpu(fake_gpus):
     job = MLP + "teacher = nn.Linear(4096, 4096, device='cuda').requires_grad_(False)\n"
     job += STEP.replace("1000", "1000 + 20_000 * (step == 2)") + "teacher.eval()\n"
     notes = oom_of(fake_gpus, job, 900)["notes"]
-    assert "A frozen Linear has not run lately. Moving it to the CPU frees 64 MiB." in notes
+    assert "A frozen Linear has not run recently. Moving it to the CPU frees 64 MiB." in notes
 
 
 def test_in_a_notebook_a_variable_is_unused_unless_this_cell_or_a_function_reads_it(fake_gpus):

@@ -100,7 +100,7 @@ def test_before_any_step_has_ended_the_jobs_own_accumulation_is_multiplied(fake_
 def test_8_bit_adamw_is_offered_only_for_an_optimizer_that_it_equals(fake_gpus, optimizer, options, is_offered):
     finding = fake_gpus.call(run_out, 1, 0, optimizer, options, False, 2816, 8)
     assert ("AdamW8bit" in words_of(finding)) is is_offered
-    assert ("state is rounded" in words_of(finding)) is is_offered
+    assert ("state is quantized" in words_of(finding)) is is_offered
 
 
 def train_with_the_line(line):

@@ -85,4 +85,6 @@ def test_each_way_of_writing_it_gets_the_same_answer_or_a_refusal(fake_gpus, lim
             assert (fix["kind"], fix["batch_scale"]) == (expected["kind"], expected["batch_scale"]), seed
             assert fix["peak_allocated"] == pytest.approx(expected["peak_allocated"], rel=0.02), seed
             assert fix["batch"] == (expected["batch"] if has_loader else None), seed
-        assert answer == pytest.approx(at_four, rel=0.01) if has_loader else "job's own is not known" in answer, seed
+        assert (
+            answer == pytest.approx(at_four, rel=0.01) if has_loader else "job's own batch size is not known" in answer
+        ), seed

@@ -42,7 +42,7 @@ def test_needs_wherever_the_job_is_cut_off(cpu, tmp_path, job, accumulate):
     for index in [*range((first + backward) // 2, backward, 29), *range(backward + 3, last, (last - backward) // 9)]:
         block = blocks[index]
         step, where = as_if_refused(session, block, tmp_path), (index, rows[index]["phase"], rows[index]["module"])
-        needs, expected = (each.peak(step.first)[0] / truth for each in (step.floor, step.likely))
+        needs, expected = (each.peak(step.first)[0] / truth for each in (step.lower_bound, step.likely))
         assert 0.8 <= needs <= 1.02 and expected >= max(needs, 0.9), where
         if block["allocated_at"] > step_ends[0] and rows[index]["phase"]:
             assert needs >= 0.95 and step.basis is Basis.EARLIER_STEP, where

@@ -88,7 +88,7 @@ def test_each_kind_of_holder_and_release(computing):
     assert [holder["name"] for holder in before["mine"]] == ["mine", "Out[3]"]
     assert {name for name, holders in after.items() if not holders} == {"output", "traceback", "cycle"}
     assert [[holder["name"] for holder in after[name]] for name in ("mine", "underscore")] == [["mine"], ["_"]]
-    assert "3 MiB came back" in printed
+    assert "3 MiB was freed" in printed
 
 
 def ask_about_a_local():

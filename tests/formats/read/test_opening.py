@@ -112,7 +112,7 @@ def test_an_inconsistent_snapshot_opens_with_a_warning(h100, tmp_path, capsys):
     (tmp_path / "odd").write_bytes(pickle.dumps(snapshot))
     (device,) = gpuviz.open(tmp_path / "odd").report()["devices"]
     assert device["inexact"] and device["allocated"] == H100["streams"][0]
-    assert "odd: its trace does not lead" in capsys.readouterr().err
+    assert "odd: its events do not add up" in capsys.readouterr().err
 
 
 def snapshot_a_random_job(seed):

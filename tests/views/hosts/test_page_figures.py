@@ -10,7 +10,7 @@ from processes import wait_until
 
 import gpuviz
 from gpuviz.session.tables.rows import DriverSample
-from gpuviz.units import MIB, SECOND, format_duration, format_size
+from gpuviz.units import MIB, SECOND, format_duration, format_size, format_sizes
 from gpuviz.views.drawing import style
 
 pytestmark = pytest.mark.browser
@@ -54,6 +54,9 @@ def test_the_browser_writes_numbers_as_python_does(browser):
     page = browser.new_page()
     script = f"(values) => {{ {style.asset('format.js')}\nreturn values.map((v) => [size(v), duration(v / 1e9)]) }}"
     assert page.evaluate(script, values) == [[format_size(value), format_duration(value)] for value in values]
+    pairs = [[value, value + int(2 ** choose.uniform(0, 30))] for value in values]
+    script = f"(pairs) => {{ {style.asset('format.js')}\nreturn pairs.map((pair) => distinctSizes(...pair)) }}"
+    assert page.evaluate(script, pairs) == [format_sizes(*pair) for pair in pairs]
     page.close()
 
 

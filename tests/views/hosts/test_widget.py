@@ -115,7 +115,7 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     page.press("Resume")
     expect(widget).to_contain_text("Show all makes it follow the job again")
     page.press("Show all")
-    expect(widget).not_to_contain_text("The cursor is held")
+    expect(widget).not_to_contain_text("The cursor is pinned")
     wait_until(lambda: end_of(page) > paused + 1)
     assert EVIL in page.column("ranges", "name") and not page.page.evaluate("window.pwned")
     assert page.busy
@@ -208,7 +208,7 @@ torch.empty(128 << 20, device="cuda")"""
     page = notebook([START, scatter, "del kept[0]"], fake_gpus)
     page.run(0, 1)
     assert page.outputs(1)[-1]["data"]["text/plain"].startswith("Out of memory in cell [2]: ")
-    expect(page.widget()).to_contain_text("With expandable_segments:True it is served")
+    expect(page.widget()).to_contain_text("With expandable_segments:True this allocation succeeds")
     page.press("Show")
     expect(page.widget()).to_contain_text("192 MiB largest hole")
     page.widget().locator("select", has_text="What if").select_option(label="expandable_segments:True")

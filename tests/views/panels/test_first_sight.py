@@ -107,7 +107,7 @@ def test_show_zooms_to_the_step_that_ran_out(tmp_path, monkeypatch):
     screen = drawn(tmp_path / "a.gpuviz")
     screen.focus.go_to(screen.scene.problem)
     screen.draw()
-    assert share_of_axis(screen.scene, ends[-1], oom) > 0.9 and frame_of(screen, "segments")["refused"] == GIB
+    assert share_of_axis(screen.scene, ends[-1], oom) > 0.9 and frame_of(screen, "segments")["failed"] == GIB
 
 
 def test_one_step_is_a_typical_one_with_its_phases():
@@ -136,13 +136,13 @@ def test_the_header_the_limit_and_the_finding_agree():
 def test_the_map_opens_on_the_refused_request_and_names_what_keeps_each_segment(h100):
     screen = drawn(h100 / "fragmented_oom.pickle")
     frame = frame_of(screen, "segments")
-    assert (frame["refused"], frame["holes"]["largest"][0]["size"]) == (512 * MIB, 192 * MIB)
+    assert (frame["failed"], frame["holes"]["largest"][0]["size"]) == (512 * MIB, 192 * MIB)
     assert [(each["size"], each["blocks"], each["place"]) for each in frame["keepers"]] == [
         (64 * MIB, 1, "record.py:59")
     ] * 7
     screen.focus.set(cursor=screen.scene.totals.peak_at)
     screen.draw()
-    assert frame_of(screen, "segments")["refused"] is None and not frame_of(screen, "segments")["keepers"]
+    assert frame_of(screen, "segments")["failed"] is None and not frame_of(screen, "segments")["keepers"]
 
 
 def test_a_large_block_is_named_by_its_tensor_and_its_details_give_its_role():
@@ -173,12 +173,12 @@ def test_the_saved_picture_has_no_background_and_each_band_its_own_colour(h100):
 def test_a_refused_request_is_drawn_to_scale_and_a_click_finds_it(visit, h100):
     with gpuviz.serve(gpuviz.open(h100 / "fragmented_oom.pickle")) as dashboard:
         screen = visit(dashboard.url)
-        wait_until(lambda: "512 MiB asked for" in screen.column("segment-labels", "text"))
+        wait_until(lambda: "512 MiB requested" in screen.column("segment-labels", "text"))
         request, hole = screen.column("segment-request", "right")
         assert request / hole == pytest.approx(512 / 192) and screen.column("segment-frames", "right")[0] == (
             pytest.approx(request / 2, rel=0.01)
         )
-        assert screen.column("segment-rows", "text") == ["refused", "largest hole", *["256 MiB"] * 7]
+        assert screen.column("segment-rows", "text") == ["failed allocation", "largest hole", *["256 MiB"] * 7]
         assert len(screen.column("segment-pointers", "x")) == 7
         screen.press("Peak")
         wait_until(lambda: not screen.column("segment-request", "right"))

@@ -125,7 +125,7 @@ def test_with_a_full_gpu_and_no_recording_in_jupyterlab(notebook, fake_gpus, tmp
     expect(widget).to_contain_text("Listed after cell [2]")
     rows.last.locator("summary b").click()
     page.start(2)
-    expect(widget).to_contain_text("renewed when cell [3] ends")
+    expect(widget).to_contain_text("refreshes when cell [3] ends")
     expect(rows).to_have_count(2)
     (tmp_path / "go").touch()
     expect(widget).to_contain_text("Listed after cell [3]")

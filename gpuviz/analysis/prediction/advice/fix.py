@@ -80,7 +80,7 @@ class Fix(NamedTuple):
         else:
             yield f"accumulate {often} to keep the effective batch" + (f" of {size:,}" if size and own else "")
         if batches.may_compare_samples(workload, self.baseline.call):
-            yield "if the loss compares the samples of a batch, accumulating may not be the same"
+            yield "if the loss compares samples within a batch, accumulation may change it"
 
     @property
     def _effects(self) -> Iterator[str]:
@@ -92,11 +92,11 @@ class Fix(NamedTuple):
             "BatchNorm then takes its statistics from fewer samples": has_norms and is_smaller,
             "BatchNorm then updates its running statistics twice a step": has_norms and change.checkpoint,
             "checkpointing is on, but does nothing in eval mode; dropout will be on too": change.train_mode,
-            "the rest of any longer input is lost": change.length,
-            "the optimizer's state is rounded, so the loss differs slightly": change.optimizer == "adamw8bit",
+            "longer inputs are truncated": change.length,
+            "the optimizer's state is quantized, so the loss differs slightly": change.optimizer == "adamw8bit",
             "the weights are rounded, so the results differ slightly": change.bfloat16,
             "only the adapters train, which suits a pretrained model": change.lora,
-            "each GPU takes this batch, so the effective batch grows with their number": change.gpus,
+            "each GPU takes this batch, so the effective batch grows with the number of GPUs": change.gpus,
         }
         yield from filter(effects.get, effects)
 
@@ -107,7 +107,7 @@ class Fix(NamedTuple):
         is_code = not self.prediction.change or words.startswith(("torch.", "model.", "del "))
         outcome = f"{words if is_code else words[0].upper() + words[1:]} {verdict} ({peak})"
         if verdict is Verdict.UNKNOWN:
-            outcome = f"With {words} it is served ({peak}); what the job asks for next is unknown"
+            outcome = f"With {words} this allocation succeeds ({peak}); what the job allocates next is unknown"
         return "; ".join([outcome, *self._effects]) + "."
 
     @property

@@ -53,7 +53,7 @@ _LORA = f'peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"), autocast_
 
 def _wording(notes: Notes) -> Wording:
     wording = _BY_TRAINER.get(frameworks.trainer_of(notes) or "", Wording())
-    by_hand = "gradient_accumulation_steps = {}  # in training_step: divide the loss by it, and step that seldom"
+    by_hand = "gradient_accumulation_steps = {}  # in training_step: scale the loss, and delay the step"
     return wording._replace(accumulation=by_hand) if stack.refuses_accumulation(notes) else wording
 
 

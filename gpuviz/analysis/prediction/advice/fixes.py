@@ -39,21 +39,21 @@ def _usable(trace: Trace, current: Settings, limit: Limit) -> list[Settings]:
     return [each for each in tuning.candidates(current, limit) if not (each.expandable and is_refused)]
 
 
-def settings_that_serve(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
+def settings_that_avoid(trace: Trace, oom: Oom, limit: Limit) -> list[Settings]:
     """The allocator settings under which the failed allocation would succeed, best first."""
     tried = _usable(trace, settings.recorded(trace, oom.time), limit)
     control, *others = tuning.predict(trace, oom.device, tried, limit, around=oom.time)
     if oom.time - control.outcome.last_oom_at >= _SAME_REQUEST_NS:  # The model does not reproduce this OOM.
         return []
-    serving = [each for each in others if oom.time - each.outcome.last_oom_at >= _SAME_REQUEST_NS]
-    serving = [each for each in serving if each.outcome.ooms < control.outcome.ooms]
-    serving.sort(key=lambda each: (each.outcome.ooms, not each.settings.expandable))
-    return [each.settings for each in serving]
+    avoiding = [each for each in others if oom.time - each.outcome.last_oom_at >= _SAME_REQUEST_NS]
+    avoiding = [each for each in avoiding if each.outcome.ooms < control.outcome.ooms]
+    avoiding.sort(key=lambda each: (each.outcome.ooms, not each.settings.expandable))
+    return [each.settings for each in avoiding]
 
 
 def _even_scales(baseline: Baseline) -> list[float]:
     """Batch scales that divide the batch evenly, largest first, so that accumulation keeps the effective batch."""
-    if baseline.basis is Basis.FLOOR:  # No step had begun.
+    if baseline.basis is Basis.LOWER_BOUND:  # No step had begun.
         return []
     if not baseline.batch:
         return [1 / parts for parts in batches.possible_parts(baseline.likely, baseline.call)]
@@ -84,22 +84,21 @@ class Search:
         if self._device < 0:
             return None
         if not self._oom:
-            serving = sorted(
+            avoiding = sorted(
                 _usable(self._trace, self._recorded, self._limit)[1:], key=lambda each: not each.expandable
             )
-        elif (serving := settings_that_serve(self._trace, self._oom, self._limit)) and self._is_served_at_most:
-            (served,) = tuning.predict(self._trace, self._device, serving[:1], self._limit, around=self._oom.time)
-            return Fix(self._whole, Kinds(), Change(), replace(served, verdict=Verdict.UNKNOWN))
-        tried = (self._predicted(self._whole, Kinds(), Change(), wanted) for wanted in serving)
+        elif (avoiding := settings_that_avoid(self._trace, self._oom, self._limit)) and self._is_lone_allocation:
+            (prediction,) = tuning.predict(self._trace, self._device, avoiding[:1], self._limit, around=self._oom.time)
+            return Fix(self._whole, Kinds(), Change(), replace(prediction, verdict=Verdict.UNKNOWN))
+        tried = (self._predicted(self._whole, Kinds(), Change(), wanted) for wanted in avoiding)
         return next((fix for fix in tried if fix.fits), None)
 
     @property
-    def _is_served_at_most(self) -> bool:
+    def _is_lone_allocation(self) -> bool:
         return self._whole.is_one_request and not self._whole.explanation
 
     def _try(self, kinds: Kinds, scale: float = 1, gpus: int | None = None) -> Fix | None:
-        """Try the change with the recorded settings, or with expandable segments if the fit is too tight without them.
-        """
+        """Try the change with the recorded settings, or with expandable segments if the fit is too tight."""
         if not kinds and scale == 1 and not gpus:
             return None
         parts = (self._options[kind] for kind in self._options if kind in kinds)
@@ -113,11 +112,11 @@ class Search:
             fix = self._predicted(baseline, kinds, change, self._recorded)
         except GpuvizError:  # The change does not apply to this job.
             return None
-        peak, room = fix.prediction.outcome.peak_allocated, self._limit.bytes
-        is_close = peak >= _CLOSE_FIT * room and not only_frees
+        peak, capacity = fix.prediction.outcome.peak_allocated, self._limit.bytes
+        is_close = peak >= _CLOSE_FIT * capacity and not only_frees
         is_settled = fix.fits and fix.change.accumulate == fix.can_accumulate and not is_close
         can_expand = self._device >= 0 and not stack.refuses_expandable_segments(self._trace.notes)
-        if self._recorded.expandable or not can_expand or peak > room or is_settled:
+        if self._recorded.expandable or not can_expand or peak > capacity or is_settled:
             return fix
         return self._predicted(baseline, kinds, change, self._recorded.changed(expandable_segments="True"))
 
@@ -137,8 +136,8 @@ class Search:
 
     def _between_divisors(self, fix: Fix) -> Fix | None:
         """Look for a batch that is much larger than the fix's, although it does not divide the job's batch."""
-        is_room_a_guess = self._baseline.variation and not self._baseline.variation.is_seen
-        if not (batch := self._baseline.batch) or fix.change.scale == 1 or is_room_a_guess:
+        is_headroom_a_guess = self._baseline.variation and not self._baseline.variation.is_seen
+        if not (batch := self._baseline.batch) or fix.change.scale == 1 or is_headroom_a_guess:
             return None
         least = math.ceil(batch.size * fix.change.scale * (_WORTH_A_LARGER_BATCH if self._baseline.trains else 1))
         sizes = range(batch.size - 1, least - 1, -1)
@@ -190,7 +189,7 @@ class Search:
         return kept
 
     def fixes(self) -> list[Fix]:
-        if self._whole.basis is Basis.FLOOR and not self._whole.is_one_request:
+        if self._whole.basis is Basis.LOWER_BOUND and not self._whole.is_one_request:
             return []  # A lower bound cannot show that a fix fits.
         found = self._ranked(self._ordinary())
         # Any other fix would only delay the next OOM.
@@ -198,7 +197,7 @@ class Search:
             return stopping[:MOST_FIXES]
         if self._whole.left_over and self._fitting(Kinds({"free"})):  # Any other fix would begin with this one.
             return found[:1]
-        setting = self._setting() if self._whole.basis is not Basis.FLOOR or self._is_served_at_most else None
-        if not setting and not self._is_served_at_most and not any(fix.harm < _TOO_HARMFUL for fix in found):
+        setting = self._setting() if self._whole.basis is not Basis.LOWER_BOUND or self._is_lone_allocation else None
+        if not setting and not self._is_lone_allocation and not any(fix.harm < _TOO_HARMFUL for fix in found):
             found += self._ranked(self._last_resorts())
         return self._ranked([setting, *found])[:MOST_FIXES]

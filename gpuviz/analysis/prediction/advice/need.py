@@ -15,7 +15,7 @@ from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.recorded import coarse
 from gpuviz.analysis.prediction.step.baseline import Baseline, Basis
 from gpuviz.session.trace import Trace
-from gpuviz.units import format_size, listed
+from gpuviz.units import format_size, format_sizes, listed
 
 from .difference import what_changed
 from .fix import Fix
@@ -40,26 +40,24 @@ class Need(NamedTuple):
     likely: int
 
     @property
-    def is_floor(self) -> bool:
-        return self.step.basis in (Basis.ESTIMATE, Basis.FLOOR)
+    def is_lower_bound(self) -> bool:
+        return self.step.basis in (Basis.ESTIMATE, Basis.LOWER_BOUND)
 
     @property
     def sentence(self) -> str:
         who = "the job" if self.step.is_one_request else "this step"
-        bound = "at least " if self.is_floor else "about " * (self.step.basis is not Basis.MEASURED)
-        least, likely, room = map(format_size, (self.least, self.likely, self.limit.bytes))
-        if least == room:
-            return f"{who} needs {'more than' if self.is_floor else 'all of'} the {room} that it has."
+        bound = "at least " if self.is_lower_bound else "about " * (self.step.basis is not Basis.MEASURED)
+        least, likely, capacity = format_sizes(self.least, self.likely, self.limit.bytes)
         probably = f" (probably {likely})" if self.likely > self.least * _WORTH_SAYING else ""
-        return f"{who} needs {bound}{least}{probably}, and has {room}."
+        return f"{who} needs {bound}{least}{probably}, and the capacity is {capacity}."
 
     @property
     def what_to_do(self) -> str:
         """The advice for a step that has no fix."""
-        if self.is_floor and not self.step.is_one_request and "measured" not in self.step.likely.trace.notes.info:
-            return "Measure the step, to find the changes that make it fit."
+        if self.is_lower_bound and not self.step.is_one_request and "measured" not in self.step.likely.trace.notes.info:
+            return "Measure the step to find the changes that make it fit."
         if self.step.is_one_request and not self.step.explanation:
-            return "Free what you no longer need, or make this tensor in parts."
+            return "Free what you no longer need, or compute this tensor in chunks."
         size = format_size(self.likely)
         return f"No change that gpuviz knows makes it fit; use a smaller model or input, or a GPU with over {size}."
 
@@ -68,10 +66,10 @@ class Need(NamedTuple):
         """Name frozen models that could move to the CPU. Only a complete step can show that a model is not used."""
         workload = self.step.likely
         ran = {workload.models[n].lineage[0] for n in np.unique(workload.blocks["module"])}
-        for model in workload.models.roots if not self.is_floor else ():
+        for model in workload.models.roots if not self.is_lower_bound else ():
             size = sum(each.bytes for each in model.all_weights if each.is_here)
             if model not in ran and not model.trains and size > self.limit.bytes * _WORTH_MOVING:
-                yield f"A frozen {model.kind} has not run lately. Moving it to the CPU frees {format_size(size)}."
+                yield f"A frozen {model.kind} has not run recently. Moving it to the CPU frees {format_size(size)}."
 
     @property
     def _unused(self) -> Iterator[str]:
@@ -80,7 +78,7 @@ class Need(NamedTuple):
             blocks = workload.blocks[workload.blocks["is_unused"]]
             where = at_place(workload.owner(blocks["owner"][blocks["requested"].argmax()]))
             held = f"{format_size(self.step.unused)} that was allocated{where} is held by {listed(names)}"
-            yield f"{held}, which this step does not use. That is not counted as a need."
+            yield f"{held}, which this step does not use. That is not part of what the step needs."
 
     def notes(self, fixes: list[Fix], *, in_a_cell: bool) -> list[str]:
         """What the figures rest on, and what they leave out."""
@@ -92,12 +90,12 @@ class Need(NamedTuple):
         batch = step.batch and f"The batch is {step.batch.size:,}, from {step.batch.source}."
         command = measure_command(trace, in_a_cell=in_a_cell)
         lines = {
-            f"{varying}. The fixes leave room for one {step.room:.2g} times the largest.": step.variation and fixes,
-            f"{varying}, so a later one may need more.": step.variation and not fixes and not step.growth,
+            f"{varying}. The fixes allow for an input {step.headroom:.2g} times the largest.": step.variation and fixes,
+            f"{varying}, so a later input may need more memory.": step.variation and not fixes and not step.growth,
             batch or "The job's own batch size is not known.": any(fix.change.scale != 1 for fix in fixes),
             f"{step.explanation[:1].upper()}{step.explanation[1:]}.": step.explanation,
             coarse.NOTE: step.likely.models.is_coarse and not step.is_one_request,
-            f"For the exact need, {command}": self.is_floor and "measured" not in trace.notes.info,
+            f"For the exact need, {command}": self.is_lower_bound and "measured" not in trace.notes.info,
         }
         changed = what_changed(step) if step.basis is not Basis.MEASURED else []
         return [*changed, *self._unused, *self._idle_models, *filter(lines.get, lines)]
@@ -113,7 +111,7 @@ class Need(NamedTuple):
             parts=[{"role": ROLES[role], "bytes": int(sizes[role])} for role in np.argsort(-sizes) if sizes[role]],
             basis=self.step.basis.value,
             needs=self.least,
-            needs_is_floor=self.is_floor or bool(self.step.growth),
+            needs_is_floor=self.is_lower_bound or bool(self.step.growth),
             fixes=[fix.as_data() for fix in fixes],
             limit=self.limit.bytes,
             conf=str(fixes[0].prediction.settings) if fixes and not fixes[0].prediction.change else None,

@@ -28,7 +28,7 @@ def refuses_fused(notes: Notes) -> str | None:
 
 def fused_caveat(notes: Notes) -> str | None:
     if _clips_under_mixed_precision(notes) is None:
-        return "Lightning's mixed precision refuses a fused optimizer if the job clips gradients."
+        return "Lightning's mixed precision rejects a fused optimizer if the job clips gradients."
     return None
 
 
@@ -36,7 +36,7 @@ def refuses_accumulation(notes: Notes) -> str | None:
     """Lightning rejects only its own argument. The job can still accumulate in its own training step."""
     is_automatic = notes.info.get("trainer", {}).get("automatic_optimization")
     if is_automatic is False or frameworks.has_run(notes, frameworks.LIGHTNING_MANUAL_STEP):
-        return "Lightning refuses accumulate_grad_batches under manual optimization."
+        return "Lightning rejects accumulate_grad_batches under manual optimization."
     return None
 
 

@@ -10,7 +10,7 @@ from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.core.simulation import segment_size
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.trace import Trace
-from gpuviz.units import MIB, format_size
+from gpuviz.units import MIB, format_sizes
 
 _KEPT_BY_THE_DRIVER = 32 * MIB
 
@@ -24,10 +24,10 @@ class Limit(NamedTuple):
     def caveat(self) -> str | None:
         if self.bounds is None:
             return None
-        low, high = map(format_size, self.bounds)
+        low, high, middle = format_sizes(*self.bounds, self.bytes)
         return (
-            f"The file does not hold the process's limit. The refusal puts it between {low} and {high}, "
-            f"so {format_size(self.bytes)} is inferred."
+            f"The file does not record the process's memory limit. The OOM puts it between {low} and {high}, "
+            f"so {middle} is assumed."
         )
 
 
@@ -55,8 +55,8 @@ def at_oom(trace: Trace, oom: Oom) -> Limit:
     series = trace.notes.driver.get(oom.device)
     later = series.rows[series.rows["time"] > oom.time][:1]["limit"].tolist() if series else []
     sampled = filter(None, (driver_at(trace, oom.device, oom.time).limit, *later))
-    if refusing := [limit for limit in sampled if 0 < limit < reserved + min(asked, oom.device_free)]:
-        return Limit(next((limit for limit in refusing if limit >= reserved), refusing[0]), True)
+    if exceeded := [limit for limit in sampled if 0 < limit < reserved + min(asked, oom.device_free)]:
+        return Limit(next((limit for limit in exceeded if limit >= reserved), exceeded[0]), True)
     if oom.device_free < asked + _KEPT_BY_THE_DRIVER:
         return Limit(reserved + min(oom.device_free, asked - 1), False)
     low, high = _highest_reserved(trace, oom.device, reserved + asked, reserved), reserved + asked
@@ -72,10 +72,10 @@ def of_run(trace: Trace, device: int) -> Limit | None:
     if limits:
         return min(limits[::-1], key=lambda limit: limit.bounds[1] if limit.bounds else 0)
     driver = driver_at(trace, device, trace.end)
-    room = driver.total and driver.total - (driver.outside or 0)
-    if room and driver.available is not None:  # The host's own memory comes out of the same pool.
-        room = min(room, (driver.reserved or 0) + driver.available)
-    room = driver.total and max(room or 0, trace.totals(device).peak_reserved)
-    if driver.limit and (not room or driver.limit < room):
+    capacity = driver.total and driver.total - (driver.outside or 0)
+    if capacity and driver.available is not None:  # The host's own memory comes out of the same pool.
+        capacity = min(capacity, (driver.reserved or 0) + driver.available)
+    capacity = driver.total and max(capacity or 0, trace.totals(device).peak_reserved)
+    if driver.limit and (not capacity or driver.limit < capacity):
         return Limit(driver.limit, True)
-    return Limit(room, False) if room else None
+    return Limit(capacity, False) if capacity else None

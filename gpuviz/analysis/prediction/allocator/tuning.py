@@ -45,7 +45,7 @@ class Prediction:
     outcome: Outcome
     notes: list[str]  # What the prediction cannot know.
     span: tuple[int, int] | None = None  # The peak of allocated bytes will lie between these.
-    basis: str = "The recorded requests are replayed through a model of the allocator."
+    basis: str = "The recorded allocations are replayed through a model of the allocator."
     change: str = ""  # The change in words. It is empty if only the settings or the capacity differ.
     covers: tuple[int, int] = (0, NEVER)  # The times of the first and the last request that were replayed.
     verdict: Verdict | None = None  # None if there is no limit.
@@ -111,13 +111,13 @@ def limit_under(trace: Trace, device: int, wanted: Settings, limit: Limit | None
 
 def rules_for(trace: Trace, device: int, wanted: Settings, limit: Limit | None, start: int) -> Rules:
     original = settings.recorded(trace, start)
-    room = min(limit.bytes, UNLIMITED) if limit else UNLIMITED
+    capacity = min(limit.bytes, UNLIMITED) if limit else UNLIMITED
     of_process = bool(limit and limit.of_process)
     return Rules(
         *(wanted.expandable, wanted.max_split or UNLIMITED, wanted.max_non_split_rounding, wanted.large_segment),
         *(settings.divisions_in(wanted, trace), wanted.collect_above),
-        process_limit=room if of_process else UNLIMITED,
-        device_limit=UNLIMITED if of_process else room,
+        process_limit=capacity if of_process else UNLIMITED,
+        device_limit=UNLIMITED if of_process else capacity,
         same_layout=wanted.layout == original.layout,
         ties=settings.ties_in(trace),
         pressure_above=int(trace.totals(device).peak_reserved * (original.collect_above or 1)),
@@ -127,11 +127,11 @@ def rules_for(trace: Trace, device: int, wanted: Settings, limit: Limit | None, 
 def _caveats(trace: Trace, device: int, wanted: Settings, limit: Limit | None, outcome: Outcome) -> list[str]:
     notes = [limit.caveat] if limit and limit.caveat else []
     if limit is None:
-        notes.append("The file does not hold the GPU's size, so nothing is refused. Give a capacity to set one.")
+        notes.append("The file does not record the GPU's size, so no limit applies. Give a capacity to set one.")
     if not outcome.ooms and any(oom.device == device for oom in trace.notes.ooms):
-        notes.append("The refused request is served. What the job would have asked for next is unknown.")
+        notes.append("The failed allocation now succeeds. What the job would have allocated next is unknown.")
     if outcome.ooms:
-        notes.append("The replay goes on past a refusal, without that block; the job itself would have failed there.")
+        notes.append("The replay skips an allocation that fails and continues; the job itself would stop there.")
     if wanted.collect_above:
         notes.append("garbage_collection_threshold acts only under torch.cuda.set_per_process_memory_fraction.")
     if len({sample.text for sample in trace.notes.settings}) > 1:
@@ -148,10 +148,10 @@ def predict(
     starts, chunks = trace.chunks(device)
     last = len(chunks) if around is None else max(bisect_right(starts, around), 1)
     first = 0 if around is None else max(last - RECENT_CHUNKS, 0)
-    lanes, rooms = lanes_of(trace), [limit_under(trace, device, wanted, limit) for wanted in tried]
+    lanes, capacities = lanes_of(trace), [limit_under(trace, device, wanted, limit) for wanted in tried]
     simulations = [
-        Simulation(rules_for(trace, device, wanted, room, starts[first]), lanes)
-        for wanted, room in zip(tried, rooms, strict=True)
+        Simulation(rules_for(trace, device, wanted, capacity, starts[first]), lanes)
+        for wanted, capacity in zip(tried, capacities, strict=True)
     ]
     began_with, until = None, NEVER if around is None else around
     for content in (content for chunk in chunks[first:last] for content in trace.contents(chunk)):
@@ -163,15 +163,15 @@ def predict(
             for simulation in simulations:
                 simulation.restore(content.state, content.time)
     predictions = []
-    for wanted, room, simulation in zip(tried, rooms, simulations, strict=True):
+    for wanted, capacity, simulation in zip(tried, capacities, simulations, strict=True):
         outcome = simulation.finish()
-        notes = _caveats(trace, device, wanted, room, outcome)
+        notes = _caveats(trace, device, wanted, capacity, outcome)
         if began_with and wanted.layout != settings.recorded(trace, starts[first]).layout:
-            notes.append("Blocks older than the recording are placed afresh, since their history is unknown.")
+            notes.append("Blocks older than the recording get new addresses, since their history is unknown.")
         was_cut_short = bool(fatal_errors.fatal_ooms(trace, device))
-        served = Verdict.UNKNOWN if was_cut_short else Verdict.FITS
-        verdict = room and (Verdict.OUT_OF_MEMORY if outcome.ooms else served)
-        predictions.append(Prediction(trace, device, wanted, room, outcome, notes, verdict=verdict or None))
+        if_no_oom = Verdict.UNKNOWN if was_cut_short else Verdict.FITS
+        verdict = capacity and (Verdict.OUT_OF_MEMORY if outcome.ooms else if_no_oom)
+        predictions.append(Prediction(trace, device, wanted, capacity, outcome, notes, verdict=verdict or None))
     return predictions
 
 
@@ -186,6 +186,6 @@ def ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 
 def verdict(prediction: Prediction) -> str:
-    words = "served; the rest is unknown" if prediction.verdict is Verdict.UNKNOWN else prediction.verdict or ""
+    words = "succeeds; the rest is unknown" if prediction.verdict is Verdict.UNKNOWN else prediction.verdict or ""
     retries = 0 if prediction.outcome.ooms else prediction.outcome.retries
     return f"{words}, after emptying the cache {counted(retries, 'time')}" if retries else str(words)

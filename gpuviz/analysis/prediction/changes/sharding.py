@@ -238,8 +238,7 @@ class _Sharding:
             self._buffers.add(size // self._gpus, done, _at(cleared, _RESHARD), SCATTER_STREAM, roles.GRADIENT)
 
     def _add_whole_gradients(self, turn: _Turn) -> None:
-        """Add full gradients where the recorded pass accumulated each one, or copied it to DDP's bucket, and freed it.
-        """
+        """Add full gradients where the recorded pass freed each after adding it to another or to DDP's bucket."""
         modules = self._blocks["module"][turn.start : turn.end].tolist()
         last = dict(zip(modules, range(turn.start + 1, turn.end + 1), strict=True))
         for weight in (each for each in self._weights[turn.unit] if each.trains):
@@ -253,7 +252,7 @@ def recorded_shards(workload: Workload) -> int | None:
     if any(frameworks.has_run(notes, code) for code in (frameworks.FSDP_FIRST_GATHER, frameworks.FSDP_LATER_GATHER)):
         return workload.trace.world_size if workload.models.is_coarse else most
     if most > 1 or frameworks.has_run(notes, frameworks.FSDP):
-        raise GpuvizError("gpus: this job splits its weights already, and no step of FSDP2's was seen to gather them")
+        raise GpuvizError("gpus: this job shards its weights already, but no FSDP2 all-gather of them was recorded")
     return None
 
 

@@ -106,7 +106,9 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
     blocks, (index, grew, same_count) = workload.blocks, _pairs(workload, also)
     sizes = blocks["requested"][index]
     if sizes[grew != 1].sum() < sizes.sum() * _LEAST_CHANGED:
-        raise GpuvizError(f"{also.trace.name} has the same batch size and other sizes; record the job at another one")
+        raise GpuvizError(
+            f"{also.trace.name} has the same sizes as this recording; record the job at another batch size or length"
+        )
     ratio = ratio or _commonest(grew[grew != 1], sizes[grew != 1])
     power = np.round(np.log(grew) / np.log(ratio)).clip(1, _HIGHEST_POWER)
     # Where the counts differ, a library may have chosen another kernel, so only a clear match is trusted.
@@ -114,7 +116,9 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
     power[~is_whole] = usual = _commonest(power[is_whole])
     share = (grew - 1) / (ratio**power - 1)
     if sizes[share < 0].sum() > sizes[share > 0].sum():
-        raise GpuvizError(f"sizes: the blocks of {also.trace.name} differ the other way; give this recording's first")
+        raise GpuvizError(
+            f"sizes: the blocks of {also.trace.name} change in the opposite direction; give this recording's size first"
+        )
     is_true = (grew == 1) | ((share > 0) & (is_whole | (same_count & (share < 1))))
     found, index = guessed(workload), index[is_true]
     found.shares[index], found.powers[index], found.is_measured[index] = share[is_true], power[is_true], True
@@ -123,8 +127,8 @@ def measured(workload: Workload, also: Workload, ratio: float | None = None) -> 
         kind = distinct_rows(like=like, size=blocks["requested"]).row_of
         source = np.full(kind.max() + 1, -1)
         source[kind[index]] = index
-        served = ~found.is_measured & (source[kind] >= 0)
+        borrows = ~found.is_measured & (source[kind] >= 0)
         for column in found[1:]:
-            column[served] = column[source[kind][served]]
+            column[borrows] = column[source[kind][borrows]]
     found.powers[~found.is_measured] = usual
     return found

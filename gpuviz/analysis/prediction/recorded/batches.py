@@ -14,8 +14,8 @@ from . import large_tensors
 from .workload import BACKWARD, NO_PHASE, Workload
 
 # The headroom for a later input, as a multiple of the largest so far.
-_LEAST_ROOM, _MOST_ROOM = 1.1, 2.6
-_ROOM_IF_SUSPECTED = 1.5  # Used where only a custom collate_fn suggests that inputs vary.
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.1, 2.6
+_HEADROOM_IF_SUSPECTED = 1.5  # Used where only a custom collate_fn suggests that inputs vary.
 _ENOUGH_TO_TELL = 3  # This many calls with equal inputs show that inputs are steady.
 # A later input is allowed to lie this many standard deviations above the mean, and more while few have been seen.
 _DEVIATIONS, _FOR_FEW = 2, 5
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class Variation(NamedTuple):
-    room: float
+    headroom: float
     largest: int  # The call that had the largest input.
     largest_before: int | None  # The same among earlier calls. None for the first call.
     is_seen: bool = True
@@ -121,11 +121,11 @@ def variation(workload: Workload, call: int) -> Variation | None:
     sizes, loader = workload.calls["elements"][calls := _calls_like(workload, call)], loader_of(workload, call)
     if len(np.unique(sizes)) <= 2 and (sizes[:1] >= sizes).all():
         is_suspected = len(sizes) < _ENOUGH_TO_TELL and loader and loader.own_collate
-        return Variation(_ROOM_IF_SUSPECTED, call, None, is_seen=False) if is_suspected else None
+        return Variation(_HEADROOM_IF_SUSPECTED, call, None, is_seen=False) if is_suspected else None
     spread = np.log(sizes).std(ddof=1) * (_DEVIATIONS + _FOR_FEW / len(sizes))
-    room = float(np.clip(np.exp(np.log(sizes / sizes.max()).mean() + spread), _LEAST_ROOM, _MOST_ROOM))
+    headroom = float(np.clip(np.exp(np.log(sizes / sizes.max()).mean() + spread), _LEAST_HEADROOM, _MOST_HEADROOM))
     before = sizes[calls < call]
-    return Variation(room, int(calls[sizes.argmax()]), int(calls[before.argmax()]) if len(before) else None)
+    return Variation(headroom, int(calls[sizes.argmax()]), int(calls[before.argmax()]) if len(before) else None)
 
 
 def in_training(workload: Workload) -> Mask:
@@ -152,7 +152,7 @@ def main_call(workload: Workload, position: int) -> int:
     return int(blocks["call"][earlier[-1] if len(earlier) else starts[0]]) if len(starts) else 0
 
 
-def room_for_inputs(workload: Workload) -> float:
+def input_headroom(workload: Workload) -> float:
     """The factor by which a later input may exceed this workload's largest. It is 1 if inputs do not vary."""
     found = variation(workload, main_call(workload, workload.peak().position))
-    return found.room if found else 1
+    return found.headroom if found else 1

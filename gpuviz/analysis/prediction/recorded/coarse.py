@@ -25,7 +25,7 @@ from gpuviz.terminal import as_unicode
 from .models import Models, Module, Weight
 from .workload import BACKWARD, FORWARD, NO_PHASE, OPTIMIZER, Workload
 
-NOTE = "This file holds no facts about the job's models, calls or batches, so coarse guesses stand in for them."
+NOTE = "This file does not record the job's models, calls or batches, so they are roughly inferred."
 # A call is taken to build a graph if this many of its blocks outlive it, and they are this share of them all.
 _FEWEST_SAVED, _LEAST_SHARE_SAVED = 4, 1 / 4
 _PROBABLE_KERNEL = (3, 3)

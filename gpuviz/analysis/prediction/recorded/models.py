@@ -120,8 +120,7 @@ def _weight(facts: ParameterFacts, device: int) -> Weight:
 
 
 def recorded_models(notes: Notes, device: int, called: Iterable[int], since: float = math.inf) -> Models:
-    """The models that have a module among `called`, and those that a heap search found on the device after that time.
-    """
+    """The models with a module among `called`, and those that a heap search found on the device after that time."""
     modules = {}
     for number, row in notes.module_facts.items():
         name = as_unicode(notes.modules[number].name) if row.parent and number in notes.modules else ""

@@ -43,7 +43,7 @@ def _add_workspaces(draft: Draft) -> Indexes:
     are_brief = (workload.trace.notes.version_of("torch") or (0, 0)) >= _WORKSPACE_PER_PRODUCT
     if are_brief:
         draft.free(is_one & (blocks["role"] == roles.WORKSPACE))
-    is_needed = draft.level > Level.FLOOR and workload.device >= 0 and workload.models.has(["Linear"])
+    is_needed = draft.level > Level.LOWER_BOUND and workload.device >= 0 and workload.models.has(["Linear"])
     count = (1 if are_brief else 2 - int(is_one.sum())) * is_needed
     return draft.add([size] * count, roles.WORKSPACE, BACKWARD, grows=False)[: count * are_brief]
 
@@ -121,7 +121,7 @@ def _needs(draft: Draft, weights: list[Weight], *, has_stepped: bool) -> optimiz
     for row in [OptimizerRow("", "", {})] if is_unrecorded else rows:
         own, on_gpu = optimizers.updated_by(row, weights), workload.device >= 0
         if (needs := optimizers.first_needs(row, own, on_gpu=on_gpu)) is None:
-            is_assumed = draft.level > Level.FLOOR and not has_stepped
+            is_assumed = draft.level > Level.LOWER_BOUND and not has_stepped
             usual = "fused" if frameworks.trainer_of(workload.trace.notes) == "transformers" else "adamw"
             needs = optimizers.needs_of(usual if is_assumed else "sgd", own, on_gpu=on_gpu)
         state, temporaries = state + needs.state, temporaries + needs.temporaries
@@ -131,7 +131,7 @@ def _needs(draft: Draft, weights: list[Weight], *, has_stepped: bool) -> optimiz
     older = draft.blocks[: draft.first]
     existing = older["requested"][(older["role"] == roles.STATE) & (older["end"] == FOREVER)].tolist()
     # After a step, more state comes only if layers were unfrozen. If no state is seen, it is not on this device.
-    is_complete = has_stepped and (draft.level is Level.FLOOR or not existing or sum(existing) >= sum(state))
+    is_complete = has_stepped and (draft.level is Level.LOWER_BOUND or not existing or sum(existing) >= sum(state))
     return optimizers.Needs([] if is_complete else list((Counter(state) - Counter(existing)).elements()), temporaries)
 
 

@@ -29,14 +29,14 @@ class Basis(StrEnum):
     MEASURED = "measured"  # The complete step was recorded.
     EARLIER_STEP = "earlier_step"
     ESTIMATE = "estimate"
-    FLOOR = "floor"  # Nothing can be said about the rest of the step.
+    LOWER_BOUND = "floor"  # Nothing can be said about the rest of the step.
 
 
 @dataclass(frozen=True)
 class Baseline:
     basis: Basis
     likely: Workload
-    floor: Workload  # Only what is certain to come. It equals `likely` unless the step is an estimate.
+    lower_bound: Workload  # Only what is certain to come. It equals `likely` unless the step is an estimate.
     highest: Workload
     first: int = 0  # The position at which the step begins.
     explanation: str = ""
@@ -84,24 +84,24 @@ class Baseline:
         return int(self.likely.blocks["requested"][self.likely.blocks["is_unused"]].sum())
 
     @property
-    def room(self) -> float:
+    def headroom(self) -> float:
         """The factor by which a fix allows a later input to be larger."""
-        return self.variation.room if self.variation and self.is_too_large else 1
+        return self.variation.headroom if self.variation and self.is_too_large else 1
 
     def recent(self) -> Baseline:
         """Only the step and what is live in it, which is quicker to change."""
         if not self.first:
             return self
-        cut = {id(each): each.since(self.first) for each in (self.likely, self.floor, self.highest)}
-        floor, likely, highest = (cut[id(each)] for each in (self.floor, self.likely, self.highest))
+        cut = {id(each): each.since(self.first) for each in (self.likely, self.lower_bound, self.highest)}
+        lower_bound, likely, highest = (cut[id(each)] for each in (self.lower_bound, self.likely, self.highest))
         ends = self.likely.step_ends()
         trained = 0 if self.trains else self.likely.peak(0, int(ends[ends <= self.first].max(initial=0))).bytes
-        return replace(self, likely=likely, floor=floor, highest=highest, first=0, trained_peak=trained)
+        return replace(self, likely=likely, lower_bound=lower_bound, highest=highest, first=0, trained_peak=trained)
 
     def before_the_step(self) -> Baseline:
         """A baseline of the steps that succeeded, as if no larger input ever came."""
         earlier = self.likely.with_blocks(self.likely.blocks[: self.first])
-        return replace(self, likely=earlier, floor=earlier, highest=earlier, first=0, variation=None)
+        return replace(self, likely=earlier, lower_bound=earlier, highest=earlier, first=0, variation=None)
 
 
 def _whole(basis: Basis, workload: Workload, first: int = 0, explanation: str = "") -> Baseline:
@@ -109,10 +109,10 @@ def _whole(basis: Basis, workload: Workload, first: int = 0, explanation: str = 
 
 
 def _estimate(drafts: list[Draft], explanation: str) -> Baseline:
-    floor, likely, highest = (draft.finished() for draft in drafts)
+    lower_bound, likely, highest = (draft.finished() for draft in drafts)
     added = list(dict.fromkeys(drafts[Level.LIKELY].assumptions))
     explanation += f", with {listed(added)}" if added else ""
-    return Baseline(Basis.ESTIMATE, likely, floor, highest, drafts[0].first, explanation)
+    return Baseline(Basis.ESTIMATE, likely, lower_bound, highest, drafts[0].first, explanation)
 
 
 def _from_earlier_step(workload: Workload, *, inputs_vary: bool) -> Baseline | None:
@@ -121,13 +121,13 @@ def _from_earlier_step(workload: Workload, *, inputs_vary: bool) -> Baseline | N
         return None
     previous, current = starts[-2:].tolist()
     trains = bool((done.blocks["phase"][previous:] > FORWARD).any())
-    baseline = _whole(Basis.EARLIER_STEP, done, current, "the rest of the step is taken from the one before it")
+    baseline = _whole(Basis.EARLIER_STEP, done, current, "the rest of the step is estimated from the previous step")
     has_optimizer = done.trace.notes.optimizers or (done.models.is_coarse and not done.trace.notes.models)
     if trains and has_optimizer and not len(done.step_ends()):  # It was still accumulating for its first update.
         drafts = [Draft(done, current, level) for level in Level]
         for draft in drafts:
             backward.add_update_and_next_step(draft, first_step.trained_models(done, previous))
-        baseline = _estimate(drafts, "the rest of the pass is taken from the one before it")
+        baseline = _estimate(drafts, "the rest of the pass is estimated from the previous pass")
     return replace(baseline, trains=trains, growth=kept_growth(workload, starts, inputs_vary=inputs_vary))
 
 
@@ -135,7 +135,7 @@ def _as_a_first_step(workload: Workload) -> Baseline:
     last = len(workload.blocks) - 1
     if (first := first_step.first_position(workload)) is None:
         loaded, explanation = first_step.with_unmoved_weights(workload) or (workload, "")
-        return replace(_whole(Basis.FLOOR, loaded, last, explanation), is_one_request=True)
+        return replace(_whole(Basis.LOWER_BOUND, loaded, last, explanation), is_one_request=True)
     trained = first_step.trained_models(workload, first)
     drafts = [first_step.drafted(workload, first, trained, level) for level in Level]
     baseline = _estimate(drafts, "no step had finished, so the rest is estimated")
@@ -144,7 +144,7 @@ def _as_a_first_step(workload: Workload) -> Baseline:
     )
     if not has_structure and workload.blocks["phase"][last] != OPTIMIZER:
         explanation = "no step had finished, and the recording does not show what was still to come"
-        baseline = _whole(Basis.FLOOR, baseline.floor, first, explanation)
+        baseline = _whole(Basis.LOWER_BOUND, baseline.lower_bound, first, explanation)
     return replace(baseline, trains=bool(trained))
 
 
@@ -172,7 +172,7 @@ def failed_step(trace: Trace, oom: Oom) -> Baseline:
 def unfinished_step(trace: Trace, device: int) -> Baseline | None:
     """The step that the job could not finish, unless it has been fixed since."""
     fatal = fatal_errors.fatal_ooms(trace, device) if trace.has_segments(device) else []
-    return failed_step(trace, fatal[0]) if fatal and not fatal_errors.mended_in(trace, fatal[0]) else None
+    return failed_step(trace, fatal[0]) if fatal and not fatal_errors.fixed_in(trace, fatal[0]) else None
 
 
 def _as_it_ran(trace: Trace, device: int) -> Baseline:

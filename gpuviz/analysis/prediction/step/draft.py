@@ -15,12 +15,12 @@ Value = TypeVar("Value")
 
 
 class Level(IntEnum):
-    FLOOR = 0  # Only what is certain to come.
+    LOWER_BOUND = 0  # Only what is certain to come.
     LIKELY = 1
     HIGHEST = 2  # All that may come.
 
-    def pick(self, floor: Value, likely: Value, highest: Value) -> Value:
-        return (floor, likely, highest)[self]
+    def pick(self, lower_bound: Value, likely: Value, highest: Value) -> Value:
+        return (lower_bound, likely, highest)[self]
 
 
 class Draft:

@@ -27,8 +27,8 @@ _MOST_PASSES_IN_A_STEP = 3  # A GAN has one for each of its models.
 def _start_within(workload: Workload, begins: Mask, first: int, end: int) -> int:
     """Where the step in that span begins. An attempt that ran out of memory and was retried is left out."""
     found = first + np.flatnonzero(begins[first:end])
-    refused = np.array([workload.position(oom.time) for oom in workload.trace.notes.ooms])
-    return int(found[found >= refused[refused <= found[-1]].max(initial=0)][0])
+    failed = np.array([workload.position(oom.time) for oom in workload.trace.notes.ooms])
+    return int(found[found >= failed[failed <= found[-1]].max(initial=0)][0])
 
 
 def step_starts(workload: Workload) -> Indexes:

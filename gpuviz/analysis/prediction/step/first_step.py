@@ -59,7 +59,7 @@ def drafted(workload: Workload, first: int, trained: list[Module], level: Level)
     if reached < OPTIMIZER:
         RestOfForward(draft, trained=trained).add()
     called = {workload.models[number].lineage[0] for number in np.unique(workload.blocks["module"][first:])}
-    trained = [model for model in trained if level > Level.FLOOR or model in called or reached > FORWARD]
+    trained = [model for model in trained if level > Level.LOWER_BOUND or model in called or reached > FORWARD]
     if trained and reached < OPTIMIZER:
         backward.add_backward(draft, trained)
     if trained:
@@ -71,7 +71,7 @@ def with_unmoved_weights(workload: Workload) -> tuple[Workload, str] | None:
     """If the OOM came while a model was moving to the device, add the weights that had not moved yet."""
     if workload.blocks["role"][-1] != roles.PARAMETER:
         return None
-    draft = Draft(workload, len(workload.blocks) - 1, Level.FLOOR)
+    draft = Draft(workload, len(workload.blocks) - 1, Level.LOWER_BOUND)
     sizes = [each.bytes for each in workload.models.weights if not each.is_here]
     if (refused := int(workload.blocks["requested"][-1])) not in sizes:
         return None

@@ -117,7 +117,7 @@ class RestOfForward:
             made["requested"] = made["requested"] * (1 + made["linear"] * (self._second_input[1] - 1))
         made["module"], made["call"] = [numbers.get(number, number) for number in made["module"].tolist()], 0
         # The last matching module's output is live in any case, as the next one's input.
-        if len(self._runs[module.form]) == 1 and (self._level is Level.FLOOR or not self._call["grad"]):
+        if len(self._runs[module.form]) == 1 and (self._level is Level.LOWER_BOUND or not self._call["grad"]):
             free_at(made, np.flatnonzero(made["linear"] > 0)[-1:], twin.end)
         added = draft.append(made)
         outlives_it = added[(made["end"] > twin.end) & (made["end"] < FOREVER)]  # As the next layer's input does.
@@ -131,7 +131,7 @@ class RestOfForward:
         """
         is_layer = (module.children or not module.builtin) and not module.is_container
         runs = self._runs[module.form] if is_layer else []
-        runs = [each for each in runs if self._level is not Level.FLOOR or each.module.parent is module.parent]
+        runs = [each for each in runs if self._level is not Level.LOWER_BOUND or each.module.parent is module.parent]
         so_far = len(self._workload.blocks) - self._open.get(module, len(self._workload.blocks))
         runs = [each for each in runs if 2 * (each.end - each.start) > so_far]  # Otherwise it took a shorter path.
         if runs and self._level is Level.HIGHEST:
@@ -148,7 +148,7 @@ class RestOfForward:
             self._second_input = draft.now, self._tokens[-1] / self._outputs[-1].positions
         self._outputs.append(output := self._next_output(operator))
         self._guessed += 1
-        if self._level is Level.FLOOR and not (operator.kernel and saves and self._saved_per_element):
+        if self._level is Level.LOWER_BOUND and not (operator.kernel and saves and self._saved_per_element):
             return
         elements = output.elements * self._level.pick(*_SHARE_OF_A_GUESS)
         if saves and itemsize < operator.itemsize:
@@ -157,7 +157,7 @@ class RestOfForward:
             [elements * itemsize] * self._level.pick(0, 1, 2), roles.TEMPORARY, FORWARD, number, grows=True
         )
         saved = elements * max(self._saved_per_element or _USUAL_SAVED * itemsize, itemsize * (not self._recomputes))
-        if self._level is Level.FLOOR or operator.is_table:
+        if self._level is Level.LOWER_BOUND or operator.is_table:
             saved = min(saved, elements * itemsize * _FEWEST_SAVED)
         parts = max(round(saved / (elements * itemsize)), 1) if elements and saves else 0
         draft.add([saved / max(parts, 1)] * parts, roles.ACTIVATION, FORWARD, number, grows=True)
@@ -181,8 +181,7 @@ class RestOfForward:
         self._closed[module] = start
 
     def _head(self, model: Module) -> tuple[Operator | None, Operator | None]:
-        """The operator whose output goes into the loss, and the embedding with a row for each of its outputs, if any.
-        """
+        """The operator whose output goes into the loss, and any embedding with a row for each of its outputs."""
         operators = [each for each in map(operator_of, model.tree) if each]
         tables = {each.inputs: each for each in operators if each.is_table}
         others = [each for each in operators if not each.is_table and not each.module.children]
@@ -198,7 +197,7 @@ class RestOfForward:
         known = [each for each in self._outputs if each.operator.module is head.module]
         # A decoder whose embedding has not run may be given far fewer tokens than the encoder was.
         tokens = [each for each in self._outputs if table and each.operator == table and table.module in self._ran]
-        if level is Level.FLOOR and not (table and (known or tokens)) or self._skips_logits:
+        if level is Level.LOWER_BOUND and not (table and (known or tokens)) or self._skips_logits:
             return
         elements = (known or tokens or [self._next_output(head)])[-1].positions * head.outputs
         itemsize, began = self._itemsize(head), self._open.get(head.module, self._closed.get(head.module, draft.now))
@@ -206,7 +205,9 @@ class RestOfForward:
         notes = self._workload.trace.notes
         width = (
             4
-            if level > Level.FLOOR or self._call["autocast"] > 0 or frameworks.has_run(notes, frameworks.HUB_MODEL)
+            if level > Level.LOWER_BOUND
+            or self._call["autocast"] > 0
+            or frameworks.has_run(notes, frameworks.HUB_MODEL)
             else itemsize
         )
         copies = level.pick(*(_COPIES_IN_A_LOSS if trains else _COPIES_IN_INFERENCE))

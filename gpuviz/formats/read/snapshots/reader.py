@@ -167,7 +167,7 @@ class EntryReader:
             memory = memory._replace(last_state=None)
         if memory.last_state is not None:
             self._builder.warnings.append(
-                "its trace does not lead to its final state, so totals before the end are inexact"
+                "its events do not add up to its final state, so totals before the end are inexact"
             )
         if excess and device >= 0:
             self._builder.warnings.append(

@@ -66,7 +66,7 @@ class Annotations:
             x=[scene.seconds(oom.time) for oom in ooms],
             moment=[oom.time - scene.origin for oom in ooms],
             text=[
-                f"Out of memory: {format_size(oom.requested)} refused\n{scene.owners[oom.owner].summary}"
+                f"Out of memory, allocating {format_size(oom.requested)}\n{scene.owners[oom.owner].summary}"
                 for oom in ooms
             ],
         )

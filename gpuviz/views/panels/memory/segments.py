@@ -188,7 +188,7 @@ class SegmentsPanel:
             holes=self._cache.get(holes, lambda: holes(layout), reads=NOTES, given=moment, lag=lag),
             named=names,
             keepers=keeping,
-            refused=scene.oom.requested if scene.oom else None,
+            failed=scene.oom.requested if scene.oom else None,
             pending=layout.total(PENDING_FREE),
             thinned=False,
             selected_place=place_of(layout, selected[0]) if selected else None,
