@@ -82,7 +82,7 @@ def test_the_command_combines_it_with_the_batch_and_promises_no_fit(python):
         (("attention", 128), (64, 128), "three numbers"),
         (("attention", 128), "abc", "three numbers"),
         (("attention", 128), (64, 128, float("nan")), "positive number"),
-        (("attention", 128), (128, 64, 256), "the other way"),
+        (("attention", 128), (128, 64, 256), "opposite direction"),
         (("attention", 64), (64, 128, 256), "same sizes"),
         (("recurrent", 100), (64, 100, 256), "the same job"),
     ],

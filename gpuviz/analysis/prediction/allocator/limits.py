@@ -27,7 +27,7 @@ class Limit(NamedTuple):
         low, high, middle = format_sizes(*self.bounds, self.bytes)
         return (
             f"The file does not record the process's memory limit. The OOM puts it between {low} and {high}, "
-            f"so {middle} is assumed."
+            f"so {middle} is inferred."
         )
 
 
