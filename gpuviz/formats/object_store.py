@@ -1,7 +1,4 @@
-"""Recordings in S3 or Google Cloud Storage, where an object cannot be appended to.
-
-A growing file is stored as parts, each named for the bytes that it holds. docs/format.md has the layout.
-"""
+"""Lists, reads and writes the objects under a URL in S3 or Google Cloud Storage."""
 
 from __future__ import annotations
 
@@ -14,9 +11,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gpuviz.errors import GpuvizError, first_line
-from gpuviz.paths import SUFFIX
 
-_PART = re.compile(rf"(.+{re.escape(SUFFIX)})\.part-(\d+)-(\d+)-(\d+)")
+from . import aws_profile
+
 COPIED_AT_ONCE = 8 << 20
 GCS_RETRIES_FOR_S = 15
 _LEAVE_OUT = "leave credentials out of the URL, since they are read from the usual places"
@@ -27,26 +24,16 @@ _OPTIONS = {  # Those that Arrow takes in a URL's query, and that hold no secret
 }
 
 
-class Part(NamedTuple):
-    file: str
-    generation: int  # It rises each time that the file is written anew, as when it is trimmed to max_disk.
-    start: int
-    end: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.file}.part-{self.generation}-{self.start}-{self.end}"
-
-    @classmethod
-    def named(cls, name: str) -> Part | None:
-        return cls(found[1], *map(int, found.groups()[1:])) if (found := _PART.fullmatch(name)) else None
+class Listed(NamedTuple):
+    size: int
+    modified: int | None
 
 
 def checked(url: str) -> str:
     """A URL is passed on to child processes and printed in notices, so it must hold no secret.
 
     A secret can hold any character, so no parser can say where it ends. Only a URL whose every piece is known to be
-    harmless passes, and a refusal repeats nothing but the scheme.
+    harmless passes, and the error repeats nothing but the scheme.
     """
     scheme, _, rest = url.partition("://")
     rest = rest.removeprefix("anonymous@") if scheme == "gs" else rest  # It asks for a public bucket.
@@ -65,22 +52,42 @@ def checked(url: str) -> str:
     raise GpuvizError(f"{scheme}://...: {cause}")
 
 
-def _with_a_retry_limit(url: str) -> str:
-    """Google's client otherwise tries for 15 minutes in silence, even when it has no credentials."""
-    if not url.startswith("gs://") or "retry_limit_seconds=" in url:
-        return url
-    return f"{url}{'&' if '?' in url else '?'}retry_limit_seconds={GCS_RETRIES_FOR_S}"
+def _with_options(url: str, **options: object) -> str:
+    """Add the options that have a value, and that the URL does not set itself."""
+    place, _, query = url.partition("?")
+    given = urllib.parse.parse_qs(query, keep_blank_values=True)
+    added = urllib.parse.urlencode({name: value for name, value in options.items() if value and name not in given})
+    return f"{place}?{'&'.join(filter(None, (query, added)))}"
+
+
+def urls_for_arrow(url: str) -> list[str]:
+    """The URL with the options that Arrow needs. If Arrow fails on one of these, the next is worth a try."""
+    if url.startswith("gs://"):  # Google's client otherwise retries for 15 minutes, even when it has no credentials.
+        return [_with_options(url, retry_limit_seconds=GCS_RETRIES_FOR_S)]
+    if not url.startswith("s3://"):
+        return [url]
+    # Without a delayed open, the smallest write is a multipart upload of three requests.
+    url = _with_options(url, allow_delayed_open="true", endpoint_override=aws_profile.endpoint())
+    in_region = _with_options(url, region=aws_profile.region())
+    # On AWS a bucket may be outside the profile's region, so Arrow first asks where it is. A firewall can block that.
+    return [in_region] if "endpoint_override=" in url or in_region == url else [url, in_region]
 
 
 class Store:
-    """The objects directly under one URL."""
+    """The objects under one URL, by their names from there."""
 
     def __init__(self, url: str) -> None:
         from pyarrow import fs  # It loads the clouds' libraries, which the job itself never needs.
 
-        self.url, self._fs = url, fs
+        self.url, self._fs, self._is_folder = url, fs, False
+        first, *others = urls_for_arrow(url)
         with self.errors():
-            self._system, path = fs.FileSystem.from_uri(_with_a_retry_limit(url))
+            try:
+                self._system, path = fs.FileSystem.from_uri(first)
+            except OSError:
+                if not others:
+                    raise
+                self._system, path = fs.FileSystem.from_uri(others[0])
         self._folder = path.rstrip("/")
 
     @contextlib.contextmanager
@@ -93,13 +100,24 @@ class Store:
     def _path(self, name: str) -> str:
         return f"{self._folder}/{name}" if name else self._folder
 
-    def sizes(self) -> dict[str, int]:
-        """Each object's size by its name. If the URL is itself an object, its name is empty."""
+    def _list(self, folder: str, *, recursive: bool) -> list[Any]:
+        selector = self._fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+        return self._system.get_file_info(selector)
+
+    def listing(self, also_under: str | None = None) -> dict[str, Listed]:
+        """The objects directly under the URL, and all those in one folder. If the URL is an object, its name is ""."""
         with self.errors():
-            if (own := self._system.get_file_info(self._folder)).is_file:
-                return {"": own.size}
-            found = self._system.get_file_info(self._fs.FileSelector(self._folder, allow_not_found=True))
-        return {each.base_name: each.size for each in found if each.is_file}
+            if not self._is_folder and (own := self._system.get_file_info(self._folder)).is_file:
+                return {"": Listed(own.size, own.mtime_ns)}
+            found = self._list("", recursive=False)
+            self._is_folder = bool(found)
+            if also_under and any(each.base_name == also_under and not each.is_file for each in found):
+                found += self._list(also_under, recursive=True)
+        prefix = f"{self._folder}/"
+        return {each.path.removeprefix(prefix): Listed(each.size, each.mtime_ns) for each in found if each.is_file}
+
+    def has(self, name: str) -> bool:
+        return self._system.get_file_info(self._path(name)).is_file
 
     def reader(self, name: str) -> Any:
         return self._system.open_input_file(self._path(name))
@@ -107,6 +125,11 @@ class Store:
     def writer(self, name: str) -> Any:
         return self._system.open_output_stream(self._path(name), compression=None)
 
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._system.delete_file(self._path(name))
+    def empty(self, folder: str) -> None:
+        """Delete all the objects in a folder. On S3, this writes the folder's marker, and no key outside the folder."""
+        try:
+            self._system.delete_dir_contents(self._path(folder), missing_dir_ok=True)
+        except OSError:  # Some S3 servers cannot delete several objects in one request.
+            for each in self._list(folder, recursive=True):
+                if each.is_file:
+                    self._system.delete_file(each.path)

@@ -32,6 +32,7 @@ from . import children, identity, places, retention, saved_holders, variable_not
 from .job_log import oom_log
 from .job_log.hang_log import HangLog
 from .keeper import Keeper, writer_with_no_name
+from .upload.schedule import LONGEST_LAG
 from .upload.spool import Spool
 
 DEFAULT_MAX_DISK = GIB
@@ -146,6 +147,7 @@ class Recording:
                 self.file = _new_file(self.path, header)
             header["temporary"] = f"{self.path.name}/{self.file.name}" if self._is_temporary else None
             if self.url:
+                header["upload_lag"] = LONGEST_LAG
                 (self.path / places.SPOOL).touch(0o600)
         if self._is_resumed and not self.file.parent.is_dir():
             self._writer = writer_with_no_name(header, self._limit)

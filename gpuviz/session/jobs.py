@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuviz.environment import NO_NAME
 from gpuviz.units import SECOND
 
+from .copies import upload_lag
 from .trace import Trace
 
 _LAST_HEARTBEAT = 3 * SECOND  # An unfinished file may end this long before its process does.
@@ -30,7 +31,7 @@ def attempt_of(traces: list[Trace]) -> int:
 
 
 def _was_alive(trace: Trace, moment: int) -> bool:
-    return trace.end + (0 if trace.finished else _LAST_HEARTBEAT) >= moment
+    return trace.end + (0 if trace.finished else _LAST_HEARTBEAT + upload_lag(trace)) >= moment
 
 
 class _Start:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpuviz.units import SECOND
 
+from .copies import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, upload_lag
 from .run import Run
 from .trace import Trace
 
@@ -17,7 +18,6 @@ from .trace import Trace
 KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
 # Of a process on another machine that has yet to import torch, nothing can be told. After this long it is doubted.
 LONGEST_START = 600 * SECOND
-COPIED_WHILE_RUNNING, COPIED_AFTER_A_KILL = "copied_while_running", "copied_after_a_kill"  # Facts that exports add.
 
 
 class State(StrEnum):
@@ -63,6 +63,8 @@ def is_gone(trace: Trace) -> bool:
     """About another machine's process, nothing can be told."""
     if trace.notes.info.get(COPIED_AFTER_A_KILL):
         return True
+    if (lag := upload_lag(trace)) and time.time_ns() - trace.end < lag:  # Its normal end may be on the way.
+        return False
     return (pid := _local_pid(trace)) is not None and not is_running(pid)
 
 
@@ -94,7 +96,7 @@ def process_status(trace: Trace, *, followed: bool) -> Status:
         return Status(State.STARTING if followed else State.UNFINISHED)
     if silence > KILLED_AFTER and is_gone(trace):
         return Status(State.KILLED)
-    if silence > DISCONNECTED_AFTER:
+    if silence > DISCONNECTED_AFTER + upload_lag(trace):
         return Status(State.DISCONNECTED)
     return Status(State.RUNNING if followed else State.UNFINISHED)
 

@@ -2,13 +2,38 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
+import time
+from typing import NamedTuple
 
 from processes import free_port, missing, wait_until
+from proxy import Proxy
 
 SECRET = "xyzzy-secret"
 _PORTS = ("master.port", "volume.port", "filer.port", "s3.port")
+
+
+class Request(NamedTuple):
+    time: float
+    method: str
+    target: str
+
+
+class Counter(Proxy):
+    """Lists the HTTP requests that pass through it to the server."""
+
+    def __init__(self, environment):
+        super().__init__(int(environment["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+        self.requests = []
+
+    async def _take(self, source, under_way):
+        while data := await source.read(1 << 16):
+            if line := re.match(rb"([A-Z]+) (\S+) HTTP/1.1\r\n", data):
+                self.requests.append(Request(time.monotonic(), line[1].decode(), line[2].decode()))
+            under_way.put_nowait((0, data))
+        under_way.put_nowait(None)
 
 
 @contextlib.contextmanager

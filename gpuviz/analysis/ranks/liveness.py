@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import Owner, owners_of
+from gpuviz.session.copies import upload_lag
 from gpuviz.session.file.collectives import CallRecord
 from gpuviz.session.run import SILENT_AFTER
 from gpuviz.session.status import is_gone, is_starting
@@ -47,6 +48,10 @@ def _departure(member: Member, group: Group, until: int, *, connection_lost: boo
     return Liveness("left", "has left the group (destroy_process_group)", left) if left else None
 
 
+def has_stopped_growing(trace: Trace) -> bool:
+    return time.time_ns() - trace.end > SILENT_AFTER + upload_lag(trace)
+
+
 def liveness(member: Member | None, group: Group, until: int, *, connection_lost: bool) -> Liveness:
     """The state of a group's member at `until`, which is on that rank's clock."""
     if member is None:
@@ -61,10 +66,11 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
         return departure
     if is_starting(trace, until):
         return Liveness("starting", f"is still starting: in {format_duration(max(quiet, 0))} it has not imported torch")
-    may_be_dead = not trace.finished and (quiet > MISSED_BEATS or (connection_lost and quiet > -SECOND))
-    if may_be_dead and (time.time_ns() - trace.end > SILENT_AFTER or is_gone(trace)):
+    is_silent = quiet > MISSED_BEATS + upload_lag(trace)
+    may_be_dead = not trace.finished and (is_silent or (connection_lost and quiet > -SECOND))
+    if may_be_dead and (has_stopped_growing(trace) or is_gone(trace)):
         return Liveness("dead", "is dead (killed or crashed)", trace.end)
-    if quiet > MISSED_BEATS:
+    if is_silent:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")
     if trace.python_stalled > MISSED_BEATS:
         return Liveness("gil", f"is alive but absent, and has held the GIL for {format_duration(trace.python_stalled)}")

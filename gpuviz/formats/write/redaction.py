@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+from gpuviz.session.copies import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.file.header import Header
-from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.tables import host_rows, rows
 from gpuviz.session.tables.rows import Note
 from gpuviz.session.tables.transfers import Transfer, Utilisation
@@ -84,7 +84,7 @@ KEPT_FACTS: dict[str, Rule] = {
 }
 
 KEPT_IN_HEADER: dict[str, Rule] = {
-    **dict.fromkeys(("time", "descendant", "attempt", "rank", "world_size", "imported"), rule.numbers),
+    **dict.fromkeys(("time", "descendant", "attempt", "rank", "world_size", "imported", "upload_lag"), rule.numbers),
     "mode": rule.matching("native|history|counters|snapshot|profiler|flight_recorder|imported", "imported"),
     "job": rule.numbered("job"),
     "family": rule.numbered("family"),

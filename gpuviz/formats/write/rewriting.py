@@ -11,13 +11,14 @@ from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Events
 from gpuviz.paths import SUFFIX
+from gpuviz.session.copies import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.file.chunk import Checkpoint
 from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.file.writer import CHUNK_CALLS, Writer
 from gpuviz.session.run import Run
-from gpuviz.session.status import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING, State, process_status
+from gpuviz.session.status import State, process_status
 from gpuviz.session.tables.rows import InfoRow, Note, TensorRow
 from gpuviz.session.trace import Trace
 

@@ -41,6 +41,11 @@ class Spool:
             (new := self._state.with_suffix(".new")).write_text(json.dumps(state))
             new.replace(self._state)
 
+    def show_progress(self) -> None:
+        """Tell the job that no request hangs."""
+        with contextlib.suppress(OSError):
+            self._state.touch()
+
     @property
     def is_closed(self) -> bool:
         return self._closed.exists()

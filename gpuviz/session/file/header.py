@@ -25,6 +25,7 @@ class Header(TypedDict):
     agent: NotRequired[str | None]  # A name for the torchrun that started this process.
     program: NotRequired[str]
     temporary: NotRequired[str | None]  # FOLDER/FILE, if gpuviz chose that place, and so may remove the file from it.
+    upload_lag: NotRequired[int]  # For a recording to a URL: how far behind the copy in the store may be.
     imported: NotRequired[bool]  # Whether it was converted from another tool's file.
 
 

@@ -14,7 +14,7 @@ from gpuviz.units import SECOND, format_ranks
 
 from .messages import JUST_BEGUN, account, hang
 from .mismatches import out_of_step
-from .waits import Wait, may_be_behind, open_waits, state_of
+from .waits import Wait, awaits_an_upload, may_be_behind, open_waits, state_of
 
 DEFAULT_HANG_AFTER = 8  # In seconds. Reading the other ranks' files adds up to two more.
 _MOST_FOLLOWED = 64  # With more ranks than this to look into, a sample is taken or the step is skipped.
@@ -57,6 +57,8 @@ class _Waits:
                 self.blockers[wait] = gone
             elif wait not in self.lasted and wait.connection_lost:  # Those that are absent had not come yet.
                 self.blockers[wait] = {rank for rank in wait.absent if self._has_failed(rank)}
+        if undecided := [wait for wait in self.every if awaits_an_upload(matched, wait, patience)]:
+            self.lasted.difference_update(self.chain_from(undecided))
 
     def _has_failed(self, rank: int) -> bool:
         return rank in self.matched.members and bool(self.matched.members[rank].unsettled["error"].any())

@@ -10,7 +10,8 @@ import numpy as np
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.digests import MESSAGES
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, Group, MatchedCalls
-from gpuviz.analysis.ranks.liveness import MISSED_BEATS, Liveness, liveness
+from gpuviz.analysis.ranks.liveness import MISSED_BEATS, Liveness, has_stopped_growing, liveness
+from gpuviz.session.copies import upload_lag
 from gpuviz.session.file.collectives import CallRecord, Calls, Flag
 from gpuviz.session.tables.versions import EVERYTHING
 
@@ -128,13 +129,25 @@ def _last_meeting(matched: MatchedCalls, group: Group) -> int:
 
 def may_be_behind(matched: MatchedCalls, rank: int, wait: Wait) -> bool:
     """Whether a rank's file ends too early to show what it did about this wait, as on NFS, which holds writes back."""
-    if (cause := state_of(matched, rank, wait).cause) not in ("silent", "dead"):
+    cause = state_of(matched, rank, wait).cause
+    if cause not in ("silent", "dead") and not (cause in ("alive", "gil") and upload_lag(matched.members[rank].trace)):
         return False
     end = matched.members[rank].trace.end - offsets(matched.run)[rank]
-    if cause == "silent":
+    if cause != "dead":
         return end < wait.since + MISSED_BEATS
     met = matched.cache.get((_last_meeting, wait.group), lambda: _last_meeting(matched, wait.group), reads=CALL_TABLES)
     return end < met - MISSED_BEATS
+
+
+def awaits_an_upload(matched: MatchedCalls, wait: Wait, patience: int) -> bool:
+    """Whether it takes an absent rank's next upload to an object store, which is not overdue, to judge this wait."""
+    ahead, needed = offsets(matched.run), wait.since + min(patience, wait.length)
+    for rank in wait.absent & matched.members.keys():
+        lag = upload_lag(trace := matched.members[rank].trace)
+        is_due = lag and wait.until - lag - MISSED_BEATS <= trace.end - ahead[rank] < needed
+        if is_due and not has_stopped_growing(trace):
+            return True
+    return False
 
 
 def open_waits(matched: MatchedCalls) -> list[Wait]:
