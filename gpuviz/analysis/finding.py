@@ -96,7 +96,7 @@ class Finding:
     details: Details = field(default_factory=lambda: Details())
     notes: list[str] = field(default_factory=list)  # The evidence, one line each.
     culprit: int | None = None  # For a leak, the number of the owner that grows fastest.
-    is_over: bool = False  # Whether the job survived it, or it has been mended since.
+    is_over: bool = False  # Whether the job survived it, or it has been fixed since.
 
     def __post_init__(self) -> None:
         self.message = self.message[:1].upper() + self.message[1:]

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Lag(NamedTuple):
-    """Tables that a result reads, but is not renewed for. Say why wherever you use one."""
+    """Tables that a result reads, but whose changes do not invalidate it. Say why wherever you use one."""
 
     tables: Table
     renew_on: object = None  # The result catches up with them whenever this changes.

@@ -22,7 +22,7 @@ from .panels.memory.owners import OwnersPanel
 from .panels.memory.pinned import PinnedPanel
 from .panels.memory.segments import SegmentsPanel
 from .panels.memory.timeline import TimelinePanel
-from .panels.memory.variables import VariablesPanel, began_late, can_be_renewed
+from .panels.memory.variables import VariablesPanel, began_late, can_be_refreshed
 from .panels.ranks.collectives import CollectivesPanel
 from .panels.steps import StepsPanel
 from .state.focus import Focus
@@ -202,7 +202,7 @@ class Screen:
                     is_open = (
                         self._shown_tab(scene) == "variables" and focus.paused_at is None and not is_the_only_frame
                     )
-                    self._watch_variables(run.job if is_open and can_be_renewed(scene) else None)
+                    self._watch_variables(run.job if is_open and can_be_refreshed(scene) else None)
                 if self._header:  # It comes last, since drawing the views can find damage in the file.
                     self._header.draw(run, scene) if changed or not scene or self._is_exporting else self._header.beat()
                 style.assign(self._tabs.root, visible=scene is not None)

@@ -13,7 +13,7 @@ from processes import ROOT
         (
             "out_of_memory",
             "fake_gpus",
-            ["Out of memory in cell [3]: ", "Half the batch fits", "served: "],
+            ["Out of memory in cell [3]: ", "Half the batch fits", "succeeds: "],
         ),
         pytest.param(
             "full_gpu",

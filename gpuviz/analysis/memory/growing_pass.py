@@ -73,7 +73,7 @@ class GrowingPass(NamedTuple):
         return int(self.events["owner"][(self.events["action"] == Action.ALLOC).argmax()])
 
     def without_holes(self) -> GrowingPass:
-        """With no segments in the state, the model places its blocks afresh."""
+        """With no segments in the state, the model gives its blocks new addresses."""
         return self._replace(state=select(self.state, self.state["action"] == Action.ALLOC))
 
     def replayed(self, scale: float, limit: Limit | None) -> Outcome:

@@ -297,7 +297,7 @@ def watch_path(path: Path) -> Run:
 def open_run(path: Path, *, follow: bool) -> Run:
     try:
         return _open_run(path, follow=follow)
-    except OSError as error:  # For example, the name is too long, or there is no room for temporary files.
+    except OSError as error:  # For example, the name is too long, or there is no space for temporary files.
         raise GpuvizError(f"{path}: {error.strerror}") from error
     except MemoryError:
         raise GpuvizError(f"{path}: there is not enough memory to read it") from None

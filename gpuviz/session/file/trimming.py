@@ -75,19 +75,19 @@ def _memory_only(file: RecordFile, chunk: Record) -> list[range]:
     return [range(record.offset, record.end) for record in kept]
 
 
-def _chunks_to_keep(chunks: list[Record], room: int) -> set[int]:
-    """Up to half of the room goes to the latest OOMs and hangs, and the rest to the newest chunks."""
+def _chunks_to_keep(chunks: list[Record], space: int) -> set[int]:
+    """Up to half of the space goes to the latest OOMs and hangs, and the rest to the newest chunks."""
     # A chunk's size includes its summary, which cannot be merged while the chunk is kept.
     sizes = {i: chunk.end - events.start for i, chunk in enumerate(chunks) if (events := _events_of(chunk))}
-    kept, spare = set(), room // 2
+    kept, spare = set(), space // 2
     for index in sorted(sizes.keys() & _incidents(chunks), reverse=True):
         if sizes[index] <= spare:
             kept.add(index)
             spare -= sizes[index]
-            room -= sizes[index]
+            space -= sizes[index]
     for index in sorted(sizes.keys() - kept, reverse=True):
-        room -= sizes[index]
-        if room < 0:
+        space -= sizes[index]
+        if space < 0:
             break
         kept.add(index)
     return kept
@@ -104,10 +104,10 @@ class _Entry(NamedTuple):
         return sum(map(len, self.events)) + records.FRAME.size + LINK.size + len(self.summary)
 
 
-def _thinned(entries: list[_Entry], room: int) -> list[_Entry]:
-    """Merge summaries until they fit in `room`, oldest first. Chunks that keep their events are left alone."""
+def _thinned(entries: list[_Entry], space: int) -> list[_Entry]:
+    """Merge summaries until they fit in `space`, oldest first. Chunks that keep their events are left alone."""
     for length in (2, 8, len(entries)):
-        excess, result = sum(len(entry.summary) for entry in entries) - room, list[_Entry]()
+        excess, result = sum(len(entry.summary) for entry in entries) - space, list[_Entry]()
         for has_events, neighbours in itertools.groupby(entries, key=lambda entry: bool(entry.events)):
             while group := list(itertools.islice(neighbours, length)):
                 if not has_events and excess > 0:
@@ -129,9 +129,9 @@ def _plan(file: RecordFile, chunks: list[Record], target: int, taken: int, ceili
     peaks = {i: _memory_only(file, chunks[i]) for i in _peaks(chunks) if i not in kept and _events_of(chunks[i])}
     while True:
         events = kept | peaks
-        room = ceiling - taken - sum(len(span) for spans in events.values() for span in spans)
+        space = ceiling - taken - sum(len(span) for spans in events.values() for span in spans)
         entries = [_Entry(events.get(i, []), chunk.payload[LINK.size :]) for i, chunk in enumerate(chunks)]
-        entries = _thinned(entries, min(for_summaries, room * 7 // 8))
+        entries = _thinned(entries, min(for_summaries, space * 7 // 8))
         if not peaks or taken + sum(entry.size for entry in entries) <= ceiling:
             return entries
         peaks.popitem()

@@ -96,10 +96,10 @@ class Writer:
     def stream(self, events: Events, tidy: Callable[[int], None] | None = None) -> None:
         """Write any number of events. `tidy`, if given, is called to end each chunk that they fill."""
         while len(events):
-            part, events = np.split(events, [max(self.room, 1)])
+            part, events = np.split(events, [max(self.space, 1)])
             self._still_to_write = len(events)
             self.events(part)
-            if self.room <= 0:
+            if self.space <= 0:
                 (tidy or self.end_chunk_if_full)(int(part["time"][-1]))
 
     def notes(self, notes: Sequence[Note]) -> None:
@@ -116,7 +116,7 @@ class Writer:
         self._chunk_records += len(rows) * CHUNK_RECORDS // CHUNK_CALLS
 
     @property
-    def room(self) -> int:
+    def space(self) -> int:
         """How many more events fit in this chunk. It grows with the live blocks, or checkpoints would fill the file."""
         wanted = CHUNK_EVENTS if self._max_disk is None else min(CHUNK_EVENTS, self._max_disk // 64)
         return max(wanted, self._mirror.live_blocks) - self._mirror.events
@@ -124,7 +124,7 @@ class Writer:
     def end_chunk_if_full(self, time: int) -> None:
         self._chunk_records += 1  # An idle job's calls count too, since its heartbeats add up.
         too_large = self._max_disk is not None and self._end - self._chunk_start > self._max_disk // 4
-        if self.room > 0 and self._chunk_records < CHUNK_RECORDS and not too_large:
+        if self.space > 0 and self._chunk_records < CHUNK_RECORDS and not too_large:
             return
         self._summarise(time)
         for device, replay in self._mirror.items():

@@ -18,7 +18,7 @@ from gpuviz.views.state.scene import Scene
 OLDER_SHARE = 0.25
 
 
-def can_be_renewed(scene: Scene) -> bool:
+def can_be_refreshed(scene: Scene) -> bool:
     """Only a kernel that this viewer can reach lists its variables again, and only between cells."""
     run, trace = scene.run, scene.trace
     return bool(run.job and trace.path == run.own_file and not trace.finished and trace.notes.cells)
@@ -41,7 +41,7 @@ def _why_none(scene: Scene) -> str:
         return "imported"
     if "holder_search" in trace.left_out:
         return "switched_off"
-    if can_be_renewed(scene) and not scene.focus.exporting:
+    if can_be_refreshed(scene) and not scene.focus.exporting:
         return "after_the_cell"
     return "not_yet" if scene.status.state.may_go_on else "none_saved"
 
@@ -64,7 +64,7 @@ def _frame(scene: Scene) -> VariablesFrame | Empty:
     cells = [span for span in scene.trace.notes.ranges.values() if span.kind == "cell"]
     then = max((span for span in cells if span.start <= note.time), key=lambda span: span.start, default=None)
     is_outdated = scene.trace.last_event > note.time or any(span.start > note.time for span in cells)
-    is_watched = can_be_renewed(scene) and not scene.focus.exporting and scene.focus.paused_at is None
+    is_watched = can_be_refreshed(scene) and not scene.focus.exporting and scene.focus.paused_at is None
     return VariablesFrame(
         variables=list(map(_row, _on_device(scene, note))),
         moment=note.moment,
