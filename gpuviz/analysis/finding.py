@@ -71,6 +71,8 @@ class Details(TypedDict, total=False):
     group: str
     sequence: int
     hosts: list[str]
+    # mismatch:
+    module: str
     # hang:
     operation: str
     inside: list[int]

@@ -63,6 +63,7 @@ FSDP_BUFFERS = Code(r"torch/distributed/.*/(_fsdp_collectives|_fsdp_param|_flat_
 FSDP_REDUCTION = Code(r"torch/distributed/.*/_fsdp_collectives\.py", "foreach_reduce")
 FSDP_FIRST_GATHER = Code(r"torch/distributed/.*/_fsdp_param\.py", "init_all_gather_outputs")
 FSDP_LATER_GATHER = Code(r"torch/distributed/.*/_fsdp_param\.py", "alloc_storage")
+DEFAULT_GROUP, WHOLE_MESH_GROUP, MESH_GROUP_PREFIX = "default_pg", "mesh_default", "mesh_"  # As in group_desc.
 CLOSURE_CALL = "closure()"  # The parameter of Optimizer.step, which other optimizers inherit.
 
 # Other libraries' code.

@@ -6,6 +6,8 @@ import sys
 import traceback
 from typing import NamedTuple
 
+from gpuviz.units import shortened
+
 from .ipython_internals import current_shell
 
 LONGEST_ERROR = 500
@@ -24,7 +26,7 @@ def ending_with(error: BaseException | None) -> Ending:
     if isinstance(error, SystemExit):  # Launchers catch a worker's error, and then call sys.exit(1).
         error = error.__context__ or error
     lines = (line for line in traceback.format_exception_only(error) if not line.startswith(" "))
-    return Ending(error=next(lines, type(error).__name__).strip().partition("\n")[0][:LONGEST_ERROR])
+    return Ending(error=shortened(next(lines, type(error).__name__).strip().partition("\n")[0], LONGEST_ERROR))
 
 
 def out_of_memory_in(error: BaseException | None) -> BaseException | None:

@@ -15,7 +15,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.status import State
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
-from gpuviz.units import SECOND, format_ranks
+from gpuviz.units import SECOND, format_ranks, shortened
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.export_process import Export
@@ -78,10 +78,8 @@ def _endings(scene: Scene) -> list[str]:
         if state is State.FAILED and len(traces) == 1 and (is_explained or not status.error):
             continue  # The finding, or the state's label, has said it all.
         who = process_label(first) if len(traces) > 1 else "the job"
-        error = (
-            f": {status.error[:_LONGEST_ERROR]}{' …' * (len(status.error) > _LONGEST_ERROR)}" if status.error else "."
-        )
-        others = [trace.rank for trace, _ in ended if trace is not first]
+        error = f": {shortened(status.error, _LONGEST_ERROR)}" if status.error else "."
+        others = [trace.rank for trace, _ in ended if trace is not first and trace.own_rank is not None]
         also = f" (and then {format_ranks(others)})" if others else ""
         sentences.append(f"{who.capitalize()}{also} {words}{error}")
     return sentences

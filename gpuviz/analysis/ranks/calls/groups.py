@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from gpuviz.core.array_types import Indexes, Mask, Numbers, Scalar
 from gpuviz.session.file.collectives import CallRecord, Calls
-from gpuviz.units import format_ranks
 
+from . import group_names
 from .digests import Member
 
 _NO_DESCRIPTION = "undefined"  # What torch calls a group that was given none.
@@ -73,9 +73,7 @@ class Group:
 
     @property
     def title(self) -> str:
-        if self.description == "default_pg":
-            return "the default group"
-        return f"group {self.name} ({self.description or format_ranks(self.members, 3)})"
+        return group_names.title(self.name, self.description, self.members)
 
     @cached_property
     def ranks(self) -> list[int]:

@@ -35,13 +35,13 @@ class Parting(NamedTuple):
     certain: bool  # If not, it counts only when the group hangs or its calls do not match.
 
 
-def _lines(owner: Owner) -> list[Line]:
+def lines_outside_torch(owner: Owner) -> list[Line]:
     return [line for line in owner.stack if line.author is not Author.TORCH and line.file]
 
 
 def where_it_parts(owner: Owner, other: Owner) -> Owner:
     """The owner, with its site moved to the first of the user's lines that the other did not come through."""
-    pairs = zip(_lines(owner), _lines(other), strict=False)
+    pairs = zip(lines_outside_torch(owner), lines_outside_torch(other), strict=False)
     line = next((own for own, theirs in pairs if own.place != theirs.place), None)
     return replace(owner, site=line) if line and line.author is Author.USER else owner
 
@@ -49,7 +49,9 @@ def where_it_parts(owner: Owner, other: Owner) -> Owner:
 def _paths(member: Member, owners: OwnerNumbers, numbers: dict[tuple[str, ...], int]) -> Numbers:
     """A number for each call's stack, which is the same on every rank."""
     distinct, owner = np.unique(owners, return_inverse=True)
-    places = (tuple(line.place for line in _lines(owners_of(member.trace)[each])) for each in distinct.tolist())
+    places = (
+        tuple(line.place for line in lines_outside_torch(owners_of(member.trace)[each])) for each in distinct.tolist()
+    )
     return np.array([numbers.setdefault(each, len(numbers)) for each in places], np.int64)[owner]
 
 
@@ -82,6 +84,20 @@ def _alike(group: Group, first: int) -> list[_Alike]:
         own = np.frombuffer(numbers, owners.dtype)
         found.setdefault(_pattern(own), _Alike([], own)).ranks.extend(ranks)
     return sorted(found.values(), key=lambda alike: -len(alike.ranks))
+
+
+def _first_shared(group: Group) -> int:
+    """The first sequence number that no rank's calls begin after."""
+    return int(group.values("sequence")[group.starts].max())
+
+
+def ranks_by_path(matched: MatchedCalls, group: Group) -> list[list[int]]:
+    """Sets of ranks whose stacks recur in the same order, largest first. There are none if all ranks agree."""
+    return [ranks for ranks, _ in _sets(matched, group)]
+
+
+def _sets(matched: MatchedCalls, group: Group) -> list[_Alike]:
+    return matched.cache.get((_Alike, group), lambda: _alike(group, _first_shared(group)), reads=CALL_TABLES)
 
 
 def _fits(one: Numbers, other: Numbers, clashes: int) -> bool:
@@ -141,8 +157,8 @@ def habit(keys: Numbers) -> int:
 
 
 def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
-    first = int(group.values("sequence")[group.starts].max())
-    if len(sets := _alike(group, first)) < 2:
+    first = _first_shared(group)
+    if len(sets := _sets(matched, group)) < 2:
         return None
     numbers: dict[tuple[str, ...], int] = {}
     tried = [sets[0], *sets[1:][-_MOST_TRIED:]]

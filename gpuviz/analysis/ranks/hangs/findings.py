@@ -147,7 +147,7 @@ def _blame_roots(waits: _Waits, roots: set[int], stuck_in: dict[int, Wait]) -> F
         return hang(matched, chain, wait.calls.keys(), "extra_call", why)
     cause, why, owner = account(matched, {rank: awaited_in[rank] for rank in blamed}, stuck_in)
     if outnumbered and cause == "alive":
-        why += f" They are the majority, so {format_ranks(wait.calls)} may instead have made a call too many."
+        why += f" Those ranks are the majority, so {format_ranks(wait.calls)} may instead have made a call too many."
     return hang(matched, chain, blamed, cause, why if blamed == roots else f"{why} {unknown}.", owner)
 
 

@@ -10,13 +10,18 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls
 from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
 from gpuviz.analysis.ranks.liveness import last_call, last_seen
-from gpuviz.units import SECOND, format_duration, format_ranks
+from gpuviz.units import SECOND, format_duration, format_ranks, shortened
 
 from .mismatches import size_of
 from .waits import Wait, state_of
 
 JUST_BEGUN = SECOND // 2
 _MOST_TOLD, _MOST_NOTES, _MOST_LOCATED = 3, 12, 64
+_CUT_AT = 160  # The hooks keep this many characters of a backend's error.
+
+
+def _whole_words(error: str) -> str:
+    return shortened(error, _CUT_AT - 1)
 
 
 def _sides(matched: MatchedCalls, wait: Wait) -> list[tuple[str, list[int]]]:
@@ -42,7 +47,7 @@ def hang(
     for other, (first, *rest) in other_sides[:_MOST_TOLD]:
         place = at_place(matched.members[first].owner(wait.calls[first]))
         message += f", and {format_ranks([first, *rest])} in {other}{place}"
-    message += f", and failed: {wait.error.rstrip('.')}." if wait.error else "."
+    message += f", and failed: {_whole_words(wait.error).rstrip('.')}." if wait.error else "."
     victims = {rank for link in chain for rank in link.calls}.difference(blamed)
     if behind := victims - wait.calls.keys():
         message += f" That holds up {format_ranks(behind)} too."
@@ -67,7 +72,7 @@ def _stuck(matched: MatchedCalls, rank: int, own: Wait, *, is_awaited_elsewhere:
     words += f"{'an earlier' if is_awaited_elsewhere else 'its'} {member.label(call['operation'])}"
     words += at_place(member.owner(call))
     if own.error:
-        return f"{words} ({own.error})", member.owner(call)
+        return f"{words} ({_whole_words(own.error)})", member.owner(call)
     return words + (" that the other members have finished" if own.passed else ""), member.owner(call)
 
 

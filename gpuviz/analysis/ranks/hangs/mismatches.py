@@ -14,6 +14,8 @@ from gpuviz.analysis.ranks.calls.paths import Parting, parting, where_it_parts
 from gpuviz.session.file.collectives import CallRecord, Flag, has
 from gpuviz.units import format_ranks, listed
 
+from .skipped_modules import skipped_module
+
 _RULE = "Every rank must make the same calls in the same order."
 
 
@@ -55,11 +57,12 @@ def out_of_step(matched: MatchedCalls, group: Group, parted: Parting) -> Finding
     assert call is not None and theirs is not None
     owner = where_it_parts(stray.owner(call), other.owner(theirs))
     message = (
-        f"The ranks' paths part at collective {parted.sequence:,} of {group.title}: {format_ranks(parted.strays)} "
+        f"The ranks' code paths diverge at collective {parted.sequence:,} of {group.title}: "
+        f"{format_ranks(parted.strays)} "
         f"{'made an extra' if parted.extra else 'called'} {stray.label(call['operation'])}{at_place(owner)}, where "
         f"{format_ranks(parted.others)} called {other.label(theirs['operation'])}"
         f"{at_place(where_it_parts(other.owner(theirs), stray.owner(call)))}. "
-        f"From there on, calls are paired with the wrong ones. {_RULE}"
+        f"Every later collective is matched with the wrong call on the other ranks. {_RULE}"
     )
     time = int(call["issued_at"]) - offsets(matched.run)[parted.strays[0]]
     details = Details(group=group.name, sequence=parted.sequence)
@@ -71,6 +74,9 @@ def _in_collectives(matched: MatchedCalls, group: Group) -> Finding | None:
     anyone = np.bitwise_or.reduce(table, axis=0)  # Where the ranks agree, this is their signature.
     disputed = np.flatnonzero(((table != anyone) & (table != 0)).any(axis=0))
     parted = parting(matched, group)
+    skipped = skipped_module(matched, group, int(disputed[0]) if len(disputed) else None)
+    if skipped and not (parted and parted.sequence < skipped.details["sequence"]):
+        return skipped
     if not len(disputed):
         return out_of_step(matched, group, parted) if parted and parted.certain else None
     column = int(disputed[0])  # Later mismatches are usually caused by the first.
