@@ -16,6 +16,7 @@ from .ranks.calls.matching import matched_calls
 from .ranks.hangs.findings import DEFAULT_HANG_AFTER, hangs
 from .ranks.hangs.mismatches import mismatches
 from .ranks.stragglers.findings import stalls, stragglers
+from .ranks.stragglers.imbalance import imbalances
 from .timing.findings import slow_steps
 from .timing.idle.hints import idle_gpu_hints
 from .timing.late_part import with_late_part
@@ -42,7 +43,9 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
 
 def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     """All findings, most serious first."""
-    found = [with_late_part(run, each) if each.kind == "straggler" else each for each in between_ranks(run, hang_after)]
+    found, uneven = between_ranks(run, hang_after), [] if has_spilled(run) else imbalances(matched_calls(run))
+    found = [with_late_part(run, each, uneven) if each.kind == "straggler" else each for each in found] + uneven
     if not any(each.kind == "straggler" for each in found):  # A straggler is the reason that the step is slow.
-        found += slow_steps(run) + ([] if has_spilled(run) else idle_gpu_hints(run))
+        found += [hint for hint in slow_steps(run) if not (uneven and hint.cause == "communication")]
+        found += [] if has_spilled(run) else idle_gpu_hints(run)
     return sorted(found + memory_findings(run), key=lambda finding: finding.seriousness)

@@ -36,7 +36,7 @@ def shared_hosts(run: Run, ranks: Collection[int]) -> str:
     if len(hosts) == len(by_host) or len(hosts) > _MOST_NAMED or not hosts or not there.issuperset(ranks):
         return ""
     if len(ranks) == 1:
-        return f"It is on host {hosts[0]}."
+        return f"Rank {min(ranks)} is on host {hosts[0]}."
     if len(there) == len(ranks):
-        return f"They are all the ranks on host{'s' if len(hosts) > 1 else ''} {listed(hosts)}."
-    return f"They share host {hosts[0]}." if len(hosts) == 1 else ""
+        return f"Those are all the ranks on host{'s' if len(hosts) > 1 else ''} {listed(hosts)}."
+    return f"Those ranks share host {hosts[0]}." if len(hosts) == 1 else ""

@@ -13,6 +13,8 @@ from gpuviz.units import counted, format_duration
 
 from .charges import LateRank
 
+OWN_CODE = "The delay arose in the job's own code before that call."  # Said where the part of the step is unknown.
+
 
 class Cause(NamedTuple):
     name: str
@@ -34,14 +36,12 @@ def why_late(matched: MatchedCalls, late: LateRank) -> Cause:
 
 def advice(causes: list[Cause]) -> str:
     """A sentence for ranks that all have the same kind of cause."""
-    its, it = ("its", "it") if len(causes) == 1 else ("their", "they")
     amount = sum(cause.amount for cause in causes)
     if causes[0].name == "gc":
-        share = f"{format_duration(amount)} of it" if len(causes) == 1 else "Most of it"
+        share = f"{format_duration(amount)} of the delay" if len(causes) == 1 else "Most of the delay"
         fix = "call gc.freeze() after set-up, or gc.disable() and collect on all ranks at once"
         return f"{share} was Python's garbage collector: {fix}."
     if causes[0].name == "allocator_retries":
-        whose = "Its allocator" if len(causes) == 1 else "Their allocators"
-        return f"{whose} emptied the cache and retried {counted(amount, 'time')}: memory is short."
-    does = "does" if len(causes) == 1 else "do"
-    return f"The time went in {its} own code before that call: look at {its} data loading and what only {it} {does}."
+        whose = "The late rank's allocator" if len(causes) == 1 else "The late ranks' allocators"
+        return f"{whose} emptied the cache and retried {counted(amount, 'time')}: GPU memory is nearly full."
+    return OWN_CODE

@@ -15,7 +15,7 @@ from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
 from gpuviz.analysis.ranks.liveness import last_seen
 from gpuviz.core.array_types import Durations, Mask, Times
 from gpuviz.session.file.collectives import CallRecord
-from gpuviz.units import counted, format_duration, format_ranks
+from gpuviz.units import format_duration, format_ranks
 
 from .causes import Cause, advice, why_late
 from .charges import MOST_FINDINGS, DelayRecord, LateRank, charged, delays_of, late_ranks, late_together
@@ -116,19 +116,37 @@ def _typical(late: LateRank) -> int:
     return int(np.median(late.occasions))
 
 
-def _costliest_call(matched: MatchedCalls, late: LateRank, among: Mask) -> tuple[Group, CallRecord, DelayRecord]:
-    """The group, the call and the delay that cost most, of those in the mask."""
-    delay = late.delays[np.argmax(late.charges * among)]
+def _call_of(matched: MatchedCalls, late: LateRank, place: int) -> tuple[Group, CallRecord, DelayRecord]:
+    """The group and the call of one of a rank's delays, with that delay."""
+    delay = late.delays[place]
     group = matched.groups[int(delay["group"])]
     call = group.call(late.rank, delay["sequence"])
     assert call is not None
     return group, call, delay
 
 
+def _usual_calls(matched: MatchedCalls, late: LateRank) -> tuple[Mask, bool]:
+    """A mask of a rank's delays at the line that it is usually late to, and whether that operation shows every delay.
+
+    One long delay, as at start-up, counts no more than a usual one.
+    """
+    group = _worst_group(matched, late)
+    places = np.flatnonzero(late.delays["group"] == matched.groups.index(group))
+    calls = group.calls[late.rank]
+    order = np.argsort(calls["sequence"], kind="stable")
+    calls = calls[order[np.searchsorted(calls["sequence"], late.delays["sequence"][places], sorter=order)]]
+    charges = np.minimum(late.charges[places], _typical(late))
+    is_usual = calls["operation"] == np.bincount(calls["operation"], charges + 1).argmax()
+    owners, owner = np.unique(calls["owner"], return_inverse=True)
+    at_the_line = is_usual & (calls["owner"] == owners[np.bincount(owner, (charges + 1) * is_usual).argmax()])
+    return np.isin(np.arange(len(late.delays)), places[at_the_line]), bool(is_usual.sum() >= late.times)
+
+
 def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     worst, ranks, cost = found.ranks[0], sorted(late.rank for late in found.ranks), int(found.charges.sum())
-    in_worst_group = worst.delays["group"] == matched.groups.index(_worst_group(matched, worst))
-    group, call, delay = _costliest_call(matched, worst, in_worst_group)
+    usual, is_always = _usual_calls(matched, worst)
+    places = np.flatnonzero(usual & (worst.charges >= np.median(worst.charges[usual])))
+    group, call, delay = _call_of(matched, worst, int(places[worst.charges[places].argmin()]))
     member = matched.members[worst.rank]
     owner, place = member.owner(call), at_place(member.owner(call))
     if not owner.outside_torch and (seen := last_seen(member, int(call["issued_at"]))) and seen.outside_torch:
@@ -139,10 +157,10 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     fewest, times = min(late.times for late in found.ranks), max(late.times for late in found.ranks)
     delayed = (matched.groups[number] for number in np.unique(delays_of(found.ranks)["group"]).tolist())
     others = {rank for each in delayed for rank in each.members}.difference(ranks)
-    losers = format_ranks(others).capitalize() if len(others) == 1 else counted(len(others), "other rank")
+    losers = format_ranks(others).capitalize() if len(others) == 1 else f"The other {len(others):,} ranks"
     sentences = [
-        f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}, "
-        f"{'up to ' if fewest < times else ''}{times:,} times.",
+        f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}"
+        f"{'' if is_always else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
         f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
         f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
         shared_hosts(matched.run, ranks),
@@ -209,7 +227,7 @@ def stalls(matched: MatchedCalls, patience: int) -> list[Finding]:
             chosen[group] = starts, starts.late >= patience
     for ranks in late_together(late_ranks(matched, chosen)):
         worst = ranks[0]
-        group, call, delay = _costliest_call(matched, worst, worst.charges > 0)
+        group, call, delay = _call_of(matched, worst, int(worst.charges.argmax()))
         span, times = (int(delay["end"] - delay["late"]), int(delay["end"])), worst.times
         found.append(_stall(matched, [late.rank for late in ranks], group, call, span, times))
     told = {rank for finding in found for rank in finding.ranks}

@@ -13,7 +13,7 @@ from gpuviz.analysis.intervals import Intervals, covered_by, merged
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import parting
-from gpuviz.core.array_types import Durations, Indexes, Mask, Scalar, Times
+from gpuviz.core.array_types import Durations, Indexes, Mask, Numbers, Scalar, Times
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.units import MILLISECOND
 
@@ -93,6 +93,16 @@ class Arrivals:
         ends, last = group.table(timed).take(np.flatnonzero(self.whole)[columns], axis=1), self.last[columns]
         return columns, np.where(ends > 0, np.minimum(ends - self._ahead, last), last)
 
+    def issued(self, rank: int) -> Times:
+        """When a rank's host issued each call, on its own clock."""
+        issued = np.zeros(len(self.group.sequences), np.int64)
+        issued[self.group.columns_of(rank)] = self.group.calls[rank]["issued_at"]
+        return issued[self.whole]
+
+    @cached_property
+    def last_rank(self) -> Numbers:
+        return np.array(self.group.ranks)[self.times.argmax(axis=0)]
+
     @cached_property
     def longest_wait(self) -> Durations:
         longest, (columns, until) = self.last - self.first, self._loose
@@ -106,11 +116,11 @@ class Arrivals:
         stayed[columns] = until.min(axis=0) > self.last[columns] - MILLISECOND
         return stayed
 
-    def waits(self, row: int) -> Intervals:
-        """When a rank waited for the others."""
+    def waits(self, row: int, among: Mask | bool = True) -> Intervals:
+        """When a rank waited for the others, in the masked calls."""
         until, (columns, left_at) = self.last.copy(), self._loose
         until[columns] = left_at[row]
-        long = until - self.times[row] >= MILLISECOND
+        long = (until - self.times[row] >= MILLISECOND) & among
         return Intervals(self.times[row][long], until[long])
 
 
@@ -179,7 +189,7 @@ class Lateness:
     def _unhindered(self, arrivals: Arrivals, columns: Indexes) -> tuple[Times, Times, Times]:
         """When the ranks had last met, when each started, and when it would have if it had not waited elsewhere."""
         group, times = arrivals.group, arrivals.times.take(columns, axis=1)
-        met = np.maximum.accumulate(arrivals.last * (arrivals.all_stayed & ~self._overlapped(arrivals)))
+        met = np.maximum.accumulate(arrivals.last * (arrivals.all_stayed & ~self.overlapped(arrivals)))
         before = np.minimum(np.searchsorted(met, arrivals.first[columns], "right"), columns)
         since = np.append(0, met)[before]
         if len(self._matched.groups) == 1 and not group.messages:
@@ -200,7 +210,7 @@ class Lateness:
                 waits = merged(np.append(waits.starts, starts), np.append(waits.ends, ends))
         return waits
 
-    def _overlapped(self, arrivals: Arrivals) -> Mask:
+    def overlapped(self, arrivals: Arrivals) -> Mask:
         """A mask of the calls that no rank stops for: all but the last of a backward pass's, such as DDP's buckets."""
         group, rank = arrivals.group, arrivals.group.ranks[0]
         member = self._matched.members[rank]
