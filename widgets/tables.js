@@ -20,3 +20,6 @@ function cellAt(
   const [row, column] = [nearest((point.y - y) / height, rows), nearest((point.x - x) / width, columns)]
   return {row, column, index: row * columns + column}
 }
+
+// The step or collective at a place on the lateness map's axis. `numbers` is empty where they have no gaps.
+const numberAt = ({numbers, x}, place) => (numbers.length ? (numbers[Math.floor(place - x)] ?? "") : Math.round(place))

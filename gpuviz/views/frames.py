@@ -208,6 +208,9 @@ class Outline(TypedDict):
 class LatenessSummary(TypedDict):
     highest: float
     unit: str
+    first: int  # The numbers of the first and the last step or collective that are shown, and that the totals cover.
+    last: int
+    is_zoomed: bool
     totals: list[tuple[int, float]]  # A rank and its time late, latest first.
 
 

@@ -58,9 +58,9 @@ function connectControls(page) {
     set({line: [file, line], tab: page.views.indexOf("code"), ...(cursor !== undefined && {cursor, block: null})})
   }
 
-  function selectRank({rank, cursor}) {
+  function selectRank({rank, cursor, device}) {
     if (cursor !== undefined) set({cursor: timeAt(cursor)})
-    page.choose(rank, focus.device)
+    page.choose(rank, device ?? focus.device)
   }
 
   for (const plot of [...page.bokeh.all_models].filter((model) => model.x_range === range)) {
@@ -82,7 +82,7 @@ function connectControls(page) {
   on(named("lanes-plot"), "tap", selectCall)
   onPress("one-step", goToAStep)
   onPress("peak", goToPeak)
-  onPress("show-all", showEverything)
+  for (const name of ["show-all", "show-all-calls"]) onPress(name, showEverything)
   onPress("show-finding", () => goToFinding(page.findings[0]))
   page.findings.forEach((finding, i) => onPress(`finding-${i}`, () => goToFinding(finding)))
   // A plot that is hidden has no width.

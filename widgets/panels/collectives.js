@@ -10,7 +10,7 @@ function callDetails({kind, figures: call}) {
       ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
       ["Peer", kind.peer !== null && `rank ${kind.peer}`],
       ["Queued", call.queued && duration(call.queued)],
-      ["Waiting", duration(call.waited)],
+      ["Waiting", duration(call.waited) + (call.awaited >= 0 ? `, for rank ${call.awaited}` : "")],
       ["Transferring", (call.finished || call.moved) && duration(call.moved)],
       ["Algorithm bandwidth", speed(call.algorithm)],
       ["Bus bandwidth", speed(call.bus)],
@@ -28,12 +28,12 @@ function overview({why_none, calls, group_count, groups, lanes_shown, lanes, com
   const hints = [
     "Click a collective to see it on every rank, with its size, bandwidth, skew and stack.",
     lanes_shown < lanes &&
-      `Showing ${lanes_shown} of ${whole(lanes)} lanes: those to blame, and the selected rank's neighbours.`,
+      `Showing ${lanes_shown} of ${whole(lanes)} lanes: those in a finding first, then the selected rank's neighbours.`,
     !complete && "Only the latest collectives are drawn; zoom in to see earlier ones.",
   ]
   return (
     tag("h4", `${counted(calls, "call")} in ${counted(group_count, "group")}`) +
-    facts(groups.map(([name, description]) => [`g${name.slice(0, 12)}`, description])) +
+    facts(groups) +
     hints.filter(Boolean).map(hint).join("")
   )
 }
@@ -42,17 +42,29 @@ function overview({why_none, calls, group_count, groups, lanes_shown, lanes, com
 
 function lanesPane(frame) {
   const keys = ["queued", "waiting", "transferring", "failed"].map((state, i) => key(look.LANE_STATES[i], state))
-  const legend = items([...keys, key(look.ALARM, "absent", "hatched"), key(look.PENDING, "GC")])
+  const legend = items([
+    ...keys,
+    key(look.LANE_MARKS[0], "to blame", "", "A finding names this rank: it was late, absent, or made the wrong call"),
+    key(look.LANE_MARKS[2], "held up", "", "This rank is absent only because it waits for another rank"),
+    key(look.PENDING, "GC", "", "Python's garbage collector"),
+  ])
   return [legend, frame.selected ? callDetails(frame.selected) : overview(frame)]
 }
 
 function latenessPane({lateness}) {
   if (!lateness) return ["", hint("Lateness needs two ranks' recordings of the same collectives.")]
-  const advice = "How long each rank kept the others waiting, through its own fault. Click a cell to select its rank."
+  const {unit, first, last, is_zoomed} = lateness
+  const hints = [
+    is_zoomed && `These totals cover only the ${unit}s in the zoom.`,
+    "A cell shows how long a rank's own delay kept the others waiting. Click a cell to select that rank.",
+  ]
+  set(parts.latenessAxis, {axis_label: unit})
   const totals = facts(lateness.totals.map(([rank, late]) => [`rank ${rank}`, duration(late)]))
   return [
-    items([key(look.LATE, `${duration(lateness.highest)} late, by ${lateness.unit}`)]),
-    tag("h4", "Time late, in total") + totals + hint(advice),
+    items([key(look.LATE, `${duration(lateness.highest)} late in one ${unit}`)]),
+    tag("h4", `Time late in ${unit}s ${whole(first)} to ${whole(last)}`) +
+      totals +
+      hints.filter(Boolean).map(hint).join(""),
   ]
 }
 
@@ -61,6 +73,61 @@ function memoryPane({memory}) {
   const title = memory.ranks > memory.peaks.length ? "Peak allocated, highest and lowest" : "Peak allocated"
   const peaks = facts(memory.peaks.map(([rank, peak]) => [`rank ${rank}`, size(peak)]))
   return [items([key(look.RANK_MEMORY, `allocated, up to ${size(memory.highest)}`)]), tag("h4", title) + peaks]
+}
+
+const [DARK, LIGHT] = ["#1f2328", "#ffffff"]
+const STATE_INKS = [null, DARK, LIGHT, LIGHT] // A queued call is too thin for a label.
+const MARK_INKS = [LIGHT, LIGHT, DARK, DARK, LIGHT]
+const NARROWEST_LABEL_PX = 40
+const LETTER_PX = 5.6
+
+// What a span may be labelled with, longest first.
+function spanTexts({state, call: index}) {
+  const call = rowOf(parts.calls.data, index)
+  if (call.kind === undefined) return []
+  const {operation, peer} = JSON.parse(parts.kinds.data.json[call.kind] ?? "{}")
+  const sized = call.bytes ? `${operation} ${size(call.bytes)}` : operation
+  if (peer !== null) return [`${sized} ${operation === "send" ? "to" : "from"} rank ${peer}`, sized, operation]
+  if (state !== 1 || call.awaited < 0) return [sized, operation]
+  return [`${sized} · waits for rank ${call.awaited}`, `${sized} → rank ${call.awaited}`, sized, operation]
+}
+
+// Each mark, and the widest part of each call, gets the longest label that fits in what the zoom shows of it.
+function drawLabels(plot) {
+  const {start, end} = plot.x_range
+  const pixels = (plot.inner_width || 600) / (end - start)
+  const wide = ({data}) =>
+    Array.from(data.left, (left, i) => ({i, left: Math.max(left, start), right: Math.min(data.right[i], end)}))
+      .filter(({left, right}) => (right - left) * pixels >= NARROWEST_LABEL_PX)
+      .map(({i, left, right}) => ({...rowOf(data, i), left, right}))
+  const marks = wide(parts.marks).reverse()
+  const spans = wide(parts.spans).filter(({call, state}) => call >= 0 && STATE_INKS[state])
+  const [labels, taken, calls] = [[], [], new Set()]
+  for (const box of [...marks, ...spans.sort((a, b) => b.right - b.left - (a.right - a.left))]) {
+    const [middle, isMark] = [Math.round((box.top + box.bottom) / 2), "text" in box]
+    const isCovered = taken[middle]?.some(({left, right}) => left < box.right && box.left < right)
+    if (isCovered || calls.has(box.call)) continue
+    ;(taken[middle] ??= []).push(box)
+    const texts = isMark ? [box.text, box.text.split(" · ").at(-1)] : spanTexts(box)
+    const label = texts.find((text) => text && text.length * LETTER_PX + 6 <= (box.right - box.left) * pixels)
+    if (!label) continue
+    if (!isMark) calls.add(box.call)
+    const colour = isMark ? MARK_INKS[box.kind] : STATE_INKS[box.state]
+    labels.push({left: box.left, middle, label: printable(label), colour})
+  }
+  setRows(parts.labels, labels)
+}
+
+// The zoom changes in the browser alone, so the labels follow it from here.
+function keepLabelled(plot) {
+  const soon = () =>
+    (plot.gpuvizLabelling ||= requestAnimationFrame(() => {
+      plot.gpuvizLabelling = 0
+      drawLabels(plot)
+    }))
+  if (plot.gpuvizLabelling === undefined)
+    for (const each of [plot.x_range, plot.properties.inner_width, parts.spans, parts.marks]) each.change.connect(soon)
+  soon()
 }
 
 // Up and Down select the call at the cursor in another lane.
@@ -95,6 +162,7 @@ const panel = {
       parts.outlines,
       frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})),
     )
+    keepLabelled(parts.lanes)
     for (const [i, pane] of [lanesPane, latenessPane, memoryPane].entries()) {
       const [legend, side] = pane(frame)
       set(parts.legends[i], {text: legend})
@@ -107,6 +175,6 @@ const panel = {
     const grid = rowOf((point.origin === parts.memory ? parts.memoryCells : parts.latenessCells).data, 0)
     if (!grid.image || point.y < grid.y || point.y >= grid.y + grid.height) return
     const {column, index} = cellAt(grid, point)
-    act({rank: grid.leaders[index], cursor: grid.moments[column]})
+    act({rank: grid.leaders[index], cursor: grid.moments[column], device: grid.devices[index]})
   },
 }

@@ -4,7 +4,8 @@
 function hoveredCell(picture, pointer) {
   const {row, index} = cellAt(picture, pointer)
   const [first, last] = [ranks.data.first[row], ranks.data.last[row]]
-  return [first === last ? `rank ${first}` : `ranks ${first} to ${last}, at most`, picture.image[index]]
+  const among = first === last ? "" : ` (the highest of ranks ${first} to ${last})`
+  return [`rank ${picture.leaders[index]}${among}`, picture.image[index]]
 }
 
 const tooltips = {
@@ -14,7 +15,7 @@ const tooltips = {
     const kind = JSON.parse(kinds.data.json[call.kind])
     const times = [
       ["queued", call.queued],
-      ["waiting", call.waited],
+      [call.awaited >= 0 ? `waiting for rank ${call.awaited}` : "waiting", call.waited],
       ["transferring", call.moved],
     ]
     return [
@@ -30,10 +31,11 @@ const tooltips = {
       .join("\n")
   },
   pause: ({left, right}) => `Python's garbage collector: ${duration(right - left)}`,
-  absence: () => "The other ranks are waiting for this one",
+  mark: ({text}) => text,
   lateness(picture, pointer) {
     const [who, late] = hoveredCell(picture, pointer)
-    return `${who}: ${duration(late)} late, at number ${Math.round(pointer.x)}`
+    const isPooled = picture.width > picture.image.shape[1]
+    return `${who}: ${duration(late)} late, ${isPooled ? "near" : "in"} ${axis.axis_label} ${numberAt(picture, pointer.x)}`
   },
   memory(picture, pointer) {
     const [who, bytes] = hoveredCell(picture, pointer)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL
-from gpuviz.core.array_types import Floats, Indexes, Times
+from gpuviz.core.array_types import Floats, Indexes, Numbers, Times
 from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND
 
@@ -16,13 +16,14 @@ from .calls.clocks import offsets
 from .calls.matching import MatchedCalls
 from .hangs.findings import DEFAULT_HANG_AFTER
 from .stragglers.findings import straggler_sets
-from .stragglers.lateness import lateness_of
+from .stragglers.lateness import Arrivals, lateness_of
 from .stragglers.outliers import NOTICEABLE
 
 
 class LatenessGrid(NamedTuple):
     ranks: list[int]
     unit: str  # "step", or "collective" for a job with no optimizer
+    numbers: Numbers  # Each column's step, as in `session.steps()`, or its sequence number.
     ends: Times  # When each column ends, on the run's clock.
     # By rank and column, how long the rank kept the others waiting, in nanoseconds. A straggler's row adds up to the
     # figure in its finding.
@@ -39,16 +40,25 @@ def lateness_grid(matched: MatchedCalls, patience: int = DEFAULT_HANG_AFTER * SE
     )
 
 
+def _columns(matched: MatchedCalls, arrivals: Arrivals) -> tuple[str, Numbers, Times]:
+    """The unit, and each column's number and end, from the busiest group."""
+    rank, times = arrivals.group.ranks[0], np.maximum.accumulate(arrivals.last)
+    notes, issued = matched.members[rank].trace.notes, np.maximum.accumulate(arrivals.issued(rank))
+    numbers, ends = notes.step_numbers(), notes.steps.rows["time"]
+    if (kept := ends >= issued[0]).sum() < 2:
+        return "collective", arrivals.sequences, times
+    # A GPU runs behind its host, so a step lasts until the collectives that were issued in it have started.
+    last_call = times[np.searchsorted(issued, ends[kept], "right") - 1]
+    return "step", numbers[kept], np.maximum(ends[kept] - offsets(matched.run)[rank], last_call)
+
+
 def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:
     lateness = lateness_of(matched)
     met = [arrivals for arrivals in lateness.arrivals.values() if len(arrivals.last)]
     if not met:
         return None
     ranks = sorted({rank for arrivals in met for rank in arrivals.group.ranks})
-    times = np.sort(max(met, key=lambda arrivals: len(arrivals.last)).last)
-    steps = matched.members[ranks[0]].trace.notes.steps.rows["time"] - offsets(matched.run)[ranks[0]]
-    steps = steps[steps >= times[0]]
-    unit, ends = ("step", steps) if len(steps) > 1 else ("collective", times)
+    unit, numbers, ends = _columns(matched, max(met, key=lambda arrivals: len(arrivals.last)))
     late = np.zeros((len(ranks), len(ends)))
 
     def column_of(times: Times) -> Indexes:
@@ -65,7 +75,7 @@ def _lateness_grid(matched: MatchedCalls, patience: int) -> LatenessGrid | None:
             row = late[bisect_left(ranks, rank)]
             row *= row >= patience  # Stalls are not among a straggler's charges.
             row += np.bincount(column_of(delays["end"]), charges if found.ranks[1:] else found.charges, len(ends))
-    return LatenessGrid(ranks, unit, ends, late)
+    return LatenessGrid(ranks, unit, numbers, ends, late)
 
 
 def colour_limit(late: Floats) -> float:

@@ -32,24 +32,25 @@ class Lane(NamedTuple):
     started: Times
     all_started: Times  # When it had started on every rank.
     ended: Times
+    awaited: Numbers  # The last rank to start each call, or -1 if that is this rank or is unknown.
 
     @property
     def edges(self) -> tuple[Times, Times, Times, Times]:
         return self.issued, self.started, self.all_started, self.ended
 
     def only(self, mask: Mask) -> Lane:
-        return Lane(
-            self.rank, self.group, self.calls[mask], self.is_message[mask], *(each[mask] for each in self.edges)
-        )
+        issued, started, all_started, ended = (each[mask] for each in self.edges)
+        calls, is_message = self.calls[mask], self.is_message[mask]
+        return Lane(self.rank, self.group, calls, is_message, issued, started, all_started, ended, self.awaited[mask])
 
 
-def _last_arrivals(matched: MatchedCalls, group: Group, calls: Calls) -> Times:
-    """When the last rank started each of these calls, or 0 if some rank has not started it."""
+def _last_arrivals(matched: MatchedCalls, group: Group, calls: Calls) -> tuple[Times, Numbers]:
+    """When the last rank started each of these calls, or 0 if some rank has not started it, and that rank."""
     arrivals = lateness_of(matched).arrivals.get(group)
     if arrivals is None or not len(arrivals.sequences):
-        return np.zeros(len(calls), np.int64)
+        return np.zeros(len(calls), np.int64), np.full(len(calls), -1)
     index = np.minimum(np.searchsorted(arrivals.sequences, calls["sequence"]), len(arrivals.sequences) - 1)
-    return arrivals.last[index] * (arrivals.sequences[index] == calls["sequence"])
+    return arrivals.last[index] * (arrivals.sequences[index] == calls["sequence"]), arrivals.last_rank[index]
 
 
 def lane(matched: MatchedCalls, rank: int, group: Group, start: int, end: int) -> Lane:
@@ -64,9 +65,11 @@ def lane(matched: MatchedCalls, rank: int, group: Group, start: int, end: int) -
     issued, in_flight = calls["issued_at"] - ahead, calls["ended_at"] == 0
     ended = np.maximum(np.where(in_flight, member.trace.end, calls["ended_at"]) - ahead, issued)
     started = np.where((calls["started_at"] > 0) & ~has(calls, Flag.UNAWAITED), calls["started_at"] - ahead, ended)
-    last = _last_arrivals(matched, group, calls) * ~is_message
+    last, last_rank = _last_arrivals(matched, group, calls)
+    last = last * ~is_message
+    awaited = np.where((last > started) & (last_rank != rank), last_rank, -1)
     full = np.where(last > 0, last, np.where(in_flight | (calls["error"] > 0), ended, started))
-    return Lane(rank, group, calls, is_message, issued, started, np.clip(full, started, ended), ended)
+    return Lane(rank, group, calls, is_message, issued, started, np.clip(full, started, ended), ended, awaited)
 
 
 def spans(lane: Lane) -> tuple[Times, Times, Numbers, Indexes]:
@@ -127,9 +130,3 @@ def every_lane(matched: MatchedCalls) -> list[tuple[int, Group]]:
     lanes = [(rank, group) for group in matched.groups for rank in group.calls.keys() | group.messages.keys()]
     awaited = [(rank, wait.group) for wait in open_waits(matched) for rank in wait.absent & matched.members.keys()]
     return list(dict.fromkeys(lanes + awaited))
-
-
-def absences(matched: MatchedCalls, lane: Lane) -> list[tuple[int, int]]:
-    """The spans, on the run's clock, in which the lane's group is waiting for its rank to come."""
-    waits = (wait for wait in open_waits(matched) if wait.group is lane.group)
-    return [(wait.since, wait.until) for wait in waits if lane.rank in wait.awaited]

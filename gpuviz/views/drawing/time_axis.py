@@ -72,7 +72,8 @@ class TimeAxis:
             made.add_layout(models.Grid(dimension=1, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18))
         hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.5, "hatch_scale": 9}
         strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a040", line_color=None, **hatching)
-        folds = made.add_glyph(self.folds, strip, level="annotation")
+        # Annotations are not clipped, so there a fold would cover the ranks' names.
+        folds = made.add_glyph(self.folds, strip, level="annotation" if sizes else "underlay")
         style.tooltip(made, folds, "timeline.fold")
         made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
         wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)

@@ -8,6 +8,7 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.clocks import run_start
 from gpuviz.analysis.ranks.calls.matching import matched_calls
+from gpuviz.analysis.ranks.hangs.waits import open_waits
 from gpuviz.session.run import Run
 
 from .focus import Call
@@ -39,4 +40,7 @@ def span_around(run: Run, call: Call, finding: Finding) -> tuple[int, int] | Non
     if not near.size:
         return None
     start, end = min(int(near.min()), finding.time - finding.details.get("late_ns", 0)), int(near.max())
+    if finding.kind == "hang" and (waits := open_waits(matched)):  # Each rank's wait is shown from its start.
+        since, end = min(wait.since for wait in waits), max(end, *(wait.until for wait in waits))
+        start = min(start, since - (end - since) // 4)
     return None if 4 * (end - start) > run.end - run_start(run) else (start, max(end, finding.time) + 1)

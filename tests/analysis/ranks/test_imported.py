@@ -6,7 +6,8 @@ import pickle
 import pytest
 
 import gpuviz
-from gpuviz.analysis.ranks import lanes
+from gpuviz.analysis.findings import between_ranks
+from gpuviz.analysis.ranks import lanes, marks
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 
 HOST = {"ph": "X", "pid": 1, "tid": 1}
@@ -94,5 +95,5 @@ def test_the_screen_and_the_finding_agree_on_dumps_with_no_start_times(tmp_path)
     assert finding["ranks"] == sorted(lanes.absent_ranks(group, finding["sequence"])) == [1, 2]
     assert "group 1 (ranks 0-3)" in finding["message"] and group.description is None
     assert run.end - run.start < 10**9
-    drawn = {rank: lanes.lane(matched, rank, group, 0, 2**62) for rank, _ in lanes.every_lane(matched)}
-    assert [bool(lanes.absences(matched, drawn[rank])) for rank in range(4)] == [False, True, True, False]
+    assert {rank for rank, _ in lanes.every_lane(matched)} == {0, 1, 2, 3}
+    assert {mark.rank for mark in marks.hang_marks(matched, between_ranks(run)) if mark.is_guilty} == {1, 2}

@@ -20,7 +20,7 @@ from gpuviz.views.panels.details import owner_details
 # `collective` is the same on every rank that took part, and is -1 for a send or a receive. `row` is the call's lane.
 FIELDS = (
     *("kind", "row", "rank", "collective", "sequence", "bytes", "finished"),
-    *("issued", "queued", "waited", "moved", "algorithm", "bus", "skew", "last_rank"),
+    *("issued", "queued", "waited", "moved", "algorithm", "bus", "skew", "last_rank", "awaited"),
 )
 
 
@@ -70,7 +70,17 @@ def call_table(matched: MatchedCalls, shown: list[Lane], origin: int, *, detaile
         identity = kind_of + len(kinds), np.full(len(calls), row), np.full(len(calls), lane.rank), collective
         times = np.diff(lane.edges, axis=0, prepend=origin) / SECOND
         parts.append(
-            (*identity, calls["sequence"], calls["bytes"], finished, *times, *speeds, skew / SECOND, last_rank)
+            (
+                *identity,
+                calls["sequence"],
+                calls["bytes"],
+                finished,
+                *times,
+                *speeds,
+                skew / SECOND,
+                last_rank,
+                lane.awaited,
+            )
         )
         kinds += own
     columns = zip(FIELDS, zip(*parts, strict=True), strict=True)

@@ -8,7 +8,6 @@ from bokeh import events
 
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls, matched_calls
-from gpuviz.units import format_ranks
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
@@ -17,6 +16,7 @@ from gpuviz.views.state.focus import Call, Focus
 from gpuviz.views.state.scene import Scene
 
 from .call_table import call_table
+from .lane_choice import group_key
 from .lanes import Lanes, part_of
 from .rank_grids import LatenessMap, MemoryByRank
 
@@ -56,9 +56,12 @@ class CollectivesPanel:
             *(plots, legends, sides),
             name="collectives-panes",
         )
-        main = style.column(style.controls(self._switch.root, *legends, margin=(6, 0, 4, 0)), *plots)
+        # The timeline has this button too, but is hidden where there is no memory, as in a Flight Recorder dump.
+        self._show_all = style.button("Show all", axis.show_everything, "show-all-calls")
+        main = style.column(style.controls(self._switch.root, *legends, self._show_all, margin=(6, 0, 4, 0)), *plots)
         parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
-        parts |= {"lanes": self._lanes.root, "memory": self._memory.root}
+        parts |= {"lanes": self._lanes.root, "memory": self._memory.root, "latenessAxis": self._lateness.root.xaxis[0]}
+        parts |= {name: getattr(self._lanes, name) for name in ("spans", "calls", "kinds", "marks", "labels")}
         parts |= {"latenessCells": self._lateness.cells, "memoryCells": self._memory.cells}
         self._renderer = Renderer("collectives", style.beside(main, *sides), parts, self._act)
         for grid in (self._lateness, self._memory):
@@ -68,6 +71,8 @@ class CollectivesPanel:
     def _act(self, action: Action) -> None:
         if "rank" not in action:
             self._lanes.select(action["x"], action["y"])
+        elif "device" in action:
+            self._focus.set(rank=action["rank"], device=action["device"])
         elif "cursor" in action:
             self._focus.set(rank=action["rank"], cursor=self._focus.time(action["cursor"]))
         else:
@@ -86,16 +91,15 @@ class CollectivesPanel:
         panes = (LANES, LATENESS, MEMORY) if everything else (shown,)
         if LANES in panes:
             self._lanes.draw(scene, matched, MOST_EXPORTED_CALLS if focus.exporting else MOST_CALLS)
+        chosen = self._lanes.chosen if LANES in panes else []
+        style.assign(self._show_all, visible=scene.device is None)
         return self._renderer.show(
             CollectivesFrame(
                 why_none=None if matched.groups else _why_none(scene),
                 calls=sum(member.trace.collectives.count for member in matched.members.values()),
                 group_count=len(matched.groups),
-                groups=[
-                    (group.name, f"{group.description or 'group'}, {format_ranks(group.members, 3)}")
-                    for group in matched.groups[:6]
-                ],
-                lanes_shown=self._lanes.shown if LANES in panes else 0,
+                groups=group_key(matched, chosen),
+                lanes_shown=len(chosen),
                 lanes=self._lanes.total if LANES in panes else 0,
                 complete=matched.complete,
                 selected=_selected(scene, matched, focus.call) if focus.call else None,

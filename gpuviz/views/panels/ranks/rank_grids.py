@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,22 @@ def _highest_of_each(values: Floats, firsts: Indexes) -> Indexes:
 
 
 class RankGrid:
-    """A click selects the cell's rank in `leaders`, and moves the cursor to its column's time in `moments`, if any."""
+    """A click selects the cell's rank in `leaders`, and moves the cursor to its column's time in `moments`, if any.
+
+    `devices` has the device that is shown for each rank in `leaders`, and `numbers` the label of each unpooled column.
+    """
 
     def __init__(self, plot: Any, name: str, colour: str, tooltip: str) -> None:
         self.root = plot
-        self.cells = style.source("image", "x", "y", "width", "height", "leaders", "moments", name=name)
+        self.cells = style.source(
+            "image", "x", "y", "width", "height", "leaders", "moments", "devices", "numbers", name=name
+        )
         self._ranks = models.ColumnDataSource({"first": [], "last": []})
         self._mapper = models.LinearColorMapper(_shades(colour), low=0, high=1)
         self._picture = style.image(plot, self.cells, self._mapper, "y")
         block = models.Block(x="x", y="y", width="width", height="height", fill_color=None, line_color=None)
         cover = plot.add_glyph(self.cells, block)
-        style.tooltip(plot, cover, tooltip, ranks=self._ranks)
+        style.tooltip(plot, cover, tooltip, ranks=self._ranks, axis=plot.xaxis[0])
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(
             args={"ranks": self._ranks}, code="return `rank ${ranks.data.first[tick] ?? ''}`"
@@ -75,6 +81,8 @@ class RankGrid:
         high: float,
         columns: int,
         times: Floats | None = None,
+        devices: Sequence[int] = (),
+        numbers: Sequence[int] = (),
     ) -> None:
         """`times` has a position on the axis for each column of `values`."""
         (cells, rows, firsts), (left, right) = grids.pooled(values, MOST_ROWS, columns), span
@@ -84,6 +92,8 @@ class RankGrid:
         self.cells.data = {
             "leaders": [np.array(ranks, np.int32)[np.concatenate(leaders)]],
             "moments": [moments],
+            "devices": [np.array(devices, np.int8)[np.concatenate(leaders) if devices else []]],
+            "numbers": [np.array(numbers, float)],
             "image": [cells.astype(np.float32)],
             "x": [left],
             "y": [-0.5],
@@ -108,6 +118,12 @@ class LatenessMap(RankGrid):
         plot = style.with_axes(style.plot(HEIGHT, "Lateness of each rank", name="lateness-plot"))
         plot.xaxis.ticker = models.AdaptiveTicker(min_interval=1)
         super().__init__(plot, "lateness", palette.LATE, "ranks.lateness")
+        code = f"{style.asset('tables.js')}\nreturn cells.data.image.length ? numberAt(rowOf(cells.data, 0), tick) : ''"
+        plot.xaxis.formatter = models.CustomJSTickFormatter(args={"cells": self.cells}, code=code)
+        font = {f"axis_label_{name}": setting.value for name, setting in style.FONT.items()}
+        plot.xaxis[0].update(
+            axis_label_text_color=palette.INK, axis_label_text_font_style="normal", axis_label_standoff=2, **font
+        )
 
     def draw(self, scene: Scene, matched: MatchedCalls) -> LatenessSummary | None:
         grid = grids.lateness_grid(matched)
@@ -120,11 +136,22 @@ class LatenessMap(RankGrid):
         )
         late, ends = grid.late[:, first : last + 1], scene.seconds(grid.ends[first : last + 1] + scene.ahead)
         high = grids.colour_limit(late)
-        self.show(grid.ranks, late / SECOND, (first + 0.5, last + 1.5), high / SECOND, MOST_COLUMNS, ends)
-        self.root.x_range.update(start=first + 0.5, end=last + 1.5)
+        numbers, count = grid.numbers[first : last + 1].tolist(), len(ends)
+        left, pool = numbers[0] - 0.5, -(-count // MOST_COLUMNS)
+        span = left, left + -(-count // pool) * pool  # The last cell is as wide as the others, whatever it covers.
+        has_gaps = numbers[-1] - numbers[0] >= count
+        self.show(grid.ranks, late / SECOND, span, high / SECOND, MOST_COLUMNS, ends, numbers=numbers * has_gaps)
+        self.root.x_range.update(start=left, end=left + count)
         totals = late.sum(axis=1, dtype=float)
         latest = [(grid.ranks[row], totals[row] / SECOND) for row in np.argsort(-totals)[:8].tolist()]
-        return LatenessSummary(highest=high / SECOND, unit=grid.unit, totals=latest)
+        return LatenessSummary(
+            highest=high / SECOND,
+            unit=grid.unit,
+            first=numbers[0],
+            last=numbers[-1],
+            is_zoomed=count < len(grid.ends),
+            totals=latest,
+        )
 
 
 class MemoryByRank(RankGrid):
@@ -151,7 +178,9 @@ class MemoryByRank(RankGrid):
             for (trace, device), scale in zip(shown, scales, strict=True)
         ], float)  # fmt: skip
         high, span = max(float(values.max()), 1), (float(scene.seconds(scene.start)), float(scene.seconds(end)))
-        self.show([trace.rank for trace, _ in shown], values, span, high, count)
+        self.show(
+            [trace.rank for trace, _ in shown], values, span, high, count, devices=[device for _, device in shown]
+        )
         self._picture.visible = not few
         xs = np.linspace(*span, count + 1).repeat(2)
         heights = [np.pad(row.repeat(2), 1) / high * 0.9 for row in values] if few else []
