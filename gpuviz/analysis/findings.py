@@ -18,7 +18,6 @@ from .ranks.hangs.mismatches import mismatches
 from .ranks.stragglers.findings import stalls, stragglers
 from .ranks.stragglers.imbalance import imbalances
 from .timing.findings import slow_steps
-from .timing.idle.hints import idle_gpu_hints
 from .timing.late_part import with_late_part
 from .timing.steps import has_spilled
 
@@ -47,5 +46,4 @@ def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     found = [with_late_part(run, each, uneven) if each.kind == "straggler" else each for each in found] + uneven
     if not any(each.kind == "straggler" for each in found):  # A straggler is the reason that the step is slow.
         found += [hint for hint in slow_steps(run) if not (uneven and hint.cause == "communication")]
-        found += [] if has_spilled(run) else idle_gpu_hints(run)
     return sorted(found + memory_findings(run), key=lambda finding: finding.seriousness)

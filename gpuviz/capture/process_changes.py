@@ -61,7 +61,8 @@ CHANGES = (
     ProcessChange(
         "import_tables",
         "Redirects the functions that create or reshape a tensor, run a backward pass, open a profiler range, "
-        "tell a module whether it is traced and return the CPU allocator, in the import tables of torch's libraries.",
+        "tell a module whether it is traced, capture or replay a CUDA graph, and return the CPU allocator, "
+        "in the import tables of torch's libraries.",
         "Some shapes, bare CPU storages, models' calls, each step's passes and GPU time, "
         "and all of `cuda_waits` and `transfers`.",
     ),
@@ -81,6 +82,11 @@ CHANGES = (
         "Records CUDA events at each change of phase and around collectives, and polls them from native threads.",
         "The GPU's time for each step, and measured times of collectives.",
         "No more are recorded. The events and one idle stream on each GPU are kept for reuse.",
+    ),
+    ProcessChange(
+        "line_samples",
+        "Reads the main thread's stack ten times a second, while that thread takes steps.",
+        "The line of a slow input that is not a DataLoader.",
     ),
     ProcessChange(
         "code_dealloc",

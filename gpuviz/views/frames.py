@@ -242,6 +242,11 @@ class StepsFrame(TypedDict):
     steps_in_a_bar: int
     typical: dict[str, float]  # The same durations. In both, unknown is -1.
     on_gpu: bool
+    loading_share: float | None  # Of the whole run, stalls included.
+    rank: int
+    late_ranks: str | None  # The stragglers that hold this rank up, in words.
+    rank_count: int
+    ranks: list[dict[str, float]]  # The typical step of each rank that is shown side by side, with its `rank`.
 
 
 class FindingRow(TypedDict):

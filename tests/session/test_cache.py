@@ -10,6 +10,7 @@ import sys
 
 import generated
 import pytest
+import traces
 from growing import GrowingJob
 from processes import ROOT
 
@@ -20,6 +21,7 @@ from gpuviz.analysis.ranks import grids, lanes
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.hangs import waits
 from gpuviz.analysis.ranks.liveness import Liveness
+from gpuviz.analysis.timing.served_calls import served_calls
 from gpuviz.core import NEVER
 from gpuviz.session.cache import NO_LAG, Cache, Lag
 from gpuviz.session.file import records
@@ -193,10 +195,15 @@ def test_each_computation_reads_only_the_tables_that_it_names(monkeypatch, tmp_p
         for tab in TABS:
             screen.focus.set(tabs=(tab,))
             screen.draw()
-    # These need FSDP2, a question, other panes, and a rank that has died.
+    # These need FSDP2, a question, a server, other panes, and a rank that has died.
     trace = gpuviz.open(DATA / "trained/resnet-x1.gpuviz")._run.traces[0]
     shapes._gathered_weight(trace, 512)
     baseline.baseline_of(trace, 0)
+    monkeypatch.setattr(traces, "names", lambda: [rows.OwnerRow(1, 0, 0, rows.PHASES.index("forward"))])
+    traces.write(tmp_path / "server.gpuviz", traces.random_rows(4, 50))
+    trace = gpuviz.open(tmp_path / "server.gpuviz")._run.traces[0]
+    trace.notes.apply(rows.Call(trace.start + n * 10**6, 1, None, None, 0, 0, 0) for n in range(5))
+    assert len(served_calls(trace).numbers) == 5
     group, *_ = (matched := matched_calls(gpuviz.open(tmp_path / "hung")._run)).groups
     lanes.arrival_skew(matched, lanes.lane(matched, 0, group, 0, NEVER))
     assert grids.lateness_grid(matched)

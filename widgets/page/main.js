@@ -22,7 +22,7 @@ class Page {
       range: models.get("timeline").x_range,
     })
     this.usualPanes = Object.fromEntries(
-      ["segments", "owners", "collectives"].map((view) => [view, models.get(`${view}-panes`).active]),
+      ["segments", "owners", "collectives", "steps"].map((view) => [view, models.get(`${view}-panes`).active]),
     )
     // `entry` is the device that is shown. Elsewhere, null leaves the choice to the recording.
     this.focus = {

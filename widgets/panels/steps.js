@@ -1,29 +1,36 @@
 // Draws a StepsFrame.
 
 const PARTS = [
-  ["between", "between steps", 1],
+  ["loading", "in a DataLoader", 5],
+  ["rest", "between steps", 1],
   ["forward", "forward", 0],
   ["backward", "backward", 4],
   ["optimizer", "optimizer", 2],
 ]
+const CUT_ROOM = 1.12 // The plot is this much higher than its highest bar, for the labels of those that are cut.
+const MOST_CUT_LABELS = 8
 
 function stepRows({steps}) {
   return Array.from(steps.step, (_, i) => rowOf(steps, i))
 }
 
-// A step whose parts are unknown is one grey bar.
-function barsOf(step) {
+// A step's parts, each with its name, colour and time. What cannot be divided is grey.
+function partsOf(step) {
+  const grey = (name, time) => ({name, time, colour: look.OWNERS[look.OTHER]})
+  if (step.between < 0) return [grey("the whole step", step.length)]
+  const times = {...step, rest: step.between - Math.max(step.loading, 0)}
+  const known = PARTS.map(([part, name, slot]) => ({name, time: times[part], colour: look.OWNERS[slot]}))
+  const inGraphs = step.forward < 0 ? [grey("in CUDA graphs", step.length - step.between)] : []
+  return [...known, ...inGraphs].filter(({time}) => time > 0)
+}
+
+function barsOf(step, height) {
   const gap = (step.right - step.left) * 0.04
   const box = {left: step.left + gap, right: step.right - gap, step: step.step}
-  if (step.between < 0) return [{...box, bottom: 0, top: step.length, colour: look.OWNERS[look.OTHER], name: "in all"}]
+  // A bar that is too high is drawn smaller, so that all its parts still show.
+  const scale = Math.min(height / step.length, 1)
   let top = 0
-  return PARTS.map(([part, name, slot]) => ({
-    ...box,
-    name,
-    colour: look.OWNERS[slot],
-    bottom: top,
-    top: (top += step[part]),
-  }))
+  return partsOf(step).map((part) => ({...box, ...part, bottom: top, top: (top += part.time * scale)}))
 }
 
 function stepDetails(title, step) {
@@ -31,7 +38,7 @@ function stepDetails(title, step) {
   return (
     tag("h4", `${title}: ${duration(step.length)}`) +
     facts([
-      ...PARTS.map(([part, name]) => row(name, step[part])),
+      ...(step.between < 0 ? [] : partsOf(step).map(({name, time}) => row(name, time))),
       row("in collectives", step.communication),
       row("… waiting for ranks", step.waiting),
       row("… not hidden", step.exposed),
@@ -41,21 +48,57 @@ function stepDetails(title, step) {
   )
 }
 
-// One very long step, such as the first, is cut off so that the others can be read.
+// One very long step, such as the first, is cut down so that the others can be read.
 function usualHeight(steps) {
   const lengths = steps.map(({length}) => length).sort((a, b) => a - b)
-  return (
-    1.1 *
-    highest(
-      lengths.filter((length) => length <= 5 * lengths[lengths.length >> 1]),
-      1e-6,
-    )
+  const median = lengths[lengths.length >> 1]
+  const usual = lengths.filter((length) => length <= 5 * median)
+  return highest(usual, 1e-6) * (usual.length < lengths.length ? 1.25 : 1)
+}
+
+function cutMarks(steps, height) {
+  const cut = steps.filter(({length}) => length > height)
+  const span = steps.at(-1)?.right - steps[0]?.left
+  // A label needs a bar that is wide enough for it.
+  const text = ({left, right, length}) => (right - left > span / MOST_CUT_LABELS / 2 ? `↑ ${duration(length)}` : "↑")
+  return cut.map((step) => ({x: (step.left + step.right) / 2, y: height * 1.01, text: text(step)}))
+}
+
+function rankRows({ranks, rank: selected, rank_count}) {
+  const longest = highest(
+    ranks.map(({length}) => length),
+    1e-6,
   )
+  const box = (colour, time, name, kind) =>
+    `<i class="${kind}" title="${escaped(`${duration(time)} ${name}`)}" ` +
+    `style="background:${colour};width:${(100 * time) / longest}%"></i>`
+  const rows = ranks.map((step) => {
+    const bar = partsOf(step).map(({colour, time, name}) => box(colour, time, name, "part"))
+    const calls = step.communication > 0 ? box(look.ALARM, step.communication, "in collectives", "calls") : ""
+    const waits = step.waiting > 0.01 * step.length ? `, waits ${duration(step.waiting)} for other ranks` : ""
+    return (
+      tag(step.rank === selected ? "b" : "span", `rank ${step.rank}`) +
+      `<div><div class="bar">${bar.join("")}</div>${calls}</div>` +
+      tag("span", duration(step.length) + waits, "faint")
+    )
+  })
+  const some = ranks.length && ranks.length < rank_count ? `, for ${ranks.length} of ${whole(rank_count)} ranks` : ""
+  return hint(`Each rank's typical step${some}.`) + `<div class="rank-steps">${rows.join("")}</div>`
+}
+
+function legendOf(steps) {
+  const colours = new Map(steps.flatMap(partsOf).map(({name, colour}) => [name, colour]))
+  const names = new Set([...PARTS.map(([, name]) => name).filter((name) => colours.has(name)), ...colours.keys()])
+  return items([
+    ...[...names].map((name) => key(colours.get(name), name)),
+    steps.some(({communication}) => communication > 0) && key(look.ALARM, "in collectives", "line"),
+  ])
 }
 
 const panel = {
   reasons: {
-    no_steps: "No step has ended. An optimizer's step() ends one. In a loop with no optimizer, call gpuviz.step().",
+    no_steps:
+      "No step has ended. An optimizer's step() ends one, as does each call of a model that is not trained. In any other loop, call gpuviz.step().",
     not_in_file: "This file marks no optimizer steps, so whether any ran is unknown. A gpuviz recording shows them.",
     spilled: "These steps were measured with some tensors in host memory, which slowed them. Their times are left out.",
   },
@@ -64,28 +107,33 @@ const panel = {
 
   draw(frame) {
     const steps = stepRows(frame)
-    const [split, unsplit] = [steps.some(({between}) => between >= 0), steps.some(({between}) => between < 0)]
+    const height = usualHeight(steps)
+    const cuts = cutMarks(steps, height)
     const communicating = steps.filter(({communication}) => communication > 0)
-    setRows(parts.bars, steps.flatMap(barsOf))
+    setRows(
+      parts.bars,
+      steps.flatMap((step) => barsOf(step, height)),
+    )
     setRows(
       parts.marks,
-      communicating.map((step) => ({...step, height: step.communication})),
+      communicating.map((step) => ({...step, height: step.communication * Math.min(height / step.length, 1)})),
     )
-    set(parts.plot.y_range, {end: usualHeight(steps)})
-    set(parts.legend, {
-      text: items([
-        ...(split ? PARTS.map(([, name, slot]) => key(look.OWNERS[slot], name)) : []),
-        unsplit && key(look.OWNERS[look.OTHER], "the whole step"),
-        communicating.length && key(look.ALARM, "in collectives", "line"),
-      ]),
-    })
+    setRows(parts.cuts, cuts)
+    set(parts.plot.y_range, {end: height * CUT_ROOM})
+    set(parts.legend, {text: legendOf([...steps, ...frame.ranks])})
+    set(parts.ranks, {text: rankRows(frame)})
     const chosen = steps.find(({left, right}) => left <= frame.cursor && frame.cursor <= right)
     const hints = [
+      cuts.length && "A bar marked ↑ is drawn shorter than it is.",
       frame.steps_in_a_bar > 1 && `Each bar is the longest of ${whole(frame.steps_in_a_bar)} steps.`,
-      unsplit &&
+      steps.some(({between}) => between < 0) &&
         (frame.on_gpu ? "The GPU has not timed the parts of the grey steps." : "Zoom in to split the grey steps."),
     ]
     const details = [
+      frame.loading_share >= 0.01
+        ? tag("h4", `The whole run: ${whole(100 * frame.loading_share)}% in a DataLoader`)
+        : "",
+      frame.late_ranks ? tag("p", `This rank is held up by ${frame.late_ranks}. Compare them in All ranks.`) : "",
       chosen ? stepDetails(`Step ${whole(chosen.step)}`, chosen) : "",
       stepDetails("A typical step", frame.typical),
     ]

@@ -15,5 +15,5 @@ const tooltips = {
   },
   flame: ({bytes, name}) => `${size(bytes)}  ${name}`,
   pinned: ({held, in_use}) => `${size(held)} held${in_use >= 0 ? `\n${size(in_use)} in use` : ""}`,
-  step: ({step, top, bottom, name}) => `step ${whole(step)}: ${duration(top - bottom)} ${name}`,
+  step: ({step, time, name}) => `step ${whole(step)}: ${duration(time)}, ${name}`,
 }

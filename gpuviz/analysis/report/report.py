@@ -10,6 +10,7 @@ from gpuviz.analysis.memory.composition import peak_composition
 from gpuviz.analysis.memory.findings import examined
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import matched_calls
+from gpuviz.analysis.timing.steps import step_count
 from gpuviz.analysis.timing.typical_step import first_with_steps, typical_step
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
@@ -72,7 +73,7 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "mode_notice": trace.mode_notice,
         "finished": trace.finished,
         "failure": trace.failure,
-        "steps": len(notes.steps) + notes.removed("steps"),
+        "steps": step_count(trace),
         "marks": [
             {"name": s.name, "start": s.start - ahead, "end": s.end and s.end - ahead}
             for s in notes.ranges.values()

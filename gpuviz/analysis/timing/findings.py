@@ -1,50 +1,55 @@
-"""Hints that data or communication dominates the step."""
+"""Gathers the hints about slow steps. They judge by the mean step, since a typical one hides the stalls."""
 
 from __future__ import annotations
 
 from gpuviz.analysis.finding import Details, Finding
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.session.run import Run
-from gpuviz.units import MILLISECOND, format_duration
+from gpuviz.units import format_duration
 
-from .typical_step import TypicalStep, first_with_steps, typical_step
+from .hints import MOST, Hint, are_enough
+from .idle.hints import idle_gpu_hints
+from .reductions import repeated_reductions
+from .slow_input import loader_hints, time_between_steps
+from .typical_step import TypicalStep, first_with_steps, latest_steps, mean_of, typical_step, without_the_longest
 
-FEWEST_STEPS, SHORTEST_STEP = 5, 20 * MILLISECOND  # The times of fewer or shorter steps are mostly noise.
+_MOST_STEPS = 1000  # Their collectives are read, which would take too long for a whole run.
 # These are shares of the step. Collectives that may be hidden behind compute have to fill nearly all of it.
 _DOMINANT, _NEARLY_ALL = 0.5, 0.9
-_MOST = 0.5  # A cause is named if it explains more than this share of a delay.
 
 
-def _data(step: TypicalStep) -> str | None:
-    if step.share("between") - step.share("exposed") - step.share("gc") < _DOMINANT:
-        return None
-    spent, length = format_duration(step.times["between"] or 0), format_duration(step.length)
-    return (
-        f"{spent} of a {length} step goes outside the model and the optimizer, most often in waiting for data. "
-        "Give the DataLoader more workers, or prepare the data once."
-    )
-
-
-def _communication(step: TypicalStep) -> str | None:
+def _communication(step: TypicalStep, *, trains: bool) -> Hint | None:
     is_known = step.times["exposed"] is not None
     if step.share(name := "exposed" if is_known else "communication") < (_DOMINANT if is_known else _NEARLY_ALL):
         return None
     hidden = "that no compute hides" if is_known else "(the recording does not show how much of that compute hides)"
-    advice = "Accumulate gradients under no_sync(), give each rank a larger batch, or check the links' bus bandwidth."
-    if step.share("waiting") > _MOST * step.share(name):
+    advice = "Accumulate gradients under no_sync(), give" if trains else "Give"
+    advice += " each rank a larger batch, or check the links' bus bandwidth."
+    if step.share("waiting") > MOST * step.share(name):
         advice = "Most of that is waiting for other ranks, so look at the lateness map."
-    spent, length = format_duration(step.times[name] or 0), format_duration(step.length)
-    return f"{spent} of a {length} step goes in collectives {hidden}. {advice}"
+    spent = f"{step.share(name):.0%} of a {format_duration(step.length)} step"
+    return Hint("communication", f"{spent} goes in collectives {hidden}. {advice}")
 
 
 def slow_steps(run: Run) -> list[Finding]:
     """Ranks keep in step with each other, so one stands for all."""
-    step = (trace := first_with_steps(run)) and typical_step(run, trace)
-    if not trace or not step or step.steps < FEWEST_STEPS or step.length < SHORTEST_STEP:
+    if not (trace := first_with_steps(run)) or not (typical := typical_step(run, trace)):
         return []
-    time, notes = step.ended_at - offsets(run)[trace.rank], [f"A typical step takes {step.in_words}."]
+    hints, latest = loader_hints(run, trace), latest_steps(run, trace, most=_MOST_STEPS)
+    idle = idle_gpu_hints(run)
+    if are_enough(latest):
+        steps, trains = without_the_longest(latest), bool(len(trace.notes.steps))
+        between = None if any(hint.cause == "data" for hint in hints) else time_between_steps(trace, steps)
+        # Waits and copies fall between passes too, and their own hints say more.
+        explained = {each.owner and each.owner.site for each in idle}
+        if between and idle and (not between.owner or between.owner.site in explained):
+            between = None
+        collectives = repeated_reductions(trace, steps) or _communication(mean_of(steps), trains=trains)
+        hints += filter(None, [between, collectives])
+    time, usual = typical.ended_at - offsets(run)[trace.rank], f"A typical step takes {typical.in_words}."
     return [
-        Finding("slow_step", message, [], time, cause, details=Details(rank=trace.rank), notes=notes)
-        for cause, message in (("data", _data(step)), ("communication", _communication(step)))
-        if message
-    ]
+        Finding(
+            "slow_step", message, [], time, cause, owner=owner, details=Details(rank=trace.rank), notes=[*notes, usual]
+        )
+        for cause, message, owner, notes in hints
+    ] + idle

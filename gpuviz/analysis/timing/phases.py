@@ -42,13 +42,32 @@ def _last_by(times: Times, limits: Times) -> Times:
     return np.append(0, times)[np.searchsorted(times, limits, "right")]
 
 
-def passes(trace: Trace, blocks: Blocks, calls: Calls, stops: Times) -> Passes:
-    """`blocks` are oldest first. No pass goes on past one of `stops`, where an optimizer begins or ends.
+def _in_passes(trace: Trace, blocks: Blocks, stops: Times) -> tuple[Blocks, Numbers]:
+    """The blocks of forward and backward passes, and the phase of each.
 
-    A forward pass lasts until its backward pass. Any other pass lasts until its last allocation, free or collective.
+    Autograd records logging too, such as a parameter's norm. So a forward pass begins only in a module, or at a line
+    that a backward pass returns to.
     """
     phases = phases_of(trace, blocks["owner"])
     blocks, phases = select(blocks, in_pass := np.isin(phases, (FORWARD, BACKWARD))), phases[in_pass]
+    owners, owner_of = blocks["owner"], owners_of(trace)
+    reached = {owner_of[number].site for number in np.unique(owners[phases == BACKWARD]).tolist()}
+    is_sure = owner_of.mask(owners, lambda o: bool(o.module) or o.call_site is not None or o.site in reached)
+    if not (is_sure & (phases == FORWARD)).any():
+        return blocks, phases
+    step, index = np.searchsorted(stops, blocks["allocated_at"]), np.arange(len(blocks))
+    is_first = (np.diff(phases, prepend=-1) != 0) | (np.diff(step, prepend=-1) != 0)
+    last_sure, last_first = (np.maximum.accumulate(np.where(mask, index, -1)) for mask in (is_sure, is_first))
+    kept = (phases == BACKWARD) | (last_sure >= last_first)
+    return select(blocks, kept), phases[kept]
+
+
+def passes(trace: Trace, blocks: Blocks, calls: Calls, stops: Times) -> Passes:
+    """`blocks` are oldest first. No pass goes on past one of `stops`, such as where an optimizer begins or ends.
+
+    A forward pass lasts until its backward pass. Any other pass lasts until its last allocation, free or collective.
+    """
+    blocks, phases = _in_passes(trace, blocks, stops)
     born = blocks["allocated_at"]
     step = np.searchsorted(stops, born)
     firsts = np.flatnonzero((np.diff(phases, prepend=-1) != 0) | (np.diff(step, prepend=-1) != 0))

@@ -16,19 +16,21 @@ from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.ranks.stragglers.lateness import lateness_of
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, record_type, select
-from gpuviz.core.array_types import Blocks, Durations, Mask, Record, Sizes
+from gpuviz.core.array_types import Blocks, Durations, Mask, Record, Sizes, Times
 from gpuviz.session.cache import Lag
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.run import Run
-from gpuviz.session.tables.series import UNKNOWN
+from gpuviz.session.tables.rows import Fetch
+from gpuviz.session.tables.series import UNKNOWN, Samples
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 
 from .device_times import add_device_times
 from .phases import BACKWARD, FORWARD, held_up, passes, phases_of
+from .served_calls import served_calls
 
 PARTS = ("between", "forward", "backward", "optimizer")  # These add up to the step.
-OVERLAPPING = ("communication", "waiting", "exposed", "gc")
+OVERLAPPING = ("communication", "waiting", "exposed", "gc", "loading")  # `loading` is a part of `between`.
 SPILLING_MARK = "gpuviz: a trial used host memory"
 COLUMNS = ("step", "started_at", "ended_at", "peak_allocated", *PARTS, *OVERLAPPING)
 
@@ -39,6 +41,7 @@ Steps = NDArray[StepRecord]
 STEP: np.dtype[StepRecord] = record_type(
     **dict.fromkeys((*COLUMNS, "host_started_at", "host_ended_at", "passes"), "<i8"),
     first_pass_at="<i8",  # On the host.
+    optimizer_at="<i8",  # When the host began the optimizer's step.
     follows_a_step="?",  # False for the first of a run or a cell.
     calls_block="?",  # Whether each of its collectives holds up the stream that computes.
 )
@@ -64,11 +67,40 @@ def _bare_steps(trace: Trace) -> Steps:
     ends, steps = notes.steps.rows["time"], np.full(len(notes.steps), UNKNOWN, STEP)
     cells = np.sort([trace.start, *(span.start for span in notes.ranges.values() if span.kind == "cell")])
     began = cells[np.maximum(np.searchsorted(cells, ends) - 1, 0)]
-    steps["step"], steps["ended_at"] = notes.step_numbers(), ends
+    steps["step"], steps["ended_at"], steps["optimizer_at"] = notes.step_numbers(), ends, notes.steps.rows["start"]
+    steps["passes"][notes.steps.rows["passes"] > 0] = 1
     steps["started_at"] = np.minimum(np.maximum(np.append(0, ends[:-1]), began), ends)
     steps["follows_a_step"], steps["calls_block"] = steps["started_at"] == np.append(0, ends[:-1]), False
     # Where steps were thinned out, the rows that are left no longer follow each other.
     return steps[ends > notes.thinned_until("steps")]
+
+
+def _all_steps(trace: Trace) -> Steps:
+    if not (served := served_calls(trace)):
+        lag = Lag(Table.RANGES)  # A cell is noted before its steps are.
+        return trace.cache.get(_bare_steps, lambda: _bare_steps(trace), reads=Table.STEPS | Table.THINNED, lag=lag)
+    steps = np.full(len(served.numbers), UNKNOWN, STEP)
+    steps["step"], steps["started_at"], steps["ended_at"] = served
+    steps["optimizer_at"], steps["passes"], steps["calls_block"] = served.ends, 1, False
+    steps["follows_a_step"] = served.starts == np.append(0, served.ends[:-1])
+    return steps
+
+
+def step_ends(trace: Trace) -> Times:
+    """When the host ended each step that `steps_between` has."""
+    return _all_steps(trace)["ended_at"]
+
+
+def step_count(trace: Trace) -> int:
+    """How many steps the job has taken, including those that were thinned out."""
+    if served := served_calls(trace):
+        return int(served.numbers.max(initial=-1)) + 1
+    return len(trace.notes.steps) + trace.notes.removed("steps")
+
+
+def own_fetches(trace: Trace) -> Samples[Fetch]:
+    """The waits for a DataLoader that held up the thread which takes the steps."""
+    return select(trace.notes.fetches.rows, trace.notes.fetches.rows["in_background"] != 1)
 
 
 def _timed_calls(trace: Trace, start: int, end: int) -> Calls:
@@ -99,20 +131,23 @@ def _from_allocations(trace: Trace, device: int, steps: Steps) -> Steps:
         return steps
     held = blocks_between(trace, device, start, end, to_their_ends=False)
     made, calls = select(held, held["allocated_at"] > start), _timed_calls(trace, start, end)
-    every = trace.notes.steps.rows
-    optimizer_starts = every["start"][np.searchsorted(every["time"], steps["ended_at"])]
-    found = passes(trace, made, calls, np.sort(np.append(optimizer_starts, steps["ended_at"])))
+    optimizer_starts, fetches = steps["optimizer_at"], own_fetches(trace)["start"]
+    found = passes(trace, made, calls, np.sort(np.concatenate([optimizer_starts, steps["ended_at"], fetches])))
 
     # What comes before the first pass of a run or a cell is set-up, and no part of a step.
     first_pass = np.append(found.starts, NEVER)[np.searchsorted(found.starts, steps["started_at"])]
     has_set_up = ~steps["follows_a_step"] & (first_pass < steps["ended_at"])
     steps["started_at"][has_set_up] = first_pass[has_set_up]
     spans = Intervals(steps["started_at"], steps["ended_at"])
-    steps["passes"] = np.searchsorted(found.starts, spans.ends) - np.searchsorted(found.starts, spans.starts)
-    steps["first_pass_at"] = np.where(steps["passes"] > 0, first_pass, UNKNOWN)
+    seen = np.searchsorted(found.starts, spans.ends) - np.searchsorted(found.starts, spans.starts)
+    # A CUDA graph's passes allocate nothing. Nor need those of a profiler trace, which may show only scalars.
+    steps["passes"] = np.maximum(seen, steps["passes"]) if trace.mode != "profiler" else UNKNOWN
+    steps["first_pass_at"] = np.where(seen > 0, first_pass, UNKNOWN)
     steps["peak_allocated"] = _peaks(held, steps)
     if device >= 0:  # A GPU runs behind the host, so the host's times say nothing of its parts.
         steps["calls_block"] = _all_block_compute(trace, made, calls)
+        return steps
+    if trace.mode == "profiler":
         return steps
     steps["exposed"] = overlap(spans, *held_up(held, calls))
     steps["forward"], steps["backward"] = (overlap(spans, *found.of(phase)) for phase in (FORWARD, BACKWARD))
@@ -149,7 +184,7 @@ def _one_for_each_iteration(steps: Steps) -> Steps:
     joined = steps[firsts]
     for name in ("ended_at", "host_ended_at", "peak_allocated"):
         joined[name] = np.maximum.reduceat(steps[name], firsts)
-    for name in (*PARTS, "exposed"):
+    for name in (*PARTS, "exposed", "loading"):
         is_unknown = np.logical_or.reduceat(steps[name] == UNKNOWN, firsts)
         joined[name] = np.where(is_unknown, UNKNOWN, np.add.reduceat(steps[name], firsts))
     return joined
@@ -164,7 +199,31 @@ def _waiting(run: Run, trace: Trace, spans: Intervals) -> Durations | int:
     return np.where(spans.starts < known_since, UNKNOWN, waited)
 
 
+def _add_host_loading(trace: Trace, steps: Steps) -> None:
+    """A job on the CPU does nothing else while it waits for a batch."""
+    fetches, notes = own_fetches(trace), trace.notes
+    if trace.mode != "native" or "operator_callbacks" in trace.left_out or not len(notes.calls) + len(notes.fetches):
+        return
+    loading = overlap(Intervals(steps["started_at"], steps["ended_at"]), fetches["start"], fetches["time"])
+    loading = np.where(steps["between"] == UNKNOWN, loading, np.minimum(loading, steps["between"]))
+    steps["loading"] = np.where(steps["started_at"] < notes.thinned_until("fetches"), UNKNOWN, loading)
+
+
+def _end_after_reductions(trace: Trace, steps: Steps) -> None:
+    """The host may run a whole step ahead. But a GPU ends no step before the collectives of its backward pass."""
+    is_untimed = (steps["between"] == UNKNOWN) & (steps["ended_at"] == steps["host_ended_at"])
+    if not is_untimed.any() or not trace.collectives.count:
+        return
+    calls = _timed_calls(trace, int(steps["started_at"][0]), int(steps["ended_at"][-1]))
+    calls = select(calls, (calls["device"] >= 0) & (phases_of(trace, calls["owner"]) == BACKWARD))
+    done = np.maximum.accumulate(np.append(0, calls["ended_at"]))
+    for name in ("started_at", "ended_at"):
+        on_gpu = np.maximum(steps[name], done[np.searchsorted(calls["issued_at"], steps[name])])
+        steps[name] = np.where(is_untimed, on_gpu, steps[name])
+
+
 def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
+    _end_after_reductions(trace, steps)
     spans, pauses = Intervals(steps["started_at"], steps["ended_at"]), trace.notes.pauses.rows
     if trace.mode == "native" and "gc_callback" not in trace.left_out:
         steps["gc"] = overlap(
@@ -180,14 +239,14 @@ def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
     steps["exposed"] = np.where(steps["calls_block"], whole, np.minimum(steps["exposed"], whole))
 
 
-def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None) -> Steps:
+def steps_between(
+    run: Run, trace: Trace, start: int, end: int, *, most_chunks: int | None = None, with_collectives: bool = True
+) -> Steps:
     """The rank's steps that overlap the span, as STEP. Unknown is -1.
 
     With `most_chunks`, only the steps in that many of the last chunks get what needs a replay, such as a peak.
     """
-    lag = Lag(Table.RANGES)  # A cell is noted before its steps are.
-    steps = trace.cache.get(_bare_steps, lambda: _bare_steps(trace), reads=Table.STEPS | Table.THINNED, lag=lag)
-    device = main_device(trace)
+    steps, device = _all_steps(trace), main_device(trace)
     first = int(np.searchsorted(steps["ended_at"], start))
     wanted = slice(first, max(bisect_right(steps["started_at"], end), first))
     if wanted.start == wanted.stop:
@@ -199,16 +258,20 @@ def steps_between(run: Run, trace: Trace, start: int, end: int, *, most_chunks: 
         found["host_started_at"], found["host_ended_at"] = found["started_at"], found["ended_at"]
         add_device_times(trace, found)
         found = _one_for_each_iteration(found)
-        if device is not None and device >= 0:  # A pass that allocates nothing, such as a CUDA graph's, is not seen.
-            found[list(PARTS)][found["forward"] <= 0] = (UNKNOWN,) * len(PARTS)
-        _add_overlapping(run, trace, found)
+        if device is not None and device >= 0:  # A pass that allocates nothing is not seen.
+            found[[*PARTS, "loading"]][found["forward"] == 0] = (UNKNOWN,) * (len(PARTS) + 1)
+        elif device is not None:
+            _add_host_loading(trace, found)
+        if with_collectives:
+            _add_overlapping(run, trace, found)
     found[list(PARTS + OVERLAPPING)][were_slowed(run, trace, found)] = (UNKNOWN,) * len(PARTS + OVERLAPPING)
     return found
 
 
 def last_step_time(trace: Trace) -> int | None:
     """The time between the ends of the last two steps, which needs no replay."""
-    ends = trace.notes.steps.rows["time"][-2:].tolist()
+    served = served_calls(trace)
+    ends = (served.starts if served else trace.notes.steps.rows["time"])[-2:].tolist()
     if len(ends) < 2 or ((fact := trace.notes.info.get("measured")) and fact["spilled"]):
         return None
     left_out = sum(row.removed for row in trace.notes.thinned if row.table == "steps" and row.time == ends[1])

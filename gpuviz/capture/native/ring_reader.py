@@ -30,6 +30,7 @@ class RingReader(Source):
         self._tracker.stop()
 
     def is_filling_up(self) -> bool:
+        self._tracker.sample_line()
         return self._tracker.backlog() > RING_SLOTS // 32
 
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:

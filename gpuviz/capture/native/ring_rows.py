@@ -51,13 +51,13 @@ class RingRows:
         calls, thinned_calls = self._calls.thinned(own.compress(~is_step & ~is_fetch), newest)
         fetches, thinned_fetches = self._fetches.thinned(own.compress(is_fetch), newest)
         steps = own.compress(is_step)[["time", "requested", "size", "address"]].tolist()
-        waits = fetches[["time", "requested", "owner"]].tolist()
+        waits = fetches[["time", "requested", "owner", "origin", "size", "flags"]].tolist()
         return [
             *(
                 Step(end, end - length, None if passes < 0 else passes, blocked - 1 if blocked else None)
                 for end, length, passes, blocked in steps
             ),
-            *(Fetch(end, end - length, loader) for end, length, loader in waits),
+            *(Fetch(end, end - length, *rest) for end, length, *rest in waits),
             *self._rows_of_calls(calls),
             *thinned_calls,
             *thinned_fetches,

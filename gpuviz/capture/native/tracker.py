@@ -55,6 +55,7 @@ _HOLDING_GIL: libraries.Signatures = {
     "watch_transfers": (c_bool,),
     "take_transfers": (c_size_t, c_void_p, c_size_t, c_bool),
     "make_own_calls": (None, c_bool),
+    "sample_line": (None,),
     "in_use": (ERROR, c_int, POINTER(c_int64), POINTER(c_int64)),
     "name_module": (None, py_object),
     "forget_module": (None, c_void_p),
@@ -125,6 +126,8 @@ class Tracker:
         for name in ("operator_callbacks", "import_tables", "code_dealloc", "module_references", "heartbeat"):
             if getattr(switches, name):
                 self._note_applied(name)
+        if not process_changes.is_off("line_samples"):
+            self._note_applied("line_samples")
         if self._gc_callback not in gc.callbacks and not process_changes.is_off("gc_callback"):
             gc.callbacks.append(self._gc_callback)
             self._note_applied("gc_callback")
@@ -273,6 +276,11 @@ class Tracker:
     def end_step(self) -> None:
         """It is ignored if an optimizer has ended the step already."""
         self._native.end_step()
+
+    def sample_line(self) -> None:
+        """Note the main thread's line, if the job is taking steps and is outside its passes."""
+        if "line_samples" in self._applied:
+            self._native.sample_line()
 
     def catch_up_with_steps(self) -> None:
         """Note the times of the steps that the device has finished. It does not wait for the others."""

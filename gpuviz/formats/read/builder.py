@@ -138,6 +138,7 @@ class Builder:
     host: str | None = None
     source: str = ""  # The name of the first file that was read.
     seen_at: int = 0  # The latest time that any of the files mentions.
+    stepped: list[int] = field(default_factory=list)  # Times from the start to the end of a profiler trace's steps.
     untimed: bool = False
     warnings: list[str] = field(default_factory=list)
 
@@ -151,7 +152,7 @@ class Builder:
             int(t) for memory in self.memory.values() for t in memory.events["time"][[0, -1][: len(memory.events)]]
         ]
         shift = min(times) - UNTIMED_START if times and self.untimed else 0
-        times += [time + shift for time in spans]
+        times += [time + shift for time in spans] + self.stepped
         start, end = (
             min(times, default=self.seen_at or UNTIMED_START) - 2000,
             max([*times, self.seen_at, UNTIMED_START]),

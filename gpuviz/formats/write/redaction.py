@@ -55,6 +55,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     **{kind: {} for kind in (Transfer, Utilisation)},
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
     **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
+    rows.LineSample: {},
     **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample, rows.Call, rows.Fetch, rows.LoaderRow, rows.Census)},
 }
 

@@ -133,7 +133,7 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             found = transfers.summed(found)
         elif kind is transfers.Utilisation:
             found = transfers.averaged(found, MOST_OF_A_KIND)
-        elif kind is rows.DeviceStep:
+        elif kind in (rows.DeviceStep, rows.LineSample):
             found = _evenly(found)
         elif kind in (rows.Retries, rows.DroppedCalls):
             found = [kind(found[-1].time, sum(count for _, count in found))]

@@ -75,6 +75,7 @@ class Notes:
         self.device_steps = Series(rows.DeviceStep)
         self.transfers = Series(Transfer)
         self.utilisation = Series(Utilisation)
+        self.line_samples = Series(rows.LineSample)
         self.pauses = Series(rows.Pause)
         self.retries = Series(rows.Retries)
         self.dropped = Series(rows.DroppedCalls)
@@ -186,7 +187,7 @@ class Notes:
         found += [row for row in self.thinned if row.time >= start and (row.time <= end or row.table == "marks")]
         found += [setting for setting in self.settings if setting.time <= end]
         events: list[Series[Any]] = [self.steps, self.device_steps, self.pauses, self.retries, self.dropped]
-        events += [self.children, self.host_errors, self.calls, self.fetches]
+        events += [self.children, self.host_errors, self.calls, self.fetches, self.line_samples]
         for series in events:
             found += [sample for sample in series.typed(series.between(start, end)) if sample.time >= start]
         sums: list[Series[Any]] = [self.transfers, self.utilisation]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 
 from .host_rows import ChildSample, HostError, HostSample
 from .members import PackedMembers, unpack_members
+from .step_rows import LineSample
 from .transfers import Transfer, Utilisation
 
 PHASES = (None, "forward", "backward", "optimizer")
@@ -490,6 +491,9 @@ class Fetch(NamedTuple):
     time: int
     start: int
     loader: int
+    owner: int | None = None
+    is_first: int | None = None  # 1 for an epoch's first batch. Its wait begins when the workers are started.
+    in_background: int | None = None  # 1 on a thread that takes no steps, such as a prefetcher's.
 
 
 class DeviceStep(NamedTuple):
@@ -503,6 +507,10 @@ class DeviceStep(NamedTuple):
     backward: int
     optimizer: int
     exposed: int | None = None
+    loading: int | None = None  # The time between passes during which the host waited for a DataLoader.
+    graphs: int | None = None  # The time in CUDA graphs that hold several parts, or unknown ones.
+    gap_start: int | None = None  # The longest stretch between passes.
+    gap_end: int | None = None
 
 
 class Pause(NamedTuple):
@@ -562,7 +570,7 @@ KeyedNote = (
     | VariablesRow | UnusedRow
 )  # fmt: skip
 HostNote = HostSample | ChildSample | HostError
-StepNote = Step | Call | Fetch | DeviceStep | Transfer | Utilisation
+StepNote = Step | Call | Fetch | DeviceStep | LineSample | Transfer | Utilisation
 Sample = HostNote | StepNote | Pause | Retries | DroppedCalls | PinnedSample | DriverSample
 Note = KeyedNote | Sample | Range | Oom | Gap | Loss | Thinned | SettingsRow
 
@@ -608,6 +616,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "device_steps": DeviceStep,
     "transfers": Transfer,
     "utilisation": Utilisation,
+    "line_samples": LineSample,
     "pauses": Pause,
     "retries": Retries,
     "dropped": DroppedCalls,

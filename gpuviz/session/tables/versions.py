@@ -55,7 +55,7 @@ _STORED_IN = {
     Table.HOLDERS: ("holders", "unused"),
     Table.GAPS: ("gaps", "losses", "dropped"),
     Table.THINNED: ("thinned",),
-    Table.STEPS: ("steps", "device_steps", "calls", "fetches"),
+    Table.STEPS: ("steps", "device_steps", "calls", "fetches", "line_samples"),
     Table.TRANSFERS: ("transfers", "utilisation"),
     Table.PAUSES: ("pauses",),
     Table.RETRIES: ("retries",),

@@ -78,11 +78,14 @@ JOBS = {
     "accumulating": {"data_ms": 10, "passes": 3},
     "two optimizers": {"optimizers": 2},
     "a closure": {"closure": True},
+    "a MemPool": {"where": "private pool"},
 }
 
 
 def run(python, **options):
-    truth = python.call(train, *({"data_ms": 0, "passes": 1, "optimizers": 1, "closure": False} | options).values())
+    truth = python.call(
+        train, *({"data_ms": 0, "passes": 1, "optimizers": 1, "closure": False, "where": ""} | options).values()
+    )
     return truth, gpuviz.open(python.folder / "a.gpuviz")
 
 
@@ -101,12 +104,11 @@ def test_the_parts_are_the_devices_and_add_up(cuda, job):
     assert hints == (["data"] if job == "waiting for data" else [])
 
 
-@pytest.mark.parametrize(("where", "cause"), [("side stream", "runs on a side stream"), ("private pool", "a MemPool")])
-def test_where_events_on_the_default_stream_could_mislead_the_parts_are_null(cuda, monkeypatch, where, cause):
+def test_where_events_on_the_default_stream_could_mislead_the_parts_are_null(cuda, monkeypatch):
     monkeypatch.setenv("GPUVIZ_DEBUG", "1")
-    steps = run(cuda, where=where)[1].steps().to_pylist()
+    steps = run(cuda, where="side stream")[1].steps().to_pylist()
     assert len(steps) == STEPS and {step[part] for step in steps for part in PARTS} == {None}
-    assert any("a step was not timed" in line and cause in line for line in cuda.notices)
+    assert any("a step was not timed" in line and "runs on a side stream" in line for line in cuda.notices)
 
 
 def small_step():

@@ -109,6 +109,8 @@ std::atomic<int (*)()> before_record{nullptr};
 std::atomic<size_t> early_host_frees{0};
 std::atomic<int> pointer_error{kOk}, pageable_bytes_per_ns{0}, utilisation{-1}, computing_neighbours{1};
 std::atomic<void*> capturing_stream{nullptr};  // The default stream cannot be captured.
+std::atomic<uintptr_t> captured_us{0};
+constexpr int kGraphTimeShift = 32;  // A graph's handle holds its length in microseconds, above this bit.
 constexpr int kRelaxedCapture = 2;
 thread_local int current_device = 0, last_error = kOk, capture_mode = 0;
 
@@ -141,7 +143,12 @@ void standin_fail_pointer_queries(int error) { pointer_error = error; }
 void standin_set_pageable_rate(int bytes_per_ns) { pageable_bytes_per_ns = bytes_per_ns; }
 // NVML reports this percentage, or none if it is negative. It lists the neighbour that computes only if `is_shared`.
 void standin_set_utilisation(int percent, bool is_shared) { utilisation = percent, computing_neighbours = is_shared; }
-void standin_launch_on(void* stream, int microseconds) { streams.free_at(stream, 0, microseconds * 1000ll); }
+void standin_launch_on(void* stream, int microseconds) {
+  if (capturing_stream && stream == capturing_stream)
+    captured_us += microseconds;
+  else
+    streams.free_at(stream, 0, microseconds * 1000ll);
+}
 size_t standin_host_bytes() { return host_memory.taken; }
 size_t standin_host_grants() { return host_memory.grants; }
 bool standin_is_on_host(void* address) { return host_memory.holds(address); }
@@ -203,9 +210,12 @@ int cudaDeviceSynchronize() { return capturing_stream ? fail(kCapturing) : wait_
 int cudaStreamSynchronize(void* stream) { return wait_until(streams.free_at(stream)); }
 int cudaEventSynchronize(int64_t* event) { return wait_until(*event); }
 int cudaStreamWaitEvent(void* stream, int64_t* event) { return streams.free_at(stream, *event), kOk; }
-// A capture keeps no work. It only bars what CUDA bars meanwhile.
-int cudaStreamBeginCapture(void* stream) { return capturing_stream = stream, kOk; }
-int cudaStreamEndCapture(void*, uintptr_t* graph) { return capturing_stream = nullptr, new_handle(graph); }
+// A capture keeps only the length of its work. It bars what CUDA bars meanwhile.
+int cudaStreamBeginCapture(void* stream) { return captured_us = 0, capturing_stream = stream, kOk; }
+int cudaStreamEndCapture(void*, uintptr_t* graph) {
+  capturing_stream = nullptr;
+  return put(graph, (handles += 64) | captured_us << kGraphTimeShift);
+}
 int cudaThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), kOk; }
 int cudaStreamIsCapturing(void* stream, int* status) { return put(status, is_capturing(stream)); }
 int cudaStreamGetCaptureInfo(void* stream, int* status, uint64_t* id) {
@@ -216,8 +226,8 @@ int cudaStreamGetCaptureInfo_v2(void* stream, int* status, uint64_t* id) {
   return cudaStreamGetCaptureInfo(stream, status, id);
 }
 int cudaGraphGetNodes(void*, void*, size_t* count) { return put(count, 1); }
-int cudaGraphInstantiateWithFlags(uintptr_t* graph) { return new_handle(graph); }
-SUCCEEDS(cudaGraphLaunch)
+int cudaGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph) { return put(executable, graph + 1); }
+int cudaGraphLaunch(uintptr_t graph, void* stream) { return standin_launch_on(stream, graph >> kGraphTimeShift), kOk; }
 SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }

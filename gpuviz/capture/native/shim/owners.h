@@ -76,12 +76,15 @@ inline void follow_backward(ThreadAutograd& autograd) {
   autograd.in_backward = true;
   // AccumulateGrad has no number. It runs just after the node that feeds it, and keeps that node's line.
   if (node->sequence_nr() == UINT64_MAX) return;
+  autograd.node = node->sequence_nr();
+  autograd.node_thread = node->thread_id();
   autograd.backward_site =
       autograd.backward_lines.find(tracker->forward_tables, node->thread_id(), node->sequence_nr());
 }
 
 inline Phase phase_of(const Thread& thread, const Caller& caller, bool recorded_by_autograd) {
   if (thread.autograd.in_backward) return kBackward;
+  if (thread.fetch.depth) return kNoPhase;  // A data set's transform may be a module.
   if (caller.in_module || recorded_by_autograd) return kForward;
   return thread.steps.optimizer_depth ? kOptimizer : kNoPhase;
 }
@@ -95,6 +98,8 @@ inline uint32_t current(Thread& thread) {
   follow_backward(autograd);
   if (caller.in_python && (autograd.operators_to_watch || needs_step_callback(thread))) add_callbacks(thread);
   thread.steps.phase = phase_of(thread, caller, recorded_by_autograd);
+  thread.steps.in_module = caller.in_module;
+  if (thread.steps.phase == kForward) thread.fetch.iterator_made_at = 0;
   // A module that runs inside a backward pass is a checkpoint being recomputed, and has lines of its own.
   if (autograd.in_backward && !caller.module_is_innermost && autograd.backward_site.stack)
     return thread.callers.backward_owner(autograd.backward_site, caller.telling_frame);

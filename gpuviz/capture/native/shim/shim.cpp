@@ -6,6 +6,7 @@
 #include "services.h"
 #include "tensor_calls.h"
 #include "timing/backward_calls.h"
+#include "timing/graphs.h"
 #include "transport/outbox.h"
 #include "transport/terminate_handler.h"
 #ifdef GPUVIZ_DEVICE
@@ -155,6 +156,7 @@ const char* gpuviz_init(const TorchObjects* torch, uint64_t slots) {
 #endif
     tensor_calls::find();
     backward_calls::find();
+    graphs::find();
     model_calls::find(torch->get_tracing_state);
     host::find_default_cpu_allocator();
     Thread::create_key<thread_ends>();
@@ -175,6 +177,7 @@ const char* gpuviz_start(int64_t boot_to_unix, unsigned long main_thread, const 
     tracker->origins.clear();
     tracker->main_thread = pthread_t(main_thread);
     tracker->failed = false;
+    tracker->line_samples_left = 0;
     backward_calls::watch(allowed.import_tables && allowed.operator_callbacks);
     model_calls::watch(allowed.import_tables);
     ++generation;
@@ -193,6 +196,7 @@ const char* gpuviz_stop() {
     transfers::restore();  // The waits' replacements lead to these, so these go second.
 #endif
     backward_calls::watch(false);
+    graphs::watch(false);
     model_calls::watch(false);
     tensor_calls::watch_for_shapes(false);
     tensor_calls::watch_for_timing(false);
@@ -214,7 +218,7 @@ const char* gpuviz_time_steps() {
     tensor_calls::watch_for_timing(false);
     return "this torch's calls that create tensors and run backward passes cannot be redirected";
   }
-  step_timer->start();
+  step_timer->start(/*sees_replays=*/graphs::watch(true));
   return nullptr;
 }
 
@@ -248,6 +252,8 @@ size_t gpuviz_take_transfers(transfers::Row* out, size_t most, bool all_are_want
 void gpuviz_make_own_calls(bool on) {
   guarded([&] { Thread::current().makes_own_calls = on; });
 }
+
+void gpuviz_sample_line() { guarded(line_samples::take); }
 
 void gpuviz_name_module(PyObject* module) {
   guarded([&] { tracker->modules.adopt(module); });

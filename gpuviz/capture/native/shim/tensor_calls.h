@@ -34,6 +34,7 @@ inline void note_reshape(const Tensor& tensor, IntArrayRef sizes) {
 
 inline at::TensorBase empty(IntArrayRef sizes, c10::Allocator* allocator, c10::DispatchKeySet keys,
                             c10::ScalarType dtype, MemoryFormat format) {
+  if (sizes.empty() && dtype == c10::kLong) guarded(fetches::may_be_a_seed);
   Allocating allocating(sizes, dtype);
   return original<empty>(sizes, allocator, keys, dtype, format);
 }

@@ -21,20 +21,34 @@ struct ThreadAutograd {
   static constexpr int kOperatorsWatchedPerNewGap = 2000;
   bool in_backward = false;
   int operators_to_watch = allowed.operator_callbacks ? kOperatorsWatchedPerNewGap : 0;
+  uint64_t node = UINT64_MAX, node_thread = 0;  // The last autograd node that allocated, and the thread that made it.
   Site backward_site;  // The forward line of the last autograd node that allocated on this thread.
   ForwardLines forward_lines;
   BackwardLines backward_lines;
 };
 
+// The parts that the GPU's time is divided into. The first four are numbered as the phases are.
+enum class Part : uint8_t {
+  kBetween,
+  kForward,
+  kBackward,
+  kOptimizer,
+  kGraph,         // The replay of a CUDA graph that holds several parts, or unknown ones.
+  kMaybeForward,  // Autograd records it, outside any module. It is logging unless a backward pass reaches it.
+};
+
 // Where one thread is in its training step (timing/steps.h).
 struct ThreadSteps {
-  Phase phase = kNoPhase;  // That of its last allocation.
+  Phase phase = kNoPhase;                           // That of its last allocation.
+  bool in_module = false;                           // Whether that allocation was made inside a module's call.
+  bool begins_call = false, has_allocated = false;  // The step timer clears these as it learns of them.
+  bool has_stepped = false;
   int optimizer_depth = 0;
   bool needs_callback = allowed.operator_callbacks;
   bool optimizer_stepped = false;
   bool call_is_due = false;  // For facts/model_calls.h. It is here since each allocation reads this cache line anyway.
   int64_t optimizer_began = 0;
-  Phase due_part = kNoPhase;  // With `due_device`, the part that this thread is about to begin.
+  Part due_part = Part::kBetween;  // With `due_device`, the part that this thread is about to begin.
   int due_device = -1;
 };
 
@@ -42,6 +56,7 @@ struct ThreadSteps {
 struct ThreadFetch {
   int depth = 0;
   int64_t began = 0;
+  int64_t iterator_made_at = 0;  // It is 0 unless an iterator is about to yield its first batch.
 };
 
 class alignas(64) Thread {

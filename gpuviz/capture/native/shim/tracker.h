@@ -34,6 +34,8 @@ struct Tracker {
   pthread_t main_thread = 0;
   Forms forms{journal};
   std::atomic<int64_t> passes{-1};  // Calls of backward() since the last step. It is -1 if they cannot be seen.
+  std::atomic<PyThreadState*> main_state{nullptr};  // These two are for timing/line_samples.h.
+  std::atomic<int> line_samples_left{0};
 };
 inline Tracker* tracker = nullptr;
 inline std::atomic<bool> recording{false};

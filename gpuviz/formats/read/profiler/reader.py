@@ -17,10 +17,21 @@ from gpuviz.formats.read.builder import Builder, Call, GroupFacts, Memory, event
 from gpuviz.formats.read.builder import address as as_address
 from gpuviz.formats.read.snapshots.reader import MOST_DEVICES
 from gpuviz.session.file.collectives import Flag
-from gpuviz.session.tables.rows import UNEXPLAINED, DeviceProperties, DeviceRow, Frame, Loss, Range, Step, no_segments
+from gpuviz.session.tables.rows import (
+    UNEXPLAINED,
+    DeviceProperties,
+    DeviceRow,
+    DeviceStep,
+    Frame,
+    Loss,
+    Range,
+    Step,
+    no_segments,
+)
 
 from . import kineto_groups, totals
 from .stacks import Stacks
+from .step_parts import OPTIMIZER_STEP, StepParts
 
 Event = dict[str, Any]
 _KERNEL = re.compile(r"\b(?:nccl|rccl|msccl)\w*Kernel(\w*)", re.IGNORECASE)
@@ -185,14 +196,31 @@ class _Reader:
         steps = []
         for number, event in enumerate(self._of("user_annotation")):
             name, start, end = text(event["name"]), self._time(event), self._time(event, end=True)
-            if name.startswith("Optimizer.step#"):
+            if name.startswith(OPTIMIZER_STEP):
                 steps.append(Step(end, start))
             elif not name.startswith(("Optimizer.", "nccl:", "gloo:", "FSDP::")):
                 self._builder.notes.append(Range(-1 - number, "mark", name, start, end))
         for event in self._of("missing"):  # Only gpuviz's own exports have these.
             self._builder.notes.append(Loss(self._time(event), self._time(event, end=True), text(event["name"])))
-        if not any(isinstance(note, Step) for note in self._builder.notes):
-            self._builder.notes += sorted(steps)
+        if known := [note for note in self._builder.notes if isinstance(note, Step)]:  # They are a snapshot's.
+            if not any(isinstance(note, DeviceStep) for note in self._builder.notes):
+                self._builder.notes += self._parts().of(sorted(known, key=lambda step: step.time))
+        elif steps:
+            self._read_steps(sorted(steps))
+
+    def _parts(self) -> StepParts:
+        spans = self._of("python_function", "cpu_op", "operator", "user_annotation")
+        launches, work = self._of("cuda_runtime", "cuda_driver", "runtime"), self._of("kernel", "gpu_memcpy")
+        return StepParts(spans, launches, work, lambda event: (self._time(event), self._time(event, end=True)))
+
+    def _read_steps(self, steps: list[Step]) -> None:
+        # An optimizer that wraps another opens its range twice.
+        earliest = list(itertools.accumulate((step.start for step in reversed(steps)), min))[::-1]
+        steps = [step for step, later in zip(steps, [*earliest[1:], math.inf], strict=True) if step.start < later]
+        timed = self._parts().of(steps)
+        self._builder.notes += [*steps, *timed]
+        first = min([steps[0].start, *map(self._time, self._of("cpu_op", "operator"))])
+        self._builder.stepped = [first, steps[-1].time, *(row.ended_at for row in timed[-1:])]
 
     def _described(self, event: Event, facts: Event, name: str) -> Call:
         group = text(facts.get("Process Group Name") or next(iter(self._builder.groups), "0"))

@@ -55,21 +55,41 @@ inline LoaderForm form_of(PyObject* iterator) {
           attribute(iterator, keeps) == Py_True};
 }
 
+// An iterator starts its workers outside any range. But just before, it makes a scalar tensor for their seed.
+[[gnu::cold, gnu::noinline]] inline void may_be_a_seed() {
+  Thread& thread = Thread::current();
+  Callers::Walk walk(thread.callers);
+  void* top = walk && !thread.fetch.depth ? gpuviz_top_frame() : nullptr;
+  python::Frame frame{};
+  if (top) gpuviz_read_frame(top, &frame);
+  if (frame.code && escaped(frame.code->co_name) == "__init__" &&
+      escaped(frame.code->co_filename).ends_with("/torch/utils/data/dataloader.py"))
+    thread.fetch.iterator_made_at = boot_ns();
+}
+
 inline void starts(Thread& thread) {
-  if (!thread.fetch.depth++) thread.fetch.began = boot_ns();
+  if (thread.fetch.depth++) return;
+  int64_t made_at = std::exchange(thread.fetch.iterator_made_at, 0);
+  thread.fetch.began = made_at ? made_at : boot_ns();
 }
 
 // The operator that closes a range has let go of the GIL, and holds no lock. It takes the GIL back next in any case.
-inline void ends(Thread& thread) {
-  static Name data_set("_dataset");
-  if (!thread.fetch.depth || --thread.fetch.depth) return;
+// Returns the length of the wait, or 0 if an outer loader's wait goes on.
+inline int64_t ends(Thread& thread) {
+  static Name data_set("_dataset"), yielded("_num_yielded");
+  if (!thread.fetch.depth || --thread.fetch.depth) return 0;
   Event event = new_event(kFetch, kNoDevice, ticks());
   event.requested = boot_ns() - thread.fetch.began;
   auto release = c10::make_scope_exit([state = PyGILState_Ensure()] { PyGILState_Release(state); });
   PyObject* iterator = gpuviz_iterator_that_yields();
-  if (!iterator) return;
+  if (!iterator) return event.requested;
   event.owner = tracker->forms.number(form_of(iterator), attribute(iterator, data_set));
+  if (Callers::Walk walk(thread.callers); walk)
+    event.origin = thread.callers.owner(thread.callers.of_operator(), kNoPhase);
+  event.size = objects::count(attribute(iterator, yielded)) == 1;
+  event.flags = !thread.is_main && !thread.steps.has_stepped;
   tracker->ring.push(event);
+  return event.requested;
 }
 
 }  // namespace gpuviz::fetches

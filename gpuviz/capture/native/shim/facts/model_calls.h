@@ -104,6 +104,7 @@ inline bool is_compilers_graph(PyObject* module) {
   }
   look_for_autocast(call);
   call.on_gpu = device >= 0;
+  thread.steps.begins_call = call.on_gpu && !thread.fetch.depth;
   Event& event = call.event = new_event(kCall, kNoDevice, time);
   event.owner = allowed.module_references ? thread.callers.identify(outermost) : 0;
   event.origin = call.inputs.tensors ? tracker->forms.number(call.inputs, event.owner) : 0;

@@ -49,6 +49,8 @@ void* gpuviz_top_frame(void) {
   return thread ? TOP(thread) : NULL;
 }
 
+void* gpuviz_top_frame_of(PyThreadState* thread) { return TOP(thread); }
+
 static uint64_t with_frame(uint64_t hash, _PyInterpreterFrame* frame) {
 #ifdef Py_GIL_DISABLED
   hash ^= (uintptr_t)CODE(frame);  // Each thread runs its own copy of the bytecode.

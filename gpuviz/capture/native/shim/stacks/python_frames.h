@@ -23,6 +23,7 @@ uint64_t gpuviz_hash_frames(GpuvizLastStack* last, const PyCodeObject* call_impl
 int gpuviz_read_outermost_call(const PyCodeObject* call_impl, GpuvizCall* out);
 PyObject* gpuviz_iterator_that_yields(void);
 void* gpuviz_top_frame(void);
+void* gpuviz_top_frame_of(PyThreadState* thread);  // Another thread's needs the GIL.
 void* gpuviz_read_frame(void* frame, GpuvizFrame* out);
 }
 
@@ -33,9 +34,9 @@ using Call = GpuvizCall;
 
 // Innermost first.
 template <class Visit>
-void for_each_frame(Visit visit) {
+void for_each_frame(Visit visit, void* top = gpuviz_top_frame()) {
   Frame frame;
-  for (void* next = gpuviz_top_frame(); next;) {
+  for (void* next = top; next;) {
     next = gpuviz_read_frame(next, &frame);
     if (frame.code) visit(frame);
   }

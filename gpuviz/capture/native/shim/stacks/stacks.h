@@ -25,6 +25,11 @@ class Stacks {
   uint32_t intern_current() {
     std::vector<python::Frame> frames;
     python::for_each_frame([&](const python::Frame& frame) { frames.push_back(frame); });
+    return intern_frames(std::move(frames));
+  }
+
+  // They are innermost first.
+  uint32_t intern_frames(std::vector<python::Frame> frames) {
     if (frames.size() > kMaxFrames) {
       frames.erase(frames.begin() + kMaxFrames / 2 + 1, frames.end() - (kMaxFrames / 2 - 1));
       frames[kMaxFrames / 2].code = nullptr;

@@ -6,13 +6,13 @@
 
 #include "exposed.h"
 #include "polling_thread.h"
-#include "../tracker.h"
+#include "../thread.h"
 
 namespace gpuviz {
 
 struct Boundary {
   Stamp stamp;
-  Phase next;  // The part that begins here. kNoPhase is the time between the other three.
+  Part next;  // The part that begins here.
 };
 
 struct Stall {
@@ -25,6 +25,7 @@ struct TimedStep {
   std::vector<Boundary> boundaries;  // The first is the step's start, and the last its end.
   std::vector<Stall> stalls;
   bool has_every_stall;
+  std::vector<Interval> fetches;  // The host's waits for a DataLoader, in order.
   uint32_t generation = gpuviz::generation;
 };
 
@@ -83,20 +84,36 @@ class StepPoller : public PollingThread {
     // A step starts at the event that ended the one before. Reading that twice could give two slightly different times.
     int64_t started_at = start == last_end_ ? last_ended_at_ : device.time_of(start, estimated);
     int64_t now = started_at, first_pass_at = 0;
-    std::array<int64_t, 4> spent{};
+    std::array<int64_t, size_t(Part::kGraph) + 1> spent{};
+    std::vector<Interval> gaps;  // The times between passes.
     for (size_t i = 1; i < step.boundaries.size(); ++i) {
-      Phase part = step.boundaries[i - 1].next;
-      if (!first_pass_at && (part == kForward || part == kBackward)) first_pass_at = now;
+      Part part = step.boundaries[i - 1].next;
+      if (!first_pass_at && part != Part::kBetween && part != Part::kOptimizer) first_pass_at = now;
       int64_t until = std::max(now, device.time_of(step.boundaries[i].stamp, estimated));
-      spent[part] += until - now;
+      spent[size_t(part)] += until - now;
+      if (part == Part::kBetween) {
+        if (gaps.empty() || gaps.back().end != now) gaps.push_back({now, now});
+        gaps.back().end = until;
+      }
       now = until;
     }
     if (estimated) return log_untimed_step("the GPU was too busy for its clock to be matched with the host's");
     if (first_pass_at) steps_are_short = now - started_at < kShortStepNs;
     last_end_ = step.boundaries.back().stamp;
     last_ended_at_ = now;
+    auto length = [](const Interval& gap) { return gap.end - gap.start; };
+    Interval longest = gaps.empty() ? Interval{now, now} : std::ranges::max(gaps, {}, length);
     tracker->journal.add("device_steps", step.ended_on_host, started_at, now, first_pass_at ? first_pass_at : now,
-                         spent[kForward], spent[kBackward], spent[kOptimizer], exposed_time(step, {started_at, now}));
+                         spent[kForward], spent[kBackward], spent[kOptimizer], exposed_time(step, {started_at, now}),
+                         shared_time(gaps, step.fetches), spent[size_t(Part::kGraph)], longest.start, longest.end);
+  }
+
+  // Each list is in order, and has no overlaps of its own.
+  static int64_t shared_time(const std::vector<Interval>& some, const std::vector<Interval>& others) {
+    int64_t total = 0;
+    for (auto a = some.begin(), b = others.begin(); a != some.end() && b != others.end(); a->end < b->end ? ++a : ++b)
+      total += std::max<int64_t>(std::min(a->end, b->end) - std::max(a->start, b->start), 0);
+    return total;
   }
 
   int64_t exposed_time(const TimedStep& step, Interval span) {

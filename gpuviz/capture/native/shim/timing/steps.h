@@ -7,6 +7,7 @@
 #include "../thread.h"
 #include "../thread_callbacks.h"
 #include "../transfers/sums.h"
+#include "line_samples.h"
 #ifdef GPUVIZ_STEP_TIMES
 #include "waits.h"
 #endif
@@ -19,13 +20,15 @@ constexpr bool kBuiltToTimeSteps = true;
 constexpr bool kBuiltToTimeSteps = false;
 
 struct StepTimer {
-  void start() {}
+  void start(bool) {}
   void catch_up() {}
   void stop() {}
   void allocated(Thread&, int, bool) {}
   void allocator_returned() {}
   void backward_returned() {}
   void optimizer_starts(const Thread&) {}
+  void fetch_starts(const Thread&) {}
+  void fetch_ended(const Thread&, int64_t) {}
   void call_may_overlap(CatchUp) {}
   void call_ended(const EndedCall&) {}
   void step_ends(const Thread&, bool) {}
@@ -47,11 +50,23 @@ inline void end(Thread& thread, int64_t optimizer_ns) {
   event.size = tracker->passes < 0 ? -1 : tracker->passes.exchange(0);
   event.address = transfers::sums->step_ends(thread) + 1;  // So 0 means unknown.
   tracker->ring.push(event);
+  thread.steps.has_stepped = true;
+  thread.fetch.iterator_made_at = 0;
+  if (thread.is_main) line_samples::allow_more();
   step_timer->step_ends(thread, /*saw_every_wait=*/waits::watch());
 }
 
 // Steps are seen through the range that each optimizer already opens. A hook would be traced by torch.compile.
 inline bool is_step(const at::RecordFunction& range) { return !strncmp(range.name(), "Optimizer.step#", 15); }
+
+inline void fetch_starts(Thread& thread) {
+  fetches::starts(thread);
+  step_timer->fetch_starts(thread);
+}
+
+inline void fetch_ends(Thread& thread) {
+  if (int64_t length = fetches::ends(thread)) step_timer->fetch_ended(thread, length);
+}
 
 inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunction& range) {
   if (!recording || !allowed.operator_callbacks) {
@@ -59,7 +74,7 @@ inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunctio
     return nullptr;
   }
   guarded([&] {
-    if (fetches::is_fetch(range.name())) return fetches::starts(Thread::current());
+    if (fetches::is_fetch(range.name())) return fetch_starts(Thread::current());
     if (!is_step(range)) return;
     Thread& thread = Thread::current();
     ++thread.steps.optimizer_depth;
@@ -73,7 +88,7 @@ inline std::unique_ptr<at::ObserverContext> range_starts(const at::RecordFunctio
 inline void range_ends(const at::RecordFunction& range, at::ObserverContext*) {
   guarded([&] {
     Thread& thread = Thread::current();
-    if (fetches::is_fetch(range.name())) return fetches::ends(thread);
+    if (fetches::is_fetch(range.name())) return fetch_ends(thread);
     if (!is_step(range) || !thread.steps.optimizer_depth) return;
     --thread.steps.optimizer_depth;
     if (thread.steps.optimizer_depth) return;
