@@ -3,10 +3,11 @@
 function callDetails({kind, figures: call}) {
   const speed = (bytesPerSecond) => bytesPerSecond > 0 && `${short(bytesPerSecond / 1e9)} GB/s`
   const title = `${kind.operation} ${whole(call.sequence)} on rank ${call.rank}${call.finished ? "" : ", in flight"}`
+  const members = kind.group_title.includes("(rank") ? "" : `, ${counted(kind.members, "rank")}`
   return (
     tag("h4", title) +
     facts([
-      ["Group", `${kind.group_title.replace(/^the /, "")}, ${counted(kind.members, "rank")}`],
+      ["Group", kind.group_title.replace(/^the /, "") + members],
       ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
       ["Peer", kind.peer !== null && `rank ${kind.peer}`],
       ["Queued", call.queued && duration(call.queued)],

@@ -62,7 +62,7 @@ def slow_in_step_5(folder, *notes):
 def test_a_straggler_is_named_with_the_call_that_it_is_usually_late_to(tmp_path):
     slow_in_step_5(tmp_path, Pause(START + MS // 2, START + 9), Pause(START + 1500 * MS, START + 1499 * MS))
     (finding,) = gpuviz.open(tmp_path).report()["findings"]
-    assert "late to all_reduce at train.py:7 and to other calls, 13 times" in finding["message"]
+    assert "late to all_reduce at train.py:7, 13 times" in finding["message"]
     assert len(data(drawn(tmp_path), "pauses")["left"]) == 2  # One for each rank, and none from start-up.
 
 

@@ -24,6 +24,7 @@ from .outliers import FEWEST_DELAYS, NOTICEABLE, beyond_chance, suspects, tally
 
 SMALLEST_SHARE = 0.03  # Of the run's time.
 _MOST_NOTES = 12
+_NEARLY_ALL = 0.9  # Of the times that a rank was late.
 
 
 class Stragglers(NamedTuple):
@@ -126,7 +127,7 @@ def _call_of(matched: MatchedCalls, late: LateRank, place: int) -> tuple[Group, 
 
 
 def _usual_calls(matched: MatchedCalls, late: LateRank) -> tuple[Mask, bool]:
-    """A mask of a rank's delays at the line that it is usually late to, and whether that operation shows every delay.
+    """A mask of a rank's delays at the line that it is usually late to, and whether nearly all are at that operation.
 
     One long delay, as at start-up, counts no more than a usual one.
     """
@@ -139,12 +140,12 @@ def _usual_calls(matched: MatchedCalls, late: LateRank) -> tuple[Mask, bool]:
     is_usual = calls["operation"] == np.bincount(calls["operation"], charges + 1).argmax()
     owners, owner = np.unique(calls["owner"], return_inverse=True)
     at_the_line = is_usual & (calls["owner"] == owners[np.bincount(owner, (charges + 1) * is_usual).argmax()])
-    return np.isin(np.arange(len(late.delays)), places[at_the_line]), bool(is_usual.sum() >= late.times)
+    return np.isin(np.arange(len(late.delays)), places[at_the_line]), bool(is_usual.sum() >= _NEARLY_ALL * late.times)
 
 
 def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     worst, ranks, cost = found.ranks[0], sorted(late.rank for late in found.ranks), int(found.charges.sum())
-    usual, is_always = _usual_calls(matched, worst)
+    usual, is_nearly_all = _usual_calls(matched, worst)
     places = np.flatnonzero(usual & (worst.charges >= np.median(worst.charges[usual])))
     group, call, delay = _call_of(matched, worst, int(places[worst.charges[places].argmin()]))
     member = matched.members[worst.rank]
@@ -160,7 +161,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     losers = format_ranks(others).capitalize() if len(others) == 1 else f"The other {len(others):,} ranks"
     sentences = [
         f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}"
-        f"{'' if is_always else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
+        f"{'' if is_nearly_all else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
         f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
         f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
         shared_hosts(matched.run, ranks),

@@ -8,7 +8,7 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.group_names import given_name, short_names
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
-from gpuviz.analysis.ranks.marks import HELD_UP_ABSENT, Mark
+from gpuviz.analysis.ranks.marks import FAILED, HELD_UP_ABSENT, WAITING, Mark
 from gpuviz.units import counted, format_ranks
 from gpuviz.views.state.focus import Call
 
@@ -28,6 +28,12 @@ def chosen_lanes(
     every, blamed = lanes.every_lane(matched), {rank for each in findings for rank in each.ranks[: MOST_LANES // 4]}
     named = {finding.details.get("group") for finding in findings}
     guilty = list(dict.fromkeys((mark.rank, mark.group) for mark in hang if mark.is_guilty))[: MOST_LANES // 2]
+    # One waiting rank of each of the first few groups shows how the hang spreads.
+    links = {mark.group: (mark.rank, mark.group) for mark in hang[::-1] if mark.kind in (WAITING, FAILED)}
+    first = (
+        guilty
+        + sorted(links.values(), key=lambda lane: all(lane[1] is not group for _, group in guilty))[: MOST_LANES // 4]
+    )
     marked = {(mark.rank, mark.group): mark.kind == HELD_UP_ABSENT for mark in hang}
     if marked and len(every) > MOST_LANES:  # Lanes that take no part in the hang would only hide it.
         candidates = [lane for lane in every if lane in marked or (call and lane[1].name == call.group)]
@@ -39,7 +45,7 @@ def chosen_lanes(
         is_near = rank == own or rank in blamed
         is_selected = call is not None and group.name == call.group and (is_near or rank == call.rank)
         in_the_hang = (
-            lane not in guilty,
+            lane not in first,
             not is_selected,
             marked.get(lane, True),
             bool(marked) and group.name not in named,
