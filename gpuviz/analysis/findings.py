@@ -40,9 +40,13 @@ def between_ranks(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Find
     return disagreements + hangs(matched, patience, disagreements) + ([] if has_spilled(run) else delays)
 
 
+def uneven_work(run: Run) -> list[Finding]:
+    return [] if has_spilled(run) else imbalances(matched_calls(run))
+
+
 def findings(run: Run, hang_after: float = DEFAULT_HANG_AFTER) -> list[Finding]:
     """All findings, most serious first."""
-    found, uneven = between_ranks(run, hang_after), [] if has_spilled(run) else imbalances(matched_calls(run))
+    found, uneven = between_ranks(run, hang_after), uneven_work(run)
     found = [with_late_part(run, each, uneven) if each.kind == "straggler" else each for each in found] + uneven
     if not any(each.kind == "straggler" for each in found):  # A straggler is the reason that the step is slow.
         found += [hint for hint in slow_steps(run) if not (uneven and hint.cause == "communication")]

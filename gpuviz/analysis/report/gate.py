@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuviz.analysis.finding import KINDS, Finding
-from gpuviz.analysis.findings import between_ranks
+from gpuviz.analysis.findings import between_ranks, uneven_work
 from gpuviz.analysis.memory.findings import memory_findings
 from gpuviz.analysis.selection import highest_device, select_devices
 from gpuviz.analysis.timing.findings import slow_steps
@@ -45,7 +45,7 @@ class Gate:
     def _judge(self, run: Run, hang_after: float) -> Iterator[str]:
         found = between_ranks(run, hang_after) if self._kinds & _ABOUT_RANKS else []
         found += memory_findings(run, every_device=True) if self._kinds - _ABOUT_RANKS else []
-        found += slow_steps(run) if self._named & {"slow_step", "any"} else []
+        found += slow_steps(run) + uneven_work(run) if self._named & {"slow_step", "any"} else []
         kinds = {each.kind for each in found if self._counts(each)}
         yield from (f"found {kind}" for kind in KINDS if kind in kinds)
         if self._max_peak is not None and select_devices(run):

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuviz.analysis.finding import Finding
+from gpuviz.analysis.finding import Finding, at_place
+from gpuviz.analysis.host.shortage import why_memory_is_short
 from gpuviz.analysis.intervals import Intervals, overlap
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.stragglers.causes import OWN_CODE
@@ -18,7 +19,8 @@ from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration
 
-from .steps import PARTS, Steps
+from .slow_input import busiest_line
+from .steps import PARTS, Steps, own_fetches
 from .typical_step import latest_steps
 
 _MOST = 0.5  # A part is named if it explains more than this share of a delay.
@@ -54,6 +56,8 @@ def _late_part(run: Run, finding: Finding, late: Trace, punctual: Trace, own: St
     longer = {name: (own[name] - theirs[name]).clip(0, limit).mean() for name in PARTS}
     if longer[part := max(longer, key=longer.__getitem__)] > _MOST * per_step:
         return part
+    if UNKNOWN in own["forward"]:  # The delay may have arisen anywhere inside a CUDA graph.
+        return None
     long_enough = sorted((name for name in PARTS if own[name].mean() > _MOST * per_step), key=lambda n: own[n].mean())
     phase = finding.owner and finding.owner.phase
     return phase if phase in long_enough else next(reversed(long_enough), None)
@@ -66,22 +70,23 @@ def _shared_steps(run: Run, late: Trace, punctual: Trace) -> tuple[Steps, Steps]
 
 def _time_loading(trace: Trace, steps: Steps) -> float | None:
     """The mean wait for a DataLoader in these steps. It is None if the rank was not seen to use one."""
-    fetches, spans = trace.notes.fetches.rows, Intervals(steps["host_started_at"], steps["host_ended_at"])
+    fetches, spans = own_fetches(trace), Intervals(steps["host_started_at"], steps["host_ended_at"])
     return float(overlap(spans, fetches["start"], fetches["time"]).mean()) if len(fetches) else None
 
 
 def _between_steps(who: str, late: Trace, punctual: Trace, own: Steps, theirs: Steps, delay: float) -> str:
     loading = _time_loading(late, own)
+    if loading is not None and (extra := loading - (_time_loading(punctual, theirs) or 0)) > _MOST * delay:
+        advice = "Raise num_workers, and check that rank's storage and free CPU cores."
+        if shortage := why_memory_is_short(late):
+            advice = f"Check that rank's storage and free CPU cores. Do not add workers, since {shortage}."
+        return f"between steps, where {who} waits {format_duration(extra)} longer for its DataLoader. {advice}"
+    where = f", most often{at_place(line)}" if (line := busiest_line(late, own)) else ""
     if loading is None:
-        return f"between steps. Look at how {who} loads data, and at any logging or saving that the other ranks skip."
-    if (extra := loading - (_time_loading(punctual, theirs) or 0)) > _MOST * delay:
-        return (
-            f"between steps, where {who} waits {format_duration(extra)} longer for its DataLoader. Raise num_workers, "
-            "and check that rank's storage and free CPU cores."
-        )
+        return f"between steps{where}. Look at how {who} loads data, and at logging or saving that other ranks skip."
     return (
-        f"between steps, outside the DataLoader. Look for logging, evaluation or saving that only {who} does, and do "
-        "that less often or in a background thread."
+        f"between steps, outside the DataLoader{where}. Look for logging, evaluation or saving that only {who} does, "
+        "and do that less often or in a background thread."
     )
 
 

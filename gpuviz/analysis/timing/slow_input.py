@@ -140,7 +140,7 @@ def loader_hints(run: Run, trace: Trace) -> list[Hint]:
     return list(filter(None, hints))
 
 
-def _busiest_line(trace: Trace, steps: Steps) -> Owner | None:
+def busiest_line(trace: Trace, steps: Steps) -> Owner | None:
     """The line at which the main thread was most often found between passes. On a GPU, only its gaps count."""
     start, end = int(steps["host_started_at"][0]), int(steps["host_ended_at"][-1])
     samples, gaps = trace.notes.line_samples.between(start, end), steps[["host_started_at", "host_ended_at"]]
@@ -170,7 +170,7 @@ def time_between_steps(trace: Trace, steps: Steps) -> Hint | None:
         return None
     if (lost := _unexplained(trace, steps).mean()) < _DOMINANT * (length := lengths(steps).mean()):
         return None
-    owner, notes = _busiest_line(trace, steps), []
+    owner, notes = busiest_line(trace, steps), []
     spent = f"{lost / length:.0%} of a {format_duration(length)} step goes outside the model and the optimizer"
     if owner and len(callers := [line for line in owner.stack if line.author is Author.USER][:-1]):
         notes.append(f"That line is called from {callers[-1].place}.")

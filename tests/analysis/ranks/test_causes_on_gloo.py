@@ -49,7 +49,9 @@ def test_a_rank_that_receives_more(run):
         ("slow_forward", "forward", "although the inputs of rank 1 are no larger"),
         pytest.param("more_tokens", "forward", "rank 1 gets 15.0 times as many input", marks=pytest.mark.slow),
         pytest.param("slow_loader", "between", "longer for its DataLoader. Raise num_workers", marks=pytest.mark.slow),
-        pytest.param("slow_logging", "between", "outside the DataLoader", marks=pytest.mark.slow),
+        pytest.param(
+            "slow_logging", "between", "outside the DataLoader, most often at uneven_jobs.py", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_advice_follows_the_part_of_the_step(run, job, part, advice):

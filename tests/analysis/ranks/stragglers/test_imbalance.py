@@ -5,6 +5,7 @@ import pytest
 from generated import MS, START, Rank
 
 import gpuviz
+from gpuviz.analysis.report.gate import Gate
 from gpuviz.session.tables.rows import Call, Step
 
 
@@ -36,6 +37,7 @@ def test_ranks_wait_for_the_largest_input(tmp_path, ranks, host_ahead):
     lengths[0, 30] += 5000  # A checkpoint.
     (hint,) = train(tmp_path, tokens, lengths, host_ahead)
     assert hint["ranks"] == [] and hint["cost_ns"] == pytest.approx(lost, rel=0.15)
+    assert Gate(["slow_step"], None).objections(gpuviz.api.run_of(gpuviz.open(tmp_path)), 8) == ["found slow_step"]
 
 
 def test_delays_that_the_inputs_do_not_explain(tmp_path):
