@@ -12,7 +12,23 @@ PRETTIER ?= npx --yes prettier@3.10.3
 NATIVE = $(shell git ls-files '*.c' '*.cpp' '*.h')
 WEB = $(shell git ls-files '*.js')
 
-.PHONY: demo test test-slow lint format benchmark matrix release-checks
+# The wheel's compiler, other Pythons and the release checks' programs come from conda-forge, and are kept in TOOLS.
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+TOOLS ?= build/tools
+CONDA_TOOLS := $(abspath $(TOOLS))
+CREATE = $(or $(CONDA),$(error this target needs micromamba, mamba or conda on the PATH)) \
+  create --yes --quiet --override-channels --channel conda-forge --prefix
+PYTHONS := $(foreach version,3.11 3.12 3.13 3.14,$(CONDA_TOOLS)/bin/python$(version))
+WITH_TOOLS := PATH="$(abspath $(BIN)):$(CONDA_TOOLS)/bin:$$PATH"
+# torch's own wheels need this glibc. Python 3.12's wheel uses the stable ABI, so it serves every later version too.
+GLIBC := 2.28
+WHEEL_PYTHONS := 3.11 3.12
+DIST ?= dist
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(MACHINE:x86_64=64)
+WHEEL_TOOLS := $(CONDA_TOOLS)/wheel/bin
+
+.PHONY: demo test test-slow lint format benchmark wheel tools matrix release-checks
 
 demo: .venv/installed
 	$(BIN)/gpuviz demo
@@ -39,14 +55,42 @@ format: .venv/installed .venv/formatters
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/overhead.py
 
-matrix: .venv/installed
-	$(PIP) uv
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/matrix.py $(VERSIONS)
+# The wheels are built from the sdist. The C++ library is linked in, since an old system's own is too old.
+wheel: $(CONDA_TOOLS)/wheel/installed $(WHEEL_PYTHONS:%=$(CONDA_TOOLS)/bin/python%)
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(WHEEL_TOOLS)/python -m build --sdist --outdir "$$scratch" .; \
+	for version in $(WHEEL_PYTHONS); do \
+	  CC=$(WHEEL_TOOLS)/$(MACHINE)-conda-linux-gnu-gcc CXX=$(WHEEL_TOOLS)/$(MACHINE)-conda-linux-gnu-g++ CFLAGS= CXXFLAGS= \
+	  LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
+	  $(CONDA_TOOLS)/bin/python$$version -m pip wheel --quiet --no-deps --no-cache-dir --wheel-dir "$$scratch" "$$scratch"/*.tar.gz; \
+	done; \
+	PATH="$(WHEEL_TOOLS):$$PATH" auditwheel repair --strip --only-plat --plat manylinux_$(subst .,_,$(GLIBC))_$(MACHINE) \
+	  --wheel-dir "$(DIST)" "$$scratch"/*.whl; \
+	cp "$$scratch"/*.tar.gz "$(DIST)"
 
-# The front ends' checks also need npm, firefox and geckodriver on the PATH.
-release-checks: .venv/trainers .venv/browser
+tools: $(PYTHONS) $(CONDA_TOOLS)/programs/installed $(CONDA_TOOLS)/wheel/installed
+
+matrix: .venv/installed $(PYTHONS)
+	$(PIP) uv
+	$(WITH_TOOLS) $(BIN)/python tests/matrix.py $(VERSIONS)
+
+release-checks: .venv/trainers .venv/browser .venv/formatters tools
 	$(PIP) uv selenium
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(PYTEST_ARGS)
+	$(WITH_TOOLS) TOOLS="$(CONDA_TOOLS)" $(BIN)/pytest -m release $(PYTEST_ARGS)
+
+$(CONDA_TOOLS)/bin/python%:
+	$(CREATE) $(CONDA_TOOLS)/python$* python=$* pip
+	mkdir -p $(@D) && ln -sf ../python$*/bin/python$* $@
+
+$(CONDA_TOOLS)/programs/installed:
+	$(CREATE) $(@D) firefox geckodriver openmpi seaweedfs
+	mkdir -p $(CONDA_TOOLS)/bin && ln -sf $(addprefix $(@D)/bin/,firefox geckodriver mpirun weed) $(CONDA_TOOLS)/bin
+	touch $@
+
+$(CONDA_TOOLS)/wheel/installed:
+	$(CREATE) $(@D) gxx_impl_$(CONDA_PLATFORM)=13 sysroot_$(CONDA_PLATFORM)=$(GLIBC) python=3.12 pip
+	$(WHEEL_TOOLS)/python -m pip install --quiet auditwheel build patchelf
+	touch $@
 
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp gpuviz/trials/diversion/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
