@@ -7,10 +7,9 @@ import importlib.metadata
 import json
 import os
 import platform
-import shutil
+import shlex
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +23,7 @@ from . import process_changes
 from .attachment import wanted_mode
 from .collectives import library
 from .fallback.counters import why_no_events
-from .native import build
+from .native import build, libraries, toolchain
 from .samplers.driver import AmdDriver, NvidiaDriver
 from .torch_build import OLDEST_TORCH, has_gpu, has_gpu_support
 
@@ -68,11 +67,12 @@ def _machine() -> Iterator[Check]:
     yield _judged(sys.platform == "linux", "system", platform.platform(), "Recording needs Linux; files open anywhere.")
     known = sys.version_info[:2] <= NEWEST_PYTHON
     yield _judged(known, "Python", platform.python_version(), "The tracker knows Python 3.11 to 3.14; use one of them.")
-    compiler = build.compiler()[0]
-    fix = "Install g++ (apt install g++, or conda install gxx), or point CXX at a C++20 compiler."
-    yield _judged(found := shutil.which(compiler), "compiler", found or f"{compiler} was not found", fix)
-    header = Path(sysconfig.get_paths()["include"], "Python.h")
-    yield _judged(header.exists(), "Python's headers", header, "Install them: apt install python3-dev.")
+    if problem := toolchain.problem(needs_python_headers=True):
+        yield Check(FAILED, "build tools", problem.cause, f"{problem.fix}.")
+    else:
+        compiler = toolchain.compiler()
+        found = f"{shlex.join(compiler)} {toolchain.version(compiler)}, and Python's headers"
+        yield Check(OK, "build tools", found)
     for name, folder in (("GPUVIZ_CACHE", build_folder()), ("GPUVIZ_DIR", recordings_folder())):
         yield _judged(_is_writable(folder), name, folder, f"It cannot be written; set {name} to a folder that can.")
     try:
@@ -102,16 +102,18 @@ def _gpu(torch: ModuleType) -> Iterator[Check]:
 
 
 def _builds(torch: ModuleType) -> Iterator[Check]:
-    libraries = [("tracker", build.build)]
+    builds = [("tracker", build.build)]
     if torch.distributed.is_available():
-        libraries.append(("collective hooks", library.path))
-    for subject, make in libraries:
+        builds.append(("collective hooks", library.path))
+    for subject, make in builds:
         try:
-            yield Check(OK, subject, str(make(torch)))
+            libraries.load(built := make(torch), holding_gil={}, releasing_gil={})
+            yield Check(OK, subject, str(built))
+        except build.CannotBuild as error:
+            yield Check(FAILED, subject, f"cannot be built: {error.problem.cause}", f"{error.problem.fix}.")
+            return
         except GpuvizError as error:
-            headers = "set ROCM_PATH" if torch.version.hip else "pip install triton, or set CUDA_HOME"
-            fix = f"Fix what failed above. If a GPU header is missing, {headers}. For a new torch, upgrade gpuviz."
-            yield Check(FAILED, subject, str(error), fix)
+            yield Check(FAILED, subject, str(error))
             return
 
 

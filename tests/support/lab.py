@@ -67,9 +67,9 @@ class Server:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(json.dumps(content))
 
-    def add_notebook(self, cells, environment):
+    def add_notebook(self, cells, environment, python=None):
         name = f"n{secrets.token_hex(3)}"
-        command = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command = [str(python or self._python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         kernel = {"display_name": "Python 3", "language": "python"}
         self._write(f"JUPYTER_DATA_DIR/kernels/{name}/kernel.json", {**kernel, "argv": command, "env": environment})
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])

@@ -40,7 +40,7 @@ class Counter(Proxy):
 def server(folder):
     """Yields its process, and the environment variables that lead to it."""
     if not shutil.which("weed"):
-        missing("SeaweedFS (`micromamba install -c conda-forge seaweedfs`)")
+        missing("SeaweedFS (`make tools`)")
     keys = [{"accessKey": "tester", "secretKey": SECRET}]
     identity = {"name": "tester", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))

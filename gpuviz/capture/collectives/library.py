@@ -7,7 +7,7 @@ from ctypes import c_bool, c_char_p, c_int, c_void_p
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from gpuviz.capture.native import build, libraries
+from gpuviz.capture.native import build, libraries, toolchain
 from gpuviz.capture.torch_build import has_gpu_support
 from gpuviz.terminal import say
 
@@ -45,8 +45,13 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> str:
         try:
             return build.run_compiler([*command, *private, f"-l{backend}"])
         except build.CompileError as error:
-            say("this torch's NCCL backend is unfamiliar, so asynchronous collectives get estimated times")
-            return str(error) + build.run_compiler(command)
+            if toolchain.machine_fault(str(error)):  # A lesser library would stay in the cache for good.
+                raise
+            printed = str(error) + build.run_compiler(command)  # If this fails too, NCCL was not the cause.
+            missing = toolchain.missing_header(str(error), is_rocm=bool(torch.version.hip))
+            cause = missing.cause if missing else "the hooks do not compile with this torch's NCCL backend"
+            say(f"{cause}, so asynchronous collectives get estimated times")
+            return printed
     return build.run_compiler(command)
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import platform
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 import warnings
@@ -27,8 +25,13 @@ from gpuviz.errors import GpuvizError
 from gpuviz.paths import PACKAGE, build_folder
 from gpuviz.terminal import say
 
+from . import toolchain
+
 SOURCES = Path(__file__).parent / "shim"
 LONGEST_BUILD_S = 300
+# One of torch's libraries, a function of the runtime that it needs, and how that runtime's file name begins.
+_CUDA_RUNTIME = "libc10_cuda.so", "cudaGetDevice", "libcudart"
+_HIP_RUNTIME = "libc10_hip.so", "hipGetDevice", "libamdhip64"
 
 # The virtual methods of at::HostAllocator that shim/host.h forwards.
 _FORWARDED = {
@@ -47,6 +50,12 @@ Compile = Callable[[ModuleType, Path, Path], str]
 
 class CompileError(Exception):
     """Holds what the compiler printed."""
+
+
+class CannotBuild(GpuvizError):
+    def __init__(self, title: str, problem: toolchain.Problem) -> None:
+        super().__init__(f"the {title} cannot be built: {problem}")
+        self.problem = problem
 
 
 def forwarding_flags(header: Path, name: str, forwarded: set[str], feature: str) -> list[str]:
@@ -129,22 +138,31 @@ def torch_flags(torch: ModuleType) -> tuple[list[str], list[str]]:
 
 
 def runtime_flags(torch: ModuleType) -> list[str] | None:
-    """The flags for linking against the copy of the CUDA or HIP runtime that torch has loaded, if there is one."""
-    name = "/libamdhip64" if torch.version.hip else "/libcudart"
-    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-    runtime = next((Path(file) for file in mapped if name in file), None)
-    return [f"-L{runtime.parent}", f"-l:{runtime.name}"] if runtime else None
+    """The flags for linking against the copy of the CUDA or HIP runtime that torch uses, if it is a shared library.
 
-
-def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "") or ["g++"]
+    Other packages load copies and stubs with similar names. A lookup through torch's library sees only what that needs.
+    """
+    user, function, name = _HIP_RUNTIME if torch.version.hip else _CUDA_RUNTIME
+    try:
+        address = ctypes.cast(ctypes.CDLL(user, os.RTLD_NOLOAD)[function], ctypes.c_void_p).value or 0
+    except (OSError, AttributeError):
+        return None
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, *_, file = line.split(maxsplit=5)
+        if address in range(*(int(end, 16) for end in span.split("-"))) and (runtime := Path(file)).name.startswith(
+            name
+        ):
+            return [f"-L{runtime.parent}", f"-l:{runtime.name}"]
+    return None
 
 
 def run_compiler(arguments: Sequence[str | Path]) -> str:
     """Returns the warnings. They never fail a build, since a user's compiler may have new ones; they fail a test."""
     options = ["-O2", "-Wall", "-Wextra", "-Wno-error", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt"]
-    command = [*compiler(), *options, *map(str, arguments)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LONGEST_BUILD_S)
+    command = [*toolchain.compiler(), *options, *map(str, arguments)]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, env=toolchain.in_english(), timeout=LONGEST_BUILD_S
+    )
     printed = (done.stdout + done.stderr).decode(errors="replace")
     if done.returncode:
         raise CompileError(printed)
@@ -152,9 +170,6 @@ def run_compiler(arguments: Sequence[str | Path]) -> str:
 
 
 def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> str:
-    python = Path(sysconfig.get_paths()["include"])
-    if not (python / "Python.h").exists():
-        raise GpuvizError(f"the tracker needs Python's headers, which are not in {python}; install python3-dev")
     compiling, linking = torch_flags(torch)
     if has_gpu_support(torch):
         header = torch_headers(torch) / "ATen/core/CachingHostAllocator.h"
@@ -162,7 +177,7 @@ def _compile_tracker(torch: ModuleType, scratch: Path, library: Path) -> str:
     # Steps are not timed on ROCm, where it is untested that polling an event leaves a graph capture alone.
     if torch.version.cuda and (runtime := runtime_flags(torch)):
         compiling, linking = [*compiling, "-DGPUVIZ_STEP_TIMES"], linking + runtime
-    headers, frames = others_headers(python), scratch / "frames.o"
+    headers, frames = others_headers(toolchain.python_headers()), scratch / "frames.o"
     printed = run_compiler([*headers, "-x", "c", "-c", SOURCES / "stacks/frames.c", "-o", frames])
     return printed + run_compiler([*headers, *compiling, SOURCES / "shim.cpp", frames, "-o", library, *linking])
 
@@ -191,6 +206,14 @@ def _locked(file: Path) -> Iterator[None]:
         yield
 
 
+def _why_it_failed(torch: ModuleType, printed: str, output: Path) -> toolchain.Problem:
+    if known := toolchain.machine_fault(printed) or toolchain.missing_header(printed, is_rocm=bool(torch.version.hip)):
+        return known._replace(cause=f"{known.cause} (see {output})")
+    compiler = toolchain.compiler()
+    cause = f"{compiler[0]} {toolchain.version(compiler)} failed on it with torch {torch.__version__} (see {output})"
+    return toolchain.Problem(cause, "Upgrade gpuviz if this torch is newer, or set CXX to a newer g++")
+
+
 def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile) -> Path:
     if _is_whole(library):
         return library
@@ -198,8 +221,8 @@ def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile)
     with _locked(library.with_suffix(".lock")):
         if _is_whole(library):
             return library
-        if not shutil.which(compiler()[0]):
-            raise GpuvizError(f"gpuviz needs a C++ compiler, and {compiler()[0]} was not found; install g++")
+        if problem := toolchain.problem(needs_python_headers=compile_it is _compile_tracker):
+            raise CannotBuild(title, problem)
         say(f"building the {title} for torch {torch.__version__}; this happens once and takes about half a minute ...")
         began, output = time.monotonic(), library.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -208,9 +231,7 @@ def _build_in(library: Path, torch: ModuleType, title: str, compile_it: Compile)
                 output.write_text(compile_it(torch, Path(scratch), built), encoding="utf-8")
             except CompileError as error:
                 output.write_text(str(error), encoding="utf-8")
-                raise GpuvizError(
-                    f"the {title} did not compile against torch {torch.__version__}; see {output}"
-                ) from None
+                raise CannotBuild(title, _why_it_failed(torch, str(error), output)) from None
             library.with_suffix(".sha256").write_text(_digest(built))
             built.replace(library)
         say(f"built in {time.monotonic() - began:.0f} s")

@@ -10,6 +10,8 @@ from typing import Any
 
 from gpuviz.errors import GpuvizError, first_line
 
+from . import toolchain
+
 Signatures = Mapping[str, Sequence[Any]]  # By name, the result's type followed by the arguments' types.
 ERROR = object()  # As a result's type: the function returns null, or the text of an error that is then raised.
 
@@ -26,7 +28,8 @@ def load(path: Path, *, holding_gil: Signatures, releasing_gil: Signatures) -> S
         try:
             library = loader(str(path))
         except OSError as error:
-            raise GpuvizError(f"{path} could not be loaded: {error}") from error
+            cause = toolchain.why_it_does_not_load(path, str(error)) or error
+            raise GpuvizError(f"{path} could not be loaded: {cause}") from error
         for name, (result, *arguments) in signatures.items():
             if function := getattr(library, f"gpuviz_{name}", None):
                 function.restype, function.argtypes = ctypes.c_char_p if result is ERROR else result, arguments

@@ -41,7 +41,7 @@ def test_history_is_exact_and_leaves_the_users_own_alone(cuda):
 def test_with_no_compiler_it_falls_back_and_says_how_to_do_better(cuda, tmp_path):
     mode, text = cuda.call(record_by_history, False, GPUVIZ_CACHE=str(tmp_path / "cache"), CXX="no-such-compiler")
     (notice,) = cuda.notices
-    assert mode == "history" and all("install g++" in each and "gpuviz doctor" in each for each in (text, notice))
+    assert mode == "history" and all("`unset CXX`" in each and "gpuviz doctor" in each for each in (text, notice))
 
 
 def outrun_the_history():
@@ -110,7 +110,7 @@ def test_doctor(fake_gpus, built_hooks, tmp_path):
     (tmp_path / "file").touch()
     broken = {"CXX": "no-such-compiler", "GPUVIZ_CACHE": str(tmp_path / "cache"), "GPUVIZ_DIR": str(tmp_path / "file")}
     printed = fake_gpus.run("-m", "gpuviz", "doctor", status=1, **broken)
-    assert all(words in printed for words in ("Install g++", "set GPUVIZ_DIR", "in history mode"))
+    assert all(words in printed for words in ("`unset CXX`", "set GPUVIZ_DIR", "in history mode"))
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):

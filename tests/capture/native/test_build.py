@@ -50,13 +50,15 @@ def test_a_damaged_library_is_never_loaded(cpu, built_tracker, tmp_path):
     shutil.copy(built_tracker.with_suffix(".sha256"), cache)
     (cache / built_tracker.name).write_bytes(built_tracker.read_bytes()[:20_000])
     assert cpu.run("-c", SCRIPT, GPUVIZ_CACHE=str(cache), CXX="false") == "0\n"
-    assert "did not compile" in cpu.notices[-1]
+    assert "the tracker cannot be built: CXX is set, and false cannot" in cpu.notices[-1]
 
 
 def test_the_job_goes_on_with_no_compiler(cpu, tmp_path):
     (tmp_path / "job.py").write_text("import torch; print(torch.ones(2).sum().item())")
     output = cpu.run("-m", "gpuviz", "run", "job.py", GPUVIZ_CACHE=str(tmp_path / "cache"), CXX="no-such-compiler")
-    assert output == "2.0\n" and "install g++" in cpu.notices[-1]
+    assert (
+        output == "2.0\n" and "no-such-compiler, which was not found. To fix that, run `unset CXX`" in cpu.notices[-1]
+    )
 
 
 def copy_into_the_cache(library):

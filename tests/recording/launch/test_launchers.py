@@ -82,7 +82,7 @@ def test_a_launcher_that_passes_on_few_variables(python):
 
 @pytest.mark.release
 def test_mpirun(python):
-    mpirun = shutil.which("mpirun.openmpi") or missing("Open MPI")
+    mpirun = shutil.which("mpirun.openmpi") or shutil.which("mpirun") or missing("Open MPI")
     job = [sys.executable, *RUN, "-o", "run", JOBS, "by_variable", "OMPI_COMM_WORLD_RANK", free_port()]
     options = "--allow-run-as-root", "--oversubscribe", "-n", "2"
     python.run("-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])", mpirun, *options, *job)
