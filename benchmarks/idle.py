@@ -1,6 +1,6 @@
 """Checks the hints about an idle GPU, and what recording copies and waits costs. It needs a GPU of its own.
 
-    python benchmarks/idle.py [--out FOLDER] [--seconds S] [NAME ...]
+    python benchmarks/idle.py [--out FOLDER] [--seconds S] [--overhead-seconds S] [NAME ...]
 
 Each faulty job must get a hint that names its line, and the job with that hint applied must be faster. Healthy jobs
 must get none. All jobs start up together, and then take turns on the GPU.
@@ -136,7 +136,7 @@ def overhead(folder, names, seconds):
         os.environ["GPUVIZ_OFF"] = off
         with gpuviz.record(folder / f"overhead-{off or 'on'}.gpuviz", overwrite=True, shapes=False):
             steps(2)
-            return steps(5)
+            return steps(10)
 
     recorded("")
     gc.freeze()
@@ -174,14 +174,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*VARIANTS, *SCRIPTS, "overhead"])
     parser.add_argument("--out", type=Path, default=None)
-    parser.add_argument("--seconds", type=float, default=2, help="for each job; the overhead gets eight times that")
+    parser.add_argument("--seconds", type=float, default=2, help="for each job")
+    parser.add_argument("--overhead-seconds", type=float, default=90)
     parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
     folder, names = options.out or Path(tempfile.mkdtemp()), options.names
     if name := options.job:
         try:
             if name == "overhead":
-                result = overhead(folder, names, 8 * options.seconds)
+                result = overhead(folder, names, options.overhead_seconds)
             else:
                 result = timed_job(folder, name, names, options.seconds)
         finally:
@@ -191,7 +192,7 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     for stale in (*folder.glob("*.ready"), *folder.glob("*.json")):
         stale.unlink()
-    command = [sys.executable, __file__, "--out", str(folder), "--seconds", str(options.seconds), *names, "--job"]
+    command = [sys.executable, __file__, *sys.argv[1:], "--out", str(folder), "--job"]
     jobs = [subprocess.Popen([*command, name], stdout=subprocess.DEVNULL) for name in names]
     passed = not any([job.wait() for job in jobs])  # noqa: C419 (each is waited for)
     results = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}

@@ -9,7 +9,7 @@ from gpuviz.units import MILLISECOND
 
 from .driver import LONGEST_PERIOD, AmdDriver, NvidiaDriver
 
-_EVERY, _EVERY_IF_URGENT = 700 * MILLISECOND, 20 * MILLISECOND
+_EVERY, _EVERY_IF_URGENT = 700 * MILLISECOND, 100 * MILLISECOND
 _MOST_HELD = 64  # For each device. The older readings of a long step, or of a pause, are averaged.
 
 

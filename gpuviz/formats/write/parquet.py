@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuviz.analysis.report import tables
 from gpuviz.analysis.report.collectives_table import collectives
 from gpuviz.analysis.report.host import host_table
+from gpuviz.analysis.report.transfers_table import transfers
 from gpuviz.session.run import Run
 
 
@@ -19,6 +20,7 @@ def write(run: Run, path: Path) -> None:
         path.with_suffix(".pinned.parquet"): tables.pinned(run, None, None, None),
         path.with_suffix(".host.parquet"): host_table(run, None, None, None),
         path.with_suffix(".collectives.parquet"): collectives(run, None, None, None, None),
+        path.with_suffix(".transfers.parquet"): transfers(run, None, None, None),
     }
     for file, table in files.items():
         with file.open("wb") as output:  # Arrow cannot open a path that is not UTF-8.

@@ -70,7 +70,7 @@ def test_many_waits_on_an_idle_gpu_name_their_line_and_rewrite_it(hints):
 
 def test_a_pageable_copy_is_told_to_pin_where_the_batch_is_made(hints):
     (hint,) = hints(copy(150 * MIB, 30 * MS), 57)
-    assert (hint["cause"], hint["site"]["line"]) == ("pageable", COPYING) and "copies 150 MiB to the GPU" in str(hint)
+    assert (hint["cause"], hint["site"]["line"]) == ("pageable", COPYING) and "copies 150 MiB a step to the GPU" in str(hint)
     assert {"  tensor = tensor.pin_memory()", "  x = x.to(device, non_blocking=True)"} <= set(hint["notes"])
     fetches = [Fetch(START + n * STEP + MS, START + n * STEP, 1) for n in range(30)]
     (hint,) = hints(copy(150 * MIB, 30 * MS), 57, more=[LoaderRow(1, 256, 4, False), *fetches])

@@ -241,7 +241,7 @@ def report_utilisation():
             time.sleep(0.05)
             values.cpu()
             gpuviz.step()
-        time.sleep(0.05)
+        time.sleep(0.15)
         session.report()
 
 
@@ -254,3 +254,24 @@ def test_steps_have_the_drivers_utilisation_and_each_column_its_switch(fake_gpus
     assert steps[-1]["gpu_busy"] == (None if off == "driver_queries" else 0.4)
     assert {step["blocked"] is None for step in steps} == {off == "transfers"}
     assert session.transfers().num_rows == (0 if off == "transfers" else 24)
+
+
+def train_with_a_pageable_batch():
+    import torch
+
+    ctypes.CDLL(None).standin_set_pageable_rate(5)
+    standin.set_utilisation(30, is_shared=True)
+    batch = torch.empty(40 * MIB)
+    with gpuviz.record("a.gpuviz"):
+        for _ in range(20):
+            line = next_line()
+            batch.to("cuda")
+            gpuviz.step()
+    return line
+
+
+def test_a_recorded_job_gets_the_hint_with_its_own_line(fake_gpus):
+    line = fake_gpus.call(train_with_a_pageable_batch)
+    (hint,) = gpuviz.open(fake_gpus.folder / "a.gpuviz").report()["findings"]
+    assert (hint["cause"], hint["site"]["line"]) == ("pageable", line)
+    assert '  batch.to("cuda", non_blocking=True)' in hint["notes"] and "1 other process." in hint["notes"][-1]

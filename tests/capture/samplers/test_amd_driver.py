@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from gpuviz.capture.samplers.driver import AmdDriver, Usage
+from gpuviz.capture.samplers.driver import Activity, AmdDriver, Reading, Usage
 
 
 @pytest.fixture
@@ -43,3 +43,9 @@ def test_totals_survive_a_refused_process_list(amdsmi):
 def test_everything_is_unknown_without_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "amdsmi", None)
     assert (AmdDriver().version, AmdDriver().usage({"pci": [0, 0, 0]})) == (None, Usage())
+
+
+@pytest.mark.parametrize(("answer", "readings"), [(37, [Reading(0, 37)]), ("N/A", [])])
+def test_utilisation_comes_with_the_number_of_other_processes(amdsmi, answer, readings):
+    amdsmi.amdsmi_get_gpu_activity = lambda handle: {"gfx_activity": answer}
+    assert AmdDriver().activity({"pci": [0, 0x0C, 0]}) == Activity(readings, 2)

@@ -20,7 +20,8 @@ from .lines import Calls, LineCost, Stretch, latest_stretch
 
 FEWEST_STEPS, SHORTEST_STEP = 5, 2 * MILLISECOND
 IDLE_BELOW = 0.85  # The driver's utilisation, which reads several points higher than the kernels' own share.
-WORTH_FIXING = 0.1  # The share of the step that a fix must be able to save.
+# The share of the step that a fix must be able to save. Each wait also costs the host about as much outside the call.
+WORTH_FIXING, WORTH_FIXING_WAITS = 0.1, 0.05
 MANY_WAITS = 8  # On one line, for each forward or backward pass. Logging a loss and a few metrics takes fewer.
 LARGE_COPY = MIB  # A smaller copy of pageable memory is staged by the driver, and gains nothing from pinning.
 _SLOWEST_PAGEABLE = 5  # In bytes for each nanosecond. A copy that took longer was waiting for earlier kernels.
@@ -55,10 +56,10 @@ def _fix_for_waits(line: LineCost) -> list[str]:
             "and make the other copies without waiting:",
             f"  {rewriting.non_blocking(text) or 'tensor = tensor.to(device, non_blocking=True)'}",
         ]
-    return ["Remove the `synchronize()` there. To order two streams without blocking the host:", _WAIT_STREAM]
-
-
-_WAIT_STREAM = "  torch.cuda.current_stream().wait_stream(other_stream)"
+    return [
+        "Remove the `synchronize()` there. To order two streams without blocking the host:",
+        "  torch.cuda.current_stream().wait_stream(other_stream)",
+    ]
 
 
 def _has_unpinned_loader(trace: Trace, stretch: Stretch) -> bool:
@@ -95,7 +96,7 @@ def _time_copying(line: LineCost) -> float:
 
 def _waits(stretch: Stretch, idle: float) -> tuple[LineCost, str, list[str]] | None:
     lines = [line for line in stretch.lines if line.waits.count >= MANY_WAITS * stretch.passes]
-    if min(sum(line.blocked - _time_copying(line) for line in lines), idle) < WORTH_FIXING * stretch.length:
+    if min(sum(line.blocked - _time_copying(line) for line in lines), idle) < WORTH_FIXING_WAITS * stretch.length:
         return None
     line, *others = sorted(lines, key=lambda line: -line.waits.count)
     message = (
@@ -113,7 +114,7 @@ def _pageable(trace: Trace, stretch: Stretch, idle: float) -> tuple[LineCost, st
     copies = _large_pageable(line)
     way = "from the GPU to" if line.pageable_to_host.bytes > line.pageable_to_device.bytes else "to the GPU from"
     message = (
-        f"each step copies {format_size(copies.bytes)} {way} pageable memory{at_place(line.owner)}, and the host is "
+        f"the host copies {format_size(copies.bytes)} a step {way} pageable memory{at_place(line.owner)}, and is "
         f"blocked there for {format_duration(line.blocked)}. The GPU runs no kernel during such a copy."
     )
     also = [f"{each.owner.place} copies {format_size(_large_pageable(each).bytes)} that way too." for each in others]

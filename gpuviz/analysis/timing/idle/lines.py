@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuviz.analysis.attribution.owners import Owner, owners_of
 from gpuviz.analysis.intervals import Intervals, overlap
+from gpuviz.core import NEVER
 from gpuviz.core.array_types import Mask, Times
 from gpuviz.session.tables.series import UNKNOWN, Samples
 from gpuviz.session.tables.transfers import TO_DEVICE, TO_HOST, WAIT, Transfer
@@ -19,7 +20,9 @@ from .columns import readings_of
 
 # The stretch is the last minute, or more if that has few steps. That is steady, and still follows a fix.
 _STRETCH, _STEPS_IN_A_STRETCH = 60 * SECOND, 40
-_LONG_STEP = 3  # A step of this many times the median holds a warm-up, an evaluation or a checkpoint.
+# A step that is three times as long as four steps in five holds a warm-up, an evaluation or a checkpoint. The median
+# would not do: a host that runs ahead of its GPU takes several short steps and then a long one.
+_LONG_STEP, _USUAL = 3, 0.8
 _REGULAR = 0.4  # A line belongs to the step if it runs in this share of the steps.
 _SHORTEST_READ = 300 * MILLISECOND  # Less than this of the driver's readings says too little.
 
@@ -73,7 +76,7 @@ def _latest_ends(trace: Trace) -> Times:
 
 
 def _are_usual(ends: Times) -> Mask:
-    return np.diff(ends) <= _LONG_STEP * np.median(np.diff(ends))
+    return np.diff(ends) <= _LONG_STEP * np.quantile(np.diff(ends), _USUAL, method="lower")
 
 
 def _utilisation(trace: Trace, ends: Times) -> tuple[float | None, int | None]:
@@ -100,7 +103,7 @@ def _line_cost(owner: Owner, rows: Samples[Transfer], steps: int) -> LineCost:
 
 
 def _lines(trace: Trace, ends: Times) -> list[LineCost]:
-    rows, owners = trace.notes.transfers.rows, owners_of(trace)
+    rows, owners = trace.notes.transfers.between(int(ends[0]), NEVER), owners_of(trace)
     rows = rows[(rows["start"] > ends[0]) & (rows["start"] <= ends[-1]) & (rows["in_background"] == 0)]
     if not len(rows):
         return []

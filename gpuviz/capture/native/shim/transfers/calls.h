@@ -40,7 +40,7 @@ template <class Question>
 bool is_answered(Question ask) {
   if (peek_at_error() != kSuccess) return false;
   if (ask() == kSuccess) return true;
-  clear_error();
+  static_cast<void>(clear_error());
   return false;
 }
 

@@ -78,6 +78,7 @@ class Sums {
   // Moves the oldest rows to `out`. The open sums are closed first if they are wanted, or if no step has done so
   // lately.
   size_t take(Row* out, size_t most, bool all_are_wanted) {
+    if (!is_on) return 0;  // What is left belongs to an earlier recording.
     std::lock_guard<std::mutex> guard(lock_);
     if (!open_.empty()) {
       Moment now = read_clock();
