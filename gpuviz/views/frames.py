@@ -234,6 +234,23 @@ class CollectivesFrame(TypedDict):
     memory: RankMemorySummary | None
 
 
+class BlockingLine(TypedDict):
+    """Its figures are means for one step."""
+
+    place: str
+    file: str | None
+    line: int | None
+    blocked: float
+    waits: float
+    pageable: float  # The bytes that it copies to or from pageable memory.
+
+
+class GpuActivity(TypedDict):
+    busy: float | None
+    others: int | None  # The other processes on the GPU.
+    lines: list[BlockingLine]
+
+
 class StepsFrame(TypedDict):
     cursor: float
     steps: dict[
@@ -242,6 +259,7 @@ class StepsFrame(TypedDict):
     steps_in_a_bar: int
     typical: dict[str, float]  # The same durations. In both, unknown is -1.
     on_gpu: bool
+    activity: GpuActivity | None  # Over the latest steps.
     loading_share: float | None  # Of the whole run, stalls included.
     rank: int
     late_ranks: str | None  # The stragglers that hold this rank up, in words.

@@ -48,6 +48,24 @@ function stepDetails(title, step) {
   )
 }
 
+function blockingLine({place, file, line, blocked, waits, pageable}) {
+  const calls = [waits >= 0.5 && counted(Math.round(waits), "wait"), pageable >= 1 && `${size(pageable)} pageable`]
+  const where = file ? codeLink(file, line, escaped(place)) : escaped(place)
+  const figures = `blocks ${duration(blocked)} a step`
+  return `<div>${where} ${escaped(figures)} ${tag("span", calls.filter(Boolean).join(", "), "faint")}</div>`
+}
+
+// A line that blocks the host costs time only if the GPU is idle, so the two are shown together.
+function activityOf({busy, others, lines}) {
+  if (busy === null && !lines.length) return ""
+  const shared = others ? `Shared with ${whole(others)} other process${others === 1 ? "" : "es"}, counted in that.` : ""
+  return (
+    tag("h4", busy === null ? "GPU utilisation is unknown" : `GPU busy: ${whole(100 * busy)}%`) +
+    (shared && tag("div", shared, "faint")) +
+    lines.map(blockingLine).join("")
+  )
+}
+
 // One very long step, such as the first, is cut down so that the others can be read.
 function usualHeight(steps) {
   const lengths = steps.map(({length}) => length).sort((a, b) => a - b)
@@ -134,6 +152,7 @@ const panel = {
         ? tag("h4", `The whole run: ${whole(100 * frame.loading_share)}% in a DataLoader`)
         : "",
       frame.late_ranks ? tag("p", `This rank is held up by ${frame.late_ranks}. Compare them in All ranks.`) : "",
+      frame.activity ? activityOf(frame.activity) : "",
       chosen ? stepDetails(`Step ${whole(chosen.step)}`, chosen) : "",
       stepDetails("A typical step", frame.typical),
     ]

@@ -12,6 +12,7 @@ from gpuviz.analysis.blocks.ledger import driver_at, private_pools
 from gpuviz.analysis.blocks.trimmed import blocks_at_peak
 from gpuviz.analysis.memory.composition import Part, by_layer, largest_modules, peak_composition
 from gpuviz.analysis.selection import highest_device
+from gpuviz.analysis.timing.idle.lines import latest_stretch
 from gpuviz.analysis.timing.typical_step import first_with_steps, typical_step
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.file.mirror import device_name
@@ -88,6 +89,16 @@ def step_lines(run: Run) -> list[str]:
     return [f"A typical step takes {step.in_words}"] if step else []
 
 
+def utilisation_lines(run: Run) -> list[str]:
+    stretch = (trace := first_with_steps(run)) and latest_stretch(trace)
+    if not stretch or stretch.busy is None:
+        return []
+    busy = (
+        f"The GPU was busy for {stretch.busy:.0%} of the last {counted(stretch.steps, 'step')}, by the driver's count"
+    )
+    return list(filter(None, [busy, stretch.sharing_notice]))
+
+
 def finding_lines(finding: dict[str, Any]) -> list[str]:
     title = finding["kind"] if finding["severity"] == "problem" else f"{finding['kind']} (hint)"
     return [printable(line) for line in (f"{title}: {finding['message']}", *(f"  {n}" for n in finding["notes"]))]
@@ -121,7 +132,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
             "",
             f"Collectives: {counted(count, 'call')} in {counted(len(data['collectives']['groups']), 'group')}",
         ]
-    lines += ["", *timed] if (timed := step_lines(run)) else []
+    lines += ["", *timed, *utilisation_lines(run)] if (timed := step_lines(run)) else []
     notices = [
         f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"
         for d in devices

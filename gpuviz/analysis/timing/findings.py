@@ -36,7 +36,7 @@ def slow_steps(run: Run) -> list[Finding]:
     if not (trace := first_with_steps(run)) or not (typical := typical_step(run, trace)):
         return []
     hints, latest = loader_hints(run, trace), latest_steps(run, trace, most=_MOST_STEPS)
-    idle = idle_gpu_hints(run)
+    idle = idle_gpu_hints(run, trace)
     if are_enough(latest):
         steps, trains = without_the_longest(latest), bool(len(trace.notes.steps))
         between = None if any(hint.cause == "data" for hint in hints) else time_between_steps(trace, steps)

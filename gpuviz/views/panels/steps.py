@@ -8,6 +8,7 @@ import numpy as np
 from bokeh import models
 
 from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.timing.idle.lines import latest_stretch
 from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, Steps, has_spilled, steps_between
 from gpuviz.analysis.timing.typical_step import TypicalStep, lengths, steps_with_loading, typical_step
 from gpuviz.core import NEVER
@@ -17,13 +18,14 @@ from gpuviz.views import palette
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
-from gpuviz.views.frames import Empty, StepsFrame
+from gpuviz.views.frames import BlockingLine, Empty, GpuActivity, StepsFrame
 from gpuviz.views.state.focus import Focus
 from gpuviz.views.state.scene import Scene
 
 MOST_BARS, MOST_EXPORTED_BARS = 400, 5000
 MOST_CHUNKS, MOST_EXPORTED_CHUNKS = 2, 16  # A step's parts need a replay of its chunk.
 MOST_RANKS = 16  # So does each rank's typical step.
+MOST_LINES, NOTABLE_BLOCKING = 3, 0.01  # A line is listed if it blocks the host for that share of a step.
 THIS_RANK, ALL_RANKS = range(2)
 
 
@@ -62,6 +64,24 @@ def _side_by_side(scene: Scene) -> list[dict[str, float]]:
     return [{"rank": rank, **_in_seconds(step)} for rank, step in steps if step]
 
 
+def _activity(scene: Scene) -> GpuActivity | None:
+    if not (stretch := latest_stretch(scene.trace, _until(scene))):
+        return None
+    lines = [
+        BlockingLine(
+            place=line.owner.place,
+            file=site.file if (site := line.owner.site) else None,
+            line=site.line if site else None,
+            blocked=line.blocked / SECOND,
+            waits=line.waits.count,
+            pageable=line.pageable_to_device.bytes + line.pageable_to_host.bytes,
+        )
+        for line in stretch.lines[:MOST_LINES]
+        if line.blocked >= NOTABLE_BLOCKING * stretch.length
+    ]
+    return GpuActivity(busy=stretch.busy, others=stretch.others, lines=lines)
+
+
 def _frame(scene: Scene, *, with_ranks: bool) -> StepsFrame | Empty:
     run, trace, exporting = scene.run, scene.trace, scene.focus.exporting
     if not (typical := typical_step(run, trace, _until(scene))):
@@ -88,6 +108,7 @@ def _frame(scene: Scene, *, with_ranks: bool) -> StepsFrame | Empty:
         steps_in_a_bar=size,
         typical=_in_seconds(typical),
         on_gpu=any(device >= 0 for device in trace.devices),
+        activity=_activity(scene),
         loading_share=float(loaded["loading"].sum() / max(lengths(loaded).sum(), 1)) if len(loaded) else None,
         rank=trace.rank,
         late_ranks=format_ranks(late) if late and trace.rank not in late else None,

@@ -6,6 +6,7 @@ import traces
 from traces import MIB, START
 
 import gpuviz
+from gpuviz.analysis.report import text
 from gpuviz.analysis.timing.idle import rewriting
 from gpuviz.core import Action
 from gpuviz.session.file.writer import Writer
@@ -38,8 +39,10 @@ def step_notes(number, calls, percent, *, others=0, passes=1):
 
 def start_file(path, **options):
     writer = Writer(path, traces.header(), **options)
+    events = traces.as_events([(1, Action.SEGMENT_ALLOC, 100 * MIB, 64 * MIB, 0)])
     writer.notes([*traces.names(), *(SourceRow(*each) for each in TEXT.items())])
-    writer.checkpoint(0, traces.as_events([(1, Action.SEGMENT_ALLOC, 100 * MIB, 64 * MIB, 0)])[:0], START)
+    writer.checkpoint(0, events[:0], START)
+    writer.events(events)
     return writer
 
 
@@ -70,7 +73,9 @@ def test_many_waits_on_an_idle_gpu_name_their_line_and_rewrite_it(hints):
 
 def test_a_pageable_copy_is_told_to_pin_where_the_batch_is_made(hints):
     (hint,) = hints(copy(150 * MIB, 30 * MS), 57)
-    assert (hint["cause"], hint["site"]["line"]) == ("pageable", COPYING) and "copies 150 MiB a step to the GPU" in str(hint)
+    assert (hint["cause"], hint["site"]["line"]) == ("pageable", COPYING) and "copies 150 MiB a step to the GPU" in str(
+        hint
+    )
     assert {"  tensor = tensor.pin_memory()", "  x = x.to(device, non_blocking=True)"} <= set(hint["notes"])
     fetches = [Fetch(START + n * STEP + MS, START + n * STEP, 1) for n in range(30)]
     (hint,) = hints(copy(150 * MIB, 30 * MS), 57, more=[LoaderRow(1, 256, 4, False), *fetches])
@@ -112,6 +117,23 @@ def test_idle_time_inside_a_dataloader_is_not_charged_to_a_line(hints):
 def test_a_shared_gpu_that_reads_as_idle_is_said_to_be_shared(hints):
     (hint,) = hints(items(440, 14 * MS), 50, others=2)
     assert "shared with 2 other processes" in hint["notes"][-1]
+
+
+def test_the_steps_tab_and_the_report_give_utilisation_and_sharing(hints, tmp_path):
+    from screen import frame_of
+
+    from gpuviz.api import run_of
+    from gpuviz.views.screen import Screen
+
+    hints([*items(440, 14 * MS), *copy(3 * MIB, 2 * MS), *items(1, 1000, line=12)], 50, others=2)
+    session = gpuviz.open(tmp_path / "a.gpuviz")
+    (screen := Screen(run_of(session))).draw(everything=True)
+    activity = frame_of(screen, "steps")["activity"]
+    assert (activity["busy"], activity["others"]) == (0.5, 2)
+    lines = [(line["place"], line["blocked"], line["waits"], line["pageable"]) for line in activity["lines"]]
+    assert lines == [("job.py:4", 0.014, 440, 0), ("job.py:8", 0.002, 1, 3 * MIB)]
+    assert "busy for 50% of the last 29 steps" in text.render(run_of(session), session.report())
+    assert session.steps().to_pylist()[-1].items() >= {"blocked": 16 * MS + 1000, "gpu_busy": 0.5}.items()
 
 
 def test_a_later_cell_with_the_fix_ends_the_hint(hints):

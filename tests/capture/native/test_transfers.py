@@ -274,4 +274,4 @@ def test_a_recorded_job_gets_the_hint_with_its_own_line(fake_gpus):
     line = fake_gpus.call(train_with_a_pageable_batch)
     (hint,) = gpuviz.open(fake_gpus.folder / "a.gpuviz").report()["findings"]
     assert (hint["cause"], hint["site"]["line"]) == ("pageable", line)
-    assert '  batch.to("cuda", non_blocking=True)' in hint["notes"] and "1 other process." in hint["notes"][-1]
+    assert '  batch.to("cuda", non_blocking=True)' in hint["notes"] and "1 other process," in hint["notes"][-1]

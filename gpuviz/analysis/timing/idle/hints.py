@@ -10,7 +10,6 @@ from gpuviz.analysis.attribution.owners import Author
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.selection import main_device
-from gpuviz.analysis.timing.typical_step import first_with_steps
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, MILLISECOND, counted, format_duration, format_size
@@ -121,24 +120,17 @@ def _pageable(trace: Trace, stretch: Stretch, idle: float) -> tuple[LineCost, st
     return line, message, [*_fix_for_pageable(trace, stretch, line), *also[:_MOST_OTHER_LINES]]
 
 
-def sharing_notice(stretch: Stretch) -> str | None:
-    if not stretch.others:
-        return None
-    others = "1 other process" if stretch.others == 1 else f"{stretch.others:,} other processes"
-    return f"The GPU is shared with {others}. Its utilisation counts all of them, so this job's own may be lower."
-
-
-def idle_gpu_hints(run: Run) -> list[Finding]:
+def idle_gpu_hints(run: Run, trace: Trace) -> list[Finding]:
     """Other processes can only raise the driver's figure, so a GPU that reads as idle is idle even if it is shared."""
-    stretch = (trace := first_with_steps(run)) and latest_stretch(trace)
-    if not trace or not stretch or stretch.steps < FEWEST_STEPS or stretch.length < SHORTEST_STEP:
+    stretch = latest_stretch(trace)
+    if not stretch or stretch.steps < FEWEST_STEPS or stretch.length < SHORTEST_STEP:
         return []
     if stretch.busy is None or stretch.busy >= IDLE_BELOW:
         return []
     # Time that is saved in a loop which waits for its DataLoader would only be spent waiting longer.
     idle = (1 - stretch.busy) * stretch.length - stretch.loading
     opening = f"The GPU is idle for {1 - stretch.busy:.0%} of each {format_duration(stretch.length)} step"
-    evidence = [f"These are the means of the last {counted(stretch.steps, 'step')}.", sharing_notice(stretch)]
+    evidence = [f"These are the means of the last {counted(stretch.steps, 'step')}.", stretch.sharing_notice]
     hints = []
     for cause, found in (("waits", _waits(stretch, idle)), ("pageable", _pageable(trace, stretch, idle))):
         if found:

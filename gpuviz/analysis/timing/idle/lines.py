@@ -61,12 +61,19 @@ class Stretch(NamedTuple):
     others: int | None  # The most other processes that shared the GPU.
     lines: list[LineCost]  # Those of the loop's own threads that run in most steps. The longest blocked comes first.
 
+    @property
+    def sharing_notice(self) -> str | None:
+        if not self.others:
+            return None
+        others = "1 other process" if self.others == 1 else f"{self.others:,} other processes"
+        return f"The GPU is shared with {others}, whose kernels count towards its utilisation."
 
-def _latest_ends(trace: Trace) -> Times:
+
+def _latest_ends(trace: Trace, until: int) -> Times:
     """The ends of the latest steps that follow each other in one cell, without the warm-up."""
     notes, steps = trace.notes, trace.notes.steps.rows
     ends = steps["time"][steps["passes"] != 0] if (steps["passes"] > 0).any() else steps["time"]
-    if not len(ends):
+    if not len(ends := ends[ends <= until]):
         return ends
     cells = (span.start for span in notes.ranges.values() if span.kind == "cell" and span.start < ends[-1])
     ends = ends[ends >= max([notes.thinned_until("steps"), *cells])]
@@ -122,10 +129,10 @@ def _lines(trace: Trace, ends: Times) -> list[LineCost]:
     return sorted(found, key=lambda line: -line.blocked)
 
 
-def latest_stretch(trace: Trace) -> Stretch | None:
+def latest_stretch(trace: Trace, until: int = NEVER) -> Stretch | None:
     """None if the rank has no two steps in a row, or has neither transfers nor utilisation."""
     notes = trace.notes
-    if not (len(notes.transfers) or len(notes.utilisation)) or len(ends := _latest_ends(trace)) < 2:
+    if not (len(notes.transfers) or len(notes.utilisation)) or len(ends := _latest_ends(trace, until)) < 2:
         return None
     start, end, count = int(ends[0]), int(ends[-1]), len(ends) - 1
     steps, calls, fetches = (each.between(start, end) for each in (notes.steps, notes.calls, notes.fetches))
