@@ -6,16 +6,16 @@ const noteLine = (note) => (note.startsWith("  ") ? tag("code", note.slice(2), "
 function ownLine({code, link}, introduction) {
   if (!code) return ""
   const line = link ? codeLink(...link, tag("code", code)) : tag("code", code)
-  return `<div class="frame own">${introduction ? tag("div", "It failed at:", "faint") : ""}${line}</div>`
+  return `<div class="frame own">${introduction ? tag("div", introduction, "faint") : ""}${line}</div>`
 }
 
 function findingDetails(finding) {
   const {kind, is_problem, message, notes, card} = finding
-  if (card) return card + ownLine(finding, true)
+  if (card) return card + ownLine(finding, "It failed at:")
   const lines = notes.map(noteLine)
   // The job's own line comes after the fixes, so that it is not taken for one.
   const afterFixes = notes.findLastIndex((note) => note.startsWith("  ")) + 1
-  lines.splice(afterFixes, 0, ownLine(finding, afterFixes > 0))
+  lines.splice(afterFixes, 0, ownLine(finding, afterFixes > 0 && (kind === "oom" ? "It failed at:" : "Your line now:")))
   const title = kind.replace("_", " ") + (is_problem ? "" : " (hint)")
   return `<div class="finding ${is_problem ? "" : "hint"}">${tag("b", title, "kind")} ${escaped(message)}${lines.join("")}</div>`
 }

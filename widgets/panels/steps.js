@@ -51,14 +51,16 @@ function stepDetails(title, step) {
 function blockingLine({place, file, line, blocked, waits, pageable}) {
   const calls = [waits >= 0.5 && counted(Math.round(waits), "wait"), pageable >= 1 && `${size(pageable)} pageable`]
   const where = file ? codeLink(file, line, escaped(place)) : escaped(place)
-  const figures = `blocks ${duration(blocked)} a step`
-  return `<div>${where} ${escaped(figures)} ${tag("span", calls.filter(Boolean).join(", "), "faint")}</div>`
+  const why = calls.some(Boolean)
+    ? tag("span", ` (${calls.filter(Boolean).join(", ").replaceAll(" ", "\u00a0")})`, "faint")
+    : ""
+  return `<div>${where} blocks ${duration(blocked)} a step${why}</div>`
 }
 
 // A line that blocks the host costs time only if the GPU is idle, so the two are shown together.
 function activityOf({busy, others, lines}) {
   if (busy === null && !lines.length) return ""
-  const shared = others ? `Shared with ${whole(others)} other process${others === 1 ? "" : "es"}, counted in that.` : ""
+  const shared = others ? `Includes ${whole(others)} other process${others === 1 ? "" : "es"} on this GPU.` : ""
   return (
     tag("h4", busy === null ? "GPU utilisation is unknown" : `GPU busy: ${whole(100 * busy)}%`) +
     (shared && tag("div", shared, "faint")) +

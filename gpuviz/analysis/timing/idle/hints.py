@@ -41,11 +41,11 @@ def _fix_for_waits(line: LineCost) -> list[str]:
             return [
                 "Keep the values on the GPU, as tensors:",
                 f"  {rewritten}",
-                "When you log them, read a whole list of such `values` with one wait:",
+                "When you log them, put those tensors in one flat list, and read it with one wait:",
                 read_once,
             ]
         return [
-            "Each `.item()`, `.cpu()`, `if tensor:`, `nonzero()` or boolean index waits for the GPU. Use `torch.where` "
+            "Each .item(), .cpu(), if tensor:, nonzero() or boolean index waits for the GPU. Use torch.where "
             "in place of a test or a mask. Keep numbers for a log in a list of tensors, and read it with one wait:",
             read_once,
         ]
@@ -56,7 +56,7 @@ def _fix_for_waits(line: LineCost) -> list[str]:
             f"  {rewriting.non_blocking(text) or 'tensor = tensor.to(device, non_blocking=True)'}",
         ]
     return [
-        "Remove the `synchronize()` there. To order two streams without blocking the host:",
+        "Remove the synchronize() there. To order two streams without blocking the host:",
         "  torch.cuda.current_stream().wait_stream(other_stream)",
     ]
 
@@ -78,7 +78,7 @@ def _fix_for_pageable(trace: Trace, stretch: Stretch, line: LineCost) -> list[st
     else:
         notes = ["Pin the tensor where it is made, outside the step:", "  tensor = tensor.pin_memory()"]
     if not line.waits.count:
-        return [*notes, "`non_blocking=True` has little effect until the tensor is pinned."]
+        return [*notes, "non_blocking=True has little effect until the tensor is pinned."]
     rewritten = rewriting.non_blocking(_own_text(line)) or "tensor = tensor.to(device, non_blocking=True)"
     return [*notes, "Then copy it without waiting:", f"  {rewritten}"]
 
