@@ -73,7 +73,7 @@ def _activity(scene: Scene) -> GpuActivity | None:
             file=site.file if (site := line.owner.site) else None,
             line=site.line if site else None,
             blocked=line.blocked / SECOND,
-            waits=line.waits.count,
+            waits=line.waits.number,
             pageable=line.pageable_to_device.bytes + line.pageable_to_host.bytes,
         )
         for line in stretch.lines[:MOST_LINES]

@@ -36,7 +36,7 @@ def _own_text(line: LineCost) -> str | None:
 def _fix_for_waits(line: LineCost) -> list[str]:
     text = _own_text(line)
     read_once = "  numbers = torch.stack(values).tolist()"
-    if line.to_host.count >= max(line.to_device.count, line.waits.count / 2):
+    if line.to_host.number >= max(line.to_device.number, line.waits.number / 2):
         if rewritten := rewriting.without_items(text):
             return [
                 "Keep the values on the GPU, as tensors:",
@@ -49,7 +49,7 @@ def _fix_for_waits(line: LineCost) -> list[str]:
             "in place of a test or a mask. Keep numbers for a log in a list of tensors, and read it with one wait:",
             read_once,
         ]
-    if line.to_device.count >= line.waits.count / 2:
+    if line.to_device.number >= line.waits.number / 2:
         return [
             "Each blocking copy to the GPU waits for all earlier kernels. Copy constants once, before the loop, "
             "and make the other copies without waiting:",
@@ -77,7 +77,7 @@ def _fix_for_pageable(trace: Trace, stretch: Stretch, line: LineCost) -> list[st
         notes = ["Have the DataLoader pin each batch:", "  DataLoader(..., pin_memory=True)"]
     else:
         notes = ["Pin the tensor where it is made, outside the step:", "  tensor = tensor.pin_memory()"]
-    if not line.waits.count:
+    if not line.waits.number:
         return [*notes, "non_blocking=True has little effect until the tensor is pinned."]
     rewritten = rewriting.non_blocking(_own_text(line)) or "tensor = tensor.to(device, non_blocking=True)"
     return [*notes, "Then copy it without waiting:", f"  {rewritten}"]
@@ -94,15 +94,15 @@ def _time_copying(line: LineCost) -> float:
 
 
 def _waits(stretch: Stretch, idle: float) -> tuple[LineCost, str, list[str]] | None:
-    lines = [line for line in stretch.lines if line.waits.count >= MANY_WAITS * stretch.passes]
+    lines = [line for line in stretch.lines if line.waits.number >= MANY_WAITS * stretch.passes]
     if min(sum(line.blocked - _time_copying(line) for line in lines), idle) < WORTH_FIXING_WAITS * stretch.length:
         return None
-    line, *others = sorted(lines, key=lambda line: -line.waits.count)
+    line, *others = sorted(lines, key=lambda line: -line.waits.number)
     message = (
-        f"the host waits for the GPU {line.waits.count:,.0f} times a step{at_place(line.owner)}, and is blocked there "
+        f"the host waits for the GPU {line.waits.number:,.0f} times a step{at_place(line.owner)}, and is blocked there "
         f"for {format_duration(line.blocked)}. After each wait, the GPU has no work until the host launches more."
     )
-    also = [f"{each.owner.place} waits {each.waits.count:,.0f} times a step too." for each in others]
+    also = [f"{each.owner.place} waits {each.waits.number:,.0f} times a step too." for each in others]
     return line, message, [*_fix_for_waits(line), *also[:_MOST_OTHER_LINES]]
 
 

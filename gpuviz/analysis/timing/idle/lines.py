@@ -30,7 +30,7 @@ _SHORTEST_READ = 300 * MILLISECOND  # Less than this of the driver's readings sa
 class Calls(NamedTuple):
     """Means for one step."""
 
-    count: float
+    number: float
     bytes: float
     blocked: float
 

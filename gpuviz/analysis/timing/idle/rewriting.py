@@ -81,7 +81,7 @@ def non_blocking(text: str | None) -> str | None:
         if isinstance(call, ast.Call) and _goes_to_a_gpu(call):
             if any(each.arg in ("non_blocking", None) for each in call.keywords) or len(call.args) > 2:
                 continue
-            ends = [each.end_col_offset or 0 for each in (*call.args, *call.keywords)]
+            ends = [each.end_col_offset or 0 for each in (*call.args, *(named.value for named in call.keywords))]
             close = (call.end_col_offset or 0) - 1
             has_comma = b"," in text.encode()[max(ends, default=close) : close]
             edits.append((close, close, ", non_blocking=True" if ends and not has_comma else "non_blocking=True"))
