@@ -204,6 +204,7 @@ def record(
     max_disk: int | str | None = None,
     overwrite: bool = False,
     shapes: bool | None = None,
+    nccl: bool = False,
 ) -> Session:
     """Record this process's memory until `stop()` or the end of the `with` block.
 
@@ -212,11 +213,13 @@ def record(
     `max_disk` limits the file, 1 GiB by default; past it the oldest detail is dropped and the overview kept.
     `shapes` says how to find each block's operator, dtype and shape: None learns them while they are new, True watches
     every operator, and False none.
+    `nccl` loads gpuviz's NCCL profiler plugin, which sees calls made straight to NCCL. It must come before the first
+    communicator.
     """
     from .recording.lifecycle import OwnJob
     from .recording.recorder import Recording
 
-    job = OwnJob(Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes))
+    job = OwnJob(Recording(path, cpu=cpu, max_disk=max_disk, overwrite=overwrite, shapes=shapes, nccl=nccl))
     try:
         job.handle = weakref.ref(session := session_of(job))
         return session

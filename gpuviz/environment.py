@@ -36,6 +36,7 @@ class ParentRecording(TypedDict):
     shapes: bool | None
     max_disk: int
     logs_hangs: bool
+    nccl: NotRequired[bool]
     unnamed: NotRequired[bool]  # Whether gpuviz chose the folder, since the ancestor was given no path.
     from_import: NotRequired[bool]  # Whether a child that uses only CPU tensors records too.
     by_command: NotRequired[bool]  # Whether the ancestor only runs a command, and records nothing itself.

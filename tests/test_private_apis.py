@@ -97,7 +97,10 @@ def use_torchs_module_and_group_internals():
     assert all(
         hasattr(c10d.ProcessGroup, n) for n in (torch_internals.START_COALESCING, torch_internals.END_COALESCING)
     )
+    assert importlib.util.find_spec(torch_internals.SYMMETRIC_MEMORY) and not torch_internals.routes_to_torchcomms()
+    assert not torch.distributed.is_nccl_available() or hasattr(c10d.ProcessGroupNCCL, "_is_initialized")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    assert not torch_internals.has_nccl_communicator(torch)
     return [(group.members, group.backend) for group in torch_internals.existing_groups(c10d)]
 
 

@@ -15,7 +15,7 @@ from gpuviz.core import Action
 from gpuviz.views.screen import VIEWS
 
 SIGNATURES = {
-    "record": "path=None, *, cpu=None, max_disk=None, overwrite=False, shapes=None",
+    "record": "path=None, *, cpu=None, max_disk=None, overwrite=False, shapes=None, nccl=False",
     "fit": "step, *, capacity=None, most=None",
     "measure": "step, *, steps=3, capacity=None",
     "open": "path, *, follow=False",
@@ -47,7 +47,7 @@ SIGNATURES = {
     "hooks.Handle.remove": "self",
 }
 FLAGS = {
-    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --quiet",
+    "run": "-o --output -m --cpu --no-cpu --max-disk --overwrite --shapes --no-shapes --nccl --quiet",
     "fit": "--capacity --most --json --vary",
     "measure": "-o --output --steps --capacity --json",
     "report": "--json --fail-on --max-peak --hang-after --follow",
@@ -71,7 +71,7 @@ COLUMNS = {
     "host": "rank time resident children total shared shared_limit pinned free limit",
     "pinned": "rank time held in_use cached blocks pin_calls pin_ns",
     "collectives": "rank device group group_size sequence operation dtype bytes output_bytes peer stream issued_at "
-    "started_at ended_at estimated captured error file line function module phase stack",
+    "started_at ended_at estimated captured source error file line function module phase stack",
 }
 KEYS = {
     "devices": "rank device name events allocated reserved peak_at peak_allocated peak_reserved dropped inexact ooms "
@@ -120,7 +120,7 @@ def test_results_keep_their_keys(session):
         report, "version mode devices pinned collectives findings processes warnings earlier_attempts other_jobs"
     )
     assert all(has(report[part][0], released) for part, released in KEYS.items())
-    assert has(report["collectives"], "count groups") and has(
+    assert has(report["collectives"], "count groups unseen") and has(
         report["devices"][0]["peak_parts"][0], "role bytes modules"
     )
     assert has(session.what_if(""), "conf peak_reserved peak_allocated oom retries capacity rank device export notes")

@@ -13,6 +13,7 @@ from gpuviz.session.tables.rows import info_rows
 from gpuviz.terminal import say
 
 from . import process_changes, ranges, torch_internals
+from .collectives import nccl_plugin
 from .collectives.groups import Groups
 from .compiled.generated_frames import CompiledCode
 from .facts.models import ModelFacts
@@ -57,10 +58,13 @@ class Attachment(Source):
         # Sources are drained in this order. The samplers come last, because they read the state that events lead to.
         self._sources: list[Source] = []
         loaders = Loaders(torch, tracker.current_owner if tracker else None)
+        self._groups: Groups | None = None
+        self._wanted_nccl = False
         if tracker:
             ring = RingReader(tracker, loaders.claim_pinned)
             models = [ModelFacts(torch, tracker, ring.read_backlog), ParameterLabels(torch, tracker)]
-            self._sources += [Groups(torch, tracker), ThreadModules(torch, tracker), ring, *models]
+            self._groups = Groups(torch, tracker)
+            self._sources += [self._groups, ThreadModules(torch, tracker), ring, *models]
             self._sources += [ShapeBudget(tracker), CompiledCode(torch)]
         else:
             ranges.post(*info_rows(collectives_unseen=True))
@@ -119,6 +123,14 @@ class Attachment(Source):
                 say("CPU tensors are not recorded: the program installs its own CPU allocator")
             elif on:
                 self.tracker.snapshot()
+
+    def watch_nccl(self, on: bool) -> None:
+        with boundary("the NCCL profiler plugin is not loaded"):
+            if self._groups:
+                self._groups.watch_nccl(on)
+            elif on and not self._wanted_nccl:
+                nccl_plugin.give_up("no_hooks")
+            self._wanted_nccl = on
 
     def _notice_cuda(self) -> None:
         """Catch a CUDA initialisation from C++, which Python is not told of. It gets one more drain to finish."""

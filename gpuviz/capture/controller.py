@@ -43,6 +43,7 @@ class Client(Sink, Protocol):
 
     cpu: bool | None  # Whether it wants CPU tensors. None means only if there is no GPU.
     shapes: bool | None  # As for `gpuviz.record`.
+    nccl: bool  # Whether it wants gpuviz's profiler plugin in NCCL.
     ending: outcome.Ending  # How the watched code ended. It is set before `finish`.
     latency: float  # The longest that events should wait for it, in seconds.
 
@@ -113,6 +114,7 @@ class Controller:
 
         self._request(begin)
         self._watch_operators_here()
+        self._watch_nccl_here()
 
     def remove(self, client: Client) -> None:
         def finish() -> None:
@@ -122,6 +124,7 @@ class Controller:
                 self._follow_clients()
 
         self._request(finish)
+        self._watch_nccl_here()
         if self.closed and threading.current_thread() is not self._thread:
             self._thread.join(LONGEST_WAIT_S)
 
@@ -167,6 +170,7 @@ class Controller:
         if not self.closed:
             self._attach(torch)
             self._request(self._follow_clients)
+            self._watch_nccl_here()
             self.flush()  # The job may now hold the GIL for good, and the file must already say what is watched.
             self._watch_operators_here()
 
@@ -186,6 +190,10 @@ class Controller:
         if self._attachment and self._attachment.tracker:
             with optional("watching operators"):
                 self._attachment.tracker.watch_operators()
+
+    def _watch_nccl_here(self) -> None:
+        if self._attachment and not self.closed:
+            self._attachment.watch_nccl(any(client.nccl for client in self.clients.copy()))
 
     def _follow_clients(self) -> None:
         """Watch CPU tensors and shapes as far as any client wants them."""
@@ -257,6 +265,7 @@ class Controller:
         elif torch := imported_torch():  # There is no import hook, or it was being imported when we started.
             self._attach(torch)
             self._follow_clients()
+            self._watch_nccl_here()
         for client in self.clients.copy():
             self._serve(client, functools.partial(client.after_drain, tracker))
 

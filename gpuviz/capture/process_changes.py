@@ -122,6 +122,18 @@ CHANGES = (
         "The kernels stay and only forward, since removing one is unsafe while other threads run.",
     ),
     ProcessChange(
+        "symm_mem_kernels",
+        "Adds such a kernel to the collectives among the `symm_mem::` operators, with an import hook for later ones.",
+        "The collectives of symmetric memory.",
+        "The kernels stay and only forward. The import hook may stay, and does nothing.",
+    ),
+    ProcessChange(
+        "nccl_plugin",
+        "With `--nccl` only: sets `NCCL_PROFILER_PLUGIN`, so that NCCL reports each call and kernel to gpuviz.",
+        "Calls made straight to NCCL, and measured times of collectives in CUDA graphs.",
+        "The variable is removed, and NCCL reports no new call. A graph that was captured keeps NCCL's host callbacks.",
+    ),
+    ProcessChange(
         "nccl_timing",
         "Turns on NCCL's timing in each group that makes asynchronous calls.",
         "Measured times of those calls. They are estimated.",
@@ -150,7 +162,12 @@ CHANGES = (
     ProcessChange(
         "graph_capture",
         "Wraps `CUDAGraph.capture_begin` and `capture_end`, to leave CUDA events alone in between.",
-        "Measured times of all collectives on a GPU. They are estimated.",
+        "Measured times of all collectives on a GPU, which are estimated, and all of `graph_replays`.",
+    ),
+    ProcessChange(
+        "graph_replays",
+        "Wraps `CUDAGraph.replay`, and records a CUDA event before and after each graph that holds a collective.",
+        "The collectives in CUDA graphs, and hangs in them.",
     ),
     ProcessChange(
         "stack_samples",

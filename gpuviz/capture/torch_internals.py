@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 # Functions that gpuviz wraps, in torch.distributed.distributed_c10d and on its ProcessGroup.
 CREATE_GROUP = "_new_process_group_helper"
+SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"  # Importing it defines some `symm_mem::` operators.
 UNREGISTER_GROUPS = ("_unregister_process_group", "_unregister_all_process_groups")
 START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 # The static method of Optimizer that wraps each subclass's `step`.
@@ -146,6 +147,21 @@ def existing_groups(c10d: Any) -> list[ExistingGroup]:
         for group, ranks in list(c10d._world.pg_group_ranks.items())
         if isinstance(group, c10d.ProcessGroup) and (entry := c10d._world.pg_map.get(group))
     ]
+
+
+def has_nccl_communicator(torch: ModuleType) -> bool:
+    """Whether one of torch's groups has created its communicator. Without `device_id`, the first call does that."""
+    for group, _, backend in existing_groups(c10d_of(torch)):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if backend != "fake" and group._get_backend(torch.device("cuda"))._is_initialized():
+                return True
+    return False
+
+
+def routes_to_torchcomms() -> bool:
+    """Whether torch.distributed makes its groups with torchcomms."""
+    is_enabled = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_use_torchcomms_enabled", None)
+    return bool(is_enabled and is_enabled())
 
 
 def local_part(tensor: Any) -> Any:

@@ -25,7 +25,7 @@ class CollectiveEvent:
     group: str
     group_size: int | None
     members: tuple[int, ...]
-    sequence: int
+    sequence: int | None
     operation: str
     dtype: str | None
     bytes: int
@@ -37,6 +37,7 @@ class CollectiveEvent:
     ended_at: int | None
     estimated: bool
     captured: bool
+    source: str
     error: str | None
     file: str | None
     line: int | None
@@ -97,6 +98,7 @@ class ProcessGroupHook(Hook):
     def notes(self, notes: Sequence[Note]) -> None:
         super().notes(notes)
         changes = [note for note in notes if isinstance(note, GroupRow | DestroyedRow)]
+        changes = [note for note in changes if isinstance(note, GroupRow) or not note.group.startswith("nccl:")]
         self._post(lambda: map(self._as_dataclass, changes), len(changes))
 
     def _as_dataclass(self, change: GroupRow | DestroyedRow) -> ProcessGroupEvent:

@@ -30,6 +30,7 @@ class Hook:
 
     cpu: bool | None = None
     shapes: bool | None = False
+    nccl = False
     latency = 0.1
     ending = Ending()
 

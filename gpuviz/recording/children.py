@@ -64,12 +64,20 @@ def withdraw(recording: ParentRecording | None) -> None:
 
 
 def for_a_command(
-    folder: str, *, cpu: bool | None, shapes: bool | None, max_disk: int, logs_hangs: bool, unnamed: bool = False
+    folder: str,
+    *,
+    cpu: bool | None,
+    shapes: bool | None,
+    max_disk: int,
+    logs_hangs: bool,
+    unnamed: bool = False,
+    nccl: bool = False,
 ) -> dict[str, str]:
     """The environment in which each Python under a command that uses torch records itself into the folder."""
     offer = ParentRecording(
         folder=folder, family=os.urandom(4).hex(), host=socket.gethostname(), pid=os.getpid(), rank=None, cpu=cpu,
         shapes=shapes, max_disk=max_disk, logs_hangs=logs_hangs, unnamed=unnamed, from_import=True, by_command=True,
+        nccl=nccl,
     )  # fmt: skip
     path = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
     return {**os.environ, PARENT_VARIABLE: as_variable(offer), "PYTHONPATH": path}

@@ -42,7 +42,7 @@ _started: list[OwnJob] = []  # The recordings that are running, oldest first, an
 class _CpuSwitch:
     """A client that turns on a running recording's CPU tensors. That must be done on the controller's thread."""
 
-    cpu, shapes, latency = True, False, 1.0
+    cpu, shapes, nccl, latency = True, False, False, 1.0
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording

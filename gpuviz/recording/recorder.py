@@ -77,6 +77,7 @@ class Recording:
         cpu: bool | None,
         max_disk: int | str | None,
         shapes: bool | None = None,
+        nccl: bool = False,
         overwrite: bool = False,
         logs_hangs: bool = False,
         is_last: bool = True,
@@ -94,6 +95,7 @@ class Recording:
         )
         self.path = self.file = as_path(folder)
         self.cpu, self.shapes = cpu, None if shapes is None else bool(shapes)
+        self.nccl = bool(nccl)
         self.header: Header | None = None  # It is set before `open` only if the recording is being resumed.
         self._limit, self._overwrite, self._logs_hangs = limit, overwrite, logs_hangs
         self._offer: ParentRecording | None = None
@@ -113,6 +115,7 @@ class Recording:
             "url": self.url,
             "unnamed": self.is_unnamed,
             "header": self.header,
+            "nccl": self.nccl,
             **options,
         }
 
@@ -134,6 +137,7 @@ class Recording:
             cpu=parent["cpu"],
             max_disk=parent["max_disk"],
             shapes=parent.get("shapes"),
+            nccl=parent.get("nccl", False),
             logs_hangs=parent["logs_hangs"],
         )
         recording.inherited, recording.is_last = not parent.get("by_command"), False
@@ -171,6 +175,7 @@ class Recording:
                 rank=rank_variable(),
                 cpu=self.cpu,
                 shapes=self.shapes,
+                nccl=self.nccl,
                 max_disk=self._limit,
                 logs_hangs=self._logs_hangs,
                 unnamed=bool(header.get("temporary")) and not self.url,

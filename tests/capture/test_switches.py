@@ -23,6 +23,7 @@ SEARCHERS = {
 STANDING = {
     *("exec_functions", "gc_callback", "compile_functions", "ipython_events", "child_processes", "fork_wait"),
     *("group_functions", "coalescing", "graph_capture", "collective_kernels", "host_sampler", "loader_workers"),
+    *("graph_replays", "symm_mem_kernels"),
 }
 
 
@@ -52,6 +53,7 @@ def standing_changes(shell, held):
         return any(getattr(each, "__code__", None) and "patches.py" in each.__code__.co_filename for each in functions)
 
     group, graph = c10d.ProcessGroup, torch.cuda.CUDAGraph
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     found = {
         "exec_functions": wrapped(os.execv, os.execve),
         "gc_callback": any("gpuviz" in repr(callback) for callback in gc.callbacks),
@@ -66,7 +68,9 @@ def standing_changes(shell, held):
         "group_functions": wrapped(c10d._new_process_group_helper, c10d._unregister_process_group, group.abort),
         "coalescing": wrapped(group._start_coalescing, group._end_coalescing),
         "graph_capture": wrapped(graph.capture_begin, graph.capture_end),
-        "collective_kernels": torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect"),
+        "graph_replays": wrapped(graph.replay),
+        "collective_kernels": has_kernel("c10d::allreduce_", "BackendSelect"),
+        "symm_mem_kernels": has_kernel("symm_mem::one_shot_all_reduce", "BackendSelect"),
     }
     return [name for name, is_there in found.items() if is_there]
 
@@ -105,7 +109,7 @@ def off(monkeypatch):
 def test_by_default_all_are_applied_and_then_undone(cpu, built_hooks, off):
     seen = cpu.call(train_and_look)
     assert set(seen["during"]) == {*STANDING, *SEARCHERS.values()}
-    assert seen["after"] == ["collective_kernels"]
+    assert seen["after"] == ["collective_kernels", "symm_mem_kernels"]
     for name in seen["during"]:
         assert f"applied {name}" in cpu.stderr
     for name in STANDING:
@@ -118,8 +122,9 @@ def test_by_default_all_are_applied_and_then_undone(cpu, built_hooks, off):
 def test_with_one_off_the_job_is_still_recorded_and_says_what_is_lost(cpu, built_hooks, off, name):
     off(name)
     seen = cpu.call(train_and_look)
-    need_kernels = {"group_functions", "coalescing", "graph_capture", "stack_samples"}
+    need_kernels = {"group_functions", "coalescing", "graph_capture", "stack_samples", "symm_mem_kernels"}
     absent = {name, *(need_kernels if name == "collective_kernels" else ())}
+    absent |= {"graph_replays"} if "graph_capture" in absent else set()
     assert set(seen["during"]) == {*STANDING, *SEARCHERS.values()} - absent
     assert f"left out {name}" in cpu.stderr and f"applied {name}" not in cpu.stderr
     session = gpuviz.open(cpu.folder / "run")

@@ -34,7 +34,7 @@ def assert_sound(*command, **environment):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", [MEMORY, THREADS])
-@pytest.mark.parametrize("program", ["ring_stress", "core_stress"])
+@pytest.mark.parametrize("program", ["ring_stress", "core_stress", "launches_stress"])
 def test_no_sanitizer_objects(tmp_path, program, sanitizer):
     compile_with(sanitizer, "-std=c++20", HERE / f"{program}.cpp", "-o", tmp_path / program)
     assert_sound(tmp_path / program)

@@ -54,11 +54,11 @@ def odd_calls():
         torch.cuda.synchronize()
         rows, findings = session.collectives(rank=RANK).to_pylist(), session.report()["findings"]
     single = "send" if RANK else "recv"
-    expected = ["all_to_all", "send", "recv", single, "all_reduce", "all_reduce", "all_reduce", "barrier"]
+    expected = ["all_to_all", "send", "recv", single, *["all_reduce"] * 4, "barrier"]
     assert [row["operation"] for row in rows] == expected, rows
     assert [row["captured"] for row in rows].index(True) == 6 and not findings, (rows, findings)
     assert all(row["captured"] or row["issued_at"] <= row["started_at"] <= row["ended_at"] for row in rows), rows
-    assert not any(row["estimated"] for row in rows), rows
+    assert [row["source"] for row in rows if row["estimated"]] == [rows[7]["source"]] == ["replay"], rows
     graph.reset()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import pyarrow as pa
 from gpuviz.analysis.attribution.owners import Owners, owners_of
 from gpuviz.analysis.ranks.calls.bandwidth import bandwidths
 from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.ranks.calls.communicators import Communicator, communicators
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.selection import device_filter, on_own_clock, span_arguments
 from gpuviz.core import select
-from gpuviz.core.array_types import Numbers
+from gpuviz.core.array_types import Mask, Numbers
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
@@ -27,7 +28,7 @@ _TIMES = ("issued_at", "started_at", "ended_at")
 SCHEMA = pa.schema(
     {"rank": _INT, "device": _TEXT, "group": _TEXT, "group_size": _INT, "sequence": _INT}
     | {"operation": _TEXT, "dtype": _TEXT} | dict.fromkeys(["bytes", "output_bytes", "peer", "stream", *_TIMES], _INT)
-    | {"estimated": pa.bool_(), "captured": pa.bool_(), "error": _TEXT}
+    | {"estimated": pa.bool_(), "captured": pa.bool_(), "source": _TEXT, "error": _TEXT}
     | {"file": _TEXT, "line": _INT, "function": _TEXT, "module": _TEXT, "phase": _TEXT}
     | {"stack": pa.dictionary(pa.int32(), _TEXT)}
 )  # fmt: skip
@@ -40,16 +41,37 @@ def members_of(notes: Notes, label: int) -> Sequence[int]:
     return notes.members(notes.label(label))
 
 
-def _peer(notes: Notes, key: int) -> int | None:
-    members, index = members_of(notes, key >> 32), (key & 0xFFFFFFFF) - 1
+def _size(notes: Notes, label: int) -> int | None:
+    direct = notes.communicators.get(notes.label(label) or "")
+    return direct.size if direct else len(members_of(notes, label)) or None
+
+
+def _peer(notes: Notes, direct: Mapping[str, Communicator], key: int) -> int | None:
+    known, index = direct.get(notes.label(key >> 32) or ""), (key & 0xFFFFFFFF) - 1
+    members = known.members if known and not known.is_partial else members_of(notes, key >> 32)
     return members[index] if 0 <= index < len(members) else None
 
 
-def as_table(calls: Calls, notes: Notes, owners: Owners, rank: int, ahead: int) -> pa.Table:
+def _may_be_unnumbered(calls: Calls, notes: Notes) -> Mask:
+    """A captured call has no number, and a direct send or receive gets one only once NCCL has named its peer."""
+    return has(calls, Flag.CAPTURED) | bool(notes.communicators)
+
+
+def _source(notes: Notes, key: int) -> str:
+    return "nccl" if notes.label(key >> 1) in notes.communicators else "replay" if key & 1 else "call"
+
+
+def as_table(
+    calls: Calls, notes: Notes, owners: Owners, rank: int, ahead: int, direct: Mapping[str, Communicator] | None = None
+) -> pa.Table:
+    """`direct` are the run's communicators. Without them, a call that was made straight to NCCL has no peer."""
+
     def described(name: str, numbers: Numbers, describe: Any) -> dict[str, pa.Array]:
         return tables.looked_up(numbers, lambda number: {name: describe(number)}, SCHEMA)
 
-    columns: dict[str, Any] = {"sequence": calls["sequence"]}
+    columns: dict[str, Any] = {
+        "sequence": tables.nullable(calls["sequence"], (calls["sequence"] == 0) & _may_be_unnumbered(calls, notes))
+    }
     for name in ("bytes", "output_bytes"):
         columns[name] = tables.nullable(calls[name], (calls[name] == 0) & has(calls, Flag.UNSIZED))
     columns |= {name: tables.nullable(calls[name] - ahead, calls[name] == 0) for name in _TIMES}
@@ -58,8 +80,10 @@ def as_table(calls: Calls, notes: Notes, owners: Owners, rank: int, ahead: int) 
     for name in ("group", "operation", "dtype", "error"):
         columns |= described(name, calls[name], notes.label)
     columns |= described("device", calls["device"], device_name)
-    columns |= described("group_size", calls["group"], lambda label: len(members_of(notes, label)) or None)
-    columns |= described("peer", calls["group"].astype(np.int64) << 32 | (calls["peer"] + 1), lambda k: _peer(notes, k))
+    columns |= described("group_size", calls["group"], lambda label: _size(notes, label))
+    groups = calls["group"].astype(np.int64)
+    columns |= described("peer", groups << 32 | (calls["peer"] + 1), lambda key: _peer(notes, direct or {}, key))
+    columns |= described("source", groups << 1 | has(calls, Flag.REPLAY), lambda key: _source(notes, key))
     columns |= {
         "rank": pa.repeat(rank, len(calls)),
         "stream": tables.nullable(calls["stream"], calls["device"] < 0),
@@ -78,7 +102,7 @@ def collectives(run: Run, rank: int | None, device: Any, start: int | None, end:
         with trace.decoding():
             calls = trace.collectives.between(*(on_own_clock(time, ahead[trace.rank]) for time in (first, last)))
             calls = select(calls, np.isin(calls["device"], list(filter(wanted, np.unique(calls["device"]).tolist()))))
-            table = as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank])
+            table = as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank], communicators(run))
             speeds = [pa.array(row, mask=np.isnan(row)) for row in bandwidths(matched, trace.rank, calls)]
             parts.append(pa.table([*table.columns, *speeds], schema=_WHOLE_SCHEMA))
     return tables.concatenated(run, _WHOLE_SCHEMA, parts)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from gpuviz.analysis.finding import KINDS, Finding
 from gpuviz.analysis.findings import between_ranks, uneven_work
 from gpuviz.analysis.memory.findings import memory_findings
+from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.analysis.selection import highest_device, select_devices
 from gpuviz.analysis.timing.findings import slow_steps
 from gpuviz.errors import GpuvizError
@@ -78,6 +79,8 @@ class Gate:
             yield "no memory was recorded"
         if self._named & _ABOUT_RANKS and not has_calls and any(trace.mode != "native" for trace in run.traces):
             yield "this kind of recording holds no collectives"
+        if self._named & _ABOUT_RANKS and any(not has_calls and each.kind != "all" for each in unseen_collectives(run)):
+            yield "no collective was recorded, and the job has some that gpuviz could not see"
         for trace in run.traces:
             if trace.failure:
                 yield f"rank {trace.rank} stopped recording early ({trace.failure})"

@@ -10,6 +10,7 @@ from gpuviz.analysis.memory.composition import peak_composition
 from gpuviz.analysis.memory.findings import examined
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import matched_calls
+from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.analysis.timing.steps import step_count
 from gpuviz.analysis.timing.typical_step import first_with_steps, typical_step
 from gpuviz.session.file.mirror import device_name
@@ -108,7 +109,11 @@ def report(run: Run, hang_after: float) -> dict[str, Any]:
         "devices": [_device(trace, device, ahead[trace.rank], (trace, device) in closest) for trace, device in every],
         "pinned": [_pinned(trace) for trace in run.traces if len(trace.notes.pinned.rows)],
         "host": [host_entry(trace) for trace in run.traces if len(trace.notes.host)],
-        "collectives": {"count": sum(trace.collectives.count for trace in run.traces), "groups": groups},
+        "collectives": {
+            "count": sum(trace.collectives.count for trace in run.traces),
+            "groups": groups,
+            "unseen": [each._asdict() for each in unseen_collectives(run)],
+        },
         "typical_step": _typical_step(run),
         "findings": [finding.as_data() for finding in findings(run, hang_after)],
         "processes": [_process(trace, ahead[trace.rank]) for trace in run.traces],

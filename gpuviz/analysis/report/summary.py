@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
 from gpuviz.analysis.memory.composition import peak_composition
+from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.analysis.selection import highest_device, select_devices
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
@@ -41,6 +42,7 @@ def summary_lines(run: Run) -> Iterator[str]:
     found = findings(run)
     problems = [finding for finding in found if finding.is_problem]
     yield from (f"{finding.kind}: {_in_brief(finding)}" for finding in problems[:_MOST_PROBLEMS])
+    yield from (each.message for each in unseen_collectives(run) if each.kind != "all")  # The job has said that one.
     rest = [counted(count, noun) for count, noun in (
         (len(problems[_MOST_PROBLEMS:]), "more problem"), (len(found) - len(problems), "hint"),
         (len(run.known_warnings), "warning"),

@@ -132,6 +132,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
             "",
             f"Collectives: {counted(count, 'call')} in {counted(len(data['collectives']['groups']), 'group')}",
         ]
+    lines += ["", *unseen] if (unseen := [each["message"] for each in data["collectives"]["unseen"]]) else []
     lines += ["", *timed, *utilisation_lines(run)] if (timed := step_lines(run)) else []
     notices = [
         f"Rank {d['rank']}, {d['device']}: totals are inexact in {len(d['inexact'])} span(s)"

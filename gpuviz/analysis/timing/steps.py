@@ -18,7 +18,7 @@ from gpuviz.analysis.selection import main_device
 from gpuviz.core import NEVER, record_type, select
 from gpuviz.core.array_types import Blocks, Durations, Mask, Record, Sizes, Times
 from gpuviz.session.cache import Lag
-from gpuviz.session.file.collectives import Calls, Flag, has
+from gpuviz.session.file.collectives import Calls, Flag, has, spans_a_graph
 from gpuviz.session.run import Run
 from gpuviz.session.tables.rows import Fetch
 from gpuviz.session.tables.series import UNKNOWN, Samples
@@ -233,6 +233,9 @@ def _add_overlapping(run: Run, trace: Trace, steps: Steps) -> None:
         calls = _timed_calls(trace, int(spans.starts[0]), int(spans.ends[-1]))
         steps["communication"] = overlap(spans, calls["started_at"], calls["ended_at"])
         steps["waiting"] = np.minimum(_waiting(run, trace, spans), steps["communication"]) if len(calls) else 0
+        graphs = select(calls, spans_a_graph(calls))  # How much of a graph's time went to its collectives is unknown.
+        has_graph = overlap(spans, graphs["started_at"], graphs["ended_at"]) > 0
+        steps[["communication", "waiting"]][has_graph] = UNKNOWN, UNKNOWN
     steps["gc"][steps["host_started_at"] < trace.notes.thinned_until("pauses")] = UNKNOWN
     steps[["communication", "waiting"]][spans.starts < trace.calls_trimmed_until] = UNKNOWN, UNKNOWN
     whole = steps["communication"]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
+
+import wrapt
 
 from gpuviz.capture import clock, process_changes, ranges, torch_internals
 from gpuviz.capture.native.tracker import Tracker
@@ -20,7 +23,8 @@ from gpuviz.diagnostics import boundary, optional
 from gpuviz.session.tables.members import pack_members
 from gpuviz.session.tables.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
 
-from . import library
+from . import bypassing, library, nccl_plugin
+from .graphs import Graphs
 from .whereabouts import Whereabouts
 from .world import rendezvous_of
 
@@ -40,7 +44,10 @@ class Groups(Source):
         self._lock = threading.RLock()
         self._applied: list[str] = []  # The rows of process_changes.py that the hooks act on.
         self._lifetimes = Patches("group_functions")
-        self._coalescing, self._captures = Patches("coalescing"), Patches("graph_capture")
+        self._coalescing, self._graphs = Patches("coalescing"), Graphs()
+        self._plugin: nccl_plugin.NcclPlugin | None = None
+        self._wants_plugin = self._has_older_gpu_group = self._is_closed = False
+        self._unseen: dict[str, list[str]] = {}  # The facts that were last noted.
         # torch reuses the names of destroyed groups, so each group that exists now has a unique label too.
         self._labels: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
@@ -54,7 +61,29 @@ class Groups(Source):
             self._lifetimes.wrap(self._c10d, torch_internals.CREATE_GROUP, self._create)
             for name in torch_internals.UNREGISTER_GROUPS:
                 self._lifetimes.wrap(self._c10d, name, self._unregister)
+            self._has_older_gpu_group = any(
+                each.backend != "gloo" for each in torch_internals.existing_groups(self._c10d)
+            )
             self._find_existing()
+
+    def watch_nccl(self, on: bool) -> None:
+        """Call this on the job's thread, which must not go on to create a communicator before the plugin is built."""
+        if on == self._wants_plugin or self._is_closed:
+            return
+        with self._lock:
+            self._wants_plugin = on
+            if not on:
+                self._close_plugin()
+            elif not self._plugin and nccl_plugin.is_possible(self._torch):
+                if self._c10d and self._start_hooks():
+                    self._plugin = nccl_plugin.NcclPlugin(self._torch, self._hooks)
+                else:
+                    nccl_plugin.give_up("no_hooks")
+
+    def _close_plugin(self) -> None:
+        if plugin := self._plugin:
+            self._plugin = None
+            plugin.close()
 
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
         while self._last_words:
@@ -64,10 +93,23 @@ class Groups(Source):
         has_groups = self._c10d and self._find_existing()
         if urgent and self._hooks:  # A group that has just been destroyed may have calls whose ends are not yet noted.
             self._hooks.collectives_catch_up()
-        if has_groups and self._samples_stacks:
+        if (has_groups or self._plugin) and self._samples_stacks:
             pipeline.note(self._whereabouts.sample(clock.now()))
+        if plugin := self._plugin:
+            plugin.check()
+            pipeline.note(ranges.take())
+        pipeline.note(self._newly_unseen())
+
+    def _newly_unseen(self) -> list[InfoRow]:
+        graphs = ["older"] if self._has_older_gpu_group and self._graphs.has_replayed_an_older_graph else []
+        graphs += ["foreign"] if hasattr(self._hooks, "missed_a_graph") and self._hooks.missed_a_graph() else []
+        facts = {"bypassing_libraries": bypassing.loaded(), "unseen_graphs": graphs}
+        changed = [InfoRow(name, found) for name, found in facts.items() if found != self._unseen.get(name, [])]
+        self._unseen = facts
+        return changed
 
     def close(self) -> None:
+        self._close_plugin()
         self.disown()
         if self._hooks:
             self._hooks.collectives_stop()
@@ -75,8 +117,11 @@ class Groups(Source):
                 process_changes.undone(name)
 
     def disown(self) -> None:
-        for patches in (self._lifetimes, self._coalescing, self._captures):
+        self._is_closed = True
+        for patches in (self._lifetimes, self._coalescing, self._graphs):
             patches.undo()
+        if self._plugin:
+            self._plugin.disown()
 
     def _find_existing(self) -> bool:
         """Note groups that were made before the recording began, or by splitting. Returns whether any exists."""
@@ -105,14 +150,24 @@ class Groups(Source):
                 for name in self._applied:
                     process_changes.applied(name)
                 self._wrap_what_the_dispatcher_misses()
+                if not process_changes.is_off("symm_mem_kernels"):
+                    self._applied.append("symm_mem_kernels")
+                    process_changes.applied("symm_mem_kernels")
+                    self._watch_symmetric_memory()
+                    wrapt.register_post_import_hook(self._watch_symmetric_memory, torch_internals.SYMMETRIC_MEMORY)
             if not self._hooks:
                 self._tracker.note(*info_rows(collectives_unseen=True))
         return self._hooks is not None
 
+    def _watch_symmetric_memory(self, module: ModuleType | None = None) -> None:
+        if not self._is_closed:
+            with boundary("the collectives of symmetric memory are not recorded"):
+                self._hooks.watch_symmetric_memory()
+
     def _allowed(self) -> dict[str, bool]:
         """What the hooks may do, in the order of `Allowed` in shim/calls.h."""
         # Polling an event is safe only if it can be paused during a graph capture.
-        events = not process_changes.is_off("cuda_events") and not self._captures.is_off
+        events = not process_changes.is_off("cuda_events") and self._graphs.sees_captures
         internals = not process_changes.is_off("nccl_internals")
         return {
             "cuda_events": events,
@@ -122,19 +177,19 @@ class Groups(Source):
         }
 
     def _wrap_what_the_dispatcher_misses(self) -> None:
-        group, graph = self._c10d.ProcessGroup, self._torch.cuda.CUDAGraph
+        group = self._c10d.ProcessGroup
         self._coalescing.wrap(group, torch_internals.START_COALESCING, self._start_coalescing)
         self._coalescing.wrap(group, torch_internals.END_COALESCING, self._end_coalescing)
         self._lifetimes.wrap(group, "abort", self._abort)
-        self._captures.wrap(graph, "capture_begin", self._capture_begin)
-        self._captures.wrap(graph, "capture_end", self._capture_end)
+        self._graphs.watch(self._torch, self._hooks)
         if nccl := getattr(self._c10d, "ProcessGroupNCCL", None):
             self._lifetimes.wrap(nccl, "register_mem_pool", self._register_pool)
 
     def _create(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         with self._lock:
             watched = self._start_hooks()
-        made = original(*arguments, **named)
+        with self._inside_torch():
+            made = original(*arguments, **named)
         with boundary("a process group's collectives may be numbered wrongly"), self._lock:
             given = inspect.signature(original).bind(*arguments, **named).arguments
             if watched and isinstance(group := made[0], self._c10d.ProcessGroup):
@@ -142,6 +197,16 @@ class Groups(Source):
                 label = self._announce(group, members, str(given["backend"]))
                 self._hooks.group_created(group.group_name.encode(), label.encode())
         return made
+
+    @contextlib.contextmanager
+    def _inside_torch(self) -> Iterator[None]:
+        """Tells the plugin that what NCCL does meanwhile is no direct call."""
+        count = self._hooks.inside_torch if self._plugin else lambda change: None
+        count(1)
+        try:
+            yield
+        finally:
+            count(-1)
 
     def _announce(self, group: Any, members: list[int], backend: str) -> str:
         """Note a group, unless that has been done. Returns its label."""
@@ -187,7 +252,8 @@ class Groups(Source):
         self._hooks.coalescing(1)
         work = None
         try:
-            return (work := original(*arguments, **named))
+            with self._inside_torch():
+                return (work := original(*arguments, **named))
         finally:
             with optional("timing coalesced collectives"):
                 self._torch.ops._gpuviz.coalescing_ended(work and work.boxed())
@@ -195,20 +261,6 @@ class Groups(Source):
     def _abort(self, original: Callable[..., Any], group: Any) -> Any:
         self._hooks.group_aborted(self._labels.get(group.group_name, "").encode())
         return original(group)
-
-    def _capture_begin(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self._hooks.count_capture(1)
-        try:
-            return original(*arguments, **named)
-        except BaseException:
-            self._hooks.count_capture(-1)
-            raise
-
-    def _capture_end(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        try:
-            return original(*arguments, **named)
-        finally:
-            self._hooks.count_capture(-1)
 
     def _register_pool(self, original: Callable[..., Any], backend: Any, pool: Any, *more: Any, **named: Any) -> Any:
         result = original(backend, pool, *more, **named)

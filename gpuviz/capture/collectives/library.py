@@ -12,6 +12,9 @@ from gpuviz.capture.torch_build import has_gpu_support
 from gpuviz.terminal import say
 
 SOURCES = Path(__file__).parent / "shim"
+# The library's soname, under which NCCL is told to load it as a plugin. No file has this name, so it is found only in a
+# process that has loaded the library already. A child that inherits the setting, but does not record, loads nothing.
+PLUGIN_NAME = "libgpuviz-nccl.so"
 
 # The virtual methods of c10d::Work that shim/host_work.h forwards.
 _FORWARDED = {
@@ -26,7 +29,17 @@ _FUNCTIONS: libraries.Signatures = {
     "group_aborted": (None, c_char_p),
     "coalescing": (None, c_int),
     "count_capture": (None, c_int),
+    "watch_symmetric_memory": (libraries.ERROR,),
+    "inside_torch": (None, c_int),
+    # Only a build for a GPU has the rest.
+    "graph_begins": (c_void_p,),
+    "graph_ends": (c_int, c_void_p),
+    "graph_freed": (None, c_void_p),
+    "replay_begins": (None, c_void_p),
+    "replay_ends": (None, c_bool),
+    "plugin_listen": (c_bool, c_bool),
 }
+_QUICK_FUNCTIONS: libraries.Signatures = {"missed_a_graph": (c_bool,), "plugin_was_passed_over": (c_bool,)}
 
 
 def _compile(torch: ModuleType, scratch: Path, library: Path) -> str:
@@ -40,6 +53,7 @@ def _compile(torch: ModuleType, scratch: Path, library: Path) -> str:
         headers = {"-DGPUVIZ_NCCL": "ProcessGroupNCCL.hpp", "-DGPUVIZ_NCCL2": "nccl2/WorkNCCL.hpp"}
         backends = [flag for flag, header in headers.items() if (c10d / header).exists()]
     command: list[str | Path] = [SOURCES / "collectives.cpp", *compiling, "-o", library, *linking]
+    command += [f"-Wl,-soname,{PLUGIN_NAME}", "-ldl"]
     if backends:
         private = [*backends, "-DUSE_C10D_NCCL", "-fno-access-control", f"-idirafter{SOURCES / 'include'}"]
         try:
@@ -62,4 +76,4 @@ def path(torch: ModuleType) -> Path:
 
 @functools.cache
 def load(torch: ModuleType) -> SimpleNamespace:
-    return libraries.load(path(torch), holding_gil={}, releasing_gil=_FUNCTIONS)
+    return libraries.load(path(torch), holding_gil=_QUICK_FUNCTIONS, releasing_gil=_FUNCTIONS)

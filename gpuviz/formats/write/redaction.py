@@ -11,6 +11,7 @@ from typing import Any, cast
 from gpuviz.session.copies import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.file.header import Header
 from gpuviz.session.tables import host_rows, rows
+from gpuviz.session.tables.communicators import BYPASSING_LIBRARIES, PLUGIN_PROBLEMS
 from gpuviz.session.tables.rows import Note
 from gpuviz.session.tables.transfers import Transfer, Utilisation
 from gpuviz.session.trace import Trace
@@ -43,6 +44,7 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
         "backend": rule.matching(r"(cpu:|cuda:|nccl|gloo|mpi|ucc|xccl|undefined|,)+"),
         "description": rule.matching(r"default_pg|undefined|mesh_(dp|tp|pp|cp|ep|shard|replicate|dim|default|\d|_)+"),
     },
+    rows.CommunicatorRow: {"name": rule.group, "description": rule.replaced_by("")},
     rows.DestroyedRow: {"group": rule.group},
     rows.ProgressRow: {"group": rule.group},
     rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
@@ -67,6 +69,9 @@ KEPT_FACTS: dict[str, Rule] = {
     "mode": rule.fallback_mode,
     "left_out": rule.switches,
     "collectives_unseen": rule.numbers,
+    "nccl_plugin": rule.matching("|".join(["on", *PLUGIN_PROBLEMS])),
+    "bypassing_libraries": rule.those_among(BYPASSING_LIBRARIES),
+    "unseen_graphs": rule.those_among(("older", "foreign")),
     "error": rule.error_type,
     "command_error": rule.replaced_by("the command failed"),
     "rendezvous": rule.numbered("rendezvous"),

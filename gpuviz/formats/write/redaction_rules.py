@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from gpuviz.analysis.attribution.roles import ROLES
@@ -46,7 +46,7 @@ class Names:
     def __init__(self, traces: list[Trace]) -> None:
         self.folders: dict[str, str] = {}  # Where the current trace's libraries are installed.
         self._numbers: dict[str, dict[str, int]] = {}
-        self.groups = {name for trace in traces for name in trace.notes.groups}
+        self.groups = {name for trace in traces for name in (*trace.notes.groups, *trace.notes.communicators)}
         self.personal = PersonalNames(traces)
         frames = {(str(row.file), str(row.function)) for trace in traces for row in trace.notes.frames.values()}
         self.public = {function for path, function in frames if _PUBLIC.search(path)}
@@ -156,6 +156,10 @@ def measurement(names: Names, facts: Any) -> dict[str, Any]:
 
 def role(names: Names, text: Any) -> str:
     return text if text in ROLES else ""
+
+
+def those_among(known: Container[str]) -> Rule:
+    return lambda names, given: [name for name in given if name in known]
 
 
 def group(names: Names, name: Any) -> str:

@@ -75,7 +75,14 @@ def _note_failure(files: set[Path], family: str, ending: supervisor.Ending) -> N
 
 
 def run(
-    command: list[str], *, output: str | None, quiet: bool, cpu: bool | None, shapes: bool | None, max_disk: str | None
+    command: list[str],
+    *,
+    output: str | None,
+    quiet: bool,
+    cpu: bool | None,
+    shapes: bool | None,
+    max_disk: str | None,
+    nccl: bool,
 ) -> NoReturn:
     limit, command = parse_max_disk(max_disk), supervisor.as_a_shell_runs(command)
     try:
@@ -89,7 +96,7 @@ def run(
         retention.tell_of_no_path()
         retention.clean_up_at_exit(Path(place))
     environment = children.for_a_command(
-        str(place), cpu=cpu, shapes=shapes, max_disk=limit, logs_hangs=True, unnamed=output is None
+        str(place), cpu=cpu, shapes=shapes, max_disk=limit, logs_hangs=True, unnamed=output is None, nccl=nccl
     )
     status = (ending := supervisor.wait_for(command, environment)).status
     if status and isinstance(place, Path):

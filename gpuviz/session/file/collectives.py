@@ -35,11 +35,17 @@ class Flag(IntFlag):
     UNAWAITED = 8  # It is a gloo send or receive that the program has not yet waited for.
     LATE_GROUP = 16  # Its group is older than the recording, so ranks may number it differently.
     UNTIMED = 32  # It finished, but the imported file does not say when. Its times all equal `issued_at`.
-    UNSIZED = 64  # The imported file does not give all its sizes, so a size of 0 is unknown.
+    UNSIZED = 64  # Not all its sizes could be had, so a size of 0 is unknown.
+    REPLAY = 128  # It was launched as a part of a CUDA graph.
 
 
 def has(rows: Calls | CallRecord, flags: Flag) -> Mask:
     return rows["flags"] & int(flags) != 0
+
+
+def spans_a_graph(rows: Calls) -> Mask:
+    """A mask of the replayed calls whose times are those of their whole graph, compute included."""
+    return has(rows, Flag.REPLAY) & has(rows, Flag.ESTIMATED)
 
 
 def in_flight(rows: Calls) -> Mask:

@@ -53,6 +53,7 @@ class Notes:
         self.devices: dict[int, rows.DeviceRow] = {}
         self.labels: dict[int, rows.LabelRow] = {}
         self.groups: dict[str, rows.GroupRow] = {}
+        self.communicators: dict[str, rows.CommunicatorRow] = {}
         self.destroyed: dict[str, rows.DestroyedRow] = {}
         self.registered: dict[str, rows.RegisteredRow] = {}
         self.progress: dict[str, rows.ProgressRow] = {}

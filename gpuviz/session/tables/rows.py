@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
+from .communicators import CommunicatorRow
 from .host_rows import ChildSample, HostError, HostSample
 from .members import PackedMembers, unpack_members
 from .step_rows import LineSample
@@ -244,6 +245,9 @@ class Info(TypedDict, total=False):
     mode: tuple[str, str]  # A fallback capture mode, and why it was used.
     left_out: dict[str, str]  # The names in GPUVIZ_OFF, each with what the recording lacks for it.
     collectives_unseen: bool  # Whether collectives could not be recorded, so that having none means nothing.
+    nccl_plugin: str  # If gpuviz's plugin was asked for: "on", or else a key of `communicators.PLUGIN_PROBLEMS`.
+    bypassing_libraries: list[str]  # Keys of `communicators.BYPASSING_LIBRARIES`.
+    unseen_graphs: list[str]  # "older" than the recording, or "foreign" to `torch.cuda.CUDAGraph`.
     cpu: bool  # Whether CPU tensors are recorded.
     succeeded: bool  # Whether the watched code ended without an error.
     error: str | None  # The last line of that error's traceback.
@@ -567,7 +571,7 @@ KeyedNote = (
     | FrameRow | SourceRow | StackRow | ModuleRow | OwnerRow | Origin | CellFileRow | CellRow | DeviceRow | InfoRow
     | LabelRow | GroupRow | DestroyedRow | RegisteredRow | ProgressRow | TensorRow | FatalRow | HoldersRow
     | ShapeRow | CompiledRow | ModelRow | OptimizerRow | ModuleFacts | Census | InputsRow | LoaderRow
-    | VariablesRow | UnusedRow
+    | VariablesRow | UnusedRow | CommunicatorRow
 )  # fmt: skip
 HostNote = HostSample | ChildSample | HostError
 StepNote = Step | Call | Fetch | DeviceStep | LineSample | Transfer | Utilisation
@@ -596,6 +600,7 @@ ROW_TYPES: dict[str, type[Note]] = {
     "info": InfoRow,
     "labels": LabelRow,
     "groups": GroupRow,
+    "communicators": CommunicatorRow,
     "destroyed": DestroyedRow,
     "registered": RegisteredRow,
     "progress": ProgressRow,

@@ -49,7 +49,7 @@ _STORED_IN = {
     Table.MODELS: ("models", "optimizers", "module_facts", "censuses", "loaders"),
     Table.RANGES: ("ranges", "cells"),
     Table.INFO: ("info", "devices", "settings"),
-    Table.GROUPS: ("groups", "labels", "destroyed", "registered", "progress"),
+    Table.GROUPS: ("groups", "communicators", "labels", "destroyed", "registered", "progress"),
     Table.OOMS: ("ooms", "fatal"),
     Table.VARIABLES: ("variables",),
     Table.HOLDERS: ("holders", "unused"),

@@ -46,4 +46,5 @@ def test_it_compiles_for_rocm(headers, source, hip_symbol):
     folders = [f"-I{folder}" for folder in (*headers, Path(sysconfig.get_paths()["include"]))]
     build.run_compiler(["-std=c++20", "-c", *flags, *folders, source, "-o", output := headers[0] / "out.o"])
     assert hip_symbol in output.read_bytes()
+    assert (b"ncclProfiler_v5" in output.read_bytes()) == (source.stem == "collectives")  # RCCL keeps that name.
     assert b"cudaEvent" not in output.read_bytes()

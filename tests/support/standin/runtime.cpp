@@ -149,6 +149,14 @@ void standin_launch_on(void* stream, int microseconds) {
   else
     streams.free_at(stream, 0, microseconds * 1000ll);
 }
+// These are for nccl.cpp. During a capture, the time at which the work begins counts from the graph's start.
+bool standin_is_capturing() { return capturing_stream; }
+int64_t standin_launch_at(void* stream, int microseconds) {
+  if (capturing_stream && stream) return captured_us.fetch_add(microseconds) * 1000;
+  return streams.free_at(stream, 0, microseconds * 1000ll) - microseconds * 1000ll;
+}
+void standin_capture_ends(uintptr_t graph);
+void standin_graph_begins(uintptr_t graph, int64_t time);
 size_t standin_host_bytes() { return host_memory.taken; }
 size_t standin_host_grants() { return host_memory.grants; }
 bool standin_is_on_host(void* address) { return host_memory.holds(address); }
@@ -214,7 +222,8 @@ int cudaStreamWaitEvent(void* stream, int64_t* event) { return streams.free_at(s
 int cudaStreamBeginCapture(void* stream) { return captured_us = 0, capturing_stream = stream, kOk; }
 int cudaStreamEndCapture(void*, uintptr_t* graph) {
   capturing_stream = nullptr;
-  return put(graph, (handles += 64) | captured_us << kGraphTimeShift);
+  *graph = (handles += 64) | captured_us << kGraphTimeShift;
+  return standin_capture_ends(*graph), kOk;
 }
 int cudaThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), kOk; }
 int cudaStreamIsCapturing(void* stream, int* status) { return put(status, is_capturing(stream)); }
@@ -227,7 +236,9 @@ int cudaStreamGetCaptureInfo_v2(void* stream, int* status, uint64_t* id) {
 }
 int cudaGraphGetNodes(void*, void*, size_t* count) { return put(count, 1); }
 int cudaGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph) { return put(executable, graph + 1); }
-int cudaGraphLaunch(uintptr_t graph, void* stream) { return standin_launch_on(stream, graph >> kGraphTimeShift), kOk; }
+int cudaGraphLaunch(uintptr_t graph, void* stream) {
+  return standin_graph_begins(graph - 1, standin_launch_at(stream, graph >> kGraphTimeShift)), kOk;
+}
 SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }

@@ -103,7 +103,7 @@ def bandwidths(matched: MatchedCalls, rank: int, calls: Calls) -> Floats:
         _, wanted, places = np.intersect1d(calls["id"], own["id"], return_indices=True)
         found[:, wanted] = speeds[:, places]
 
-    for group in matched.groups_of(rank):
+    for group in (each for each in matched.groups_of(rank) if not each.is_partial):
         if (own := group.calls.get(rank)) is not None:
             times = matched.cache.get(
                 (bandwidths, group), functools.partial(_collective_times, matched, group), reads=CALL_TABLES

@@ -69,6 +69,7 @@ class Group:
         self.matched = weakref.ref(matched)  # It is weak, so that a run's calls are freed as soon as they are outdated.
         self.calls = self.messages = CallsByRank()  # Sends and receives are in `messages`, and in no table.
         self.is_renumbered = False
+        self.is_communicator = self.is_partial = False  # For calls made straight to NCCL. See communicators.py.
         self._job_columns: dict[str, NDArray[Any]] = matched.columns
 
     @property
@@ -144,4 +145,6 @@ class Group:
         return calls[found[0]] if len(found := np.flatnonzero(calls["sequence"] == sequence)) else None
 
     def peer(self, call: CallRecord) -> int | None:
-        return self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) else None
+        return (
+            self.members[int(call["peer"])] if 0 <= call["peer"] < len(self.members) and not self.is_partial else None
+        )

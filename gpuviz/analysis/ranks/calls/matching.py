@@ -16,6 +16,7 @@ from gpuviz.session.file.collectives import CallRecord, Flag
 from gpuviz.session.run import Run
 from gpuviz.session.tables.versions import EVERYTHING, Table
 
+from .communicators import communicators
 from .digests import SYNCHRONISING, Member, digests
 from .groups import CallsByRank, Group
 
@@ -38,6 +39,7 @@ class MatchedCalls:
         self.columns: dict[str, NDArray[Any]] = {}  # The digests of all calls, one rank after another.
         self.groups: list[Group] = []
         self._numbers: dict[tuple[str, Sequence[int]], int] = {}
+        self._communicators = communicators(run)
         self._by_label: dict[tuple[int, int], Group] = {}
         self._by_rank: dict[int, list[Group]] = {}
         self._sort_into_groups(*self._gather(sum(min(trace.collectives.count, most) for trace in run.traces)))
@@ -57,10 +59,13 @@ class MatchedCalls:
     def _group_number(self, member: Member, label: int) -> int:
         rank, name = member.trace.rank, member.label(label)
         row = member.trace.notes.groups.get(name or "?")
-        key = name or "?", row.members if row else (rank,)
+        direct = self._communicators.get(name or "?")
+        key = name or "?", known.members if (known := row or direct) else (rank,)
         if key not in self._numbers:
             self._numbers[key] = len(self.groups)
-            self.groups.append(Group(*key, row.description if row else None, row.backend if row else None, self))
+            backend = row.backend if row else "nccl" if direct else None
+            self.groups.append(group := Group(*key, known.description if known else None, backend, self))
+            group.is_communicator, group.is_partial = bool(direct), bool(direct and direct.is_partial)
         self._by_label[rank, label if name else -1] = self.groups[self._numbers[key]]
         return self._numbers[key]
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.digests import MESSAGES
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, Group, MatchedCalls
+from gpuviz.analysis.ranks.calls.replays import StuckCalls
 from gpuviz.analysis.ranks.liveness import MISSED_BEATS, Liveness, has_stopped_growing, liveness
 from gpuviz.session.copies import upload_lag
 from gpuviz.session.file.collectives import CallRecord, Calls, Flag
@@ -162,9 +163,9 @@ def wait_in(matched: MatchedCalls, group: Group, sequence: int) -> Wait | None:
 
 def _open_waits(matched: MatchedCalls) -> list[Wait]:
     found: dict[tuple[Group, object], Wait] = {}
-    ahead = offsets(matched.run)
+    ahead, stuck = offsets(matched.run), StuckCalls(matched)
     for rank, member in matched.members.items():
-        for call in _blocking_calls(member.unsettled):
+        for call in _blocking_calls(stuck.among(rank, member.unsettled)):
             group, operation = matched.group_of(rank, call), member.label(call["operation"]) or "a collective"
             key: object
             if operation in MESSAGES:

@@ -19,10 +19,22 @@ namespace gpuviz {
 enum CallFlag : uint8_t {
   kEstimated = 1,
   kAsync = 2,
-  kCaptured = 4,    // into a CUDA graph: it does not run now, and its replays cannot be seen
+  kCaptured = 4,    // into a CUDA graph: it does not run now, and takes no sequence number
   kUnawaited = 8,   // gloo says nothing of a send or receive until the program waits for it
   kLateGroup = 16,  // its group is older than the recording, so the sequence number is the backend's
+  kUnsized = 64,
+  kReplay = 128,  // it was launched as a part of a CUDA graph
 };
+
+inline void note(const std::string& row) { services.note(row.data(), row.size()); }
+
+inline std::string json_safe(std::string text) {
+  for (char& c : text) {
+    if (c == '"') c = '\'';
+    if (c < ' ' || c > '~' || c == '\\') c = '?';
+  }
+  return text;
+}
 
 struct Fields {
   int64_t id = 0, sequence = 0, bytes = 0, output_bytes = 0, stream = 0, issued_at = 0, started_at = 0, ended_at = 0;
@@ -31,6 +43,7 @@ struct Fields {
 };
 
 struct Group {
+  bool is_torchs = true;  // Otherwise it is a communicator that is called directly, whose peers are learnt late.
   bool seen_created = false;
   bool timing_enabled = false;                // Whether we have turned on NCCL's timing.
   std::atomic<bool> timed_by_backend{false};  // Whether NCCL's own CUDA events timed the last asynchronous call.
@@ -64,24 +77,26 @@ class Registry {
     std::lock_guard<std::mutex> guard(labels_lock_);
     if (labels_.size() >= UINT16_MAX && !labels_.count(text)) return 0;
     auto [entry, added] = labels_.try_emplace(text, labels_.size() + 1);
-    if (added) {
-      std::string row = "[\"labels\"," + std::to_string(entry->second) + ",\"" + json_safe(text) + "\"]";
-      services.note(row.data(), row.size());
-    }
+    if (added) note("[\"labels\"," + std::to_string(entry->second) + ",\"" + json_safe(text) + "\"]");
     return entry->second;
+  }
+
+  // Gives a call its id and its place in the group. `lock` must be held.
+  //
+  // Only a call that runs has a place, since one rank may capture a graph again while the others replay theirs.
+  void number(Group& group, bool is_message, Fields& fields) {
+    fields.id = ++last_id;
+    fields.group = group.label;
+    if (fields.flags & kCaptured) return;
+    if (!is_message)
+      fields.sequence = ++group.collectives;
+    else if (fields.peer >= 0 || group.is_torchs)
+      fields.sequence = ++group.messages[{fields.operation, fields.peer}];
   }
 
  private:
   std::mutex labels_lock_;
   std::unordered_map<std::string, int64_t> labels_;
-
-  static std::string json_safe(std::string text) {
-    for (char& c : text) {
-      if (c == '"') c = '\'';
-      if (c < ' ' || c > '~' || c == '\\') c = '?';
-    }
-    return text;
-  }
 };
 
 // One for each recording. Never freed, since a call may complete at any later time.
@@ -92,12 +107,23 @@ class Call {
   Call(Registry* owner, const Fields& fields) : registry_(owner), fields_(fields) {}
   const Allowed& allowed() const { return registry_->allowed; }
   const Fields& issued() const { return fields_; }  // Read only the fields that never change.
+  bool is_recorded() const { return registry_ == registry; }
+
+  // NCCL's plugin counts the tasks that NCCL makes of this call, on the caller's thread. They all carry one token.
+  uint64_t token = 0;
+  int tasks = 0;
+  uint64_t add_task() {
+    static std::atomic<uint64_t> last{0};
+    if (!tasks++) token = 2 * ++last + bool(fields_.flags & kCaptured);
+    return token;
+  }
+  static bool is_captured(uint64_t token) { return token % 2; }
 
   // Each change sends the whole row again; the latest one counts.
   template <class Change>
   void update(Change change) noexcept {
     try {
-      if (registry_ != registry) return;  // This comes first, since a forked child may have inherited the lock.
+      if (!is_recorded()) return;  // This comes first, since a forked child may have inherited the lock.
       std::lock_guard<std::mutex> guard(lock_);
       if (fields_.error) return;
       change(fields_);

@@ -1,19 +1,24 @@
-// A kernel on every c10d operator, just above the backends: it sees all groups and threads, C++ callers included.
+// A kernel on every c10d and symm_mem operator, just above the backends: it sees all groups and threads, C++ callers
+// included.
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/library.h>
 
 #include "host_work.h"
 #include "operators.h"
 #ifdef GPUVIZ_DEVICE
-#include "device_work.h"
+#include "nccl/plugin.h"
 #endif
 
 using namespace gpuviz;
 
 namespace {
 
-auto& operators = *new std::unordered_map<const c10::FunctionSchema*, Operator>;
+// An operator of symmetric memory may call other collectives, which its own row stands for.
+thread_local bool inside_symmetric = false;
+std::atomic<bool> has_called_nccl{false};  // Whether NCCL must have looked for a plugin by now.
 
 // Between _start_coalescing and _end_coalescing nothing is launched.
 struct Coalesced {
@@ -29,16 +34,20 @@ class Observation {
   void before(const Operator& op, const c10::IValue* arguments) {
     Registry* names = registry;
     if (!names) return;
-    auto group = arguments[op.group].toCustomClass<c10d::ProcessGroup>();
     Payload input(arguments[op.input]);
-    Payload output = op.output == op.input ? input : Payload(arguments[op.output]);
+    Payload output = op.output == op.input || op.output < 0 ? input : Payload(arguments[op.output]);
     const Payload& own = op.is_scatter || !input.device ? output : input;
     if (!own.device || own.device->is_meta()) return;
+    const c10::IValue& given = arguments[op.group];
+    auto group =
+        given.isString() ? c10d::resolve_process_group(given.toStringRef()) : given.toCustomClass<c10d::ProcessGroup>();
     auto backend = group->getBackend(own.device->type());
     std::string backend_name = backend->getBackendName();
     if (backend_name == "fake") return;
-    on_device_ = own.device->is_cuda() && backend_name != "gloo";
-    async_ = op.async < 0 || arguments[op.async].toBool();
+    on_device_ = own.device->is_cuda() && (backend_name != "gloo" || op.is_symmetric);
+    async_ = !op.is_symmetric && (op.async < 0 || arguments[op.async].toBool());
+    is_composite_ = op.is_composite;
+    calls_nccl_ = !op.is_symmetric && backend_name == "nccl" && group->getSize() > 1;
     // Asking gloo for a future that it does not have costs an exception.
     has_future_ = !(backend_name == "gloo" && op.point_to_point);
 
@@ -53,20 +62,25 @@ class Observation {
       fields.output = output.address;
       fields.dtype = names->label(names->dtype_labels[uint8_t(own.dtype)], [&] { return own.dtype_name(); });
     }
+    if (op.output < 0) size_result(op, group->getSize(), fields);
     if (op.peer >= 0) fields.peer = arguments[op.peer].toInt();
     if (own.device->is_cuda()) fields.device = own.device->index();
     if (async_ && !op.point_to_point) fields.flags |= kAsync;
-    number(*names, op, *group, *backend, fields);
 #ifdef GPUVIZ_DEVICE
-    if (on_device_) prepare_device(names->allowed, fields);
+    if (on_device_) find_stream(fields);
 #endif
+    number(*names, op, *group, *backend, fields);
     call = std::make_shared<Call>(names, fields);
     call->update([](Fields&) {});
+#ifdef GPUVIZ_DEVICE
+    if (on_device_) prepare_device(op);
+#endif
   }
 
   void after(torch::jit::Stack& stack, bool returns) {
     c10::IValue* result = returns ? &stack.back() : nullptr;
     WorkPtr work = result && result->isCustomClass() ? result->toCustomClass<c10d::Work>() : WorkPtr();
+    if (calls_nccl_ && !coalesced.depth) has_called_nccl = true;
     if (call->issued().flags & kCaptured) return;
 #ifdef GPUVIZ_DEVICE
     if (on_device_ && coalesced.depth) {
@@ -75,7 +89,7 @@ class Observation {
       return;
     }
     if (on_device_) {
-      bool by_backend = time_on_device({call}, call->issued().device, stream_, ready_, work, async_);
+      bool by_backend = time_on_device({call}, call->issued().device, stream_, ready_, work, async_, is_composite_);
       if (async_) group_->timed_by_backend = by_backend;
       return;
     }
@@ -86,7 +100,16 @@ class Observation {
 
  private:
   bool on_device_ = false, async_ = false, has_future_ = true, backend_times_it_ = false;
+  bool is_composite_ = false, calls_nccl_ = false;
   Group* group_ = nullptr;
+
+  // For an operator that allocates its own result, or works in place.
+  static void size_result(const Operator& op, int ranks, Fields& fields) {
+    fields.output = 0;
+    if (op.name == "all_gather") fields.output_bytes *= ranks;
+    if (op.name == "reduce_scatter") fields.output_bytes /= std::max(ranks, 1);
+    if (op.is_unsized) fields.bytes = fields.output_bytes = 0, fields.flags |= kUnsized;
+  }
 
   void number(Registry& names, const Operator& op, c10d::ProcessGroup& process_group, c10d::Backend& backend,
               Fields& fields) {
@@ -102,9 +125,7 @@ class Observation {
     }
     backend_times_it_ = async_ && group.timed_by_backend && !op.point_to_point;
     group_ = &group;
-    fields.id = ++names.last_id;
-    fields.group = group.label;
-    fields.sequence = op.point_to_point ? ++group.messages[{fields.operation, fields.peer}] : ++group.collectives;
+    names.number(group, op.point_to_point, fields);
     if (!group.seen_created) fields.flags |= kLateGroup;
   }
 
@@ -126,32 +147,42 @@ class Observation {
   cudaStream_t stream_ = nullptr;
   Stamp ready_;
 
-  void prepare_device(const Allowed& allowed, Fields& fields) {
+  void find_stream(Fields& fields) {
     stream_ = current_stream(fields.device);
     fields.stream = int64_t(stream_);
-    if (async_ || stream_ || coalesced.depth) services.call_may_overlap([] { return poller->catch_up(); });
     if (capturing(stream_)) {
       fields.flags |= kCaptured;
       fields.started_at = 0;
-      return;
+    } else {
+      fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
     }
-    fields.flags |= kEstimated;  // until the call returns: it may block while a communicator is set up
-    if (allowed.cuda_events && !coalesced.depth && !backend_times_it_ && poller->captures <= 0)
-      ready_ = stamp(fields.device, stream_);
+  }
+
+  void prepare_device(const Operator& op) {
+    if (async_ || stream_ || coalesced.depth) services.call_may_overlap([] { return poller->catch_up(); });
+    if (call->issued().flags & kCaptured)
+      captures->add(stream_, {call, group_, op.point_to_point});
+    else if (call->allowed().cuda_events && !coalesced.depth && !backend_times_it_ && poller->captures <= 0)
+      ready_ = stamp(call->issued().device, stream_);
   }
 #endif
 };
 
-void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void observe(const Operator& op, const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+             torch::jit::Stack* stack) {
   Observation observation;
-  if (services.recording()) {
+  if (services.recording() && !inside_symmetric) {
     try {
-      const Operator& op = operators.at(&handle.schema());
       observation.before(op, &*(stack->end() - op.count));
     } catch (const std::exception&) {  // bad arguments are for the backend to refuse
     }
   }
   try {
+#ifdef GPUVIZ_DEVICE
+    nccl::InsideTorch inside(observation.call.get());
+#endif
+    bool was_inside = std::exchange(inside_symmetric, inside_symmetric || (op.is_symmetric && observation.call));
+    auto leave = c10::make_scope_exit([&] { inside_symmetric = was_inside; });
     handle.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
                            stack);
   } catch (const std::exception& error) {
@@ -168,6 +199,7 @@ void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch:
 
 #ifdef GPUVIZ_DEVICE
 thread_local Stamp coalesced_ready;
+thread_local Replay replay;
 
 void coalescing_ended(std::optional<WorkPtr> work) {
   auto calls = std::exchange(coalesced.calls, {});
@@ -180,30 +212,36 @@ void coalescing_ended(std::optional<WorkPtr> work) {
 void coalescing_ended(std::optional<WorkPtr>) {}
 #endif
 
-// The kernels are never removed, since that is not safe while another thread is in the dispatcher.
-void register_kernels() {
-  auto& kernels =
-      *new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+struct Kernel final : c10::OperatorKernel {
+  explicit Kernel(Operator observed) : op(std::move(observed)) {}
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    observe(op, handle, keys, stack);
+  }
+  const Operator op;
+};
+
+// Adds a kernel to each of a namespace's collectives that has none yet. The kernels are never removed, since that is
+// not safe while another thread is in the dispatcher.
+void register_kernels(const std::string& space) {
+  static std::atomic<uint8_t> count{0};
+  auto& kernels = *new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
-    auto handle =
-        name.name.starts_with("c10d::") && name.overload_name.empty() ? dispatcher.findSchema(name) : std::nullopt;
+    auto handle = name.getNamespace() == space ? dispatcher.findSchema(name) : std::nullopt;
     if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
     std::optional<Operator> op = Operator::from(handle->schema());
     if (!op) continue;
-    op->number = operators.size();
-    operators[&handle->schema()] = *op;
+    op->number = count++;
+    kernels.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*op)));
   }
-  for (const auto& [schema, op] : operators)
-    kernels.impl(schema->name().c_str(), torch::CppFunction::makeFromBoxedFunction<&observe>());
-  (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))
-      ->def("coalescing_ended", &coalescing_ended);
 }
 
 void create_state() {
   registry = nullptr;
 #ifdef GPUVIZ_DEVICE
   poller = new Poller;
+  captures = new Captures;
+  nccl::plugin = new nccl::Plugin;
 #endif
 }
 
@@ -219,9 +257,19 @@ const char* gpuviz_collectives_start(const Services* from_tracker, bool cuda_eve
     services = *from_tracker;
     create_state();
     pthread_atfork(nullptr, nullptr, create_state);
-    register_kernels();
+    register_kernels("c10d");
+    (new torch::Library(torch::Library::FRAGMENT, "_gpuviz", std::nullopt, __FILE__, __LINE__))
+        ->def("coalescing_ended", &coalescing_ended);
   }
   registry = new Registry({cuda_events, nccl_internals, nccl_timing, work_wrapper});
+  return nullptr;
+} catch (const std::exception& error) {
+  return strdup(error.what());
+}
+
+// Python defines some of these operators, so this is called again once it has.
+const char* gpuviz_watch_symmetric_memory() try {
+  register_kernels("symm_mem");
   return nullptr;
 } catch (const std::exception& error) {
   return strdup(error.what());
@@ -253,6 +301,8 @@ void gpuviz_coalescing(int ending) {
 #ifdef GPUVIZ_DEVICE
 void gpuviz_collectives_stop() {
   registry = nullptr;
+  nccl::plugin->listen(false);
+  captures->missed_a_graph = false;
   poller->stop();
 }
 void gpuviz_collectives_catch_up() { poller->catch_up(); }
@@ -261,7 +311,39 @@ void gpuviz_group_aborted(const char* label) {
   Registry* names = registry;
   if (names) poller->fail_group(names->label(label));
 }
+
+Graph* gpuviz_graph_begins() try {
+  auto graph = std::make_unique<Graph>();
+  captures->begin(*graph, current_stream(/*device=*/-1));
+  return graph.release();
+} catch (const std::exception&) {
+  return nullptr;
+}
+// Returns how many collectives it holds.
+int gpuviz_graph_ends(Graph* graph) { return captures->end(*graph), graph->calls.size(); }
+void gpuviz_graph_freed(Graph* graph) { captures->end(*graph), delete graph; }
+bool gpuviz_missed_a_graph() { return captures->missed_a_graph; }
+void gpuviz_replay_begins(const Graph* graph) {
+  nccl::safely([&] { replay.begin(*graph); });
+}
+void gpuviz_replay_ends(bool launched) {
+  nccl::safely([&] { replay.end(launched); });
+}
+
+bool gpuviz_plugin_listen(bool on) {
+  nccl::python_thread = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
+  has_called_nccl = false;
+  return nccl::plugin->listen(on);
+}
+bool gpuviz_plugin_was_passed_over() { return has_called_nccl && !nccl::plugin->was_loaded; }
+void gpuviz_inside_torch(int change) { nccl::InsideTorch::count(change); }
+
+nccl::ProfilerV4 ncclProfiler_v4{"gpuviz",         nccl::init_v4,      nccl::start_event<nccl::EventV4>,
+                                 nccl::stop_event, nccl::record_state, nccl::finalize};
+nccl::ProfilerV5 ncclProfiler_v5{"gpuviz",         nccl::init_v5,      nccl::start_event<nccl::EventV5>,
+                                 nccl::stop_event, nccl::record_state, nccl::finalize};
 #else
+void gpuviz_inside_torch(int) {}
 void gpuviz_collectives_stop() { registry = nullptr; }
 void gpuviz_collectives_catch_up() {}
 void gpuviz_count_capture(int) {}

@@ -105,7 +105,7 @@ inline bool follow_result(const WorkPtr& work, const std::vector<CallPtr>& calls
 // `ready` was recorded on the caller's `stream` just before the launch, unless the backend was expected to time it.
 // Returns whether the backend did.
 inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t stream, Stamp ready,
-                           const WorkPtr& work, bool async) {
+                           const WorkPtr& work, bool async, bool is_composite = false) {
   const Allowed& allowed = calls.front()->allowed();
   BackendFacts backend = work && allowed.nccl_internals ? facts_of(*work) : BackendFacts();
   bool by_backend = allowed.cuda_events && backend.end;
@@ -122,7 +122,7 @@ inline bool time_on_device(std::vector<CallPtr> calls, int device, cudaStream_t 
   }
   if (!timing.end && timing.start && (!work || !async)) {
     timing.end = stamp(device, stream);
-    timing.estimated = async;  // coalesced from C++: it is launched later, out of our sight
+    timing.estimated = async || is_composite;  // One that was coalesced from C++ is launched later, out of our sight.
   }
   bool timed = timing.start && timing.end;
   bool followed = work && follow_result(work, timing.calls, !timed, std::move(backend.error));

@@ -11,8 +11,44 @@ struct Operator {
   int group = -1, input = -1, output = -1, peer = -1, async = -1, count = 0;
   uint8_t number = 0;
   bool point_to_point = false, is_scatter = false, is_barrier = false;
+  // An operator of symmetric memory gives its group by name, and runs a kernel of its own on the caller's stream.
+  bool is_symmetric = false;
+  bool is_composite = false;  // It uses other streams too, or computes, so its times are only bounds.
+  bool is_unsized = false;    // What it sends is a product that it computes, and no argument.
 
   static std::optional<Operator> from(const c10::FunctionSchema& schema) {
+    if (schema.name().starts_with("c10d::") && schema.overload_name().empty()) return of_c10d(schema);
+    if (schema.name().starts_with("symm_mem::")) return of_symmetric_memory(schema);
+    return std::nullopt;
+  }
+
+ private:
+  // Only those that the whole group calls. A put, a get or a signal is one rank's own business.
+  static std::optional<Operator> of_symmetric_memory(const c10::FunctionSchema& schema) {
+    Operator op;
+    const auto& arguments = schema.arguments();
+    op.count = arguments.size();
+    for (int i = 0; i < op.count; ++i) {
+      const std::string& name = arguments[i].name();
+      if (name == "group_name")
+        op.group = i;
+      else if (name == "root")
+        op.peer = i;
+      else if (name == "out" || name == "output" || name == "out_tile")
+        op.output = i;
+    }
+    std::string_view own = schema.name();
+    for (const char* name : {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"})
+      if (op.name.empty() && own.find(name) != own.npos) op.name = name;
+    if (op.group <= 0 || op.name.empty()) return std::nullopt;
+    op.input = 0;
+    op.is_symmetric = true;
+    op.is_composite = own.find("::fused_") != own.npos || own.find("::_low_contention") != own.npos;
+    op.is_unsized = own.find("matmul_reduce_scatter") != own.npos;
+    return op;
+  }
+
+  static std::optional<Operator> of_c10d(const c10::FunctionSchema& schema) {
     Operator op;
     const auto& arguments = schema.arguments();
     op.count = arguments.size();

@@ -2,9 +2,11 @@
 #pragma once
 #include <deque>
 #include <set>
+#include <span>
 
 #include "../../native/shim/timing/polling_thread.h"
 #include "calls.h"
+#include "nccl/kernels.h"
 
 namespace gpuviz {
 
@@ -15,11 +17,21 @@ struct Timing {
   bool estimated = false;
   bool after_previous = false;  // `start` is only when its inputs were ready: it also waits for its lane
   bool announced = false;       // Whether its row has stopped saying that it started when it was issued.
+  bool is_replay = false;       // The events bracket a whole graph.
   int64_t started_at = 0;
 };
 
 class Poller : public PollingThread {
  public:
+  nccl::Launches launches;
+  nccl::Kernels kernels{launches};
+
+  // NCCL's threads never wake this one. So while they may report, an item that never finishes keeps it polling.
+  void follow_kernels(bool on) {
+    std::lock_guard<std::mutex> guard(inbox_lock_);
+    if (follows_kernels_.exchange(on) != on) on ? count_new_item() : void(--waiting_);
+  }
+
   // A lane is a stream or a communicator. Its calls complete in order, so only the first in each is polled.
   void watch(Timing timing, uint64_t lane) {
     std::lock_guard<std::mutex> guard(inbox_lock_);
@@ -54,6 +66,7 @@ class Poller : public PollingThread {
 
   std::vector<std::pair<uint64_t, Timing>> inbox_;
   std::set<int64_t> aborted_, aborted_in_this_pass_;
+  std::atomic<bool> follows_kernels_{false};
   std::timed_mutex polling_;
   std::map<std::pair<int, uint64_t>, Lane> lanes_;
 
@@ -66,6 +79,7 @@ class Poller : public PollingThread {
   size_t poll() override {
     std::lock_guard<std::timed_mutex> guard(polling_);
     size_t done = 0;
+    kernels.collect();
     for (auto& [key, lane] : lanes_) {
       announce_queued(lane);
       if (lane.timings.empty() || captures > 0 || cudaSetDevice(key.first) != cudaSuccess) continue;
@@ -108,16 +122,35 @@ class Poller : public PollingThread {
           std::max(device.time_of(timing.start, timing.estimated), timing.after_previous ? lane.last_end : 0);
     int64_t ended_at = end == cudaSuccess ? device.time_of(timing.end, timing.estimated) : 0;
     if (ended_at) lane.last_end = ended_at;
-    if (starts || ended_at)
-      for (auto& call : timing.calls)
+    if (!starts && !ended_at) return false;
+    nccl::Span events{timing.started_at, ended_at};
+    std::span<CallPtr> calls = timing.calls;
+    size_t together = timing.is_replay ? 1 : calls.size();  // Coalesced calls run as one, and so share their times.
+    for (size_t first = 0; first < calls.size(); first += together) {
+      auto measured = ended_at && !timing.estimated ? kernels_of(calls.subspan(first, together), events) : std::nullopt;
+      auto [start, end] = measured.value_or(events);
+      bool estimated = !measured && (timing.estimated || timing.after_previous || timing.is_replay);
+      for (auto& call : calls.subspan(first, together))
         call->update([&](Fields& f) {
-          f.started_at = std::max(timing.started_at, f.issued_at);
-          f.ended_at = ended_at ? std::max(ended_at, f.started_at) : 0;
-          if (timing.estimated || timing.after_previous) f.flags |= kEstimated;
+          f.started_at = std::max(start, f.issued_at);
+          f.ended_at = end ? std::max(end, f.started_at) : 0;
+          f.flags = estimated ? f.flags | kEstimated : f.flags & ~kEstimated;
         });
-    if (ended_at)
-      services.call_ended({timing.started_at, ended_at, timing.estimated ? -1 : timing.device, on_default_stream});
+      // What a graph does beside a collective is not seen, so its exposed time is unknown.
+      if (ended_at && (!timing.is_replay || !first))
+        services.call_ended(
+            {events.start, events.end, timing.estimated || timing.is_replay ? -1 : timing.device, on_default_stream});
+    }
     return ended_at != 0;
+  }
+
+  std::optional<nccl::Span> kernels_of(std::span<CallPtr> calls, nccl::Span events) {
+    nccl::Span whole{INT64_MAX, 0};
+    size_t timed = 0;
+    for (auto& call : calls)
+      if (auto own = kernels.span_of(*call, events))
+        whole = {std::min(whole.start, own->start), std::max(whole.end, own->end)}, ++timed;
+    return timed == calls.size() ? std::optional(whole) : std::nullopt;
   }
 };
 inline Poller* poller = nullptr;
