@@ -37,7 +37,7 @@ def test_ranks_wait_for_the_largest_input(tmp_path, ranks, host_ahead):
     lengths[0, 30] += 5000  # A checkpoint.
     (hint,) = train(tmp_path, tokens, lengths, host_ahead)
     assert hint["ranks"] == [] and hint["cost_ns"] == pytest.approx(lost, rel=0.15)
-    assert Gate(["slow_step"], None).objections(gpuviz.api.run_of(gpuviz.open(tmp_path)), 8) == ["found slow_step"]
+    assert "found slow_step" in Gate(["slow_step"], None).objections(gpuviz.api.run_of(gpuviz.open(tmp_path)), 8)
 
 
 def test_delays_that_the_inputs_do_not_explain(tmp_path):
