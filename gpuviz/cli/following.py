@@ -14,7 +14,7 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.findings import findings
 from gpuviz.analysis.report import text
 from gpuviz.analysis.selection import highest_device, main_device, select_devices
-from gpuviz.analysis.timing.steps import last_step_time
+from gpuviz.analysis.timing.steps import last_step_time, step_count
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.status import State, Status, job_status, process_statuses
@@ -40,7 +40,7 @@ def _row(trace: Trace, status: Status) -> tuple[object, ...]:
     if (device := main_device(trace)) is not None:
         totals = trace.totals(device)
         memory = [device_name(device), *map(format_size, (totals.allocated, totals.peak_allocated, totals.reserved))]
-    steps = len(trace.notes.steps) + trace.notes.removed("steps")
+    steps = step_count(trace)
     return trace.rank, status.state.value, *memory, f"{steps:,}", format_duration(step_time) if step_time else ""
 
 

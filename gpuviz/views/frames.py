@@ -260,7 +260,7 @@ class StepsFrame(TypedDict):
     typical: dict[str, float]  # The same durations. In both, unknown is -1.
     on_gpu: bool
     activity: GpuActivity | None  # Over the latest steps.
-    loading_share: float | None  # Of the whole run, stalls included.
+    loading_share: float | None  # Of all the steps in view, stalls included.
     rank: int
     late_ranks: str | None  # The stragglers that hold this rank up, in words.
     rank_count: int

@@ -2,12 +2,13 @@
 
 const PARTS = [
   ["loading", "in a DataLoader", 5],
-  ["rest", "between steps", 1],
+  ["rest", "other time between steps", 1],
   ["forward", "forward", 0],
   ["backward", "backward", 4],
   ["optimizer", "optimizer", 2],
 ]
 const CUT_ROOM = 1.12 // The plot is this much higher than its highest bar, for the labels of those that are cut.
+const NOTABLE_LOADING = 0.1
 const MOST_CUT_LABELS = 8
 
 function stepRows({steps}) {
@@ -150,8 +151,8 @@ const panel = {
         (frame.on_gpu ? "The GPU has not timed the parts of the grey steps." : "Zoom in to split the grey steps."),
     ]
     const details = [
-      frame.loading_share >= 0.01
-        ? tag("h4", `The whole run: ${whole(100 * frame.loading_share)}% in a DataLoader`)
+      frame.loading_share >= NOTABLE_LOADING
+        ? tag("h4", `Steps in view: ${whole(100 * frame.loading_share)}% in a DataLoader`)
         : "",
       frame.late_ranks ? tag("p", `This rank is held up by ${frame.late_ranks}. Compare them in All ranks.`) : "",
       frame.activity ? activityOf(frame.activity) : "",

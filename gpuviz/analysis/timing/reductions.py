@@ -93,7 +93,7 @@ def _caller(trace: Trace, calls: Calls) -> Owner | None:
     stacks = (owners_of(trace)[number].call_site for number in np.unique(calls["owner"]).tolist())
     stack = next(filter(None, stacks), ())
     site = next((line for line in reversed(stack) if line.author is Author.USER), None)
-    return site and Owner(stack, site, site)
+    return Owner(stack, site, site) if site else None
 
 
 def _lines(wrapper: _Wrapper, passes: int) -> list[str]:

@@ -11,7 +11,6 @@ from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.finding import at_place
 from gpuviz.analysis.host.shortage import why_memory_is_short
 from gpuviz.analysis.intervals import Intervals, overlap
-from gpuviz.analysis.selection import main_device
 from gpuviz.core import select
 from gpuviz.core.array_types import Durations, Mask
 from gpuviz.session.run import Run
@@ -23,7 +22,7 @@ from gpuviz.units import counted, format_duration
 from .hints import MOST, Hint, are_enough
 from .phases import BACKWARD, FORWARD, phases_of
 from .steps import Steps, own_fetches
-from .typical_step import lengths, steps_with_loading, without_the_longest
+from .typical_step import lengths, steps_with_loading
 
 # These are shares of the steps' time. On the CPU, workers would take cores from the model, so more is let pass.
 _IDLE_GPU, _DOMINANT, _RESTARTS = 0.2, 0.5, 0.2
@@ -35,7 +34,8 @@ _CHEAPER = "each sample cheaper to load: decode, resize or tokenize the data onc
 
 
 def _is_on_gpu(trace: Trace) -> bool:
-    return (device := main_device(trace)) is not None and device >= 0
+    """A profiler trace of a job on the CPU has its parts in the same table as a GPU's."""
+    return len(trace.notes.device_steps) > 0 and (trace.mode != "profiler" or bool(trace.notes.devices))
 
 
 def _lost_to(steps: Steps, fetches: Samples[Fetch]) -> Durations:
@@ -106,7 +106,9 @@ def _slow_loader(trace: Trace, steps: Steps, fetches: Samples[Fetch], restarts: 
     """`fetches` are all but the `restarts`."""
     waits = steps["loading"] - _lost_to(steps, restarts)
     lost, total = int(waits.sum()), int(lengths(steps).sum())
-    if lost < (_IDLE_GPU if _is_on_gpu(trace) or trace.mode == "profiler" else _DOMINANT) * total:
+    # A single long wait, as for a cold cache, is no pattern.
+    needed, once = _IDLE_GPU if _is_on_gpu(trace) else _DOMINANT, int(waits.max())
+    if lost - once < needed * (total - once):
         return None
     loader, owner = _slowest(trace, fetches)
     advice = _workers_advice(trace, loader, lost, total - int(steps["loading"].sum()) + lost)
@@ -128,13 +130,13 @@ def loader_hints(run: Run, trace: Trace) -> list[Hint]:
     """These judge by the whole run, since a loader's stalls may come only once in an epoch."""
     if not len(trace.notes.fetches) and trace.mode != "profiler":
         return []
-    if not are_enough(steps := without_the_longest(every := steps_with_loading(run, trace))):
+    if not are_enough(steps := steps_with_loading(run, trace)):
         return []
     fetches = own_fetches(trace)
     is_restart = _are_restarts(trace, fetches)
     restarts, others = select(fetches, is_restart), select(fetches, ~is_restart)
     hints = [
-        _restarts(trace, every, _during(every, restarts)),
+        _restarts(trace, steps, _during(steps, restarts)),
         _slow_loader(trace, steps, _during(steps, others), restarts),
     ]
     return list(filter(None, hints))

@@ -71,10 +71,10 @@ def latest_steps(run: Run, trace: Trace, until: int = NEVER, most: int = MOST_ST
     return _usable(run, trace, steps[steps["host_ended_at"] <= until], "between", "exposed")
 
 
-def steps_with_loading(run: Run, trace: Trace, until: int = NEVER) -> Steps:
+def steps_with_loading(run: Run, trace: Trace) -> Steps:
     """Every step of the run whose loading time is known. The times of their collectives are not worked out."""
-    steps = steps_between(run, trace, 0, until, most_chunks=1, with_collectives=False)
-    return _usable(run, trace, steps[(steps["loading"] != UNKNOWN) & (steps["host_ended_at"] <= until)])
+    steps = steps_between(run, trace, 0, NEVER, most_chunks=1, with_collectives=False)
+    return _usable(run, trace, steps[steps["loading"] != UNKNOWN])
 
 
 def lengths(steps: Steps) -> Durations:

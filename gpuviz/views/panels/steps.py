@@ -9,10 +9,12 @@ from bokeh import models
 
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.timing.idle.lines import latest_stretch
-from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, Steps, has_spilled, steps_between
-from gpuviz.analysis.timing.typical_step import TypicalStep, lengths, steps_with_loading, typical_step
+from gpuviz.analysis.timing.steps import OVERLAPPING, PARTS, Steps, has_spilled, step_count, steps_between
+from gpuviz.analysis.timing.typical_step import TypicalStep, lengths, typical_step
 from gpuviz.core import NEVER
 from gpuviz.core.array_types import Indexes
+from gpuviz.session.tables.series import UNKNOWN
+from gpuviz.session.trace import Trace
 from gpuviz.units import SECOND, format_ranks
 from gpuviz.views import palette
 from gpuviz.views.drawing import style
@@ -50,10 +52,15 @@ def _stragglers(scene: Scene) -> list[int]:
     return sorted({rank for finding in scene.findings if finding.kind == "straggler" for rank in finding.ranks})
 
 
+def _stepping(scene: Scene) -> list[Trace]:
+    """A launcher's own process takes no steps."""
+    return [trace for trace in scene.run.traces if step_count(trace)]
+
+
 def _side_by_side(scene: Scene) -> list[dict[str, float]]:
     """Of a large job, the selected rank and the stragglers are always among those shown."""
     first, ahead, until = {scene.trace.rank, *_stragglers(scene)}, offsets(scene.run), _until(scene)
-    shown = sorted(scene.run.traces, key=lambda trace: (trace is not scene.trace, trace.rank not in first, trace.rank))
+    shown = sorted(_stepping(scene), key=lambda trace: (trace is not scene.trace, trace.rank not in first, trace.rank))
     steps = (
         (
             trace.rank,
@@ -101,7 +108,7 @@ def _frame(scene: Scene, *, with_ranks: bool) -> StepsFrame | Empty:
     columns["right"] = scene.seconds(
         np.append(steps["ended_at"][size - 1 :: size], steps["ended_at"][-1:])[: len(shown)]
     )
-    loaded, late = steps_with_loading(run, trace, _until(scene)), _stragglers(scene)
+    loaded, late = steps[(steps["loading"] != UNKNOWN) & steps["follows_a_step"]], _stragglers(scene)
     return StepsFrame(
         cursor=scene.seconds(scene.cursor),
         steps=columns,
@@ -112,8 +119,8 @@ def _frame(scene: Scene, *, with_ranks: bool) -> StepsFrame | Empty:
         loading_share=float(loaded["loading"].sum() / max(lengths(loaded).sum(), 1)) if len(loaded) else None,
         rank=trace.rank,
         late_ranks=format_ranks(late) if late and trace.rank not in late else None,
-        rank_count=len(run.traces),
-        ranks=_side_by_side(scene) if with_ranks and len(run.traces) > 1 else [],
+        rank_count=len(_stepping(scene)),
+        ranks=_side_by_side(scene) if with_ranks else [],
     )
 
 
@@ -148,8 +155,8 @@ class StepsPanel:
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
-        has_ranks = len(scene.run.traces) > 1
+        has_ranks = len(_stepping(scene)) > 1
         shown = scene.focus.panes.get("steps", THIS_RANK) if has_ranks else THIS_RANK
         self._switch.draw(shown)
         style.assign(self._switch.root, visible=has_ranks)
-        self._renderer.show(_frame(scene, with_ranks=everything or shown == ALL_RANKS))
+        self._renderer.show(_frame(scene, with_ranks=has_ranks and (everything or shown == ALL_RANKS)))

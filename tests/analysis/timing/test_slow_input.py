@@ -7,6 +7,7 @@ import pytest
 from screen import frame_of
 
 import gpuviz
+from gpuviz.analysis.timing.findings import slow_steps
 from gpuviz.units import MILLISECOND as MS
 from gpuviz.views.screen import Screen
 
@@ -58,9 +59,16 @@ def line_of(tag):
 
 
 def test_a_transform_is_loading_and_no_forward_pass(cpu):
-    _, step, (hint,) = run(cpu, load_ms=200)
+    session, step, (hint,) = run(cpu, load_ms=200)
     assert step["between"] >= step["loading"] >= 200 * MS and 25 * MS <= step["forward"] < 150 * MS
     assert (hint["cause"], hint["site"]["line"]) == ("data", line_of("loader"))
+    assert "Raise num_workers from 0" in hint["message"]
+
+    # The same job, on a host that has a hundredth of its memory free.
+    host = session._run.traces[0].notes.host
+    host.rows["free"] = host.rows["limit"] // 100
+    (hint,) = slow_steps(session._run)
+    assert "Do not add workers, since host memory is short" in hint.message and "num_workers" not in hint.message
 
 
 def test_logging_after_backward_is_no_forward_pass_and_its_line_is_named(cpu):

@@ -204,3 +204,34 @@ def test_a_server_gets_a_step_for_each_call_of_its_model(cuda, graphed):
     forward, backward, between = medians(cuda, "forward", "backward", "between")
     assert 0.7 < forward / (10 if graphed else 20) < 1.3 and backward == 0 and between >= 40
     assert not hints(cuda)  # It is rightly idle between requests.
+
+
+def train_really_graphed(how):
+    """Returns the true milliseconds of each step's passes, by the job's own events."""
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))).cuda()
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.0), torch.randn(2048, 4096, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(STEPS + 4)]
+    with gpuviz.record("a.gpuviz"):
+        if how == "make_graphed_callables":
+            model = torch.cuda.make_graphed_callables(model, (x,))
+        else:
+            model = torch.compile(model, backend="cudagraphs")
+        for began, turned, ended in events:
+            began.record()
+            loss = model(x).sum()
+            turned.record()
+            loss.backward()
+            ended.record()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.cuda.synchronize()
+    return [(a.elapsed_time(b), b.elapsed_time(c)) for a, b, c in events[4:]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["make_graphed_callables", "torch.compile"])
+def test_torchs_own_graphs_keep_their_passes(gpu, how):
+    truth = [statistics.median(times) for times in zip(*gpu.call(train_really_graphed, how), strict=True)]
+    assert medians(gpu, "forward", "backward") == pytest.approx(truth, rel=0.1)

@@ -192,7 +192,7 @@ def test_a_straggler_shows_in_either_file_and_counts_once(h100, tmp_path, kept):
 
 
 def test_coalesced_messages_are_no_hang(h100):
-    assert verdicts(h100 / "fsdp") == []
+    assert verdicts(h100 / "fsdp") == [("slow_step", [])]  # Its tiny model spends 95% of each step in collectives.
 
 
 @pytest.mark.parametrize("name", ["dump-{}.bin", "job77/rank{}/fr", "2026-01-31_{}_of_3.json.gz", "node_{}"])

@@ -64,7 +64,7 @@ class StepParts:
 
     def _on_device(self, time: int) -> int:
         """When the GPU had finished all that the host launched before that time."""
-        return max(time, int(self._busy_until[max(np.searchsorted(self._launched_at, time) - 1, 0)]))
+        return max(time, int(self._busy_until[max(int(np.searchsorted(self._launched_at, time)) - 1, 0)]))
 
     def _marks(self) -> list[_Span]:
         """Every span that shows a part, in order."""
