@@ -11,14 +11,14 @@ from .attribution.owners import Owner
 
 # Most serious first.
 KINDS = (
-    *("oom", "mismatch", "hang", "leak", "near_limit", "wrong_device", "straggler", "stall"),
+    *("oom", "host_oom", "mismatch", "hang", "leak", "near_limit", "wrong_device", "straggler", "stall"),
     *("peak", "slow_step", "pending_free", "fragmentation", "churn", "pinned_waste"),
 )
 _PROBLEMS = KINDS[: KINDS.index("stall")]  # The other kinds are hints, which a healthy job can get.
 
 _VIEWS = {
     **dict.fromkeys(("leak", "near_limit", "peak", "wrong_device"), "owners"),
-    "pinned_waste": "pinned",
+    **dict.fromkeys(("pinned_waste", "host_oom"), "pinned"),
     "slow_step": "steps",
 }
 
@@ -61,6 +61,12 @@ class Details(TypedDict, total=False):
     held: int
     steps: int
     steps_left: int | None
+    # A leak of pinned, shared or host memory:
+    process: str  # "main", "workers" or "child".
+    pid: int | None
+    copy_on_write: bool
+    # host_oom, which has `limit` and `pid` too:
+    oom_kills: int | None
     # near_limit, which has `limit` too:
     largest_input: int
     input_limit: int
@@ -122,6 +128,8 @@ class Finding:
     @property
     def view(self) -> str:
         """The name of the view that shows this problem best."""
+        if "process" in self.details:
+            return "pinned"
         return _VIEWS.get(self.kind, "collectives" if "group" in self.details else "segments")
 
     def as_data(self) -> dict[str, Any]:

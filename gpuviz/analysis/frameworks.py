@@ -54,6 +54,7 @@ CALLS_A_CLOSURE = Code("torch/optim", "step|_directional_evaluate")
 FOREACH_UPDATE = Code("torch/optim", r"_multi_tensor_\w+")
 MAKES_MOMENTUM = Code(r"torch/optim/sgd\.py")  # Other optimizers allocate state before the update.
 GRAD_MODE_DECORATOR = Code(r"torch/utils/_contextlib\.py")
+DATA_LOADER = Code(r"torch/utils/data/(dataloader|_utils/pin_memory)\.py", "_get_iterator|_next_data|_pin_memory_loop")
 EMPTIES_THE_CACHE = Code("torch", "empty_cache")
 COMPILED_AUTOGRAD_NODE = Code("torch/_functorch/_aot_autograd")
 DDP_BUCKETS = Code(r"torch/nn/parallel/distributed\.py", "_ddp_init_helper|_pre_forward")

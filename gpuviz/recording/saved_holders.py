@@ -10,18 +10,22 @@ import numpy as np
 from gpuviz.analysis.attribution.by_owner import by_owner, by_site
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.blocks.lifetimes import live_at
+from gpuviz.analysis.host.leaks import host_leaks
+from gpuviz.analysis.host.pinned_leaks import pinned_leaks
 from gpuviz.analysis.memory.leaks import leaks
 from gpuviz.analysis.memory.ooms import OWNERS_NAMED
 from gpuviz.capture import clock, ranges
+from gpuviz.capture.host.pages import shared_mappings
 from gpuviz.capture.referrers.holders import holders, says_it_gave_up
 from gpuviz.capture.referrers.unused import unused
-from gpuviz.core import NEVER
+from gpuviz.core import NEVER, PINNED
 from gpuviz.diagnostics import optional
 from gpuviz.session.tables.rows import HoldersRow, UnusedRow
 from gpuviz.session.trace import Trace
 
 LONGEST_SEARCH_S = 2
 _MOST_NAMES = 2
+_SHARED_HEADERS = (0, 64)  # With the "file_system" sharing strategy, a count of references comes before the data.
 
 
 def _suspects(trace: Trace, device: int, *, after_oom: bool) -> dict[int, set[int]]:
@@ -41,6 +45,19 @@ def _suspects(trace: Trace, device: int, *, after_oom: bool) -> dict[int, set[in
     return found
 
 
+def _host_suspects(trace: Trace) -> dict[int, set[int]]:
+    """The same for pinned blocks, and for the batches that a DataLoader's workers sent through /dev/shm."""
+    found: dict[int, set[int]] = {}
+    for leak in pinned_leaks(trace):
+        if leak.culprit and (live := live_at(trace, PINNED, NEVER - 1)) is not None:
+            found[leak.culprit] = set(live["address"][live["owner"] == leak.culprit].tolist())
+    for leak in host_leaks(trace):
+        if leak.cause == "shared" and leak.culprit:
+            starts = shared_mappings()
+            found.setdefault(leak.culprit, {start + offset for start in starts for offset in _SHARED_HEADERS})
+    return found
+
+
 def save_unused(oom: BaseException | None) -> None:
     """Call this on the job's thread, at an OOM or inside a step."""
     with optional("finding unused variables"):
@@ -57,6 +74,7 @@ def save(file: Path, oom: BaseException | None = None) -> None:
         trace, wanted = Trace(file), dict[int, set[int]]()
         for device in trace.devices if trace.mode != "counters" else ():
             wanted |= _suspects(trace, device, after_oom=oom is not None)
+        wanted |= {} if oom else {owner: live for owner, live in _host_suspects(trace).items() if live}
         found = holders(sys.modules["torch"], list(wanted.values()), oom, LONGEST_SEARCH_S) if wanted else []
         for owner, each in zip(wanted, found, strict=True):
             left_out = [holder for holder in each if holder.kind == "autograd_graph"][1:]  # They share one graph.

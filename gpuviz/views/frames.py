@@ -163,10 +163,24 @@ class PinnedSite(TypedDict):
     blocks: int
 
 
+class HostFigures(TypedDict):
+    resident: int
+    processes: int
+    total: int | None
+    shared: int | None
+    shared_limit: int | None
+    free: int
+    limit: int
+    is_cgroup: bool
+
+
 class PinnedMoment(TypedDict):
-    counters: PinnedCounters
+    host: HostFigures | None  # None if the file has no samples of the host.
+    counters: PinnedCounters | None  # None if nothing is ever pinned.
     sites: list[PinnedSite]
     rounding: int
+    gap: int  # Pinned bytes that are in use, but in no live block.
+    gap_cause: str | None
 
 
 class PinnedFrame(PinnedMoment):
@@ -175,6 +189,10 @@ class PinnedFrame(PinnedMoment):
     latest: float
     held: Sizes  # For each column.
     in_use: Sizes  # -1 where it is unknown.
+    resident: Sizes
+    total: Sizes
+    shared: Sizes
+    limit: Sizes  # The `total` at which nothing would be free.
     as_of: float | None  # The time of the moment's figures, if an exported page holds none for the cursor.
 
 

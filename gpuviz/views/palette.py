@@ -35,6 +35,7 @@ ALARM = "#e5484d"
 PREDICTED = "#8b4dff"
 CURSOR = "#d6409f"
 PINNED_HELD, PINNED_IN_USE = OWNERS[4], OWNERS[0]
+HOST_RESIDENT, HOST_CHILDREN, HOST_SHARED = OWNERS[OTHER], OWNERS[1], OWNERS[2]
 LATE, RANK_MEMORY = OWNERS[5], OWNERS[0]
 # Red is only for the ranks to blame. A call fails on those that waited too.
 LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], "#6b5b95")  # In the order of analysis.ranks.lanes.STATES.

@@ -7,6 +7,7 @@ from generated import MS, START, Rank
 
 from gpuviz.core import EVENT, PINNED, Action
 from gpuviz.session.tables import rows
+from gpuviz.session.tables.host_rows import HostSample
 from gpuviz.units import MIB, SECOND
 
 OWNERS = 40  # More than a chunk tells apart.
@@ -121,6 +122,10 @@ def _samples(choose, devices, times):
     for n, time in enumerate(sorted(choose.sample(times, 12)), 1):
         held = choose.randint(1, 9) * MIB
         notes += [rows.Step(time, time - 1000), rows.PinnedSample(time, held, held // 2, n, n, n * MS, held + MIB)]
+        total, free = [None, 30 * MIB + held][n % 2], 40 * MIB - held
+        notes.append(
+            HostSample(time, 20 * MIB, held, total, total, n % 3, held, 64 * MIB, 0, free, 70 * MIB, 99 * MIB, 0)
+        )
         for device in devices:
             used, others = choose.randint(70, 99) * MIB, choose.choice([None, choose.randint(0, 40) * MIB])
             notes.append(rows.DriverSample(device, time, 999 * MIB, used, 60 * MIB, None, others, (900 + n) * MIB))

@@ -1,4 +1,4 @@
-// The tooltips of the Segments, Owners, Pinned host and Steps tabs.
+// The tooltips of the Segments, Owners, Host and Steps tabs.
 
 const tooltips = {
   block(row) {
@@ -14,6 +14,14 @@ const tooltips = {
     return lines.join("\n")
   },
   flame: ({bytes, name}) => `${size(bytes)}  ${name}`,
-  pinned: ({held, in_use}) => `${size(held)} held${in_use >= 0 ? `\n${size(in_use)} in use` : ""}`,
+  pinned: ({resident, total, shared, held, in_use}) =>
+    [
+      resident > 0 && `${size(resident)} resident`,
+      total > resident && `${size(total - resident)} more in child processes`,
+      shared > 0 && `${size(shared)} in /dev/shm`,
+      held > 0 && `${size(held)} pinned${in_use >= 0 ? `, of which ${size(in_use)} is in use` : ""}`,
+    ]
+      .filter(Boolean)
+      .join("\n"),
   step: ({step, time, name}) => `step ${whole(step)}: ${duration(time)}, ${name}`,
 }

@@ -263,7 +263,9 @@ def last_activity(trace: Trace) -> int:
     if any(span.end is None for span in notes.ranges.values()) or trace.collectives.any_in_flight:
         return trace.end
     times = [span.end or 0 for span in notes.ranges.values()] + notes.pinned.rows["time"][-1:].tolist()
-    times += notes.steps.rows["time"][-1:].tolist()
+    times += notes.steps.rows["time"][-1:].tolist() + notes.host_errors.rows["time"][-1:].tolist()
+    if not notes.info.get("kernel"):  # A script can fill the host's memory with no tensor.
+        times += notes.host.rows["time"][notes.host.rows["resident"] > notes.host.rows["free"]][-1:].tolist()
     return max([trace.last_event, *times, *(gap.end for gap in notes.gaps[-1:])])
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from gpuviz.analysis.fatal_errors import fatal_ooms
 from gpuviz.analysis.finding import Finding, at_place
+from gpuviz.analysis.host.findings import host_findings
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.grids import highest_allocated
 from gpuviz.analysis.selection import select_devices
-from gpuviz.core import NEVER
+from gpuviz.core import CPU, NEVER
 from gpuviz.session.cache import Lag
 from gpuviz.session.run import Run
 from gpuviz.session.tables.versions import NOTES, Table
@@ -87,16 +88,23 @@ def memory_findings(run: Run, *, every_device: bool = False) -> list[Finding]:
     found = [(trace, finding) for trace, device in devices for finding in _cached(trace, device, _of_device)]
     for trace, device in _by_urgency(run)[len(devices) : _MOST_CHECKED_FOR_LEAKS]:
         found += [(trace, finding) for finding in _cached(trace, device, leaks)] if trace.mode != "counters" else []
-    found += [
-        (trace, finding)
-        for trace in run.traces[: None if every_device else MOST_DEVICES]
-        for finding in waste.pinned(trace)
-    ]
+    recorded, tensor_leaks = {trace.header.get("pid") for trace in run.traces}, found.copy()
+    for index, trace in enumerate(run.traces):
+        is_examined = every_device or index < MOST_DEVICES
+        of_cpu = [each for its, each in tensor_leaks if its is trace and each.kind == "leak" and each.device == CPU]
+        found += [(trace, finding) for finding in host_findings(trace, of_cpu, recorded, is_examined=is_examined)]
     found += on_others_gpus(run) if len(run.traces) > 1 else []
     merged: dict[object, Finding] = {}
     for trace, finding in found:
         which = finding.device if len(trace.devices) > 1 else None
-        key = finding.kind, finding.cause, at_place(finding.owner), finding.details.get("survived"), which
+        key: tuple[object, ...] = (
+            finding.kind,
+            finding.cause,
+            at_place(finding.owner),
+            finding.details.get("survived"),
+            which,
+        )
+        key += (finding.details.get("process"),)
         if key not in merged:
             merged[key] = replace(finding, ranks=[], time=finding.time - offsets(run)[trace.rank])
             merged[key].details = {**finding.details, "rank": trace.rank}

@@ -1,17 +1,16 @@
-"""Finds memory and time that a job wastes without failing: unused reserved memory, cache churn and pinned memory."""
+"""Finds memory and time that a job wastes without failing: unused reserved memory and cache churn."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from gpuviz.analysis import frameworks
-from gpuviz.analysis.attribution.by_owner import by_owner, by_site
+from gpuviz.analysis.attribution.by_owner import by_owner
 from gpuviz.analysis.attribution.owners import owners_of
-from gpuviz.analysis.blocks import timeline
-from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, layout_at, live_at
+from gpuviz.analysis.blocks.lifetimes import FREE, PENDING_FREE, layout_at
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.prediction.allocator import limits, settings, tuning
-from gpuviz.core import NEVER, PINNED, Action, select
+from gpuviz.core import NEVER, Action, select
 from gpuviz.core.array_types import Events
 from gpuviz.session.cache import Lag
 from gpuviz.session.file.chunk import Checkpoint
@@ -22,10 +21,8 @@ from gpuviz.units import MIB, SECOND, format_duration, format_size
 from .unused_reserved import cure_for, unused_reserved
 
 _LEAST_BYTES, _LEAST_SHARE = 256 * MIB, 0.2  # A healthy allocator keeps less than this in its cache.
-_LEAST_PINNED, _LEAST_ROUNDING = 64 * MIB, 0.25  # Rounding to powers of two costs a quarter on average.
 _MOST = 0.5  # A cause is named, or a setting advised, if it accounts for this share of the waste.
 _FEWEST_FLUSHES = 8  # Fewer are usual between the stages of a job.
-_IDLE_FOR = 60 * SECOND  # Longer than the pause between two epochs.
 
 
 def _when_reserved_peaked(trace: Trace, device: int) -> int | None:
@@ -130,42 +127,3 @@ def churn(trace: Trace, device: int) -> list[Finding]:
     time, details = int(events["time"][flushes[-1]]), Details(count=len(flushes))
     notes = ["Each flush waits for the GPU to finish, and each cudaMalloc after it is slow."]
     return [Finding("churn", message, [trace.rank], time, cause, size, owner, device, details, notes)]
-
-
-def _pinned_rounding(trace: Trace) -> Finding | None:
-    time = trace.totals(PINNED).peak_at
-    if (blocks := live_at(trace, PINNED, time)) is None:
-        return None
-    held, asked = int(blocks["size"].sum()), int(blocks["requested"].sum())
-    if held - asked < max(_LEAST_PINNED, _LEAST_ROUNDING * held):
-        return None
-    blocks["size"] -= blocks["requested"]
-    owner = by_site(by_owner(owners_of(trace), blocks))[0].owner
-    message = (
-        f"{format_size(held)} of host memory is pinned for {format_size(asked)} of tensors, mostly{at_place(owner)}: "
-        "each block is rounded up to a power of two. Choose sizes just under one, or slice one large buffer."
-    )
-    notes = ["From torch 2.13, the setting pinned_max_round_threshold_mb stops the rounding above a size."]
-    return Finding("pinned_waste", message, [trace.rank], time, "rounding", held - asked, owner, notes=notes)
-
-
-def _pinned_idle(trace: Trace) -> Finding | None:
-    start = max(trace.end - _IDLE_FOR, trace.start)
-    rows = trace.notes.pinned.between(start, trace.end)
-    if not len(rows) or (rows["in_use"] < 0).any():
-        return None
-    held, needed = int(rows["held"][-1]), int(rows["in_use"].max())
-    if held - needed >= _LEAST_BYTES and trace.has(PINNED):  # Sampled counters miss short-lived blocks.
-        grouping = owners_of(trace).grouping("line")
-        needed = max(needed, int(timeline.columns(trace, PINNED, grouping, start, trace.end, 1, 0).allocated.max()))
-    if held - needed < max(_LEAST_BYTES, _MOST * held):
-        return None
-    message = (
-        f"{format_size(held)} of host memory stays pinned, and at most {format_size(needed)} was in use of late. "
-        "Give it back with torch._C._host_emptyCache(), and pin fewer different sizes."
-    )
-    return Finding("pinned_waste", message, [trace.rank], int(rows["time"][-1]), "idle", held - needed)
-
-
-def pinned(trace: Trace) -> list[Finding]:
-    return list(filter(None, [_pinned_rounding(trace) if trace.has(PINNED) else None, _pinned_idle(trace)]))

@@ -18,9 +18,10 @@ from .pages import Resident, Shares
 
 _SHARE = 0.003  # Of one core.
 # A short job must be measured several times too. So this much CPU time may be spent on top, most of it early on.
-_ALLOWANCE_S, _SPENT_OVER_S = 0.15, 10
+_ALLOWANCE_S, _SPENT_OVER_S = 0.25, 10
 _SHORTEST_WAIT_S = 0.4
 _MOST_GROUPS = 8
+_ROUNDS_PER_OWN = 8  # The job itself is read once in this many measurements, and when its children change.
 _OUR_HELPERS = re.compile(rb"gpuviz\.(views|recording\.upload)")  # They grow with the recording, and are no leak.
 
 
@@ -48,6 +49,7 @@ class Children:
         self._added: int | None = None  # What the children added to this process's resident memory, at that time.
         self._allowance, self._cost, self._measured_at = _ALLOWANCE_S, 0.0, -math.inf
         self._tried: set[str] = set()
+        self._rounds = self._among_them = 0
 
     def look(self) -> None:
         """psutil would read every process's parent each time. This reads only those of new processes."""
@@ -72,16 +74,18 @@ class Children:
 
     def measure(self, now: int, workers: Mapping[int, Workers]) -> list[ChildSample]:
         began, waited = time.thread_time(), time.monotonic() - self._measured_at
-        self._tried, own = self._settled, pages.resident("self")
+        has_changed, self._tried, own = self._tried != self._settled, self._settled, pages.resident("self")
         sizes = {pid: size for pid in self._tried if (size := pages.resident(pid))}
         sharers = sum(size.total > pages.LARGEST_READ_WHOLE for size in filter(None, [own, *sizes.values()]))
         measured = {pid: _Measured(size, s) for pid, size in sizes.items() if (s := pages.shares(pid, size, sharers))}
-        added = sum(each.shares.private for each in measured.values())
-        # That leaves out the pages which only the children share. The job's own share tells of those, if it is cheap.
-        if own and own.total <= pages.LARGEST_READ_WHOLE and (mine := pages.shares("self", own, sharers)):
-            together = mine.proportional + sum(each.shares.proportional for each in measured.values())
-            added = max(added, together - own.total)
-        self._measured, self._added = measured, added if measured else None
+        private = sum(each.shares.private for each in measured.values())
+        self._rounds = 0 if has_changed else self._rounds + 1
+        if not self._rounds % _ROUNDS_PER_OWN:
+            # The job's own share tells of the pages that only the children share, if the job is small enough to read.
+            mine = pages.shares("self", own, sharers) if own and own.total <= pages.LARGEST_READ_WHOLE else None
+            theirs = sum(each.shares.proportional for each in measured.values())
+            self._among_them = max(mine.proportional + theirs - own.total - private, 0) if own and mine else 0
+        self._measured, self._added = measured, private + self._among_them if measured else None
         rows = self._by_group(now, workers)
         self._cost, self._measured_at = time.thread_time() - began, time.monotonic()
         self._allowance = max(self._allowance - max(self._cost - (waited * _SHARE if waited < math.inf else 0), 0), 0)

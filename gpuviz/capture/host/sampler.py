@@ -30,9 +30,9 @@ _NEAR_THE_LIMIT = 0.2  # The share of the limit that is free.
 _SOON_S = 2  # A job that would reach its limit in this time is near it too.
 _FRESH_S = 0.1  # A reader gets no newer sample than one of this age.
 _LIMITS_KEPT_S = 30
-# A sample is noted if a figure has moved by both of these, or if none has been noted for a while.
-_LEAST_CHANGE, _LEAST_RELATIVE_CHANGE, _LONGEST_SILENCE = 2 * MIB, 0.005, 30 * SECOND
-_SIZES = ("resident", "anonymous", "children", "shared", "mapped")
+# A sample is noted if a figure has moved by both of these.
+_LEAST_CHANGE, _LEAST_RELATIVE_CHANGE = 2 * MIB, 0.005
+_SIZES = ("resident", "anonymous", "children", "shared")
 _FREE_GRAIN = 0.01  # Of the limit. Other jobs move this figure all the time.
 _NEW_HIGH, _LEAST_NEW_HIGH = 1.15, 16 * MIB  # Mappings are counted out of turn when /dev/shm has grown this much.
 
@@ -48,16 +48,17 @@ def _differs(old: HostSample, new: HostSample) -> bool:
     pairs = ((getattr(old, name) or 0, getattr(new, name) or 0) for name in _SIZES)
     if any(abs(after - before) >= max(_LEAST_CHANGE, _LEAST_RELATIVE_CHANGE * before) for before, after in pairs):
         return True
-    return abs(new.free - old.free) >= _FREE_GRAIN * new.limit or new.time - old.time >= _LONGEST_SILENCE
+    return abs(new.free - old.free) >= _FREE_GRAIN * new.limit
 
 
 class _Mappings:
-    """The bytes of /dev/shm that this process has mapped. To count them is to read a line for each of its mappings."""
+    """The bytes of /dev/shm that this process has mapped. To count them is dear, so it is not always done."""
 
     def __init__(self) -> None:
         self._throttle = Throttle(_SHARE_FOR_MAPPINGS, shortest=_PERIOD_S, cost_clock=time.thread_time)
         self._bytes = self._in_use = self._highest = 0
         self._at_first: int | None = None
+        self.spent = 0.0  # Seconds of CPU time.
 
     def bytes(self, in_use: int | None) -> int | None:
         if in_use is None:
@@ -65,17 +66,19 @@ class _Mappings:
         self._at_first = in_use if self._at_first is None else self._at_first
         is_new_high = in_use - self._at_first >= max(self._highest * _NEW_HIGH, self._highest + _LEAST_NEW_HIGH)
         if in_use != self._in_use and (is_new_high or self._throttle.due):
+            began = time.thread_time()
             with self._throttle.running():
                 self._bytes, self._in_use = sum(pages.shared_mappings().values()), in_use
+            self.spent += time.thread_time() - began
             self._highest = max(self._highest, in_use - self._at_first)
-        return min(self._bytes, in_use)
+        return self._bytes if in_use == self._in_use else None
 
 
 class HostSampler(Source):
     def __init__(self, loaders: Loaders) -> None:
         self._loaders, self._children, self._mappings = loaders, Children(), _Mappings()
         self._limits, self._limits_at = Limits(), time.monotonic()
-        self._throttle = Throttle(_SHARE, shortest=_PERIOD_S, max_growth=_SLOWING, cost_clock=time.thread_time)
+        self._throttle = Throttle(_SHARE, shortest=_PERIOD_S, max_growth=_SLOWING, cost_clock=self._own_time)
         self._unsent: deque[Note] = deque()
         self._noted: HostSample | None = None
         self._latest: HostSample | None = None
@@ -124,6 +127,9 @@ class HostSampler(Source):
                     self._unsent += self._children.measure(clock.now(), self._loaders.workers)
                 with self._throttle.running():
                     self._sample()
+
+    def _own_time(self) -> float:
+        return time.thread_time() - self._mappings.spent
 
     def _wait(self) -> float:
         return self._throttle.interval * (_PERIOD_NEAR_THE_LIMIT_S / _PERIOD_S if self._is_near_the_limit else 1)

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from gpuviz.cgroups import kills_in
 from gpuviz.diagnostics import optional
 from gpuviz.environment import PARENT_VARIABLE, from_variable
 from gpuviz.errors import GpuvizError, Unwritable
@@ -24,7 +25,8 @@ from gpuviz.recording.recorder import make_folder, parse_max_disk
 from gpuviz.recording.time_limit import OutOfTime, time_limit
 from gpuviz.session.file import records
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import encode, info_rows
+from gpuviz.session.status import is_gone
+from gpuviz.session.tables.rows import InfoRow, encode, info_rows
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 
@@ -53,6 +55,17 @@ def _has_recorded(place: Path | str, earlier: set[Path]) -> bool:
     return isinstance(place, str) or bool(set(place.glob(f"*{SUFFIX}")) - earlier)
 
 
+def _append(file: Path, facts: list[InfoRow]) -> None:
+    with file.open("ab") as stream:
+        stream.write(records.frame(records.NOTES, records.pack(encode(facts))))
+
+
+def _note_kill(file: Path, trace: Trace, number: int | None) -> None:
+    """Keep the count of OOM kills as it is now, since the cgroup may be gone by the time that the file is read."""
+    if (counter := trace.notes.info.get("kill_counter")) and is_gone(trace):
+        _append(file, info_rows(ended_by=(number, kills_in(counter[0]))))
+
+
 def _note_failure(files: set[Path], family: str, ending: supervisor.Ending) -> None:
     """Add the command's status to its processes' files, since Python does not tell an exit handler of sys.exit(3)."""
     status = ending.status
@@ -65,13 +78,16 @@ def _note_failure(files: set[Path], family: str, ending: supervisor.Ending) -> N
         for file in sorted(files):
             with optional(f"noting the command's status in {file}"):
                 header = (trace := Trace(file)).header
-                if header["family"] != family or not trace.finished or trace.notes.info.get("succeeded") is False:
+                is_the_command = (header["host"], header["pid"]) == (socket.gethostname(), ending.pid)
+                if header["family"] != family or trace.notes.info.get("succeeded") is False:
+                    continue
+                if not trace.finished:
+                    _note_kill(file, trace, -status if is_the_command and status < 0 else None)
                     continue
                 facts = info_rows(command_error=f"the command {how}")
-                if (header["host"], header["pid"]) == (socket.gethostname(), ending.pid):
+                if is_the_command:
                     facts = info_rows(succeeded=False, error=f"the command {how}")
-                with file.open("ab") as stream:
-                    stream.write(records.frame(records.NOTES, records.pack(encode(facts))))
+                _append(file, facts)
 
 
 def run(

@@ -15,7 +15,7 @@ class HostSample(NamedTuple):
     processes: int  # How many children it has.
     shared: int | None  # In use in /dev/shm, by any process.
     shared_limit: int | None
-    mapped: int | None  # The files of /dev/shm that this process had mapped, when they were last counted.
+    mapped: int | None  # The files of /dev/shm that this process has mapped. Not every sample counts them.
     free: int  # The least that is free under any cgroup's limit or on the machine.
     limit: int  # The lowest of those limits.
     machine: int  # The machine's memory. A lower `limit` is a cgroup's.

@@ -264,7 +264,7 @@ class Info(TypedDict, total=False):
     library_pools: list[LibraryPool]  # What they last said that they hold.
     saw_every_pin: bool  # Whether recording began before any host memory was pinned.
     kill_counter: tuple[str, int]  # The file that counts its cgroup's OOM kills, and the inode of its pid namespace.
-    ended_by: tuple[int, int | None]  # The signal that killed the command of `gpuviz run --`, and that count then.
+    ended_by: tuple[int | None, int | None]  # Under `gpuviz run --`: the signal that killed it, and that count then.
     where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
     where_since: int  # Since when the main thread had been at that line.
     stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.

@@ -67,13 +67,13 @@ def drop_shared_changes(patches: list[Patch]) -> None:
 
 
 def pinned_moments(scene: Scene) -> dict[str, Any] | None:
-    """The Pinned host tab's figures at each time that they change, or at some of those times if there are many."""
+    """The Host tab's figures at each time that they change, or at some of those times if there are many."""
     trace, zero = scene.trace, scene.origin
     if why_nothing_pinned(trace):
         return None
     blocks = blocks_between(trace, PINNED, 0, NEVER - 1)
     changes = [[zero, scene.latest + 1], trace.notes.pinned.rows["time"], trace.chunks(PINNED).starts]
-    changes += [blocks["allocated_at"], blocks["free_requested_at"]]
+    changes += [trace.notes.host.rows["time"], blocks["allocated_at"], blocks["free_requested_at"]]
     times = np.unique(np.concatenate([np.array(each, np.int64) for each in changes]).clip(zero, scene.latest + 1))
     kept = np.arange(len(times) - 1)
     if len(kept) > MOST_PINNED_MOMENTS:

@@ -102,7 +102,9 @@ def _progress(run: Run, statuses: list[Status], now: int) -> Progress:
     at_rest = all(trace.end - trace.last_event > _AT_REST_AFTER for trace in traces)
     # A hang shows only as time passes, so each second of a wait counts.
     rest = (run.end // SECOND if run.waiting else 0, [trace.last_event for trace in traces]) if at_rest else None
-    incidents = sum(len(t.notes.ooms) + len(t.notes.fatal) + len(t.notes.holders) for t in traces)
+    incidents = sum(
+        len(t.notes.ooms) + len(t.notes.fatal) + len(t.notes.holders) + len(t.notes.host_errors) for t in traces
+    )
     detail = [(trace.last_event, trace.notes.count, trace.collectives.version) for trace in traces]
     return Progress(now, detail, (statuses, incidents, rest, run.waiting and run.end // SECOND), not run.live)
 

@@ -57,7 +57,8 @@ def comparable(frames):
         part["modules"].sort(key=str)
     for name, key in (("made_of", lambda part: part["role"]), ("layers", str)):
         (owners.get(name) or []).sort(key=key)
-    pinned = {name: value for name, value in frames["pinned"].items() if name not in ("start", "end", "held", "in_use")}
+    curves = ("start", "end", "held", "in_use", "resident", "total", "shared", "limit")
+    pinned = {name: value for name, value in frames["pinned"].items() if name not in curves}
     return {name: frames[name] for name in ("timeline", "segments", "owners", "code", "picture")} | {"pinned": pinned}
 
 

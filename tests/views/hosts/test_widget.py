@@ -110,7 +110,7 @@ def test_everything_works_while_a_cell_runs(notebook, fake_gpus):
     page.press("Module")
     wait_until(lambda: EVIL in page.column("legend", "name"))
 
-    page.press("Pinned host")
+    page.press("Host")
     expect(widget.locator("tr", has_text="Lost to rounding")).to_contain_text("1 MiB")
     page.press("Resume")
     expect(widget).to_contain_text("Show all makes it follow the job again")

@@ -84,7 +84,7 @@ def test_folds_cursors_the_table_and_the_keyboard(visit, tmp_path, monkeypatch, 
             screen.widget().locator(".owner").first.click()
             expect(lit).to_have_count(count)
 
-        for tab, plot in (("Pinned host", "pinned-plot"), ("Collectives", "lanes-plot")):
+        for tab, plot in (("Host", "pinned-plot"), ("Collectives", "lanes-plot")):
             screen.press(tab)
             assert [screen.point(plot, x, 0)[0] for x in (0, 1)] == [screen.point("timeline", x, 0)[0] for x in (0, 1)]
         screen.press("Show all")
