@@ -1,11 +1,11 @@
 """What watching costs a job, beside PyTorch's recorder and Stormlog, against processes that never load any of them.
 
-python benchmarks/overhead.py [--seconds S] [--copies N] [--modes MODE ...] [--workloads NAME ...]
+python benchmarks/overhead.py [--error E] [--seconds S] [--copies N] [--modes MODE ...] [--workloads NAME ...]
 
 Each mode has its own Jupyter kernels. They take turns, one step each and in random order, so that a machine's changing
 speed affects them all alike. There are three phases: before anything is loaded, while it watches, and after it has
 stopped. Two identical processes can differ by a few percent for good, so each kernel's time against the control kernels
-is divided by that same ratio from the first phase.
+is divided by that same ratio from the first phase. A workload runs until its standard error is small enough.
 """
 
 import argparse
@@ -43,11 +43,13 @@ MODES = {
         "tracker.stop_tracking(); None",
     ),
 }
-SHARES_OF_TIME = {"allocation": 0.08, "gpt2": 0.24, "generate": 0.28, "lora": 0.4}
-WARM_UP_ROUNDS = dict.fromkeys(SHARES_OF_TIME, 3)
-# A recording watches its first 100,000 operators, which is 50 steps of the allocation workload.
-LEARNING_ROUNDS = dict.fromkeys(SHARES_OF_TIME, 7) | {"allocation": 60}
-Phase = dict[str, list[list[float]]]  # For each workload, each round's time in each kernel.
+WORKLOADS = ("gpt2", "generate", "lora", "resnet", "allocation")
+WARM_UP_ROUNDS = dict.fromkeys(WORKLOADS, 3)
+# A recording learns stacks and shapes in its first steps, so those are reported apart.
+LEARNING_ROUNDS = dict.fromkeys(WORKLOADS, 60) | {"resnet": 10}
+FEWEST_ROUNDS = 15
+Rounds = list[list[float]]  # Each round's time in each kernel.
+Phase = dict[str, Rounds]
 
 
 def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
@@ -55,7 +57,10 @@ def everywhere(kernels: list[Kernel], code: list[str]) -> list[object]:
     return [kernel.result(request) for kernel, request in zip(kernels, requests, strict=True)]
 
 
-def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm_up: dict[str, int]) -> Phase:
+def take_turns(
+    kernels: list[Kernel], modes: np.ndarray, options: argparse.Namespace, warm_up: dict[str, int]
+) -> list[Phase]:
+    """The rounds of the warm-up, and those after it."""
     requests, jobs = [], []
     with Listener() as listener:
         for kernel in kernels:
@@ -71,25 +76,29 @@ def take_turns(kernels: list[Kernel], workloads: list[str], seconds: float, warm
             kernel.acknowledge_frames()
         return [times[job] for job in jobs]
 
-    phase: Phase = {name: [] for name in workloads}
+    def is_precise(rounds: Rounds) -> bool:
+        """A ratio combines the errors of two phases."""
+        errors = (against_controls(rounds, modes, mode)[1] for mode in options.modes)
+        return len(rounds) >= FEWEST_ROUNDS and max(errors) <= options.error / np.sqrt(2)
+
+    first: Phase = {}
+    phase: Phase = {name: [] for name in options.workloads}
     for name, rounds in phase.items():
-        # A recording learns each stack and shape once, and a widget builds its screen once. That is not what is timed.
-        for _ in range(warm_up[name]):
-            one_round(name)
-        while any(kernel.widget and kernel.frames < 4 for kernel in kernels):
+        first[name] = [one_round(name) for _ in range(warm_up[name])]
+        while any(kernel.widget and kernel.frames < 4 for kernel in kernels):  # A widget builds its screen once.
             one_round(name)
         # What was learnt or imported brings the next full collection forward, and one of those outweighs many steps.
         for job in jobs:
             job.send(COLLECT_GARBAGE)
         for job in jobs:
             job.recv()
-        end = time.monotonic() + seconds * SHARES_OF_TIME[name] / sum(map(SHARES_OF_TIME.get, workloads))
-        while time.monotonic() < end:
+        end = time.monotonic() + options.seconds
+        while not rounds or (time.monotonic() < end and not is_precise(rounds)):
             rounds.append(one_round(name))
     for kernel, job, request in zip(kernels, jobs, requests, strict=True):
         job.send(None)
         kernel.result(request)
-    return phase
+    return [first, phase]
 
 
 def build_empty_tracker() -> Path:
@@ -100,7 +109,7 @@ def build_empty_tracker() -> Path:
     return build.cached(torch, "empty tracker", [source := Path(__file__).with_name("empty_tracker.cpp")], compile_it)
 
 
-def against_controls(rounds: list[list[float]], modes: np.ndarray, mode: str) -> tuple[float, float]:
+def against_controls(rounds: Rounds, modes: np.ndarray, mode: str) -> tuple[float, float]:
     """The mean logarithm of a mode's time over the controls' time, and its standard error.
 
     It is a mean because a median would leave out the few steps that a profiler's own thread interrupts.
@@ -110,7 +119,15 @@ def against_controls(rounds: list[list[float]], modes: np.ndarray, mode: str) ->
     return by_round.mean(), by_round.std() / np.sqrt(len(by_round))
 
 
-def summarise(phases: dict[str, Phase], modes: np.ndarray) -> None:
+def added_at_first(first: Rounds, later: Rounds, modes: np.ndarray, mode: str, bias: float) -> str:
+    """The time that a mode added to its first steps in all. The error comes from the later steps' noise."""
+    times = np.array(first)
+    usual = times[:, modes == CONTROL].mean(axis=1).sum() * np.exp(bias)
+    error = against_controls(later, modes, mode)[1] * np.sqrt(len(later) / len(first)) * usual
+    return f"first {len(first)} steps {times[:, modes == mode].mean(axis=1).sum() - usual:+.2f} ± {error:.2f} s"
+
+
+def summarise(phases: dict[str, Phase], first: Phase, modes: np.ndarray) -> None:
     for workload, before in phases["before"].items():
         base = np.median(before) * (1e6 / ALLOCATIONS_PER_STEP if workload == "allocation" else 1e3)
         unit = "µs" if workload == "allocation" else "ms"
@@ -123,15 +140,17 @@ def summarise(phases: dict[str, Phase], modes: np.ndarray) -> None:
                 ratio, error = np.exp(mean - bias), np.hypot(error, bias_error)
                 added = f"{(ratio - 1) * base:+.2f} ± {error * base:.2f} µs"
                 costs.append(f"{phase} {added if workload == 'allocation' else f'x{ratio:.3f} ± {error:.3f}'}")
+            costs.append(added_at_first(first[workload], phases["watching"][workload], modes, mode, bias))
             print(f"  {mode:<14}", ", ".join(costs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=100, help="for each phase")
-    parser.add_argument("--copies", type=int, default=2, help="kernels for each mode whose cost is small")
+    parser.add_argument("--error", type=float, default=0.01, help="the standard error to reach in each ratio")
+    parser.add_argument("--seconds", type=float, default=120, help="at most, for each workload in each phase")
+    parser.add_argument("--copies", type=int, default=1, help="kernels for each mode whose cost is small")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
-    parser.add_argument("--workloads", nargs="+", default=list(SHARES_OF_TIME), choices=list(SHARES_OF_TIME))
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--no-stopped", action="store_true", help="leave out the third phase")
     parser.add_argument("--save", type=Path, help="write every time to this JSON file")
     options = parser.parse_args()
@@ -143,20 +162,20 @@ def main() -> None:
         if "empty tracker" in modes:
             setup += f"; empty_tracker = {str(build_empty_tracker())!r}"
         print(*everywhere(kernels, [f"{setup}; workloads.describe_machine()"] * len(kernels))[:1])
-        phases = {"before": take_turns(kernels, options.workloads, options.seconds, WARM_UP_ROUNDS)}
+        phases = {"before": take_turns(kernels, np.array(modes), options, WARM_UP_ROUNDS)[1]}
         for kernel, key in zip(kernels, everywhere(kernels, [MODES[mode][0] for mode in modes]), strict=True):
             if isinstance(key, str):
                 kernel.open_widget(key)
-        phases["watching"] = take_turns(kernels, options.workloads, options.seconds, LEARNING_ROUNDS)
+        first, phases["watching"] = take_turns(kernels, np.array(modes), options, LEARNING_ROUNDS)
         if not options.no_stopped:
             everywhere(kernels, [MODES[mode][1] for mode in modes])
-            phases["stopped"] = take_turns(kernels, options.workloads, options.seconds / 2, WARM_UP_ROUNDS)
+            phases["stopped"] = take_turns(kernels, np.array(modes), options, WARM_UP_ROUNDS)[1]
     finally:
         for kernel in kernels:
             kernel.close()
     if options.save:
-        options.save.write_text(json.dumps({"modes": modes, "phases": phases}))
-    summarise(phases, np.array(modes))
+        options.save.write_text(json.dumps({"modes": modes, "phases": phases, "first": first}))
+    summarise(phases, first, np.array(modes))
     print("Frames that each widget sent:", [kernel.frames for kernel in kernels if kernel.widget])
 
 

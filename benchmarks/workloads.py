@@ -1,8 +1,9 @@
-"""The jobs that overhead.py times. Each is launch-bound, so every microsecond on the host counts."""
+"""The jobs that overhead.py times. ResNet-50 is GPU-bound. The others are launch-bound, the worst case for a profiler.
+
+A step's time varies by about a tenth however long it is, so the launch-bound steps are short, to fit in more of them.
+"""
 
 import contextlib
-import copy
-import functools
 import gc
 import os
 import time
@@ -21,12 +22,11 @@ COLLECT_GARBAGE = "collect garbage"  # The benchmark sends this in place of a wo
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # On a CPU the models are tiny, and only check the script.
 
 
-@functools.cache
-def _llama() -> torch.nn.Module:
-    """The shape of Llama 3.2 1B, with random weights."""
+def _llama(layers: int) -> torch.nn.Module:
+    """That many layers of Llama 3.2 1B, with random weights."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    width, layers, vocabulary = (2048, 16, 128256) if DEVICE == "cuda" else (64, 2, 1000)
+    width, vocabulary = (2048, 128256) if DEVICE == "cuda" else (64, 1000)
     shape = {
         "hidden_size": width,
         "intermediate_size": 4 * width,
@@ -46,22 +46,39 @@ def gpt2() -> Callable[[], object]:
 
 
 def generate() -> Callable[[], object]:
-    model, prompt = _llama().eval(), torch.ones(1, 16, dtype=torch.long, device=DEVICE)
+    model, prompt = _llama(4).eval(), torch.ones(1, 16, dtype=torch.long, device=DEVICE)
     return lambda: model.generate(prompt, max_new_tokens=5, min_new_tokens=5, do_sample=False, pad_token_id=0)
 
 
 def lora() -> Callable[[], object]:
     from peft import LoraConfig, get_peft_model
 
-    shared_weights = {id(weight): weight for weight in _llama().parameters()}  # Every kernel must fit on one GPU.
-    base = copy.deepcopy(_llama(), shared_weights)
-    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = get_peft_model(_llama(2), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW([each for each in model.train().parameters() if each.requires_grad], fused=True)
     tokens = torch.randint(1000, (1, 256), device=DEVICE)
 
     def step() -> None:
         model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def resnet() -> Callable[[], object]:
+    from torchvision.models import resnet50
+
+    batch, side = (256, 224) if DEVICE == "cuda" else (2, 32)
+    model = resnet50().to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    images = torch.randn(batch, 3, side, side, device=DEVICE).to(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (batch,), device=DEVICE)
+
+    def step() -> None:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

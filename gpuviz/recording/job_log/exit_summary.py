@@ -23,7 +23,7 @@ def print_summary(read: Callable[[], Run], kept_at: Path | str | None) -> None:
             for line in summary_lines(read()):
                 lines.append(line.strip())
     except OutOfTime:
-        lines.append("There was no time to look for problems; the report does.")
+        lines.append("There was no time to look for problems here; `gpuviz report` lists them.")
     if lines:
         how_to_open = [f"See it with: gpuviz view {shlex.quote(str(kept_at))}"] if kept_at else []
         say(lines[0], *(f"  {line}" for line in [*lines[1:], *how_to_open]))
