@@ -208,6 +208,8 @@ class CallKind(TypedDict):
     absent: str | None
     error: str | None
     estimated: bool
+    source: str  # As in `session.collectives()`.
+    spans_a_graph: bool  # Whether its times are those of a whole CUDA graph.
     owner: NotRequired[OwnerDetails]  # It is left out where only a tooltip is needed.
     place: str
 
@@ -241,6 +243,8 @@ class RankMemorySummary(TypedDict):
 class CollectivesFrame(TypedDict):
     why_none: str | None  # If there are no calls, and so only the ranks' memory is drawn.
     calls: int
+    unseen: list[str]  # A message for each kind of collective that the job uses and the recording lacks.
+    has_graphs: bool  # Whether some calls have only their CUDA graph's times.
     group_count: int
     groups: list[tuple[str, str]]  # The first few names, each with a description.
     lanes_shown: int

@@ -38,7 +38,7 @@ PINNED_HELD, PINNED_IN_USE = OWNERS[4], OWNERS[0]
 HOST_RESIDENT, HOST_CHILDREN, HOST_SHARED = OWNERS[OTHER], OWNERS[1], OWNERS[2]
 LATE, RANK_MEMORY = OWNERS[5], OWNERS[0]
 # Red is only for the ranks to blame. A call fails on those that waited too.
-LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], "#6b5b95")  # In the order of analysis.ranks.lanes.STATES.
+LANE_STATES = (OWNERS[OTHER], OWNERS[1], OWNERS[0], "#6b5b95", TINTS[4])  # In the order of analysis.ranks.lanes.STATES.
 LANE_MARKS = ("#d42a35", "#d42a35", "#f7e3b0", LANE_STATES[1], LANE_STATES[3])  # For the kinds in analysis.ranks.marks.
 
 

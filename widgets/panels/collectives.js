@@ -1,8 +1,18 @@
 // Draws a CollectivesFrame: the legend and the side panel of each of the tab's three plots.
 
+const SOURCES = {call: "a call to torch.distributed", replay: "a CUDA graph's replay", nccl: "a direct call to NCCL"}
+const GRAPH_NOTICE =
+  "Collectives inside CUDA graphs are drawn with the times of the whole graph, so they show no waiting and no " +
+  "straggler. Record with `--nccl` to time each call."
+
+// A command between backticks stays on one line.
+const noticeOf = (text) =>
+  `<div class="banner notice">${escaped(text).replace(/`([^`]*)`/g, '<code style="white-space:nowrap">$1</code>')}</div>`
+
 function callDetails({kind, figures: call}) {
   const speed = (bytesPerSecond) => bytesPerSecond > 0 && `${short(bytesPerSecond / 1e9)} GB/s`
   const title = `${kind.operation} ${whole(call.sequence)} on rank ${call.rank}${call.finished ? "" : ", in flight"}`
+  const awaited = call.awaited >= 0 ? `, for rank ${call.awaited}` : ""
   const members = kind.group_title.includes("(rank") ? "" : `, ${counted(kind.members, "rank")}`
   return (
     tag("h4", title) +
@@ -11,13 +21,15 @@ function callDetails({kind, figures: call}) {
       ["Size", `${size(call.bytes)} ${kind.dtype ?? ""}`],
       ["Peer", kind.peer !== null && `rank ${kind.peer}`],
       ["Queued", call.queued && duration(call.queued)],
-      ["Waiting", duration(call.waited) + (call.awaited >= 0 ? `, for rank ${call.awaited}` : "")],
-      ["Transferring", (call.finished || call.moved) && duration(call.moved)],
+      ["Waiting", !kind.spans_a_graph && duration(call.waited) + awaited],
+      ["Transferring", !kind.spans_a_graph && (call.finished || call.moved) && duration(call.moved)],
+      ["Whole graph", kind.spans_a_graph && duration(call.waited + call.moved)],
       ["Algorithm bandwidth", speed(call.algorithm)],
       ["Bus bandwidth", speed(call.bus)],
       ["Arrival skew", call.last_rank >= 0 && `${duration(call.skew)}, rank ${call.last_rank} last`],
       ["Absent", kind.absent],
       ["Error", kind.error],
+      ["Source", SOURCES[kind.source]],
       ["Times", kind.estimated && "estimated"],
     ]) +
     stackDetails(kind.owner, "Called at")
@@ -45,6 +57,7 @@ function lanesPane(frame) {
   const keys = ["queued", "waiting", "transferring", "failed"].map((state, i) => key(look.LANE_STATES[i], state))
   const legend = items([
     ...keys,
+    frame.has_graphs && key(look.LANE_STATES[4], "CUDA graph"),
     key(look.LANE_MARKS[0], "to blame", "", "A finding names this rank: it was late, absent, or made the wrong call"),
     key(look.LANE_MARKS[2], "held up", "", "This rank is absent only because it waits for another rank"),
     key(look.PENDING, "GC", "", "Python's garbage collector"),
@@ -52,7 +65,8 @@ function lanesPane(frame) {
   return [legend, frame.selected ? callDetails(frame.selected) : overview(frame)]
 }
 
-function latenessPane({lateness}) {
+function latenessPane({lateness, has_graphs}) {
+  if (!lateness && has_graphs) return ["", hint("Lateness inside CUDA graphs is unknown.")]
   if (!lateness) return ["", hint("Lateness needs two ranks' recordings of the same collectives.")]
   const {unit, first, last, is_zoomed} = lateness
   const hints = [
@@ -77,7 +91,7 @@ function memoryPane({memory}) {
 }
 
 const [DARK, LIGHT] = ["#1f2328", "#ffffff"]
-const STATE_INKS = [null, DARK, LIGHT, LIGHT] // A queued call is too thin for a label.
+const STATE_INKS = [null, DARK, LIGHT, LIGHT, DARK] // A queued call is too thin for a label.
 const MARK_INKS = [LIGHT, LIGHT, DARK, DARK, LIGHT]
 const NARROWEST_LABEL_PX = 40
 const LETTER_PX = 5.6
@@ -86,7 +100,8 @@ const LETTER_PX = 5.6
 function spanTexts({state, call: index}) {
   const call = rowOf(parts.calls.data, index)
   if (call.kind === undefined) return []
-  const {operation, peer} = JSON.parse(parts.kinds.data.json[call.kind] ?? "{}")
+  const {operation, peer, spans_a_graph} = JSON.parse(parts.kinds.data.json[call.kind] ?? "{}")
+  if (spans_a_graph) return ["CUDA graph replay", "graph"]
   const sized = call.bytes ? `${operation} ${size(call.bytes)}` : operation
   if (peer !== null) return [`${sized} ${operation === "send" ? "to" : "from"} rank ${peer}`, sized, operation]
   if (state !== 1 || call.awaited < 0) return [sized, operation]
@@ -145,6 +160,7 @@ const panel = {
     no_collectives:
       "No collective has run. They appear here once the job uses torch.distributed, in this process or in its " +
       "workers. For a script: torchrun --nproc-per-node 8 -m gpuviz run -o run/ train.py",
+    none_seen: "No collective was seen, but some may have run, or hung.",
     none_ran: "No collective ran while this job was recorded.",
     snapshot: "A snapshot holds no collectives. A gpuviz recording, a Flight Recorder dump or a profiler trace does.",
     not_in_file: "This file holds no collectives, so whether any ran is unknown. A gpuviz recording shows them.",
@@ -163,6 +179,9 @@ const panel = {
       parts.outlines,
       frame.outlines.map(({row, start, end}) => ({left: start, right: end, top: row - 0.45, bottom: row + 0.45})),
     )
+    const notices = [...frame.unseen, ...(frame.has_graphs ? [GRAPH_NOTICE] : [])]
+    const text = notices.map(noticeOf).join("")
+    set(parts.notices, {text, visible: notices.length > 0})
     keepLabelled(parts.lanes)
     for (const [i, pane] of [lanesPane, latenessPane, memoryPane].entries()) {
       const [legend, side] = pane(frame)

@@ -22,7 +22,7 @@ const tooltips = {
       `rank ${call.rank}, ${size(call.bytes)}: ${kind.operation} in ${kind.group_title}`,
       kind.place,
       kind.error,
-      times
+      (kind.spans_a_graph ? [["for the whole CUDA graph", call.waited + call.moved]] : times)
         .filter(([, time]) => time > 0)
         .map(([what, time]) => `${duration(time)} ${what}`)
         .join(", "),

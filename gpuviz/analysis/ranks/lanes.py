@@ -10,15 +10,15 @@ from gpuviz.analysis.intervals import covered_by, merged
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Durations, Floats, Indexes, Mask, Numbers, Times
-from gpuviz.session.file.collectives import Calls, Flag, has
+from gpuviz.session.file.collectives import Calls, Flag, has, spans_a_graph
 
 from .calls.clocks import offsets
 from .calls.matching import Group, MatchedCalls
 from .hangs.waits import open_waits, wait_in
 from .stragglers.lateness import lateness_of
 
-STATES = ("queued", "waiting for others", "transferring", "failed")
-QUEUED, WAITING, TRANSFERRING, FAILED = range(4)
+STATES = ("queued", "waiting for others", "transferring", "failed", "in a CUDA graph")
+QUEUED, WAITING, TRANSFERRING, FAILED, IN_A_GRAPH = range(5)
 NO_SPANS = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)  # As from `binned_spans`.
 
 
@@ -79,6 +79,7 @@ def spans(lane: Lane) -> tuple[Times, Times, Numbers, Indexes]:
     state, call = np.repeat(np.arange(3), len(lane.calls)), np.tile(np.arange(len(lane.calls)), 3)
     failed = (lane.calls["error"] > 0)[call] & (state > QUEUED)
     shown = (ends > starts) | ((state == TRANSFERRING) & (lane.calls["ended_at"] > 0)[call])
+    state = np.where(spans_a_graph(lane.calls)[call] & (state > QUEUED), IN_A_GRAPH, state)
     return starts[shown], ends[shown], np.where(failed, FAILED, state)[shown], call[shown]
 
 
@@ -86,9 +87,10 @@ def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Times, Ti
     """The start, end, state and opacity of spans, for calls too many to draw. Each bin shows its main state."""
     starts, ends, state, _ = spans(lane)
     edges = start + np.linspace(0, end - start, bins + 1).astype(np.int64)
-    filled = np.array([np.diff(covered_by(edges, *merged(starts[state == s], ends[state == s]))) for s in range(4)])
+    by_state = (merged(starts[state == each], ends[state == each]) for each in range(len(STATES)))
+    filled = np.array([np.diff(covered_by(edges, *own)) for own in by_state])
     share = np.ceil(4 * np.minimum(filled.sum(axis=0) / np.maximum(np.diff(edges), 1), 1)) / 4
-    top = np.where(filled[FAILED] > 0, FAILED, (filled * np.array([[0.5], [1], [1], [1]])).argmax(axis=0))
+    top = np.where(filled[FAILED] > 0, FAILED, (filled * np.array([[0.5], [1], [1], [1], [1]])).argmax(axis=0))
     firsts = np.flatnonzero(np.diff(top * 8 + share * 4, prepend=-1))
     drawn = share[firsts] > 0
     return edges[firsts][drawn], edges[np.append(firsts[1:], bins)][drawn], top[firsts][drawn], share[firsts][drawn]
@@ -97,7 +99,7 @@ def binned_spans(lane: Lane, start: int, end: int, bins: int) -> tuple[Times, Ti
 def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Durations, Numbers]:
     """For each call, the time from the first rank's start to the last rank's, and that last rank.
 
-    Both are -1 unless at least two ranks have started the call.
+    Both are -1 unless at least two ranks have started the call, at times of its own.
     """
     group = lane.group
 
@@ -107,7 +109,7 @@ def arrival_skew(matched: MatchedCalls, lane: Lane) -> tuple[Durations, Numbers]
         started = started - np.array([offsets(matched.run)[rank] for rank in group.ranks])[:, None]
         first, latest = started.min(axis=0, where=came, initial=NEVER), started.max(axis=0, where=came, initial=0)
         last_rank = np.array(group.ranks[::-1])[(came & (started == latest))[::-1].argmax(axis=0)]
-        known = came.sum(axis=0) > 1
+        known = (came.sum(axis=0) > 1) & ~group.in_graphs
         return np.where(known, latest - first, -1), np.where(known, last_rank, -1)
 
     if not group.calls:

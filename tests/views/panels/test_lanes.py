@@ -7,10 +7,11 @@ from processes import wait_until
 from screen import frame_of
 
 import gpuviz
-from gpuviz.analysis.ranks import marks
+from gpuviz.analysis.ranks import lanes, marks
 from gpuviz.analysis.ranks.calls.group_names import short_names
 from gpuviz.core import EVENT, Action
-from gpuviz.session.tables.rows import Pause, Step, Thinned
+from gpuviz.session.file.collectives import Flag
+from gpuviz.session.tables.rows import Pause, Step, Thinned, info_rows
 from gpuviz.views.screen import Screen
 
 
@@ -103,3 +104,48 @@ def test_labels_follow_the_zoom_and_a_click_on_memory_opens_the_device_shown(vis
         wait_until(lambda: len(screen.column("rank-curves", "xs")) == 4)
         screen.page.mouse.click(*screen.point("rank-memory-plot", 0.5, 0.85))
         wait_until(lambda: [screen.model(name, "m.value") for name in ("rank", "device")] == ["3", "2"])
+
+
+IN_A_GRAPH = Flag.REPLAY | Flag.ESTIMATED
+
+
+@pytest.mark.parametrize(("flags", "blamed"), [(IN_A_GRAPH, []), (Flag.REPLAY, [[1]])], ids=["estimated", "measured"])
+def test_a_graph_that_starts_later_accuses_nobody(tmp_path, flags, blamed):
+    ends = (1 + np.arange(20)) * 100 * MS
+    for rank in range(2):
+        recording = Rank(tmp_path, rank, {"0": range(2)})
+        recording.calls("0", 1, ends - (90 - 60 * rank) * MS, ends, flags=flags)
+        recording.close(int(ends[-1]))
+    assert [finding["ranks"] for finding in gpuviz.open(tmp_path).report()["findings"]] == blamed
+    screen = drawn(tmp_path)
+    assert frame_of(screen, "collectives")["has_graphs"] == (not blamed)
+    if not blamed:
+        assert set(data(screen, "lanes")["state"]) == {lanes.IN_A_GRAPH} and not len(data(screen, "lane-marks")["kind"])
+        assert set(data(screen, "calls")["awaited"]) == {-1}
+
+
+def test_a_rank_that_waited_inside_a_graph_is_not_blamed_for_its_next_call(tmp_path):
+    """Rank 2 launches its graph 60 ms late. Rank 1 waits for it there, and then keeps rank 0 waiting."""
+    begins = (1 + np.arange(20)) * 100 * MS
+    for rank in range(3):
+        recording = Rank(tmp_path, rank, {"tp": [1, 2], "dp": [0, 1]})
+        for number, begin in enumerate(begins.tolist(), 1):
+            if rank:
+                recording.calls("tp", number, begin + 60 * MS * (rank == 2), begin + 70 * MS, flags=IN_A_GRAPH)
+            if rank < 2:
+                recording.calls("dp", number, begin + (10 + 61 * rank) * MS, begin + 75 * MS)
+        recording.close(2200 * MS)
+    assert gpuviz.open(tmp_path).report()["findings"] == []
+
+
+@pytest.mark.parametrize("calls", [0, 3])
+def test_collectives_that_are_not_seen_are_named_above_the_lanes(tmp_path, calls):
+    for rank in range(2):
+        recording = Rank(tmp_path, rank, {"0": range(2)})
+        for number in range(1, 1 + calls):
+            recording.calls("0", number, number * MS, number * MS + 9)
+        recording.writer.notes(info_rows(bypassing_libraries=["vllm_nccl"]))
+        recording.close(9 * MS)
+    frame = frame_of(drawn(tmp_path), "collectives")
+    (notice,) = frame["unseen"]
+    assert "vLLM" in notice and "--nccl" in notice and frame["why_none"] == (None if calls else "none_seen")

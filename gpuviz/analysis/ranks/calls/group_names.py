@@ -30,6 +30,15 @@ def title(name: str, description: str | None, members: Sequence[int]) -> str:
     return f"group {number} ({description or format_ranks(members, 3)})"
 
 
+def number_of(name: str) -> str:
+    """torch's number for a group, or the start of the hash of an NCCL communicator."""
+    return name.rpartition(":")[2][:_LONGEST_NUMBER]
+
+
+def communicator_title(name: str, description: str | None, members: Sequence[int]) -> str:
+    return f"NCCL communicator {description or number_of(name)} ({format_ranks(members, 3)})"
+
+
 def _shortenings(name: str, width: int) -> list[str]:
     words = re.findall(r"[^\W_]+", name.lower()) or [name]
     initials = "".join(word[0] for word in words if word != "group") if len(words) > 2 else name

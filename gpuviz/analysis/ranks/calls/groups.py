@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuviz.core.array_types import Indexes, Mask, Numbers, Scalar
-from gpuviz.session.file.collectives import CallRecord, Calls
+from gpuviz.session.file.collectives import CallRecord, Calls, Flag
 
 from . import group_names
 from .digests import Member
@@ -74,6 +74,8 @@ class Group:
 
     @property
     def title(self) -> str:
+        if self.is_communicator:
+            return group_names.communicator_title(self.name, self.description, self.members)
         return group_names.title(self.name, self.description, self.members)
 
     @cached_property
@@ -138,6 +140,12 @@ class Group:
     def failed(self) -> Mask:
         """A mask of the columns in which some rank's call failed."""
         return np.asarray(self.column("failed").any(axis=0))
+
+    @cached_property
+    def in_graphs(self) -> Mask:
+        """A mask of the columns in which some rank has only the times of a whole CUDA graph."""
+        both = int(Flag.REPLAY | Flag.ESTIMATED)
+        return np.asarray((self.column("flags") & both == both).any(axis=0))
 
     def call(self, rank: int, sequence: int) -> CallRecord | None:
         if (calls := self.calls.get(rank)) is None:

@@ -14,7 +14,7 @@ from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import CALL_TABLES, UNTIL_THE_NEXT_CALL, Group, MatchedCalls
 from gpuviz.analysis.ranks.calls.paths import parting
 from gpuviz.core.array_types import Durations, Indexes, Mask, Numbers, Scalar, Times
-from gpuviz.session.file.collectives import Calls, Flag, has
+from gpuviz.session.file.collectives import Calls, Flag, has, spans_a_graph
 from gpuviz.units import MILLISECOND
 
 from .outliers import NOTICEABLE, beyond_chance, suspects, tally
@@ -58,13 +58,16 @@ def _on_time(times: Times) -> tuple[Times, Indexes | None]:
 
 
 class Arrivals:
-    """When each rank started a group's collectives, on the run's clock. It covers those that every rank started."""
+    """When each rank started a group's collectives, on the run's clock. It covers those that every rank started.
+
+    Calls that have only their CUDA graph's times are left out. A graph's start does not say when it reached a call.
+    """
 
     def __init__(self, matched: MatchedCalls, group: Group) -> None:
         self.group, ahead = group, offsets(matched.run)
         self._ahead = np.array([ahead[rank] for rank in group.ranks])[:, None]
         started = group.column("started_at")
-        self.whole = np.asarray(started.min(axis=0) > 0)  # A mask of the group's columns.
+        self.whole = np.asarray(started.min(axis=0) > 0) & ~group.in_graphs  # A mask of the group's columns.
         self.sequences = group.sequences[self.whole]
         hosts = {matched.members[rank].trace.header.get("host") for rank in group.ranks}
         if len(hosts) > 1 or (group.values("flags") & int(Flag.ESTIMATED)).any():
@@ -202,11 +205,17 @@ class Lateness:
         return since, times, unhindered
 
     def _hindrances(self, rank: int, group: Group) -> Intervals:
-        """When a rank may have been held up outside this group. With a member's file missing, a whole call counts."""
+        """When a rank may have been held up outside this group.
+
+        With a member's file missing, a whole call counts. So does a whole CUDA graph that holds collectives.
+        """
         waits, ahead = self.all_waits(rank, but=group), offsets(self._matched.run)[rank]
         for other in self._matched.groups_of(rank):
-            if other is not group and rank in other.calls and len(other.ranks) < len(other.members):
-                starts, ends = _spans(other.calls[rank], ahead)
+            if other is group or rank not in other.calls:
+                continue
+            if (lacks_a_rank := len(other.ranks) < len(other.members) or other.is_partial) or other.in_graphs.any():
+                calls = other.calls[rank]
+                starts, ends = _spans(calls if lacks_a_rank else calls[spans_a_graph(calls)], ahead)
                 waits = merged(np.append(waits.starts, starts), np.append(waits.ends, ends))
         return waits
 

@@ -43,6 +43,8 @@ def _kind(matched: MatchedCalls, lane: Lane, index: int, *, detailed: bool) -> C
         absent=format_ranks(absent) if absent else None,
         error=member.label(call["error"]),
         estimated=bool(has(call, Flag.ESTIMATED)),
+        source="nccl" if group.is_communicator else "replay" if has(call, Flag.REPLAY) else "call",
+        spans_a_graph=bool(has(call, Flag.REPLAY) and has(call, Flag.ESTIMATED)),
         place=member.owner(call).place,
     )
     if detailed:

@@ -8,6 +8,7 @@ from bokeh import events
 
 from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls, matched_calls
+from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Action, Renderer
 from gpuviz.views.drawing.time_axis import TimeAxis
@@ -58,8 +59,11 @@ class CollectivesPanel:
         )
         # The timeline has this button too, but is hidden where there is no memory, as in a Flight Recorder dump.
         self._show_all = style.button("Show all", axis.show_everything, "show-all-calls")
-        main = style.column(style.controls(self._switch.root, *legends, self._show_all, margin=(6, 0, 4, 0)), *plots)
-        parts = {"legends": legends, "sides": sides, "outlines": self._lanes.outlines}
+        notices = style.div(name="collectives-notices", visible=False, margin=(6, 0, 0, 0))
+        main = style.column(
+            notices, style.controls(self._switch.root, *legends, self._show_all, margin=(6, 0, 4, 0)), *plots
+        )
+        parts = {"legends": legends, "sides": sides, "notices": notices, "outlines": self._lanes.outlines}
         parts |= {"lanes": self._lanes.root, "memory": self._memory.root, "latenessAxis": self._lateness.root.xaxis[0]}
         parts |= {name: getattr(self._lanes, name) for name in ("spans", "calls", "kinds", "marks", "labels")}
         parts |= {"latenessCells": self._lateness.cells, "memoryCells": self._memory.cells}
@@ -82,11 +86,12 @@ class CollectivesPanel:
         focus, matched = scene.focus, matched_calls(scene.run)
         if not matched.groups and any(trace.misses_collectives for trace in scene.run.traces):
             return self._renderer.show(Empty(empty="unseen"))
-        if not matched.groups and len(scene.run.traces) < 2:
+        unseen = [each.message for each in unseen_collectives(scene.run)]
+        if not matched.groups and len(scene.run.traces) < 2 and not unseen:
             return self._renderer.show(Empty(empty=_why_none(scene)))
         if not matched.complete and focus.window and scene.end < scene.latest:
             matched = matched_calls(scene.run, scene.end)
-        shown = focus.panes.get("collectives", LANES if matched.groups else MEMORY)
+        shown = focus.panes.get("collectives", LANES if matched.groups or unseen else MEMORY)
         self._switch.draw(shown)
         panes = (LANES, LATENESS, MEMORY) if everything else (shown,)
         if LANES in panes:
@@ -95,7 +100,9 @@ class CollectivesPanel:
         style.assign(self._show_all, visible=scene.device is None)
         return self._renderer.show(
             CollectivesFrame(
-                why_none=None if matched.groups else _why_none(scene),
+                why_none=None if matched.groups else "none_seen" if unseen else _why_none(scene),
+                unseen=unseen,
+                has_graphs=any(group.in_graphs.any() for group in matched.groups if group.calls),
                 calls=sum(member.trace.collectives.count for member in matched.members.values()),
                 group_count=len(matched.groups),
                 groups=group_key(matched, chosen),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks import lanes
-from gpuviz.analysis.ranks.calls.group_names import given_name, short_names
+from gpuviz.analysis.ranks.calls.group_names import given_name, number_of, short_names
 from gpuviz.analysis.ranks.calls.matching import Group, MatchedCalls
 from gpuviz.analysis.ranks.marks import FAILED, HELD_UP_ABSENT, WAITING, Mark
 from gpuviz.units import counted, format_ranks
@@ -62,7 +62,11 @@ def _short_names(matched: MatchedCalls, chosen: Sequence[LaneKey]) -> dict[Group
     width = _LABEL_WIDTH - len(str(max(matched.members, default=0)))
     names = {group: given_name(group.description) for group in matched.groups}
     short = short_names({name for _, group in chosen if (name := names[group])}, width)
-    unnamed = {group: f"pg {group.name[: width - 3]}" for _, group in chosen if not names[group]}
+    unnamed = {
+        group: f"{'nccl' if group.is_communicator else 'pg'} {number_of(group.name)}"[:width]
+        for _, group in chosen
+        if not names[group]
+    }
     return unnamed | {group: short[name] for group, name in names.items() if name and name in short}
 
 
