@@ -62,6 +62,7 @@ def in_proc(pid, name):
 
 def against_proc(session, pids):
     """Each figure as gpuviz has it, and as /proc has it."""
+    session.host()  # The first call imports libraries, which takes memory.
     row = session.host().to_pylist()[-1]
     with ThreadPoolExecutor(WORKERS) as pool:
         own, *children = pool.map(lambda pid: in_proc(pid, "Pss"), ["self", *pids])
@@ -99,7 +100,7 @@ def large(session, options):
 
 
 def accuracy(session, options):
-    pids = fork_workers(touched(256 * MIB), 32 * MIB)
+    pids = fork_workers(pages := touched(256 * MIB), len(pages) * mmap.PAGESIZE // WORKERS)
     try:
         time.sleep(options.seconds)
         return errors(against_proc(session, pids))
@@ -115,7 +116,7 @@ def train_on_pinned_batches(keep):
             return 60
 
         def __getitem__(self, index):
-            return torch.zeros(32, 3, 224, 224), torch.zeros(32, dtype=torch.long)
+            return torch.zeros(14, 3, 224, 224), torch.zeros(14, dtype=torch.long)
 
     model = torch.nn.Linear(224, 4, device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -146,7 +147,9 @@ def check(options):
 
     with gpuviz.record(options.out / f"{options.one}.gpuviz", overwrite=True) as session:
         result = CHECKS[options.one](session, options)
-    findings = [f"{each['kind']} ({each['cause']}): {each['message']}" for each in session.report()["findings"]]
+    # The jobs sleep in place of GPU work, so hints about their steps are left out.
+    found = (each for each in session.report()["findings"] if each["kind"] != "slow_step")
+    findings = [f"{each['kind']} ({each['cause']}): {each['message']}" for each in found]
     print(options.one, json.dumps(result | {"findings": findings}, indent=2))
 
 

@@ -93,6 +93,8 @@ class Session:
 
     def host(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
         """The host's memory and its limits, each time they were seen to change."""
+        if job := self._job:
+            job.measure_children()
         with self._run.reading() as run:
             return host_table(run, rank, start, end)
 

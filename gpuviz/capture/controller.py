@@ -310,6 +310,10 @@ class Connection:
     def flush(self, *, urgent: bool = True) -> None:
         self._controller.flush(urgent=urgent)
 
+    def measure_children(self) -> None:
+        """Have the next flush measure the child processes' memory, which is otherwise done seldom."""
+        self._controller.pipeline.wants_children = True
+
     def in_use(self, device: int) -> tuple[int, int] | None:
         return self._controller.in_use(device)
 

@@ -36,6 +36,7 @@ class Pipeline:
         self.steps = 0  # Optimizer steps so far.
         self.calls = self.ooms = 0  # Rows of `calls`, and OOMs, so far.
         self.wants_census = False  # It is set when the job's models are about to go, and cleared once they are noted.
+        self.wants_children = False  # Likewise, when a reader wants the child processes measured now.
         self._to_sinks = to_sinks
         self._excerpts = Excerpts()
         self._told_of_drops = False

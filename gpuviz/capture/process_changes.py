@@ -106,7 +106,7 @@ CHANGES = (
     ),
     ProcessChange(
         "host_sampler",
-        "Starts a thread that reads `/proc`, `/dev/shm`'s size and the cgroup's files.",
+        "Starts a thread that reads `/proc`, `/dev/shm`'s size, the cgroup's files and `mallinfo2`.",
         "Host and shared memory, their leaks, and the cause of a kill.",
     ),
     ProcessChange(

@@ -78,6 +78,9 @@ class OwnJob:
     def flush(self, *, urgent: bool) -> None:
         self._connection.flush(urgent=urgent)
 
+    def measure_children(self) -> None:
+        self._connection.measure_children()
+
     def in_use(self, device: int) -> tuple[int, int] | None:
         return self._connection.in_use(device)
 

@@ -76,6 +76,15 @@ def filling_cache():
     train(Batches(60, 0), lambda batch: len(kept) < 40 and kept.append(np.ones(MIB)), pause=0.05)
 
 
+def fragmented_heap():
+    model = torch.nn.Sequential(torch.nn.Linear(256, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 8))
+    optimizer = torch.optim.Adam(model.parameters())
+    for rows in np.random.default_rng(0).integers(500, 2500, 130).tolist():
+        model(torch.ones(rows, 256)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def endless_heap_leak():
     heap_leak(250)
 

@@ -132,6 +132,16 @@ class _Search:
         found.culprit, found.is_over = loader or None, self._was_freed("mapped", growth)
         yield found
 
+    def _is_fragmentation(self) -> bool:
+        """Whether most of what the heap gained is memory that the job has freed and malloc keeps."""
+        rows = self._host[self._host["malloc_free"] != UNKNOWN]
+        if len(rows) < 2:
+            return False
+        early, *_, late = np.array_split(rows, min(len(rows), 3))
+        # A step's own tensors move from free to in use and back, so each end is judged with the least in use.
+        before, after = (part[(part["anonymous"] - part["malloc_free"]).argmin()] for part in (early, late))
+        return bool(after["malloc_free"] - before["malloc_free"] > _MOSTLY * (after["anonymous"] - before["anonymous"]))
+
     def heap(self, explained: int) -> Iterator[Finding]:
         """`explained` is the bytes a step of leaks that were found among CPU tensors and pinned blocks."""
         if not (self._loop.trains or self._ran_out):  # Inference is meant to collect its results on the host.
@@ -152,6 +162,13 @@ class _Search:
         else:
             advice += "If those are tensors, recording with --cpu (cpu=True) names their line."
         opening, left = f"Host memory of the main process grows by {_pace(growth)}.", self._left(growth)
+        if self._is_fragmentation():
+            if left is None or left > self._loop.last:  # It slows down, so it matters only if the limit is near.
+                return
+            advice = (
+                "Most of that is freed memory which malloc cannot reuse. Set MALLOC_MMAP_THRESHOLD_=1048576, and keep "
+                "numbers and not small tensors from step to step."
+            )
         found = self._finding("host", [opening, outlook(left), advice], growth, left, self._own())
         found.is_over = self._was_freed(column, growth)
         yield found

@@ -16,12 +16,13 @@ from . import pages
 from .loaders import Workers
 from .pages import Resident, Shares
 
-_SHARE = 0.003  # Of one core.
+_SHARE = 0.0025  # Of one core.
 # A short job must be measured several times too. So this much CPU time may be spent on top, most of it early on.
-_ALLOWANCE_S, _SPENT_OVER_S = 0.25, 10
-_SHORTEST_WAIT_S = 0.4
+_ALLOWANCE_S, _SPENT_OVER_S = 0.5, 10
+_SHORTEST_WAIT_S, _STALE_S = 0.4, 1
 _MOST_GROUPS = 8
-_ROUNDS_PER_OWN = 8  # The job itself is read once in this many measurements, and when its children change.
+# The job itself is read once in this many measurements, and when its children change or its size does by this share.
+_ROUNDS_PER_OWN, _CHANGED = 8, 0.1
 _OUR_HELPERS = re.compile(rb"gpuviz\.(views|recording\.upload)")  # They grow with the recording, and are no leak.
 
 
@@ -49,7 +50,7 @@ class Children:
         self._added: int | None = None  # What the children added to this process's resident memory, at that time.
         self._allowance, self._cost, self._measured_at = _ALLOWANCE_S, 0.0, -math.inf
         self._tried: set[str] = set()
-        self._rounds = self._among_them = 0
+        self._rounds = self._among_them = self._own_size = 0
 
     def look(self) -> None:
         """psutil would read every process's parent each time. This reads only those of new processes."""
@@ -61,6 +62,10 @@ class Children:
             found |= layer
         # A child that is about to call exec seems to have all of its parent's memory.
         self.pids, self._settled = found, found & earlier
+
+    @property
+    def are_stale(self) -> bool:
+        return bool(self._settled) and (self._settled != self._tried or time.monotonic() - self._measured_at > _STALE_S)
 
     @property
     def are_due(self) -> bool:
@@ -79,12 +84,14 @@ class Children:
         sharers = sum(size.total > pages.LARGEST_READ_WHOLE for size in filter(None, [own, *sizes.values()]))
         measured = {pid: _Measured(size, s) for pid, size in sizes.items() if (s := pages.shares(pid, size, sharers))}
         private = sum(each.shares.private for each in measured.values())
+        has_changed |= bool(own and abs(own.total - self._own_size) > _CHANGED * self._own_size)
         self._rounds = 0 if has_changed else self._rounds + 1
         if not self._rounds % _ROUNDS_PER_OWN:
             # The job's own share tells of the pages that only the children share, if the job is small enough to read.
             mine = pages.shares("self", own, sharers) if own and own.total <= pages.LARGEST_READ_WHOLE else None
             theirs = sum(each.shares.proportional for each in measured.values())
             self._among_them = max(mine.proportional + theirs - own.total - private, 0) if own and mine else 0
+            self._own_size = own.total if own else 0
         self._measured, self._added = measured, private + self._among_them if measured else None
         rows = self._by_group(now, workers)
         self._cost, self._measured_at = time.thread_time() - began, time.monotonic()
@@ -120,4 +127,4 @@ class Children:
         children = sum(then.shares.proportional for _, then in known)
         children += sum(min(usual, size.total) for pid, size in sizes.items() if pid not in measured)
         added = added * children // max(usual * len(measured), 1)
-        return Totals(max(children + gained, 0), own.total + max(added + gained, 0))
+        return Totals(children := max(children + gained, 0), max(own.total + max(added + gained, 0), children))

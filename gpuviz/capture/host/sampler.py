@@ -21,8 +21,9 @@ from gpuviz.units import MIB, SECOND
 from . import pages
 from .children import Children
 from .loaders import Loaders
+from .malloc import Malloc
 
-_SHARE = 0.003  # Of one core, for the figures that are counters. Children and mappings have shares of their own.
+_SHARE = 0.0025  # Of one core, for the figures that are counters. Children and mappings have shares of their own.
 _SHARE_FOR_MAPPINGS = 0.001
 _PERIOD_S, _PERIOD_NEAR_THE_LIMIT_S = 0.25, 0.05
 _SLOWING = 1.3  # One dear sample lengthens the period by no more than this.
@@ -77,13 +78,14 @@ class _Mappings:
 class HostSampler(Source):
     def __init__(self, loaders: Loaders) -> None:
         self._loaders, self._children, self._mappings = loaders, Children(), _Mappings()
+        self._malloc = Malloc()
         self._limits, self._limits_at = Limits(), time.monotonic()
         self._throttle = Throttle(_SHARE, shortest=_PERIOD_S, max_growth=_SLOWING, cost_clock=self._own_time)
         self._unsent: deque[Note] = deque()
         self._noted: HostSample | None = None
         self._latest: HostSample | None = None
         self._is_near_the_limit = False
-        self._sampling, self._stopped = threading.Lock(), threading.Event()
+        self._sampling, self._measuring, self._stopped = threading.Lock(), threading.Lock(), threading.Event()
         self._thread = background_thread("host", self._run)
         self._is_on = not process_changes.is_off("host_sampler")
         if self._is_on:
@@ -113,6 +115,11 @@ class HostSampler(Source):
     def drain(self, pipeline: Pipeline, *, urgent: bool) -> None:
         if self._is_on and urgent:
             with optional("sampling host memory"):
+                if pipeline.wants_children:
+                    pipeline.wants_children = False
+                    self._sample()
+                    self._measure_children(is_wanted=True)
+                    self._sample()
                 latest = self._latest
                 if not latest or clock.now() - latest.time > _FRESH_S * SECOND or self._limits.kills() != latest.kills:
                     self._sample()
@@ -123,10 +130,14 @@ class HostSampler(Source):
             while not self._stopped.wait(self._wait()):
                 if time.monotonic() - self._limits_at > _LIMITS_KEPT_S:
                     self._limits, self._limits_at = Limits(), time.monotonic()
-                if self._children.are_due:
-                    self._unsent += self._children.measure(clock.now(), self._loaders.workers)
+                self._measure_children(is_wanted=False)
                 with self._throttle.running():
                     self._sample()
+
+    def _measure_children(self, *, is_wanted: bool) -> None:
+        with self._measuring:
+            if self._children.are_stale if is_wanted else self._children.are_due:
+                self._unsent += self._children.measure(clock.now(), self._loaders.workers)
 
     def _own_time(self) -> float:
         return time.thread_time() - self._mappings.spent
@@ -145,7 +156,9 @@ class HostSampler(Source):
                 clock.now(), own.total, own.anonymous, children, total, len(self._children.pids), shared, shared_limit,
                 self._mappings.bytes(shared), free, limit, limits.machine, limits.kills(),
             )  # fmt: skip
-            self._note(sample)
+            # It is asked only for a sample that will be noted.
+            is_noted = not self._noted or _differs(self._noted, sample)
+            self._note(sample._replace(malloc_free=self._malloc.free_bytes()) if is_noted else sample)
 
     def _note(self, sample: HostSample) -> None:
         noted, previous, self._latest = self._noted, self._latest, sample

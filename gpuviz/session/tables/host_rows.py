@@ -20,6 +20,7 @@ class HostSample(NamedTuple):
     limit: int  # The lowest of those limits.
     machine: int  # The machine's memory. A lower `limit` is a cgroup's.
     kills: int | None  # The kernel's count of OOM kills in the cgroup, or else on the machine.
+    malloc_free: int | None = None  # What glibc's malloc keeps of freed memory. Not every sample counts it.
 
 
 class ChildSample(NamedTuple):

@@ -80,6 +80,14 @@ def test_a_leak_has_its_rate_and_the_steps_left(written, since):
     assert "found leak" in Gate(["problems"], None).objections(session._run, 60)
 
 
+@pytest.mark.parametrize(
+    ("rate", "free", "words"), [(16, 15, None), (16, 1, "Look for"), (48, 45, "malloc cannot reuse")]
+)
+def test_a_fragmented_heap_counts_only_near_the_limit(written, rate, free, words):
+    samples = (sample(step, step * rate * MIB)._replace(malloc_free=step * free * MIB) for step in range(STEPS + 1))
+    assert [words in each["message"] for each in found(written(*samples))] == [True] * bool(words)
+
+
 def test_a_leak_that_a_later_cell_freed_is_a_hint(written):
     cells = (
         Range(1, "cell", 1, START, START + 100 * SECOND),

@@ -52,6 +52,12 @@ def test_a_worker_that_copies_the_dataset(cpu):
     assert leak["bytes"] == pytest.approx(2000 * 2040, rel=0.25) and leak["site"]["line"] == LINE
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("job", ["filling_cache", "restarted_workers", "fragmented_heap"])
+def test_healthy_growth_is_no_leak(cpu, job):
+    assert cpu.call(record, job) == []
+
+
 def run_under(cpu, prepare, job, *, before=(), options=()):
     """`prepare` is a line of shell that runs first, in the job's process."""
     command = [sys.executable, "-m", "gpuviz", "run", "--quiet", "-o", "run", *options, host_jobs.__file__, job]

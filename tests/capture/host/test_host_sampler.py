@@ -4,7 +4,6 @@ import os
 import time
 
 import pytest
-from processes import wait_until
 
 import gpuviz
 from gpuviz.capture.host import pages
@@ -22,7 +21,6 @@ def with_eight_workers(largest_read_whole):
     pids = host_memory.fork_workers(memory, 48 * MIB)
     try:
         with gpuviz.record() as session:
-            wait_until(lambda: session.host()["children"][-1].as_py())
             return host_memory.against_proc(session, pids), session.report()["host"], session.metrics()
     finally:
         host_memory.end(pids)
