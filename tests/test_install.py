@@ -12,6 +12,7 @@ import standin
 from lab import Notebook, Server
 from playwright.sync_api import expect
 from processes import ROOT, missing, wait_until
+from screen import chromium
 
 pytestmark = pytest.mark.timeout(1500)
 TORCH = os.environ.get("GPUVIZ_TEST_TORCH", "torch==2.13.0")  # any build will do, one for the CPU too
@@ -142,7 +143,7 @@ def test_one_wheel_opens_files_on_every_later_python(dist, tmp_path, version):
 
 @pytest.mark.release
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_with_a_compiler_it_does_the_main_job_and_runs_the_widget(dist, borrowed, browser, tmp_path, source):
+def test_with_a_compiler_it_does_the_main_job_and_runs_the_widget(dist, borrowed, tmp_path, source):
     sources = {"wheel": wheel_for(sys.version_info[:2], dist), "sdist": next(dist.glob("*.tar.gz"))}
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     borrow(borrowed, tmp_path)
@@ -155,7 +156,7 @@ def test_with_a_compiler_it_does_the_main_job_and_runs_the_widget(dist, borrowed
     does_the_main_job(tmp_path)
     if source == "wheel":  # It stands in for functions of the C library, and was compiled against an older one.
         run(python, "-m", "pytest", ROOT / "tests/trials/test_diversion.py", "-k", "installed", cwd=tmp_path)
-    with Server(tmp_path) as server:
+    with chromium() as browser, Server(tmp_path) as server:
         notebook = server.add_notebook([CELL], {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}, python)
         (page := Notebook(browser, server, notebook)).start(0)
         expect(page.widget()).to_contain_text("110 MiB", timeout=240_000)

@@ -107,6 +107,16 @@ class Attachment(Source):
                 with boundary("could not detach cleanly"):
                     source.close()
 
+    def stop_history(self) -> None:
+        """Call this after `close`, on the job's thread if possible.
+
+        PyTorch's history adds a callback to the thread that starts it. Any other thread gets a warning, and leaves it.
+        """
+        for source in self._sources:
+            if isinstance(source, History):
+                with boundary("could not detach cleanly"):
+                    source.stop()
+
     def disown(self) -> None:
         self._closed, self._lock = True, threading.Lock()
         for source in self._sources:

@@ -82,6 +82,7 @@ class Controller:
         self._attachment: Attachment | None = None
         self._attaching = threading.Lock()
         self._failure: str | None = None
+        self._is_awaited = False  # Whether one of the job's threads is waiting in `remove`.
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], bool, Future[None]]] = queue.SimpleQueue()
         ranges.outbox = ranges.outbox or deque()
         if left_out := process_changes.left_out():
@@ -123,10 +124,16 @@ class Controller:
                 self._serve(client, client.finish)
                 self._follow_clients()
 
-        self._request(finish)
-        self._watch_nccl_here()
-        if self.closed and threading.current_thread() is not self._thread:
-            self._thread.join(LONGEST_WAIT_S)
+        self._is_awaited = threading.current_thread() is not self._thread
+        try:
+            self._request(finish)
+            self._watch_nccl_here()
+            if self.closed and threading.current_thread() is not self._thread:
+                self._thread.join(LONGEST_WAIT_S)
+        finally:
+            self._is_awaited = False
+            if self.closed and self._attachment:
+                self._attachment.stop_history()
 
     def inspect_job(self, clients: list[Client], oom: BaseException | None = None) -> None:
         if not self.closed and threading.current_thread() is not self._thread:
@@ -276,6 +283,8 @@ class Controller:
             process_changes.undone("fork_wait")
         if self._attachment:
             self._attachment.close()
+            if not self._is_awaited:
+                self._attachment.stop_history()
 
     def _let_go(self) -> None:
         self.closed = True

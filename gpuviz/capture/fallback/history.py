@@ -82,8 +82,12 @@ class History(Source):
             self._ours = True
             process_changes.applied("memory_history")
 
-    def close(self) -> None:
+    def disown(self) -> None:
+        self._ours = False
+
+    def stop(self) -> None:
         if self._ours:
+            self._ours = False
             torch_internals.stop_history(self._torch)
             process_changes.undone("memory_history")
 

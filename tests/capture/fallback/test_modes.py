@@ -41,6 +41,7 @@ def test_history_is_exact_and_leaves_the_users_own_alone(cuda):
 def test_with_no_compiler_it_falls_back_and_says_how_to_do_better(cuda, tmp_path):
     mode, text = cuda.call(record_by_history, False, GPUVIZ_CACHE=str(tmp_path / "cache"), CXX="no-such-compiler")
     (notice,) = cuda.notices
+    assert "callback is not found" not in cuda.stderr  # torch says so if another thread stops its history.
     assert mode == "history" and all("`unset CXX`" in each and "gpuviz doctor" in each for each in (text, notice))
 
 
