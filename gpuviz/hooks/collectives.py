@@ -11,7 +11,8 @@ from gpuviz.analysis.report.collectives_table import as_table, members_of
 from gpuviz.capture import clock
 from gpuviz.core import select
 from gpuviz.session.file.collectives import Calls, Flag, has
-from gpuviz.session.tables.rows import DestroyedRow, GroupRow, Note
+from gpuviz.session.tables.communicators import COMMUNICATOR_PREFIX
+from gpuviz.session.tables.rows import DestroyedRow, GroupRow, Note, key_of
 
 from .hook import Hook
 
@@ -98,7 +99,7 @@ class ProcessGroupHook(Hook):
     def notes(self, notes: Sequence[Note]) -> None:
         super().notes(notes)
         changes = [note for note in notes if isinstance(note, GroupRow | DestroyedRow)]
-        changes = [note for note in changes if isinstance(note, GroupRow) or not note.group.startswith("nccl:")]
+        changes = [note for note in changes if not key_of(note).startswith(COMMUNICATOR_PREFIX)]
         self._post(lambda: map(self._as_dataclass, changes), len(changes))
 
     def _as_dataclass(self, change: GroupRow | DestroyedRow) -> ProcessGroupEvent:

@@ -32,6 +32,8 @@ def is_possible(torch: ModuleType) -> bool:
     elif tuple(torch.cuda.nccl.version()[:2]) < _OLDEST_NCCL:
         give_up("old_nccl")
     elif other := site_plugin(is_rocm=bool(torch.version.hip)):
+        if os.environ.get(VARIABLE) == PLUGIN_NAME:  # A parent's setting would hide the plugin that this host has.
+            del os.environ[VARIABLE]
         give_up("site_plugin", other)
     else:
         return True

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+COMMUNICATOR_PREFIX = "nccl:"
+
 
 class CommunicatorRow(NamedTuple):
     """An NCCL communicator, as gpuviz's plugin sees it on one rank. NCCL does not say who its other members are."""
 
-    name: str  # "nccl:" and its hash, which is the same on every rank.
+    name: str  # The prefix and its hash, which is the same on every rank.
     size: int
     position: int  # This process's rank within it.
     description: str  # The name that its creator gave it, if any.

@@ -167,6 +167,38 @@ def test_a_group_that_has_made_no_call_yet_is_no_obstacle(fake_gpus, built_hooks
     assert fake_gpus.call(start_after, "nothing") == [["call", "nccl"], []]
 
 
+def inherit_the_setting_on_a_host_with_a_plugin():
+    with gpuviz.record("a.gpuviz", nccl=True):
+        return os.environ.get(VARIABLE)
+
+
+def test_a_parents_setting_gives_way_to_the_hosts_own_plugin(fake_gpus, monkeypatch):
+    (conf := fake_gpus.folder / "nccl.conf").write_text(f"{VARIABLE}=inspector\n")
+    monkeypatch.setenv("NCCL_CONF_FILE", str(conf))
+    monkeypatch.setenv(VARIABLE, PLUGIN_NAME)
+    assert fake_gpus.call(inherit_the_setting_on_a_host_with_a_plugin) is None and "inspector" in fake_gpus.stderr
+
+
+def watch_with_hooks():
+    import torch
+    from nccl_plugin import Direct
+
+    from gpuviz import hooks
+
+    calls, groups = [], []
+    with gpuviz.record("a.gpuviz", nccl=True) as session:
+        with hooks.register_collective_end_hook(calls.append), hooks.register_process_group_hook(groups.append):
+            standin.join_nccl_group(1)
+            (direct := Direct()).all_reduce(torch.empty(256, device="cuda"))
+            settled(session), direct.destroy(), session.report()
+            wait_until(lambda: calls and groups)
+    return [(call.source, call.group_size) for call in calls], [group.group for group in groups]
+
+
+def test_hooks_get_direct_calls_but_take_no_communicator_for_a_process_group(fake_gpus, built_hooks):
+    assert fake_gpus.call(watch_with_hooks) == [[["nccl", 2]], ["0"]] and not fake_gpus.notices
+
+
 def record_with_no_gpu():
     with gpuviz.record("a.gpuviz", nccl=True) as session:
         assert VARIABLE not in os.environ
@@ -209,7 +241,7 @@ def test_a_child_that_does_not_record_cannot_load_the_plugin(built_hooks):
 @pytest.mark.parametrize(("kind", "options"), [("replayed", ()), ("direct", ("--nccl",))])
 def test_a_hang_between_two_ranks(fake_gpus, built_hooks, kind, options):
     ranks = Torchrun(fake_gpus, ROOT / "tests/support/nccl_graph_jobs.py")
-    with ranks.running(2, "hang", kind, prefix=(), around=(*WATCHED, *options, "--", sys.executable)):
+    with ranks.running(2, "hang", kind, prefix=(*WATCHED, *options)):
         pass
     (finding,) = json.loads((fake_gpus.folder / "findings.json").read_text())
     assert (ranks.status, finding["kind"], finding["cause"], finding["ranks"]) == (0, "hang", "alive", [1]), ranks.log

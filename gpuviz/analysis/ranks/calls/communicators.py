@@ -25,7 +25,7 @@ def _communicator(size: int, ranks: dict[int, int], world_size: int, description
 def communicators(run: Run) -> dict[str, Communicator]:
     def find() -> dict[str, Communicator]:
         rows, ranks = {}, dict[str, dict[int, int]]()
-        for trace in run.traces:
+        for trace in (each for each in run.traces if each.notes.communicators):
             with trace.decoding():
                 for row in trace.notes.communicators.values():
                     rows[row.name] = row
