@@ -135,24 +135,31 @@ def _times(work: Work, repeats: int) -> tuple[float, float]:
     return statistics.median(enqueueing) * 1e6, (time.perf_counter() - began) / repeats * 1e6
 
 
-def costs(folder: str, rounds: int = 7) -> list[str]:
-    """The three settings take turns. Each has its own communicators, and captures its graphs anew."""
-    settings = {"unrecorded": None, "default": False, "--nccl": True}
+def _added(times: list[float], baseline: list[float]) -> str:
+    """The median of each round's difference, and its quartiles."""
+    low, middle, high = statistics.quantiles([own - base for own, base in zip(times, baseline, strict=True)])
+    return f"{middle:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def costs(folder: str, rounds: int = 21) -> list[str]:
+    """The three settings take turns, in an order that rotates. Each has its own communicators, and captures anew."""
+    settings = ["unrecorded", "default", "--nccl"]
     calls = {(kind, name): all_reducer(kind, 256) for kind in ("eager", "direct") for name in settings}
-    times = {(kind, name): list[tuple[float, float]]() for kind in KINDS for name in settings}
-    for name, plugin in list(settings.items()) * rounds:
-        path = Path(folder, "cost.gpuviz")
-        with contextlib.nullcontext() if plugin is None else gpuviz.record(path, overwrite=True, nccl=plugin):
+    times = {(kind, name): list[float]() for kind in KINDS for name in settings}
+    for name in (settings[(turn + place) % 3] for turn in range(rounds) for place in range(3)):
+        record = functools.partial(gpuviz.record, Path(folder, "cost.gpuviz"), overwrite=True, nccl=name == "--nccl")
+        with contextlib.nullcontext() if name == "unrecorded" else record():
             for kind, graphed in (("eager", "replayed"), ("direct", "direct, replayed")):
-                times[kind, name].append(_times(calls[kind, name], 16))
+                times[kind, name].append(_times(calls[kind, name], 16)[0])
                 replay = as_one_graph(calls[kind, name])
                 replay()  # The first launch also uploads the graph.
-                times[graphed, name].append(_times(replay, 6))
-    lines = [f"µs to enqueue (and until done), a call or a graph of {CALLS_IN_A_GRAPH}; medians of {rounds} rounds"]
+                times[graphed, name].append(_times(replay, 8)[0])
+    lines = [f"The host's µs to enqueue a call, or a graph of {CALLS_IN_A_GRAPH}, in {rounds} rounds"]
     for kind in KINDS:
-        medians = {name: list(map(statistics.median, zip(*times[kind, name], strict=True))) for name in settings}
+        bare, default, plugin = (times[kind, name] for name in settings)
         lines.append(
-            f"{kind}: " + ", ".join(f"{name} {host:.1f} ({whole:.0f})" for name, (host, whole) in medians.items())
+            f"{kind}: {statistics.median(bare):.1f} unrecorded; gpuviz {_added(default, bare)}; "
+            f"--nccl a further {_added(plugin, default)}"
         )
     return lines
 

@@ -33,6 +33,13 @@ def test_a_real_job_with_every_kind_of_call():
     assert all((row["bus_bandwidth"] is None) == row["estimated"] for row in direct)
 
 
+def test_a_real_job_with_symmetric_memory():
+    rows = gpuviz.open(DATA / "symmetric.gpuviz").collectives(rank=1).to_pylist()
+    ran = [(row["source"], row["sequence"], bool(row["bus_bandwidth"])) for row in rows if not row["captured"]]
+    assert ran == [("call", 1, True), ("replay", 2, False), ("replay", 3, False)]
+    assert not problems(DATA / "symmetric.gpuviz")
+
+
 def replay(rank, count, *, ended, group="0", first=1, **more):
     rank.calls(group, first, np.full(count, 10 * MS), np.full(count, ended), flags=REPLAYED, **more)
 
