@@ -82,7 +82,8 @@ def joined(parts: Sequence[Calls]) -> Calls:
 
 def from_journal(rows: list[list[Any]]) -> Calls:
     """Pick out the calls from the native tracker's journal, where they are mixed with notes."""
-    return latest(np.array([tuple(fields) for table, *fields in rows if table == "collectives"], COLLECTIVE))
+    last = {row[1]: row for row in rows if row[0] == "collectives"}  # Converting a row costs more than dropping one.
+    return latest(np.array([tuple(row[1:]) for row in last.values()], COLLECTIVE))
 
 
 def encode(rows: Calls) -> bytes:

@@ -59,6 +59,8 @@ class Poller : public PollingThread {
   }
 
  private:
+  static constexpr int64_t kQuickReplayNs = 200'000'000;
+
   struct Lane {
     std::deque<Timing> timings;
     int64_t last_end = 0;
@@ -116,6 +118,9 @@ class Poller : public PollingThread {
       for (auto& call : timing.calls) call->fail(cudaGetErrorName(end));
       return true;
     }
+    // Each row costs the job some of the GIL, and a graph may hold hundreds. A quick one's start is given with its end.
+    bool is_young = services.now() < timing.calls.front()->issued().issued_at + kQuickReplayNs;
+    if (timing.is_replay && end != cudaSuccess && is_young) return false;
     bool starts = !timing.started_at && (end == cudaSuccess || cudaEventQuery(timing.start.get()) == cudaSuccess);
     if (starts)
       timing.started_at =
