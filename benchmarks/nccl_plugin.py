@@ -38,7 +38,7 @@ class Direct:
         everything = ctypes.CDLL(None)
         self._nccl = everything if hasattr(everything, "ncclAllReduce") else ctypes.CDLL("libnccl.so.2")
         Direct._made += 1
-        store, key, unique = dist.group.WORLD.get_group_store(), f"direct {Direct._made}", _UniqueId()
+        store, key, unique = dist.distributed_c10d._get_default_store(), f"direct {Direct._made}", _UniqueId()
         if RANK == 0:
             self._call("GetUniqueId", ctypes.byref(unique))
             store.set(key, bytes(unique))

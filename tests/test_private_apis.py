@@ -101,6 +101,7 @@ def use_torchs_module_and_group_internals():
     assert not torch.distributed.is_nccl_available() or hasattr(c10d.ProcessGroupNCCL, "_is_initialized")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     assert not torch_internals.has_nccl_communicator(torch)
+    assert isinstance(torch_internals.store_of(c10d, c10d.group.WORLD), torch.distributed.Store)
     return [(group.members, group.backend) for group in torch_internals.existing_groups(c10d)]
 
 

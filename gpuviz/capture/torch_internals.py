@@ -149,11 +149,17 @@ def existing_groups(c10d: Any) -> list[ExistingGroup]:
     ]
 
 
+def store_of(c10d: Any, group: Any) -> Any:
+    """torch 2.8 has no `ProcessGroup.get_group_store`."""
+    return c10d._world.pg_map[group][1]
+
+
 def has_nccl_communicator(torch: ModuleType) -> bool:
-    """Whether one of torch's groups has created its communicator. Without `device_id`, the first call does that."""
-    for group, _, backend in existing_groups(c10d_of(torch)):
+    """Whether one of torch's groups has created its communicator. Before torch 2.16, the first call may do that."""
+    for group, _, _ in existing_groups(c10d_of(torch)):
         with contextlib.suppress(RuntimeError, AttributeError):
-            if backend != "fake" and group._get_backend(torch.device("cuda"))._is_initialized():
+            backend = group._get_backend(torch.device("cuda"))
+            if backend._is_initialized() if hasattr(backend, "_is_initialized") else backend.comm_ptr:
                 return True
     return False
 

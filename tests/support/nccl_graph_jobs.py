@@ -41,7 +41,7 @@ def hang(kind):
     for _ in range(3):
         work()
     torch.cuda.synchronize()
-    store, left_at = dist.group.WORLD.get_group_store(), time.time_ns()
+    store, left_at = dist.distributed_c10d._get_default_store(), time.time_ns()
     if RANK == 0 and standin.is_in_use():  # Its ranks do not wait for each other.
         ctypes.CDLL(None).standin_set_collective_time(30_000_000)
         (as_one_graph(call) if "replayed" in kind else call)()

@@ -223,7 +223,7 @@ class Groups(Source):
             self._tracker.note(RegisteredRow("private"))
         if backend != "fake":
             with optional("noting where the ranks met"):
-                if rendezvous := rendezvous_of(self._torch.distributed, group.get_group_store()):
+                if rendezvous := rendezvous_of(self._torch.distributed, torch_internals.store_of(self._c10d, group)):
                     self._tracker.note(*info_rows(rendezvous=rendezvous))
             self._tracker.note(*info_rows(rank=members[group.rank()]))
         return label

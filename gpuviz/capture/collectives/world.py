@@ -29,5 +29,5 @@ def default_world(torch: ModuleType) -> World | None:
     distributed = torch.distributed
     if not (c10d := torch_internals.c10d_of(torch)) or not c10d.is_initialized() or c10d.get_backend() == "fake":
         return None
-    store = c10d.group.WORLD.get_group_store()
+    store = torch_internals.store_of(c10d, c10d.group.WORLD)
     return World(c10d.get_rank(), c10d.get_world_size(), rendezvous_of(distributed, store))

@@ -5,10 +5,12 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import standin
 from launcher import WATCHED, Torchrun
+from packaging.version import Version
 from processes import ROOT, wait_until
 
 import gpuviz
@@ -163,6 +165,7 @@ def test_it_says_why_it_is_not_loaded(fake_gpus, built_hooks, monkeypatch, first
     assert sources == ["call"] and words in message and fake_gpus.stderr.count(words) == 1
 
 
+@pytest.mark.skipif(Version(version("torch")) >= Version("2.16"), reason="it creates the communicator at once")
 def test_a_group_that_has_made_no_call_yet_is_no_obstacle(fake_gpus, built_hooks):
     assert fake_gpus.call(start_after, "nothing") == [["call", "nccl"], []]
 
@@ -186,12 +189,15 @@ def watch_with_hooks():
     from gpuviz import hooks
 
     calls, groups = [], []
-    with gpuviz.record("a.gpuviz", nccl=True) as session:
-        with hooks.register_collective_end_hook(calls.append), hooks.register_process_group_hook(groups.append):
-            standin.join_nccl_group(1)
-            (direct := Direct()).all_reduce(torch.empty(256, device="cuda"))
-            settled(session), direct.destroy(), session.report()
-            wait_until(lambda: calls and groups)
+    with (
+        gpuviz.record("a.gpuviz", nccl=True) as session,
+        hooks.register_collective_end_hook(calls.append),
+        hooks.register_process_group_hook(groups.append),
+    ):
+        standin.join_nccl_group(1)
+        (direct := Direct()).all_reduce(torch.empty(256, device="cuda"))
+        settled(session), direct.destroy(), session.report()
+        wait_until(lambda: calls and groups)
     return [(call.source, call.group_size) for call in calls], [group.group for group in groups]
 
 

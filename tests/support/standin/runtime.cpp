@@ -240,6 +240,8 @@ int cudaGraphLaunch(uintptr_t graph, void* stream) {
   return standin_graph_begins(graph - 1, standin_launch_at(stream, graph >> kGraphTimeShift)), kOk;
 }
 SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaUserObjectCreate)
+SUCCEEDS(cudaGraphRetainUserObject)
 SUCCEEDS(cudaGraphExecDestroy)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return put(blocks, 1); }
 SUCCEEDS(cudaEventDestroy)

@@ -47,7 +47,7 @@ class Observation {
     on_device_ = own.device->is_cuda() && (backend_name != "gloo" || op.is_symmetric);
     async_ = !op.is_symmetric && (op.async < 0 || arguments[op.async].toBool());
     is_composite_ = op.is_composite;
-    calls_nccl_ = !op.is_symmetric && backend_name == "nccl" && group->getSize() > 1;
+    calls_nccl_ = !op.is_symmetric && backend_name.starts_with("nccl") && group->getSize() > 1;
     // Asking gloo for a future that it does not have costs an exception.
     has_future_ = !(backend_name == "gloo" && op.point_to_point);
 
