@@ -6,9 +6,11 @@ Each check is a process of its own, and they run at once. Their recordings are s
 """
 
 import argparse
+import collections
 import json
 import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,19 +56,25 @@ def end(pids):
         os.waitpid(pid, 0)
 
 
-def in_proc(pid, name):
-    file = Path(f"/proc/{pid}/smaps_rollup")
-    lines = (file if file.exists() else file.with_name("smaps")).read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{name}:"))
+def in_proc(pid):
+    file, sums = Path(f"/proc/{pid}/smaps_rollup"), collections.Counter()
+    text = (file if file.exists() else file.with_name("smaps")).read_text()
+    for name, size in re.findall(r"^(\w+): +(\d+) kB", text, re.MULTILINE):
+        sums[name] += int(size) * 1024
+    return sums
 
 
 def against_proc(session, pids):
     """Each figure as gpuviz has it, and as /proc has it."""
     session.host()  # The first call imports libraries, which takes memory.
+    time.sleep(1)  # Children are measured on request at most once a second.
     row = session.host().to_pylist()[-1]
     with ThreadPoolExecutor(WORKERS) as pool:
-        own, *children = pool.map(lambda pid: in_proc(pid, "Pss"), ["self", *pids])
-    truth = {"resident": in_proc("self", "Rss"), "children": sum(children), "total": own + sum(children)}
+        own, *children = pool.map(in_proc, ["self", *pids])
+    # PSS would divide a library's pages among other jobs too. The total counts them once.
+    files = own["Rss"] - own["Anonymous"] if own["Pss_File"] else 0
+    total = files + sum(each["Pss"] - each["Pss_File"] for each in (own, *children))
+    truth = {"resident": own["Rss"], "children": sum(each["Pss"] for each in children), "total": total}
     return {name: [row[name], size] for name, size in truth.items()}
 
 

@@ -77,7 +77,7 @@ class Children:
         are_small = all(each.size.total <= pages.LARGEST_READ_WHOLE for each in self._measured.values())
         return waited * (_SHARE + are_small * self._allowance / _SPENT_OVER_S) >= self._cost
 
-    def measure(self, now: int, workers: Mapping[int, Workers]) -> list[ChildSample]:
+    def measure(self, now: int, workers: Mapping[int, Workers], *, is_wanted: bool) -> list[ChildSample]:
         began, waited = time.thread_time(), time.monotonic() - self._measured_at
         has_changed, self._tried, own = self._tried != self._settled, self._settled, pages.resident("self")
         sizes = {pid: size for pid in self._tried if (size := pages.resident(pid))}
@@ -85,12 +85,15 @@ class Children:
         measured = {pid: _Measured(size, s) for pid, size in sizes.items() if (s := pages.shares(pid, size, sharers))}
         private = sum(each.shares.private for each in measured.values())
         has_changed |= bool(own and abs(own.total - self._own_size) > _CHANGED * self._own_size)
-        self._rounds = 0 if has_changed else self._rounds + 1
+        self._rounds = 0 if has_changed or is_wanted else self._rounds + 1
         if not self._rounds % _ROUNDS_PER_OWN:
             # The job's own share tells of the pages that only the children share, if the job is small enough to read.
             mine = pages.shares("self", own, sharers) if own and own.total <= pages.LARGEST_READ_WHOLE else None
-            theirs = sum(each.shares.proportional for each in measured.values())
-            self._among_them = max(mine.proportional + theirs - own.total - private, 0) if own and mine else 0
+            self._among_them = 0
+            if own and mine:
+                every = [mine, *(each.shares for each in measured.values())]
+                ours = (own.anonymous or 0) + own.shared if mine.of_files else own.total
+                self._among_them = max(sum(each.proportional - each.of_files for each in every) - ours - private, 0)
             self._own_size = own.total if own else 0
         self._measured, self._added = measured, private + self._among_them if measured else None
         rows = self._by_group(now, workers)

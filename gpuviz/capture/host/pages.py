@@ -33,6 +33,7 @@ class Resident(NamedTuple):
 class Shares(NamedTuple):
     proportional: int
     private: int
+    of_files: int = 0  # The part of `proportional` that is libraries and other files, which other jobs share too.
 
 
 def resident(pid: int | str) -> Resident | None:
@@ -45,7 +46,7 @@ def resident(pid: int | str) -> Resident | None:
 def _counted(pid: int | str) -> Shares | None:
     if rollup := read(f"/proc/{pid}/smaps_rollup"):
         private = sum(figure(rollup, name) or 0 for name in ("Private_Clean:", "Private_Dirty:"))
-        return Shares(figure(rollup, "Pss:") or 0, private)
+        return Shares(figure(rollup, "Pss:") or 0, private, figure(rollup, "Pss_File:") or 0)
     each = read(f"/proc/{pid}/smaps")  # Linux before 4.14, and sandboxes, have only this.
     sums = (sum(map(int, re.findall(rb"\n%b: +(\d+)" % name, each))) for name in (b"Pss", b"Private_(?:Clean|Dirty)"))
     return Shares(*(1024 * size for size in sums)) if each else None

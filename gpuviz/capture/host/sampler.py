@@ -137,7 +137,7 @@ class HostSampler(Source):
     def _measure_children(self, *, is_wanted: bool) -> None:
         with self._measuring:
             if self._children.are_stale if is_wanted else self._children.are_due:
-                self._unsent += self._children.measure(clock.now(), self._loaders.workers)
+                self._unsent += self._children.measure(clock.now(), self._loaders.workers, is_wanted=is_wanted)
 
     def _own_time(self) -> float:
         return time.thread_time() - self._mappings.spent

@@ -15,6 +15,7 @@ from gpuviz.units import MIB
 
 def with_eight_workers(largest_read_whole):
     import host_memory
+    import torch  # noqa: F401 (sampling begins once it is imported)
 
     pages.LARGEST_READ_WHOLE = largest_read_whole
     memory = host_memory.touched(512 * MIB)
@@ -26,9 +27,12 @@ def with_eight_workers(largest_read_whole):
         host_memory.end(pids)
 
 
-@pytest.mark.parametrize("largest_read_whole", [pages.LARGEST_READ_WHOLE, 0], ids=["counted", "probed"])
+@pytest.mark.parametrize(
+    "largest_read_whole", [pages.LARGEST_READ_WHOLE, pytest.param(0, marks=pytest.mark.slow)], ids=["counted", "probed"]
+)
 def test_figures_are_within_5_percent_of_procs_with_8_forked_workers(cpu, largest_read_whole):
-    pairs, (entry,), metrics = cpu.call(with_eight_workers, largest_read_whole)
+    # A forked job would share its heap with the process that it came from.
+    pairs, (entry,), metrics = cpu.call(with_eight_workers, largest_read_whole, torch_imported=False)
     for name, (ours, truth) in pairs.items():
         assert ours == pytest.approx(truth, rel=0.05), name
         assert entry[f"peak_{name}"] >= ours
