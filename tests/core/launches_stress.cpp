@@ -42,4 +42,5 @@ int main() {
   for (auto& thread : threads) thread.join();
   EXPECT(launches.dropped > 0 && read + launches.dropped == kThreads * kEach);
   EXPECT(kept->serial == hung && kept->started == 0);
+  puts("sound");
 }

@@ -53,9 +53,10 @@ def _in_libraries(trace: Trace, has_peers: bool) -> Iterator[tuple[str, str]]:
         yield "direct", f"{lead} go straight to NCCL and are not seen. {_USE_THE_PLUGIN}"
     if own := [name for name in loaded if name not in direct]:
         text = f"The job has loaded {_titles(own)}, whose collectives do not go through NCCL and are not seen."
+        text += " torch.profiler shows those kernels."
         if switches := [_SWITCHES[name] for name in own if name in _SWITCHES]:
             text += f" {listed(switches)} sends all-reduces to NCCL instead, where `--nccl` sees them."
-        yield "kernels", f"{text} torch.profiler shows their kernels."
+        yield "kernels", text
 
 
 def _of_a_rank(trace: Trace, has_peers: bool) -> Iterator[tuple[str, str]]:
