@@ -38,7 +38,7 @@ from processes import ROOT
             ["512 MiB of host memory is pinned for 260 MiB", "'pin_calls': 4"],
             marks=pytest.mark.release,
         ),
-        pytest.param("straggler", "cpu", ["Rank 1 came about"], marks=pytest.mark.release),
+        pytest.param("straggler", "cpu", ["Rank 1 arrived about"], marks=pytest.mark.release),
     ],
 )
 def test_a_walk_through(request, tmp_path, built_hooks, name, python, expected):

@@ -118,7 +118,7 @@ def _finding(trace: Trace, kept: _Kept, *, ran_out: bool) -> Finding:
         f"after {counted(kept.steps, 'step')}.",
         cause,
         "That memory has been freed since." if kept.is_over else outlook(left),
-        held_by(holders, "Keep a .clone() of the part that you need: a clone is not pinned."),
+        held_by(holders, "Keep only the part that you need, as a .clone(), which is not pinned."),
     ]
     details = Details(bytes_per_step=kept.per_step, held=kept.held, steps=kept.steps, steps_left=left)
     return Finding(

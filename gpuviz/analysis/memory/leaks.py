@@ -235,13 +235,13 @@ def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | 
     if whole:
         message, advice = f"The {whole} built{at_place(owner)} is kept, and leaks {pace}.", _ADVICE[whole]
     else:
-        message = f"What is allocated{at_place(owner) or ' by an unknown line'} is never freed, and leaks {pace}."
+        message = f"Memory allocated{at_place(owner) or ' by an unknown line'} is never freed, and leaks {pace}."
         if near := _nearest_own_line(loop, owner, growing):
-            message += f" The framework made it, so look for what keeps it in {near.function}, near {near.place}."
+            message += f" The framework allocated it, so look for what keeps it in {near.function}, near {near.place}."
             owner = replace(owner, site=near)
         advice = "Keep only what you need, and keep it on the CPU." if loop.device >= 0 else "Keep only what you need."
     if is_over := _was_freed_in_a_later_cell(loop, group):
-        advice = f"That has been freed since, and will pile up again if the loop is run as it is. {advice}"
+        advice = f"That memory has been freed since, but will leak again if the loop is rerun. {advice}"
     limit = limits.of_run(trace, loop.device) if loop.device >= 0 else None
     left = limit and max(limit.bytes - trace.totals(loop.device).peak_allocated, 0) // rate
     if any(oom.device == loop.device and oom.time > loop.end_of(loop.last - 1) for oom in trace.notes.ooms):
@@ -256,7 +256,7 @@ def _finding(loop: _Loop, group: list[Growth], growing: list[int], whole: str | 
     if holders and not is_over:
         advice = f"It is held by {holders}. {'Keep a .clone() of the part that you need.' if is_view else advice}"
     if loop.device >= 0 and not limit:
-        notes.append("The file does not hold the GPU's size, so the steps left are unknown.")
+        notes.append("The file does not record the GPU's size, so the steps left are unknown.")
     details = Details(bytes_per_step=rate, held=held, steps=group[0].steps, steps_left=left)
     cause, time = "autograd_graph" if graph else "view" if is_view else None, int(loop.moments[-1])
     message, culprit = f"{message} {advice}", group[0].owner

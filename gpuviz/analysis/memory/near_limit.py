@@ -127,7 +127,7 @@ def _warning(trace: Trace, device: int, inputs: InputSizes, limit: Limit) -> Fin
         "Cut or skip larger inputs, or put fewer of them in a batch.",
     ]
     owner = _calling_line(owners_of(trace)[growing.first_owner])
-    details = Details(limit=capacity, largest_input=largest, input_limit=most, unit=inputs.unit)
+    details = Details(limit=limit.bytes, largest_input=largest, input_limit=most, unit=inputs.unit)
     finding = Finding("near_limit", message, [trace.rank], int(starts[at]), None, peak, owner, device, details)
     finding.notes, finding.is_over = notes, trace.finished
     return finding

@@ -55,7 +55,7 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         if best.outcome.ooms > control.outcome.ooms or totals.peak_reserved - reserved < _MOST * wasted:
             return None  # No setting helps, so there is nothing to advise.
         conf, notes = str(best.settings), settings.lines_to_paste(trace, best.settings)
-        text = f"its cached blocks have the wrong sizes. {best.settings.name} would reserve {format_size(reserved)}."
+        text = f"the cached blocks are fragmented. {best.settings.name} would reserve {format_size(reserved)}."
     elif unused.by_cause[cause] < _MOST * wasted or not (cure := cure_for(cause, trace)):
         return None
     elif cause == "pending_free":
@@ -63,7 +63,7 @@ def _stranded(trace: Trace, device: int, time: int, wasted: int) -> Finding | No
         text = f"{size} allocated{at_place(owner)} is freed, but waits for another stream. {cure}"
     else:
         where = "cached for another stream" if cause == "other_stream" else "free inside private pools"
-        text = f"{size} is {where}, where the request{at_place(owner)} cannot use it. {cure}"
+        text = f"{size} is {where}, where the allocation{at_place(owner)} cannot use it. {cure}"
     kind = "pending_free" if cause == "pending_free" else "fragmentation"
     size_lost = wasted if cause == "fragmentation" else unused.by_cause[cause]
     details = Details(conf=conf, free=layout.total(FREE))
@@ -110,7 +110,7 @@ def churn(trace: Trace, device: int) -> list[Finding]:
     owners, counts = np.unique(events["owner"][flushes], return_counts=True)
     owner, size = owners_of(trace)[int(owners[counts.argmax()])], int(events["requested"][freeing].sum())
     span = format_duration(events["time"][flushes[-1]] - events["time"][flushes[0]])
-    effect = f"{len(flushes):,} times in {span}, and {format_size(size)} went back to the driver to be asked for again"
+    effect = f"{len(flushes):,} times in {span}, releasing {format_size(size)} that then had to be allocated again"
     if frameworks.EMPTIES_THE_CACHE.is_among(owner.stack):
         cause, message = "empty_cache", f"The cache was emptied{at_place(owner)} {effect}. Remove that empty_cache()."
     elif (events["owner"][flushes] == events["owner"][flushes + 1]).mean() > _MOST:
@@ -120,7 +120,7 @@ def churn(trace: Trace, device: int) -> list[Finding]:
         control, *others = tuning.predict(trace, device, tried, limit, around=NEVER - 1)
         best = min(others, key=lambda each: (each.outcome.ooms, each.outcome.retries))
         helps = best.outcome.ooms <= control.outcome.ooms and best.outcome.retries < _MOST * control.outcome.retries
-        cure = f"{best.settings.name} would need {best.outcome.retries:,}."
+        cure = f"{best.settings.name} would reduce that to {best.outcome.retries:,} flushes."
         message += cure if helps else "A slightly smaller batch would run faster."
     else:
         cause, message = None, f"The cache was emptied {effect}. Look for empty_cache() in the loop."

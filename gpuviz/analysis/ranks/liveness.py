@@ -21,6 +21,7 @@ from .calls.digests import Member
 from .calls.groups import Group
 
 MISSED_BEATS = 3 * SECOND
+_RUNNING = "is running but has not reached the collective"
 _NOTED_WITHIN = SECOND  # The others can lose their connection to a rank just before it notes that it has left.
 Stack = Sequence[tuple[str, int, str]]
 
@@ -32,7 +33,7 @@ class Liveness(NamedTuple):
 
 
 def _departure(member: Member, group: Group, until: int, *, connection_lost: bool) -> Liveness | None:
-    """How a rank had taken its leave by then, if it had: by an exception, by exiting, or by destroying the group."""
+    """How a rank had left by then, if it had: by an exception, by exiting, or by destroying the group."""
     trace = member.trace
     info, until = trace.notes.info, until + _NOTED_WITHIN * connection_lost
     destroyed = trace.notes.destroyed.get(group.name)
@@ -58,14 +59,14 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
         return Liveness("unrecorded", "left no recording")
     trace = member.trace
     if not trace.has_heartbeats:
-        return Liveness("absent", "never came")
+        return Liveness("absent", "never reached the collective")
     quiet = until - trace.end
     if trace.finished and trace.failure:
         return Liveness("unrecorded", "had stopped recording")
     if departure := _departure(member, group, until, connection_lost=connection_lost):
         return departure
     if is_starting(trace, until):
-        return Liveness("starting", f"is still starting: in {format_duration(max(quiet, 0))} it has not imported torch")
+        return Liveness("starting", f"has not imported torch after {format_duration(max(quiet, 0))} of start-up")
     is_silent = quiet > MISSED_BEATS + upload_lag(trace)
     may_be_dead = not trace.finished and (is_silent or (connection_lost and quiet > -SECOND))
     if may_be_dead and (has_stopped_growing(trace) or is_gone(trace)):
@@ -73,8 +74,8 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
     if is_silent:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")
     if trace.python_stalled > MISSED_BEATS:
-        return Liveness("gil", f"is alive but absent, and has held the GIL for {format_duration(trace.python_stalled)}")
-    return Liveness("alive", "is alive but absent")
+        return Liveness("gil", f"{_RUNNING}; it has held the GIL for {format_duration(trace.python_stalled)}")
+    return Liveness("alive", _RUNNING)
 
 
 def last_call(member: Member, until: int) -> CallRecord | None:

@@ -94,7 +94,7 @@ def utilisation_lines(run: Run) -> list[str]:
     if not stretch or stretch.busy is None:
         return []
     busy = (
-        f"The GPU was busy for {stretch.busy:.0%} of the last {counted(stretch.steps, 'step')}, by the driver's count"
+        f"The GPU was busy for {stretch.busy:.0%} of the last {counted(stretch.steps, 'step')}, according to the driver"
     )
     return list(filter(None, [busy, stretch.sharing_notice]))
 

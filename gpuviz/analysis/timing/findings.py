@@ -22,13 +22,13 @@ def _communication(step: TypicalStep, *, trains: bool) -> Hint | None:
     is_known = step.times["exposed"] is not None
     if step.share(name := "exposed" if is_known else "communication") < (_DOMINANT if is_known else _NEARLY_ALL):
         return None
-    hidden = "that no compute hides" if is_known else "(the recording does not show how much of that compute hides)"
+    hidden = "that do not overlap with compute" if is_known else "(overlap with compute was not measured)"
     advice = "Accumulate gradients under no_sync(), give" if trains else "Give"
     advice += " each rank a larger batch, or check the links' bus bandwidth."
     if step.share("waiting") > MOST * step.share(name):
         advice = "Most of that is waiting for other ranks, so look at the lateness map."
     spent = f"{step.share(name):.0%} of a {format_duration(step.length)} step"
-    return Hint("communication", f"{spent} goes in collectives {hidden}. {advice}")
+    return Hint("communication", f"{spent} is spent in collectives {hidden}. {advice}")
 
 
 def slow_steps(run: Run) -> list[Finding]:

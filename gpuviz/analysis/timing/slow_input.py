@@ -80,7 +80,7 @@ def _restarts(trace: Trace, steps: Steps, restarts: Samples[Fetch]) -> Hint | No
     each = format_duration(lost / len(restarts))
     message = (
         f"{_share(trace, lost, steps)}, because the DataLoader{at_place(owner)} restarts its workers at each epoch. "
-        f"The first batch came {each} late, {counted(len(restarts), 'time')}. Pass persistent_workers=True."
+        f"The first batch arrived {each} late, {counted(len(restarts), 'time')}. Pass persistent_workers=True."
     )
     notes = ["Persistent workers keep their own copy of the data set, so later changes to it do not reach them."]
     if shortage := why_memory_is_short(trace):
@@ -173,7 +173,7 @@ def time_between_steps(trace: Trace, steps: Steps) -> Hint | None:
     if (lost := _unexplained(trace, steps).mean()) < _DOMINANT * (length := lengths(steps).mean()):
         return None
     owner, notes = busiest_line(trace, steps), []
-    spent = f"{lost / length:.0%} of a {format_duration(length)} step goes outside the model and the optimizer"
+    spent = f"{lost / length:.0%} of a {format_duration(length)} step is spent outside the model and the optimizer"
     if owner and len(callers := [line for line in owner.stack if line.author is Author.USER][:-1]):
         notes.append(f"That line is called from {callers[-1].place}.")
     if shortage := why_memory_is_short(trace):

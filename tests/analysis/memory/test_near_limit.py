@@ -29,6 +29,7 @@ def test_the_warning_comes_first_and_names_the_true_limit(cuda, takes_ids, unit)
         assert (warning["largest_input"], warning["unit"], warning["severity"]) == (length, unit, "problem")
         assert warning["message"].startswith(f"Inputs over about {warning['input_limit']:,} {unit} will not fit;")
         assert warning["site"]["function"] == "call"
+        assert 0 < warning["bytes"] < warning["limit"]
 
 
 LONG = 2200

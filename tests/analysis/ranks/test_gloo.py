@@ -122,11 +122,13 @@ def test_a_rank_that_holds_the_gil_is_alive_and_absent(torchrun):
     with torchrun.running(3, "hold_the_gil") as follower:
         (finding,) = wait_until(lambda: of_kind(follower, "hang"), 150)
         assert (finding["ranks"], finding["cause"], finding["waiting"]) == ([2], "gil", [0, 1])
-        assert "alive but absent" in finding["message"] and "the last sighting" in code_at(finding["site"])
+        assert "has not reached the collective" in finding["message"] and "the last sighting" in code_at(
+            finding["site"]
+        )
         wait_until(lambda: "gpuviz: hang" in pipe.with_name("log").read_text(), 60)
         pipe.write_text("go")
     (line,) = [line for line in pipe.with_name("log").read_text().splitlines() if line.startswith("gpuviz: hang")]
-    assert "Rank 2 is alive but absent" in line
+    assert "Rank 2 is running but has not reached the collective" in line
     assert [(f["kind"], f["ranks"]) for f in follower.report()["findings"]] == [("stall", [2])]
 
 

@@ -40,7 +40,7 @@ def test_messages_coalescing_and_graph_capture(ranks, nonblocking):
 
 def test_a_hang_is_logged_and_an_abort_hangs_nobody(ranks):
     session = ranks.run(2, "hang_then_abort")
-    assert ranks.log.count("gpuviz: hang: Rank 1 is alive but absent") == 1, ranks.log
+    assert ranks.log.count("gpuviz: hang: Rank 1 is running but has not reached the collective") == 1, ranks.log
     last = session.collectives(rank=0).to_pylist()[-1]
     assert last["error"] and last["ended_at"] - last["started_at"] > 10**10
 

@@ -42,7 +42,7 @@ def _is_timed(member: Member, calls: Calls) -> Mask:
 
 
 def _guessed(member: Member) -> Flag:
-    """A Flight Recorder dump's times are estimated, but each call's length in it is measured."""
+    """Whether a call's length is only estimated. A Flight Recorder dump estimates times, but measures lengths."""
     return Flag.UNTIMED | (Flag.ESTIMATED if member.trace.has_heartbeats else Flag(0))
 
 

@@ -22,7 +22,7 @@ _ESTIMATE_SLACK = 250 * MILLISECOND
 def _differences(group: Group, anchor: int) -> Iterator[tuple[int, int, int, int, bool]]:
     """For each rank, how much later than on the anchor the group's latest calls ended.
 
-    That is how many calls tell, the three quartiles of the differences, and whether any of the times is estimated.
+    Returns the number of usable calls, the three quartiles of the differences, and whether any time is estimated.
     """
     ends, flags = group.column("ended_at"), group.column("flags")
     usable = group.column("synchronising") & (ends > 0) & ~group.column("failed") & (flags & int(Flag.UNTIMED) == 0)

@@ -23,7 +23,10 @@ class CallsByRank(Mapping[int, Calls]):
     """Some of a job's calls. A rank's rows are read when they are first asked for."""
 
     def __init__(self, places: Indexes | range = range(0), users: Sequence[tuple[Member, int]] = ()) -> None:
-        """`places` are the calls' among all the job's. `users` has each rank that may have one, and its first place."""
+        """`places` index the calls among all the job's.
+
+        `users` has each rank that may have a call, and its first index.
+        """
         self.places = places
         self.spans: dict[int, tuple[int, int]] = {}  # Each rank's part of `places`.
         self._users = {member.trace.rank: (member, first) for member, first in users} if len(places) else {}

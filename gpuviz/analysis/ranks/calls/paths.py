@@ -22,7 +22,7 @@ from .matching import CALL_TABLES, Group, MatchedCalls
 _COMPARED = 8  # So many calls must agree at an offset, unless the recording ends first.
 _FURTHEST = 1024  # No more calls than this are compared.
 _MOST_TRIED = 32  # Of sets of ranks, of places, and of offsets.
-_LATEST = 64  # Ranks that agree on this many last calls are back in step.
+_LATEST = 64  # Ranks that agree on this many last calls are in sync again.
 _LONGEST_HABIT = 256
 
 
@@ -101,7 +101,7 @@ def _sets(matched: MatchedCalls, group: Group) -> list[_Alike]:
 
 
 def _fits(one: Numbers, other: Numbers, clashes: int) -> bool:
-    """Whether two paths start alike, and then explain at least half of that many clashes."""
+    """Whether two paths start alike, and then explain at least half of that many mismatched calls."""
     length = min(len(one), len(other), _FURTHEST)
     differ = one[:length] != other[:length]
     return length > 0 and not differ[:_COMPARED].any() and 2 * int(differ.sum()) <= clashes
@@ -119,7 +119,7 @@ class _Fork(NamedTuple):
 
 
 def _fork(one: Numbers, other: Numbers) -> _Fork | None:
-    """Where two ranks' paths part for good."""
+    """Where two ranks' paths diverge permanently."""
     length = min(len(one), len(other))
     differ = one[:length] != other[:length]
     if not differ.any():
@@ -147,7 +147,7 @@ def _fork(one: Numbers, other: Numbers) -> _Fork | None:
 
 
 def habit(keys: Numbers) -> int:
-    """For how many of its last calls a rank has been repeating something that it did before."""
+    """The number of a rank's last calls that repeat a sequence which it made before."""
     ends = np.flatnonzero(keys[:-1] == keys[-1:])
     for length in range(_LONGEST_HABIT):
         ends = ends[ends >= length]
@@ -172,7 +172,7 @@ def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
     fork, own = next((each, path) for each, _, path in forks if each.place == earliest)
     strays = sorted(rank for each, ranks, _ in forks if each.place == fork.place for rank in ranks)
     others = sorted({rank for ranks, owners in sets if len(owners) > fork.place for rank in ranks}.difference(strays))
-    # The majority is taken to be right. On a tie, so is the side that made no new call, or that kept to its habit.
+    # The majority is taken to be right. On a tie, so is the side that made no new call, or that kept its usual order.
     if len(strays) != len(others):
         swapped = len(strays) > len(others)
     elif fork.extra is not None:
@@ -185,7 +185,7 @@ def _parting(matched: MatchedCalls, group: Group) -> Parting | None:
 
 
 def parting(matched: MatchedCalls, group: Group) -> Parting | None:
-    """The first place where the paths of a group's ranks part."""
+    """The first place where the paths of a group's ranks diverge."""
     if len(group.ranks) < 2:
         return None
     return matched.cache.get((Parting, group), lambda: _parting(matched, group), reads=CALL_TABLES | Table.NAMES)

@@ -1,1 +1,1 @@
-"""Finds why ranks wait for good: hangs, and calls that do not match."""
+"""Finds hangs, and calls that do not match between ranks."""

@@ -22,7 +22,7 @@ _CLOCK_SLACK = SECOND // 4
 
 
 def _first_to_go(matched: MatchedCalls, wait: Wait) -> set[int]:
-    """The ranks whose end cut a wait short. The launcher then kills the rest, and some had merely not come yet."""
+    """The ranks whose exit ended a wait. The launcher then kills the rest, some of which were merely late."""
     ahead, moment = offsets(matched.run), (wait.failed_at or wait.until) + _CLOCK_SLACK
     states = {rank: state_of(matched, rank, wait) for rank in wait.absent}
     gone = {rank: state for rank, state in states.items() if state.since and state.since - ahead[rank] <= moment}
@@ -112,7 +112,7 @@ def _blame_mismatches(waits: _Waits, mismatches: list[Finding]) -> tuple[list[Fi
 
 
 def _without_the_unsure(matched: MatchedCalls, awaited_in: dict[int, Wait]) -> set[int]:
-    """Leave out the ranks whose files may only be behind, unless nothing else can explain the wait."""
+    """Leave out the ranks whose files may only be out of date, unless nothing else can explain the wait."""
     unsure = {rank for rank, wait in awaited_in.items() if may_be_behind(matched, rank, wait)}
     if sure := awaited_in.keys() - unsure:
         return sure
@@ -134,25 +134,25 @@ def _blame_roots(waits: _Waits, roots: set[int], stuck_in: dict[int, Wait]) -> F
     matched, chain = waits.matched, waits.chain(roots)
     awaited_in = {rank: wait for wait in chain[::-1] for rank in waits.blockers[wait] & roots}
     blamed = _without_the_unsure(matched, awaited_in)
-    unknown = f"The files of {format_ranks(roots - blamed)} end too early to tell whether they came"
+    unknown = f"The files of {format_ranks(roots - blamed)} end too early to tell whether they arrived"
     if len(roots - blamed) == 1:
-        unknown = f"The file of {format_ranks(roots - blamed)} ends too early to tell whether it came"
+        unknown = f"The file of {format_ranks(roots - blamed)} ends too early to tell whether it arrived"
     if not blamed:
         return hang(matched, chain, blamed, "silent", f"{unknown}: a host is down, or the filesystem is behind.")
     chain = chain if blamed == roots else waits.chain(blamed)
     wait = chain[0]
     outnumbered = len(wait.calls) < len(wait.absent) and wait.absent == blamed
     if outnumbered and all(_ended_well(matched, rank, wait) for rank in blamed):
-        why = f"{format_ranks(wait.calls)} made a call too many: {format_ranks(blamed)} had finished with no error."
+        why = f"{format_ranks(wait.calls)} made an extra call: {format_ranks(blamed)} had finished with no error."
         return hang(matched, chain, wait.calls.keys(), "extra_call", why)
     cause, why, owner = account(matched, {rank: awaited_in[rank] for rank in blamed}, stuck_in)
     if outnumbered and cause == "alive":
-        why += f" Those ranks are the majority, so {format_ranks(wait.calls)} may instead have made a call too many."
+        why += f" Those ranks are the majority, so {format_ranks(wait.calls)} may instead have made an extra call."
     return hang(matched, chain, blamed, cause, why if blamed == roots else f"{why} {unknown}.", owner)
 
 
 def _out_of_habit(matched: MatchedCalls, cycle: list[Wait]) -> set[int]:
-    """The awaited ranks that came to their own call in an order that is new for them, while the others did not."""
+    """The awaited ranks that reached their own call in a new order, while the others kept their usual order."""
     calls = {rank: call for wait in cycle for rank, call in wait.calls.items()}
     awaited = {rank for wait in cycle for rank in wait.absent} & calls.keys()
     if not 0 < len(awaited) <= _MOST_FOLLOWED:
@@ -167,9 +167,10 @@ def _out_of_habit(matched: MatchedCalls, cycle: list[Wait]) -> set[int]:
 
 
 def _blame_deadlock(matched: MatchedCalls, waits: list[Wait]) -> Finding:
-    """The ranks wait for each other in a cycle.
+    """Diagnose ranks that wait for each other in a cycle.
 
-    Blame those that broke their habit, or else those that are missing from the collective that most ranks entered.
+    Blame those that changed their usual order of calls, or else those that are missing from the collective that most
+    ranks entered.
     """
     cycle, size = waits, 0
     while size != len(cycle):
@@ -182,9 +183,9 @@ def _blame_deadlock(matched: MatchedCalls, waits: list[Wait]) -> Finding:
     elsewhere = next((wait for wait in cycle if wait.calls.keys() & first.absent & blamed), first)
     strays = elsewhere.calls.keys() & blamed or elsewhere.calls.keys()
     member, call = matched.members[min(strays)], elsewhere.calls[min(strays)]
-    why = f"Deadlock: {format_ranks(strays)} went into {member.label(call['operation'])} of {elsewhere.group.title}"
+    why = f"Deadlock: {format_ranks(strays)} entered {member.label(call['operation'])} of {elsewhere.group.title}"
     chain, owner = list(dict.fromkeys([first, *cycle, *waits])), member.owner(call)
-    return hang(matched, chain, blamed, "deadlock", f"{why}{at_place(owner)} out of turn.", owner)
+    return hang(matched, chain, blamed, "deadlock", f"{why}{at_place(owner)} out of order.", owner)
 
 
 def hangs(matched: MatchedCalls, patience: int, mismatches: list[Finding]) -> list[Finding]:

@@ -33,13 +33,13 @@ class Wait:
     since: int = 0
     until: int = 0  # The last moment at which some rank is known to have been in it.
     length: int = 0  # Measured on a waiting rank's own clock, so that a file that lags cannot stretch it.
-    error: str | None = None  # That of the call that failed first.
+    error: str | None = None  # The error of the call that failed first.
     failed_at: int = 0
     unsure: set[int] = field(default_factory=set)  # Those of `absent` whose files may only be behind.
 
     @property
     def awaited(self) -> set[int]:
-        """The absent ranks to tell of. Those that are known to be absent hide those that may not be."""
+        """The absent ranks to report. If some are certainly absent, those that only may be are left out."""
         return self.absent - self.unsure or self.absent
 
     @property

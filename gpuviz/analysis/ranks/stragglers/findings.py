@@ -71,7 +71,7 @@ def _stalled(matched: MatchedCalls, patience: int) -> Intervals:
 
 def _find_stragglers(matched: MatchedCalls, patience: int) -> list[Stragglers]:
     unusual = _standing_out(matched, patience)
-    # Garbage collection is worth telling of even if it makes every rank late in turn.
+    # Garbage collection is worth reporting even if it makes every rank late in turn.
     wanted = unusual | {rank for rank, member in matched.members.items() if len(member.trace.notes.pauses)}
     chosen = {}
     for group, starts in lateness_of(matched).own.items():
@@ -160,7 +160,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     others = {rank for each in delayed for rank in each.members}.difference(ranks)
     losers = format_ranks(others).capitalize() if len(others) == 1 else f"The other {len(others):,} ranks"
     sentences = [
-        f"{format_ranks(ranks)} came {length} late to {member.label(call['operation'])}{place}"
+        f"{format_ranks(ranks)} arrived {length} late at {member.label(call['operation'])}{place}"
         f"{'' if is_nearly_all else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
         f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
         f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
@@ -193,7 +193,7 @@ def _stall(
     owner = member.owner(call)
     sentences = [
         f"{format_ranks(blamed)} kept {group.title} waiting for {format_duration(length)} before "
-        f"{member.label(call['operation'])}{at_place(owner)}, and then the job went on.",
+        f"{member.label(call['operation'])}{at_place(owner)}, and then the job continued.",
         f"That is the longest of {times:,} such waits." if times > 1 else "",
         shared_hosts(matched.run, blamed),
     ]

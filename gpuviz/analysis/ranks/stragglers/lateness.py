@@ -87,7 +87,7 @@ class Arrivals:
 
     @cached_property
     def _loose(self) -> tuple[Indexes, Times]:
-        """The columns that a rank may leave before all have come, such as broadcasts, and when each stopped waiting."""
+        """The calls that a rank may leave before all arrive, such as broadcasts, and when each stopped waiting."""
         group = self.group
         columns = np.flatnonzero(~group.all_synchronising[self.whole])
         if not len(columns):

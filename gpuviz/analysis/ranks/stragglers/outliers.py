@@ -1,4 +1,4 @@
-"""Tells the ranks that are often late, or often early, from noise, which makes every rank so in turn."""
+"""Tells the ranks that are often late, or often early, from noise, which affects every rank in turn."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpuviz.units import MILLISECOND
 NOTICEABLE = 15 * MILLISECOND  # A busy host's scheduler can cause any shorter delay.
 FEWEST_DELAYS = 3
 _TIMES_AS_OFTEN = 3
-_CHANCE = 0.01  # The most likely that noise may be to single out some rank.
+_CHANCE = 0.01  # The highest accepted probability that noise alone singles out some rank.
 _LEVELS = 12
 
 
