@@ -28,7 +28,7 @@ MACHINE := $(shell uname -m)
 CONDA_PLATFORM := linux-$(MACHINE:x86_64=64)
 WHEEL_TOOLS := $(CONDA_TOOLS)/wheel/bin
 
-.PHONY: demo test test-slow lint format benchmark wheel tools matrix release-checks
+.PHONY: demo test test-slow lint format docs pictures benchmark wheel tools matrix release-checks
 
 demo: .venv/installed
 	$(BIN)/gpuviz demo
@@ -51,6 +51,13 @@ format: .venv/installed .venv/formatters
 	$(BIN)/ruff format .
 	@$(CLANG_FORMAT) -i $(NATIVE)
 	@$(PRETTIER) --log-level warn --write $(WEB)
+
+# The site goes to build/site. A broken link or anchor fails the build.
+docs: .venv/installed
+	$(BIN)/mkdocs build
+
+pictures: .venv/installed .venv/browser
+	$(BIN)/python docs/pictures.py $(PICTURES)
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/overhead.py

@@ -34,7 +34,7 @@ class RoleBytes(TypedDict):
 
 
 class Details(TypedDict, total=False):
-    """The further keys that each kind of finding adds to the report. docs/api.md lists them."""
+    """The further keys that each kind of finding adds to the report. docs/reference/api.md lists them."""
 
     # Findings about memory:
     rank: int

@@ -1,7 +1,7 @@
 """The one table of what gpuviz does to a process that it records. GPUVIZ_OFF=NAME,NAME leaves rows out.
 
 Code that makes a change asks `is_off` first, and then calls `applied` and `undone`, which GPUVIZ_DEBUG=1 shows.
-docs/process.md and `gpuviz doctor` print the table.
+docs/reference/process.md and `gpuviz doctor` print the table.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The objects that hold a growing recording in a store, where an object cannot be appended to.
 
-docs/format.md describes the layout.
+docs/reference/format.md describes the layout.
 """
 
 from __future__ import annotations

@@ -17,8 +17,8 @@ NAMES = [change.name for change in CHANGES]
 
 def test_the_manual_has_the_same_table():
     rows = [f"| `{each.name}` | {each.what} | {each.lost} | {each.at_stop} |" for each in CHANGES]
-    written = [line for line in (ROOT / "docs/process.md").read_text().splitlines() if line.startswith("| `")]
-    assert written == rows, "\n".join(["docs/process.md should hold:", *rows])
+    written = [line for line in (ROOT / "docs/reference/process.md").read_text().splitlines() if line.startswith("| `")]
+    assert written == rows, "\n".join(["docs/reference/process.md should hold:", *rows])
 
 
 def test_the_gate_knows_rows_and_findings_by_their_real_names():

@@ -20,7 +20,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.status import is_starting
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
-from gpuviz.units import counted, format_duration, format_size
+from gpuviz.units import KIB, counted, format_duration, format_ranks, format_size
 
 from . import measurement
 from .host import host_lines
@@ -121,7 +121,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
     lines += ["", *table([head, *rows], "><>>>>>>")] if rows else ["", "No tensor was allocated during this recording."]
     lines += _beside_tensors(*highest_device(run), is_only_device=len(devices) == 1) if devices else []
     lines += ["", *hosts] if (hosts := host_lines(data["host"], ranks)) else []
-    if held := [entry for entry in data["pinned"] if entry["peak_held"]]:
+    if held := [entry for entry in data["pinned"] if entry["peak_held"] >= KIB]:  # Each .item() pins a few bytes.
         top = max(held, key=lambda entry: entry["peak_held"])
         lines += [] if hosts else [""]
         lines += [f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
@@ -139,15 +139,18 @@ def render(run: Run, data: dict[str, Any]) -> str:
         for d in devices
         if d["inexact"]
     ]
+    unfinished = []
     for process in data["processes"][:MOST_DEVICES]:
         if process["failure"]:
             notices.append(printable(f"Rank {process['rank']}: recording stopped early: {process['failure']}"))
         elif is_starting(run.select(process["rank"])[0], time.time_ns()):
             notices.append(f"Rank {process['rank']}: starting; it has not imported torch yet")
         elif not process["finished"] and not run.live:
-            notices.append(
-                f"Rank {process['rank']}: the recording has no end marker; the process is still running, or was killed"
-            )
+            unfinished.append(process["rank"])
+    if unfinished:
+        notices.append(
+            f"{format_ranks(unfinished).capitalize()}: still running, or was killed; the recording has no end"
+        )
     notices += dict.fromkeys(printable(process["mode_notice"]) for process in processes if process["mode_notice"])
     notices += [printable(attempt["message"]) for attempt in (*data["earlier_attempts"], *data["other_jobs"])]
     notices += [printable(f"Warning: {warning}") for warning in run.missing[:MOST_DEVICES]]

@@ -1,4 +1,4 @@
-"""The framing of a .gpuviz file: a preamble, then checksummed records. docs/format.md is the specification."""
+"""The framing of a .gpuviz file: a preamble, then checksummed records. docs/reference/format.md specifies it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The typed row of each table of notes, and its form in a file: the JSON list `[table, *fields]`.
 
 Notes are everything in a recording that is not an allocator event or a collective: names, ranges and samples. Fields
-are listed in the order in which docs/format.md stores them. Times are Unix nanoseconds.
+are listed in the order in which docs/reference/format.md stores them. Times are Unix nanoseconds.
 """
 
 from __future__ import annotations

@@ -103,7 +103,7 @@ def test_a_large_recording_is_drawn_first_and_judged_next(visit, tmp_path):
     screen.draw(more_to_come=True)
     assert len(frame_of(screen, "findings")["findings"]) == 1 and not screen.is_behind
     with gpuviz.serve(session) as dashboard:
-        expect(visit(dashboard.url).widget()).to_contain_text("ms late at all_reduce at train.py:7")
+        expect(visit(dashboard.url).widget()).to_contain_text("ms late to all_reduce at train.py:7")
 
 
 @pytest.mark.parametrize(("events", "drawn_first"), [(10_000, False), (200_000, True)])

@@ -160,7 +160,7 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     others = {rank for each in delayed for rank in each.members}.difference(ranks)
     losers = format_ranks(others).capitalize() if len(others) == 1 else f"The other {len(others):,} ranks"
     sentences = [
-        f"{format_ranks(ranks)} arrived {length} late at {member.label(call['operation'])}{place}"
+        f"{format_ranks(ranks)} arrived {length} late to {member.label(call['operation'])}{place}"
         f"{'' if is_nearly_all else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
         f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
         f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
