@@ -94,6 +94,27 @@ def test_backward_allocations_name_their_forward_line_and_module(computing):
     assert min(shares) >= 0.98
 
 
+def detach_at_each_steps_end(device):
+    import torch
+
+    table, ids = torch.nn.Embedding(1001, 8, device=device), torch.zeros(4, dtype=torch.long, device=device)
+    with gpuviz.record(cpu=device == "cpu") as session:
+        for _ in range(3):
+            line = next_line()
+            loss = table(ids).sum()
+            loss.backward()
+            loss.detach()  # It announces the next node's number, and does not take it.
+            with torch.no_grad():
+                for _ in range(2500):  # Watching ends here, before the next step's embedding takes that number.
+                    ids.view(2, 2)
+    return line, [row["line"] for row in rows_of(session, 1001 * 8 * 4) if row["phase"] == "backward"]
+
+
+def test_an_operator_that_makes_no_node_does_not_get_the_next_ones_backward_pass(computing):
+    line, lines = computing.call(detach_at_each_steps_end, computing.device)
+    assert lines == [line] * 3
+
+
 def train_in_unusual_ways(device):
     import torch
     from torch.utils.checkpoint import checkpoint

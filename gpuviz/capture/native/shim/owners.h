@@ -27,8 +27,10 @@ inline std::unique_ptr<at::ObserverContext> operator_starts(const at::RecordFunc
     if (!walk || !thread.autograd.operators_to_watch) return;
     --thread.autograd.operators_to_watch;
     needed = thread.autograd.operators_to_watch > 0;
-    if (!needed || function.seqNr() < 0) return;
     ForwardLines& lines = thread.autograd.forward_lines;
+    // The operator that takes the next number will not be seen, so an earlier one's announcement must not stand.
+    if (!needed && lines.table) lines.table->forget(at::sequence_number::peek());
+    if (!needed || function.seqNr() < 0) return;
     if (!lines.table) create_forward_table(lines);
     // Several operators may announce the same number. The last of them is the one that takes it.
     lines.table->set(function.seqNr(), thread.callers.of_operator().site);

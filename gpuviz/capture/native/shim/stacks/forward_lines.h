@@ -48,6 +48,8 @@ class ForwardTable {
     __builtin_prefetch(&slots_[(node + 12) % kNodes], 1);
   }
 
+  void forget(uint64_t node) { slots_[node % kNodes].node_after.store(0, std::memory_order_release); }
+
   // A backward pass reads nodes in descending order, and another core wrote them.
   void prefetch_before(uint64_t node) const { __builtin_prefetch(&slots_[(node - 8) % kNodes]); }
 
