@@ -9,26 +9,26 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests/support"))
 
 from lab import Notebook, Server  # noqa: E402
 from screen import chromium, frame_number  # noqa: E402
 
-# The file grows as it did while the job ran, so the widget is live. It stops short of the end, and so stays running.
+# A copy gets most of the recording, and then a heartbeat twice a second. So the widget follows a running job.
 PLAYBACK = """
 import pathlib, threading, time, gpuviz
-whole, copy = pathlib.Path("{name}").read_bytes(), pathlib.Path("live/{name}")
-def play(length=int(len(whole) * 0.8)):
-    with copy.open("ab", buffering=0) as file:
-        for at in range(length, len(whole) - 1000, 40):
-            file.write(whole[at : at + 40])
-            time.sleep(0.5)
-copy.parent.mkdir(exist_ok=True)
-copy.write_bytes(whole[: int(len(whole) * 0.8)])
-threading.Thread(target=play, daemon=True).start()
+from gpuviz.session.file import records
+source, copy = pathlib.Path("{name}"), pathlib.Path("live/{name}")
+played = list(records.RecordFile(source).records(records.PREAMBLE.size, int(source.stat().st_size * 0.85)))
+beat = records.frame(*[each for each in played if each.kind == records.BEAT][-1][:2])
+copy.parent.mkdir()
+file = copy.open("wb", buffering=0)
+file.write(source.read_bytes()[: played[-1].end])
+def keep_beating():
+    while file.write(beat):
+        time.sleep(0.5)
+threading.Thread(target=keep_beating, daemon=True).start()
 gpuviz.open(copy, follow=True)
 """
 
@@ -43,13 +43,13 @@ PICTURES = {
     "live": Picture("leak.gpuviz", is_live=True),
     "first-look": Picture("train.gpuviz", ("One step",)),
     "full": Picture("full.gpuviz", ("Variables",)),
-    "out-of-memory": Picture("oom.gpuviz", ("Findings (1)",)),
+    "out-of-memory": Picture("oom.gpuviz", ("Findings",)),
     "leak": Picture("leak.gpuviz", ("Code",)),
     "host-leak": Picture("host_leak.gpuviz", ("Host",)),
     "idle": Picture("idle.gpuviz", ("Steps",)),
     "late": Picture("late", ("Collectives",)),
     "hang": Picture("hang", ("Collectives",)),
-    "cluster": Picture("late", ("Steps",)),
+    "cluster": Picture("late", ("Steps", "All ranks")),
 }
 
 
@@ -70,7 +70,6 @@ def take(notebook: Notebook, cell: int, picture: Picture, file: Path) -> None:
     notebook.page.mouse.move(0, 0)
     wait_until_still(notebook)
     notebook.widget().screenshot(path=file)
-    Image.open(file).convert("RGB").quantize(dither=Image.Dither.NONE).save(file, optimize=True)
     notebook.command("notebook:clear-all-cell-outputs")
 
 
