@@ -76,7 +76,7 @@ def resnet() -> Callable[[], object]:
     labels = torch.randint(1000, (batch,), device=DEVICE)
 
     def step() -> None:
-        with torch.autocast(DEVICE, torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16, enabled=images.is_cuda):
             loss = torch.nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
