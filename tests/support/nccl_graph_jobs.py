@@ -30,7 +30,8 @@ def as_the_profiler_sees():
 def hangs_since(session, moment):
     """With so little patience, NCCL's first connection counts as a hang too, until the files show its end."""
     found = session.report(hang_after=HANG_AFTER)["findings"]
-    return [each for each in found if each["kind"] == "hang" and each["time"] > moment - HANG_AFTER * 10**9 // 2]
+    hangs = (each for each in found if each["kind"] == "hang")
+    return [each for each in hangs if each["time"] - each["waited_ns"] > moment - HANG_AFTER * 10**9 // 2]
 
 
 def hang(kind):
