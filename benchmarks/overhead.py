@@ -119,11 +119,11 @@ def against_controls(rounds: Rounds, modes: np.ndarray, mode: str) -> tuple[floa
     return by_round.mean(), by_round.std() / np.sqrt(len(by_round))
 
 
-def added_at_first(first: Rounds, later: Rounds, modes: np.ndarray, mode: str, bias: float) -> str:
+def added_at_first(first: Rounds, later: Rounds, modes: np.ndarray, mode: str, before: Rounds) -> str:
     """The time that a mode added to its first steps in all. The error comes from the later steps' noise."""
-    times = np.array(first)
+    times, (bias, bias_error) = np.array(first), against_controls(before, modes, mode)
     usual = times[:, modes == CONTROL].mean(axis=1).sum() * np.exp(bias)
-    error = against_controls(later, modes, mode)[1] * np.sqrt(len(later) / len(first)) * usual
+    error = np.hypot(against_controls(later, modes, mode)[1] * np.sqrt(len(later) / len(first)), bias_error) * usual
     return f"first {len(first)} steps {times[:, modes == mode].mean(axis=1).sum() - usual:+.2f} ± {error:.2f} s"
 
 
@@ -140,7 +140,7 @@ def summarise(phases: dict[str, Phase], first: Phase, modes: np.ndarray) -> None
                 ratio, error = np.exp(mean - bias), np.hypot(error, bias_error)
                 added = f"{(ratio - 1) * base:+.2f} ± {error * base:.2f} µs"
                 costs.append(f"{phase} {added if workload == 'allocation' else f'x{ratio:.3f} ± {error:.3f}'}")
-            costs.append(added_at_first(first[workload], phases["watching"][workload], modes, mode, bias))
+            costs.append(added_at_first(first[workload], phases["watching"][workload], modes, mode, before))
             print(f"  {mode:<14}", ", ".join(costs))
 
 

@@ -44,7 +44,7 @@ PICTURES = {
     "first-look": Picture("train.gpuviz", ("One step",)),
     "full": Picture("full.gpuviz", ("Variables",)),
     "out-of-memory": Picture("oom.gpuviz", ("Findings",)),
-    "leak": Picture("leak.gpuviz", ("Code",)),
+    "leak": Picture("leak.gpuviz", ("Owners",)),
     "host-leak": Picture("host_leak.gpuviz", ("Host",)),
     "idle": Picture("idle.gpuviz", ("Steps",)),
     "late": Picture("late", ("Collectives",)),
