@@ -77,11 +77,11 @@ def _machine() -> Iterator[Check]:
         yield _judged(_is_writable(folder), name, folder, f"It cannot be written; set {name} to a folder that can.")
     try:
         mode = wanted_mode()
-        yield _judged(mode != "history", "GPUVIZ_CAPTURE", mode or "unset", "Unset it for the native tracker.", NOTE)
+        yield _judged(mode != "history", "GPUVIZ_CAPTURE", mode or "unset", "Unset it to use the native tracker.", NOTE)
     except GpuvizError as error:
         yield Check(FAILED, "GPUVIZ_CAPTURE", str(error), "Unset it.")
     if complaint := process_changes.complaint():
-        yield Check(FAILED, process_changes.VARIABLE, complaint, "Correct it; a name that is unknown has no effect.")
+        yield Check(FAILED, process_changes.VARIABLE, complaint, "Correct it; an unknown name has no effect.")
     else:
         off = ",".join(process_changes.turned_off())
         yield _judged(not off, process_changes.VARIABLE, off or "unset", "The table below says what is lost.", NOTE)

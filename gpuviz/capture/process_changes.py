@@ -24,7 +24,7 @@ class ProcessChange(NamedTuple):
 
     @property
     def at_stop(self) -> str:
-        return self.remains or "Undone."
+        return self.remains or "Reverted."
 
 
 CHANGES = (

@@ -46,7 +46,7 @@ def checked(url: str) -> str:
     elif not re.fullmatch(r"[\w.-]+", bucket) or "#" in rest:
         cause = f"expected {scheme}://BUCKET/FOLDER, with no port and no #; {_LEAVE_OUT}"
     elif any(option.partition("=")[0] not in _OPTIONS for option in query.split("&") if option):
-        cause = f"it has an option that is not known, unlike region or endpoint_override; {_LEAVE_OUT}"
+        cause = f"it has an unknown option (known ones include region and endpoint_override); {_LEAVE_OUT}"
     else:
         return url
     raise GpuvizError(f"{scheme}://...: {cause}")

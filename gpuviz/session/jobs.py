@@ -21,7 +21,7 @@ class Job(NamedTuple):
 
 
 def rendezvous(trace: Trace) -> str | None:
-    """Where its job's ranks meet. Files of the first release do not say."""
+    """The address at which the job's ranks meet. Files of the first release do not record it."""
     return str(trace.header.get("rendezvous") or trace.notes.info.get("rendezvous") or "") or None
 
 
@@ -48,7 +48,10 @@ class _Start:
 
 
 def _is_later_attempt(trace: Trace, ranks: dict[int | None, Trace]) -> bool:
-    """A count of restarts that differs proves nothing while the others still run, since hosts can differ in it."""
+    """Whether this is a later attempt.
+
+    A different restart count proves nothing while other ranks still run, since hosts can differ in it.
+    """
     count = trace.header["attempt"]
     return not any(t.header["attempt"] == count or _was_alive(t, trace.start - _CLOCKS_DIFFER) for t in ranks.values())
 
@@ -61,7 +64,7 @@ def _began_with(trace: Trace, again: Trace, before: Trace) -> bool:
 
 
 def _as_launched(ranked: list[Trace]) -> list[_Start]:
-    """Group the ranks that say the same of their job. When a rank appears again, something was started again."""
+    """Group the ranks that report the same job. A rank that appears twice shows a new start."""
     found: list[dict[int | None, Trace]] = []
     current: dict[Hashable, dict[int | None, Trace]] = {}
     for trace in sorted(ranked, key=lambda trace: trace.start):
@@ -86,7 +89,7 @@ def _complete_each_other(earlier: _Start, later: _Start) -> bool:
 
 
 def _joined(starts: list[_Start], shared: Callable[[Trace], Hashable]) -> list[_Start]:
-    """Join the parts of a job that have this in common, hold different ranks, and ran at the same time."""
+    """Join the parts of a job that share this key, hold different ranks, and ran at the same time."""
     found: list[_Start] = []
     alike: dict[Hashable, list[_Start]] = {}
     for start in sorted(starts, key=lambda start: start.first.start):

@@ -174,7 +174,7 @@ class Run:
             return self._discover() or any(grew)
 
     def _growing(self) -> list[Trace]:
-        """The files to read on in. Those with no rank yet may turn out to be ranks of the job that is shown."""
+        """The files that may have grown. Those with no rank yet may turn out to be ranks of the job that is shown."""
         elsewhere = [trace for job in self.other_jobs for trace in job.traces]
         undecided = [t for t in elsewhere if not t.finished and (t.own_rank is None or not rendezvous(t))]
         # `gpuviz run -- COMMAND` adds the command's failure to files that have finished.

@@ -16,7 +16,8 @@ from .trace import Trace
 
 # A heartbeat comes every second. A container's pid may be invisible, so its heartbeats must have stopped too.
 KILLED_AFTER, DISCONNECTED_AFTER = 2.5 * SECOND, 10 * SECOND
-# Of a process on another machine that has yet to import torch, nothing can be told. After this long it is doubted.
+# A remote process that has not imported torch yet writes no heartbeat. After this long it is no longer taken to be
+# starting.
 LONGEST_START = 600 * SECOND
 
 
@@ -60,7 +61,7 @@ def _local_pid(trace: Trace) -> int | None:
 
 
 def is_gone(trace: Trace) -> bool:
-    """About another machine's process, nothing can be told."""
+    """Whether the process is known to have ended. That cannot be known of another machine's process."""
     if trace.notes.info.get(COPIED_AFTER_A_KILL):
         return True
     if (lag := upload_lag(trace)) and time.time_ns() - trace.end < lag:  # Its normal end may be on the way.

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from gpuviz.session.tables.rows import FailedCell
+from gpuviz.session.tables.rows import RELEASE, FailedCell
 
-RELEASE = "%gpuviz release"
 RUN, EDIT = "Run", "Edit"
 _PREAMBLE = re.compile(r"(import \S+|from \S+ import \S+|#.*)")
 _SETTING = re.compile(r"%env |import torch; ")

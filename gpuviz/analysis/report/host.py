@@ -12,7 +12,7 @@ from gpuviz.analysis.selection import span_arguments
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
-from gpuviz.units import MIB, format_size
+from gpuviz.units import MIB, format_size, format_sizes
 
 from .tables import concatenated, nullable
 
@@ -51,10 +51,11 @@ def host_lines(entries: list[dict[str, Any]], ranks: int) -> list[str]:
     if not entries:
         return []
     top = max(entries, key=lambda entry: entry["peak_total"] or entry["peak_resident"])
-    line = f"Host memory: {format_size(top['peak_resident'])} resident at most"
+    resident, total, limit = format_sizes(top["peak_resident"], top["peak_total"] or 0, top["limit"])
+    line = f"Host memory: {resident} resident at most"
     if top["peak_children"] and format_size(top["peak_total"]) != format_size(top["peak_resident"]):
-        line += f", {format_size(top['peak_total'])} with child processes"
-    line += f"; the {top['limit_source']}'s limit is {format_size(top['limit'])}"
+        line += f", {total} with child processes"
+    line += f"; the {top['limit_source']}'s limit is {limit}"
     lines = [line + (f" (rank {top['rank']})" if ranks > 1 else "")]
     if (top["peak_shared"] or 0) >= MIB:
         share, size = top["peak_shared"] / max(top["shared_limit"] or 0, top["peak_shared"]), top["shared_limit"]

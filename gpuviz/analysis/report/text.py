@@ -20,7 +20,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.status import is_starting
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable, table
-from gpuviz.units import KIB, counted, format_duration, format_ranks, format_size
+from gpuviz.units import KIB, counted, format_duration, format_ranks, format_size, format_sizes
 
 from . import measurement
 from .host import host_lines
@@ -124,7 +124,7 @@ def render(run: Run, data: dict[str, Any]) -> str:
     if held := [entry for entry in data["pinned"] if entry["peak_held"] >= KIB]:  # Each .item() pins a few bytes.
         top = max(held, key=lambda entry: entry["peak_held"])
         lines += [] if hosts else [""]
-        lines += [f"Pinned host memory: {format_size(top['held'])} held, {format_size(top['peak_held'])} at most"]
+        lines += ["Pinned host memory: {} held, {} at most".format(*format_sizes(top["held"], top["peak_held"]))]
         if ranks > 1:
             lines[-1] += f" (rank {top['rank']})"
     if count := data["collectives"]["count"]:

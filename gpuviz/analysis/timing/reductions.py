@@ -65,7 +65,7 @@ def _gradient_sizes(trace: Trace) -> list[int]:
     facts, by_model = trace.notes.module_facts, dict[int, dict[int, int]]()
     for module in facts.values():
         root = module
-        for _ in facts:  # A damaged file must not send us round in a loop.
+        for _ in facts:  # A damaged file must not cause an endless loop.
             if root.parent not in facts:
                 break
             root = facts[root.parent]

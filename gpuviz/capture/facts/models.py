@@ -19,7 +19,7 @@ from .modules import Describer, children_of
 
 # The share of the job's time to spend on new models, and on looking for changes in the others.
 _BUDGET, _BUDGET_FOR_CHANGES = 0.002, 0.0002
-_BUDGET_FOR_SEARCHES = 0.005  # For those that neither an OOM nor the end calls for.
+_BUDGET_FOR_SEARCHES = 0.005  # For searches other than those at an OOM or at the end.
 _LARGEST_HEAP = 30_000_000  # In Python's blocks. A search of that many holds the GIL for about a second.
 
 

@@ -22,12 +22,12 @@ class _Ration:
         self._saved_up, self._counted_at = float(_MOST_SAVED_UP), time.monotonic()
 
     def thinned(self, events: Events, newest: int) -> tuple[Events, list[Thinned]]:
-        """The newest events that there is room for, after the largest or longest of the others."""
+        """The newest events that fit in the budget, after the largest or longest of the others."""
         now = time.monotonic()
         self._saved_up = min(self._saved_up + (now - self._counted_at) * _ROWS_A_SECOND, _MOST_SAVED_UP)
-        room = max(int(self._saved_up), newest)
+        budget = max(int(self._saved_up), newest)
         self._saved_up, self._counted_at = max(self._saved_up - len(events), 0), now
-        if (first := len(events) - room) <= 1:
+        if (first := len(events) - budget) <= 1:
             return events, []
         largest = int(events["requested"][:first].argmax())
         removed = int((events["action"][:first] != Action.CALL_AUTOCAST).sum()) - 1
@@ -42,7 +42,10 @@ class RingRows:
         self._last_calls: dict[int, Call] = {}  # By module, in the last batch that had any.
 
     def among(self, events: Events, *, are_wanted: bool) -> list[Note]:
-        """They `are_wanted` at an OOM, and if someone is waiting for them. More of the newest are then kept."""
+        """Pick the rows out of these events.
+
+        More of the newest are kept if they `are_wanted`: at an OOM, or while a reader waits.
+        """
         if not len(own := events.take(np.flatnonzero(events["action"] >= Action.STEP))):
             return []
         own = own.take(own["time"].argsort(kind="stable"))

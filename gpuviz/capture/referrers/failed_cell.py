@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpuviz.session.tables.rows import FailedCell
+from gpuviz.session.tables.rows import RELEASE, FailedCell
 from gpuviz.units import MIB
 
 from .contents import GRADIENT, PARAMETER, STATE, Contents
@@ -17,7 +17,7 @@ from .holders import Root
 from .liveness import globals_read
 from .sharing import Block, Sharing, bits_of, bytes_of
 
-RELEASE, RELEASED_KINDS = "%gpuviz release", ("output_cache", "traceback", "cycle")
+RELEASED_KINDS = ("output_cache", "traceback", "cycle")
 _WORTH_A_NAME = MIB
 
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from gpuviz.capture import clock, process_changes
 from gpuviz.capture.ipython_internals import current_shell
 from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.rows import FailedCell, TensorRow, Variable, VariablePart
+from gpuviz.session.tables.rows import RELEASE, FailedCell, TensorRow, Variable, VariablePart
 from gpuviz.units import listed
 
 from .allowance import LONGEST_SEARCH_S, Limits
 from .contents import ACTIVATION, Contents, type_of
 from .elsewhere import Elsewhere
-from .failed_cell import RELEASE, RELEASED_KINDS, failed_cell
+from .failed_cell import RELEASED_KINDS, failed_cell
 from .holders import Root, is_the_jobs, leftovers, local_roots, user_roots
 from .references import References
 from .sharing import Block, Blocks, Sharing, bits_of, bytes_of

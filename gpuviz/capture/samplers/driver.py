@@ -82,7 +82,7 @@ class NvidiaDriver:
         usage = Usage()
         if self._nvml is None or (handle := self._handle(device["uuid"])) is None:
             return usage
-        with optional("asking NVML for totals"):  # A GPU that shares the host's memory, such as GB10, refuses.
+        with optional("asking NVML for totals"):  # A GPU that shares the host's memory, such as GB10, fails this.
             memory = self._nvml.nvmlDeviceGetMemoryInfo(handle, self._nvml.nvmlMemory_v2)
             usage = Usage(memory.total - memory.reserved, memory.used)  # CUDA leaves out the firmware's share.
         shares: dict[int, int | None] = {}

@@ -33,7 +33,7 @@ from .driver import AmdDriver, NvidiaDriver, Usage
 from .utilisation import UtilisationLog
 
 _DRIVER_PERIOD = SECOND
-_AVAILABLE_GRAIN = 64 * MIB  # The host's free memory never rests, and each change is a row.
+_AVAILABLE_GRAIN = 64 * MIB  # The host's free memory changes constantly, and each change would be a row.
 
 
 def _settings_variable(torch: ModuleType) -> str:

@@ -18,7 +18,7 @@ from gpuviz.formats import stored_parts
 from gpuviz.formats.object_store import Listed, Store, checked
 from gpuviz.session.run import MAX_RANKS, Run
 from gpuviz.threads import background_thread
-from gpuviz.units import format_size
+from gpuviz.units import format_sizes
 
 from .opening import open_run
 from .stored_file import FileCopy, append, stored_files, whole
@@ -51,10 +51,8 @@ class Download:
         """Copy one object, or a folder of other tools' files."""
         sizes = {name: each.size for name, each in listing.items() if "/" not in name}
         if (total := sum(sizes.values())) > LARGEST_FILE:
-            limit = format_size(LARGEST_FILE)
-            raise GpuvizError(
-                f"{self._store.url}: holds no recording, and its {format_size(total)} exceed the limit of {limit}"
-            )
+            found, limit = format_sizes(total, LARGEST_FILE)
+            raise GpuvizError(f"{self._store.url}: holds no recording, and its {found} exceed the limit of {limit}")
         for name, size in sizes.items():
             append(self._store, self.path / name, whole(name, size))
 

@@ -63,7 +63,7 @@ class Spool:
     def tell_of_an_outage(self) -> None:
         if not self._told and (error := self._trouble()):
             self._told = True
-            say(f"cannot upload for now ({error}); the recording waits in {self.folder}, and it is tried again")
+            say(f"cannot upload for now ({error}); the recording waits in {self.folder}, and the upload is retried")
 
     def close(self) -> None:
         """Wait briefly for the last bytes, since a container's processes are all killed when the job exits."""

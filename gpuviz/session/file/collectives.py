@@ -35,7 +35,7 @@ class Flag(IntFlag):
     UNAWAITED = 8  # It is a gloo send or receive that the program has not yet waited for.
     LATE_GROUP = 16  # Its group is older than the recording, so ranks may number it differently.
     UNTIMED = 32  # It finished, but the imported file does not say when. Its times all equal `issued_at`.
-    UNSIZED = 64  # Not all its sizes could be had, so a size of 0 is unknown.
+    UNSIZED = 64  # Some of its sizes could not be read, so a size of 0 means unknown.
     REPLAY = 128  # It was launched as a part of a CUDA graph.
 
 
@@ -130,7 +130,7 @@ class Collectives:
         self._counted = self._last_counted = 0
         self._open: list[Calls] = [NONE]
         self._merged_at = self._new = 0  # The version at which `_open` was merged, and its calls that no chunk counts.
-        self._question: object = None  # The latest one to `between`.
+        self._question: object = None  # The latest arguments to `between`.
         self._answer = NONE
         self._checked_at, self._in_flight = 0, False  # The version at which `any_in_flight` was worked out.
 

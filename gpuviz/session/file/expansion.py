@@ -1,4 +1,4 @@
-"""Refuses a small .gpuviz file whose records would expand past a limit, from the lengths that they declare."""
+"""Rejects a small .gpuviz file whose records would expand past a limit, from the lengths that they declare."""
 
 from __future__ import annotations
 

@@ -120,9 +120,9 @@ def _thinned(entries: list[_Entry], space: int) -> list[_Entry]:
 
 
 def _plan(file: RecordFile, chunks: list[Record], target: int, taken: int, ceiling: int) -> list[_Entry]:
-    """The chunks of a copy in which `taken` bytes are spoken for.
+    """Choose the chunks of a copy that already has `taken` bytes.
 
-    The peaks may take it past `target`, up to `ceiling`. Past that, the least important are dropped too.
+    Chunks with peaks may take it past `target`, up to `ceiling`. Past that, the least important are dropped too.
     """
     for_summaries = min(sum(chunk.end - chunk.offset for chunk in chunks), target // 2)
     kept = {i: [_events_of(chunks[i])] for i in _chunks_to_keep(chunks, target - for_summaries - taken)}

@@ -148,7 +148,10 @@ class Writer:
             raise GpuvizError(f"{self.path}: max_disk is too small for even this run's names and live blocks")
 
     def copy_to(self, path: Path) -> None:
-        """Go on in a copy of the file, which works even if it was deleted. Nothing else may append meanwhile."""
+        """Continue writing in a copy of the file, which works even if it was deleted.
+
+        Nothing else may append meanwhile.
+        """
         with self._replacement(path) as output, Path(f"/proc/self/fd/{self.file.fileno()}").open("rb") as original:
             shutil.copyfileobj(original, output)
 

@@ -230,5 +230,5 @@ class Notes:
         frames = []
         while row := self.stacks.get(stack):
             frames.append(row.frame)
-            stack = row.parent if row.parent < stack else 0  # A damaged file must not send us round in a loop.
+            stack = row.parent if row.parent < stack else 0  # A damaged file must not cause an endless loop.
         return frames[::-1]

@@ -416,6 +416,9 @@ class Variable(NamedTuple):
     parts: list[VariablePart]
 
 
+RELEASE = "%gpuviz release"  # The line that drops what only IPython holds.
+
+
 class FailedCell(TypedDict):
     """What must be known about a cell that ran out of memory, in order to get it running again."""
 

@@ -12,13 +12,12 @@ from gpuviz.analysis.prediction.recorded import large_tensors
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import UnusedRow
+from gpuviz.session.tables.rows import RELEASE, UnusedRow
 from gpuviz.terminal import printable
 
 from . import stack
 from .layer_lines import as_an_expression, lines_to_shard
 
-RELEASE = "%gpuviz release"
 _RENAMED_CHECKPOINTING = (5, 23)  # In transformers, which deprecated the old name then.
 
 
