@@ -3,11 +3,12 @@ site_description: A live, per-allocation memory and collectives profiler for PyT
 site_dir: build/site
 strict: true
 exclude_docs: "*.py"
+extra_css: [site.css]
 
 theme:
   name: material
   font: false # The default fonts come from a CDN.
-  features: [content.code.copy, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.sections, search.highlight, toc.integrate]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey}
