@@ -159,5 +159,5 @@ def test_lightning_records_to_its_bucket(python, tmp_path_factory, monkeypatch):
             monkeypatch.setenv(name, value)
         url = python.call(fit_with_lightning, "s3://runs/logs", False, **environment)
         assert url == "s3://runs/logs/gpuviz" and not list(python.folder.glob("s3*"))
-        wait_until(lambda: [".part-" in name for name in Store(url).sizes()] == [False])
+        wait_until(lambda: [name.endswith(".gpuviz") for name in Store(url).listing(".parts")] == [True])
         assert gpuviz.open(url).report()["processes"][0]["steps"] == 20
