@@ -1,48 +1,60 @@
 """Sizes, durations, counts and lists of ranks, to and from text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .errors import GpuvizError
 
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 MILLISECOND, SECOND = 10**6, 10**9
 _BINARY_UNITS = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
+# With the fewest of each that are written in it: 90 s reads better than 1.5 min.
+_TIME_UNITS = (("h", 3600 * SECOND, 2), ("min", 60 * SECOND, 2), ("s", SECOND, 1), ("ms", 10**6, 1), ("µs", 1000, 1))
+_UnitOf = Callable[[float], tuple[str, int]]
 
 
 def size_unit(size: float) -> tuple[str, int]:
     return next(((name, unit) for name, unit in _BINARY_UNITS if abs(size) >= unit), ("B", 1))
 
 
-def format_size(size: float | None) -> str:
-    if size is None:
-        return "unknown"
-    name, unit = size_unit(size)
-    value = size / unit
-    return f"{value:,.0f} {name}" if unit == 1 or abs(value) >= 100 else f"{value:.3g} {name}"
+def _duration_unit(nanoseconds: float) -> tuple[str, int]:
+    return next(((name, unit) for name, unit, least in _TIME_UNITS if nanoseconds >= least * unit), ("ns", 1))
 
 
-def format_sizes(*sizes: float) -> list[str]:
-    """Sizes for one sentence. Any that differ, but would look equal, get more digits, or else are given in bytes."""
-    texts = list(map(format_size, sizes))
+def _written(amount: float, unit_of: _UnitOf, digits: int = 3) -> str:
+    name, unit = unit_of(amount)
+    value = amount / unit
+    return f"{value:,.0f} {name}" if unit == 1 or abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g} {name}"
+
+
+def _told_apart(amounts: Sequence[float], unit_of: _UnitOf) -> list[str]:
+    """Amounts that differ, but would look equal, get more digits, or else are given in the smallest unit."""
+    texts = [_written(amount, unit_of) for amount in amounts]
     for digits in (4, 5, 6, None):
-        shown = list(zip(map(round, sizes), texts, strict=True))
-        alike = {text for size, text in shown if any(text == same and size != other for other, same in shown)}
-        texts = [_with_digits(size, digits) if text in alike else text for size, text in shown]
+        shown = list(zip(map(round, amounts), texts, strict=True))
+        alike = {text for amount, text in shown if any(text == same and amount != other for other, same in shown)}
+        for index, (amount, text) in enumerate(shown):
+            if text in alike:
+                texts[index] = _written(amount, unit_of, digits) if digits else f"{amount:,} {unit_of(0)[0]}"
     return texts
 
 
-def _with_digits(size: int, digits: int | None) -> str:
-    name, unit = size_unit(size)
-    return f"{size / unit:,.{digits}g} {name}" if digits else f"{size:,} B"
+def format_size(size: float | None) -> str:
+    return "unknown" if size is None else _written(size, size_unit)
+
+
+def format_sizes(*sizes: float) -> list[str]:
+    """Sizes for one sentence, which look equal only if they are."""
+    return _told_apart(sizes, size_unit)
 
 
 def format_duration(nanoseconds: float) -> str:
-    for name, unit in (("h", 3600 * SECOND), ("min", 60 * SECOND), ("s", SECOND), ("ms", 10**6), ("µs", 1000)):
-        if nanoseconds >= unit * (2 if unit > SECOND else 1):
-            value = nanoseconds / unit
-            return f"{value:,.0f} {name}" if value >= 100 else f"{value:.3g} {name}"
-    return f"{nanoseconds:.0f} ns"
+    return _written(nanoseconds, _duration_unit)
+
+
+def format_durations(*durations: float) -> list[str]:
+    """Durations for one sentence, which look equal only if they are."""
+    return _told_apart(durations, _duration_unit)
 
 
 def parse_size(size: int | float | str) -> int:

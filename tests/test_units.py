@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpuviz.units import GIB, MIB, format_size, format_sizes
+from gpuviz.units import GIB, MIB, SECOND, format_duration, format_durations, format_size, format_sizes
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,18 @@ def test_sizes_in_one_sentence_get_the_digits_that_tell_them_apart(sizes, texts)
     assert format_sizes(*sizes) == texts
 
 
-def test_sizes_look_equal_only_if_they_are():
+def test_durations_in_one_sentence_get_the_digits_that_tell_them_apart():
+    assert format_durations(120_300_000, 120_100_000, 200_000) == ["120.3 ms", "120.1 ms", "200 µs"]
+    assert format_durations(90 * SECOND, 150 * SECOND, 90 * SECOND) == ["90 s", "2.5 min", "90 s"]
+
+
+@pytest.mark.parametrize(("one", "several"), [(format_size, format_sizes), (format_duration, format_durations)])
+def test_amounts_look_equal_only_if_they_are(one, several):
     choose = random.Random(0)
     for _ in range(2000):
         base = int(2 ** choose.uniform(0, 42))
         sizes = [base + int(2 ** choose.uniform(-2, 30)) for _ in range(3)]
-        texts = format_sizes(*sizes)
+        texts = several(*sizes)
         assert len(set(texts)) == len(set(sizes)) == len(set(zip(sizes, texts, strict=True)))
-        if len(set(map(format_size, sizes))) == 3:
-            assert texts == list(map(format_size, sizes))
+        if len(set(map(one, sizes))) == 3:
+            assert texts == list(map(one, sizes))

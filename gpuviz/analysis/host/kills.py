@@ -18,7 +18,7 @@ from gpuviz.session.status import State, is_gone, process_status
 from gpuviz.session.tables.host_rows import HostError, HostFailure, HostSample
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
-from gpuviz.units import MIB, SECOND, counted, format_size
+from gpuviz.units import MIB, SECOND, counted, format_size, format_sizes
 
 _NEAR = 0.1  # The share of a limit that is free.
 _FULL = 0.02  # The same, for a /dev/shm that is full although no error says so.
@@ -185,9 +185,10 @@ def _advice(found: Shortage, leak: Finding | None) -> str:
 
 def _evidence(found: Shortage) -> list[str]:
     sample = found.sample
-    parts = [f"The main process had {format_size(sample.resident)} resident"]
+    resident, heap = format_sizes(sample.resident, sample.anonymous or 0)
+    parts = [f"The main process had {resident} resident"]
     if sample.anonymous is not None:  # Mapped files count as resident, and may be charged to another cgroup.
-        parts[0] += f", with a heap of {format_size(sample.anonymous)}"
+        parts[0] += f", with a heap of {heap}"
     if sample.processes and sample.total is not None:
         children = "1 child process" if sample.processes == 1 else f"{sample.processes:,} child processes"
         parts.append(f"{children} added {format_size(sample.total - sample.resident)}")

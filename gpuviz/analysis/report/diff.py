@@ -133,8 +133,7 @@ def render(changes: pa.Table) -> str:
     cells = [
         (
             signed(r["change"]),
-            format_size(r["a"]),
-            format_size(r["b"]),
+            *format_sizes(r["a"], r["b"]),
             r["owner"],
             r["module"] or "",
             r["phase"] or "",

@@ -11,7 +11,7 @@ from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.analysis.selection import highest_device, select_devices
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
-from gpuviz.units import counted, format_size
+from gpuviz.units import counted, format_sizes
 
 from .text import step_lines
 
@@ -24,8 +24,9 @@ def _peak(run: Run) -> str:
     trace, device = highest_device(run)
     where = device_name(device) + (f" of rank {trace.rank}" if run.rank_count > 1 else "")
     parts = (peak_composition(trace, device) or [])[:_MOST_PARTS]
-    made_of = ", ".join(f"{format_size(part.bytes)} {part.name}" for part in parts)
-    return f"Peak of {format_size(trace.totals(device).peak_allocated)} on {where}" + (f": {made_of}" if parts else "")
+    peak, *sizes = format_sizes(trace.totals(device).peak_allocated, *(part.bytes for part in parts))
+    made_of = ", ".join(f"{size} {part.name}" for size, part in zip(sizes, parts, strict=True))
+    return f"Peak of {peak} on {where}" + (f": {made_of}" if parts else "")
 
 
 def _in_brief(finding: Finding) -> str:

@@ -11,7 +11,7 @@ from gpuviz.session.file.mirror import device_name
 from gpuviz.session.tables.rows import Variable, VariablePart, VariablesRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode, table
-from gpuviz.units import format_size
+from gpuviz.units import format_size, format_sizes
 
 MOST_PRINTED = 20
 NONE = "No tensor holds any memory."
@@ -61,9 +61,10 @@ def still_held(variables: Sequence[Variable]) -> str | None:
     """A sentence that names the largest holders."""
     total = sum(row.retained for row in variables)
     rows = [row for row in variables if row.kind != "unknown" and row.retained >= _WORTH_NAMING * total]
-    largest = sorted(rows, key=lambda row: -row.retained)[:3]
-    names = [f"{format_size(row.retained)} by {row.name}" for row in largest if row.retained]
-    return f"{format_size(total)} is still held: {'; '.join(names)}. %gpuviz who lists it all." if names else None
+    largest = sorted((row for row in rows if row.retained), key=lambda row: -row.retained)[:3]
+    held, *sizes = format_sizes(total, *(row.retained for row in largest))
+    names = [f"{size} by {row.name}" for size, row in zip(sizes, largest, strict=True)]
+    return f"{held} is still held: {'; '.join(names)}. %gpuviz who lists it all." if names else None
 
 
 def lines(variables: Sequence[Variable], gave_up: str | None) -> list[str]:

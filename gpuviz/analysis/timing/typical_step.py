@@ -11,7 +11,7 @@ from gpuviz.core.array_types import Durations
 from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
-from gpuviz.units import format_duration
+from gpuviz.units import format_durations
 
 from .steps import OVERLAPPING, PARTS, Steps, step_ends, steps_between, were_slowed
 
@@ -35,14 +35,16 @@ class TypicalStep(NamedTuple):
     @property
     def in_words(self) -> str:
         """For example "120 ms: 5 ms between steps, 40 ms forward, ...". What is unknown or zero is left out."""
-        said = {name: format_duration(time) for name, time in self.times.items() if time}
+        known = {name: time for name, time in self.times.items() if time}
+        length, *texts = format_durations(self.length, *known.values())
+        said = dict(zip(known, texts, strict=True))
         names = dict(PART_NAMES)
         if self.share("loading") >= _NOTABLE:
             names["between"] += f" ({self.share('loading'):.0%} of the step in a DataLoader)"
         parts = ", ".join(f"{said[name]} {words}" for name, words in names.items() if name in said)
         details = {"waiting": "waiting for other ranks", "exposed": "not hidden behind compute"}
         of_which = ", ".join(f"{said[name]} {words}" for name, words in details.items() if name in said)
-        clauses = [format_duration(self.length) + (f": {parts}" if parts else "")]
+        clauses = [length + (f": {parts}" if parts else "")]
         if "communication" in said:
             clauses.append(f"{said['communication']} in collectives" + (f" ({of_which})" if of_which else ""))
         if self.share("gc") >= _NOTABLE:

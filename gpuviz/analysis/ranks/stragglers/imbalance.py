@@ -13,7 +13,7 @@ from gpuviz.analysis.ranks.calls.matching import MatchedCalls
 from gpuviz.core.array_types import Floats, Indexes, Mask, Numbers
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
-from gpuviz.units import MILLISECOND, format_duration, format_ranks, format_size
+from gpuviz.units import MILLISECOND, format_durations, format_ranks, format_size
 
 from .lateness import Arrivals, lateness_of
 
@@ -141,10 +141,10 @@ def _uneven_inputs(matched: MatchedCalls, arrivals: Arrivals) -> Finding | None:
         return None
     busiest = rounds.usually_busiest(group.ranks)
     who = f"{format_ranks(busiest)} usually {'get' if len(busiest) > 1 else 'gets'} the largest inputs"
+    waited, whole = format_durations(lost, length)
     message = (
         f"The ranks' work is uneven: {who if busiest else 'the ranks get the largest inputs in turn'}, and the others "
-        f"wait. On average a rank waits {format_duration(lost)} of a {format_duration(length)} step "
-        f"({min(lost / length, 1):.0%}). {_INPUT_ADVICE}"
+        f"wait. On average a rank waits {waited} of a {whole} step ({min(lost / length, 1):.0%}). {_INPUT_ADVICE}"
     )
     spread = np.ptp(rounds.work, axis=0)
     uneven = np.flatnonzero(spread)
