@@ -57,7 +57,7 @@ def run_out(accumulation, good_steps, optimizer="AdamW", options=None, normalise
         model[0].add_module("norm", torch.nn.BatchNorm1d(1) if normalises else None)
         groups = [{"params": model[:4].parameters(), "weight_decay": 0}, {"params": model[4:].parameters()}]
         optimizer = getattr(torch.optim, optimizer)(groups, fused=True, **options or {})
-        for length in [2000] * good_steps + [2500 if good_steps else first]:
+        for length in [2000] * good_steps + [2700 if good_steps else first]:
             for samples in torch.utils.data.DataLoader(range(8 * accumulation), 8):
                 model(torch.empty(len(samples), length, width, device="cuda")).sum().backward()
             optimizer.step()

@@ -55,7 +55,7 @@ def pretrained(torch, models):
 
 
 def zero_grad_just_before_backward(torch, models):
-    model = torch.nn.Sequential(*(models.Block(512, 4) for _ in range(4))).cuda()
+    model = torch.nn.Sequential(*(models.Block(512, 4) for _ in range(6))).cuda()
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(3):
         loss = model(torch.empty(BATCH, 128, 512, device="cuda")).mean()
