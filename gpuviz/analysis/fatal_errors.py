@@ -7,9 +7,17 @@ from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom, Range
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
+from gpuviz.units import SECOND
 
 from .attribution.owners import owners_of
 from .blocks.lifetimes import allocated_after, blocks_between
+
+SETTLES_WITHIN = 5 * SECOND
+
+
+def settles_at(oom: Oom) -> int:
+    """What is recorded until then still describes the OOM. A later run in the same notebook does not."""
+    return oom.time + SETTLES_WITHIN
 
 
 def _ended_cells(trace: Trace) -> list[Range]:

@@ -48,6 +48,10 @@ class GrowingJob:
             for action in [Action.ALLOC] if address in live else [Action.FREE_REQUESTED, Action.FREE_COMPLETED]:
                 yield action, address, size, owner
 
+    def churn(self, count):
+        """The first device allocates and frees, and nothing else is recorded."""
+        self._write(self._writers[0], 0, [*self._churn(self._live[0, 0], count)])
+
     def run_cell(self, idle=0, oom=False):
         """After `idle` seconds, every device does some work, and the ranks meet."""
         self.cells += 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.blocks.grouping import UNKNOWN, Grouping
-from gpuviz.analysis.blocks.lifetimes import blocks_between
+from gpuviz.analysis.blocks.lifetimes import as_known_at, blocks_between
 from gpuviz.core import NEVER, Replay, select
 from gpuviz.core.array_types import (
     Blocks,
@@ -31,6 +31,7 @@ from gpuviz.session.trace import Trace
 from .cast_weights import cast_weights
 from .gradients import have_parameters, unseen_parameters
 from .kv_cache import grown_caches
+from .labels import labels_of
 from .owners import Owner, owners_of
 from .workspaces import lasting_workspaces, seen_as_workspaces
 from .workspaces import workspace_sizes as workspace_sizes
@@ -144,12 +145,8 @@ class Roles(Grouping):
 
     def labelled(self, blocks: Blocks) -> Labels:
         """The role and module of each block that the recording labelled, by its index in `blocks`."""
-        tensors, found = self._trace.notes.tensors, {}
-        for index in np.flatnonzero(np.isin(blocks["address"], list(tensors))).tolist():
-            label = tensors[int(blocks["address"][index])]
-            if label.role in ROLES and blocks["allocated_at"][index] <= label.time < blocks["free_requested_at"][index]:
-                found[index] = ROLES.index(label.role), str(label.module)
-        return found
+        labels = labels_of(self._trace, blocks).items()
+        return {index: (ROLES.index(label.role), str(label.module)) for index, label in labels if label.role in ROLES}
 
     def _key(self, replay: Replay) -> object:
         # Steps and shapes arrive with the events that they describe, so they do not invalidate a finished chunk.
@@ -171,12 +168,16 @@ class Roles(Grouping):
         self._judged = [*self._judged[-5:], (key, blocks, roles)]
         return blocks, roles
 
-    def judge(self, blocks: Blocks, device: int) -> RoleNumbers:
-        """The role of each block. `blocks` are all those of some span of time, oldest first."""
-        guess = self.guesses(blocks["owner"])
+    def judge(self, blocks: Blocks, device: int, *, until: int = NEVER) -> RoleNumbers:
+        """The role of each block. `blocks` are all those of some span of time, oldest first.
+
+        Whatever happened after `until` is ignored.
+        """
+        blocks, guess = as_known_at(blocks, until), self.guesses(blocks["owner"])
         phased = (guess >= GRADIENT) & (guess <= ACTIVATION)
         steps, ooms = self._trace.notes.steps.rows, np.array([oom.time for oom in self._trace.notes.ooms], np.int64)
-        lives = _Lives(blocks, guess, steps, np.sort(ooms))
+        steps = select(steps, steps["time"] <= until)
+        lives = _Lives(blocks, guess, steps, np.sort(ooms[ooms <= until]))
         roles = np.where(phased & ~lives.outlives_its_phase, TEMPORARY, guess)
         purpose = self._purposes[np.where(blocks["owner"] < len(self._purposes), blocks["owner"], 0)]
         # The output of FSDP's reduce-scatter is the gradient itself. Its other buffers are gone before the step.
@@ -266,6 +267,15 @@ class Roles(Grouping):
                 mine = np.flatnonzero(holding == index)
                 roles[mine] = _looked_up(blocks.take(mine), known, judged, roles[mine])
         return roles
+
+    def as_they_seemed(self, live: Blocks, device: int, until: int) -> RoleNumbers:
+        """The roles of blocks that were live together, as `of_blocks` gave them when the recording reached `until`."""
+        latest, is_past = int(live["allocated_at"].max(initial=0)), until != NEVER and until < self._trace.last_event
+        if not is_past or (replay := self._trace.replay_at(device, latest)) is None:
+            return self.of_blocks(live, device)
+        blocks = replay.blocks(0, until)
+        blocks = blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
+        return _looked_up(live, blocks, self.judge(blocks, device, until=until), self.guesses(live["owner"]))
 
     def stack(self, replay: Replay, samples: Levels, kept: int) -> tuple[Numbers, Sizes]:
         (blocks, roles), changes = self.of_replay(replay), np.zeros((len(samples) + 1) * kept)

@@ -18,6 +18,7 @@ from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 
+from .labels import labels_of
 from .owners import owners_of
 
 _NEARLY_ALL = 0.95  # An owner is shown with one dtype and shape if those have this share of its bytes.
@@ -100,10 +101,8 @@ def tensors_of(trace: Trace, blocks: Blocks) -> tuple[list[Tensor], Indexes]:
     """The different tensors among these blocks, and each block's index into them."""
     keys, index = distinct_rows(owner=blocks["owner"], origin=blocks["origin"], requested=blocks["requested"])
     tensors = [tensor_of(trace, *key) for key in keys.tolist()]
-    labels = trace.notes.tensors
-    for at in np.flatnonzero(np.isin(blocks["address"], list(labels))).tolist():
-        label, block = labels[int(blocks["address"][at])], blocks[at]
-        if label.shape is not None and block["allocated_at"] <= label.time < block["free_requested_at"]:
+    for at, label in labels_of(trace, blocks).items():
+        if label.shape is not None:
             tensors.append(_tensor(tensors[index[at]].operator, label.dtype, label.shape))
             index[at] = len(tensors) - 1
     return tensors, index

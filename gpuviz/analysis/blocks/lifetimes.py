@@ -43,6 +43,16 @@ def blocks_between(
     return blocks.take(np.argsort(blocks["allocated_at"], kind="stable"))
 
 
+def as_known_at(blocks: Blocks, time: int) -> Blocks:
+    """The same blocks, without the frees that came after `time`."""
+    if time == NEVER:
+        return blocks
+    known = blocks.copy()
+    for column in ("free_requested_at", "freed_at"):
+        known[column][known[column] > time] = NEVER
+    return known
+
+
 def live_at(trace: Trace, device: int, time: int) -> Blocks | None:
     """The blocks that are allocated at `time`. None if the events of that moment were trimmed or lost."""
     if (replay := trace.replay_at(device, time)) is None:

@@ -11,6 +11,7 @@ from gpuviz.analysis.attribution.module_names import layer_of
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.roles import ROLE_TABLES, ROLES, roles_of
 from gpuviz.analysis.blocks.trimmed import blocks_at_peak
+from gpuviz.core import NEVER
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
@@ -27,10 +28,10 @@ class Part(NamedTuple):
         return ROLES[self.role]
 
 
-def composition(trace: Trace, device: int, blocks: Blocks) -> list[Part]:
-    """One part for each role among these blocks, largest first."""
+def composition(trace: Trace, device: int, blocks: Blocks, *, until: int = NEVER) -> list[Part]:
+    """One part for each role among these blocks, largest first. Whatever happened after `until` is ignored."""
     roles, owners = roles_of(trace), owners_of(trace)
-    role_of, sizes = roles.of_blocks(blocks, device), blocks["size"].copy()
+    role_of, sizes = roles.as_they_seemed(blocks, device, until), blocks["size"].copy()
     tally: dict[int, Counter[str | None]] = {}
     for index, (role, module) in roles.labelled(blocks).items():
         tally.setdefault(role, Counter())[owners.folded(module)] += int(sizes[index])

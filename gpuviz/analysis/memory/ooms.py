@@ -13,6 +13,7 @@ from gpuviz.analysis.attribution.owners import cells_at, owners_of
 from gpuviz.analysis.attribution.shapes import main_tensor, tensor_of
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.blocks.lifetimes import LIVE, Layout, layout_at
+from gpuviz.analysis.fatal_errors import settles_at
 from gpuviz.analysis.finding import Details, Finding, OwnerBytes, at_place
 from gpuviz.analysis.prediction.advice import fixes
 from gpuviz.analysis.prediction.advice.fix import Fix
@@ -21,14 +22,14 @@ from gpuviz.analysis.prediction.allocator import limits, settings
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.analysis.prediction.step.baseline import LEARNT_AFTER_AN_OOM, Basis, failed_step
 from gpuviz.analysis.prediction.step.earlier_work import LeftOver
-from gpuviz.core import select
+from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Blocks
 from gpuviz.core.simulation import segment_size
 from gpuviz.session.cache import Lag
 from gpuviz.session.tables.rows import Oom
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
-from gpuviz.units import GIB, SECOND, counted, format_size, format_sizes
+from gpuviz.units import GIB, counted, format_size, format_sizes
 
 from .composition import composition, largest_modules
 from .outside_torch import suspects
@@ -37,7 +38,6 @@ from .unused_reserved import UnusedReserved, cure_for, unused_reserved
 MOST_FATAL = OWNERS_NAMED = 3
 _USUAL_OUTSIDE = GIB  # What a CUDA context and its libraries take.
 _NOTABLE_OUTSIDE = 0.1  # A share of the GPU.
-_SETTLES_WITHIN = 5 * SECOND
 _RELEASE = "Run %gpuviz release to drop its traceback, and delete any variable that keeps its results."
 _RELEASE_FIRST = "The traceback keeps this step's tensors, so run %gpuviz release before you try again."
 _NEGLIGIBLE = 0.02  # A share of the limit. No allocator leaves less than this unused.
@@ -101,9 +101,9 @@ def _held_since(left_over: LeftOver) -> str:
     return f"{format_size(left_over.bytes)} is still held from the step that failed in {left_over.cell.title}."
 
 
-def contents(trace: Trace, device: int, time: int, live: Blocks) -> list[str]:
+def contents(trace: Trace, device: int, time: int, live: Blocks, *, until: int = NEVER) -> list[str]:
     """A line for each of the largest roles and owners among the blocks that were live at that time."""
-    owners, parts = owners_of(trace), composition(trace, device, live)
+    owners, parts = owners_of(trace), composition(trace, device, live, until=until)
     lines = [
         f"{part.name.capitalize().replace('Kv', 'KV')}: {format_size(part.bytes)} ({modules})"
         for part in parts[:2]
@@ -139,7 +139,7 @@ def _over_capacity(trace: Trace, oom: Oom, need: Need, live: Blocks) -> _Words:
     if oom.requested > need.limit.bytes and need.step.is_one_request:
         capacity, _ = format_sizes(need.limit.bytes, oom.requested)
         return _Words(f"that alone is more than the capacity of {capacity}. Check the tensor's shape.")
-    parts = composition(trace, oom.device, live)[:1]
+    parts = composition(trace, oom.device, live, until=settles_at(oom))[:1]
     largest = "".join(f"The largest part so far is {part.name} ({format_size(part.bytes)})." for part in parts)
     return _Words(need.sentence, f"{largest} {need.what_to_do}".lstrip())
 
@@ -192,7 +192,8 @@ def _explain(trace: Trace, oom: Oom, layout: Layout, finding: Finding) -> _Words
     finding.notes += need.notes(found, in_a_cell=in_a_cell)
     in_use, held, capacity = format_sizes(live["size"].sum(), reserved, limit.bytes)
     finding.notes.append(f"At the OOM, {in_use} was allocated and {held} reserved, of {capacity}.")
-    finding.notes += [*contents(trace, oom.device, oom.time, live), *filter(None, [limit.caveat])]
+    finding.notes += contents(trace, oom.device, oom.time, live, until=settles_at(oom))
+    finding.notes += filter(None, [limit.caveat])
     size_unknown = not driver_at(trace, oom.device, oom.time).total
     if size_unknown and not limit.of_process:
         finding.notes.append("The file does not record the GPU's size, so the capacity is inferred from the OOM.")
@@ -227,11 +228,10 @@ def _diagnosis(trace: Trace, oom: Oom) -> tuple[Finding, _Words]:
 
     series = trace.notes.driver.get(oom.device)
     sampled_since = bool(series and series.rows["time"][-1] > oom.time)
-    # What is learnt soon after the OOM still describes it. A later run in the same notebook does not, so from then on
-    # the diagnosis stays as it is, unless the job names a holder.
-    is_recent = trace.last_event - oom.time < _SETTLES_WITHIN
+    # Once it has settled, the diagnosis stays as it is, unless the job names a holder.
+    is_recent = trace.last_event < settles_at(oom)
     reads = LEARNT_AFTER_AN_OOM if is_recent else Table.HOLDERS
-    lag = Lag(EVERYTHING, renew_on=(sampled_since, is_recent))
+    lag = Lag(EVERYTHING, renew_on=(sampled_since, is_recent and trace.totals(oom.device).events))
     return trace.cache.get((Oom, oom), diagnose, reads=reads, given=trace.rank, lag=lag)
 
 

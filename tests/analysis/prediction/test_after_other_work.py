@@ -3,6 +3,7 @@
 import pytest
 
 import gpuviz
+from gpuviz.analysis.fatal_errors import SETTLES_WITHIN
 
 BATCH = 24
 
@@ -57,6 +58,11 @@ def steps_with_frozen_layers():
     return model.requires_grad_(True), optimizer
 
 
+def state_of_the_frozen_layers():
+    """AdamW keeps two tensors for each parameter."""
+    return 2 * sum(each.nbytes for name, each in set_up()[0].named_parameters() if not name.startswith("head"))
+
+
 def an_evaluation():
     import torch
 
@@ -101,8 +107,9 @@ def run_out_and_follow_the_fix(earlier):
 @pytest.mark.parametrize("earlier", EARLIER_WORK)
 def test_the_need_is_that_of_the_step_that_failed_and_its_fix_holds(fake_gpus, earlier):
     truth, needs, fix, again = fake_gpus.call(run_out_and_follow_the_fix, earlier)
-    # Parameters that were frozen when they were labelled may still be, so the floor leaves their state out.
-    assert (0.87 if earlier == "frozen layers" else 0.99) * truth <= needs <= 1.02 * truth
+    # Parameters that were frozen when they were labelled may still be, so the lower bound leaves their state out.
+    left_out = fake_gpus.call(state_of_the_frozen_layers) if earlier == "frozen layers" else 0
+    assert 0.99 * truth - left_out <= needs <= 1.02 * truth
     assert not again["ooms"] and fix["batch"] == round(fix["batch_scale"] * BATCH)
     assert fix["low"] <= again["peak_allocated"] <= fix["high"]
 
@@ -139,6 +146,28 @@ def test_an_interrupted_step_is_left_over_too(fake_gpus):
     before, _, oom, _, after = fake_gpus.call(run_cells, cells)
     assert (before, oom["cause"], oom["needs_is_floor"], after) == (None, "left_over", False, None)
     assert oom["needs"] < oom["limit"]
+
+
+def at_once_and_after_later_steps():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    later = (
+        f"import time, torch; time.sleep({SETTLES_WITHIN / 1e9})\n"
+        "optimizer = torch.optim.SGD([weight := torch.ones(4, device='cuda', requires_grad=True)])\n"
+        "for _ in range(4): weight.sum().backward(); optimizer.step(); optimizer.zero_grad()"
+    )
+    _, at_once, after = run_cells(["job = set_up()", "train(*job, 96)", later])
+    assert after is None
+    (session := InteractiveShell.instance().user_ns["session"]).stop()
+    return at_once, next(each for each in gpuviz.open(session.path).report()["findings"] if each["kind"] == "oom")
+
+
+def test_later_steps_do_not_change_what_an_oom_was_made_of(fake_gpus):
+    at_once, reopened = fake_gpus.call(at_once_and_after_later_steps)
+    assert "Activations" in " ".join(at_once["notes"])
+    assert [reopened[key] for key in ("needs", "parts", "notes")] == [
+        at_once[key] for key in ("needs", "parts", "notes")
+    ]
 
 
 def severity_after(cell):

@@ -13,6 +13,7 @@ from growing import GrowingJob
 from processes import wait_until
 
 import gpuviz
+from gpuviz.analysis.attribution import roles
 from gpuviz.views import palette
 from gpuviz.views.screen import Screen
 from gpuviz.views.state import refreshing, viewer
@@ -23,14 +24,19 @@ pytestmark = pytest.mark.filterwarnings("error::bokeh.util.warnings.BokehUserWar
 
 @pytest.fixture(autouse=True)
 def with_no_memory(monkeypatch, small_chunks):
-    """Two things depend on the past by design: a line keeps its colour, and costly results are renewed in turns."""
-    monkeypatch.setattr(palette.Palette, "assign", lambda self, groups: vars(self).update(slots=_in_order(groups)))
+    """Three things depend on the past by design.
+
+    A line keeps its colour, an owner keeps its usual role, and costly results are renewed in turns.
+    """
+    monkeypatch.setattr(roles.Roles, "_learn", lambda *_: None)
+    monkeypatch.setattr(palette.Palette, "assign", _assign_in_order)
     monkeypatch.setattr(viewer, "FINDINGS_SHARE", math.inf)
     monkeypatch.setattr(viewer, "FORECAST_SHARE", math.inf)
 
 
-def _in_order(groups):
-    return {group: slot for slot, group in enumerate(groups)}
+def _assign_in_order(colours, groups):
+    if not colours.is_fixed:
+        colours.slots = {group: slot for slot, group in enumerate(groups)}
 
 
 def watch(folder, focus=None):
@@ -107,8 +113,8 @@ def use_a_control(screen, choose):
     cursor = scene.cursor - scene.origin
     if isinstance(model, models.Select):
         model.value = choose.choice(model.options)[0]
-    elif isinstance(model, models.RadioButtonGroup):  # Roles are left out: an owner's usual one is learnt only once.
-        model.active = choose.choice([index for index, label in enumerate(model.labels) if label != "Role"])
+    elif isinstance(model, models.RadioButtonGroup):
+        model.active = choose.randrange(len(model.labels))
     elif isinstance(model, models.Toggle):
         model.active = not model.active
     elif isinstance(model, models.Button):
@@ -159,7 +165,7 @@ def test_after_random_clicks_the_page_reads_as_a_fresh_view_does(browser, tmp_pa
         if step % 4 == 1:
             job.run_cell(idle=30, oom=True) if step == 1 else (job := move_the_job_on(job, tmp_path, choose))
         else:
-            targets = page.widget(0).locator("button:not(:text-is('Role')), .owner, .bk-events").filter(visible=True)
+            targets = page.widget(0).locator("button, .owner, .bk-events").filter(visible=True)
             target = targets.nth(choose.randrange(targets.count()))
             target.click(force=True)
         widget.settle()
@@ -186,6 +192,18 @@ def test_a_pause_holds_for_every_device_and_show_still_works(tmp_path):
     (show := named(screen, "show-finding"))._trigger_event(events.ButtonClick(show))
     draw(screen)
     assert screen.scene.cursor == screen.scene.findings[0].time and frame_of(screen, "header")["paused"]
+
+
+def test_roles_at_a_pinned_cursor_follow_what_later_events_show(tmp_path):
+    (job := GrowingJob(tmp_path, random.Random(0), ranks=1)).run_cell()
+    draw(screen := watch(tmp_path))
+    screen.focus.set(cursor=job.now, stack_by="role")
+    draw(screen)
+    before = frame_of(screen, "segments")["shapes"]["slot"]
+    job.churn(60)
+    draw(screen)
+    draw(fresh := watch(tmp_path, screen.focus))
+    assert before != frame_of(screen, "segments")["shapes"]["slot"] == frame_of(fresh, "segments")["shapes"]["slot"]
 
 
 def test_every_part_follows_a_job_that_is_run_again(tmp_path):

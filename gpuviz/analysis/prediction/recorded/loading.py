@@ -12,6 +12,7 @@ from gpuviz.analysis.attribution import roles
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.shapes import Tensor, tensors_of
 from gpuviz.analysis.blocks.lifetimes import blocks_between
+from gpuviz.analysis.fatal_errors import settles_at
 from gpuviz.core import BLOCK, CPU, NEVER, select
 from gpuviz.core.array_types import Blocks, RoleNumbers, Times
 from gpuviz.errors import GpuvizError
@@ -113,7 +114,7 @@ def load(
     start, end = span or span_around(trace, device, oom.time if oom else trace.totals(device).peak_at)
     end = oom.time if oom else end
     found = blocks_between(trace, device, start, end, to_their_ends=False)
-    role = roles.roles_of(trace).judge(found, device)
+    role = roles.roles_of(trace).judge(found, device, until=settles_at(oom) if oom else NEVER)
     if oom:
         refused = np.array([(0, oom.requested, oom.requested, oom.time, NEVER, NEVER, oom.owner, oom.origin)], BLOCK)
         found, role = np.append(found, refused), np.append(role, roles.roles_of(trace).guesses(refused["owner"]))

@@ -152,8 +152,9 @@ class SegmentsPanel:
             self._cache = Cache(trace.versions)
         # Zooming the timeline changes none of this, and so does not go through every block again.
         moment = scene.device, scene.cursor
-        lag = Lag(Table.EVENTS, renew_on=len(layout.blocks))  # Events after the cursor leave its blocks as they were.
-
+        # Events after the cursor leave its blocks as they were, but those in the same chunk can change their roles.
+        replay = trace.replay_at(scene.device or 0, scene.cursor) if scene.stack_by == "role" else None
+        lag = Lag(Table.EVENTS, renew_on=(len(layout.blocks), replay and replay.now))
         colours = None if scene.palette.is_fixed else (grouping.version, scene.palette.slots.copy())
         self._corrections += self._has_guessed and not scene.palette.is_provisional
 
