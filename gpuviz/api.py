@@ -15,11 +15,12 @@ from gpuviz.analysis.prediction import questions
 from .analysis.blocks.lifetimes import live_block
 from .analysis.ranks.hangs.findings import DEFAULT_HANG_AFTER
 from .analysis.report import diff as diffs
-from .analysis.report import measurement, report, tables, text, variables
-from .analysis.report.collectives_table import collectives
+from .analysis.report import measurement, report, text, variables
 from .analysis.report.host import host_table
-from .analysis.report.steps_table import steps
-from .analysis.report.transfers_table import transfers
+from .analysis.report.tables import memory
+from .analysis.report.tables.collectives import collectives
+from .analysis.report.tables.steps import steps
+from .analysis.report.tables.transfers import transfers
 from .errors import GpuvizError
 from .formats.read.download import open_url
 from .formats.read.opening import open_run
@@ -79,17 +80,17 @@ class Session:
     ) -> pa.Table:
         """One row for each block that was held at some moment from `start` to `end`."""
         with self._run.reading() as run:
-            return tables.allocations(run, rank, device, start, end)
+            return memory.allocations(run, rank, device, start, end)
 
     def segments(self, *, at: int | None = None, rank: int | None = None, device: Any = None) -> pa.Table:
         """One row for each block of each segment, including free blocks, at time `at` or else at the end."""
         with self._run.reading() as run:
-            return tables.segments(run, at, rank, device)
+            return memory.segments(run, at, rank, device)
 
     def pinned(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
         """The pinned host allocator's counters, each time they were seen to change."""
         with self._run.reading() as run:
-            return tables.pinned(run, rank, start, end)
+            return memory.pinned(run, rank, start, end)
 
     def host(self, *, rank: int | None = None, start: int | None = None, end: int | None = None) -> pa.Table:
         """The host's memory and its limits, each time they were seen to change."""

@@ -13,9 +13,9 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
-from gpuviz.trials import largest_batch
 from gpuviz.trials.measure import measure_step
 from gpuviz.trials.progress import STEPS
+from gpuviz.trials.search import largest_batch
 
 from . import api
 from .analysis.report import measurement, variables

@@ -9,8 +9,8 @@ from processes import ROOT
 
 from gpuviz import api
 from gpuviz.analysis.memory.findings import memory_findings
-from gpuviz.analysis.report import oom_card
-from gpuviz.analysis.report.card_steps import steps_of
+from gpuviz.analysis.report.card import oom_card
+from gpuviz.analysis.report.card.steps import steps_of
 
 
 class Shell:

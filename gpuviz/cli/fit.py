@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuviz.trials import largest_batch, varied
+from gpuviz.trials.search import largest_batch, varied
 
 from .arguments import AsJson, Capacity, exit_on_ending_signals
 

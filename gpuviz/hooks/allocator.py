@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuviz.analysis.attribution.owners import cells_at
-from gpuviz.analysis.report.tables import origin_fields
+from gpuviz.analysis.report.tables.columns import origin_fields
 from gpuviz.core import PINNED, Action, select
 from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuviz.analysis.report.collectives_table import as_table, members_of
+from gpuviz.analysis.report.tables.collectives import as_table, members_of
 from gpuviz.capture import clock
 from gpuviz.core import select
 from gpuviz.session.file.collectives import Calls, Flag, has

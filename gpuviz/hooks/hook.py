@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuviz.analysis.attribution.owners import Owners
-from gpuviz.analysis.report.tables import OWNER_FIELDS
+from gpuviz.analysis.report.tables.columns import OWNER_FIELDS
 from gpuviz.capture import controller
 from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.outcome import Ending

@@ -19,16 +19,16 @@ from gpuviz.recording.recorder import Recording
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
-from gpuviz.trials.largest_batch import largest_batch, parse_most
 
 from . import algorithm_search, measured_files
 from . import command as commands
-from .function import Trial
+from .in_process.function import Trial
 from .measured_files import Measured
 from .progress import STEPS, Plan, Progress
 from .scratch import Scratch
+from .search.largest_batch import largest_batch, parse_most
+from .search.varied import BATCH, Varied
 from .setbacks import Setback
-from .varied import BATCH, Varied
 
 _ONLY_CALLS = "No optimizer had been created when the runs were stopped, so this batch is for inference only."
 

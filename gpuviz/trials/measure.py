@@ -22,14 +22,15 @@ from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 from gpuviz.units import format_size
 
-from . import algorithm_search, earlier_tensors, measured_files, tracebacks
+from . import algorithm_search, measured_files
 from . import command as commands
-from .function import Trial
+from .in_process import earlier_tensors, tracebacks
+from .in_process.function import Trial
+from .in_process.step_runner import StepRunner
 from .measured_files import Measured
 from .progress import NO_CAPACITY, Plan, Progress
 from .scratch import Scratch
 from .setbacks import Setback
-from .step_runner import StepRunner
 
 _NO_TENSOR = "the job allocated no tensor, so there is nothing to measure; where there is a GPU, only its tensors count"
 _EVERY_STEP_UNTIL, _THEN_EVERY_S = 12, 2

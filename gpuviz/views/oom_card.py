@@ -6,9 +6,10 @@ import functools
 from collections.abc import Sequence
 from html import escape
 
-from gpuviz.analysis.report import oom_card, variables
-from gpuviz.analysis.report.card_steps import RUN, Step
-from gpuviz.analysis.report.oom_card import Card, role_name
+from gpuviz.analysis.report import variables
+from gpuviz.analysis.report.card import oom_card
+from gpuviz.analysis.report.card.oom_card import Card, role_name
+from gpuviz.analysis.report.card.steps import RUN, Step
 from gpuviz.paths import bundled
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.tables.rows import Variable

@@ -14,7 +14,7 @@ from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import MIB, format_size, format_sizes
 
-from .tables import concatenated, nullable
+from .tables.columns import concatenated, nullable
 
 _COLUMNS = ("rank", "time", "resident", "children", "total", "shared", "shared_limit", "pinned", "free", "limit")
 HOST = pa.schema(dict.fromkeys(_COLUMNS, pa.int64()))

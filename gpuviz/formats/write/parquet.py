@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpuviz.analysis.report import tables
-from gpuviz.analysis.report.collectives_table import collectives
 from gpuviz.analysis.report.host import host_table
-from gpuviz.analysis.report.transfers_table import transfers
+from gpuviz.analysis.report.tables import memory
+from gpuviz.analysis.report.tables.collectives import collectives
+from gpuviz.analysis.report.tables.transfers import transfers
 from gpuviz.session.run import Run
 
 
@@ -15,9 +15,9 @@ def write(run: Run, path: Path) -> None:
     from pyarrow import parquet  # It is slow to import, and a job that only records never needs it.
 
     files = {
-        path: tables.allocations(run, None, None, None, None),
-        path.with_suffix(".segments.parquet"): tables.segments(run, None, None, None),
-        path.with_suffix(".pinned.parquet"): tables.pinned(run, None, None, None),
+        path: memory.allocations(run, None, None, None, None),
+        path.with_suffix(".segments.parquet"): memory.segments(run, None, None, None),
+        path.with_suffix(".pinned.parquet"): memory.pinned(run, None, None, None),
         path.with_suffix(".host.parquet"): host_table(run, None, None, None),
         path.with_suffix(".collectives.parquet"): collectives(run, None, None, None, None),
         path.with_suffix(".transfers.parquet"): transfers(run, None, None, None),

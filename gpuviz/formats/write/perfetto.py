@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.ranks.calls.clocks import offsets, run_start
-from gpuviz.analysis.report.collectives_table import as_table
+from gpuviz.analysis.report.tables.collectives import as_table
 from gpuviz.core import NEVER
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gpuviz.analysis.memory.findings import memory_findings
-from gpuviz.analysis.report import oom_card
+from gpuviz.analysis.report.card import oom_card
 from gpuviz.analysis.report.text import finding_lines
 from gpuviz.capture import clock, outcome, torch_internals
 from gpuviz.capture.ipython_internals import current_shell

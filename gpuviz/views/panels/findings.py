@@ -6,7 +6,7 @@ import functools
 from typing import ClassVar
 
 from gpuviz.analysis.finding import Finding
-from gpuviz.analysis.report.oom_card import has_card, of_finding
+from gpuviz.analysis.report.card.oom_card import has_card, of_finding
 from gpuviz.analysis.report.restarts import earlier_attempts
 from gpuviz.session.run import Run
 from gpuviz.views import oom_card

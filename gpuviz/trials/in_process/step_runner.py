@@ -13,13 +13,14 @@ from typing import Any
 from gpuviz.capture import clock, outcome, ranges
 from gpuviz.capture.torch_build import has_gpu
 from gpuviz.recording.lifecycle import OwnJob
+from gpuviz.trials import host_memory, out_of_memory
+from gpuviz.trials.measured_files import Measured
+from gpuviz.trials.progress import Plan
+from gpuviz.trials.spilling import Spilling
+from gpuviz.trials.step_counts import OptimizerSteps
 
-from . import host_memory, out_of_memory, tracebacks
+from . import tracebacks
 from .function import Trial
-from .measured_files import Measured
-from .progress import Plan
-from .spilling import Spilling
-from .step_counts import OptimizerSteps
 
 
 class _Enough(BaseException):

@@ -15,7 +15,7 @@ from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.tables.transfers import KINDS
 from gpuviz.session.trace import Trace
 
-from . import tables
+from .columns import concatenated, nullable, owner_columns
 
 _SUMS = ("calls", "bytes", "blocked")
 SCHEMA = pa.schema(
@@ -40,11 +40,11 @@ def _of(trace: Trace, start: int, end: int) -> pa.Table:
     steps = _steps_of(trace.notes, rows["start"], rows["time"])
     columns = {
         "rank": pa.repeat(trace.rank, len(rows)),
-        "step": tables.nullable(steps, steps == UNKNOWN),
+        "step": nullable(steps, steps == UNKNOWN),
         "kind": pa.array(KINDS).take(rows["kind"]),
         "pinned": pa.array(rows["pinned"] == 1, mask=rows["pinned"] == UNKNOWN),
         **{name: rows[name] for name in _SUMS},
-        **tables.owner_columns(owners_of(trace), rows["owner"], SCHEMA),
+        **owner_columns(owners_of(trace), rows["owner"], SCHEMA),
     }
     # Several stacks can lead to one line, and a long step has a row for each second.
     sums = pa.table(columns, SCHEMA).group_by(_KEYS, use_threads=False).aggregate([(name, "sum") for name in _SUMS])
@@ -55,4 +55,4 @@ def _of(trace: Trace, start: int, end: int) -> pa.Table:
 def transfers(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.Table:
     span, ahead = span_arguments(start, end), offsets(run)
     found = (_of(trace, *(on_own_clock(time, ahead[trace.rank]) for time in span)) for trace in run.select(rank))
-    return tables.concatenated(run, SCHEMA, found)
+    return concatenated(run, SCHEMA, found)

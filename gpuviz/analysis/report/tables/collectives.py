@@ -21,7 +21,7 @@ from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.tables.notes import Notes
 
-from . import tables
+from .columns import concatenated, looked_up, nullable, owner_columns
 
 _INT, _TEXT = pa.int64(), pa.string()
 _TIMES = ("issued_at", "started_at", "ended_at")
@@ -67,16 +67,16 @@ def as_table(
     """`direct` are the run's communicators. Without them, a call that was made straight to NCCL has no peer."""
 
     def described(name: str, numbers: Numbers, describe: Any) -> dict[str, pa.Array]:
-        return tables.looked_up(numbers, lambda number: {name: describe(number)}, SCHEMA)
+        return looked_up(numbers, lambda number: {name: describe(number)}, SCHEMA)
 
     columns: dict[str, Any] = {
-        "sequence": tables.nullable(calls["sequence"], (calls["sequence"] == 0) & _may_be_unnumbered(calls, notes))
+        "sequence": nullable(calls["sequence"], (calls["sequence"] == 0) & _may_be_unnumbered(calls, notes))
     }
     for name in ("bytes", "output_bytes"):
-        columns[name] = tables.nullable(calls[name], (calls[name] == 0) & has(calls, Flag.UNSIZED))
-    columns |= {name: tables.nullable(calls[name] - ahead, calls[name] == 0) for name in _TIMES}
+        columns[name] = nullable(calls[name], (calls[name] == 0) & has(calls, Flag.UNSIZED))
+    columns |= {name: nullable(calls[name] - ahead, calls[name] == 0) for name in _TIMES}
     for name in _TIMES[1:] if has(calls, Flag.UNTIMED).any() else ():
-        columns[name] = tables.nullable(calls[name] - ahead, (calls[name] == 0) | has(calls, Flag.UNTIMED))
+        columns[name] = nullable(calls[name] - ahead, (calls[name] == 0) | has(calls, Flag.UNTIMED))
     for name in ("group", "operation", "dtype", "error"):
         columns |= described(name, calls[name], notes.label)
     columns |= described("device", calls["device"], device_name)
@@ -86,10 +86,10 @@ def as_table(
     columns |= described("source", groups << 1 | has(calls, Flag.REPLAY), lambda key: _source(notes, key))
     columns |= {
         "rank": pa.repeat(rank, len(calls)),
-        "stream": tables.nullable(calls["stream"], calls["device"] < 0),
+        "stream": nullable(calls["stream"], calls["device"] < 0),
     }
     columns |= {"estimated": has(calls, Flag.ESTIMATED), "captured": has(calls, Flag.CAPTURED)}
-    columns |= tables.owner_columns(owners, calls["owner"], SCHEMA)
+    columns |= owner_columns(owners, calls["owner"], SCHEMA)
     return pa.table({name: columns[name] for name in SCHEMA.names}, SCHEMA)
 
 
@@ -105,4 +105,4 @@ def collectives(run: Run, rank: int | None, device: Any, start: int | None, end:
             table = as_table(calls, trace.notes, owners_of(trace), trace.rank, ahead[trace.rank], communicators(run))
             speeds = [pa.array(row, mask=np.isnan(row)) for row in bandwidths(matched, trace.rank, calls)]
             parts.append(pa.table([*table.columns, *speeds], schema=_WHOLE_SCHEMA))
-    return tables.concatenated(run, _WHOLE_SCHEMA, parts)
+    return concatenated(run, _WHOLE_SCHEMA, parts)

@@ -14,7 +14,7 @@ from gpuviz.session.run import Run
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 
-from . import tables
+from .columns import concatenated, nullable
 
 SCHEMA = pa.schema(dict.fromkeys(("rank", *COLUMNS, "blocked"), pa.int64()) | {"gpu_busy": pa.float64()})
 
@@ -24,15 +24,15 @@ def steps(run: Run, rank: int | None, start: int | None, end: int | None) -> pa.
 
     def of(trace: Trace) -> pa.Table:
         rows = steps_between(run, trace, *(on_own_clock(time, ahead[trace.rank]) for time in span))
-        columns = {name: tables.nullable(rows[name], rows[name] == UNKNOWN) for name in COLUMNS}
+        columns = {name: nullable(rows[name], rows[name] == UNKNOWN) for name in COLUMNS}
         columns |= {name: rows[name] - ahead[trace.rank] for name in ("started_at", "ended_at")}
         blocked = blocked_in(trace, Intervals(rows["host_started_at"], rows["host_ended_at"]))
         busy, slowed = (
             gpu_busy_in(trace, Intervals(rows["started_at"], rows["ended_at"])),
             were_slowed(run, trace, rows),
         )
-        columns["blocked"] = tables.nullable(blocked, (blocked == UNKNOWN) | slowed)
+        columns["blocked"] = nullable(blocked, (blocked == UNKNOWN) | slowed)
         columns["gpu_busy"] = pa.array(busy, mask=np.isnan(busy) | slowed)
         return pa.table({"rank": pa.repeat(trace.rank, len(rows)), **columns}, SCHEMA)
 
-    return tables.concatenated(run, SCHEMA, map(of, run.select(rank)))
+    return concatenated(run, SCHEMA, map(of, run.select(rank)))

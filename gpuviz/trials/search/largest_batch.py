@@ -17,11 +17,11 @@ from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.core import NEVER
 from gpuviz.core.simulation import Outcome
 from gpuviz.errors import GpuvizError
+from gpuviz.trials.progress import Plan
+from gpuviz.trials.setbacks import Setback
 from gpuviz.units import format_size, format_sizes
 
 from .batch_held import Extents, batch_held, input_extents
-from .progress import Plan
-from .setbacks import Setback
 from .varied import Varied
 
 _SHRINKING = 4  # While nothing has fitted, each run is this much smaller.

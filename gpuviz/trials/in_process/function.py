@@ -22,12 +22,12 @@ from gpuviz.capture import ranges
 from gpuviz.capture.patches import Patches
 from gpuviz.capture.torch_build import has_gpu, imported_torch
 from gpuviz.errors import GpuvizError
+from gpuviz.trials import diversion, guardian, out_of_memory, services
+from gpuviz.trials.scratch import Scratch
+from gpuviz.trials.spilling import Spilling, prepare
 from gpuviz.units import format_size
 
-from . import diversion, guardian, out_of_memory, services
 from .random_state import RandomState
-from .scratch import Scratch
-from .spilling import Spilling, prepare
 from .training_state import TrainingState
 
 _WAIT_FOR_WORK_S = 60

@@ -12,14 +12,14 @@ from gpuviz.analysis.attribution.owners import cells_at
 from gpuviz.analysis.blocks.grouping import UNKNOWN
 from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks.calls.clocks import offsets
+from gpuviz.analysis.report import variables
 from gpuviz.session.run import Run
 from gpuviz.session.tables.rows import RELEASE, FailedCell, Variable, VariablePart, VariablesRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import format_size, format_sizes
 
-from . import variables
-from .card_steps import EDIT, RUN, Step, steps_of
+from .steps import EDIT, RUN, Step, steps_of
 
 UNUSED, FAILED = "held, but not used", "failed allocation"
 _WORTH_DELETING = 0.05  # A share of the capacity.

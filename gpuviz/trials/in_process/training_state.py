@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from gpuviz.capture import torch_internals
 from gpuviz.capture.referrers.objects import instances, subclasses
+from gpuviz.trials.saved_storages import SavedStorages
 from gpuviz.units import GIB, counted
-
-from .saved_storages import SavedStorages
 
 _DEEPEST = 4  # L-BFGS keeps lists in a dict in a dict in its attributes.
 _LARGEST_CONTAINER = 100_000  # A larger one is data.

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpuviz.analysis.attribution.owners import Owner, Owners, cells_at, owners_of
+from gpuviz.analysis.attribution.owners import cells_at, owners_of
 from gpuviz.analysis.attribution.roles import ROLES, roles_of
 from gpuviz.analysis.attribution.shapes import tensors_of
 from gpuviz.analysis.blocks.lifetimes import FREE, STATES, blocks_between, layout_at
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.selection import on_own_clock, select_devices, span_arguments, time_argument
 from gpuviz.core import NEVER, PINNED
-from gpuviz.core.array_types import Blocks, Integers, Mask, Numbers, OwnerNumbers
+from gpuviz.core.array_types import Blocks, Mask, Numbers
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import Origin
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
+
+from .columns import concatenated, looked_up, nullable, origin_fields, owner_columns
 
 _INT, _TEXT = pa.int64(), pa.string()
 _REPEATED_TEXT = pa.dictionary(pa.int32(), _TEXT)
@@ -43,41 +42,6 @@ SEGMENTS = pa.schema(
 PINNED_HOST = pa.schema(
     dict.fromkeys(["rank", "time", "held", "in_use", "cached", "blocks", "pin_calls", "pin_ns"], _INT)
 )
-
-OWNER_FIELDS: dict[str, Callable[[Owner], Any]] = {
-    "file": lambda owner: owner.site and owner.site.file,
-    "line": lambda owner: owner.site and owner.site.line,
-    "function": lambda owner: owner.site and owner.site.function,
-    "module": lambda owner: owner.module,
-    "phase": lambda owner: owner.phase,
-    "stack": lambda owner: owner.stack_text,
-}
-
-
-def origin_fields(origin: Origin | None, device: int) -> dict[str, Any]:
-    if origin is None:
-        return dict.fromkeys(["stream", "pool", "thread"])
-    on_gpu = device >= 0
-    return {
-        "stream": origin.stream if on_gpu else None,
-        "pool": origin.pool if on_gpu else None,
-        "thread": origin.thread or None,
-    }
-
-
-def looked_up(numbers: Numbers, describe: Callable[[int], dict[str, Any]], schema: pa.Schema) -> dict[str, pa.Array]:
-    """Make columns from numbers such as owners. `describe` gives one number's fields, and is called once for each."""
-    distinct, index = np.unique(numbers, return_inverse=True)
-    rows = [describe(number) for number in distinct.tolist()]
-    return {
-        name: pa.array([row[name] for row in rows], schema.field(name).type).take(index)
-        for name in describe(0).keys() & set(schema.names)
-    }
-
-
-def owner_columns(owners: Owners, numbers: OwnerNumbers, schema: pa.Schema) -> dict[str, pa.Array]:
-    wanted = {name: field for name, field in OWNER_FIELDS.items() if name in schema.names}
-    return looked_up(numbers, lambda n: {name: field(owners[n]) for name, field in wanted.items()}, schema)
 
 
 def _origin_columns(notes: Notes, numbers: Numbers, device: int, schema: pa.Schema) -> dict[str, pa.Array]:
@@ -110,20 +74,10 @@ def _place_columns(trace: Trace, blocks: Blocks, schema: pa.Schema) -> dict[str,
     return columns
 
 
-def nullable(values: Integers, unknown: Mask) -> pa.Array:
-    return pa.array(np.ascontiguousarray(values), mask=unknown)
-
-
 def _table(schema: pa.Schema, trace: Trace, device: int, columns: dict[str, Any]) -> pa.Table:
     count = len(next(iter(columns.values())))
     columns |= {"rank": pa.repeat(trace.rank, count), "device": pa.repeat(device_name(device), count)}
     return pa.table({name: columns[name] for name in schema.names}, schema)
-
-
-def concatenated(run: Run, schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Table:
-    """If a part of the run is lost, the table's metadata says so, and that travels with it into a Parquet file."""
-    table = pa.concat_tables(list(tables) or [schema.empty_table()])
-    return table.replace_schema_metadata({"gpuviz.missing": json.dumps(run.missing)}) if run.missing else table
 
 
 def allocations(run: Run, rank: int | None, device: Any, start: int | None, end: int | None) -> pa.Table:

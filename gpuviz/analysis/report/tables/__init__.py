@@ -1,0 +1,1 @@
+"""The Arrow tables that a session returns."""

@@ -1,0 +1,1 @@
+"""The search by which `fit` finds the largest batch or other size."""
