@@ -70,12 +70,6 @@ class TimeAxis:
                 formatter=_ticks("tickLabel(tick, ticks, sizeUnit(Math.max(...ticks)))"), ticker=ticker
             )
             made.add_layout(models.Grid(dimension=1, ticker=ticker, grid_line_color=INK, grid_line_alpha=0.18))
-        hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.5, "hatch_scale": 9}
-        strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a040", line_color=None, **hatching)
-        # Annotations are not clipped, so there a fold would cover the ranks' names.
-        folds = made.add_glyph(self.folds, strip, level="annotation" if sizes else "underlay")
-        style.tooltip(made, folds, "timeline.fold")
-        made.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5), level="annotation")
         wheel = models.WheelZoomTool(dimensions="width", speed=1 / 300, visible=False)
         box = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
         made.add_tools(wheel, box, models.PanTool(dimensions="width", description="Drag to pan"))
@@ -86,6 +80,14 @@ class TimeAxis:
         made.on_event(events.Tap, self._clicked)
         made.on_event(events.DoubleTap, lambda event: self.show_everything())
         return made
+
+    def add_marks(self, plot: Any, *, folds_behind: bool = False) -> None:
+        """Add the folds and the cursor. Call it last: a higher level would draw them on top too, but unclipped."""
+        hatching = {"hatch_pattern": "/", "hatch_color": INK, "hatch_alpha": 0.5, "hatch_scale": 9}
+        strip = models.VStrip(x0="left", x1="right", fill_color="#8c94a040", line_color=None, **hatching)
+        folds = plot.add_glyph(self.folds, strip, level="underlay" if folds_behind else "glyph")
+        style.tooltip(plot, folds, "timeline.fold")
+        plot.add_glyph(self._cursor, models.VSpan(x="x", line_color=CURSOR, line_width=1.5))
 
     def show_everything(self) -> None:
         self._focus.set(window=None, cursor=None, block=None, call=None, step=None)

@@ -141,6 +141,7 @@ class StepsPanel:
         cuts = style.source("x", "y", "text", name="step-cuts")
         label = models.Text(x="x", y="y", text="text", text_align="center", text_color=palette.INK, **style.FONT)
         plot.add_glyph(cuts, label)
+        axis.add_marks(plot, folds_behind=True)
         legend, side = style.filler(), style.details("step-details")
         ranks = style.div(height=plot.height, styles={"overflow-y": "auto"}, name="steps-by-rank")
         self._switch = style.Switch(

@@ -178,6 +178,7 @@ class PinnedPanel:
             line = models.Step(x="x", y=name, mode="after", line_color=colour, line_width=2, line_dash=dashes)
             plot.add_glyph(columns, line)
         style.tooltip(plot, style.boxes(plot, columns, None, None, left="x", right="next", bottom=0), "tabs.pinned")
+        axis.add_marks(plot)
         legend, side = style.div(margin=(9, 0, 6, style.AXIS_WIDTH)), style.details("pinned-details")
         parts = {"plot": plot, "columns": columns, "legend": legend, "side": side}
         self._renderer = Renderer("pinned", style.beside(style.column(legend, plot), side), parts)

@@ -117,6 +117,7 @@ class SegmentsPanel:
         self._image = style.source("image", "x", "width", "height", name="addresses")
         colours = ["#00000000", palette.FREE, palette.PENDING, *palette.OWNERS]
         style.image(self._picture, self._image, models.LinearColorMapper(colours, low=-0.5, high=len(colours) - 0.5), 0)
+        axis.add_marks(self._picture)
         self._switch = style.Switch(
             ["At the cursor", "Over time"],
             lambda index: focus.set(panes=focus.panes | {"segments": index}),

@@ -135,6 +135,7 @@ class TimelinePanel:
         )
         parts = _add_glyphs(plot, axis.folds)
         self._annotations, self._what_if = Annotations(plot), WhatIf(focus, plot)
+        axis.add_marks(plot)
         self._stack_by = style.Switch(
             [name.title() for name in STACKINGS], lambda i: focus.set(stack_by=STACKINGS[i]), name="stack-by"
         )

@@ -70,6 +70,7 @@ class Lanes:
         style.tooltip(plot, spans, "ranks.call", calls=self.calls, kinds=self.kinds)
         style.tooltip(plot, pauses, "ranks.pause")
         style.tooltip(plot, marked, "ranks.mark")
+        axis.add_marks(plot, folds_behind=True)
         plot.yaxis.ticker = models.FixedTicker(ticks=[])
         plot.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": []}, code="return labels[tick] ?? ''")
         plot.on_event(events.Tap, lambda event: self.select(event.x, event.y))

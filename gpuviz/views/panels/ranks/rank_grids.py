@@ -161,6 +161,7 @@ class MemoryByRank(RankGrid):
         self._curves = models.ColumnDataSource({"xs": [], "ys": []}, name="rank-curves")
         colours = {"fill_color": palette.RANK_MEMORY, "line_color": palette.RANK_MEMORY}
         plot.add_glyph(self._curves, models.Patches(xs="xs", ys="ys", fill_alpha=0.7, line_width=0.5, **colours))
+        axis.add_marks(plot, folds_behind=True)
 
     def draw(self, scene: Scene, count: int) -> RankMemorySummary | None:
         traces = sorted(scene.run.traces, key=lambda trace: trace.rank)
