@@ -99,7 +99,9 @@ $(CONDA_TOOLS)/wheel/installed:
 	$(WHEEL_TOOLS)/python -m pip install --quiet auditwheel build patchelf
 	touch $@
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp gpuviz/trials/diversion/*.[ch])
+# An editable install lists its modules, and that list is wrong once one has become a package.
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard gpuviz/core/*.h gpuviz/core/*.cpp gpuviz/trials/diversion/*.[ch]) \
+  $(shell find gpuviz -name __init__.py)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PIP) --no-compile "$(TORCH)"
 	$(if $(USE_UV),$(WITH_UV) || )$(PIP) --editable ".[dev]"
