@@ -3,6 +3,7 @@
 They show the recordings in examples/guide/recordings, so they need no GPU.
 """
 
+import re
 import shutil
 import sys
 import tempfile
@@ -45,7 +46,7 @@ PICTURES = {
     "full": Picture("full.gpuviz", ("Variables",)),
     "out-of-memory": Picture("oom.gpuviz", ("Findings",)),
     "leak": Picture("leak.gpuviz", ("Owners",)),
-    "host-leak": Picture("host_leak.gpuviz", ("Host",)),
+    "host-leak": Picture("host_leak.gpuviz", ("Show",)),
     "idle": Picture("idle.gpuviz", ("Steps",)),
     "late": Picture("late", ("Collectives",)),
     "hang": Picture("hang", ("Collectives",)),
@@ -66,7 +67,7 @@ def take(notebook: Notebook, cell: int, picture: Picture, file: Path) -> None:
     notebook.point("timeline", 0.5, 0.5)
     for label in picture.buttons:
         wait_until_still(notebook)
-        notebook.widget().locator("button").filter(has_text=label, visible=True).first.click()
+        notebook.widget().locator("button").filter(has_text=re.compile(f"^{label}(?! all)"), visible=True).first.click()
     notebook.page.mouse.move(0, 0)
     wait_until_still(notebook)
     notebook.widget().screenshot(path=file)

@@ -35,7 +35,7 @@ def test_a_leaks_holder_is_saved_at_exit(cpu, keep, holder):
     cpu.run("-m", "gpuviz", "run", "-o", "a.gpuviz", "job.py")
     session = gpuviz.open(cpu.folder / "a.gpuviz")
     (leak,) = session.report()["findings"]
-    assert f"It is held by {holder} and batch." in leak["message"]
+    assert f"It is held by {holder}, and by batch." in leak["message"]
     (shared,) = gpuviz.open(session.export(cpu.folder / "b.gpuviz", redact=True)).report()["findings"]
     assert "held by" not in shared["message"]
 

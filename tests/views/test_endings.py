@@ -14,7 +14,8 @@ from processes import wait_until
 import gpuviz
 from gpuviz.cli import arguments
 from gpuviz.core import EVENT, PINNED, Action
-from gpuviz.session.tables.rows import PinnedSample
+from gpuviz.session.status import COPIED_AFTER_A_KILL
+from gpuviz.session.tables.rows import InfoRow, PinnedSample
 from gpuviz.units import MIB, SECOND
 from gpuviz.views.screen import Screen
 
@@ -67,6 +68,19 @@ def test_a_silent_job_on_another_machine_is_disconnected_until_it_writes(tmp_pat
     writer.beat(began + SECOND)  # Its clock is behind ours.
     assert shown(screen)["state"] == "running"
     writer.abandon()
+
+
+@pytest.mark.parametrize(
+    ("lead", "said"),
+    [(SECOND // 10, "Ranks 0-2 were killed."), (5 * SECOND, "Rank 1 (and then ranks 0 and 2) was killed.")],
+)
+def test_a_rank_is_called_the_first_to_be_killed_only_if_its_file_shows_that(tmp_path, lead, said):
+    for rank in range(3):
+        writer = traces.Writer(tmp_path / f"{rank}.gpuviz", traces.header(rank=rank, world_size=3))
+        writer.beat(traces.START + 10 * SECOND - lead * (rank == 1))
+        writer.notes([InfoRow(COPIED_AFTER_A_KILL, True)])
+        writer.abandon()
+    assert shown(Screen(gpuviz.open(tmp_path)._run))["problems"] == [said]
 
 
 def test_a_file_that_is_overwritten_shows_the_new_job(tmp_path):

@@ -42,7 +42,7 @@ function mainTensor(tensors, bytes) {
     .slice(0, 8)
     .map((form) => escaped(`${size(form.bytes)}  ${form.name}`))
     .join("&#10;")
-  return `<span class="tensor" title="${tooltip}">${escaped(forms[0].name)}${forms[0].bytes < bytes ? ", …" : ""}</span>`
+  return `<span class="tensor" title="${tooltip}">${escaped(forms[0].name)}${forms[0].bytes < bytes ? ",\u00a0…" : ""}</span>`
 }
 
 // Text wraps, so that a line is never cut off however narrow the table is.

@@ -6,7 +6,7 @@ const ROW_PX = {least: 17, most: 60, small: 12, request: 15, gap: 3}
 const SEGMENT_GAP = 0.003
 const MOST_SQUEEZED = 4 // The map shrinks by no more than this, to be on the scale of a failed allocation.
 const EDGED_FROM_PX = 6 // The edges of narrower shapes would hide their colours.
-const LISTED_KEEPERS = 3
+const LISTED_KEEPERS = 2
 const [LIVE, FREE] = [0, 2]
 
 // Fills rows of `width` bytes, in order.
@@ -188,15 +188,15 @@ function legend({holes, buffers, segments, thinned, pending, keepers}) {
     buffers.length && key(look.INK, "in a collective", "hatched"),
     segments.registered.some(Boolean) && key(look.REGISTERED, "NCCL-registered (inferred)", "line"),
     figure(size(holes.largest[0]?.size ?? 0), "largest hole"),
-    keepers.length && key(look.ALARM, "keeps a mostly empty segment", "pointer"),
+    keepers.length && key(look.ALARM, "stops a mostly empty segment being released", "pointer"),
   ])
 }
 
 function keeperDetails({segments}, {segment, size: bytes, blocks, text, place}) {
-  const keep = blocks > 1 ? `and ${whole(blocks - 1)} more keep` : "keeps"
-  const words = `${keep} a segment with ${size(segments.free[segment])} free`
+  const unbroken = (amount) => size(amount).replace(" ", "\u00a0")
+  const user = blocks > 1 ? `${whole(blocks)} blocks, the largest ${unbroken(bytes)}` : `a block of ${unbroken(bytes)}`
   const source = [...new Set([text, place])].join(", ")
-  return `${tag("b", size(bytes))} ${words}${tag("div", source, "faint")}`
+  return `${tag("b", unbroken(segments.free[segment]))} free beside ${user}${tag("div", source, "faint")}`
 }
 
 function overview(frame) {
@@ -204,7 +204,7 @@ function overview(frame) {
   const alike = keepers.reduce((counts, keeper) => addTo(counts, keeperDetails(frame, keeper), 1), new Map())
   const listed = [...alike]
     .slice(0, LISTED_KEEPERS)
-    .map(([words, count]) => `<div class="keeper">${count > 1 ? `${count} times: ` : ""}${words}</div>`)
+    .map(([words, count]) => `<div class="keeper">${count > 1 ? `${count} segments: ` : ""}${words}</div>`)
   return (
     tag("h4", failed ? "At the OOM" : "At the cursor") +
     facts([

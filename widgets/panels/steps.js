@@ -2,7 +2,7 @@
 
 const PARTS = [
   ["loading", "in a DataLoader", 5],
-  ["rest", "other time between steps", 1],
+  ["rest", "between steps, not loading", 1],
   ["forward", "forward", 0],
   ["backward", "backward", 4],
   ["optimizer", "optimizer", 2],
@@ -42,8 +42,8 @@ function stepDetails(title, step) {
       ...(step.between < 0 ? [] : partsOf(step).map(({name, time}) => row(name, time))),
       row("in collectives", step.communication),
       row("… waiting for ranks", step.waiting),
-      row("… not hidden", step.exposed),
-      row("collecting garbage", step.gc),
+      row("… not overlapped", step.exposed),
+      row("includes GC", step.gc),
       ["peak", step.peak_allocated >= 0 && size(step.peak_allocated)],
     ])
   )
@@ -154,7 +154,7 @@ const panel = {
       frame.loading_share >= NOTABLE_LOADING
         ? tag("h4", `Steps in view: ${whole(100 * frame.loading_share)}% in a DataLoader`)
         : "",
-      frame.late_ranks ? tag("p", `This rank is held up by ${frame.late_ranks}. Compare them in All ranks.`) : "",
+      frame.late_ranks ? tag("p", `This rank is held up by ${frame.late_ranks}.`) : "",
       frame.activity ? activityOf(frame.activity) : "",
       chosen ? stepDetails(`Step ${whole(chosen.step)}`, chosen) : "",
       stepDetails("A typical step", frame.typical),

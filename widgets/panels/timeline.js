@@ -151,9 +151,10 @@ function legend(frame, shown, isComb) {
     on_gpu &&
       key(look.INK, highest(frame.reserved) > parts.plot.y_range.end ? "reserved, off the top" : "reserved", "line"),
     showsOutside(frame) && key(look.OUTSIDE, "outside PyTorch"),
-    limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `limit, ${size(limit)}`, "line"),
+    limit !== null && limit <= parts.plot.y_range.end && key(look.ALARM, `capacity, ${size(limit)}`, "line"),
     parts.folds.data.left.some((left, i) => left < frame.end && parts.folds.data.right[i] > frame.start) &&
-      key(look.INK, "start-up or idle time, folded", "hatched"),
+      key(look.INK, "start-up or idle time, collapsed", "hatched"),
+    parts.steps.data.x.length && tag("span", "△ end of a step"),
     parts.ooms.data.x.some((x) => frame.start <= x && x <= frame.end) && key(look.ALARM, "out of memory", "cross"),
     isComb && tag("span", "Adjacent peaks are merged."),
   ]

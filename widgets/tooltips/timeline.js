@@ -15,5 +15,5 @@ const tooltips = {
     `${size(top - bottom)}${life >= 0 ? `, lived ${duration(life)}` : ""}\n${summary}`,
   range: ({name, length}) => `${name}\n${duration(length)}. Click to zoom to it.`,
   incident: ({text}) => text,
-  fold: ({start, end}) => `${duration(end - start)} of start-up or idle time, folded`,
+  fold: ({start, end}) => `${duration(end - start)} of start-up or idle time, collapsed`,
 }

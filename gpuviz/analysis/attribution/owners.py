@@ -206,7 +206,7 @@ class Owners:
         """The first holders that the job saved after that time, for this owner or one that shares its row."""
         later = (row for row in self._notes.holders.values() if row.time >= since)
         saved = [row for row in later if self[row.owner].row == self[number].row]
-        return as_unicode(" and ".join(map(str, min(saved, key=lambda row: row.time).names))) if saved else None
+        return as_unicode(", and by ".join(map(str, min(saved, key=lambda row: row.time).names))) if saved else None
 
     def grouping(self, by: str) -> Grouping:
         grouping = self._groupings.setdefault(by, Grouping())

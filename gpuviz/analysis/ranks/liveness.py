@@ -21,7 +21,6 @@ from .calls.digests import Member
 from .calls.groups import Group
 
 MISSED_BEATS = 3 * SECOND
-_RUNNING = "is running but has not reached the collective"
 _NOTED_WITHIN = SECOND  # The others can lose their connection to a rank just before it notes that it has left.
 Stack = Sequence[tuple[str, int, str]]
 
@@ -53,6 +52,10 @@ def has_stopped_growing(trace: Trace) -> bool:
     return time.time_ns() - trace.end > SILENT_AFTER + upload_lag(trace)
 
 
+def is_over(trace: Trace) -> bool:
+    return trace.has_heartbeats and (trace.finished or has_stopped_growing(trace))
+
+
 def liveness(member: Member | None, group: Group, until: int, *, connection_lost: bool) -> Liveness:
     """The state of a group's member at `until`, which is on that rank's clock."""
     if member is None:
@@ -73,9 +76,11 @@ def liveness(member: Member | None, group: Group, until: int, *, connection_lost
         return Liveness("dead", "is dead (killed or crashed)", trace.end)
     if is_silent:
         return Liveness("silent", f"has been silent for {format_duration(quiet)} (frozen, dead, or its file is behind)")
+    is_, has = ("was", "had") if is_over(trace) else ("is", "has")
+    running = f"{is_} running but {has} not reached the collective"
     if trace.python_stalled > MISSED_BEATS:
-        return Liveness("gil", f"{_RUNNING}; it has held the GIL for {format_duration(trace.python_stalled)}")
-    return Liveness("alive", _RUNNING)
+        return Liveness("gil", f"{running}; it {has} held the GIL for {format_duration(trace.python_stalled)}")
+    return Liveness("alive", running)
 
 
 def last_call(member: Member, until: int) -> CallRecord | None:

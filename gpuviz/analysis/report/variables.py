@@ -73,7 +73,8 @@ def lines(variables: Sequence[Variable], gave_up: str | None) -> list[str]:
         rows: list[Sequence[object]] = [("name", "type", "deleting frees", "reaches", "to free it")]
         for row in own[:MOST_PRINTED]:
             sizes = map(format_size, (row.retained, row.reachable))
-            rows.append((row.name, type_in_words(row), *sizes, (row.line or "").replace("\n", ", then ")))
+            line = (row.line or "").replace("\n", ", then ") if row.retained else ""
+            rows.append((row.name, type_in_words(row), *sizes, line))
             rows += [(f"  {part.name}", part.type, "", format_size(part.bytes), "") for part in row.parts[:4]]
         if rest := own[MOST_PRINTED:]:
             rows.append((f"{len(rest):,} more", "", format_size(sum(row.retained for row in rest)), "", ""))

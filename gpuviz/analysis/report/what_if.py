@@ -39,7 +39,7 @@ def render(predictions: Sequence[Prediction], question: Question) -> str:
     totals, limit = first.trace.totals(first.device), first.limit
     rows = [
         (
-            (str(each.settings) or "default") + (" (as recorded)" if each.is_current else ""),
+            (str(each.settings) or "default") + (" (current)" if each.is_current else ""),
             format_size(each.outcome.peak_reserved),
             format_size(each.outcome.peak_allocated),
             tuning.verdict(each) if each.limit else "",
@@ -52,7 +52,7 @@ def render(predictions: Sequence[Prediction], question: Question) -> str:
         f"Rank {first.trace.rank}, {device_name(first.device)}: recorded peak {reserved}"
         f"{in_use} allocated" + (f"; capacity {capacity}" if limit else ""),
         "",
-        *table([("settings", "reserved", "allocated", ""), *rows], "<>><"),
+        *table([("settings", "predicted reserved", "predicted allocated", ""), *rows], "<>><"),
         "",
     ]
     pasted = [f"  {printable(line)}" for line in _lines_to_shard(best, question)]

@@ -29,6 +29,7 @@ from .download import ExportMenu
 PULSE_S = 3  # widgets/panels/header.js says "disconnected" when it has missed a few.
 MOST_WARNINGS = 3
 _LONGEST_ERROR = 200
+_BETWEEN_HEARTBEATS = SECOND  # Files that end closer together than this do not show which process ended first.
 _ENDINGS = {State.FAILED: "failed", State.KILLED: "was killed", State.DISCONNECTED: "stopped writing"}
 
 
@@ -77,9 +78,14 @@ def _endings(scene: Scene) -> list[str]:
         is_explained = scene.problem and scene.problem.kind == "oom" and "OutOfMemoryError" in (status.error or "")
         if state is State.FAILED and len(traces) == 1 and (is_explained or not status.error):
             continue  # The finding, or the state's label, has said it all.
+        ranks = [trace.rank for trace, _ in ended if trace.own_rank is not None]
+        is_at_once = max(trace.end for trace, _ in ended) - first.end < _BETWEEN_HEARTBEATS
+        if state is not State.FAILED and is_at_once and len(ranks) == len(ended) > 1:
+            sentences.append(f"{format_ranks(ranks).capitalize()} {words.replace('was', 'were')}.")
+            continue
         who = process_label(first) if len(traces) > 1 else "the job"
         error = f": {shortened(status.error, _LONGEST_ERROR)}" if status.error else "."
-        others = [trace.rank for trace, _ in ended if trace is not first and trace.own_rank is not None]
+        others = [rank for rank in ranks if rank != first.rank]
         also = f" (and then {format_ranks(others)})" if others else ""
         sentences.append(f"{who.capitalize()}{also} {words}{error}")
     return sentences

@@ -124,8 +124,8 @@ def test_ranks_in_a_barrier_are_not_put_in_another_ranks_broadcast(tmp_path):
         "message"
     ]
     assert [note.partition(" of ")[0] for note in hang["notes"][:2]] == [
-        "Ranks 1 and 2: in barrier 2",
-        "Rank 0: in broadcast 2",
+        "Ranks 1 and 2: in barrier #2",
+        "Rank 0: in broadcast #2",
     ]
 
 

@@ -65,8 +65,8 @@ def test_many_waits_on_an_idle_gpu_name_their_line_and_rewrite_it(hints):
     (hint,) = hints([*items(440, 14 * MS), *copy(1000, MS)], 67)
     assert (hint["cause"], hint["site"]["line"], hint["severity"]) == ("waits", LOGGING, "hint")
     assert hint["message"].startswith(
-        "The GPU is idle for 33% of each 50 ms step: the host waits for the GPU 440 times a step at job.py:4, "
-        "and is blocked there for 14 ms."
+        "The GPU is idle for 33% of each step (50 ms on average): the host waits for the GPU 440 times a step "
+        "at job.py:4, and is blocked there for 14 ms."
     )
     assert "  norms[name] = p.grad.norm().detach()" in hint["notes"] and "shared" not in str(hint)
 
@@ -196,3 +196,16 @@ def test_only_an_item_that_is_stored_becomes_a_tensor(line, rewritten):
 )
 def test_only_a_copy_to_a_gpu_becomes_non_blocking(line, rewritten):
     assert rewriting.non_blocking(line) == rewritten
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("log = [p.norm().item() for p in weights]", "log"),
+        ("self.norms.append(p.norm().item())", "self.norms"),
+        ("rows.append((name, p.norm().item()))", None),
+        ("stats[name] = p.norm().item()", None),
+    ],
+)
+def test_the_hint_reads_the_users_own_list_only_if_it_is_flat(line, name):
+    assert rewriting.flat_list_in(line) == name

@@ -74,11 +74,11 @@ class Fix(NamedTuple):
             yield "this makes the effective batch smaller, which changes the training"
             return
         size = batch and round(batch.size * self.change.scale) * self.passes
-        often = counted(self.passes, "step") if own else f"{self.passes} times as many batches for each step,"
+        action = f"accumulate {counted(self.passes, 'step')}" if own else f"multiply accumulation by {self.passes}"
         if batch and size and size != batch.size * (own or 1):
-            yield f"accumulate {often} for an effective batch of {size:,} in place of {batch.size * (own or 1):,}"
+            yield f"{action} for an effective batch of {size:,} in place of {batch.size * (own or 1):,}"
         else:
-            yield f"accumulate {often} to keep the effective batch" + (f" of {size:,}" if size and own else "")
+            yield f"{action} to keep the effective batch" + (f" of {size:,}" if size and own else "")
         if batches.may_compare_samples(workload, self.baseline.call):
             yield "if the loss compares samples within a batch, accumulation may change it"
 

@@ -26,7 +26,7 @@ class Wording(NamedTuple):
 
     batch: str = "batch_size = {}"
     evaluation_batch: str = "batch_size = {}"
-    accumulation: str = "gradient_accumulation_steps = {}  # in a loop of your own, divide the loss by it"
+    accumulation: str = "gradient_accumulation_steps = {}  # in a custom loop, divide the loss by it"
     fused: str = "fused=True  # in the optimizer's arguments"
     # The groups carry the job's own learning rates, betas and weight decay.
     adamw8bit: str = "optimizer = bitsandbytes.optim.AdamW8bit(optimizer.param_groups)  # right after it is made"
@@ -62,7 +62,8 @@ def batch_lines(
     """`batch` and `passes_per_step` are the job's own, where they are known."""
     wording, parts = _wording(notes), round(1 / change.scale)
     size = max(round(batch * change.scale), 1) if batch else f"batch_size // {parts}"
-    accumulation = f"gradient_accumulation_steps *= {parts}  # from 1 if it has none; divide a loop's own loss by it"
+    remark = f"or = {parts} if it is unset; in a custom loop, divide the loss by it"
+    accumulation = f"gradient_accumulation_steps *= {parts}  # {remark}"
     if passes_per_step:
         accumulation = wording.accumulation.format(round(passes_per_step / change.scale))
     return [(wording.batch if trains else wording.evaluation_batch).format(size), *[accumulation] * change.accumulate]

@@ -9,7 +9,7 @@ from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.ranks.calls.matching import MatchedCalls
 from gpuviz.analysis.ranks.hosts import hosts_of, shared_hosts
-from gpuviz.analysis.ranks.liveness import last_call, last_seen
+from gpuviz.analysis.ranks.liveness import is_over, last_call, last_seen
 from gpuviz.units import SECOND, format_duration, format_ranks, shortened
 
 from .mismatches import size_of
@@ -41,9 +41,10 @@ def hang(
     member, call = matched.members[ranks[0]], wait.calls[ranks[0]]
     timed = member.trace.has_heartbeats or wait.length >= JUST_BEGUN
     length = f" for {format_duration(wait.length)}" if timed else ""
-    verb = "waited" if wait.error else f"{'have' if len(ranks) > 1 else 'has'} been waiting"
+    is_past = wait.error or is_over(member.trace)
+    verb = "waited" if is_past else f"{'have' if len(ranks) > 1 else 'has'} been waiting"
     message = " ".join(filter(None, [why, shared_hosts(matched.run, blamed), format_ranks(ranks).capitalize()]))
-    message += f" {verb}{length} in {operation} {wait.sequence:,} of {wait.group.title}{at_place(member.owner(call))}"
+    message += f" {verb}{length} in {operation} #{wait.sequence:,} of {wait.group.title}{at_place(member.owner(call))}"
     for other, (first, *rest) in other_sides[:_MOST_TOLD]:
         place = at_place(matched.members[first].owner(wait.calls[first]))
         message += f", and {format_ranks([first, *rest])} in {other}{place}"
@@ -52,7 +53,7 @@ def hang(
     if behind := victims - wait.calls.keys():
         message += f" That holds up {format_ranks(behind)} too."
     notes = [
-        f"{format_ranks(side).capitalize()}: in {called} {link.sequence:,} of {link.group.title}"
+        f"{format_ranks(side).capitalize()}: in {called} #{link.sequence:,} of {link.group.title}"
         + (f", waiting for {format_ranks(link.awaited)}" if link.absent else "")
         for link in chain[:_MOST_NOTES]
         for called, side in _sides(matched, link)[:_MOST_TOLD]

@@ -43,7 +43,7 @@ def _finding(
     ]
     sequence = int(calls[0]["sequence"])
     message = (
-        f"Ranks disagree on the {cause} of collective {sequence:,} in {group.title}: "
+        f"Ranks disagree on the {cause} of collective #{sequence:,} in {group.title}: "
         f"{told[0]}, but {listed(told[1:3])}. {_RULE}"
     )
     time = int(calls[0]["issued_at"]) - offsets(matched.run)[sides[0][0]]
@@ -57,7 +57,7 @@ def out_of_step(matched: MatchedCalls, group: Group, parted: Parting) -> Finding
     assert call is not None and theirs is not None
     owner = where_it_parts(stray.owner(call), other.owner(theirs))
     message = (
-        f"The ranks' code paths diverge at collective {parted.sequence:,} of {group.title}: "
+        f"The ranks' code paths diverge at collective #{parted.sequence:,} of {group.title}: "
         f"{format_ranks(parted.strays)} "
         f"{'made an extra' if parted.extra else 'called'} {stray.label(call['operation'])}{at_place(owner)}, where "
         f"{format_ranks(parted.others)} called {other.label(theirs['operation'])}"

@@ -136,7 +136,7 @@ def _finding(
         blamed, headline = ran, f"Only {format_ranks(ran)} ran the module {whole}, which FSDP shards."
     other = "began the backward pass" if instead == _BACKWARD else f"gathered those of {instead}{at_place(theirs)}"
     message = (
-        f"{headline} In collective {sequence:,} of {group.title}, {format_ranks(ran)} gathered the parameters of "
+        f"{headline} In collective #{sequence:,} of {group.title}, {format_ranks(ran)} gathered the parameters of "
         f"{module}{at_place(own)}, while {format_ranks(skipped)} {other}. Run "
         f"{whole if is_skip else 'both modules'} on every rank: where a rank has no input for a module, pass a dummy "
         "input, and add the output times 0 to the result."

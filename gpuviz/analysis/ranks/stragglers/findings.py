@@ -162,8 +162,8 @@ def _straggler(matched: MatchedCalls, found: Stragglers) -> Finding:
     sentences = [
         f"{format_ranks(ranks)} arrived {length} late to {member.label(call['operation'])}{place}"
         f"{'' if is_nearly_all else ' and to other calls'}, {'up to ' if fewest < times else ''}{times:,} times.",
-        f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'}, "
-        f"{cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the time.",
+        f"{losers if others else 'The ranks'} lost {format_duration(cost)}{'' if len(others) == 1 else ' each'} "
+        f"({cost / max(int(np.ptp(_time_span(matched, worst))), cost, 1):.0%} of the elapsed time).",
         shared_hosts(matched.run, ranks),
         advice(found.causes),
     ]

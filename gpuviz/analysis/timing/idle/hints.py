@@ -33,21 +33,25 @@ def _own_text(line: LineCost) -> str | None:
     return site.text if site and site.author is Author.USER and site == line.owner.inner else None
 
 
+def _read_at_once(name: str | None) -> str:
+    remark = "" if name else "  # values is a flat list of those tensors"
+    return f"  numbers = torch.stack({name or 'values'}).tolist(){remark}"
+
+
 def _fix_for_waits(line: LineCost) -> list[str]:
     text = _own_text(line)
-    read_once = "  numbers = torch.stack(values).tolist()"
     if line.to_host.number >= max(line.to_device.number, line.waits.number / 2):
         if rewritten := rewriting.without_items(text):
             return [
                 "Keep the values on the GPU, as tensors:",
                 f"  {rewritten}",
-                "When you log them, put those tensors in one flat list, and read it with one wait:",
-                read_once,
+                "When you log them, copy them to the host in one call:",
+                _read_at_once(rewriting.flat_list_in(text)),
             ]
         return [
             "Each .item(), .cpu(), if tensor:, nonzero() or boolean index waits for the GPU. Use torch.where "
-            "in place of a test or a mask. Keep numbers for a log in a list of tensors, and read it with one wait:",
-            read_once,
+            "in place of a test or a mask. Keep values for a log as tensors, and copy them to the host in one call:",
+            _read_at_once(None),
         ]
     if line.to_device.number >= line.waits.number / 2:
         return [
@@ -129,7 +133,7 @@ def idle_gpu_hints(run: Run, trace: Trace) -> list[Finding]:
         return []
     # Time that is saved in a loop which waits for its DataLoader would only be spent waiting longer.
     idle = (1 - stretch.busy) * stretch.length - stretch.loading
-    opening = f"The GPU is idle for {1 - stretch.busy:.0%} of each {format_duration(stretch.length)} step"
+    opening = f"The GPU is idle for {1 - stretch.busy:.0%} of each step ({format_duration(stretch.length)} on average)"
     evidence = [f"These are the means of the last {counted(stretch.steps, 'step')}.", stretch.sharing_notice]
     hints = []
     for cause, found in (("waits", _waits(stretch, idle)), ("pageable", _pageable(trace, stretch, idle))):

@@ -63,6 +63,16 @@ def without_items(text: str | None) -> str | None:
     return _spliced(text, edits) if edits else None
 
 
+def flat_list_in(text: str | None) -> str | None:
+    """The name of the list that the line fills with single values from `.item()`."""
+    match _statement(text):
+        case ast.Assign([ast.Name(name)], ast.ListComp(value)) if _method(value) == "item":
+            return name
+        case ast.Expr(ast.Call(ast.Attribute(target, "append"), [value])) if _method(value) == "item":
+            return ast.unparse(target) if isinstance(target, ast.Name | ast.Attribute) else None
+    return None
+
+
 def _goes_to_a_gpu(call: ast.Call) -> bool:
     if _method(call) != "to":
         return _method(call) == "cuda"

@@ -34,6 +34,7 @@ class Annotations:
         self._ooms = models.ColumnDataSource({"x": [], "moment": [], "text": []}, name="ooms")
         phases = style.source(*style.SIDES, name="phases")
         self.parts = {"ranges": self.ranges, "labels": labels, "phases": phases, "ooms": self._ooms}
+        self.parts["steps"] = self._steps
         self._gaps = models.ColumnDataSource({"left": [], "right": [], "text": []})
 
         ranges = style.boxes(plot, self.ranges, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
