@@ -2,10 +2,12 @@ import os
 import shutil
 import signal
 import tarfile
+from importlib.metadata import version
 
 import pytest
 import standin
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 from processes import ROOT, Python, has_gpu, missing
 
 settings.register_profile(
@@ -25,6 +27,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def own_recordings_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUVIZ_DIR", str(tmp_path / "recordings"))
+
+
+@pytest.fixture
+def old_nccl_backend(monkeypatch):
+    if Version(version("torch")) >= Version("2.16"):
+        pytest.skip("this torch has only the new NCCL backend")
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -155,13 +156,20 @@ def store_of(c10d: Any, group: Any) -> Any:
 
 
 def has_nccl_communicator(torch: ModuleType) -> bool:
-    """Whether one of torch's groups has created its communicator. Before torch 2.16, the first call may do that."""
+    """Whether one of torch's groups has created its communicator. The old backend does that at its first call."""
     for group, _, _ in existing_groups(c10d_of(torch)):
         with contextlib.suppress(RuntimeError, AttributeError):
             backend = group._get_backend(torch.device("cuda"))
             if backend._is_initialized() if hasattr(backend, "_is_initialized") else backend.comm_ptr:
                 return True
     return False
+
+
+def is_the_new_nccl(torch: ModuleType, backend: str) -> bool:
+    """The new backend is the default from torch 2.15, and the only one from 2.16."""
+    wish = os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_default = torch.__version__ >= ("2.16.dev0" if wish == "0" else "2.15.dev0")
+    return "nccl" in backend and "nccl-legacy" not in backend and (is_default or wish == "1")
 
 
 def routes_to_torchcomms() -> bool:

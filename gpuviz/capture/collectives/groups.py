@@ -218,8 +218,7 @@ class Groups(Source):
         self._tracker.note(GroupRow(label, pack_members(members), backend, group.group_desc, clock.now()))
         if "nccl" in backend and _registers_every_segment():
             self._tracker.note(RegisteredRow("all"))
-        new_backend = self._torch.__version__ >= "2.16.dev0" or os.environ.get("TORCH_DIST_USE_NCCL2") == "1"
-        if "nccl" in backend and new_backend:  # It registers private pools without being asked.
+        if torch_internals.is_the_new_nccl(self._torch, backend):  # It registers private pools without being asked.
             self._tracker.note(RegisteredRow("private"))
         if backend != "fake":
             with optional("noting where the ranks met"):

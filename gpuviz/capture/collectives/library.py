@@ -19,7 +19,8 @@ PLUGIN_NAME = "libgpuviz-nccl.so"
 # The virtual methods of c10d::Work that shim/host_work.h forwards.
 _FORWARDED = {
     "isCompleted", "isSuccess", "exception", "sourceRank", "result", "synchronize", "wait", "blockCurrentStream",
-    "abort", "getFuture", "getFutureResult", "getDuration", "getSequencenumber", "getTimeout",
+    "abort", "getFuture", "getFutureResult", "getDuration", "getSequencenumber", "getTimeout", "getCompletionKey",
+    "hasFutureResult",
 }  # fmt: skip
 _FUNCTIONS: libraries.Signatures = {
     "collectives_start": (libraries.ERROR, c_void_p, c_bool, c_bool, c_bool, c_bool),

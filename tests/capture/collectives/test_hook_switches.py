@@ -3,18 +3,12 @@
 import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 
 import pytest
 import standin
-from packaging.version import Version
 from processes import wait_until
 
 import gpuviz
-
-before_torch_2_16 = pytest.mark.skipif(
-    Version(version("torch")) >= Version("2.16"), reason="its NCCL backend and its Work class have other members"
-)
 
 
 def reduce_on_nccl():
@@ -47,7 +41,7 @@ def reduce_on_nccl():
         ("graph_capture", [False, False]),
     ],
 )
-@before_torch_2_16
+@pytest.mark.usefixtures("old_nccl_backend")
 def test_a_time_that_cannot_be_measured_is_marked_as_estimated(fake_gpus, built_hooks, monkeypatch, name, measured):
     """`measured` is for a blocking call and for an asynchronous one."""
     monkeypatch.setenv("GPUVIZ_OFF", name)
@@ -74,7 +68,7 @@ def lose_the_other_rank():
 
 
 @pytest.mark.parametrize(("name", "error"), [("", "ncclRemoteError"), ("nccl_internals", "communicator error")])
-@before_torch_2_16
+@pytest.mark.usefixtures("old_nccl_backend")
 def test_an_error_has_nccls_name_if_that_may_be_read(fake_gpus, built_hooks, monkeypatch, name, error):
     monkeypatch.setenv("GPUVIZ_OFF", name)
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # Otherwise the watchdog ends the process.
@@ -108,7 +102,6 @@ def receive_before_the_send():
 
 
 @pytest.mark.parametrize("name", ["", "work_wrapper"])
-@before_torch_2_16
 def test_only_the_wrapper_sees_that_a_receive_is_unfinished(cpu, built_hooks, monkeypatch, name):
     monkeypatch.setenv("GPUVIZ_OFF", name)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -146,3 +139,20 @@ def broadcast_each_dtype():
 def test_dtypes_have_torchs_own_names(cpu, built_hooks, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert cpu.call(broadcast_each_dtype) == DTYPES
+
+
+def which_nccl():
+    import torch
+    import torch.distributed as dist
+
+    from gpuviz.capture.torch_internals import is_the_new_nccl
+
+    standin.join_nccl_group(1)
+    kind = type(dist.group.WORLD._get_backend(torch.device("cuda"))).__name__
+    dist.destroy_process_group()
+    return is_the_new_nccl(torch, "nccl"), kind
+
+
+def test_the_default_nccl_backend_is_known(fake_gpus):
+    is_new, kind = fake_gpus.call(which_nccl)
+    assert is_new == (kind != "ProcessGroupNCCL"), kind

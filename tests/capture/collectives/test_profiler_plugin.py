@@ -5,12 +5,10 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 import standin
 from launcher import WATCHED, Torchrun
-from packaging.version import Version
 from processes import ROOT, wait_until
 
 import gpuviz
@@ -165,7 +163,7 @@ def test_it_says_why_it_is_not_loaded(fake_gpus, built_hooks, monkeypatch, first
     assert sources == ["call"] and words in message and fake_gpus.stderr.count(words) == 1
 
 
-@pytest.mark.skipif(Version(version("torch")) >= Version("2.16"), reason="it creates the communicator at once")
+@pytest.mark.usefixtures("old_nccl_backend")  # The new one creates its communicator at once.
 def test_a_group_that_has_made_no_call_yet_is_no_obstacle(fake_gpus, built_hooks):
     assert fake_gpus.call(start_after, "nothing") == [["call", "nccl"], []]
 

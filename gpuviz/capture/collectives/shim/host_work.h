@@ -70,6 +70,12 @@ class AwaitedWork final : public c10d::Work {
 #ifdef GPUVIZ_HAS_getTimeout
   std::chrono::milliseconds getTimeout() const override { return inner_->getTimeout(); }
 #endif
+#ifdef GPUVIZ_HAS_getCompletionKey
+  uint64_t getCompletionKey() const override { return inner_->getCompletionKey(); }
+#endif
+#ifdef GPUVIZ_HAS_hasFutureResult
+  bool hasFutureResult() const override { return inner_->hasFutureResult(); }
+#endif
 
  private:
   WorkPtr inner_;
