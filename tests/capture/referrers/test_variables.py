@@ -13,7 +13,7 @@ import gpuviz
 from gpuviz import api
 
 sees_saved_tensors = pytest.mark.skipif(
-    version("torch").startswith("2.8."), reason="this torch hides what a graph saved"
+    version("torch").startswith(("2.8.", "2.9.")), reason="this torch hides what a graph saved"
 )
 SET_UP = """
 import collections, functools, gc, types, torch, gpuviz
