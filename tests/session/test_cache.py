@@ -15,7 +15,7 @@ from growing import GrowingJob
 from processes import ROOT
 
 import gpuviz
-from gpuviz.analysis.attribution import shapes
+from gpuviz.analysis.attribution import labels, shapes
 from gpuviz.analysis.prediction.step import baseline
 from gpuviz.analysis.ranks import grids, lanes
 from gpuviz.analysis.ranks.calls.matching import matched_calls
@@ -195,9 +195,10 @@ def test_each_computation_reads_only_the_tables_that_it_names(monkeypatch, tmp_p
         for tab in TABS:
             screen.focus.set(tabs=(tab,))
             screen.draw()
-    # These need FSDP2, a question, a server, other panes, and a rank that has died.
+    # These need FSDP2, a reused address, a question, a server, other panes, and a rank that has died.
     trace = gpuviz.open(DATA / "trained/resnet-x1.gpuviz")._run.traces[0]
     shapes._gathered_weight(trace, 512)
+    assert labels._births(trace, min(label.time for label in trace.notes.tensors.values()))
     baseline.baseline_of(trace, 0)
     monkeypatch.setattr(traces, "names", lambda: [rows.OwnerRow(1, 0, 0, rows.PHASES.index("forward"))])
     traces.write(tmp_path / "server.gpuviz", traces.random_rows(4, 50))
