@@ -47,8 +47,9 @@ def slow_in_backward():
 
 
 def mostly_communication():
+    """It takes enough steps that the one which gpuviz's scan of the heap holds up is not the typical one."""
     large = torch.ones(1 << 24)
-    train(lambda step: dist.all_reduce(large, async_op=True).wait(), 8)
+    train(lambda step: dist.all_reduce(large, async_op=True).wait(), 32)
 
 
 def garbage():
