@@ -10,8 +10,10 @@ from gpuviz.core import EVENT, Action
 from gpuviz.core.array_types import Sizes, Times
 from gpuviz.session.file.collectives import COLLECTIVE
 from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.group_rows import GroupRow, LabelRow
 from gpuviz.session.tables.members import pack_members
-from gpuviz.session.tables.rows import FrameRow, GroupRow, LabelRow, OwnerRow, StackRow, Step
+from gpuviz.session.tables.rows import FrameRow, OwnerRow, StackRow
+from gpuviz.session.tables.step_rows import Step
 
 START = 1_700_000_000 * 10**9
 MS = 10**6

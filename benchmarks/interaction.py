@@ -19,7 +19,8 @@ import gpuviz
 from gpuviz.core import EVENT, Action
 from gpuviz.core.array_types import Addresses, Events, OwnerNumbers, Sizes
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow, Step
+from gpuviz.session.tables.rows import FrameRow, ModuleRow, Origin, OwnerRow, StackRow
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.views.screen import Screen
 from gpuviz.views.sync.link import Link
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from gpuviz.diagnostics import boundary, explain, log
 from gpuviz.errors import GpuvizError
 from gpuviz.session.modes import explain_mode
-from gpuviz.session.tables.rows import info_rows
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.terminal import say
 
 from . import process_changes, ranges, torch_internals

@@ -20,7 +20,8 @@ import wrapt
 
 from gpuviz.core import CPU
 from gpuviz.diagnostics import boundary, log, optional
-from gpuviz.session.tables.rows import FatalRow, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import FatalRow
 from gpuviz.threads import background_thread
 
 from . import clock, outcome, process_changes, ranges

@@ -12,7 +12,8 @@ from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.columns import MICROSECOND
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import Call, CellFileRow, FrameRow, Gap, KeyedNote, Note, Range, SourceRow, Step
+from gpuviz.session.tables.rows import CellFileRow, FrameRow, Gap, KeyedNote, Note, Range, SourceRow
+from gpuviz.session.tables.step_rows import Call, Step
 from gpuviz.terminal import say
 
 from .cells import Cells

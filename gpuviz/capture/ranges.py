@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 
 from gpuviz.environment import is_launched
 from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.rows import Note, Range, Step, Thinned
+from gpuviz.session.tables.rows import Note, Range, Thinned
+from gpuviz.session.tables.step_rows import Step
 
 from . import clock
 

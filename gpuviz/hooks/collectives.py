@@ -12,7 +12,8 @@ from gpuviz.capture import clock
 from gpuviz.core import select
 from gpuviz.session.file.collectives import Calls, Flag, has
 from gpuviz.session.tables.communicators import COMMUNICATOR_PREFIX
-from gpuviz.session.tables.rows import DestroyedRow, GroupRow, Note, key_of
+from gpuviz.session.tables.group_rows import DestroyedRow, GroupRow
+from gpuviz.session.tables.rows import Note, key_of
 
 from .hook import Hook
 

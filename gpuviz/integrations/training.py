@@ -15,7 +15,8 @@ from gpuviz.environment import is_launched
 from gpuviz.recording import children
 from gpuviz.recording.lifecycle import OwnJob, latest_job
 from gpuviz.recording.recorder import Recording
-from gpuviz.session.tables.rows import Range, TrainerFacts, info_rows
+from gpuviz.session.tables.facts import TrainerFacts, info_rows
+from gpuviz.session.tables.rows import Range
 from gpuviz.terminal import say
 
 from .destination import Destination, keep_out_of_git

@@ -24,7 +24,8 @@ from gpuviz.session.file import collectives
 from gpuviz.session.file.collectives import Calls
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import Note, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import Note
 from gpuviz.terminal import say
 from gpuviz.units import GIB, MIB, format_sizes, parse_size
 

@@ -20,7 +20,7 @@ from gpuviz.capture.referrers.holders import holders, says_it_gave_up
 from gpuviz.capture.referrers.unused import unused
 from gpuviz.core import NEVER, PINNED
 from gpuviz.diagnostics import optional
-from gpuviz.session.tables.rows import HoldersRow, UnusedRow
+from gpuviz.session.tables.variable_rows import HoldersRow, UnusedRow
 from gpuviz.session.trace import Trace
 
 LONGEST_SEARCH_S = 2

@@ -9,7 +9,7 @@ from gpuviz.capture.referrers.variables import Survey, survey
 from gpuviz.capture.torch_build import imported_torch
 from gpuviz.diagnostics import optional
 from gpuviz.environment import is_in_a_trial
-from gpuviz.session.tables.rows import Variable, VariablesRow
+from gpuviz.session.tables.variable_rows import Variable, VariablesRow
 from gpuviz.threads import background_thread
 
 LONGEST_SEARCH_S = 2

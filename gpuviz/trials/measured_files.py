@@ -17,7 +17,8 @@ from gpuviz.paths import SUFFIX, StrPath, as_path, note_last
 from gpuviz.recording import places, retention
 from gpuviz.recording.recorder import make_folder
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import DriverSample, InfoRow, Measurement, Note, Retries, SettingsRow, info_rows
+from gpuviz.session.tables.facts import InfoRow, Measurement, info_rows
+from gpuviz.session.tables.rows import DriverSample, Note, Retries, SettingsRow
 from gpuviz.session.trace import Trace
 
 from .progress import Spilled

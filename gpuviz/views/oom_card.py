@@ -12,7 +12,7 @@ from gpuviz.analysis.report.card.oom_card import Card, role_name
 from gpuviz.analysis.report.card.steps import RUN, Step
 from gpuviz.paths import bundled
 from gpuviz.session.file.mirror import device_name
-from gpuviz.session.tables.rows import Variable
+from gpuviz.session.tables.variable_rows import Variable
 from gpuviz.terminal import printable
 from gpuviz.units import format_size
 

@@ -25,7 +25,7 @@ from gpuviz.analysis.timing.served_calls import served_calls
 from gpuviz.core import NEVER
 from gpuviz.session.cache import NO_LAG, Cache, Lag
 from gpuviz.session.file import records
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import facts, rows, step_rows
 from gpuviz.session.tables.notes import Notes
 from gpuviz.session.tables.versions import TABLE_OF_NOTES, Table, Versions, table_of_fact
 from gpuviz.session.trace import Trace
@@ -144,7 +144,7 @@ def test_a_replaced_row_raises_its_tables_version_and_a_repeated_one_does_not():
     assert changed(shape, rows.ModuleRow(1, "Linear")) == [Table.SHAPES]
     assert changed(shape, rows.ModuleRow(1, "Linear")) == []
     assert changed(shape._replace(shape=None), rows.ModuleRow(1, "head")) == [Table.NAMES, Table.SHAPES]
-    assert changed(*rows.info_rows(where=(1, []))) == [Table.WHEREABOUTS]
+    assert changed(*facts.info_rows(where=(1, []))) == [Table.WHEREABOUTS]
 
 
 def test_versions_follow_a_growing_recording(stored, tmp_path):
@@ -203,7 +203,7 @@ def test_each_computation_reads_only_the_tables_that_it_names(monkeypatch, tmp_p
     monkeypatch.setattr(traces, "names", lambda: [rows.OwnerRow(1, 0, 0, rows.PHASES.index("forward"))])
     traces.write(tmp_path / "server.gpuviz", traces.random_rows(4, 50))
     trace = gpuviz.open(tmp_path / "server.gpuviz")._run.traces[0]
-    trace.notes.apply(rows.Call(trace.start + n * 10**6, 1, None, None, 0, 0, 0) for n in range(5))
+    trace.notes.apply(step_rows.Call(trace.start + n * 10**6, 1, None, None, 0, 0, 0) for n in range(5))
     assert len(served_calls(trace).numbers) == 5
     group, *_ = (matched := matched_calls(gpuviz.open(tmp_path / "hung")._run)).groups
     lanes.arrival_skew(matched, lanes.lane(matched, 0, group, 0, NEVER))

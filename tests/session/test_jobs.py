@@ -8,7 +8,7 @@ import gpuviz
 from gpuviz.analysis.report.restarts import earlier_attempts
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import info_rows
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.units import SECOND
 
 

@@ -10,7 +10,9 @@ from traces import MIB
 from gpuviz.core import EVENT, Action
 from gpuviz.session.file.collectives import COLLECTIVE
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import CellRow, DeviceRow, FatalRow, GroupRow, LabelRow, PinnedSample, Range, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.group_rows import GroupRow, LabelRow
+from gpuviz.session.tables.rows import CellRow, DeviceRow, FatalRow, PinnedSample, Range
 from gpuviz.units import MILLISECOND, SECOND
 
 _numbers = itertools.count()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from generated import MS, START, Rank
 
-from gpuviz.session.tables.rows import DestroyedRow, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.group_rows import DestroyedRow
 
 S = 1000 * MS
 FAULTS = (None, None, "stuck", "killed", "raised", "extra call", "skipped call", "wrong size")

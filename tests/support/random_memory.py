@@ -6,7 +6,7 @@ import numpy as np
 from generated import MS, START, Rank
 
 from gpuviz.core import EVENT, PINNED, Action
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import facts, group_rows, model_rows, rows, step_rows
 from gpuviz.session.tables.host_rows import HostSample
 from gpuviz.units import MIB, SECOND
 
@@ -103,7 +103,7 @@ def _events(device, timed):
 
 def _names(choose):
     notes = [rows.Origin(n, 7, stream, 0, pool) for n, (stream, pool) in enumerate(ORIGINS, 1)]
-    notes += [rows.RegisteredRow("(0, 1)"), *rows.info_rows(saw_every_pin=choose.random() < 0.5)]
+    notes += [group_rows.RegisteredRow("(0, 1)"), *facts.info_rows(saw_every_pin=choose.random() < 0.5)]
     for n in range(1, OWNERS + 1):
         line = min(n, 30)  # The last owners differ only in their layer or their phase.
         notes += [
@@ -121,7 +121,7 @@ def _samples(choose, devices, times):
     notes = []
     for n, time in enumerate(sorted(choose.sample(times, 12)), 1):
         held = choose.randint(1, 9) * MIB
-        notes += [rows.Step(time, time - 1000), rows.PinnedSample(time, held, held // 2, n, n, n * MS, held + MIB)]
+        notes += [step_rows.Step(time, time - 1000), rows.PinnedSample(time, held, held // 2, n, n, n * MS, held + MIB)]
         total, free = [None, 30 * MIB + held][n % 2], 40 * MIB - held
         notes.append(
             HostSample(time, 20 * MIB, held, total, total, n % 3, held, 64 * MIB, 0, free, 70 * MIB, 99 * MIB, 0)
@@ -154,7 +154,9 @@ def _write_rank(folder, rank, ranks, seed, count, crowd):
             times.append(time := time + 1000)
             if allocator.device == 0 and allocator.live:
                 role = choose.choice(["parameters", "optimizer state"])
-                labels.append(rows.TensorRow(choose.choice(allocator.live), time, role, f"h.{batch}.mlp", "int8", [7]))
+                labels.append(
+                    model_rows.TensorRow(choose.choice(allocator.live), time, role, f"h.{batch}.mlp", "int8", [7])
+                )
                 buffers.append((time - zero, choose.choice(allocator.live)))
         writer.end_chunk_if_full(time)
         if in_a_notebook and batch % 4 == 3:

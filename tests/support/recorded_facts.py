@@ -1,7 +1,7 @@
 """Reads the facts of a session back from its file."""
 
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import ModuleFacts, ParameterFacts
+from gpuviz.session.tables.model_rows import ModuleFacts, ParameterFacts
 
 
 def notes_of(session):

@@ -15,7 +15,8 @@ import gpuviz
 from gpuviz.cli import arguments
 from gpuviz.core import EVENT, PINNED, Action
 from gpuviz.session.status import COPIED_AFTER_A_KILL
-from gpuviz.session.tables.rows import InfoRow, PinnedSample
+from gpuviz.session.tables.facts import InfoRow
+from gpuviz.session.tables.rows import PinnedSample
 from gpuviz.units import MIB, SECOND
 from gpuviz.views.screen import Screen
 

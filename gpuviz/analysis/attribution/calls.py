@@ -6,8 +6,8 @@ import numpy as np
 
 from gpuviz.analysis.arrays import first_places
 from gpuviz.core.array_types import Blocks, Indexes, Integers, Numbers, OwnerNumbers
-from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
 from gpuviz.session.trace import Trace
 
 from .owners import Author, Owner, owners_of

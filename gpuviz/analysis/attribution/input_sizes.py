@@ -10,8 +10,8 @@ from gpuviz.analysis import frameworks
 from gpuviz.core import select
 from gpuviz.core.array_types import Integers, Mask
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
 
 from .shapes import Tensor
 

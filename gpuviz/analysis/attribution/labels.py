@@ -10,7 +10,7 @@ from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import NEVER
 from gpuviz.core.array_types import Blocks
 from gpuviz.session.cache import Lag
-from gpuviz.session.tables.rows import TensorRow
+from gpuviz.session.tables.model_rows import TensorRow
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 

@@ -23,8 +23,9 @@ from gpuviz.core.array_types import (
     Sizes,
     Times,
 )
-from gpuviz.session.tables.rows import PHASES, UNEXPLAINED, Step
+from gpuviz.session.tables.rows import PHASES, UNEXPLAINED
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.session.tables.versions import Table
 from gpuviz.session.trace import Trace
 

@@ -14,8 +14,8 @@ from gpuviz.analysis.prediction.allocator import limits
 from gpuviz.analysis.prediction.allocator.limits import Limit
 from gpuviz.core import NEVER, select
 from gpuviz.core.array_types import Indexes, Integers, Times
-from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_sizes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpuviz.analysis.timing.steps import has_spilled
 from gpuviz.session.file.mirror import device_name
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import Measurement
+from gpuviz.session.tables.facts import Measurement
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size, format_sizes
 

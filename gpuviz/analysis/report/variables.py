@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from gpuviz.session.file.mirror import device_name
-from gpuviz.session.tables.rows import Variable, VariablePart, VariablesRow
+from gpuviz.session.tables.variable_rows import Variable, VariablePart, VariablesRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode, table
 from gpuviz.units import format_size, format_sizes

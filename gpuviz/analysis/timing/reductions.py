@@ -14,7 +14,7 @@ from gpuviz.analysis.selection import main_device
 from gpuviz.core import select
 from gpuviz.core.array_types import Mask
 from gpuviz.session.file.collectives import Calls, Flag, has
-from gpuviz.session.tables.rows import ParameterFacts
+from gpuviz.session.tables.model_rows import ParameterFacts
 from gpuviz.session.tables.series import UNKNOWN
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_duration, format_size

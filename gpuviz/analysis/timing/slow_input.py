@@ -14,8 +14,9 @@ from gpuviz.analysis.intervals import Intervals, overlap
 from gpuviz.core import select
 from gpuviz.core.array_types import Durations, Mask
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import Fetch, LoaderRow
+from gpuviz.session.tables.model_rows import LoaderRow
 from gpuviz.session.tables.series import UNKNOWN, Samples
+from gpuviz.session.tables.step_rows import Fetch
 from gpuviz.session.trace import Trace
 from gpuviz.units import counted, format_duration
 

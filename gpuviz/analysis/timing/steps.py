@@ -20,8 +20,8 @@ from gpuviz.core.array_types import Blocks, Durations, Mask, Record, Sizes, Time
 from gpuviz.session.cache import Lag
 from gpuviz.session.file.collectives import Calls, Flag, has, spans_a_graph
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import Fetch
 from gpuviz.session.tables.series import UNKNOWN, Samples
+from gpuviz.session.tables.step_rows import Fetch
 from gpuviz.session.tables.versions import EVERYTHING, Table
 from gpuviz.session.trace import Trace
 

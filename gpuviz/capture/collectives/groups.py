@@ -20,8 +20,9 @@ from gpuviz.capture.patches import Patches
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.diagnostics import boundary, optional
+from gpuviz.session.tables.facts import InfoRow, info_rows
+from gpuviz.session.tables.group_rows import DestroyedRow, GroupRow, RegisteredRow
 from gpuviz.session.tables.members import pack_members
-from gpuviz.session.tables.rows import DestroyedRow, GroupRow, InfoRow, RegisteredRow, info_rows
 
 from . import bypassing, library, nccl_plugin
 from .graphs import Graphs

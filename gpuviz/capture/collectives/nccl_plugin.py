@@ -8,7 +8,7 @@ from types import ModuleType, SimpleNamespace
 from gpuviz.capture import process_changes, ranges, torch_internals
 from gpuviz.capture.torch_build import has_gpu
 from gpuviz.session.tables.communicators import PLUGIN_PROBLEMS
-from gpuviz.session.tables.rows import info_rows
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.terminal import printable, say
 
 from .library import PLUGIN_NAME

@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 
 from gpuviz.capture import outcome
-from gpuviz.session.tables.rows import InfoRow, info_rows
+from gpuviz.session.tables.facts import InfoRow, info_rows
 from gpuviz.units import SECOND
 
 Stack = list[tuple[str, int, str]]

@@ -12,7 +12,8 @@ from gpuviz.capture.native.tracker import Tracker
 from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.diagnostics import optional
-from gpuviz.session.tables.rows import Census, ModuleFacts, Note
+from gpuviz.session.tables.model_rows import Census, ModuleFacts
+from gpuviz.session.tables.rows import Note
 from gpuviz.throttle import Throttle
 
 from .modules import Describer, children_of

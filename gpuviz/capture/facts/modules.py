@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuviz.capture.referrers.objects import own_dict
 from gpuviz.capture.torch_internals import COMPILED_MODULE, SUBMODULES
-from gpuviz.session.tables.rows import ModuleFacts
+from gpuviz.session.tables.model_rows import ModuleFacts
 
 from .weights import Weights
 

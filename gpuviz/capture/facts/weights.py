@@ -10,7 +10,7 @@ from typing import Any
 from gpuviz.capture import torch_internals
 from gpuviz.capture.referrers.objects import own_dict
 from gpuviz.capture.torch_internals import PARAMETERS
-from gpuviz.session.tables.rows import ParameterFacts
+from gpuviz.session.tables.model_rows import ParameterFacts
 
 
 class Weights:

@@ -14,7 +14,7 @@ from gpuviz.capture.source import Source
 from gpuviz.capture.torch_internals import devices_with_context, memory_statistics
 from gpuviz.core import EVENT
 from gpuviz.formats.read.profiler import totals
-from gpuviz.session.tables.rows import no_segments
+from gpuviz.session.tables.facts import no_segments
 
 
 def why_no_events(torch: ModuleType) -> str | None:

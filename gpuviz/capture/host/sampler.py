@@ -12,8 +12,9 @@ from gpuviz.capture.pipeline import Pipeline
 from gpuviz.capture.source import Source
 from gpuviz.cgroups import Limits
 from gpuviz.diagnostics import boundary, optional
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.session.tables.host_rows import HostSample
-from gpuviz.session.tables.rows import Note, info_rows
+from gpuviz.session.tables.rows import Note
 from gpuviz.threads import background_thread
 from gpuviz.throttle import Throttle
 from gpuviz.units import MIB, SECOND

@@ -24,8 +24,9 @@ from gpuviz.capture.torch_internals import (
     storage_address,
 )
 from gpuviz.diagnostics import optional
+from gpuviz.session.tables.model_rows import ModelRow, OptimizerRow, TensorRow
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import ModelRow, Note, OptimizerRow, TensorRow
+from gpuviz.session.tables.rows import Note
 from gpuviz.throttle import Throttle
 
 from .tracker import Tracker

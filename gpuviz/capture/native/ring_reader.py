@@ -11,7 +11,8 @@ from gpuviz.core import Action, survey
 from gpuviz.core.array_types import Events
 from gpuviz.errors import GpuvizError
 from gpuviz.session.file import collectives
-from gpuviz.session.tables.rows import DroppedCalls, decode
+from gpuviz.session.tables.group_rows import DroppedCalls
+from gpuviz.session.tables.rows import decode
 
 from .ring_rows import RingRows
 from .tracker import RING_SLOTS, Tracker

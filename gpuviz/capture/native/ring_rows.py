@@ -8,7 +8,8 @@ import numpy as np
 
 from gpuviz.core import Action
 from gpuviz.core.array_types import Events
-from gpuviz.session.tables.rows import Call, Fetch, Note, Step, Thinned
+from gpuviz.session.tables.rows import Note, Thinned
+from gpuviz.session.tables.step_rows import Call, Fetch, Step
 
 _UNKNOWN = 255
 # Each row costs the job a few microseconds of the GIL, so a flood of calls or fetches is thinned as it arrives.

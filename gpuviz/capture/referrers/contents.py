@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpuviz.capture.torch_internals import BUFFERS, PARAMETERS, SUBMODULES, layout_of, local_part
-from gpuviz.session.tables.rows import VariablePart
+from gpuviz.session.tables.variable_rows import VariablePart
 from gpuviz.units import listed
 
 from .objects import own_dict

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpuviz.session.tables.rows import RELEASE, FailedCell
+from gpuviz.session.tables.variable_rows import RELEASE, FailedCell
 from gpuviz.units import MIB
 
 from .contents import GRADIENT, PARAMETER, STATE, Contents

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from gpuviz.capture import clock, process_changes
 from gpuviz.capture.ipython_internals import current_shell
 from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.rows import RELEASE, FailedCell, TensorRow, Variable, VariablePart
+from gpuviz.session.tables.model_rows import TensorRow
+from gpuviz.session.tables.variable_rows import RELEASE, FailedCell, Variable, VariablePart
 from gpuviz.units import listed
 
 from .allowance import LONGEST_SEARCH_S, Limits

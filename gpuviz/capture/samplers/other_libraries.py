@@ -6,7 +6,7 @@ import sys
 
 from gpuviz.capture.referrers.objects import own_dict
 from gpuviz.diagnostics import optional
-from gpuviz.session.tables.rows import LibraryPool
+from gpuviz.session.tables.facts import LibraryPool
 
 # Each is found by a module that shows it to be in use.
 _NAMES = {

@@ -24,7 +24,8 @@ from gpuviz.environment import login_name
 from gpuviz.paths import PACKAGE
 from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.tables import rows
-from gpuviz.session.tables.rows import DeviceProperties, InfoRow, Note, info_rows
+from gpuviz.session.tables.facts import InfoRow, info_rows
+from gpuviz.session.tables.rows import DeviceProperties, Note
 from gpuviz.units import MIB, SECOND
 
 from . import other_libraries

@@ -15,7 +15,7 @@ from gpuviz.core.array_types import Events
 from gpuviz.session.file.collectives import COLLECTIVE, Calls, Flag
 from gpuviz.session.file.header import Header
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import facts, group_rows, rows
 from gpuviz.session.tables.members import pack_members
 from gpuviz.session.tables.rows import PHASES, Frame, Note
 from gpuviz.units import MILLISECOND, SECOND
@@ -60,9 +60,9 @@ class Names:
         return known[fields]
 
     def label(self, name: str | None) -> int:
-        if len(self._numbers.get(rows.LabelRow, ())) >= 2**16 - 1:
+        if len(self._numbers.get(group_rows.LabelRow, ())) >= 2**16 - 1:
             raise ValueError("too many names")
-        return self.number(rows.LabelRow, name) if name else 0
+        return self.number(group_rows.LabelRow, name) if name else 0
 
     def shape(
         self, owner: int, size: int, operator: str | None, dtype: str | None, shape: Sequence[int] | None
@@ -173,10 +173,10 @@ class Builder:
         try:
             call_rows = self._call_rows(calls)
             groups = [
-                rows.GroupRow(name, pack_members(group.members), group.backend, group.description, start)
+                group_rows.GroupRow(name, pack_members(group.members), group.backend, group.description, start)
                 for name, group in self.groups.items()
             ]
-            writer.notes([*self.names.notes, *groups, *self.notes, *rows.info_rows(untimed=self.untimed or not times)])
+            writer.notes([*self.names.notes, *groups, *self.notes, *facts.info_rows(untimed=self.untimed or not times)])
             if len(call_rows):
                 writer.collectives(call_rows)
             for device, memory in self.memory.items():

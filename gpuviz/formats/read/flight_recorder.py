@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuviz.session.file.collectives import Flag
 from gpuviz.session.run import MAX_RANKS
-from gpuviz.session.tables.rows import ProgressRow
+from gpuviz.session.tables.group_rows import ProgressRow
 
 from . import nccl_names
 from .builder import Builder, Call, GroupFacts, integer, text

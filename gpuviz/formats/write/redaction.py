@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from gpuviz.session.copies import COPIED_AFTER_A_KILL, COPIED_WHILE_RUNNING
 from gpuviz.session.file.header import Header
-from gpuviz.session.tables import host_rows, rows
+from gpuviz.session.tables import facts, group_rows, host_rows, model_rows, rows, step_rows
 from gpuviz.session.tables.communicators import BYPASSING_LIBRARIES, PLUGIN_PROBLEMS
 from gpuviz.session.tables.rows import Note
 from gpuviz.session.tables.transfers import Transfer, Utilisation
@@ -23,31 +23,31 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     rows.FrameRow: {"file": rule.file, "function": rule.code_name},
     rows.CellFileRow: {"file": rule.file},
     rows.ModuleRow: {"name": rule.code_name},
-    rows.TensorRow: {"role": rule.role, "module": rule.code_name, "dtype": rule.dtype},
+    model_rows.TensorRow: {"role": rule.role, "module": rule.code_name, "dtype": rule.dtype},
     rows.ShapeRow: {"operator": rule.matching(r"aten::\w+"), "dtype": rule.dtype},
     rows.CompiledRow: {"module": rule.optional(rule.code_name), "stack": rule.stack_without_text},
-    rows.ModelRow: {"name": rule.code_name, "modules": rule.paths_and_classes},
-    rows.OptimizerRow: {"name": rule.code_name, "package": rule.code_name, "options": rule.optimizer_options},
-    rows.ModuleFacts: {
+    model_rows.ModelRow: {"name": rule.code_name, "modules": rule.paths_and_classes},
+    model_rows.OptimizerRow: {"name": rule.code_name, "package": rule.code_name, "options": rule.optimizer_options},
+    model_rows.ModuleFacts: {
         "kind": rule.code_name,
         "builtin": rule.optional(rule.code_name),
         "parameters": rule.parameters,
         "checkpoint_method": rule.matching(r"(activation|gradient)_checkpointing_enable|enable_gradient_checkpointing"),
         "attention": rule.matching(r"eager|sdpa|flex_attention|flash_attention_\d"),
     },
-    rows.InputsRow: {"tensors": rule.dtypes_and_shapes},
+    model_rows.InputsRow: {"tensors": rule.dtypes_and_shapes},
     rows.DeviceRow: {"properties": rule.device_properties},
-    rows.LabelRow: {"text": rule.label},
-    rows.GroupRow: {
+    group_rows.LabelRow: {"text": rule.label},
+    group_rows.GroupRow: {
         "name": rule.group,
         "packed_members": rule.members,
         "backend": rule.matching(r"(cpu:|cuda:|nccl|gloo|mpi|ucc|xccl|undefined|,)+"),
         "description": rule.matching(r"default_pg|undefined|mesh_(dp|tp|pp|cp|ep|shard|replicate|dim|default|\d|_)+"),
     },
     rows.CommunicatorRow: {"name": rule.group, "description": rule.replaced_by("")},
-    rows.DestroyedRow: {"group": rule.group},
-    rows.ProgressRow: {"group": rule.group},
-    rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
+    group_rows.DestroyedRow: {"group": rule.group},
+    group_rows.ProgressRow: {"group": rule.group},
+    group_rows.RegisteredRow: {"pool": rule.matching(r"all|private|\(\d+, \d+\)", "")},
     rows.Range: {"kind": rule.matching("cell|mark", "mark"), "name": rule.numbered("mark ")},
     rows.Loss: {"message": rule.replaced_by("a part of the recording is lost")},
     rows.Thinned: {"table": rule.matching("marks|steps|calls|fetches|pauses|ooms", "")},
@@ -56,9 +56,22 @@ KEPT_TABLES: dict[type[Note], dict[str, Rule]] = {
     **{kind: {} for kind in (host_rows.HostSample, host_rows.ChildSample, host_rows.HostError)},
     **{kind: {} for kind in (Transfer, Utilisation)},
     **{kind: {} for kind in (rows.StackRow, rows.OwnerRow, rows.Origin, rows.FatalRow, rows.Oom, rows.Gap)},
-    **{kind: {} for kind in (rows.Step, rows.DeviceStep, rows.Pause, rows.Retries, rows.DroppedCalls)},
+    **{
+        kind: {}
+        for kind in (step_rows.Step, step_rows.DeviceStep, step_rows.Pause, rows.Retries, group_rows.DroppedCalls)
+    },
     rows.LineSample: {},
-    **{kind: {} for kind in (rows.PinnedSample, rows.DriverSample, rows.Call, rows.Fetch, rows.LoaderRow, rows.Census)},
+    **{
+        kind: {}
+        for kind in (
+            rows.PinnedSample,
+            rows.DriverSample,
+            step_rows.Call,
+            step_rows.Fetch,
+            model_rows.LoaderRow,
+            model_rows.Census,
+        )
+    },
 }
 
 KEPT_FACTS: dict[str, Rule] = {
@@ -117,11 +130,11 @@ class Redaction:
 
     def notes(self, trace: Trace, notes: list[Note]) -> list[Note]:
         self._names.folders = trace.notes.info.get("folders", {})
-        without_segments = {rows.no_segments(device) for device in trace.devices if not trace.has_segments(device)}
+        without_segments = {facts.no_segments(device) for device in trace.devices if not trace.has_segments(device)}
         return [*filter(None, map(self._note, notes)), *without_segments]
 
     def _note(self, note: Note) -> Note | None:
-        if isinstance(note, rows.InfoRow):
+        if isinstance(note, facts.InfoRow):
             keep = KEPT_FACTS.get(note.name)
             return keep and note._replace(value=keep(self._names, note.value))
         if (rules := KEPT_TABLES.get(type(note))) is None:

@@ -12,7 +12,8 @@ from gpuviz.analysis.attribution.roles import ROLES
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.errors import GpuvizError
 from gpuviz.session.modes import NEEDED_FOR
-from gpuviz.session.tables.rows import Measurement, ParameterFacts
+from gpuviz.session.tables.facts import Measurement
+from gpuviz.session.tables.model_rows import ParameterFacts
 from gpuviz.session.trace import Trace
 
 from .personal_names import PersonalNames

@@ -19,7 +19,9 @@ from gpuviz.session.file.mirror import Mirror
 from gpuviz.session.file.writer import CHUNK_CALLS, Writer
 from gpuviz.session.run import Run
 from gpuviz.session.status import State, process_status
-from gpuviz.session.tables.rows import InfoRow, Note, TensorRow
+from gpuviz.session.tables.facts import InfoRow
+from gpuviz.session.tables.model_rows import TensorRow
+from gpuviz.session.tables.rows import Note
 from gpuviz.session.trace import Trace
 
 from .redaction import Redaction

@@ -26,7 +26,8 @@ from gpuviz.recording.time_limit import OutOfTime, time_limit
 from gpuviz.session.file import records
 from gpuviz.session.run import Run
 from gpuviz.session.status import is_gone
-from gpuviz.session.tables.rows import InfoRow, encode, info_rows
+from gpuviz.session.tables.facts import InfoRow, info_rows
+from gpuviz.session.tables.rows import encode
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import say
 

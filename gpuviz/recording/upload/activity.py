@@ -8,7 +8,8 @@ from gpuviz.diagnostics import optional
 from gpuviz.session.copies import COPIED_AFTER_A_KILL
 from gpuviz.session.file import records
 from gpuviz.session.file.records import Record, RecordFile
-from gpuviz.session.tables.rows import InfoRow, encode
+from gpuviz.session.tables.facts import InfoRow
+from gpuviz.session.tables.rows import encode
 
 # A job that replays CUDA graphs can work with no allocation. Samples, by contrast, change in an idle job too.
 _TABLES_OF_WORK = {"steps", "device_steps", "calls", "fetches", "ranges"}

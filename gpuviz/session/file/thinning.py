@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuviz.core import Totals
 from gpuviz.core.array_types import Changes, Indexes, Numbers, Times
-from gpuviz.session.tables import rows, transfers
+from gpuviz.session.tables import group_rows, model_rows, rows, step_rows, transfers, variable_rows
 from gpuviz.session.tables.host_rows import ChildSample, HostSample
 from gpuviz.session.tables.rows import Note, Thinned
 from gpuviz.session.tables.step_numbers import step_numbers
@@ -77,7 +77,7 @@ def _landmarks(ends: Times, numbers: Numbers) -> Indexes:
     return kept
 
 
-def _thinned_steps(steps: list[rows.Step], earlier: list[Thinned]) -> list[Note]:
+def _thinned_steps(steps: list[step_rows.Step], earlier: list[Thinned]) -> list[Note]:
     steps = sorted(steps)
     numbers = step_numbers(ends := np.array([step.time for step in steps], np.int64), earlier)
     kept = _landmarks(ends, numbers)
@@ -85,8 +85,8 @@ def _thinned_steps(steps: list[rows.Step], earlier: list[Thinned]) -> list[Note]
     return [*(steps[index] for index in kept), *(Thinned(end, "steps", count) for end, count in left_out if count)]
 
 
-def _extent(sample: rows.Call | rows.Fetch) -> int:
-    return sample.elements or 0 if isinstance(sample, rows.Call) else sample.time - sample.start
+def _extent(sample: step_rows.Call | step_rows.Fetch) -> int:
+    return sample.elements or 0 if isinstance(sample, step_rows.Call) else sample.time - sample.start
 
 
 def _added_up(counts: list[Thinned], time: int) -> list[Thinned]:
@@ -114,28 +114,28 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
             brief = {span.number for span in marks[MOST_OF_A_KIND:]}
             found = [span for span in found if span.number not in brief]
             removed.append(Thinned(time, "marks", len(brief)))
-        elif kind is rows.Step:
+        elif kind is step_rows.Step:
             found = _thinned_steps(found, earlier)
-        elif kind is rows.Pause:
+        elif kind is step_rows.Pause:
             found.sort(key=lambda pause: pause.start - pause.time)
             found, shorter = sorted(found[:MOST_OF_A_KIND]), found[MOST_OF_A_KIND:]
             removed.append(Thinned(time, "pauses", len(shorter), sum(pause.time - pause.start for pause in shorter)))
         elif kind is rows.Oom:
             removed += [Thinned(time, "ooms", 1, device=oom.device) for oom in found[:-MOST_OOMS]]
             found = found[-MOST_OOMS:]
-        elif kind in (rows.Call, rows.Fetch):
+        elif kind in (step_rows.Call, step_rows.Fetch):
             found = list({sample[:2]: sample for sample in found}.values())  # A later row of a call corrects it.
             largest = max(found, key=_extent)
             left = sorted({largest, *_evenly(found), *found[-MOST_OF_A_KIND:]}, key=lambda sample: sample.time)
-            removed.append(Thinned(time, "calls" if kind is rows.Call else "fetches", len(found) - len(left)))
+            removed.append(Thinned(time, "calls" if kind is step_rows.Call else "fetches", len(found) - len(left)))
             found = left
         elif kind is transfers.Transfer:
             found = transfers.summed(found)
         elif kind is transfers.Utilisation:
             found = transfers.averaged(found, MOST_OF_A_KIND)
-        elif kind in (rows.DeviceStep, rows.LineSample):
+        elif kind in (step_rows.DeviceStep, rows.LineSample):
             found = _evenly(found)
-        elif kind in (rows.Retries, rows.DroppedCalls):
+        elif kind in (rows.Retries, group_rows.DroppedCalls):
             found = [kind(found[-1].time, sum(count for _, count in found))]
         elif kind is rows.PinnedSample:
             found = sorted({*_evenly(found), max(found, key=lambda sample: sample.peak_held)}, key=lambda s: s.time)
@@ -151,13 +151,15 @@ def _thinned_notes(notes: list[Note], time: int) -> list[Note]:
         elif kind is rows.Gap and len(found) > MOST_OF_A_KIND:
             by_device = [[gap for gap in found if gap.device == device] for device in {gap.device for gap in found}]
             found = [own[0]._replace(end=own[-1].end, dropped=sum(gap.dropped for gap in own)) for own in by_device]
-        elif kind is rows.VariablesRow:
+        elif kind is variable_rows.VariablesRow:
             found = list({row.moment: row for row in found}.values())
         elif kind is rows.CellRow:
             found = [cell._replace(source=cell.source[:200]) for cell in found]
-        elif most := {rows.TensorRow: MOST_TENSORS, rows.SettingsRow: MOST_OF_A_KIND, rows.Census: MOST_OF_A_KIND}.get(
-            kind
-        ):
+        elif most := {
+            model_rows.TensorRow: MOST_TENSORS,
+            rows.SettingsRow: MOST_OF_A_KIND,
+            model_rows.Census: MOST_OF_A_KIND,
+        }.get(kind):
             found = found[-most:]
         kept += found
     return [*kept, *_added_up(removed, time)]

@@ -15,7 +15,8 @@ import numpy as np
 from gpuviz.core import Replay, survey
 from gpuviz.core.array_types import Events, Levels
 from gpuviz.errors import GpuvizError, Unwritable
-from gpuviz.session.tables.rows import InfoRow, Note, Oom, encode
+from gpuviz.session.tables.facts import InfoRow
+from gpuviz.session.tables.rows import Note, Oom, encode
 
 from . import collectives, columns, records
 from .chunk import Overview, pack_summary

@@ -11,7 +11,7 @@ from typing import Any, cast
 from gpuviz.core.array_types import Numbers
 from gpuviz.terminal import as_unicode
 
-from . import host_rows, rows
+from . import facts, group_rows, host_rows, model_rows, rows, step_rows, variable_rows
 from .rows import Frame, KeyedNote, Note
 from .series import Series
 from .step_numbers import step_numbers
@@ -42,26 +42,26 @@ class Notes:
         self.shapes: dict[int, rows.ShapeRow] = {}
         self.shape_numbers: dict[tuple[int, int, int], int] = {}  # By owner, turn and size.
         self.compiled: dict[int, rows.CompiledRow] = {}
-        self.models: dict[str, rows.ModelRow] = {}
-        self.optimizers: dict[str, rows.OptimizerRow] = {}
-        self.module_facts: dict[int, rows.ModuleFacts] = {}
-        self.censuses: dict[int, rows.Census] = {}
-        self.inputs: dict[int, rows.InputsRow] = {}
-        self.loaders: dict[int, rows.LoaderRow] = {}
+        self.models: dict[str, model_rows.ModelRow] = {}
+        self.optimizers: dict[str, model_rows.OptimizerRow] = {}
+        self.module_facts: dict[int, model_rows.ModuleFacts] = {}
+        self.censuses: dict[int, model_rows.Census] = {}
+        self.inputs: dict[int, model_rows.InputsRow] = {}
+        self.loaders: dict[int, model_rows.LoaderRow] = {}
         self.cell_files: dict[str, rows.CellFileRow] = {}
         self.cells: dict[int, rows.CellRow] = {}
         self.devices: dict[int, rows.DeviceRow] = {}
-        self.labels: dict[int, rows.LabelRow] = {}
-        self.groups: dict[str, rows.GroupRow] = {}
+        self.labels: dict[int, group_rows.LabelRow] = {}
+        self.groups: dict[str, group_rows.GroupRow] = {}
         self.communicators: dict[str, rows.CommunicatorRow] = {}
-        self.destroyed: dict[str, rows.DestroyedRow] = {}
-        self.registered: dict[str, rows.RegisteredRow] = {}
-        self.progress: dict[str, rows.ProgressRow] = {}
-        self.tensors: dict[int, rows.TensorRow] = {}
+        self.destroyed: dict[str, group_rows.DestroyedRow] = {}
+        self.registered: dict[str, group_rows.RegisteredRow] = {}
+        self.progress: dict[str, group_rows.ProgressRow] = {}
+        self.tensors: dict[int, model_rows.TensorRow] = {}
         self.fatal: dict[int, rows.FatalRow] = {}
-        self.holders: dict[int, rows.HoldersRow] = {}
-        self.variables: dict[str, rows.VariablesRow] = {}
-        self.unused: dict[int, rows.UnusedRow] = {}
+        self.holders: dict[int, variable_rows.HoldersRow] = {}
+        self.variables: dict[str, variable_rows.VariablesRow] = {}
+        self.unused: dict[int, variable_rows.UnusedRow] = {}
         self.ranges: dict[int, rows.Range] = {}
         self._info: dict[str, Any] = {}
 
@@ -70,16 +70,16 @@ class Notes:
         self.losses: list[rows.Loss] = []
         self.thinned: list[rows.Thinned] = []
         self.settings: list[rows.SettingsRow] = []
-        self.steps = Series(rows.Step)
-        self.calls = Series(rows.Call)
-        self.fetches = Series(rows.Fetch)
-        self.device_steps = Series(rows.DeviceStep)
+        self.steps = Series(step_rows.Step)
+        self.calls = Series(step_rows.Call)
+        self.fetches = Series(step_rows.Fetch)
+        self.device_steps = Series(step_rows.DeviceStep)
         self.transfers = Series(Transfer)
         self.utilisation = Series(Utilisation)
         self.line_samples = Series(rows.LineSample)
-        self.pauses = Series(rows.Pause)
+        self.pauses = Series(step_rows.Pause)
         self.retries = Series(rows.Retries)
-        self.dropped = Series(rows.DroppedCalls)
+        self.dropped = Series(group_rows.DroppedCalls)
         self.pinned = Series(rows.PinnedSample)
         self.host = Series(host_rows.HostSample)
         self.children = Series(host_rows.ChildSample)
@@ -90,18 +90,18 @@ class Notes:
         self._tables: dict[type[Note], Any] = {kind: getattr(self, name) for name, kind in rows.ROW_TYPES.items()}
 
     @property
-    def info(self) -> rows.Info:
-        return cast(rows.Info, self._info)
+    def info(self) -> facts.Info:
+        return cast(facts.Info, self._info)
 
     def apply(self, notes: Iterable[Note]) -> None:
         for note in notes:
             self.count += 1
             table = self._tables[type(note)]
-            if isinstance(note, rows.InfoRow):
+            if isinstance(note, facts.InfoRow):
                 self._apply_fact(note)
             elif isinstance(table, dict) and not isinstance(note, rows.DriverSample):
                 self._apply_keyed(table, note)
-            elif isinstance(note, rows.Call) and self.calls.replace(note):
+            elif isinstance(note, step_rows.Call) and self.calls.replace(note):
                 self.versions.touch(Table.STEPS)
             else:
                 (table[note.device] if isinstance(note, rows.DriverSample) else table).append(note)
@@ -114,7 +114,7 @@ class Notes:
             del self.tensors[address]
             self.versions.touch(Table.TENSORS)
 
-    def _apply_fact(self, fact: rows.InfoRow) -> None:
+    def _apply_fact(self, fact: facts.InfoRow) -> None:
         if fact.name not in self._info or self._info[fact.name] != fact.value:
             self._info[fact.name] = fact.value
             self.versions.touch(table_of_fact(fact.name))
@@ -170,11 +170,11 @@ class Notes:
     def _keyed_notes(self) -> list[Note]:
         tables = (table for kind, table in self._tables.items() if issubclass(kind, KeyedNote))
         names = [note for table in tables if table is not self._info for note in table.values()]
-        return [*self.module_classes.values(), *names, *(rows.InfoRow(*fact) for fact in self._info.items())]
+        return [*self.module_classes.values(), *names, *(facts.InfoRow(*fact) for fact in self._info.items())]
 
     def for_new_recording(self) -> list[Note]:
         """What a recording that begins now must be told: every name, and the ranges that are still open."""
-        names = (note for note in self._keyed_notes() if not isinstance(note, rows.VariablesRow))
+        names = (note for note in self._keyed_notes() if not isinstance(note, variable_rows.VariablesRow))
         return [*names, *(span for span in self.ranges.values() if span.end is None)]
 
     def between(self, start: int, end: int) -> list[Note]:
@@ -219,7 +219,7 @@ class Notes:
 
     def has_segments(self, device: int) -> bool:
         """False for the CPU, and for a GPU of which only the total of reserved bytes is known."""
-        return device >= 0 and not self._info.get(rows.no_segments(device).name)
+        return device >= 0 and not self._info.get(facts.no_segments(device).name)
 
     def frame(self, number: int) -> Frame:
         row = self.frames.get(number)

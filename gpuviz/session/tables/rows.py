@@ -7,13 +7,16 @@ are listed in the order in which docs/reference/format.md stores them. Times are
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict
 
 from .communicators import CommunicatorRow
+from .facts import InfoRow
+from .group_rows import DestroyedRow, DroppedCalls, GroupRow, LabelRow, ProgressRow, RegisteredRow
 from .host_rows import ChildSample, HostError, HostSample
-from .members import PackedMembers, unpack_members
-from .step_rows import LineSample
+from .model_rows import Census, InputsRow, LoaderRow, ModelRow, ModuleFacts, OptimizerRow, TensorRow
+from .step_rows import Call, DeviceStep, Fetch, LineSample, Pause, Step
 from .transfers import Transfer, Utilisation
+from .variable_rows import HoldersRow, UnusedRow, VariablesRow
 
 PHASES = (None, "forward", "backward", "optimizer")
 UNEXPLAINED = "not broken down"  # The only frame of a block that stands for memory of which only the total is known.
@@ -112,72 +115,6 @@ class CompiledRow(NamedTuple):
     backward: bool  # Whether the code is a backward graph's.
 
 
-class ModelRow(NamedTuple):
-    name: str  # The class of the outermost module.
-    modules: list[tuple[str, str]]  # The path and class of each module in it, in order.
-    training: bool  # False after `eval()`.
-
-
-class OptimizerRow(NamedTuple):
-    name: str  # Its class.
-    package: str
-    options: dict[str, Any]  # The plain values, each from the first parameter group that sets it.
-    parameters: list[int] | None = None  # The address of each that an optimizer of this class updates.
-
-
-class ParameterFacts(NamedTuple):
-    """One of a module's own parameters. A file holds it as a plain list."""
-
-    address: int  # Of its first element, so tied weights share it. It is 0 if this rank holds none of it.
-    device: int
-    bytes: int  # On this rank.
-    dtype: str
-    shape: list[int]  # Of the whole weight, before it was sharded or packed.
-    trains: bool
-    shards: int = 1  # How many ranks it is split over.
-
-
-class ModuleFacts(NamedTuple):
-    """One module of a model, whether or not it has run."""
-
-    number: int  # As in `modules`.
-    parent: int  # It is 0 for the outermost.
-    place: int  # Among its parent's children.
-    kind: str  # Its class.
-    builtin: str | None  # The nearest class of torch.nn's that it derives from, apart from Module.
-    training: bool
-    parameters: list[Sequence[Any]]  # Each has the fields of `ParameterFacts`.
-    checkpoints: bool | None = None  # Whether its library's switch for checkpointing is on, if it has one.
-    checkpoint_method: str | None = None  # The method of its own that turns that switch on.
-    # These are known for transformers' models.
-    attention: str | None = None  # Its implementation, such as "eager" or "sdpa".
-    supports_sdpa: bool | None = None
-    sets_attention: bool | None = None  # Whether `set_attn_implementation` works on it.
-
-
-class Census(NamedTuple):
-    """The outermost modules that existed at an OOM or at the end, whether or not they had run."""
-
-    time: int
-    models: list[int]
-
-
-class InputsRow(NamedTuple):
-    """The dtype and shape of the first few tensors that a model was called with."""
-
-    number: int
-    tensors: list[tuple[str, list[int]]]
-
-
-class LoaderRow(NamedTuple):
-    number: int
-    batch: int | None  # On this rank. It is None if a sampler of the job's own, or the data set, makes the batches.
-    workers: int
-    own_collate: bool  # Whether the job's own function joins the samples, which it needs if they differ in size.
-    pins: bool = False
-    keeps_workers: bool = False
-
-
 class CellRow(NamedTuple):
     execution_count: int
     source: str
@@ -206,135 +143,6 @@ class DeviceProperties(TypedDict, total=False):
 class DeviceRow(NamedTuple):
     device: int
     properties: DeviceProperties
-
-
-class TrainerFacts(TypedDict, total=False):
-    """What a trainer's callback knows, so that a fix can be given in the trainer's own arguments."""
-
-    name: str  # "transformers" or "lightning"
-    batch: int
-    evaluation_batch: int
-    accumulation: int
-    # Only Lightning's callback notes these.
-    precision: str
-    clips: bool | None  # None if the module's own code decides.
-    automatic_optimization: bool
-
-
-class Measurement(TypedDict):
-    """Says that `measure` made the recording, with host memory for what the device could not hold."""
-
-    capacities: dict[str, int]  # By a device's number: what PyTorch could have reserved in a real run.
-    of_process: bool  # Whether that is the job's own limit, or was given, and is not the GPU's size.
-    spilled: int  # The most bytes that were in host memory.
-    is_cut_short: bool  # Whether the host's memory ran short too, so that the last OOM is a real one.
-
-
-class LibraryPool(TypedDict):
-    library: str
-    device: int
-    held: int
-    in_use: int
-
-
-class Info(TypedDict, total=False):
-    """Facts about the process. Each is stored as one row of the `info` table."""
-
-    rank: int
-    rendezvous: str  # Where the default process group's ranks met: a TCP store's HOST:PORT, or a file store's path.
-    mode: tuple[str, str]  # A fallback capture mode, and why it was used.
-    left_out: dict[str, str]  # The names in GPUVIZ_OFF, each with what the recording lacks for it.
-    collectives_unseen: bool  # Whether collectives could not be recorded, so that having none means nothing.
-    nccl_plugin: str  # If gpuviz's plugin was asked for: "on", or else a key of `communicators.PLUGIN_PROBLEMS`.
-    bypassing_libraries: list[str]  # Keys of `communicators.BYPASSING_LIBRARIES`.
-    unseen_graphs: list[str]  # "older" than the recording, or "foreign" to `torch.cuda.CUDAGraph`.
-    cpu: bool  # Whether CPU tensors are recorded.
-    succeeded: bool  # Whether the watched code ended without an error.
-    error: str | None  # The last line of that error's traceback.
-    command_error: str  # How the command of `gpuviz run --` failed, in a process that ended well or cannot tell.
-    versions: dict[str, str | None]
-    driver: str | None
-    folders: dict[str, str]  # Where torch, gpuviz and the standard library are installed.
-    user: str | None  # The login name, so that a redacted copy can leave it out of the names of code.
-    settings_variable: str
-    kernel: bool  # Whether the process is a Jupyter kernel.
-    wsl: bool
-    vllm: str  # "loaded", or "sleeps" once it has made the pool of its sleep mode.
-    gpu_libraries: list[str]  # Other libraries in the process that allocate GPU memory for themselves.
-    library_pools: list[LibraryPool]  # What they last said that they hold.
-    saw_every_pin: bool  # Whether recording began before any host memory was pinned.
-    kill_counter: tuple[str, int]  # The file that counts its cgroup's OOM kills, and the inode of its pid namespace.
-    ended_by: tuple[int | None, int | None]  # Under `gpuviz run --`: the signal that killed it, and that count then.
-    where: tuple[int, Sequence[tuple[str, int, str]]]  # A time, and the main thread's frames then, outermost first.
-    where_since: int  # Since when the main thread had been at that line.
-    stays: Sequence[tuple[int, int, Sequence[tuple[str, int, str]]]]  # Its last long stays at a line: from, to, frames.
-    raised: tuple[int, str]  # A time and an error, seen as it destroyed a process group or began to exit.
-    trainer: TrainerFacts
-    measured: Measurement
-    untimed: bool  # Whether an imported file held no times.
-    ties: str  # How a snapshot's torch chose between equal free blocks.
-
-
-class InfoRow(NamedTuple):
-    name: str
-    value: Any  # Its type is given by `Info`.
-
-
-def info_rows(**facts: Unpack[Info]) -> list[InfoRow]:
-    return [InfoRow(name, value) for name, value in facts.items()]
-
-
-def no_segments(device: int) -> InfoRow:
-    """The note that only a device's total of reserved bytes is known, and not its segments."""
-    return InfoRow(f"no segments on {device}", True)
-
-
-class LabelRow(NamedTuple):
-    """Text that collectives refer to by number: a group, an operation, a dtype or an error."""
-
-    number: int
-    text: str
-
-
-class GroupRow(NamedTuple):
-    name: str
-    packed_members: PackedMembers
-    backend: str | None
-    description: str | None
-    created_at: int
-
-    @property
-    def members(self) -> Sequence[int]:
-        return unpack_members(self.packed_members)
-
-
-class DestroyedRow(NamedTuple):
-    group: str
-    time: int
-
-
-class RegisteredRow(NamedTuple):
-    """Says that segments are registered with NCCL: those of one pool, of all `private` pools, or `all`."""
-
-    pool: str
-    registered: bool = True
-
-
-class ProgressRow(NamedTuple):
-    group: str
-    issued_and_finished: tuple[int, int]  # The last sequence numbers that a Flight Recorder dump shows.
-
-
-class TensorRow(NamedTuple):
-    """A parameter or a piece of optimizer state that was found at this address."""
-
-    address: int
-    time: int
-    role: str
-    module: str
-    dtype: str | None = None
-    shape: list[int] | None = None
-    trains: bool | None = None  # For a parameter, whether it requires a gradient.
 
 
 class FatalRow(NamedTuple):
@@ -385,70 +193,6 @@ class Loss(NamedTuple):
     message: str
 
 
-class HoldersRow(NamedTuple):
-    """What kept an owner's blocks alive at `time`, most direct first."""
-
-    owner: int
-    time: int
-    names: list[str]
-
-
-class VariablePart(NamedTuple):
-    """A role within a model, or an item of a container. A variable's parts add up to what it reaches."""
-
-    name: str
-    type: str
-    bytes: int
-    tensors: int
-
-
-class Variable(NamedTuple):
-    """Something that holds memory on a device. There, the `retained` bytes of all rows add up to what is allocated."""
-
-    name: str
-    kind: str  # A holder's kind, or "shared" for what only several of them together would free.
-    type: str
-    device: int
-    retained: int
-    reachable: int
-    tensors: int  # Views of one block count once.
-    line: str | None  # What to paste in order to free it.
-    parts: list[VariablePart]
-
-
-RELEASE = "%gpuviz release"  # The line that drops what only IPython holds.
-
-
-class FailedCell(TypedDict):
-    """What must be known about a cell that ran out of memory, in order to get it running again."""
-
-    lines: list[str]  # They drop what its last step left behind.
-    frees: int
-    assigns: dict[str, int]  # The first line that sets each global variable.
-    reads: list[str]
-    model: str | None  # The variables for these, if there is just one of each.
-    optimizer: str | None
-
-
-class VariablesRow(NamedTuple):
-    moment: str  # "start", "cell", "oom" or "end"
-    time: int
-    variables: Sequence[Sequence[Any]]  # Each has the fields of `Variable`.
-    gave_up: str | None = None  # Why the search is incomplete, in words that follow "it gave up".
-    failed_cell: FailedCell | None = None
-
-
-class UnusedRow(NamedTuple):
-    """A variable that the code which was running at `time` would not have read again, and the blocks that it kept."""
-
-    time: int
-    name: str
-    function: str | None  # None for a global.
-    line: int | None  # That of its last use, or of the loop that replaces it.
-    is_replaced: bool
-    addresses: list[int]  # Only such variables lead to these.
-
-
 class Thinned(NamedTuple):
     """Says that some rows from before `time` were left out, to bound the file's size.
 
@@ -468,75 +212,11 @@ class SettingsRow(NamedTuple):
     text: str
 
 
-class Step(NamedTuple):
-    """An optimizer step, which ended at `time`. If it has no length, it is a call of `gpuviz.step()`."""
-
-    time: int
-    start: int
-    passes: int | None = None  # Calls of `backward()` since the step before. `autograd.grad` is not counted.
-    blocked: int | None = None  # For how long, since then, the loop's own threads were inside copies and waits.
-
-
-class Call(NamedTuple):
-    """A call of a module from outside any other, not in a backward pass. `time` is that of its first allocation.
-
-    A later row with the same time and module replaces it.
-    """
-
-    time: int
-    module: int
-    inputs: int | None  # A row of `inputs`.
-    elements: int | None  # Of all the tensors that it was given.
-    grad: int | None  # 1 if grad mode was on. It is None inside an autograd.Function's forward, which hides it.
-    autocast: int | None  # The bits of autocast's dtype, or 0 if it was off.
-    training: int | None  # 1 if the module was in training mode.
-
-
-class Fetch(NamedTuple):
-    """A wait for a DataLoader's next batch, which ended at `time`."""
-
-    time: int
-    start: int
-    loader: int
-    owner: int | None = None
-    is_first: int | None = None  # 1 for an epoch's first batch. Its wait begins when the workers are started.
-    in_background: int | None = None  # 1 on a thread that takes no steps, such as a prefetcher's.
-
-
-class DeviceStep(NamedTuple):
-    """When the GPU ran the step that the host ended at `time`, and how long it spent in each part."""
-
-    time: int
-    started_at: int
-    ended_at: int
-    first_pass_at: int
-    forward: int
-    backward: int
-    optimizer: int
-    exposed: int | None = None
-    loading: int | None = None  # The time between passes during which the host waited for a DataLoader.
-    graphs: int | None = None  # The time in CUDA graphs that hold several parts, or unknown ones.
-    gap_start: int | None = None  # The longest stretch between passes.
-    gap_end: int | None = None
-
-
-class Pause(NamedTuple):
-    """A garbage collection, which ended at `time`."""
-
-    time: int
-    start: int
-
-
 class Retries(NamedTuple):
     """How often the allocator has emptied its cache and tried again since the previous row."""
 
     time: int
     retries: int
-
-
-class DroppedCalls(NamedTuple):
-    time: int
-    dropped: int
 
 
 class PinnedSample(NamedTuple):

@@ -9,7 +9,7 @@ from gpuviz.analysis.attribution.labels import labels_of
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import EVENT, Action
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import TensorRow
+from gpuviz.session.tables.model_rows import TensorRow
 
 KEPT, REUSED, BUSY = 100 * MIB, 101 * MIB, 102 * MIB
 

@@ -10,8 +10,10 @@ import gpuviz
 from gpuviz.analysis.host.shortage import why_memory_is_short
 from gpuviz.analysis.report.gate import Gate
 from gpuviz.session.file.writer import Writer
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.session.tables.host_rows import ChildSample, HostError, HostFailure, HostSample
-from gpuviz.session.tables.rows import Range, Step, info_rows
+from gpuviz.session.tables.rows import Range
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import GIB, MIB, SECOND
 
 STEPS, LIMIT = 100, 8 * GIB

@@ -13,7 +13,9 @@ from traces import MIB, START
 import gpuviz
 from gpuviz import api
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import DriverSample, Range, Step, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import DriverSample, Range
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import SECOND
 
 # The MiB outside PyTorch that this process and the others hold, by step.

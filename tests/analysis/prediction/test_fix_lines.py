@@ -4,8 +4,8 @@ from truth import MIB
 import gpuviz
 from gpuviz.analysis.prediction.advice.fix_lines import batch_lines, optimizer_lines, own_checkpointing
 from gpuviz.analysis.prediction.change import Change
+from gpuviz.session.tables.facts import info_rows
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import info_rows
 
 HUGGING_FACE = {"name": "transformers", "batch": 8, "evaluation_batch": 32, "accumulation": 3}
 

@@ -8,8 +8,9 @@ import gpuviz
 from gpuviz.analysis.prediction.advice import stack
 from gpuviz.analysis.prediction.allocator import settings
 from gpuviz.session.run import Run
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.model_rows import ModuleFacts, OptimizerRow
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import ModuleFacts, OptimizerRow, info_rows
 
 
 def notes_with(*rows, **facts):

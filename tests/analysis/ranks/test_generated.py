@@ -11,7 +11,8 @@ from gpuviz.analysis.ranks import lanes
 from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.formats.read import progress
 from gpuviz.session.file import writer
-from gpuviz.session.tables.rows import DestroyedRow, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.group_rows import DestroyedRow
 
 S = 1000 * MS
 

@@ -5,7 +5,8 @@ import pytest
 from generated import MS, Rank
 
 import gpuviz
-from gpuviz.session.tables.rows import FrameRow, ModuleFacts, ModuleRow, OwnerRow, StackRow
+from gpuviz.session.tables.model_rows import ModuleFacts
+from gpuviz.session.tables.rows import FrameRow, ModuleRow, OwnerRow, StackRow
 
 LAYERS = ["layers.0", "layers.1", "layers.2"]
 TOWER = ["vision.blocks.0", "vision.blocks.1"]

@@ -10,7 +10,9 @@ from gpuviz.analysis.report import text
 from gpuviz.analysis.timing.idle import rewriting
 from gpuviz.core import Action
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables.rows import Fetch, LoaderRow, Range, SourceRow, Step
+from gpuviz.session.tables.model_rows import LoaderRow
+from gpuviz.session.tables.rows import Range, SourceRow
+from gpuviz.session.tables.step_rows import Fetch, Step
 from gpuviz.session.tables.transfers import MOST_SUMS, TO_DEVICE, TO_HOST, WAIT, Transfer, Utilisation, summed
 
 MS = 1_000_000

@@ -9,7 +9,7 @@ from screen import frame_of
 import gpuviz
 from gpuviz.analysis.timing.steps import PARTS
 from gpuviz.api import report_text
-from gpuviz.session.tables.rows import Step
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import MILLISECOND as MS
 from gpuviz.views.screen import Screen
 

@@ -6,7 +6,8 @@ import pytest
 from recorded_facts import calls_of, notes_of
 
 import gpuviz
-from gpuviz.session.tables.rows import Call, Oom
+from gpuviz.session.tables.rows import Oom
+from gpuviz.session.tables.step_rows import Call
 
 
 def call_in_loops(device):

@@ -8,7 +8,7 @@ from packaging.version import Version
 from recorded_facts import notes_of, trees_of, typed
 
 import gpuviz
-from gpuviz.session.tables.rows import ParameterFacts
+from gpuviz.session.tables.model_rows import ParameterFacts
 
 
 def run_one_of_two(device):

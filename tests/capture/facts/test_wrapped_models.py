@@ -4,7 +4,7 @@ import pytest
 from recorded_facts import calls_of, loaders_of, notes_of, trees_of, typed
 
 import gpuviz
-from gpuviz.session.tables.rows import Call
+from gpuviz.session.tables.step_rows import Call
 
 pytestmark = pytest.mark.slow
 

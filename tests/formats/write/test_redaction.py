@@ -24,7 +24,7 @@ from gpuviz.core import Action
 from gpuviz.session.file.collectives import COLLECTIVE
 from gpuviz.session.file.header import Header
 from gpuviz.session.status import State, process_status
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import facts, group_rows, model_rows, rows, variable_rows
 from gpuviz.session.trace import Trace
 
 SECRET = "xyzzy"
@@ -53,16 +53,18 @@ def every_table():
     """These follow the row types, so a new table or fact is covered as soon as it is defined."""
     for kind in rows.ROW_TYPES.values():
         yield kind(*map(planted, typing.get_type_hints(kind).values()))
-    for name, value in planted(rows.Info).items():
+    for name, value in planted(facts.Info).items():
         if name not in ("rank", "folders", "where"):
-            yield rows.InfoRow(name, value)
+            yield facts.InfoRow(name, value)
 
 
 def lifelike():
-    weight = rows.ParameterFacts(512, 0, 4, SENTENCE, [1], trains=True)
-    yield rows.ModuleFacts(1, 0, 0, SENTENCE, SENTENCE, False, [list(weight)])
-    part = rows.VariablePart(SECRET, SECRET, 512, 1)
-    yield rows.VariablesRow(SENTENCE, T, [rows.Variable(SECRET, "variable", SECRET, 0, 512, 512, 1, SENTENCE, [part])])
+    weight = model_rows.ParameterFacts(512, 0, 4, SENTENCE, [1], trains=True)
+    yield model_rows.ModuleFacts(1, 0, 0, SENTENCE, SENTENCE, False, [list(weight)])
+    part = variable_rows.VariablePart(SECRET, SECRET, 512, 1)
+    yield variable_rows.VariablesRow(
+        SENTENCE, T, [variable_rows.Variable(SECRET, "variable", SECRET, 0, 512, 512, 1, SENTENCE, [part])]
+    )
     yield from (
         rows.FrameRow(2, f"{PATH}/train.py", 7, "step"),
         rows.FrameRow(3, f"C:\\Users\\{SECRET}\\data.py", 1, "f"),
@@ -72,16 +74,16 @@ def lifelike():
     yield rows.FrameRow(6, f"{PATH}/pytorch/torch/optim/adam.py", 1, "step")
     yield from (rows.Range(7, "mark", SECRET, T, T + 10**6), rows.Range(8, "cell", 1, T, T + 10**6))
     yield from (
-        rows.LabelRow(2, f"{SECRET}_group"),
-        rows.LabelRow(3, "all_reduce"),
-        rows.LabelRow(4, f"Timed out on {SECRET}"),
+        group_rows.LabelRow(2, f"{SECRET}_group"),
+        group_rows.LabelRow(3, "all_reduce"),
+        group_rows.LabelRow(4, f"Timed out on {SECRET}"),
     )
-    yield rows.GroupRow(f"{SECRET}_group", [0, 1], f"{SECRET}ccl", f"mesh_{SECRET}", T)
+    yield group_rows.GroupRow(f"{SECRET}_group", [0, 1], f"{SECRET}ccl", f"mesh_{SECRET}", T)
     yield rows.SettingsRow(T, f"max_split_size_mb:128,{SECRET}:1,pinned_{SECRET}:{SECRET},pinned_{SECRET}_too:1")
     yield rows.DeviceRow(0, {"name": "NVIDIA H100 80GB HBM3", "uuid": SECRET, "total_memory": 1 << 30})
-    yield from rows.info_rows(mode=("history", f"g++ failed; see {PATH}/log"), error=f"{SECRET}.Error: {SECRET}")
-    yield from rows.info_rows(folders={"torch": f"{PATH}/pytorch/torch"}, where=(T, [(f"{PATH}/train.py", 1, "f")]))
-    yield from rows.info_rows(versions={"torch": f"2.9.0+{SECRET}"}, succeeded=False)
+    yield from facts.info_rows(mode=("history", f"g++ failed; see {PATH}/log"), error=f"{SECRET}.Error: {SECRET}")
+    yield from facts.info_rows(folders={"torch": f"{PATH}/pytorch/torch"}, where=(T, [(f"{PATH}/train.py", 1, "f")]))
+    yield from facts.info_rows(versions={"torch": f"2.9.0+{SECRET}"}, succeeded=False)
 
 
 @pytest.fixture
@@ -186,7 +188,7 @@ def redacted(tmp_path, monkeypatch, *notes, **header):
     ],
 )
 def test_no_spelling_of_another_accounts_name_survives(tmp_path, monkeypatch, path, user, shown):
-    notes = redacted(tmp_path, monkeypatch, rows.FrameRow(1, path, 7, "step"), *rows.info_rows(user=user))
+    notes = redacted(tmp_path, monkeypatch, rows.FrameRow(1, path, 7, "step"), *facts.info_rows(user=user))
     assert notes.frame(1) == (shown, 7, "step") and "user" not in notes.info
 
 
@@ -194,14 +196,14 @@ def test_a_name_is_found_in_any_path_and_in_the_accounts_full_name(tmp_path, mon
     account = pwd.struct_passwd(("u123", "", 1, 1, "Alice Wong,,,", "", ""))
     monkeypatch.setattr(pwd, "getpwnam", {"u123": account}.__getitem__)
     named = rows.FrameRow(1, "net_by_wong.py", 7, "u123_step")
-    notes = redacted(tmp_path, monkeypatch, named, *rows.info_rows(folders={"torch": "/home/u123/env/torch"}))
+    notes = redacted(tmp_path, monkeypatch, named, *facts.info_rows(folders={"torch": "/home/u123/env/torch"}))
     assert notes.frame(1) == ("net_by_redacted.py", 7, "redacted_step")
 
 
 def test_torchs_own_names_do_not_give_a_user_away(tmp_path, monkeypatch):
     frame = rows.FrameRow(1, "/home/adam/env/site-packages/torch/optim/adam.py", 7, "_fused_adam")
     own = rows.FrameRow(2, "/home/adam/adam_net.py", 1, "f")
-    notes = redacted(tmp_path, monkeypatch, frame, own, rows.OptimizerRow("AdamW", "torch", {}))
+    notes = redacted(tmp_path, monkeypatch, frame, own, model_rows.OptimizerRow("AdamW", "torch", {}))
     assert notes.frame(1) == ("/site-packages/torch/optim/adam.py", 7, "_fused_adam")
     assert notes.frame(2).file == "redacted_net.py" and list(notes.optimizers) == ["AdamW"]
 

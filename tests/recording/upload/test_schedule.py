@@ -11,7 +11,8 @@ from gpuviz.recording.upload.activity import Activity
 from gpuviz.recording.upload.schedule import LONGEST_LAG, Schedule
 from gpuviz.session.run import Run
 from gpuviz.session.status import process_statuses
-from gpuviz.session.tables.rows import Step, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.step_rows import Step
 
 S = 1000 * MS
 UNUSED_PID = 1 << 23  # Linux gives none this high.

@@ -9,15 +9,15 @@ from traces import START
 
 import gpuviz
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import rows, step_rows
 from gpuviz.session.tables.notes import Notes
 
 LIMIT = 120_000
 FLOODS = {
     "marks": lambda n, time: rows.Range(n, "mark", f"batch {n * 7919 % 10007}", time, time + n % 977),
-    "steps": lambda n, time: rows.Step(time, time - n % 977),
-    "device steps": lambda n, time: rows.DeviceStep(time, time - n % 977, time, time, n, n, n),
-    "pauses": lambda n, time: rows.Pause(time, time - n % 977),
+    "steps": lambda n, time: step_rows.Step(time, time - n % 977),
+    "device steps": lambda n, time: step_rows.DeviceStep(time, time - n % 977, time, time, n, n, n),
+    "pauses": lambda n, time: step_rows.Pause(time, time - n % 977),
     "ooms": lambda n, time: rows.Oom(time, 0, n, n % 977, 1, 1),
     "retries": lambda n, time: rows.Retries(time, n % 5),
     "gaps": lambda n, time: rows.Gap(0, time, time + n % 977, 1),

@@ -10,7 +10,7 @@ from traces import MIB, START
 import gpuviz
 from gpuviz.core import Action
 from gpuviz.session.file.writer import Writer
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import rows, step_rows
 from gpuviz.session.tables.step_numbers import step_numbers
 from gpuviz.session.trace import Trace
 
@@ -47,7 +47,7 @@ def write(path, *, max_disk=LIMIT, period=4, since=0, emptied_at=None, spikes=()
             add(Action.ALLOC, *kept[-1])
         now = START + (time := time + 5) * 1000
         if step < STEPS:
-            notes += [rows.Step(now, now - 1000), *[rows.Pause(now, now - 300)] * (step % 3 == 0)]
+            notes += [step_rows.Step(now, now - 1000), *[step_rows.Pause(now, now - 300)] * (step % 3 == 0)]
         if step % 100 == 99:
             events = traces.as_events([row[1:] for row in pending])
             events["device"] = [row[0] for row in pending]
@@ -137,10 +137,10 @@ def test_calls_and_fetches_stay_within_the_limit_and_the_newest_are_whole(tmp_pa
     choose, calls, time = random.Random(0), [], START
     for _ in range(150):
         batch = [
-            rows.Call(time := time + choose.randrange(9, 10**7), 1, None, choose.randrange(10**6), 1, 0, 1)
+            step_rows.Call(time := time + choose.randrange(9, 10**7), 1, None, choose.randrange(10**6), 1, 0, 1)
             for _ in range(200)
         ]
-        writer.notes([*batch, *(rows.Fetch(call.time - 1, call.time - 5, 1) for call in batch)])
+        writer.notes([*batch, *(step_rows.Fetch(call.time - 1, call.time - 5, 1) for call in batch)])
         writer.notes([corrected := batch[-1]._replace(autocast=16)])
         calls += [*batch[:-1], corrected]
         writer.end_chunk_if_full(time)

@@ -16,7 +16,8 @@ import gpuviz
 from gpuviz.analysis.attribution.roles import ROLES, roles_of
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import Action
-from gpuviz.session.tables.rows import CellRow, FatalRow, Range, Step
+from gpuviz.session.tables.rows import CellRow, FatalRow, Range
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import GIB, SECOND
 from gpuviz.views import palette
 from gpuviz.views.hosts import thumbnail

@@ -11,7 +11,9 @@ from gpuviz.analysis.ranks import lanes, marks
 from gpuviz.analysis.ranks.calls.group_names import short_names
 from gpuviz.core import EVENT, Action
 from gpuviz.session.file.collectives import Flag
-from gpuviz.session.tables.rows import Pause, Step, Thinned, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import Thinned
+from gpuviz.session.tables.step_rows import Pause, Step
 from gpuviz.views.screen import Screen
 
 

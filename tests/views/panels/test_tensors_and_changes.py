@@ -8,7 +8,7 @@ from truth import MIB
 import gpuviz
 from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.core import Action
-from gpuviz.session.tables import rows
+from gpuviz.session.tables import facts, rows
 from gpuviz.views.screen import Screen
 from gpuviz.views.state import forecasts
 
@@ -66,7 +66,7 @@ def test_the_screen_opens_on_the_rank_that_ran_out(tmp_path):
 
 
 def test_a_hint_stays_out_of_the_banner(tmp_path, monkeypatch):
-    monkeypatch.setattr(traces, "names", lambda names=traces.names: [*names(), *rows.info_rows(succeeded=True)])
+    monkeypatch.setattr(traces, "names", lambda names=traces.names: [*names(), *facts.info_rows(succeeded=True)])
     traces.write(tmp_path / "a.gpuviz", [*traces.random_rows(0, 50), (10**6, Action.OOM, 0, 1 << 30, 2)])
     screen = drawn(gpuviz.open(tmp_path / "a.gpuviz"))
     assert frame_of(screen, "header")["problems"] == []

@@ -8,7 +8,9 @@ from traces import MIB, START
 
 import gpuviz
 from gpuviz.core import Action
-from gpuviz.session.tables.rows import CellRow, Range, Variable, VariablePart, VariablesRow, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import CellRow, Range
+from gpuviz.session.tables.variable_rows import Variable, VariablePart, VariablesRow
 from gpuviz.units import SECOND
 from gpuviz.views.screen import Screen
 

@@ -12,8 +12,8 @@ from gpuviz.analysis.blocks.lifetimes import live_at
 from gpuviz.analysis.finding import at_place
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.core import select
-from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
 from gpuviz.session.trace import Trace
 from gpuviz.units import format_size
 

@@ -12,7 +12,7 @@ from gpuviz.analysis.prediction.recorded import large_tensors
 from gpuviz.analysis.prediction.recorded.workload import Workload
 from gpuviz.analysis.prediction.step.baseline import Baseline
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import RELEASE, UnusedRow
+from gpuviz.session.tables.variable_rows import RELEASE, UnusedRow
 from gpuviz.terminal import printable
 
 from . import stack

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gpuviz.analysis import frameworks
+from gpuviz.session.tables.model_rows import ModuleFacts
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import ModuleFacts
 
 _FIRST_ROCM_THAT_EXPANDS = (7, 0)
 _FIRST_TRANSFORMERS_NOT_REENTRANT = (5, 0)

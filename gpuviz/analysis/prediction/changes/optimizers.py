@@ -21,7 +21,7 @@ from gpuviz.analysis.prediction.recorded.workload import (
 )
 from gpuviz.core import select
 from gpuviz.errors import GpuvizError
-from gpuviz.session.tables.rows import OptimizerRow
+from gpuviz.session.tables.model_rows import OptimizerRow
 from gpuviz.units import listed
 
 NAMES = ("sgd", "adamw", "fused", "adamw8bit", "adafactor")

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes, Mask, Numbers
-from gpuviz.session.tables.rows import LoaderRow
+from gpuviz.session.tables.model_rows import LoaderRow
 
 from . import large_tensors
 from .workload import BACKWARD, NO_PHASE, Workload

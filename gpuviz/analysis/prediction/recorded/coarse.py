@@ -17,8 +17,8 @@ from gpuviz.analysis.attribution.module_names import ModuleNames
 from gpuviz.analysis.attribution.owners import owners_of
 from gpuviz.analysis.attribution.shapes import size_of
 from gpuviz.core.array_types import Blocks, Indexes, Mask, RoleNumbers
-from gpuviz.session.tables.rows import Call
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import as_unicode
 

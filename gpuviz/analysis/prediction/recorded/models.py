@@ -11,8 +11,8 @@ from typing import NamedTuple
 from gpuviz.analysis import frameworks
 from gpuviz.analysis.attribution.module_names import unwrapped
 from gpuviz.analysis.attribution.shapes import size_of
+from gpuviz.session.tables.model_rows import ParameterFacts
 from gpuviz.session.tables.notes import Notes
-from gpuviz.session.tables.rows import ParameterFacts
 from gpuviz.terminal import as_unicode
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from gpuviz.core import NEVER
 from gpuviz.core.array_types import Blocks, Mask
-from gpuviz.session.tables.rows import Oom, UnusedRow
+from gpuviz.session.tables.rows import Oom
+from gpuviz.session.tables.variable_rows import UnusedRow
 from gpuviz.session.trace import Trace
 
 from .models import Models

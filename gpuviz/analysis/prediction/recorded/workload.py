@@ -18,8 +18,11 @@ from gpuviz.analysis.attribution.owners import Author, Owner, owners_of
 from gpuviz.analysis.attribution.shapes import Tensor
 from gpuviz.core import record_type, select
 from gpuviz.core.array_types import Indexes, Integers, Mask, Record, Sizes
-from gpuviz.session.tables.rows import PHASES, Call, ModuleFacts, UnusedRow
+from gpuviz.session.tables.model_rows import ModuleFacts
+from gpuviz.session.tables.rows import PHASES
 from gpuviz.session.tables.series import Samples
+from gpuviz.session.tables.step_rows import Call
+from gpuviz.session.tables.variable_rows import UnusedRow
 from gpuviz.session.trace import Trace
 
 from .models import Models

@@ -24,7 +24,7 @@ from gpuviz.analysis.prediction.recorded.workload import (
 )
 from gpuviz.core import select
 from gpuviz.core.array_types import Indexes
-from gpuviz.session.tables.rows import OptimizerRow
+from gpuviz.session.tables.model_rows import OptimizerRow
 
 from .draft import Draft, Level
 

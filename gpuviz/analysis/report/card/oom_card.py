@@ -14,7 +14,7 @@ from gpuviz.analysis.finding import Finding
 from gpuviz.analysis.ranks.calls.clocks import offsets
 from gpuviz.analysis.report import variables
 from gpuviz.session.run import Run
-from gpuviz.session.tables.rows import RELEASE, FailedCell, Variable, VariablePart, VariablesRow
+from gpuviz.session.tables.variable_rows import RELEASE, FailedCell, Variable, VariablePart, VariablesRow
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import format_size, format_sizes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from gpuviz.session.tables.rows import RELEASE, FailedCell
+from gpuviz.session.tables.variable_rows import RELEASE, FailedCell
 
 RUN, EDIT = "Run", "Edit"
 _PREAMBLE = re.compile(r"(import \S+|from \S+ import \S+|#.*)")

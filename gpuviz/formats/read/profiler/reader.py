@@ -17,17 +17,9 @@ from gpuviz.formats.read.builder import Builder, Call, GroupFacts, Memory, event
 from gpuviz.formats.read.builder import address as as_address
 from gpuviz.formats.read.snapshots.reader import MOST_DEVICES
 from gpuviz.session.file.collectives import Flag
-from gpuviz.session.tables.rows import (
-    UNEXPLAINED,
-    DeviceProperties,
-    DeviceRow,
-    DeviceStep,
-    Frame,
-    Loss,
-    Range,
-    Step,
-    no_segments,
-)
+from gpuviz.session.tables.facts import no_segments
+from gpuviz.session.tables.rows import UNEXPLAINED, DeviceProperties, DeviceRow, Frame, Loss, Range
+from gpuviz.session.tables.step_rows import DeviceStep, Step
 
 from . import kineto_groups, totals
 from .stacks import Stacks

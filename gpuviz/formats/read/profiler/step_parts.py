@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuviz.formats.read.builder import text
-from gpuviz.session.tables.rows import DeviceStep, Step
+from gpuviz.session.tables.step_rows import DeviceStep, Step
 
 Event = dict[str, Any]
 Times = Callable[[Event], tuple[int, int]]

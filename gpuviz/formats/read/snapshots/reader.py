@@ -15,7 +15,9 @@ from gpuviz.formats.read.builder import UNTIMED_START, UNTIMED_TICK, Builder, ev
 from gpuviz.formats.read.builder import address as as_address
 from gpuviz.formats.read.stack_frames import StackReader
 from gpuviz.formats.read.unpacking.documents import Refused
-from gpuviz.session.tables.rows import Loss, Origin, PinnedSample, Range, SettingsRow, Step, info_rows
+from gpuviz.session.tables.facts import info_rows
+from gpuviz.session.tables.rows import Loss, Origin, PinnedSample, Range, SettingsRow
+from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import MIB, format_size
 
 from .first_state import rebuild

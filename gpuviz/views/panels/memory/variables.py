@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from gpuviz.analysis.report import variables
-from gpuviz.session.tables.rows import Variable, VariablesRow
+from gpuviz.session.tables.variable_rows import Variable, VariablesRow
 from gpuviz.units import SECOND
 from gpuviz.views.drawing import style
 from gpuviz.views.drawing.renderer import Renderer

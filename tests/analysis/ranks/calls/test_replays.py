@@ -8,7 +8,7 @@ from processes import ROOT
 import gpuviz
 from gpuviz.session.file.collectives import Flag
 from gpuviz.session.tables.communicators import CommunicatorRow
-from gpuviz.session.tables.rows import LabelRow
+from gpuviz.session.tables.group_rows import LabelRow
 
 DATA, REPLAYED, LONG = ROOT / "tests/data/nccl", int(Flag.REPLAY | Flag.ESTIMATED), 20_000 * MS
 

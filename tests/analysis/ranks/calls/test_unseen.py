@@ -11,7 +11,7 @@ import gpuviz
 from gpuviz.capture.collectives import bypassing
 from gpuviz.cli import app
 from gpuviz.session.tables.communicators import BYPASSING_LIBRARIES
-from gpuviz.session.tables.rows import info_rows
+from gpuviz.session.tables.facts import info_rows
 
 VLLM = ["vllm_nccl", "vllm_all_reduce"]
 

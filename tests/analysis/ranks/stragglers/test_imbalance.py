@@ -6,7 +6,7 @@ from generated import MS, START, Rank
 
 import gpuviz
 from gpuviz.analysis.report.gate import Gate
-from gpuviz.session.tables.rows import Call, Step
+from gpuviz.session.tables.step_rows import Call, Step
 
 
 def hints(folder):

@@ -10,7 +10,8 @@ from gpuviz.analysis.ranks.calls.matching import matched_calls
 from gpuviz.analysis.selection import main_device
 from gpuviz.core import EVENT, Action
 from gpuviz.session.file.collectives import Flag
-from gpuviz.session.tables.rows import OwnerRow, Pause, Step
+from gpuviz.session.tables.rows import OwnerRow
+from gpuviz.session.tables.step_rows import Pause, Step
 
 S = 1000 * MS
 
