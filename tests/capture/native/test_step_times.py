@@ -20,18 +20,11 @@ def train(data_ms=0, passes=1, optimizers=1, closure=False, where="default"):
     """Returns the true nanoseconds in each part of each step."""
     import torch
 
-    def kernel(milliseconds):
-        result = torch.empty(256, device="cuda")
-        standin.launch(milliseconds)
-        return result
-
-    class Slow(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: kernel(10))
-        backward = staticmethod(lambda context, gradient: kernel(20))
+    slow = standin.operator_taking(forward_ms=10, backward_ms=20)
 
     class Model(torch.nn.Module):
         def forward(self):
-            return Slow.apply(torch.empty(256, device="cuda", requires_grad=True))
+            return slow(torch.empty(256, device="cuda", requires_grad=True))
 
     class SlowSGD(torch.optim.SGD):
         def step(self, closure=None):

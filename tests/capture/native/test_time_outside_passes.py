@@ -17,14 +17,7 @@ def parts():
     """A model whose forward pass takes 10 ms and whose backward pass takes 20, and an optimizer that takes 5."""
     import torch
 
-    def kernel(milliseconds):
-        result = torch.empty(256, device="cuda")
-        standin.launch(milliseconds)
-        return result
-
-    class Slow(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: kernel(10))
-        backward = staticmethod(lambda context, gradient: kernel(20))
+    slow = standin.operator_taking(forward_ms=10, backward_ms=20)
 
     class Model(torch.nn.Module):
         def __init__(self):
@@ -32,14 +25,14 @@ def parts():
             self.weight = torch.nn.Parameter(torch.empty(256, device="cuda"))
 
         def forward(self, x=None):
-            return Slow.apply(self.weight if x is None else x)
+            return slow(self.weight if x is None else x)
 
     class SlowSGD(torch.optim.SGD):
         def step(self):
             standin.launch(5)
 
     model = Model()
-    return model, SlowSGD(model.parameters()), Slow.apply, torch.empty(256, device="cuda")
+    return model, SlowSGD(model.parameters()), slow, torch.empty(256, device="cuda")
 
 
 def medians(python, *names):

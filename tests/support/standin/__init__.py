@@ -52,6 +52,22 @@ def launch(milliseconds):
     return torch.cuda._sleep(int(milliseconds * 1.5e6))
 
 
+def operator_taking(forward_ms, backward_ms):
+    """A differentiable function of 256 floats, whose kernels take that long."""
+    import torch
+
+    def kernel(milliseconds):
+        result = torch.empty(256, device="cuda")
+        launch(milliseconds)
+        return result
+
+    class Slow(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: kernel(forward_ms))
+        backward = staticmethod(lambda context, gradient: kernel(backward_ms))
+
+    return Slow.apply
+
+
 def join_nccl_group(collective_ms):
     """Makes this process rank 0 of two. The other rank does not exist, and each collective takes that long."""
     import torch.distributed as dist
