@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -183,7 +184,8 @@ def capture_fork_and_save():
 def test_captured_copies_and_gpuvizs_own_are_not_counted(cuda):
     cuda.call(capture_fork_and_save)
     rows = gpuviz.open(cuda.folder / "a.gpuviz").transfers().to_pylist()
-    assert sums(rows, "kind", "pinned") == {("to_device", True): (1, 28), ("wait", None): (1, 0)}
+    waits = 1 + version("torch").startswith(("2.12.", "2.13."))  # Their `capture_begin` synchronises a stream.
+    assert sums(rows, "kind", "pinned") == {("to_device", True): (1, 28), ("wait", None): (waits, 0)}
 
 
 def copy_among_errors():
