@@ -97,7 +97,8 @@ def end_threads_across_recordings_and_forks():
             run_on_threads(70, lambda: weight + 1)
             child = os.fork()
             if not child:
-                run_on_threads(2, lambda: weight.view(8, 8))
+                # The other thread may have held torch's lock on `weight` at the fork, with or without gpuviz.
+                run_on_threads(2, lambda: torch.ones(64, requires_grad=True).view(8, 8))
                 os._exit(0)
             statuses.append(os.waitpid(child, 0)[1])
     stopping.set()
