@@ -176,15 +176,19 @@ function drawRangeLabels({start, end, phases}) {
   const lane = {top, bottom: top - LANE * 0.92, middle: top - LANE / 2}
   const named = phases.map(([label, left, right]) => ({label, left, right, ...lane}))
   setRows(parts.phases, named)
+  // A phase's name is centred, because the cursor starts at the peak, which is usually at a phase's edge.
   // An optimizer often takes the host only a moment, so its name may begin before it.
-  const needed = ({label}) => ((label.length + 1) * CHARACTER_PX) / pixels
-  const widened = named.map((box, i) => {
-    const earliest = i ? named[i - 1].left + needed(named[i - 1]) : box.left
-    return {...box, left: Math.min(box.left, Math.max(box.right - needed(box), earliest))}
+  let taken = Infinity
+  const placed = named.map((box) => {
+    const needed = ((box.label.length + 1) * CHARACTER_PX) / pixels
+    const centred = (Math.max(box.left, start) + Math.min(box.right, end) - needed) / 2
+    const left = Math.max(Math.min(centred, box.right - needed), Math.min(taken, box.left))
+    taken = left + needed
+    return {...box, left}
   })
   setRows(
     parts.labels,
-    [...ranges, ...widened].map((box) => {
+    [...ranges, ...placed].map((box) => {
       const [left, right] = [Math.max(box.left, start), Math.min(box.right, end)]
       return {left, middle: box.middle, label: clipped(box.label, (right - left) * pixels)}
     }),

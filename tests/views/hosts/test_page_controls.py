@@ -144,6 +144,9 @@ def test_one_step(both):
     screens = both(ROOT / "tests/data/trained/llama-x1.gpuviz")
     screens.press("One step")
     assert screens.seen["marks"] == ["forward", "backward", "optimizer"]
+    cursor, (forward, backward, _) = float(screens.seen["cursor"][0]), screens.page.column("phases", "left")
+    names = screens.page.column("range-labels", "left")
+    assert forward < names[0] < backward and cursor < names[1]  # The cursor, at the peak, does not cross "backward".
     screens.press("Show all")
     assert screens.seen["marks"] == []
 

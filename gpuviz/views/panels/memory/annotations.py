@@ -38,9 +38,9 @@ class Annotations:
         self._gaps = models.ColumnDataSource({"left": [], "right": [], "text": []})
 
         ranges = style.boxes(plot, self.ranges, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
-        style.boxes(plot, phases, INK, INK, fill_alpha=0.16, line_alpha=0.4, **over)
+        style.boxes(plot, phases, INK, None, fill_alpha=0.16, **over)  # An outline would cross a name that overhangs.
         for side in ("left", "right"):
-            edge = models.Segment(x0=side, x1=side, y0=0, y1="top", line_color=INK, line_dash="dotted")
+            edge = models.Segment(x0=side, x1=side, y0=0, y1="bottom", line_color=INK, line_dash="dotted")
             plot.add_glyph(phases, edge, **over)
         style.labels(plot, labels, INK, **over)
         step = models.Scatter(
