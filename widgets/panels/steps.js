@@ -90,29 +90,30 @@ function rankRows({ranks, rank: selected, rank_count}) {
     ranks.map(({length}) => length),
     1e-6,
   )
-  const box = (colour, time, name, kind) =>
-    `<i class="${kind}" title="${escaped(`${duration(time)} ${name}`)}" ` +
-    `style="background:${colour};width:${(100 * time) / longest}%"></i>`
-  const rows = ranks.map((step) => {
-    const bar = partsOf(step).map(({colour, time, name}) => box(colour, time, name, "part"))
-    const calls = step.communication > 0 ? box(look.ALARM, step.communication, "in collectives", "calls") : ""
-    const waits = step.waiting > 0.01 * step.length ? `, waits ${duration(step.waiting)} for other ranks` : ""
-    return (
-      tag(step.rank === selected ? "b" : "span", `rank ${step.rank}`) +
-      `<div><div class="bar">${bar.join("")}</div>${calls}</div>` +
-      tag("span", duration(step.length) + waits, "faint")
-    )
-  })
-  const some = ranks.length && ranks.length < rank_count ? `, for ${ranks.length} of ${whole(rank_count)} ranks` : ""
-  return hint(`Each rank's typical step${some}.`) + `<div class="rank-steps">${rows.join("")}</div>`
+  const box = ({colour, time, name}) =>
+    `<i title="${escaped(`${duration(time)} ${name}`)}" style="background:${colour};width:${(100 * time) / longest}%"></i>`
+  // Collectives overlap a step's parts at moments that are not known here, so they are figures and not marks.
+  const figures = ({length, communication, waiting}) =>
+    [length, communication, waiting].map((time) => tag("span", time > 0 ? duration(time) : "", "figure"))
+  const rows = ranks.flatMap((step) => [
+    tag(step.rank === selected ? "b" : "span", `rank ${step.rank}`),
+    `<div class="bar">${partsOf(step).map(box).join("")}</div>`,
+    ...figures(step),
+  ])
+  const some = ranks.length < rank_count ? `, for ${ranks.length} of ${whole(rank_count)} ranks` : ""
+  const head = [
+    tag("span", `Each rank's typical step${some}`, "caption faint"),
+    ...["length", "in collectives", "waiting for ranks"].map((name) => tag("span", name, "figure faint")),
+  ]
+  return ranks.length ? `<div class="rank-steps">${[...head, ...rows].join("")}</div>` : ""
 }
 
-function legendOf(steps) {
+function legendOf(steps, hasMarks) {
   const colours = new Map(steps.flatMap(partsOf).map(({name, colour}) => [name, colour]))
   const names = new Set([...PARTS.map(([, name]) => name).filter((name) => colours.has(name)), ...colours.keys()])
   return items([
     ...[...names].map((name) => key(colours.get(name), name)),
-    steps.some(({communication}) => communication > 0) && key(look.ALARM, "in collectives", "line"),
+    hasMarks && key(look.ALARM, "in collectives", "line"),
   ])
 }
 
@@ -141,7 +142,8 @@ const panel = {
     )
     setRows(parts.cuts, cuts)
     set(parts.plot.y_range, {end: height * CUT_ROOM})
-    set(parts.legend, {text: legendOf([...steps, ...frame.ranks])})
+    set(parts.legend, {text: legendOf(steps, communicating.length > 0)})
+    set(parts.ranks_legend, {text: legendOf(frame.ranks, false)})
     set(parts.ranks, {text: rankRows(frame)})
     const chosen = steps.find(({left, right}) => left <= frame.cursor && frame.cursor <= right)
     const hints = [

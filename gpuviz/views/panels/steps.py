@@ -142,17 +142,19 @@ class StepsPanel:
         label = models.Text(x="x", y="y", text="text", text_align="center", text_color=palette.INK, **style.FONT)
         plot.add_glyph(cuts, label)
         axis.add_marks(plot, folds_behind=True)
-        legend, side = style.filler(), style.details("step-details")
+        legend, ranks_legend, side = style.filler(), style.filler(), style.details("step-details")
         ranks = style.div(height=plot.height, styles={"overflow-y": "auto"}, name="steps-by-rank")
         self._switch = style.Switch(
             ["This rank", "All ranks"],
             lambda index: focus.set(panes=focus.panes | {"steps": index}),
             (plot, ranks),
+            (legend, ranks_legend),
             name="steps-panes",
         )
-        main = style.column(style.controls(self._switch.root, legend, margin=(6, 0, 4, 0)), plot, ranks)
+        main = style.column(style.controls(self._switch.root, legend, ranks_legend, margin=(6, 0, 4, 0)), plot, ranks)
         parts = {"plot": plot, "bars": bars, "marks": marks, "cuts": cuts, "ranks": ranks}
-        self._renderer = Renderer("steps", style.beside(main, side), parts | {"legend": legend, "side": side})
+        parts |= {"legend": legend, "ranks_legend": ranks_legend, "side": side}
+        self._renderer = Renderer("steps", style.beside(main, side), parts)
         self.root = self._renderer.root
 
     def draw(self, scene: Scene, *, everything: bool) -> None:
