@@ -17,6 +17,7 @@ from .lifecycle import OwnJob
 
 EVERY_S = 0.5
 _SHARE = 0.005  # Of one core, for reading and again for findings. This may be the job's own process.
+_SLOWING = 8  # A full garbage collection can fall in one search, which would put off the next for minutes.
 
 
 class LiveMetrics:
@@ -25,7 +26,7 @@ class LiveMetrics:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._reading = Throttle(_SHARE, shortest=EVERY_S, longest=5, cost_clock=time.thread_time)
-        self._judging = Throttle(_SHARE, shortest=EVERY_S, cost_clock=time.thread_time)
+        self._judging = Throttle(_SHARE, shortest=EVERY_S, max_growth=_SLOWING, cost_clock=time.thread_time)
         self._latest = Metrics(None, {})
         self.findings: list[Finding] = []
         self.update()
