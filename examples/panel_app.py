@@ -11,4 +11,5 @@ import gpuviz
 
 session = gpuviz.open(sys.argv[1], follow=True)
 views = gpuviz.layout(session, panel.state.curdoc, views=["timeline", "segments"])
-panel.Column("## My training run", panel.pane.Bokeh(views), sizing_mode="stretch_width").servable()
+title = panel.pane.HTML("<h2>My training run</h2>")
+panel.Column(title, panel.pane.Bokeh(views), sizing_mode="stretch_width").servable()
