@@ -21,6 +21,7 @@ from gpuviz.core.array_types import Blocks
 from gpuviz.recording.lifecycle import OwnJob
 from gpuviz.recording.recorder import Recording
 from gpuviz.session.file.mirror import device_name
+from gpuviz.session.mode_notice import mode_notice
 from gpuviz.session.trace import Trace
 from gpuviz.terminal import printable
 from gpuviz.units import format_size, format_sizes
@@ -83,6 +84,6 @@ class MemoryChecks:
             if trace.failure or any(gap.dropped for gap in trace.notes.gaps):
                 return [f"The test's memory could not be checked: {trace.failure or 'events were dropped'}."]
             if forbids_leaks and trace.mode == "counters":
-                return [f"The test could not be checked for leaks. {trace.mode_notice}"]
+                return [f"The test could not be checked for leaks. {mode_notice(trace)}"]
             lines = [line for d in trace.devices if limit is not None for line in _over_the_limit(trace, d, limit)]
             return lines + [line for device in trace.devices if forbids_leaks for line in _left_behind(trace, device)]

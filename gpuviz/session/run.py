@@ -122,11 +122,13 @@ class Run:
 
     def _known_missing(self) -> list[str]:
         left_out = [f"{error}; it is left out" for error in self.unreadable.values()]
-        return left_out + [f"{trace.name}: {loss.message}" for trace in self.traces for loss in trace.known_losses]
+        return left_out + [
+            f"{trace.name}: {loss.message}" for trace in self.traces for loss in trace.damage.known_losses
+        ]
 
     def _check_for_damage(self) -> None:
         for trace in self.traces:
-            trace.check_for_damage()
+            trace.damage.check_all()
 
     @property
     def rank_count(self) -> int:

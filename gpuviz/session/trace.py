@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import struct
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -13,43 +12,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from gpuviz.core import CPU, EVENT, NEVER, PINNED, Replay, Totals
 from gpuviz.core.array_types import Events
-from gpuviz.errors import GpuvizError, first_line
+from gpuviz.errors import GpuvizError
 from gpuviz.session.file.collectives import Calls
-from gpuviz.terminal import say
-from gpuviz.units import MIB, SECOND, format_size
+from gpuviz.units import MIB, SECOND
 
-from . import modes
 from .cache import Cache
+from .damage import Damage
 from .file import collectives, records
 from .file.chunk import Checkpoint, Chunk
 from .file.collectives import Collectives
 from .file.expansion import check_expansion
 from .file.header import Header
+from .file.malformed import decoding
 from .file.records import LINK, Extent, Record, RecordFile
 from .file.spills import Spills
 from .file.trimming import summaries
 from .tables.notes import Notes
-from .tables.rows import Gap, KeyedNote, Loss, Note, Range, decode
+from .tables.rows import KeyedNote, Note, Range, decode
 from .tables.versions import Table
 
 LOADED_CHUNKS = 6
 CHECKED_AT_ONCE = 64 * MIB  # In a larger file, a chunk is checked for damage only when it is needed.
 _RECENTLY = 10 * SECOND
-_MALFORMED = (
-    ValueError,
-    TypeError,
-    LookupError,
-    OverflowError,
-    StopIteration,
-    RecursionError,
-    OSError,
-    struct.error,
-    pa.ArrowException,
-)
 
 
 @dataclass
@@ -98,31 +85,20 @@ class Trace:
         self._finished_chunks: list[Chunk] = []
         self._tail = Chunk(first.end, first.end)
         self._spills, self._searched_to = Spills(), 0
-        self._damaged_tail: Loss | None = None
-        self._unchecked: dict[Chunk, tuple[int, int]] = {}  # With the span of time that each covers.
         with self.decoding():
             self.header: Header = records.unpack(first.payload).meta
             self.start = self.end = self.last_event = self._summarised_to = int(self.header["time"])
+            self.damage = Damage(file, self.name, self.notes, self.start)
             for summary in summaries(file, file.latest_summary, size) or []:
                 self._finish_chunk(summary, notes_read=False)
             if size <= CHECKED_AT_ONCE:
-                self.check_for_damage()
+                self.damage.check_all()
             self._read_tail(size)
         self._size_read, self._refreshed_at = size, time.time_ns()
         self.heard_at = min(self.end, time.time_ns())  # When the file was last known to grow, on this machine's clock.
 
-    @contextlib.contextmanager
-    def decoding(self, passing: Any = ()) -> Iterator[None]:
-        """Report any parsing error raised inside as a malformed file. Errors of the type `passing` are left alone."""
-        try:
-            yield
-        except passing:
-            raise
-        except MemoryError:
-            raise GpuvizError(f"{self.name}: there is not enough memory to read it") from None
-        except _MALFORMED as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise GpuvizError(f"{self.name}: a record is malformed ({cause})") from error
+    def decoding(self, passing: Any = ()) -> contextlib.AbstractContextManager[None]:
+        return decoding(self.name, passing)
 
     @property
     def own_rank(self) -> int | None:
@@ -135,17 +111,6 @@ class Trace:
         return mode
 
     @property
-    def mode_notice(self) -> str | None:
-        """What a fallback mode, GPUVIZ_OFF or a snapshot leaves out."""
-        notices = []
-        if fallback := self.notes.info.get("mode"):
-            mode, cause, *_ = map(str, fallback)
-            notices.append(modes.explain_mode(mode, cause))
-        if self.left_out:
-            notices.append(modes.explain_left_out(self.left_out))
-        return " ".join(notices) or (self._explain_snapshot() if self.mode == "snapshot" else None)
-
-    @property
     def left_out(self) -> dict[str, str]:
         """The names that were in GPUVIZ_OFF, each with what is lost."""
         found = self.notes.info.get("left_out")
@@ -154,21 +119,6 @@ class Trace:
     @property
     def misses_collectives(self) -> bool:
         return bool(self.notes.info.get("collectives_unseen"))
-
-    def _explain_snapshot(self) -> str | None:
-        """A snapshot's history may cover only the end of the run."""
-        firsts = [(track.chunks[0].overviews or {})[device] for device, track in self._tracks.items() if device >= 0]
-        if not (held := sum(int(first.levels["allocated"][:1].sum()) for first in firsts)):
-            return None
-        if not any(first.totals.events > 1 for first in firsts):
-            return (
-                "This snapshot holds no history, only one moment, so the run's peak is unknown. Call "
-                "torch.cuda.memory._record_memory_history() before the job allocates, or record with gpuviz."
-            )
-        return (
-            f"This snapshot is not the whole run: {format_size(held)} was already allocated when its history begins, "
-            "because that wrapped or was turned on late. Any earlier peak or error is unknown."
-        )
 
     @property
     def has_heartbeats(self) -> bool:
@@ -237,67 +187,17 @@ class Trace:
                 if later.kind == records.SUMMARY:
                     break
             if later is None or later.kind != records.SUMMARY:
-                return self._check_tail(damaged_at, size, later)
+                return self.damage.check_tail(damaged_at, size, later, self.end)
             self._finish_chunk(later, notes_read=False, damaged_at=damaged_at)
             self._searched_to = 0
-
-    def _check_tail(self, offset: int, size: int, last: Record | None) -> None:
-        """Tell damage in the last chunk from a record that is still being written, or that was cut off."""
-        if last is None and not self._file.is_whole(offset, size):
-            return
-        end = self.end
-        if last and last.kind == records.BEAT:
-            end, _ = records.HEARTBEAT.unpack_from(last.payload)
-        elif last and last.kind in (records.EVENTS, records.STOP):
-            end = records.unpack(last.payload).meta["time"]
-        loss = self._loss(offset, self.end, max(end, self.end))
-        if not self._damaged_tail:
-            say(f"{self.name}: {loss.message}")
-        self._damaged_tail = loss
-
-    def _loss(self, offset: int, start: int, end: int) -> Loss:
-        first, last = ((time - self.start) / SECOND for time in (start, end))
-        span = f"from {first:,.3f} s to {last:,.3f} s" if end > start else f"after {first:,.3f} s"
-        return Loss(start, end, f"the file is damaged at byte {offset:,}, so what happened {span} is lost")
-
-    @property
-    def losses(self) -> list[Loss]:
-        """The spans that this recording should cover, but does not."""
-        self.check_for_damage()
-        return self.known_losses
-
-    def check_for_damage(self) -> None:
-        """Read every chunk that has not been checked yet."""
-        for chunk in list(self._unchecked):
-            self._check(chunk)
-
-    def _check(self, chunk: Chunk) -> None:
-        if (span := self._unchecked.pop(chunk, None)) and (at := self._file.first_damage(chunk.offset, chunk.end)):
-            with self.decoding():
-                self._note_damage(chunk, at, *span)
-
-    @property
-    def known_losses(self) -> list[Loss]:
-        """The losses found so far. The screen uses these, so that it need not read all of a large file."""
-        return [*self.notes.losses, *filter(None, [self._damaged_tail])]
-
-    def _note_damage(self, chunk: Chunk, offset: int, start: int, end: int) -> None:
-        """Keep the chunk's events up to the damage, and note the loss of the rest."""
-        for record in self._file.records(chunk.offset, offset) if chunk.offset else ():
-            if record.kind in (records.EVENTS, records.CHECKPOINT):
-                start = max(start, records.unpack(record.payload).meta["time"])
-        chunk.end, chunk.readable_until = offset, start
-        self.versions.touch(Table.EVENTS)
-        loss = self._loss(offset, start, end := max(end, start))
-        self.notes.apply([loss, *(Gap(device, start, end, 0) for device in chunk.overviews or {})])
-        say(f"{self.name}: {loss.message}")
 
     def _read(self, record: Record) -> None:
         self.versions.touch(Table.CLOCK)
         if record.kind == records.SUMMARY:
             # A trimmed chunk's notes are only in its summary.
             return self._finish_chunk(record, notes_read=bool(records.link_of(record.payload).first_record))
-        self._tail.end, self._damaged_tail = record.end, None  # On NFS, a record can look damaged for a moment.
+        self._tail.end = record.end
+        self.damage.clear_tail()
         if record.kind == records.NOTES:
             self.notes.apply(decode(records.unpack(record.payload).meta))
         elif record.kind == records.BEAT:
@@ -337,7 +237,8 @@ class Trace:
     def _finish_chunk(self, summary: Record, *, notes_read: bool, damaged_at: int | None = None) -> None:
         """`damaged_at` is where reading stopped, if the summary was found by searching past damage."""
         meta, parts = records.unpack(summary.payload[LINK.size :])
-        chunk, self._tail, self._damaged_tail = self._tail, Chunk(summary.end, summary.end), None
+        chunk, self._tail = self._tail, Chunk(summary.end, summary.end)
+        self.damage.clear_tail()
         first_record = records.link_of(summary.payload).first_record
         # If the damage took an earlier summary, the records that were read belong to that lost chunk.
         chunk.offset = first_record if damaged_at is None or first_record == chunk.offset else 0
@@ -358,9 +259,9 @@ class Trace:
             self._note_event(calls["end"])
         span = self._summarised_to, max([meta["time"], *(each.end for each in (chunk.overviews or {}).values())])
         if damaged_at is not None:
-            self._note_damage(chunk, damaged_at, *span)
+            self.damage.cut_short(chunk, damaged_at, *span)
         elif not notes_read and chunk.offset:
-            self._unchecked[chunk] = span
+            self.damage.check_later(chunk, *span)
         self._summarised_to = meta["time"]
         self.end, self._spills = max(self.end, meta["time"]), Spills()  # The native thread spills again for each chunk.
         self._spills.note_record(meta)
@@ -431,13 +332,13 @@ class Trace:
         return [*self._finished_chunks, self._tail]
 
     def contents(self, chunk: Chunk) -> Iterator[Checkpoint | Events]:
-        self._check(chunk)
+        self.damage.check(chunk)
         with self.decoding():
             yield from chunk.contents(self._file)
 
     def replay(self, chunk: Chunk, device: int, *, needed_until: int = NEVER) -> Replay | None:
         """Replay one device through a chunk. None if its events were trimmed, or are damaged before that time."""
-        self._check(chunk)
+        self.damage.check(chunk)
         if not chunk.offset or (chunk.readable_until is not None and chunk.readable_until < needed_until):
             return None
         if chunk is not self._tail:

@@ -14,6 +14,7 @@ from gpuviz.analysis.ranks.calls.unseen import unseen_collectives
 from gpuviz.analysis.timing.steps import step_count
 from gpuviz.analysis.timing.typical_step import first_with_steps, typical_step
 from gpuviz.session.file.mirror import device_name
+from gpuviz.session.mode_notice import mode_notice
 from gpuviz.session.run import Run
 from gpuviz.session.trace import Trace
 
@@ -71,7 +72,7 @@ def _process(trace: Trace, ahead: int) -> dict[str, Any]:
         "gc_pauses": None if "gc_callback" in trace.left_out else len(notes.pauses) + notes.removed("pauses"),
         "gc_pause_ns": None if "gc_callback" in trace.left_out else notes.time_in_pauses(),
         "mode": trace.mode,
-        "mode_notice": trace.mode_notice,
+        "mode_notice": mode_notice(trace),
         "finished": trace.finished,
         "failure": trace.failure,
         "steps": step_count(trace),

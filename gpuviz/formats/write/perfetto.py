@@ -108,7 +108,7 @@ class _Process:
         yield from self._slices(
             "Python", "gc", [(start, end, "garbage collection", {}) for end, start in notes.pauses.rows.tolist()]
         )
-        yield from self._slices("missing", "missing", [(*loss, {}) for loss in trace.losses])
+        yield from self._slices("missing", "missing", [(*loss, {}) for loss in trace.damage.all_losses()])
         yield from self._collectives()
 
 

@@ -101,7 +101,9 @@ def rewrite(
     header: Header = {**trace.header, "time": first, "rank": trace.own_rank}
     later, notes = _labels_of_later_blocks(trace, end), trace.notes.between(start, end)
     notes = [note for note in notes if not (isinstance(note, TensorRow) and (note.address, note.time) in later)]
-    notes += [loss for loss in trace.losses if loss not in notes and loss.start <= end and loss.end >= start]
+    notes += [
+        loss for loss in trace.damage.all_losses() if loss not in notes and loss.start <= end and loss.end >= start
+    ]
     notes, is_finished = (list(amend(notes)), True) if amend else (notes, trace.finished)
     # Only the job's host can tell a running job from a killed one, and only by its pid, so the copy notes which it was.
     if not is_finished and (fact := _FACTS.get(process_status(trace, followed=False).state)):

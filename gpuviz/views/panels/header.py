@@ -11,6 +11,7 @@ from bokeh import models
 from gpuviz.analysis.blocks.ledger import driver_at
 from gpuviz.analysis.report.restarts import earlier_attempts
 from gpuviz.session.file.mirror import device_name
+from gpuviz.session.mode_notice import mode_notice
 from gpuviz.session.run import Run
 from gpuviz.session.status import State
 from gpuviz.session.trace import Trace
@@ -120,9 +121,9 @@ def _notices(scene: Scene) -> list[str]:
     trace, notices = scene.trace, _starting(scene)
     if trace.notes.info.get("untimed") and trace.totals(scene.device or 0).events:
         notices.append("This snapshot holds no times, so each event is drawn as a millisecond.")
-    if trace.mode_notice:
-        notices.append(trace.mode_notice)
-    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.known_losses]:
+    if notice := mode_notice(trace):
+        notices.append(notice)
+    if gaps := [gap for gap in trace.notes.gaps if gap.device == scene.device and not trace.damage.known_losses]:
         dropped = sum(gap.dropped for gap in gaps)
         notices.append(f"Totals are inexact in the spans that are hatched in red ({dropped:,} events dropped).")
     return notices

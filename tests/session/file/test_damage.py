@@ -38,7 +38,7 @@ def test_a_flipped_bit_removes_only_blocks_that_lived_in_the_reported_span(tmp_p
     session = gpuviz.open(flipped(path, first.end + int((last.offset - first.end) * share), bit))
     left = set(session.allocations()["allocated_at"].to_pylist())
     gone = [row for row in gpuviz.open(path).allocations().to_pylist() if row["allocated_at"] not in left]
-    (loss,) = run_of(session).traces[0].losses
+    (loss,) = run_of(session).traces[0].damage.all_losses()
     assert all(row["allocated_at"] <= loss.end and (row["freed_at"] or loss.end) >= loss.start for row in gone)
     assert session.report()["warnings"] == [f"{session.path}: {loss.message}"]
 

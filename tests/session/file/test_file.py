@@ -125,7 +125,7 @@ def test_a_file_opens_whole_though_heartbeats_made_its_offsets_too_high(tmp_path
             output.end_chunk_if_full(now)
         output.close(now)
     trace = Trace(path)
-    assert len(trace.all_chunks()) > 5 and trace.totals(0).events == len(ROWS) and not trace.losses
+    assert len(trace.all_chunks()) > 5 and trace.totals(0).events == len(ROWS) and not trace.damage.all_losses()
     assert trace.collectives.between()["id"].tolist() == list(range(1, 21))
 
 
