@@ -209,7 +209,8 @@ def many_short_steps():
             return torch.empty(256, device="cuda")
 
     with gpuviz.record("a.gpuviz"):
-        model, until = Model(), time.monotonic() + 1
+        (model := Model())()  # CUDA can take longer to start than the loop lasts.
+        until = time.monotonic() + 1
         while time.monotonic() < until:
             model()
             gpuviz.step()
