@@ -137,7 +137,8 @@ def summarise(phases: dict[str, Phase], first: Phase, modes: np.ndarray) -> None
             costs = []
             for phase in list(phases)[1:]:
                 mean, error = against_controls(phases[phase][workload], modes, mode)
-                ratio, error = np.exp(mean - bias), np.hypot(error, bias_error)
+                ratio = np.exp(mean - bias)
+                error = ratio * np.hypot(error, bias_error)  # The errors are those of logarithms.
                 added = f"{(ratio - 1) * base:+.2f} ± {error * base:.2f} µs"
                 costs.append(f"{phase} {added if workload == 'allocation' else f'x{ratio:.3f} ± {error:.3f}'}")
             costs.append(added_at_first(first[workload], phases["watching"][workload], modes, mode, before))
@@ -146,7 +147,7 @@ def summarise(phases: dict[str, Phase], first: Phase, modes: np.ndarray) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--error", type=float, default=0.01, help="the standard error to reach in each ratio")
+    parser.add_argument("--error", type=float, default=0.006, help="the standard error to reach, as a share of a ratio")
     parser.add_argument("--seconds", type=float, default=120, help="at most, for each workload in each phase")
     parser.add_argument("--copies", type=int, default=1, help="kernels for each mode whose cost is small")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
