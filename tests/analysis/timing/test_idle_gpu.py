@@ -73,6 +73,12 @@ def test_many_waits_on_an_idle_gpu_name_their_line_and_rewrite_it(hints):
     assert "  norms[name] = p.grad.norm().detach()" in hint["notes"] and "shared" not in str(hint)
 
 
+def test_a_line_that_cannot_be_rewritten_is_first_told_to_drop_its_loop_over_rows(hints):
+    (hint,) = hints(items(2048, 17 * MS), 16, more=[SourceRow(LOGGING, "if user in top[user]:")])
+    assert hint["notes"][0].endswith("work on the whole tensor at once, or loop over its .tolist().")
+    assert hint["notes"][1].startswith("Otherwise, use torch.where")
+
+
 def test_a_pageable_copy_is_told_to_pin_where_the_batch_is_made(hints):
     (hint,) = hints(copy(150 * MIB, 30 * MS), 57)
     assert (hint["cause"], hint["site"]["line"]) == ("pageable", COPYING) and "copies 150 MiB a step to the GPU" in str(

@@ -49,8 +49,10 @@ def _fix_for_waits(line: LineCost) -> list[str]:
                 _read_at_once(rewriting.flat_list_in(text)),
             ]
         return [
-            "Each .item(), .cpu(), if tensor:, nonzero() or boolean index waits for the GPU. Use torch.where "
-            "in place of a test or a mask. Keep values for a log as tensors, and copy them to the host in one call:",
+            "Each .item(), .cpu(), if tensor:, nonzero() or boolean index waits for the GPU. If the line is in a "
+            "loop over a tensor's rows or elements, work on the whole tensor at once, or loop over its .tolist().",
+            "Otherwise, use torch.where in place of a test or a mask. Keep values for a log as tensors, and copy them "
+            "to the host in one call:",
             _read_at_once(None),
         ]
     if line.to_device.number >= line.waits.number / 2:
