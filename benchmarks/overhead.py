@@ -147,7 +147,7 @@ def summarise(phases: dict[str, Phase], first: Phase, modes: np.ndarray) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--error", type=float, default=0.006, help="the standard error to reach, as a share of a ratio")
+    parser.add_argument("--error", type=float, default=0.01, help="the standard error to reach, as a share of a ratio")
     parser.add_argument("--seconds", type=float, default=120, help="at most, for each workload in each phase")
     parser.add_argument("--copies", type=int, default=1, help="kernels for each mode whose cost is small")
     parser.add_argument("--modes", nargs="+", default=list(MODES)[1:], choices=list(MODES)[1:])
