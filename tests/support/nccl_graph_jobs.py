@@ -34,15 +34,25 @@ def hangs_since(session, moment):
     return [each for each in hangs if each["time"] - each["waited_ns"] > moment - HANG_AFTER * 10**9 // 2]
 
 
+def meet(store, place):
+    """Real ranks wait for each other in NCCL, and the stand-in's do not. A lag would pass for a clock's offset."""
+    if standin.is_in_use():
+        store.set(f"{place} {RANK}", "")
+        store.wait([f"{place} {1 - RANK}"])
+
+
 def hang(kind):
     """Rank 1 stays away from the fourth round until the recording says so, or for 20 s at most."""
     nccl.start()
+    store = dist.distributed_c10d._get_default_store()
+    meet(store, "started")
     call = all_reducer(kind, 1 << 16)
     work = as_one_graph(call) if "replayed" in kind else call
     for _ in range(3):
         work()
     torch.cuda.synchronize()
-    store, left_at = dist.distributed_c10d._get_default_store(), time.time_ns()
+    left_at = time.time_ns()
+    meet(store, "left")
     if RANK == 0 and standin.is_in_use():  # Its ranks do not wait for each other.
         ctypes.CDLL(None).standin_set_collective_time(30_000_000)
         (as_one_graph(call) if "replayed" in kind else call)()
@@ -60,6 +70,11 @@ def hang(kind):
     else:
         work()
     torch.cuda.synchronize()
+
+
+def hang_after_a_late_start(kind):
+    time.sleep(RANK * HANG_AFTER)
+    hang(kind)
 
 
 def every_kind():

@@ -245,7 +245,8 @@ def test_a_child_that_does_not_record_cannot_load_the_plugin(built_hooks):
 @pytest.mark.parametrize(("kind", "options"), [("replayed", ()), ("direct", ("--nccl",))])
 def test_a_hang_between_two_ranks(fake_gpus, built_hooks, kind, options):
     ranks = Torchrun(fake_gpus, ROOT / "tests/support/nccl_graph_jobs.py")
-    with ranks.running(2, "hang", kind, prefix=(*WATCHED, *options)):
+    with ranks.running(2, "hang_after_a_late_start", kind, prefix=(*WATCHED, *options)):
         pass
+    assert ranks.status == 0, ranks.log
     (finding,) = json.loads((fake_gpus.folder / "findings.json").read_text())
-    assert (ranks.status, finding["kind"], finding["cause"], finding["ranks"]) == (0, "hang", "alive", [1]), ranks.log
+    assert (finding["kind"], finding["cause"], finding["ranks"]) == ("hang", "alive", [1]), finding["message"]
