@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 import standin
-from processes import ROOT
+from processes import ROOT, read_for_each_thread
 from truth import MIB, assert_exact, assert_same_blocks, empty
 
 import gpuviz
 
 
 def threads_of_ours():
-    names = [(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
+    names = list(read_for_each_thread("comm").values())
     return [name for name in names + [thread.name for thread in threading.enumerate()] if name.startswith("gpuviz")]
 
 
@@ -297,8 +297,8 @@ def test_torchs_global_callbacks_are_never_used(cpu):
 def blocked_signals_of_our_threads():
     with gpuviz.record() as session:
         session.report()
-        tasks = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
-        masks = [int(re.search(r"SigBlk:\s*(\w+)", (task / "status").read_text())[1], 16) for task in tasks]
+        statuses = [text for thread, text in read_for_each_thread("status").items() if thread != os.getpid()]
+        masks = [int(re.search(r"SigBlk:\s*(\w+)", status)[1], 16) for status in statuses]
     return [all(mask >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGTERM)) for mask in masks]
 
 

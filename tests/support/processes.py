@@ -1,6 +1,7 @@
 """Runs a test's job in a process of its own: a tracker, once attached, stays for good."""
 
 import atexit
+import contextlib
 import functools
 import json
 import os
@@ -36,6 +37,16 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
     return result
+
+
+def read_for_each_thread(name):
+    """Maps each live thread's ID to its file in /proc. A joined thread can be listed and then be gone when read."""
+    texts = {}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            texts[int(task.name)] = (task / name).read_text().strip()
+    assert os.getpid() in texts
+    return texts
 
 
 def free_port():

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import standin
-from processes import wait_until
+from processes import read_for_each_thread, wait_until
 from truth import assert_exact, next_line, reset_peaks
 
 import gpuviz
@@ -72,7 +72,7 @@ def watches_code():
 
 
 def standing_changes(model):
-    threads = {(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()}
+    threads = read_for_each_thread("comm").values()
     pinned = call("libtorch_cpu.so", "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE", 1)
     found = {
         "import_tables": is_redirected("libtorch_cuda.so") or is_redirected("libtorch_python.so"),
