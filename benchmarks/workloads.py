@@ -113,10 +113,10 @@ def time_steps(step: Callable[[], object], seconds: float) -> float:
 def _on_fixed_cores() -> Iterator[None]:
     """A shared machine's cores differ in speed from second to second, so every kernel's job uses the same two."""
     allowed = os.sched_getaffinity(0)
-    tasks = Path("/proc/self/task").iterdir()
-    backward = [int(task.name) for task in tasks if (task / "comm").read_text().startswith("pt_autograd")]
-    for thread in backward:
-        os.sched_setaffinity(thread, {sorted(allowed)[len(allowed) // 2]})
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A listed thread may have ended since.
+            if (task / "comm").read_text().startswith("pt_autograd"):
+                os.sched_setaffinity(int(task.name), {sorted(allowed)[len(allowed) // 2]})
     os.sched_setaffinity(0, {max(allowed)})
     yield
     os.sched_setaffinity(0, allowed)  # A profiler's threads would inherit the restriction.
