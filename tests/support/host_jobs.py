@@ -1,7 +1,9 @@
 """Jobs that use host memory well or badly. `python host_jobs.py NAME` runs one."""
 
 import contextlib
+import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -52,6 +54,18 @@ def pinned_healthy():
 
 def shared_leak(count=50):
     train(Batches(count), lambda batch: kept.append(batch[0]), num_workers=1)
+
+
+def shared_leak_while_others_free(count=50):
+    """A file that this job never maps shrinks as fast as the leak grows, so the use of /dev/shm stays level."""
+    with tempfile.TemporaryFile(dir="/dev/shm") as other:
+        os.posix_fallocate(other.fileno(), 0, count * 8 * MIB)
+
+        def keep(batch):
+            kept.append(batch[0])
+            other.truncate((count - len(kept)) * 8 * MIB)
+
+        train(Batches(count), keep, num_workers=1)
 
 
 def heap_leak(count=60):

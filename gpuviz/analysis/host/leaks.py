@@ -119,7 +119,8 @@ class _Search:
         loaders = self._children["loader"][self._children["loader"] > 0]
         loader, last = int(np.bincount(loaders).argmax()) if len(loaders) else 0, rows[-1]
         left, what = self._left(growth), "Host memory runs out"
-        if (until_full := int((last["shared_limit"] - last["shared"]) / growth.per_step)) <= (left or 0):
+        until_full = int((last["shared_limit"] - last["shared"]) / growth.per_step)
+        if last["shared_limit"] != UNKNOWN and until_full <= (left or 0):
             left, what = until_full, "/dev/shm is full"
         owners, cause = owners_of(self._trace), "The loop keeps tensors that another process sent to it."
         if (self._children["loader"] != UNKNOWN).any():
@@ -208,8 +209,10 @@ class _Search:
             return None
         if per_batch * to_come > self._host["free"][-1]:
             return "possible"
-        # A loader that pins has its batches mapped only for a moment.
-        batch = max(self._host["mapped"].max(), 0) or self._host["shared"].max() - notes.host.rows["shared"].min()
+        # A loader that pins has its batches mapped only for a moment. They are no larger than the rise in /dev/shm,
+        # which other jobs add to, and no larger than what this one has pinned.
+        rise = self._host["shared"].max() - notes.host.rows["shared"].min()
+        batch = max(self._host["mapped"].max(), 0) or min(rise, notes.pinned.rows["peak_held"].max(initial=0))
         return "possible" if per_batch > _MORE_THAN_A_BATCH * batch else "likely"
 
     def _of_group(self, rows: Samples[ChildSample], *, is_loader: bool) -> Iterator[Finding]:

@@ -28,6 +28,7 @@ class Resident(NamedTuple):
     total: int
     anonymous: int | None
     shared: int  # In /dev/shm, or other shared memory.
+    address_space: int  # Resident or not, and without the heap. It moves whenever a shared file is mapped or unmapped.
 
 
 class Shares(NamedTuple):
@@ -39,8 +40,10 @@ class Shares(NamedTuple):
 def resident(pid: int | str) -> Resident | None:
     """The kernel keeps these as counters. None if the process has ended."""
     status = read(f"/proc/{pid}/status")
-    total = figure(status, "VmRSS:")
-    return Resident(total, figure(status, "RssAnon:"), figure(status, "RssShmem:") or 0) if total else None
+    if not (total := figure(status, "VmRSS:")):
+        return None
+    shared, size, heap = (figure(status, name) or 0 for name in ("RssShmem:", "VmSize:", "VmData:"))
+    return Resident(total, figure(status, "RssAnon:"), shared, size - heap)
 
 
 def _counted(pid: int | str) -> Shares | None:

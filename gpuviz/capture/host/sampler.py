@@ -23,9 +23,9 @@ from . import pages
 from .children import Children
 from .loaders import Loaders
 from .malloc import Malloc
+from .mappings import Mappings
 
 _SHARE = 0.0025  # Of one core, for the figures that are counters. Children and mappings have shares of their own.
-_SHARE_FOR_MAPPINGS = 0.001
 _PERIOD_S, _PERIOD_NEAR_THE_LIMIT_S = 0.25, 0.05
 _SLOWING = 1.3  # One dear sample lengthens the period by no more than this.
 _NEAR_THE_LIMIT = 0.2  # The share of the limit that is free.
@@ -36,7 +36,6 @@ _LIMITS_KEPT_S = 30
 _LEAST_CHANGE, _LEAST_RELATIVE_CHANGE = 2 * MIB, 0.005
 _SIZES = ("resident", "anonymous", "children", "shared")
 _FREE_GRAIN = 0.01  # Of the limit. Other jobs move this figure all the time.
-_NEW_HIGH, _LEAST_NEW_HIGH = 1.15, 16 * MIB  # Mappings are counted out of turn when /dev/shm has grown this much.
 
 
 def _differs(old: HostSample, new: HostSample) -> bool:
@@ -47,38 +46,16 @@ def _differs(old: HostSample, new: HostSample) -> bool:
         new.total is None,
     ):
         return True
-    pairs = ((getattr(old, name) or 0, getattr(new, name) or 0) for name in _SIZES)
+    sizes = _SIZES if new.mapped is None else (*_SIZES, "mapped")
+    pairs = ((getattr(old, name) or 0, getattr(new, name) or 0) for name in sizes)
     if any(abs(after - before) >= max(_LEAST_CHANGE, _LEAST_RELATIVE_CHANGE * before) for before, after in pairs):
         return True
     return abs(new.free - old.free) >= _FREE_GRAIN * new.limit
 
 
-class _Mappings:
-    """The bytes of /dev/shm that this process has mapped. To count them is dear, so it is not always done."""
-
-    def __init__(self) -> None:
-        self._throttle = Throttle(_SHARE_FOR_MAPPINGS, shortest=_PERIOD_S, cost_clock=time.thread_time)
-        self._bytes = self._in_use = self._highest = 0
-        self._at_first: int | None = None
-        self.spent = 0.0  # Seconds of CPU time.
-
-    def bytes(self, in_use: int | None) -> int | None:
-        if in_use is None:
-            return None
-        self._at_first = in_use if self._at_first is None else self._at_first
-        is_new_high = in_use - self._at_first >= max(self._highest * _NEW_HIGH, self._highest + _LEAST_NEW_HIGH)
-        if in_use != self._in_use and (is_new_high or self._throttle.due):
-            began = time.thread_time()
-            with self._throttle.running():
-                self._bytes, self._in_use = sum(pages.shared_mappings().values()), in_use
-            self.spent += time.thread_time() - began
-            self._highest = max(self._highest, in_use - self._at_first)
-        return self._bytes if in_use == self._in_use else None
-
-
 class HostSampler(Source):
     def __init__(self, loaders: Loaders) -> None:
-        self._loaders, self._children, self._mappings = loaders, Children(), _Mappings()
+        self._loaders, self._children, self._mappings = loaders, Children(), Mappings()
         self._malloc = Malloc()
         self._limits, self._limits_at = Limits(), time.monotonic()
         self._throttle = Throttle(_SHARE, shortest=_PERIOD_S, max_growth=_SLOWING, cost_clock=self._own_time)
@@ -155,7 +132,7 @@ class HostSampler(Source):
             limits, (free, limit) = self._limits, self._limits.memory()
             sample = HostSample(
                 clock.now(), own.total, own.anonymous, children, total, len(self._children.pids), shared, shared_limit,
-                self._mappings.bytes(shared), free, limit, limits.machine, limits.kills(),
+                self._mappings.bytes(own.address_space), free, limit, limits.machine, limits.kills(),
             )  # fmt: skip
             # It is asked only for a sample that will be noted.
             is_noted = not self._noted or _differs(self._noted, sample)

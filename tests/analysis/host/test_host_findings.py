@@ -12,7 +12,7 @@ from gpuviz.analysis.report.gate import Gate
 from gpuviz.session.file.writer import Writer
 from gpuviz.session.tables.facts import info_rows
 from gpuviz.session.tables.host_rows import ChildSample, HostError, HostFailure, HostSample
-from gpuviz.session.tables.rows import Range
+from gpuviz.session.tables.rows import PinnedSample, Range
 from gpuviz.session.tables.step_rows import Step
 from gpuviz.units import GIB, MIB, SECOND
 
@@ -105,6 +105,12 @@ def test_shared_memory_leaks_only_if_this_process_maps_it(written):
     assert (leak["cause"], leak["steps_left"]) == ("shared", 256 - STEPS) and "/dev/shm is full in" in leak["message"]
 
 
+def test_a_dev_shm_with_no_size_limit_never_fills(written):
+    samples = (sample(step, mapped=step * 16 * MIB) for step in range(STEPS + 1))
+    (leak,) = found(written(*(each._replace(shared=None, shared_limit=None) for each in samples)))
+    assert (leak["cause"], leak["steps_left"]) == ("shared", 7 * 64) and "Host memory runs out" in leak["message"]
+
+
 def workers(group, steps, *, copied=0, gained=0):
     sizes = ((step, (step - steps[0]) * (copied + gained), 8 * GIB + (step - steps[0]) * gained) for step in steps)
     return [ChildSample(START + step * SECOND, group, 3, 2, group, private, heap) for step, private, heap in sizes]
@@ -127,6 +133,13 @@ def test_workers_that_copy_the_dataset_leak_unless_they_restart(written):
 )
 def test_a_workers_heap_may_warm_up(written, steps, batch, severities):
     session = written(sample(0, mapped=batch), *workers(7, range(0, steps, 5), gained=8 * MIB), steps=steps)
+    assert [each["severity"] for each in found(session)] == severities
+
+
+@pytest.mark.parametrize(("pinned", "severities"), [(0, ["hint"]), (MIB, ["hint"]), (8 * MIB, [])])
+def test_other_jobs_shared_memory_is_not_taken_for_a_batch(written, pinned, severities):
+    held = PinnedSample(START, pinned, pinned, 1, 1, 0, pinned)
+    session = written(sample(0), sample(50, shared=GIB), held, *workers(7, range(0, STEPS, 5), gained=8 * MIB))
     assert [each["severity"] for each in found(session)] == severities
 
 

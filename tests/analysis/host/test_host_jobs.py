@@ -39,8 +39,9 @@ def test_a_healthy_loader_that_pins_gets_no_finding_and_owns_its_blocks(cuda):
     assert gpuviz.open(cuda.folder / "a.gpuviz").allocations(device="pinned")["line"].to_pylist() == [LINE] * 40
 
 
-def test_kept_batches_leak_shared_memory(cpu):
-    (leak,) = cpu.call(record, "shared_leak")
+@pytest.mark.parametrize("job", ["shared_leak", "shared_leak_while_others_free"])
+def test_kept_batches_leak_shared_memory(cpu, job):
+    (leak,) = cpu.call(record, job)
     assert (leak["cause"], leak["process"], leak["site"]["line"]) == ("shared", "main", LINE)
     assert leak["bytes"] == pytest.approx(8 * MIB, rel=0.15) and "all 50 items of kept" in leak["message"]
 

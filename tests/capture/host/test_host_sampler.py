@@ -8,6 +8,7 @@ import pytest
 import gpuviz
 from gpuviz.capture.host import pages
 from gpuviz.capture.host.errors import host_errors
+from gpuviz.capture.host.mappings import Mappings
 from gpuviz.cgroups import Limits, kills_in
 from gpuviz.session.tables.host_rows import HostFailure
 from gpuviz.units import MIB
@@ -53,6 +54,26 @@ def test_shared_memory_and_its_size(cpu):
     (row, mapped), folder = cpu.call(share_a_tensor), os.statvfs("/dev/shm")
     assert row["shared"] >= mapped == 32 * MIB and row["shared_limit"] == folder.f_blocks * folder.f_frsize
     assert (row["children"], row["pinned"], row["total"]) == (0, 0, row["resident"])
+
+
+def count_while_sharing_more():
+    import torch
+
+    def count():
+        return mappings.bytes(pages.resident("self").address_space)
+
+    mappings, kept = Mappings(), []
+    counts = [count()]
+    for size in (32, 32, 64):
+        kept.append(torch.empty(size * MIB, dtype=torch.uint8).share_memory_())
+        counts.append(count())
+    spent = mappings.spent
+    kept.append(torch.empty(64 * MIB, dtype=torch.uint8))
+    return counts, count(), mappings.spent - spent
+
+
+def test_mappings_are_counted_at_each_new_high_and_not_for_the_heap(cpu):
+    assert cpu.call(count_while_sharing_more) == [[0, 32 * MIB, 64 * MIB, 128 * MIB], 128 * MIB, 0]
 
 
 def limits_with(root, line, files):
