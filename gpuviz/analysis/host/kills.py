@@ -112,8 +112,21 @@ def _at_a_kill(trace: Trace) -> Shortage | None:
     return None
 
 
+def _only_worker(trace: Trace, moment: int) -> int | None:
+    """The pid of a DataLoader's worker, if that has been the job's only child since it was last measured."""
+    children = trace.notes.children
+    for last in children.typed(children.between(moment, moment)):
+        counts = trace.notes.host.between(last.time, moment)["processes"]
+        if last.loader is not None and last.processes == 1 and (counts == 1).all():
+            return last.largest
+    return None
+
+
 def _with_no_error(trace: Trace) -> Shortage | None:
-    """A pool waits for good when it loses a process, and so does a DataLoader whose worker cannot send a batch."""
+    """A pool waits for good when it loses a process, and so does a DataLoader whose worker cannot send a batch.
+
+    A worker that is killed as it hands a batch over leaves only a broken connection.
+    """
     host, succeeded = trace.notes.host, bool(trace.notes.info.get("succeeded"))
     rows = host.rows
     lost = (np.diff(rows["kills"]) > 0) & (rows["kills"][:-1] != UNKNOWN) & (rows["processes"][:-1] > 0)
@@ -123,8 +136,8 @@ def _with_no_error(trace: Trace) -> Shortage | None:
         # Another job in the cgroup may have been the victim, so our children's memory must have fallen.
         later = _leading_up_to(trace, after.time)[-1]
         if (before.children or 0) - min(after.children or 0, later.children or 0) > _NEAR * before.limit:
-            kills = _rise([before], after.kills)
-            return Shortage("worker_killed", after.time, tightest, kills, is_over=succeeded)
+            kills, pid = _rise([before], after.kills), _only_worker(trace, before.time)
+            return Shortage("worker_killed", after.time, tightest, kills, pid, is_over=succeeded)
     (last,) = host.typed(rows[-1:])
     if not succeeded and _is_shared_within(_FULL, last) and (last.processes or last.mapped):
         return Shortage("shared_full", last.time, last)
@@ -156,9 +169,10 @@ def _what_happened(trace: Trace, found: Shortage) -> str:
     victim = "The job" if found.cause == "job_killed" else "A child process"
     if found.cause == "worker_killed" and found.pid:
         rows = trace.notes.children.rows
-        loaders = rows["loader"][(rows["loader"] > 0) & (rows["time"] <= found.time)]
+        # A loader forks its workers in a row, so the victim's group is the last one that begins at or below its pid.
+        rows = rows[(rows["loader"] != UNKNOWN) & (rows["time"] <= found.time) & (rows["group"] <= found.pid)]
         victim = f"A worker (pid {found.pid}) of the DataLoader"
-        victim += at_place(owners_of(trace)[int(loaders[-1])]) if len(loaders) else ""
+        victim += at_place(owners_of(trace)[int(rows["loader"][rows["group"].argmax()])]) if len(rows) else ""
     verdict = "was killed" if found.kills else "was probably killed"
     return f"{victim} {verdict} because host memory ran out. At the last sample before that, {free}."
 

@@ -167,6 +167,23 @@ def test_a_killed_worker_needs_the_count_to_rise(written, kills, causes):
     assert all("Lower num_workers" in each["message"] for each in found(session))
 
 
+@pytest.mark.parametrize(("then", "now", "pid"), [(1, 1, 7), (2, 2, None), (2, 1, None), (1, 2, None)])
+def test_a_worker_killed_with_no_error_is_named_only_if_it_was_alone(written, then, now, pid):
+    measured = ChildSample(START + 98 * SECOND, 7, 3, then, 7, 6 * GIB, 6 * GIB)
+    samples = (sample(step, children=6 * GIB)._replace(processes=count) for step, count in [(97, then), (99, now)])
+    (kill,) = found(written(*samples, measured, sample(100, kills=1), succeeded=False))
+    assert (kill["cause"], kill["pid"]) == ("worker_killed", pid)
+    assert kill["message"].startswith("A worker (pid 7) of the DataLoader at " if pid else "A child process was killed")
+
+
+@pytest.mark.parametrize(("pid", "line"), [(7, 3), (8, 3), (21, 4)])
+def test_a_killed_worker_has_its_own_loaders_line(written, pid, line):
+    loaders = (ChildSample(START + 99 * SECOND, group, owner, 2, group, GIB, GIB) for group, owner in [(7, 3), (20, 4)])
+    error = HostError(START + STEPS * SECOND, HostFailure.WORKER_KILLED.value, pid)
+    (kill,) = found(written(sample(0), *loaders, sample(100, kills=1), error, succeeded=False))
+    assert f":{line} was killed" in kill["message"]
+
+
 @pytest.mark.parametrize(("succeeded", "causes"), [(False, ["shared_full"]), (True, [])])
 def test_a_full_dev_shm_with_no_error(written, succeeded, causes):
     session = written(sample(0, shared=64 * MIB, shared_limit=64 * MIB, children=GIB), succeeded=succeeded)
