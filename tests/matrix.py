@@ -18,6 +18,7 @@ PAIRS = [
 ]
 TESTS = [
     *("tests/capture", "tests/recording", "tests/hooks", "tests/analysis/memory", "tests/analysis/prediction"),
+    "tests/analysis/host",  # From Python 3.14, a DataLoader's workers come from a fork server.
     "tests/analysis/ranks/test_gloo.py::test_every_kind_of_call_is_seen",
     "tests/views/hosts/test_widget.py::test_everything_works_while_a_cell_runs",
 ]

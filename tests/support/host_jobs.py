@@ -16,14 +16,17 @@ kept = []
 
 
 class Batches(Dataset):
-    def __init__(self, count, mib=8, on_each=lambda index: None):
+    """From Python 3.14 a worker gets its dataset by pickle, so `on_each` can be a lambda only where it is forked."""
+
+    def __init__(self, count, mib=8, on_each=None):
         self.count, self.mib, self.on_each = count, mib, on_each
 
     def __len__(self):
         return self.count
 
     def __getitem__(self, index):
-        self.on_each(index)
+        if self.on_each:
+            self.on_each(index)
         return torch.zeros(max(int(self.mib * MIB) // 64, 1), 16)
 
 
@@ -73,13 +76,15 @@ def heap_leak(count=60):
 
 
 def worker_leak(count=60, pause=0.08):
-    train(Batches(count, 0, lambda index: kept.append(np.ones(MIB))), pause=pause, num_workers=1)
+    """A forked worker starts at its parent's size, so it becomes the largest process, which the kernel kills."""
+    data = Batches(count, 0, lambda index: kept.append(np.ones(MIB)))
+    train(data, pause=pause, num_workers=1, multiprocessing_context="fork")
 
 
 def copy_on_write(epochs=1):
     rows = [bytes([index % 256]) * 2000 for index in range(120_000)]
     data = Batches(60, 0, lambda index: sum(map(len, rows[index * 2000 : (index + 1) * 2000])))
-    train(data, pause=0.1, epochs=epochs, num_workers=1)
+    train(data, pause=0.1, epochs=epochs, num_workers=1, multiprocessing_context="fork")
 
 
 def restarted_workers():
