@@ -75,10 +75,10 @@ def heap_leak(count=60):
     train(Batches(count, 0), lambda batch: kept.append(np.ones(MIB)), pause=0.05)
 
 
-def worker_leak(count=60, pause=0.08):
+def worker_leak(count=60):
     """A forked worker starts at its parent's size, so it becomes the largest process, which the kernel kills."""
     data = Batches(count, 0, lambda index: kept.append(np.ones(MIB)))
-    train(data, pause=pause, num_workers=1, multiprocessing_context="fork")
+    train(data, pause=0.08, num_workers=1, multiprocessing_context="fork")
 
 
 def copy_on_write(epochs=1):
@@ -109,7 +109,7 @@ def endless_heap_leak():
 
 
 def endless_worker_leak():
-    worker_leak(250, 0.05)
+    worker_leak(250)
 
 
 def endless_shared_leak():

@@ -15,6 +15,7 @@ _PARTS = 10  # Each is judged by its lowest level, which no step's own memory ra
 _EVERY_FIFTH, _LAST_FIFTH, _LAST_TENTH = 0.35, 0.55, 0.25  # Their least rises, as shares of the average pace.
 _LEVEL = 0.1  # A last tenth that moves by less than this share of the average pace has levelled off.
 _LARGEST_JUMP = 0.49  # As a share of the growth. One or two jumps are a job that loads something.
+_EVEN = 1.5  # In even growth, the pace between any two samples is within this factor of the average.
 _ABOVE_NOISE = 40  # With this many samples, growth must equal the usual drop between two. With fewer, it must be more.
 
 
@@ -47,7 +48,16 @@ def _pace(steps: np.ndarray, values: Sizes, first: float) -> float | None:
     return float(fifth / (edges[2] - edges[0]))
 
 
-def steady_growth(times: Times, values: Sizes, loop: Loop) -> Growth | None:
+def _even_pace(steps: np.ndarray, values: Sizes) -> float | None:
+    """The bytes a step, if the figure rose at much the same pace between every two samples."""
+    rises, gaps = np.diff(values), np.diff(steps)
+    if (gaps > 0).sum() < _FEWEST_SAMPLES - 1 or gaps.sum() < FEWEST - 1:
+        return None
+    pace, paces = rises.sum() / gaps.sum(), rises[gaps > 0] / gaps[gaps > 0]
+    return float(pace) if pace / _EVEN < paces.min() and paces.max() < pace * _EVEN else None
+
+
+def steady_growth(times: Times, values: Sizes, loop: Loop, *, ran_out: bool) -> Growth | None:
     """The growth over as much of the loop as was sampled, or else its second half, if it still went on at the end."""
     is_inside = (times >= loop.moments[0]) & (times <= loop.moments[-1])
     if is_inside.sum() < _FEWEST_SAMPLES:
@@ -59,4 +69,7 @@ def steady_growth(times: Times, values: Sizes, loop: Loop) -> Growth | None:
     for first in starts + [middle] * int((steps >= middle).sum() >= 2 * _FEWEST_SAMPLES):
         if pace := _pace(steps, values, first):
             return Growth(pace, round(pace * (steps[-1] - first)), round(steps[-1] - first))
+    # Growth over a long gap between samples may hide a jump. That risk is taken only to explain why memory ran out.
+    if ran_out and (pace := _even_pace(steps, values)):
+        return Growth(pace, round(pace * span), round(span))
     return None

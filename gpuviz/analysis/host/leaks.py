@@ -10,6 +10,7 @@ from gpuviz.analysis.attribution.loops import FEWEST, MOST_LOOPS, Loop, numbered
 from gpuviz.analysis.attribution.owners import cells_at, owners_of
 from gpuviz.analysis.finding import Details, Finding, at_place
 from gpuviz.core import CPU, NEVER
+from gpuviz.core.array_types import Sizes, Times
 from gpuviz.session.tables.host_rows import ChildSample, HostSample
 from gpuviz.session.tables.series import UNKNOWN, Samples
 from gpuviz.session.trace import Trace
@@ -86,6 +87,9 @@ class _Search:
         children = trace.notes.children.rows
         self._children = children[(children["time"] >= self._start) & (children["time"] <= self._end)]
 
+    def _growth(self, times: Times, values: Sizes) -> Growth | None:
+        return steady_growth(times, values, self._loop, ran_out=self._ran_out)
+
     def _left(self, growth: Growth) -> int | None:
         return 0 if self._ran_out else steps_left(self._trace, self._end, growth.per_step, self._start)
 
@@ -113,7 +117,7 @@ class _Search:
     def shared(self) -> Iterator[Finding]:
         """It goes by what this process has mapped, since other jobs use /dev/shm too."""
         rows: Samples[HostSample] = self._host[self._host["mapped"] != UNKNOWN]
-        growth = steady_growth(rows["time"], rows["mapped"], self._loop)
+        growth = self._growth(rows["time"], rows["mapped"])
         if not growth or not _matters(growth, _SMALLEST_GROWTH):
             return
         loaders = self._children["loader"][self._children["loader"] > 0]
@@ -149,10 +153,7 @@ class _Search:
             return
         trace, rows = self._trace, self._host
         column = "resident" if UNKNOWN in rows["anonymous"] else "anonymous"
-        if (
-            not (growth := steady_growth(rows["time"], rows[column], self._loop))
-            or explained > _MOSTLY * growth.per_step
-        ):
+        if not (growth := self._growth(rows["time"], rows[column])) or explained > _MOSTLY * growth.per_step:
             return
         ours = min(sum(trace.totals(device).events for device in trace.devices) * _OURS_PER_EVENT, _MOST_OURS)
         if not _matters(growth, max(_SMALLEST_GROWTH + ours, _SMALLEST_SHARE * rows[column][-1])):
@@ -222,8 +223,8 @@ class _Search:
         if is_loader:
             who = f"the {counted(count, 'worker') if count > 1 else 'worker'} of the DataLoader{place}"
         details = Details(process="workers" if is_loader else "child", pid=last.largest)
-        copied = steady_growth(rows["time"], rows["private"] - rows["anonymous"], self._loop)
-        gained = steady_growth(rows["time"], rows["anonymous"], self._loop)
+        copied = self._growth(rows["time"], rows["private"] - rows["anonymous"])
+        gained = self._growth(rows["time"], rows["anonymous"])
         gained = gained if gained and _matters(gained, max(count * _SMALLEST_GROWTH, noise)) else None
         warm_up = self._warm_up(rows, gained) if gained and is_loader else None
         is_copying = copied and _matters(copied, max(count * _SMALLEST_COPY, _SMALLEST_GROWTH, noise))

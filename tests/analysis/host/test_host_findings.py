@@ -167,6 +167,15 @@ def test_a_killed_worker_needs_the_count_to_rise(written, kills, causes):
     assert all("Lower num_workers" in each["message"] for each in found(session))
 
 
+@pytest.mark.parametrize(("kills", "jump", "rates"), [(1, 0, [16 * MIB]), (1, 4 * GIB, []), (0, 0, [])])
+def test_even_growth_over_a_long_gap_is_a_leak_if_memory_ran_out(written, kills, jump, rates):
+    first, *later = workers(7, [20, 70, 85, 99], gained=16 * MIB)
+    later = (each._replace(private=each.private + jump, anonymous=each.anonymous + jump) for each in later)
+    error = HostError(START + STEPS * SECOND, HostFailure.WORKER_KILLED.value, 7)
+    session = written(sample(0), first, *later, sample(100, kills=kills), error, succeeded=False)
+    assert [each["bytes_per_step"] for each in found(session) if each["kind"] == "leak"] == rates
+
+
 @pytest.mark.parametrize(("then", "now", "pid"), [(1, 1, 7), (2, 2, None), (2, 1, None), (1, 2, None)])
 def test_a_worker_killed_with_no_error_is_named_only_if_it_was_alone(written, then, now, pid):
     measured = ChildSample(START + 98 * SECOND, 7, 3, then, 7, 6 * GIB, 6 * GIB)
