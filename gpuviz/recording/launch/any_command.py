@@ -57,8 +57,7 @@ def _has_recorded(place: Path | str, earlier: set[Path]) -> bool:
 
 
 def _append(file: Path, facts: list[InfoRow]) -> None:
-    with file.open("ab") as stream:
-        stream.write(records.frame(records.NOTES, records.pack(encode(facts))))
+    records.append(file, records.NOTES, records.pack(encode(facts)))
 
 
 def _note_kill(file: Path, trace: Trace, number: int | None) -> None:

@@ -45,8 +45,7 @@ def _set_aside(recording: Recording) -> None:
         return
     if not (earlier.devices or earlier.collectives.count):
         return
-    with recording.file.open("ab") as file:
-        file.write(records.frame(records.STOP, records.pack({"time": clock.now(), "failure": None})))
+    records.append(recording.file, records.STOP, records.pack({"time": clock.now(), "failure": None}))
     name = f"{recording.file.stem}.before-exec-{earlier.end // 10**6}{SUFFIX}"
     recording.file.rename(recording.file.with_name(name))
     recording.keep()

@@ -178,6 +178,14 @@ class RecordFile:
             yield record
             offset = record.end
 
+    def torn_tail(self) -> int | None:
+        """The offset of a last record that was cut off. None if the file ends whole, or is damaged before its end."""
+        offset, size = self.latest_summary or PREAMBLE.size, self.size()
+        for record in self.records(offset, size):
+            offset = record.end
+        is_torn = offset < size and not self.is_whole(offset, size) and not any(self.records_after_damage(offset, size))
+        return offset if is_torn else None
+
     def records_after_damage(self, offset: int, limit: int) -> Iterator[Record]:
         """Search for every record that can still be read."""
         window = 1 << 20
@@ -185,3 +193,11 @@ class RecordFile:
             for found in KINDS.finditer(self.read(start, window + len(SUMMARY) - 1)):
                 if record := self.record_at(start + found.start(), limit):
                     yield record
+
+
+def append(path: Path, kind: bytes, payload: bytes) -> None:
+    """Add a record to a file whose writer is gone. One that the writer left half written would hide it, and is cut."""
+    with path.open("ab") as file:
+        if torn := RecordFile(path).torn_tail():
+            file.truncate(torn)
+        file.write(frame(kind, payload))
