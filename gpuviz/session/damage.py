@@ -55,13 +55,8 @@ class Damage:
         self._notes.apply([loss, *(Gap(device, start, end, 0) for device in chunk.overviews or {})])
         say(f"{self._name}: {loss.message}")
 
-    def check_tail(self, offset: int, size: int, last: Record | None, read_until: int) -> None:
-        """Tell damage in the last chunk from a record that is still being written, or that was cut off.
-
-        Reading stopped at `offset`, and `last` is the last whole record after it.
-        """
-        if last is None and not self._file.is_whole(offset, size):
-            return
+    def note_tail(self, offset: int, last: Record | None, read_until: int) -> None:
+        """Note the loss from damage at `offset`, in the last chunk. `last` is the last whole record after it."""
         end = read_until
         if last and last.kind == records.BEAT:
             end, _ = records.HEARTBEAT.unpack_from(last.payload)

@@ -182,12 +182,14 @@ class Trace:
             if size in (self._tail.end, self._searched_to):
                 return None
             self._searched_to, damaged_at = size, self._tail.end
+            if self._file.is_cut_off(damaged_at, size):  # It is still being written, or its writer was killed.
+                return None
             later = None
             for later in self._file.records_after_damage(damaged_at + 1, size):
                 if later.kind == records.SUMMARY:
                     break
             if later is None or later.kind != records.SUMMARY:
-                return self.damage.check_tail(damaged_at, size, later, self.end)
+                return self.damage.note_tail(damaged_at, later, self.end)
             self._finish_chunk(later, notes_read=False, damaged_at=damaged_at)
             self._searched_to = 0
 

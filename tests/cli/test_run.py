@@ -109,6 +109,26 @@ def test_recording_goes_on_after_exec(cpu, allocates_first):
     cpu.run("-m", "gpuviz", "report", "out", "--max-peak", "2500", status=int(allocates_first))
 
 
+TEARS_A_RECORD = """
+import os, pathlib, sys, torch
+from gpuviz.session.file import records
+
+kept = torch.empty(3000, dtype=torch.uint8)
+pathlib.Path("torn").write_bytes(records.frame(records.NOTES, bytes(5000))[:24])
+os.execvp("sh", ["sh", "-c", 'cat torn >> "$(ls out/*.gpuviz)"; exec "$0" -c "import torch"', sys.executable])
+"""
+
+
+def test_a_record_that_exec_tore_does_not_damage_the_earlier_file(cpu, capfd):
+    (cpu.folder / "job.py").write_text(TEARS_A_RECORD)
+    cpu.run(*RUN, "job.py")
+    (file,) = (cpu.folder / "out").glob("*.before-exec-*")
+    earlier = gpuviz.open(file)
+    assert earlier.report()["devices"][0]["peak_allocated"] == 3000
+    assert earlier._run.traces[0].finished
+    assert "damaged" not in cpu.stderr + capfd.readouterr().err
+
+
 def test_exec_of_another_program_is_announced_once(cpu):
     script = "import gpuviz, os; gpuviz.record('a.gpuviz'); os.execvp('echo', ['echo', 'hello'])"
     assert cpu.run("-c", script) == "hello\n"

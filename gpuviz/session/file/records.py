@@ -155,13 +155,13 @@ class RecordFile:
             at += FRAME.size + length
         return None if at == limit - offset else offset + at
 
-    def is_whole(self, offset: int, limit: int) -> bool:
-        """Whether a record's every byte is in the file. One that is whole and cannot be read is damaged."""
+    def is_cut_off(self, offset: int, limit: int) -> bool:
+        """Whether the file ends inside that record. If a readable one follows it, its length is damaged instead."""
         head = self.read(offset, FRAME.size)
-        if len(head) != FRAME.size:
-            return False
+        if len(head) < FRAME.size:
+            return True
         _, length, _ = FRAME.unpack(head)
-        return offset + FRAME.size + length <= limit
+        return offset + FRAME.size + length > limit and not any(self.records_after_damage(offset + 1, limit))
 
     def record_at(self, offset: int, limit: int) -> Record | None:
         """The record there, or None if it is unfinished or damaged."""
@@ -183,8 +183,7 @@ class RecordFile:
         offset, size = self.latest_summary or PREAMBLE.size, self.size()
         for record in self.records(offset, size):
             offset = record.end
-        is_torn = offset < size and not self.is_whole(offset, size) and not any(self.records_after_damage(offset, size))
-        return offset if is_torn else None
+        return offset if offset < size and self.is_cut_off(offset, size) else None
 
     def records_after_damage(self, offset: int, limit: int) -> Iterator[Record]:
         """Search for every record that can still be read."""
