@@ -114,12 +114,10 @@ def _at_a_kill(trace: Trace) -> Shortage | None:
 
 def _only_worker(trace: Trace, moment: int) -> int | None:
     """The pid of a DataLoader's worker, if that has been the job's only child since it was last measured."""
-    children = trace.notes.children
-    for last in children.typed(children.between(moment, moment)):
-        counts = trace.notes.host.between(last.time, moment)["processes"]
-        if last.loader is not None and last.processes == 1 and (counts == 1).all():
-            return last.largest
-    return None
+    last = trace.notes.children.at(moment)
+    if last is None or last.time > moment or last.loader is None or last.processes != 1:
+        return None
+    return last.largest if (trace.notes.host.between(last.time, moment)["processes"] == 1).all() else None
 
 
 def _with_no_error(trace: Trace) -> Shortage | None:
