@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import signal
@@ -22,6 +23,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # It comes first, so that the wait is not counted in a test's timeout.
+def pytest_runtest_protocol(item):
+    """Parallel tests share the GPU, but one that fills it, times it or reads its totals has it to itself."""
+    if not (item.get_closest_marker("gpu") and has_gpu()):
+        return (yield)
+    folder = item.config.cache.mkdir("gpu")
+    with (folder / "in-use").open("a+") as in_use:
+        with (folder / "next").open("a+") as next_in_line:  # Without it, a stream of sharers would keep that one out.
+            fcntl.flock(next_in_line, fcntl.LOCK_EX)
+            fcntl.flock(in_use, fcntl.LOCK_EX if item.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

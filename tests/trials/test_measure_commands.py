@@ -56,6 +56,7 @@ def test_a_job_over_its_own_limit_has_the_peak_that_it_has_with_room(cuda):
 
 
 @pytest.mark.slow
+@pytest.mark.whole_gpu
 def test_a_gpu_that_is_really_full_keeps_room_for_libraries_and_its_size_is_the_capacity(cuda):
     script = "import torch\nballast = torch.empty(torch.cuda.mem_get_info()[0] - (1200 << 20), dtype=torch.uint8, "
     script += "device='cuda')\n" + JOB + "train(1, 131072)\nassert torch.cuda.mem_get_info()[0] > 200 << 20\n"

@@ -13,6 +13,8 @@ import gpuviz
 from gpuviz.analysis.timing.steps import PARTS
 from gpuviz.units import MILLISECOND as MS
 
+pytestmark = pytest.mark.whole_gpu
+
 STEPS = 10
 
 

@@ -10,6 +10,8 @@ import standin
 import gpuviz
 from gpuviz.units import MILLISECOND as MS
 
+pytestmark = pytest.mark.whole_gpu
+
 STEPS = 12
 
 

@@ -121,6 +121,7 @@ def ask_the_driver():
     return session.report(), total - free, total, torch.cuda.get_device_name(), torch.__version__
 
 
+@pytest.mark.whole_gpu
 def test_driver_totals_and_versions(cuda):
     report, used, total, name, version = cuda.call(ask_the_driver)
     (device,) = report["devices"]
