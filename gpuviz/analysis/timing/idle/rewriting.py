@@ -33,10 +33,29 @@ def _spliced(text: str, edits: list[tuple[int, int, str]]) -> str:
     return source.decode()
 
 
+def _reads_an_element(call: ast.Call) -> bool:
+    """Cloning a tensor's elements one by one is no faster than reading them. A constant key picks a whole value."""
+    match call.func:
+        case ast.Attribute(ast.Subscript(slice=index)):
+            return not isinstance(index, ast.Constant)
+    return False
+
+
+def _names_a_number(statement: ast.stmt) -> bool:
+    """Later lines may test such a variable or index with it, and a tensor there would wait for the GPU again."""
+    match statement:
+        case ast.Assign([ast.Name()], ast.List() | ast.ListComp() | ast.Dict() | ast.DictComp()):
+            return False
+        case ast.Assign(targets):
+            return not all(isinstance(each, ast.Subscript) for each in targets)
+    return False
+
+
 def _stored_items(node: ast.AST) -> list[ast.Call] | None:
     """The calls of `.item()` in it, or None unless each one's value is only stored or added up."""
     if isinstance(node, ast.Call) and _method(node) == "item":
-        return None if any(_method(inner) == "item" for inner in ast.walk(node.func)) else [node]
+        is_nested = any(_method(inner) == "item" for inner in ast.walk(node.func))
+        return None if is_nested or _reads_an_element(node) else [node]
     found: list[ast.Call] = []
     for child in ast.iter_child_nodes(node):
         if (inside := _stored_items(child)) is None:
@@ -51,7 +70,7 @@ def _stored_items(node: ast.AST) -> list[ast.Call] | None:
 def without_items(text: str | None) -> str | None:
     """The line with tensors in place of the numbers that it stores."""
     statement = _statement(text)
-    if not text or not isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr):
+    if not text or not isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr) or _names_a_number(statement):
         return None
     edits = []
     for call in _stored_items(statement) or ():
