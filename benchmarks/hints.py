@@ -3,6 +3,7 @@
     python benchmarks/hints.py FOLDER [--score-only] [--jobs NAME ...]
 
 A language model wrote the jobs and their labels without seeing gpuviz. It marked each fault's lines with a comment.
+The label "no leak" says nothing of a job's speed.
 A job with an entry in timed_jobs/advised.json runs again with those edits, which follow gpuviz's advice.
 """
 
@@ -69,7 +70,8 @@ def score(folder: Path, name: str) -> bool:
     right = [each for each in found if LABELS[name] in (each["kind"], each["cause"])]
     sites = [each["site"] for each in right if each["site"] and each["site"]["file"].endswith(f"{name}.py")]
     has_line = any("# the fault" in lines[site["line"] - 1] for site in sites)
-    is_right = not found if LABELS[name] == "healthy" else bool(right)
+    has_no_leak = all(each["kind"] == "slow_step" for each in found)
+    is_right = {"healthy": not found, "no leak": has_no_leak}.get(LABELS[name], bool(right))
     print(f"{'ok  ' if is_right else 'MISS'} {name} ({LABELS[name]}){', at a marked line' * has_line}")
     print(*(f"       {each['cause']}: {each['message']}\n" for each in found), sep="", end="")
     return is_right
