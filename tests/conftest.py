@@ -16,6 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, our processes would inherit SIG_IGN.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same, under nohup.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of our many processes would compile torch anew
 
 

@@ -22,6 +22,11 @@ for step in range(30):
 """
 
 
+def about_memory(session):
+    """On a busy machine the job's steps can really be slow, and rightly get a hint."""
+    return [each for each in session.report()["findings"] if each["kind"] != "slow_step"]
+
+
 @pytest.mark.parametrize(
     ("keep", "holder"),
     [
@@ -34,9 +39,9 @@ def test_a_leaks_holder_is_saved_at_exit(cpu, keep, holder):
     (cpu.folder / "job.py").write_text(LEAKS.format(keep=keep))
     cpu.run("-m", "gpuviz", "run", "-o", "a.gpuviz", "job.py")
     session = gpuviz.open(cpu.folder / "a.gpuviz")
-    (leak,) = session.report()["findings"]
+    (leak,) = about_memory(session)
     assert f"It is held by {holder}, and by batch." in leak["message"]
-    (shared,) = gpuviz.open(session.export(cpu.folder / "b.gpuviz", redact=True)).report()["findings"]
+    (shared,) = about_memory(gpuviz.open(session.export(cpu.folder / "b.gpuviz", redact=True)))
     assert "held by" not in shared["message"]
 
 
